@@ -1,0 +1,1 @@
+"""What runs a case: the runtimes, each in a worker process, and the NumPy oracle."""

@@ -1,0 +1,1 @@
+"""Judging: the pytest suite, the command, tolerance rules, triage and known findings."""
