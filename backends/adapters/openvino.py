@@ -1,0 +1,135 @@
+"""OpenVINO through its ONNX frontend, on the CPU plugin or another device."""
+
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+os.environ["CI"] = "true"  # the switch that older telemetry packages know
+
+import numpy as np
+import openvino as ov
+
+# A failure to read the model is a clean refusal if it matches one of these, and none of INTERNAL_ERRORS.
+# Every failure to compile or run is an internal error on a valid model.
+REFUSALS = [
+    r"not (yet |currently )?(supported|implemented)",
+    r"unsupported|unimplemented",
+    r"(does not|doesn't|do not|don't) (yet |currently )?support",
+    r"only (\S+ ){0,8}support|supports? only|supported only",
+]
+INTERNAL_ERRORS = [r"Any was not initialized", r"NullNode", r"While validating node", r"CALLBACK HAS THROWN"]
+# Cut from messages, in this order.
+CLUTTER = [
+    r"(?s)\n(Summary:|To facilitate the conversion).*",
+    r"Exception from \S+:\d+:?",
+    r"(?s)Check '((?!Check ').)*?' failed at \S+:\d+:\s+(?=\S)",
+    r" at \S+:\d+:?",
+    r"FrontEnd API failed with \w+:?|Model wasn't fully converted\.|Failed operations detailed log:",
+    r"Errors during ONNX translation:?|-- \S+ with a message:|-- Conversion is failed for: \S+",
+    r"(?s)While (validating|converting) ONNX node '<Node\(\w+\): .*?>':?",
+    r"(?s)While validating node '(?:\w+::)?(?P<keep>\w+) .*?' with friendly_name '.*?'",
+    r"\[CPU\] | (node )?with name:? '.*?'|\b0x[0-9a-f]{6,}",
+    r"(?P<keep>\b[A-Z][A-Za-z]+)_\d+\b",
+]
+# The CPU plugin's defaults depend on the processor, and trade accuracy for speed.
+CPU_PROPERTIES = {"INFERENCE_NUM_THREADS": 1, "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0, "KV_CACHE_PRECISION": "f32"}
+RAW_BITS = {"bf16": "uint16", "f8e4m3": "uint8", "f8e5m2": "uint8", "f8e8m0": "uint8"}
+
+SETTINGS: dict[str, Any] = {"device": "CPU", "properties": {}}
+core = ov.Core()
+
+
+class MissingOp(NotImplementedError):
+    lacks_op = True
+
+
+def version() -> str:
+    return str(ov.get_version()).partition("-")[0]
+
+
+def configure(settings: dict[str, Any]) -> None:
+    SETTINGS.update(settings)
+    try:
+        core.set_property(SETTINGS["device"], _properties())
+        core.get_property(SETTINGS["device"], "SUPPORTED_PROPERTIES")  # loads the plugin, outside any case's time
+    except RuntimeError as error:
+        raise RuntimeError(_point_of(error)) from None
+
+
+def load(model: bytes) -> Callable[[dict[str, np.ndarray]], list[np.ndarray]]:
+    try:
+        graph = core.read_model(model)
+    except Exception as error:
+        raise _translated(error) from None
+    try:
+        compiled = core.compile_model(graph, SETTINGS["device"], _properties())
+        request = compiled.create_infer_request()
+    except Exception as error:
+        raise RuntimeError(_point_of(error)) from None
+
+    def run(inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
+        try:
+            for index, port in enumerate(compiled.inputs):  # older releases drop the inputs that they do not use
+                request.set_input_tensor(index, _as_tensor(_fed_to(port, inputs), port.get_element_type()))
+            request.infer(share_outputs=True)
+            return [_as_array(request.get_output_tensor(index)) for index in range(len(compiled.outputs))]
+        except Exception as error:
+            raise RuntimeError(_point_of(error)) from None
+
+    return run
+
+
+def _properties() -> dict[str, str]:
+    pinned = {"INFERENCE_PRECISION_HINT": "f32", **(CPU_PROPERTIES if SETTINGS["device"] == "CPU" else {})}
+    chosen = {**pinned, **SETTINGS["properties"]}
+    return {key: ("NO", "YES")[value] if isinstance(value, bool) else str(value) for key, value in chosen.items()}
+
+
+def _fed_to(port: Any, inputs: dict[str, np.ndarray]) -> np.ndarray:
+    for name in (*port.get_names(), port.get_node().get_friendly_name()):
+        if name in inputs:
+            return inputs[name]
+    raise RuntimeError(f"the compiled model has an input that the model lacks: {sorted(port.get_names())}")
+
+
+def _as_tensor(array: np.ndarray, element_type: Any) -> Any:
+    if array.dtype == object:
+        return ov.Tensor(array.astype(str))
+    tensor = ov.Tensor(element_type, ov.Shape(list(array.shape)))
+    if array.size and element_type.get_type_name() in RAW_BITS:
+        tensor.data.view(array.dtype)[...] = array.reshape(tensor.data.shape)
+    elif array.size:
+        tensor.data[...] = array
+    return tensor
+
+
+def _as_array(tensor: Any) -> np.ndarray:
+    name, shape = tensor.get_element_type().get_type_name(), tuple(tensor.get_shape())
+    if name == "string":
+        return np.array(tensor.str_data, dtype=object).reshape(shape)
+    data: np.ndarray = np.array(tensor.data)
+    if name in ("i4", "u4"):  # low half first; shifting int8 to the right extends the sign
+        bits = data.ravel().view(name[0] + "1")
+        return np.reshape(np.stack([bits << 4, bits], axis=-1).ravel()[: tensor.get_size()] >> 4, shape)
+    return data.view(RAW_BITS[name]).reshape(shape) if name in RAW_BITS else data
+
+
+def _point_of(error: Exception) -> str:
+    message = str(error)
+    for pattern in CLUTTER:
+        message = re.sub(pattern, lambda match: match.groupdict().get("keep", ""), message)
+    return " ".join(message.split()) or " ".join(str(error).split())
+
+
+def _translated(error: Exception) -> Exception:
+    text, message = str(error), _point_of(error)
+    if unknown := re.search(
+        r"(?:No conversion rule found for|does not support the following ONNX) operations: (\S+)", text
+    ):
+        return MissingOp(f"no conversion rule for {unknown[1].rstrip(',')}")
+    internal = any(re.search(pattern, text) for pattern in INTERNAL_ERRORS)
+    if not internal and any(re.search(pattern, message, re.IGNORECASE) for pattern in REFUSALS):
+        return NotImplementedError(message)
+    return RuntimeError(message)

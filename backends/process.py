@@ -1,0 +1,247 @@
+"""Runs models on a backend in a persistent worker process, so that a crash or a hang costs one case only."""
+
+import contextlib
+import math
+import os
+import subprocess
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from backends import worker
+from backends.family import Family, describe_exit
+from backends.specs import BackendSpec
+from generators.errors import InputError
+
+START_SECONDS = 300.0
+WATCH_SECONDS = 0.05
+# Older OpenVINO telemetry packages know only CI.
+TELEMETRY_OFF = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1", "CI": "true"}
+
+Status = Literal["ran", "unsupported", "error", "crash", "timeout"]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Status
+    outputs: list[list[np.ndarray]]  # one list per input set; after a failure, for the sets before it
+    stage: str  # "load" or "run"
+    message: str = ""
+    lacks_op: bool = False  # the runtime lacks the op itself, not just this dtype or option
+    execution: str = ""  # "kernel", "cast" or "expansion", where the adapter can tell
+
+
+class _WorkerLost(Exception):
+    def __init__(self, status: Status, message: str) -> None:
+        self.status, self.message = status, message
+
+
+def worker_environment(spec: BackendSpec) -> dict[str, str]:
+    environment = dict(os.environ)
+    # Users' repositories have a backends/ too, and pytest-xdist may have put the working directory here.
+    unwanted = {Path.cwd().resolve(), Path(__file__).resolve().parents[1]}
+    entries = environment.get("PYTHONPATH", "").split(os.pathsep)
+    environment["PYTHONPATH"] = os.pathsep.join(entry for entry in entries if Path(entry).resolve() not in unwanted)
+    environment.setdefault("OPENBLAS_NUM_THREADS", "1")
+    return environment | spec.environment | TELEMETRY_OFF
+
+
+class _Worker:
+    """One process. Reads and writes block; a thread ends them by killing the process when it passes a limit."""
+
+    def __init__(self, spec: BackendSpec) -> None:
+        self.models = 0
+        self.memory = 0
+        self._memory_limit_mb = spec.memory_limit_mb
+        self._deadline, self._seconds = math.inf, 0.0
+        self._passed_limit: _WorkerLost | None = None
+        self._stopped = threading.Event()
+        command = [*spec.command, worker.__file__]
+        with tempfile.TemporaryFile() as complaints:
+            try:
+                self._family = Family(command, worker_environment(spec), complaints)
+            except OSError as error:
+                raise InputError(f"backend {spec.name}: cannot start {command[0]}: {error.strerror}") from None
+            assert self._family.child.stdin and self._family.child.stdout
+            self._requests, self._replies = self._family.child.stdin, self._family.child.stdout
+            self._watcher = threading.Thread(target=self._watch, daemon=True)
+            self._watcher.start()
+            try:
+                reply = self._introduce(spec)
+            except _WorkerLost as lost:
+                complaints.seek(max(0, complaints.seek(0, os.SEEK_END) - 2000))
+                last_line = complaints.read().decode("utf-8", "replace").strip().splitlines()[-1:]
+                reply = {"problem": ": ".join([f"its worker ended while starting ({lost.message})", *last_line])}
+            except BaseException:
+                self.stop()
+                raise
+        if "problem" in reply:
+            self.stop()
+            raise InputError(f"backend {spec.name}: {reply['problem']}" + (f"; {spec.cure}" if spec.cure else ""))
+        self.version: str = reply["version"]
+
+    def _introduce(self, spec: BackendSpec) -> dict[str, Any]:
+        self.allow(START_SECONDS)
+        while not (line := self._replies.readline(1 << 20)).endswith(worker.GREETING):
+            if not line:
+                raise self._lost()
+        self.send(worker.pack({"adapter": str(spec.adapter), "settings": spec.settings}))
+        reply, _ = self.receive()
+        self.allow(math.inf)
+        self._family.look_for_descendants()
+        return reply
+
+    @property
+    def usable(self) -> bool:
+        """A worker that has leaked half its allowance is replaced, so that no case is blamed for the rest."""
+        alive = not self._passed_limit and not self._stopped.is_set() and self._family.child.poll() is None
+        return alive and self.memory < self._memory_limit_mb << 19
+
+    def allow(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._deadline = time.monotonic() + seconds
+
+    def send(self, frame: bytes) -> None:
+        try:
+            self._requests.write(frame)
+            self._requests.flush()
+        except OSError:
+            raise self._lost() from None
+
+    def receive(self) -> tuple[dict[str, Any], list[np.ndarray]]:
+        try:
+            return worker.unpack(self._replies, limit=2 * worker.MAX_OUTPUT_BYTES)
+        except (EOFError, OSError):
+            raise self._lost() from None
+        except (ValueError, TypeError):
+            self.stop()
+            raise _WorkerLost("crash", "the worker's reply was damaged") from None
+
+    def _lost(self) -> _WorkerLost:
+        self.allow(math.inf)
+        try:
+            cause = describe_exit(self._family.child.wait(5))
+        except subprocess.TimeoutExpired:
+            cause = "the worker closed its pipe"
+        self.stop()
+        return self._passed_limit or _WorkerLost("crash", cause)
+
+    def _watch(self) -> None:
+        seen_deadline, ticks, woke = math.inf, 0, time.monotonic()
+        while not self._stopped.wait(WATCH_SECONDS):
+            now, deadline = time.monotonic(), self._deadline
+            was_suspended, woke = now - woke > 1, now  # by Ctrl-Z, say: the reply may be waiting unread
+            ticks = ticks + 1 if deadline == seen_deadline != math.inf else 0
+            seen_deadline = deadline
+            if ticks % 10 == 5:
+                self._family.look_for_descendants()
+            self.memory = self._family.memory()
+            if self.memory > self._memory_limit_mb << 20:
+                self._passed_limit = _WorkerLost("crash", f"exceeded the memory limit of {self._memory_limit_mb} MB")
+            elif now > deadline and not was_suspended:
+                self._passed_limit = _WorkerLost("timeout", f"no answer in {self._seconds:g} s")
+            elif self._family.child.poll() is None:
+                continue
+            self._family.kill()  # also when the child is dead: a descendant may hold its pipe open
+            return
+
+    def stop(self, grace: float = 0.0) -> None:
+        """With grace, an idle worker may first run its adapter's exit handlers."""
+        if self._stopped.is_set():
+            return
+        self._stopped.set()
+        try:
+            if threading.current_thread() is not self._watcher:  # the garbage collector may call from there
+                self._watcher.join()
+            if grace:
+                self._family.look_for_descendants()
+                with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+                    self._requests.close()
+                    self._family.child.wait(grace)
+        finally:
+            self._family.kill()
+            self._family.release()
+
+
+class Backend:
+    """A runtime behind its adapter. The worker starts when first needed, and again after it is lost."""
+
+    def __init__(self, spec: BackendSpec, timeout: float) -> None:
+        self.spec = spec
+        self._timeout = timeout
+        self._worker: _Worker | None = None
+        self._version: str | None = None
+
+    @property
+    def version(self) -> str:
+        """Raises InputError if the runtime is missing or the adapter is unusable."""
+        return self._ready_worker().version if self._version is None else self._version
+
+    @property
+    def fresh(self) -> bool:
+        """No model has run in the current worker."""
+        return self._worker is None or self._worker.models == 0 or self._worn_out(self._worker)
+
+    def run(self, model: bytes, input_sets: Sequence[dict[str, np.ndarray]]) -> Outcome:
+        """Load the model once and call it on each input set, all within the time limit."""
+        arrays = [np.frombuffer(model, np.uint8), *(array for inputs in input_sets for array in inputs.values())]
+        request = worker.pack({"names": [list(inputs) for inputs in input_sets]}, arrays)
+        process = self._ready_worker()
+        process.models += 1
+        outputs: list[list[np.ndarray]] = []
+        stage, execution = "load", ""
+        try:
+            process.allow(self._timeout)
+            process.send(request)
+            while True:
+                reply, arrays = process.receive()
+                if "execution" in reply:
+                    stage, execution = "run", reply["execution"]
+                if "outputs" in reply:
+                    outputs.append(arrays)
+                if status := reply.get("status"):
+                    process.allow(math.inf)
+                    message, lacks_op = reply.get("message", ""), reply.get("lacks_op", False)
+                    return Outcome(status, outputs, stage, message, lacks_op, execution)
+        except _WorkerLost as lost:
+            return Outcome(lost.status, outputs, stage, lost.message, execution=execution)
+        except BaseException:  # Ctrl-C in the middle of an exchange
+            process.stop()
+            raise
+
+    def restart(self) -> None:
+        """The next run gets a process in which no model has run."""
+        if not self.fresh:
+            self.close()
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker = None
+            self._stop_worker()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _worn_out(self, process: _Worker) -> bool:
+        return not process.usable or process.models == self.spec.recycle_after
+
+    def _ready_worker(self) -> _Worker:
+        if self._worker and self._worn_out(self._worker):
+            self.close()
+        if self._worker is None:
+            if self.spec.install:
+                self.spec.install()
+            self._worker = _Worker(self.spec)
+            self._stop_worker = weakref.finalize(self, self._worker.stop, 2.0)
+            self._version = self._worker.version
+        return self._worker

@@ -1,0 +1,74 @@
+"""The processor's name, and those of its features by which runtimes pick kernels."""
+
+import contextlib
+import ctypes
+import functools
+import platform
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+# Spelled as Linux spells them.
+KERNEL_FEATURES = frozenset(
+    {"sse4_1", "sse4_2", "avx", "avx2", "fma", "f16c", "avx_vnni", "avx_vnni_int8", "avx_ne_convert"}
+    | {"avx512f", "avx512bw", "avx512vl", "avx512_vnni", "avx512_bf16", "avx512_fp16"}
+    | {"amx_int8", "amx_bf16", "amx_fp16"}
+    | {"asimd", "asimdhp", "asimddp", "i8mm", "bf16", "sve", "sve2", "sme", "sme2"}
+)
+MACOS_SPELLINGS = {
+    "avx1_0": "avx",
+    "avx2_0": "avx2",
+    "avx512vnni": "avx512_vnni",
+    "neon": "asimd",
+    "feat_fp16": "asimdhp",
+    "feat_dotprod": "asimddp",
+}
+# Arguments of IsProcessorFeaturePresent. It does not tell of VNNI or AMX.
+WINDOWS_FEATURES = {"sse4_1": 37, "sse4_2": 38, "avx": 39, "avx2": 40, "avx512f": 41, "asimd": 19, "asimddp": 43}
+
+
+@functools.cache
+def processor() -> tuple[str, frozenset[str]]:
+    name, features = "", set[str]()
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        if sys.platform == "win32":
+            name, features = _ask_windows()
+        elif sys.platform == "darwin":
+            command = ["/usr/sbin/sysctl", "machdep.cpu", "hw.optional"]
+            name, features = parse_sysctl(subprocess.run(command, capture_output=True, encoding="utf-8").stdout)
+        else:
+            name, features = parse_cpuinfo(Path("/proc/cpuinfo").read_text(encoding="utf-8", errors="replace"))
+    return " ".join(name.split()) or platform.machine() or "unknown", KERNEL_FEATURES & features
+
+
+def _fields(text: str) -> dict[str, str]:
+    return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in text.splitlines())}
+
+
+def parse_cpuinfo(text: str) -> tuple[str, set[str]]:
+    fields = _fields(text)
+    name = fields.get("model name", "")
+    if not name and "CPU part" in fields:
+        name = f"Arm, implementer {fields.get('CPU implementer')}, part {fields['CPU part']}"
+    return name, set(fields.get("flags", fields.get("Features", "")).split())
+
+
+def parse_sysctl(text: str) -> tuple[str, set[str]]:
+    fields = _fields(text)
+    present = [key.rpartition(".")[2].lower() for key, value in fields.items() if "optional" in key and value == "1"]
+    features = {MACOS_SPELLINGS.get(word, re.sub("^feat_", "", word)) for word in present}
+    return fields.get("machdep.cpu.brand_string", ""), features
+
+
+if sys.platform == "win32":
+    import winreg
+
+    def _ask_windows() -> tuple[str, set[str]]:
+        from numpy._core._multiarray_umath import __cpu_features__ as seen_by_numpy
+
+        with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, r"HARDWARE\DESCRIPTION\System\CentralProcessor\0") as key:
+            name = str(winreg.QueryValueEx(key, "ProcessorNameString")[0])
+        is_present = ctypes.windll.kernel32.IsProcessorFeaturePresent
+        features = {feature for feature, number in WINDOWS_FEATURES.items() if is_present(number)}
+        return name, features | {each for each in KERNEL_FEATURES if seen_by_numpy.get(each.replace("_", "").upper())}

@@ -1,0 +1,234 @@
+"""The script that runs one adapter in a process of its own, and the frames that it exchanges with its parent.
+
+It runs in the runtime's interpreter, which may be old and has nothing of ours installed: keep to the standard
+library of Python 3.8 and to NumPy.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import importlib.util
+import json
+import os
+import struct
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import IO, Any
+
+import numpy as np
+
+GREETING = b"\0opconform worker\n"  # whatever a launch command prints before this is noise
+MAX_OUTPUT_BYTES = 1 << 29
+MAX_MESSAGE_CHARACTERS = 300
+SIZES = struct.Struct("<QQ")
+M_PERTURB = -6
+# What fresh memory holds, by input set: large finite numbers in every float type, of alternating sign.
+FILL_BYTES = (0x5A, 0xD5, 0x63, 0xDC, 0x6B, 0xE4, 0x52, 0xED)
+
+
+def pack(header: dict[str, Any], arrays: Sequence[np.ndarray] = ()) -> bytes:
+    """A frame: two sizes, a JSON header, and raw array data. Unlike a pickle, it suits any NumPy and runs no code."""
+    layouts, data = [], []
+    for array in arrays:
+        if array.dtype.kind == "O":
+            layouts.append((array.ravel().tolist(), array.shape))
+        else:
+            layouts.append((array.dtype.str, array.shape))
+            data.append(array.tobytes())
+    text = json.dumps((header, layouts)).encode("ascii")
+    return b"".join([SIZES.pack(len(text), sum(map(len, data))), text, *data])
+
+
+def unpack(stream: IO[bytes], limit: int = sys.maxsize) -> tuple[dict[str, Any], list[np.ndarray]]:
+    """The next frame, with writable arrays. EOFError if the other side is gone."""
+    text_size, data_size = SIZES.unpack(_read(stream, SIZES.size))
+    if text_size + data_size > limit:
+        raise ValueError("the frame is too large")
+    header, layouts = json.loads(_read(stream, text_size).decode("ascii"))
+    data, offset, arrays = _read(stream, data_size), 0, []
+    for content, shape in layouts:
+        if isinstance(content, list):
+            arrays.append(np.array(content, dtype=object).reshape(shape))
+        else:
+            arrays.append(np.ndarray(shape, content, data, offset).copy())
+            offset += arrays[-1].nbytes
+    return header, arrays
+
+
+def _read(stream: IO[bytes], size: int) -> bytes:
+    data = stream.read(size)
+    if len(data) < size:
+        raise EOFError
+    return data
+
+
+class BadOutputs(Exception):
+    """The adapter returned something other than a list of tensors."""
+
+
+def checked_outputs(outputs: object) -> list[np.ndarray]:
+    if not isinstance(outputs, (list, tuple)):
+        raise BadOutputs(f"the adapter returned {_kind_of(outputs)}, not a list of arrays")
+    for index, output in enumerate(outputs):
+        if not isinstance(output, (np.ndarray, np.generic)):
+            raise BadOutputs(f"output {index} is {_kind_of(output)}, not an array")
+    if sum(output.nbytes for output in outputs) > MAX_OUTPUT_BYTES:
+        raise BadOutputs(f"the outputs exceed the limit of {MAX_OUTPUT_BYTES >> 20} MB")
+    return [_as_tensor(np.asarray(output), index) for index, output in enumerate(outputs)]
+
+
+def _kind_of(value: object) -> str:
+    return "None" if value is None else f"a value of type {type(value).__name__}"
+
+
+def _as_tensor(array: np.ndarray, index: int) -> np.ndarray:
+    dtype = array.dtype
+    if dtype.type.__module__ == "ml_dtypes":
+        if dtype.name in ("int4", "uint4"):
+            return array.astype(dtype.name.replace("4", "8"))
+        return array.view(f"u{dtype.itemsize}")
+    if dtype.kind in "biufc":
+        return array if dtype.isnative else array.astype(dtype.newbyteorder("="))
+    if dtype.kind in "UT":
+        return array.astype(object)
+    if dtype.kind != "O":
+        raise BadOutputs(f"output {index} has the dtype {dtype}, which no ONNX tensor has")
+    for element in array.flat:
+        if not isinstance(element, str):
+            raise BadOutputs(f"output {index} is an object array that holds {_kind_of(element)}, not str")
+    return array
+
+
+def describe(error: BaseException, with_type: bool = True) -> str:
+    """One line. RuntimeError and NotImplementedError are the adapters' ways to fail, so their names add nothing."""
+    try:
+        text = " ".join(str(error)[:10_000].split()).encode("utf-8", "replace").decode("utf-8")
+    except Exception:
+        text = ""
+    if not text or (with_type and type(error) not in (RuntimeError, BadOutputs)):
+        text = f"{type(error).__name__}: {text}" if text else type(error).__name__
+    return text if len(text) <= MAX_MESSAGE_CHARACTERS else text[: MAX_MESSAGE_CHARACTERS - 3] + "..."
+
+
+def find_mallopt() -> Callable[[int, int], object]:
+    """glibc's switch for filling fresh memory, or a stand-in that does nothing."""
+    if sys.platform == "linux":
+        libc = ctypes.CDLL(None)
+        if hasattr(libc, "gnu_get_libc_version"):
+            return libc.mallopt
+    return lambda option, value: None
+
+
+def run_case(
+    adapter: ModuleType, model: bytes, input_sets: list[dict[str, np.ndarray]], mallopt: Callable[[int, int], object]
+) -> Iterator[bytes]:
+    """A frame after the load and after each input set, so that a crash has a stage. The last has the status."""
+    try:
+        run = adapter.load(model)
+        if not callable(run):
+            raise BadOutputs(f"load() returned {_kind_of(run)}, not a function")
+        frame = pack({"execution": str(getattr(run, "execution", ""))})
+        for index, inputs in enumerate(input_sets):
+            yield frame
+            mallopt(M_PERTURB, FILL_BYTES[index % len(FILL_BYTES)] ^ 0xFF)
+            try:
+                outputs = run(inputs)
+            finally:
+                mallopt(M_PERTURB, 0)
+            last = index == len(input_sets) - 1
+            frame = pack({"outputs": True, "status": "ran" if last else None}, checked_outputs(outputs))
+            del outputs
+        del run  # before the last frame: a crash in freeing a damaged heap belongs to this case
+        yield frame if input_sets else pack({"status": "ran"})
+    except NotImplementedError as refusal:
+        lacks_op = getattr(refusal, "lacks_op", False) is True
+        yield pack({"status": "unsupported", "message": describe(refusal, with_type=False), "lacks_op": lacks_op})
+    except SystemExit as stop:
+        os._exit(stop.code if isinstance(stop.code, int) else int(stop.code is not None))
+    except GeneratorExit:
+        raise
+    except BaseException as error:  # a Rust panic, for one, is no Exception
+        yield pack({"status": "error", "message": describe(error)})
+
+
+def import_adapter(path: str, settings: dict[str, Any]) -> ModuleType:
+    spec = importlib.util.spec_from_file_location("opconform_adapter", path)
+    if spec is None or spec.loader is None:
+        raise RuntimeError("the adapter is not a .py file")
+    adapter = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(adapter)
+    if not callable(getattr(adapter, "load", None)):
+        raise RuntimeError("the adapter defines no load(model)")
+    if hasattr(adapter, "configure"):
+        adapter.configure(settings)
+    elif settings:
+        raise RuntimeError(f"the adapter defines no configure(settings) to take {', '.join(settings)}")
+    return adapter
+
+
+def take_pipes() -> tuple[IO[bytes], IO[bytes]]:
+    """Move the parent's pipes to descriptors of their own, out of reach of what a runtime prints or reads."""
+    requests, replies = os.dup(0), os.dup(1)
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    for descriptor in (0, 1, 2):
+        os.dup2(nowhere, descriptor)
+    if sys.platform != "win32":
+
+        def let_go() -> None:
+            os.dup2(nowhere, requests)
+            os.dup2(nowhere, replies)
+
+        os.register_at_fork(after_in_child=let_go)
+    return os.fdopen(requests, "rb"), os.fdopen(replies, "wb")
+
+
+def forbid_crash_dumps() -> None:
+    """Crashes are routine here: no core files, and no dialog that waits for a click."""
+    if sys.platform == "win32":
+        ctypes.windll.kernel32.SetErrorMode(0x0003)
+    else:
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
+def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
+    def send(frame: bytes) -> None:
+        replies.write(frame)
+        replies.flush()
+
+    send(GREETING)
+    setup, _ = unpack(requests)
+    try:
+        adapter = import_adapter(setup["adapter"], setup["settings"])
+        version = " ".join(str(adapter.version()).split()) if hasattr(adapter, "version") else ""
+    except BaseException as error:
+        send(pack({"problem": describe(error)}))
+        return
+    send(pack({"version": version}))
+    mallopt = find_mallopt()
+    while True:
+        request, arrays = unpack(requests)
+        model, tensors = arrays[0].tobytes(), iter(arrays[1:])
+        input_sets = [{name: next(tensors) for name in names} for names in request["names"]]
+        for frame in run_case(adapter, model, input_sets, mallopt):
+            send(frame)
+
+
+def main() -> None:
+    sys.path[:] = [entry for entry in sys.path if entry and Path(entry).resolve() != Path(__file__).resolve().parent]
+    sys.dont_write_bytecode = True  # no __pycache__ beside a user's adapter
+    forbid_crash_dumps()
+    pipes = take_pipes()
+    with contextlib.suppress(EOFError, BrokenPipeError):
+        serve(*pipes)
+    atexit._run_exitfuncs()
+    os._exit(0)  # without waiting for the adapter's threads
+
+
+if __name__ == "__main__":
+    main()
