@@ -84,7 +84,7 @@ class _Worker:
                 raise
         if "problem" in reply:
             self.stop()
-            raise InputError(f"backend {spec.name}: {reply['problem']}" + (f"; {spec.cure}" if spec.cure else ""))
+            raise InputError(f"backend {spec.name}: {reply['problem']}")
         self.version: str = reply["version"]
 
     def _introduce(self, spec: BackendSpec) -> dict[str, Any]:
@@ -208,6 +208,8 @@ class Backend:
                     outputs.append(arrays)
                 if status := reply.get("status"):
                     process.allow(math.inf)
+                    if status == "crash":
+                        self.close()
                     message, lacks_op = reply.get("message", ""), reply.get("lacks_op", False)
                     return Outcome(status, outputs, stage, message, lacks_op, execution)
         except _WorkerLost as lost:
@@ -239,8 +241,11 @@ class Backend:
         if self._worker and self._worn_out(self._worker):
             self.close()
         if self._worker is None:
-            if self.spec.install:
-                self.spec.install()
+            if install := self.spec.install:
+                if self.spec.optional and not install.done:
+                    name = self.spec.name
+                    raise InputError(f"backend {name}: not set up; run: opconform backends --install {name}")
+                install.ensure()
             self._worker = _Worker(self.spec)
             self._stop_worker = weakref.finalize(self, self._worker.stop, 2.0)
             self._version = self._worker.version

@@ -1,45 +1,35 @@
 """Turns a backend SPEC into all that is needed to start its worker. Imports no runtime."""
 
-import sys
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import os
 from pathlib import Path
-from typing import Any
 
+from backends.config import find_config, read_config
+from backends.kinds import KINDS, BackendSpec, built_in
 from generators.errors import InputError, nearest
 
-ADAPTERS = Path(__file__).with_name("adapters")
+__all__ = ["BackendSpec", "configured", "resolve"]
 
 
-@dataclass(frozen=True)
-class BackendSpec:
-    name: str  # the SPEC as given
-    kind: str  # what known findings name: "ort", "openvino", ..., or an adapter file's stem
-    adapter: Path
-    settings: dict[str, Any] = field(default_factory=dict)  # for the adapter's configure()
-    precision: str | None = None  # "float16" or "bfloat16", if the backend computes in less than float32
-    known: tuple[Path, ...] = ()  # the backend's own known-findings files
-    grants: dict[str, tuple[str, ...]] = field(default_factory=dict)  # op or glob -> extra readings and envelopes
-    command: tuple[str, ...] = (sys.executable,)  # starts a Python; the worker's path is appended
-    environment: dict[str, str] = field(default_factory=dict)
-    memory_limit_mb: int = 4096
-    recycle_after: int | None = None  # models per worker, for a runtime that leaks
-    install: Callable[[], None] | None = field(default=None, compare=False)  # called before each worker starts
-    cure: str = ""  # what to do if the worker does not start
-
-
-BUILT_IN = {
-    "ort": BackendSpec("ort", "ort", ADAPTERS / "ort.py"),
-    "openvino": BackendSpec("openvino", "openvino", ADAPTERS / "openvino.py", recycle_after=1000),
-}
+def configured() -> dict[str, BackendSpec]:
+    """The backends of the user's opconform.toml."""
+    path = find_config()
+    return read_config(path) if path else {}
 
 
 def resolve(spec: str) -> BackendSpec:
-    if spec in BUILT_IN:
-        return BUILT_IN[spec]
-    if spec.endswith(".py"):
-        path = Path(spec).expanduser().absolute()
+    own = configured()
+    if spec in own:
+        for path in (own[spec].adapter, *own[spec].known):
+            if not path.is_file():
+                raise InputError(f"{find_config()}: backends.{spec} names {path}, which is not a file")
+        return own[spec]
+    if spec.endswith(".py") or os.sep in spec or "/" in spec:
+        path = Path(spec).absolute()
         if not path.is_file():
             raise InputError(f"the adapter file {spec} does not exist")
         return BackendSpec(spec, path.stem, path)
-    raise InputError(f"unknown backend {spec}{nearest(spec, BUILT_IN)}")
+    if "@" in spec or spec in KINDS:
+        return built_in(spec)
+    names = [*KINDS, *own]
+    hint = "; did you mean ort?" if spec.lower() == "onnxruntime" else nearest(spec, names)
+    raise InputError(f"unknown backend {spec}" + (hint or f"; choose from {', '.join(names)}, or give an adapter file"))

@@ -147,8 +147,9 @@ def run_case(
     except NotImplementedError as refusal:
         lacks_op = getattr(refusal, "lacks_op", False) is True
         yield pack({"status": "unsupported", "message": describe(refusal, with_type=False), "lacks_op": lacks_op})
-    except SystemExit as stop:
-        os._exit(stop.code if isinstance(stop.code, int) else int(stop.code is not None))
+    except SystemExit as stop:  # with a message, how an adapter says that a runtime in another process has died
+        said = describe(stop, with_type=False) if isinstance(stop.code, str) else f"exit code {stop.code or 0}"
+        yield pack({"status": "crash", "message": said})
     except GeneratorExit:
         raise
     except BaseException as error:  # a Rust panic, for one, is no Exception

@@ -12,14 +12,15 @@ import numpy as np
 import openvino as ov
 
 # A failure to read the model is a clean refusal if it matches one of these, and none of INTERNAL_ERRORS.
-# Every failure to compile or run is an internal error on a valid model.
 REFUSALS = [
     r"not (yet |currently )?(supported|implemented)",
     r"unsupported|unimplemented",
     r"(does not|doesn't|do not|don't) (yet |currently )?support",
-    r"only (\S+ ){0,8}support|supports? only|supported only",
+    r"only .{0,80}support|supports? only|supported only",
 ]
 INTERNAL_ERRORS = [r"Any was not initialized", r"NullNode", r"While validating node", r"CALLBACK HAS THROWN"]
+# A failure to compile or run is an internal error on a valid model, unless it matches one of these.
+LATE_REFUSALS = [r"has unsupported '\w+' input precision"]
 # Cut from messages, in this order.
 CLUTTER = [
     r"(?s)\n(Summary:|To facilitate the conversion).*",
@@ -62,12 +63,12 @@ def load(model: bytes) -> Callable[[dict[str, np.ndarray]], list[np.ndarray]]:
     try:
         graph = core.read_model(model)
     except Exception as error:
-        raise _translated(error) from None
+        raise _translated(error, REFUSALS) from None
     try:
         compiled = core.compile_model(graph, SETTINGS["device"], _properties())
         request = compiled.create_infer_request()
     except Exception as error:
-        raise RuntimeError(_point_of(error)) from None
+        raise _translated(error, LATE_REFUSALS) from None
 
     def run(inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
         try:
@@ -76,7 +77,7 @@ def load(model: bytes) -> Callable[[dict[str, np.ndarray]], list[np.ndarray]]:
             request.infer(share_outputs=True)
             return [_as_array(request.get_output_tensor(index)) for index in range(len(compiled.outputs))]
         except Exception as error:
-            raise RuntimeError(_point_of(error)) from None
+            raise _translated(error, LATE_REFUSALS) from None
 
     return run
 
@@ -123,13 +124,13 @@ def _point_of(error: Exception) -> str:
     return " ".join(message.split()) or " ".join(str(error).split())
 
 
-def _translated(error: Exception) -> Exception:
+def _translated(error: Exception, refusals: list[str]) -> Exception:
     text, message = str(error), _point_of(error)
     if unknown := re.search(
         r"(?:No conversion rule found for|does not support the following ONNX) operations: (\S+)", text
     ):
         return MissingOp(f"no conversion rule for {unknown[1].rstrip(',')}")
     internal = any(re.search(pattern, text) for pattern in INTERNAL_ERRORS)
-    if not internal and any(re.search(pattern, message, re.IGNORECASE) for pattern in REFUSALS):
+    if not internal and any(re.search(pattern, message, re.IGNORECASE) for pattern in refusals):
         return NotImplementedError(message)
     return RuntimeError(message)

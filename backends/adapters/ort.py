@@ -22,8 +22,7 @@ REFUSALS = [
     r"not (yet |currently )?(supported|implemented)",
     r"unsupported|unimplemented",
     r"(does not|doesn't|do not|don't) (yet |currently )?support",
-    r"only (\S+ ){0,8}support|supports? only|supported only",
-    r"fallback to CPU EP has been explicitly disabled",
+    r"only .{0,80}support|supports? only|supported only",
     # The schema of an older release, or a build without the type.
     r"Unrecognized attribute",
     r"has (in|out)put size \d+ not in (range|allowed)",
@@ -31,6 +30,9 @@ REFUSALS = [
     r"is under development and support for this is limited",
     r"is not currently registered or supported",
 ]
+# Internal errors that read like refusals. The first is an output that the kernel never made.
+INTERNAL_ERRORS = [r"Unsupported OrtValue type"]
+LEFT_TO_CPU = r"fallback to CPU EP has been explicitly disabled|Provider type for .* is not set"
 UNKNOWN_OP = r"is not a registered function/op|No Op registered for"
 # Cut from messages, in this order.
 CLUTTER = [
@@ -244,6 +246,10 @@ def _translated(error: Exception, nodes: list[Node]) -> Exception:
     no_kernel = type(error).__name__ in ("NotImplemented", "NotImplementedError")
     if re.search(UNKNOWN_OP, text):
         return MissingOp(message)
+    if re.search(LEFT_TO_CPU, text) and SETTINGS["provider"] != CPU:
+        return NotImplementedError("the provider does not take this node")
+    if any(re.search(pattern, message) for pattern in INTERNAL_ERRORS):
+        return RuntimeError(message)
     if no_kernel and SETTINGS["provider"] == CPU and _kernels():
         for node in nodes:
             if node.op not in _kernels() and re.search(rf"(implementation|kernel) for (\S+\.)?{node.op}\(", text):

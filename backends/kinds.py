@@ -1,0 +1,120 @@
+"""What a backend is, and the built-in ones: their adapters, their settings, and where their runtimes come from."""
+
+import os
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from backends import installs
+from generators.errors import InputError, nearest
+
+ADAPTERS = Path(__file__).with_name("adapters")
+WEB_RELEASE = "1.31.1"
+WEBGPU_PACKAGES = ("onnxruntime-ep-webgpu==0.4.0", "onnxruntime==1.32.0")
+PLAYWRIGHT = "playwright-core@1.66.1"
+
+
+@dataclass(frozen=True)
+class BackendSpec:
+    name: str  # the SPEC as given
+    kind: str  # what known findings name: "ort", "openvino", ..., or an adapter file's stem
+    adapter: Path
+    settings: dict[str, Any] = field(default_factory=dict)  # for the adapter's configure()
+    precision: str | None = None  # "float16" or "bfloat16", if the backend computes in less than float32
+    known: tuple[Path, ...] = ()  # the backend's own known-findings files
+    grants: dict[str, tuple[str, ...]] = field(default_factory=dict)  # op or glob -> extra readings and envelopes
+    command: tuple[str, ...] = (sys.executable,)  # starts a Python; the worker's path is appended
+    environment: dict[str, str] = field(default_factory=dict)
+    memory_limit_mb: int = 4096
+    recycle_after: int | None = None  # models per worker, for a runtime that leaks
+    install: installs.Install | None = field(default=None, compare=False)  # where in the cache its runtime is
+    optional: bool = False  # installed only when the user says so, not on first use
+
+    def inside(self, environment: installs.Install) -> "BackendSpec":
+        """The same backend in a cached Python environment, which no build on PYTHONPATH may shadow."""
+        python = str(environment.folder / environment.needs)
+        return replace(self, command=(python,), install=environment, environment=self.environment | {"PYTHONPATH": ""})
+
+
+@dataclass(frozen=True)
+class Kind:
+    build: Callable[[str], BackendSpec]  # from a release, or "" for the default
+    settings: dict[str, Any]  # what opconform.toml may set: its type, or a tuple of its choices
+    package: str = ""  # whose releases `name@release` installs
+    list_releases: Callable[[str, str, str], list[str]] = installs.python_releases
+
+
+def _from_wheel(spec: BackendSpec, package: str, release: str, *more: str) -> BackendSpec:
+    return spec.inside(installs.python_environment([f"{package}=={release}", *more])) if release else spec
+
+
+def _ort(release: str) -> BackendSpec:
+    built_for_numpy_1 = bool(release) and tuple(map(int, release.split(".")[:2])) < (1, 19)
+    spec = BackendSpec("ort", "ort", ADAPTERS / "ort.py")
+    return _from_wheel(spec, "onnxruntime", release, *(["numpy<2"] if built_for_numpy_1 else []))
+
+
+def _openvino(release: str) -> BackendSpec:
+    spec = BackendSpec("openvino", "openvino", ADAPTERS / "openvino.py", recycle_after=1000)
+    return _from_wheel(spec, "openvino", release)
+
+
+def _web(provider: str, release: str, *more: str) -> BackendSpec:
+    install = installs.node_modules([f"onnxruntime-web@{release or WEB_RELEASE}", *more])
+    settings = {"provider": provider, "node_modules": str(install.folder / "node_modules")}
+    name = f"ort-{provider}"
+    return BackendSpec(name, name, ADAPTERS / "ort_web.py", settings, install=install, optional=not release)
+
+
+def _webgpu(release: str) -> BackendSpec:
+    settings = {"provider": "WebGpuExecutionProvider", "plugin": "onnxruntime_ep_webgpu"}
+    environment = {"ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1"}
+    spec = BackendSpec("ort-webgpu", "ort-webgpu", ADAPTERS / "ort.py", settings, environment=environment)
+    return replace(spec.inside(installs.python_environment(WEBGPU_PACKAGES)), optional=True, recycle_after=500)
+
+
+def _migraphx(release: str) -> BackendSpec:
+    """ROCm's library or the system's if there is one; else Debian sid's, which needs sid's own loader."""
+    spec = BackendSpec("migraphx", "migraphx", ADAPTERS / "migraphx.py")
+    for folder in (Path(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib"), *Path("/usr/lib").glob("*-linux-gnu")):
+        if (library := folder / "libmigraphx_c.so.3").exists():
+            return replace(spec, settings={"library": str(library)})
+    install = installs.debian_migraphx()
+    spec = replace(spec, install=install, optional=True)
+    for loader in install.folder.glob("usr/lib/*/ld-linux*"):
+        libraries = f"{loader.parent}:{loader.parent}/migraphx/lib"
+        command = (str(loader), "--library-path", libraries, sys.executable)
+        return replace(spec, command=command, settings={"target": "ref"})
+    return spec
+
+
+_ORT = {"optimization": ("none", "basic", "extended", "all"), "session_options": dict}
+_NATIVE_ORT = _ORT | {"provider_options": dict, "device": str, "threads": int}
+_WEB = _ORT | {"node_modules": Path, "wasm": Path}
+_WEBNN = _WEB | {"browser": Path, "device": ("cpu", "gpu", "npu"), "force_int32": bool}
+
+KINDS = {
+    "ort": Kind(_ort, _NATIVE_ORT | {"provider": str, "plugin": str}, "onnxruntime"),
+    "openvino": Kind(_openvino, {"device": str, "properties": dict}, "openvino"),
+    "ort-wasm": Kind(lambda release: _web("wasm", release), _WEB, "onnxruntime-web", installs.npm_releases),
+    "ort-webgpu": Kind(_webgpu, _NATIVE_ORT),
+    "ort-webnn": Kind(
+        lambda release: _web("webnn", release, PLAYWRIGHT), _WEBNN, "onnxruntime-web", installs.npm_releases
+    ),
+    "migraphx": Kind(_migraphx, {"library": Path, "target": ("ref", "gpu", "cpu")}),
+}
+
+
+def built_in(spec: str) -> BackendSpec:
+    """For a name such as `ort`, or a name with a release such as `ort@1.26.0`."""
+    kind, at, release = spec.partition("@")
+    if kind not in KINDS:
+        raise InputError(f"unknown backend {kind}{nearest(kind, KINDS)}")
+    if at and not KINDS[kind].package:
+        raise InputError(f"{kind} has no releases to choose from; name your own build in opconform.toml")
+    if at and not re.fullmatch(r"\d+(\.\d+){1,3}((a|b|rc|\.post|\.dev|-dev\.)[\w.-]+)?", release, re.ASCII):
+        raise InputError(f"backend {spec}: a release is a version number, as in ort@1.26.0")
+    return replace(KINDS[kind].build(release), name=spec)
