@@ -50,6 +50,8 @@ def worker_environment(spec: BackendSpec) -> dict[str, str]:
     entries = environment.get("PYTHONPATH", "").split(os.pathsep)
     environment["PYTHONPATH"] = os.pathsep.join(entry for entry in entries if Path(entry).resolve() not in unwanted)
     environment.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # glibc does not fill small blocks that come from its per-thread cache, so they would hide unwritten memory.
+    environment.setdefault("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0")
     return environment | spec.environment | TELEMETRY_OFF
 
 
@@ -102,7 +104,7 @@ class _Worker:
     def usable(self) -> bool:
         """A worker that has leaked half its allowance is replaced, so that no case is blamed for the rest."""
         alive = not self._passed_limit and not self._stopped.is_set() and self._family.child.poll() is None
-        return alive and self.memory < self._memory_limit_mb << 19
+        return alive and (self.models < 50 or self.memory < (self._memory_limit_mb << 20) / 2)
 
     def allow(self, seconds: float) -> None:
         self._seconds = seconds

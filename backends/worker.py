@@ -131,7 +131,7 @@ def run_case(
         run = adapter.load(model)
         if not callable(run):
             raise BadOutputs(f"load() returned {_kind_of(run)}, not a function")
-        frame = pack({"execution": str(getattr(run, "execution", ""))})
+        frame = pack({"execution": str(getattr(run, "execution", "")), "status": None if input_sets else "ran"})
         for index, inputs in enumerate(input_sets):
             yield frame
             mallopt(M_PERTURB, FILL_BYTES[index % len(FILL_BYTES)] ^ 0xFF)
@@ -143,7 +143,7 @@ def run_case(
             frame = pack({"outputs": True, "status": "ran" if last else None}, checked_outputs(outputs))
             del outputs
         del run  # before the last frame: a crash in freeing a damaged heap belongs to this case
-        yield frame if input_sets else pack({"status": "ran"})
+        yield frame
     except NotImplementedError as refusal:
         lacks_op = getattr(refusal, "lacks_op", False) is True
         yield pack({"status": "unsupported", "message": describe(refusal, with_type=False), "lacks_op": lacks_op})

@@ -5,9 +5,7 @@ from pathlib import Path
 
 import tract
 
-
-def version():
-    return tract.version()
+version = tract.version
 
 
 def load(model):
@@ -17,9 +15,9 @@ def load(model):
         try:
             graph = tract.onnx().load(path).into_model()
         except tract.TractError as error:
-            if "Unimplemented" in str(error) or "unsupported" in str(error).lower():
-                raise NotImplementedError(str(error).splitlines()[-1]) from None
-            raise
+            cause = str(error).strip().splitlines()[-1]
+            refused = any(word in str(error).lower() for word in ("unimplemented", "unsupported", "not supported"))
+            raise (NotImplementedError if refused else RuntimeError)(cause) from None
     names = [graph.input_name(index) for index in range(graph.input_count())]
     plan = graph.into_runnable()
     return lambda inputs: [output.to_numpy() for output in plan.run([inputs[name] for name in names])]

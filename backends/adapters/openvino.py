@@ -15,6 +15,7 @@ import openvino as ov
 REFUSALS = [
     r"not (yet |currently )?(supported|implemented)",
     r"unsupported|unimplemented",
+    r"limitation: accepting only",
     r"(does not|doesn't|do not|don't) (yet |currently )?support",
     r"only .{0,80}support|supports? only|supported only",
 ]
@@ -31,6 +32,7 @@ CLUTTER = [
     r"Errors during ONNX translation:?|-- \S+ with a message:|-- Conversion is failed for: \S+",
     r"(?s)While (validating|converting) ONNX node '<Node\(\w+\): .*?>':?",
     r"(?s)While validating node '(?:\w+::)?(?P<keep>\w+) .*?' with friendly_name '.*?'",
+    r"(?s) END: node: .*?CALLBACK HAS THROWN|Node \(\S*\): ",
     r"\[CPU\] | (node )?with name:? '.*?'|\b0x[0-9a-f]{6,}",
     r"(?P<keep>\b[A-Z][A-Za-z]+)_\d+\b",
 ]

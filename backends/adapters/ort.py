@@ -39,7 +39,9 @@ CLUTTER = [
     r"\[ONNXRuntimeError\] : \d+ : \w+ : ",
     r"Non-zero status code returned while running \w+ node\. Name:'.*?' Status Message: ",
     r"Exception during (initialization|loading): |Failed to load model with error: |This is an invalid model\. ",
-    r"In Node, \(.*?\) , Error |Node ?(\(.*?\)|:\S*) (Op \(\w+\) )?|\[\w+InferenceError\] ",
+    r"In Node, \(.*?\) , Error |(?<=Node)( ?\(\S*\))? with schema\(\S*\)| in node \(\S*\)",
+    r"Node ?(\(\S*\)|:\S*) (Op \(\w+\) )|Node:\S* |(?<=Node) ?\(\S*\)|\[\w+InferenceError\] ",
+    r"Exception while Loading Network for graph \S+ |Exception from \S+:\d+: |(Check '.*?' failed )at \S+:\d+: ",
     # A source position, and the C++ signature or function name that follows it.
     r"\S*[/\\]\S+\.(cc|h|cpp|cu|hpp):\d+ [^(]*\((?:[^()]|\([^()]*\))*\)( const)?"
     r"(::<lambda\(.*?\)>)*( \[with [^\]]*\])? ?",
