@@ -1,16 +1,28 @@
 """Small models built without the generators, and access to the optional runtimes."""
 
+import json
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from onnx import helper, numpy_helper
 
+from backends.config import read_config
+from backends.installs import cache_folder
 from backends.process import Backend
 from backends.specs import resolve
 from generators.errors import InputError
 
 ROOT = Path(__file__).parents[2]
+TEST_TOOLS = cache_folder() / "test-tools"  # filled by .ci/runtimes
+FURTHER_RUNTIMES = ["ort-wasm", "ort-webgpu", "ort-webnn", "migraphx"]
+EXAMPLES = read_config(ROOT / "examples/opconform.toml")
+# Bugs that later releases fixed.
+PAST_CASES = {
+    about.parent: json.loads(about.read_text(encoding="utf-8"))
+    for about in sorted(Path(__file__).parent.glob("past/*/about.json"))
+}
 
 
 def model_of(op, inputs, outputs, *, constants=None, domain="com.microsoft", **attributes):
@@ -34,9 +46,14 @@ def unavailable(reason):
 
 def installed(name):
     """The spec, or a skip if using it would need a download."""
-    spec = resolve(name)
+    spec = EXAMPLES.get(name) or resolve(name)
     if spec.install and not spec.install.done:
-        unavailable(f"{name} is not installed; run: opconform backends --install {name}")
+        unavailable(f"{name} is not installed; .ci/runtimes installs it")
+    if spec.kind == "ort-webnn" and (TEST_TOOLS / "browser/chromium").exists():
+        return replace(spec, settings=spec.settings | {"browser": str(TEST_TOOLS / "browser/chromium")})
+    if spec.kind == "ort-webgpu" and (drivers := list(TEST_TOOLS.glob("vulkan/share/vulkan/icd.d/*.json"))):
+        vulkan = {"VK_ICD_FILENAMES": str(drivers[0]), "LD_LIBRARY_PATH": str(TEST_TOOLS / "loader")}
+        return replace(spec, environment=spec.environment | vulkan)
     return spec
 
 

@@ -1,0 +1,11 @@
+"""Installs the optional runtimes, the examples' packages and the releases that the tests use."""
+
+from backends.specs import resolve
+from tests.backends.support import EXAMPLES, FURTHER_RUNTIMES, PAST_CASES
+
+if __name__ == "__main__":
+    releases = {about[key] for about in PAST_CASES.values() for key in ("fails_on", "passes_on")}
+    for spec in (*map(resolve, [*FURTHER_RUNTIMES, *sorted(releases)]), *EXAMPLES.values()):
+        if spec.install:
+            print(f"installing {spec.name}", flush=True)
+            spec.install.ensure()
