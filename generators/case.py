@@ -1,0 +1,57 @@
+"""A case: one node with its attributes and input values."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from generators.dtypes import Array, to_adapter
+from generators.schema import Schema, schemas
+
+
+@dataclass(frozen=True, eq=False)
+class Input:
+    name: str  # of the tensor in the model
+    value: Array
+    constant: bool = False  # an initializer, rather than fed
+    symbolic_axes: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    op: str
+    attributes: Mapping[str, Any]
+    inputs: tuple[Input | None, ...]  # by position; None is an empty name
+    outputs: tuple[str, ...]  # tensor names by position; "" is an empty name
+    # A case that was read runs as the very model that was read, whose graph may order the outputs otherwise.
+    model: bytes | None = field(default=None, repr=False)
+    graph_outputs: tuple[str, ...] | None = None
+
+    @property
+    def schema(self) -> Schema:
+        return schemas()[self.op]
+
+    @property
+    def output_positions(self) -> list[int]:
+        """The node's output behind each graph output, in the graph's order."""
+        if self.graph_outputs is not None:
+            return [self.outputs.index(name) for name in self.graph_outputs]
+        return [position for position, name in enumerate(self.outputs) if name]
+
+    def value(self, name: str) -> Array | None:
+        """The input that the schema calls `name`, if the node has it."""
+        position = self.schema.input_position(name)
+        given = self.inputs[position] if position < len(self.inputs) else None
+        return None if given is None else given.value
+
+    def __getitem__(self, name: str) -> Array:
+        value = self.value(name)
+        if value is None:
+            raise KeyError(name)
+        return value
+
+    def fed(self) -> dict[str, Array]:
+        return {given.name: given.value for given in self.inputs if given and not given.constant}
+
+    def feeds(self) -> dict[str, Array]:
+        """The fed inputs, in the form that adapters take."""
+        return {name: to_adapter(value) for name, value in self.fed().items()}

@@ -1,0 +1,153 @@
+"""A case as an ONNX model, and back."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx
+from onnx import AttributeProto, helper, numpy_helper
+
+from generators.case import Case, Input
+from generators.dtypes import Array, DType, from_adapter, name_of
+from generators.errors import InputError, nearest
+from generators.schema import CONTRIB_DOMAIN, Schema, schemas
+
+# Old releases reject new versions, so a model gets the lowest that its types need: (IR version, opset).
+_BASE_VERSIONS = (8, 17)
+_VERSIONS_BY_TYPE_PREFIX = {"float8": (9, 19), "int4": (10, 21), "uint4": (10, 21), "float4": (11, 23)}
+# Apart from this op, the contrib ops of the default domain are deprecated from opset 10 on.
+_STILL_CURRENT = "SimplifiedLayerNormalization"
+_LAST_OPSET_OF_THE_DEPRECATED = 9
+
+
+def _versions(schema: Schema, dtypes: set[DType]) -> tuple[int, int]:
+    needed = [
+        versions
+        for prefix, versions in _VERSIONS_BY_TYPE_PREFIX.items()
+        if any(name_of(dtype).startswith(prefix) for dtype in dtypes)
+    ]
+    ir_version, opset = max([_BASE_VERSIONS, *needed])
+    deprecated = schema.domain == "" and schema.version == 1 and schema.op != _STILL_CURRENT
+    return ir_version, _LAST_OPSET_OF_THE_DEPRECATED if deprecated else opset
+
+
+def _declare(info: onnx.ValueInfoProto, name: str, dtype: DType, shape: Sequence[int | str]) -> None:
+    info.name = name
+    info.type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(dtype)
+    info.type.tensor_type.shape.SetInParent()
+    for size in shape:
+        if isinstance(size, str):
+            info.type.tensor_type.shape.dim.add(dim_param=size)
+        else:
+            info.type.tensor_type.shape.dim.add(dim_value=size)
+
+
+def to_model(case: Case, output_types: Sequence[tuple[DType, int]]) -> bytes:
+    """`output_types` has the dtype and rank of each graph output. Their sizes are left to the runtime."""
+    if case.model is not None:
+        return case.model
+    schema = case.schema
+    inputs = {given.name: given for given in case.inputs if given}
+    dtypes = {given.value.dtype for given in inputs.values()} | {dtype for dtype, _ in output_types}
+    ir_version, opset = _versions(schema, dtypes)
+    model = onnx.ModelProto(ir_version=ir_version, producer_name="opconform")
+    model.opset_import.add(domain="", version=opset)
+    model.opset_import.add(domain=CONTRIB_DOMAIN, version=1)
+
+    graph = model.graph
+    graph.name = case.op
+    node = graph.node.add(op_type=case.op, domain=schema.domain, name="node", output=case.outputs)
+    node.input.extend(given.name if given else "" for given in case.inputs)
+    for name, value in sorted(case.attributes.items()):
+        stated = schema.attributes.get(name)
+        node.attribute.append(helper.make_attribute(name, value, attr_type=stated and getattr(AttributeProto, stated.type)))
+    for name, given in inputs.items():
+        if given.constant:
+            graph.initializer.append(numpy_helper.from_array(given.value, name))
+        else:
+            shape = [f"{name}_{axis}" if axis in given.symbolic_axes else n for axis, n in enumerate(given.value.shape)]
+            _declare(graph.input.add(), name, given.value.dtype, shape)
+    for position, (dtype, rank) in zip(case.output_positions, output_types, strict=True):
+        name = case.outputs[position]
+        _declare(graph.output.add(), name, dtype, [f"{name}_{axis}" for axis in range(rank)])
+    serialized: bytes = model.SerializeToString()
+    return serialized
+
+
+def attribute_value(attribute: AttributeProto) -> Any:
+    value = helper.get_attribute_value(attribute)
+    if attribute.type == AttributeProto.STRING:
+        return value.decode()
+    if attribute.type == AttributeProto.STRINGS:
+        return [text.decode() for text in value]
+    return value
+
+
+def schema_of(node: onnx.NodeProto) -> Schema:
+    """The schema of a node, once the node is seen to fit it."""
+    schema = schemas().get(node.op_type)
+    if schema is None:
+        raise InputError(f"the suite has no op {node.op_type}{nearest(node.op_type, schemas())}")
+    if schema.domain != node.domain.removeprefix("ai.onnx"):
+        raise InputError(f"the suite has {node.op_type} of {schema.domain or 'ai.onnx'}, not of {node.domain or 'ai.onnx'}")
+    if len(node.output) > len(schema.outputs) or (len(node.input) > len(schema.inputs) and not schema.inputs[-1].variadic):
+        raise InputError(f"the node has more inputs or outputs than {node.op_type} takes")
+    given = {name for position, name in enumerate(slot.name for slot in schema.inputs) if any(node.input[position:][:1])}
+    given |= {attribute.name for attribute in node.attribute}
+    required = [slot.name for slot in schema.inputs if not slot.optional]
+    required += [name for name, attribute in schema.attributes.items() if attribute.required]
+    if missing := [name for name in required if name not in given]:
+        raise InputError(f"the node lacks `{missing[0]}`, which {node.op_type} requires")
+    return schema
+
+
+def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
+    initializers = {tensor.name for tensor in graph.initializer}
+    return [info for info in graph.input if info.name not in initializers]
+
+
+def _fed(info: onnx.ValueInfoProto, value: Array) -> Input:
+    declared = info.type.tensor_type
+    dtype = helper.tensor_dtype_to_np_dtype(declared.elem_type)
+    value = from_adapter(value, dtype)
+    if value.dtype != dtype:
+        raise InputError(f"input `{info.name}` is {name_of(value.dtype)}, but the model declares {name_of(dtype)}")
+    sizes = [dim.dim_value if dim.HasField("dim_value") else None for dim in declared.shape.dim]
+    if not declared.HasField("shape"):
+        sizes = [None] * value.ndim
+    if len(sizes) != value.ndim or any(size not in (None, actual) for size, actual in zip(sizes, value.shape)):
+        raise InputError(f"input `{info.name}` has shape {list(value.shape)}, but the model declares {sizes}")
+    return Input(info.name, value, symbolic_axes=tuple(axis for axis, size in enumerate(sizes) if size is None))
+
+
+def from_model(model: onnx.ModelProto, feeds: Mapping[str, Array]) -> Case:
+    """The case of a single-op model, whoever made it."""
+    graph = model.graph
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    nodes = []
+    for node in graph.node:
+        if node.op_type == "Constant" and [attribute.name for attribute in node.attribute] == ["value"]:
+            constants[node.output[0]] = node.attribute[0].t
+        else:
+            nodes.append(node)
+    if len(nodes) != 1:
+        raise InputError(f"a case has one node, and this model has {len(nodes)}")
+    node = nodes[0]
+    schema = schema_of(node)
+
+    inputs = {name: Input(name, numpy_helper.to_array(tensor), constant=True) for name, tensor in constants.items()}
+    inputs |= {info.name: _fed(info, feeds[info.name]) for info in graph.input if info.name in feeds}
+    for position, name in enumerate(node.input):
+        if name and name not in inputs:
+            raise InputError(f"there is no value for input `{name}`")
+        if name and (dtype := inputs[name].value.dtype) not in schema.input_slot(position).dtypes:
+            raise InputError(f"{node.op_type} does not take {name_of(dtype)} for `{schema.input_name(position)}`")
+    if not graph.output or any(not info.name or info.name not in node.output for info in graph.output):
+        raise InputError("the graph's outputs must be outputs of its node")
+    return Case(
+        node.op_type,
+        {attribute.name: attribute_value(attribute) for attribute in node.attribute},
+        tuple(inputs[name] if name else None for name in node.input),
+        tuple(node.output),
+        model.SerializeToString(),
+        tuple(info.name for info in graph.output),
+    )

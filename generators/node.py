@@ -1,0 +1,221 @@
+"""What a generator writes to: a node in the making.
+
+A generator says what is particular to its op: sizes, values, and which options go together. The dimensions
+that every op has are drawn here: dtypes, defaults omitted or spelled out, how an absent input is written,
+the subset of outputs, initializers against fed inputs, and symbolic shapes.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from generators import values as distributions
+from generators.case import Case, Input
+from generators.choices import Choices, Free, Picker
+from generators.dtypes import Array, DType, integer_range, is_float, is_sub_byte
+from generators.schema import Schema
+from generators.values import Shape
+
+_FROM_SCHEMA: Any = object()
+
+
+def _as_stored(value: Any, attribute_type: str) -> Any:
+    """The value that a runtime reads back from the model."""
+    if value is None:
+        return None
+    if attribute_type in ("FLOAT", "FLOATS"):
+        return np.asarray(value, np.float32).tolist()
+    if attribute_type in ("INT", "INTS"):
+        return np.asarray(value, np.int64).tolist()
+    return list(value) if attribute_type == "STRINGS" else value
+
+
+class Node(Choices):
+    def __init__(self, schema: Schema, picker: Picker, seed: int, boldness: float = 1.0) -> None:
+        super().__init__(picker, seed, boldness)
+        self.schema = schema
+        self._dtypes: dict[str, DType] = {}
+        self._attributes: dict[str, Any] = {}
+        self._inputs: dict[int, Input] = {}
+        self._always_constant: set[int] = set()
+        self._outputs: dict[str, bool] = {}
+
+    # Attributes
+
+    def attribute(self, name: str, value: Any, default: Any = _FROM_SCHEMA) -> None:
+        """Set an attribute; None omits it. At its default it is omitted half of the time.
+
+        Give `default` where only the schema's text states it.
+        """
+        stated = self.schema.attributes[name]
+        value = _as_stored(value, stated.type)
+        default = _as_stored(stated.default if default is _FROM_SCHEMA else default, stated.type)
+        if value is None:
+            return
+        if stated.required or value != default or self.one_of(f"{name} spelled out", False, True):
+            self._attributes[name] = value
+
+    def option(self, name: str, *others: Any, default: Any = _FROM_SCHEMA, p: float = 0.3) -> Any:
+        """Draw and set an attribute that is usually at its default, and return its value."""
+        default = self.schema.attributes[name].default if default is _FROM_SCHEMA else default
+        value = self.usually(name, default, *others, p=p)
+        self.attribute(name, value, default)
+        return value
+
+    # Types
+
+    def dtype(self, name: str, *among: DTypeLike, p: float = 0.3) -> DType:
+        """The dtype of an input, shared by all inputs of its type parameter. The first call draws it.
+
+        float32 is ordinary and other floats are not; integer types are equally likely. With `among`, only
+        those are drawn, and the first is the ordinary one.
+        """
+        slot = self.schema.input_slot(self.schema.input_position(name))
+        if slot.type not in self._dtypes:
+            options = [np.dtype(dtype) for dtype in among] or sorted(slot.dtypes, key=lambda d: d != np.float32)
+            if among or is_float(options[0]):
+                self._dtypes[slot.type] = self.usually(f"type {slot.type}", *options, p=p)
+            else:
+                self._dtypes[slot.type] = self.one_of(f"type {slot.type}", *options)
+        return self._dtypes[slot.type]
+
+    # Inputs. A `weight` is ordinarily an initializer, and any other input is ordinarily fed.
+
+    def has(self, name: str, p: float = 0.4) -> bool:
+        """Whether to give an optional input."""
+        return self.sometimes(f"has {name}", p)
+
+    def input(
+        self, name: str, value: ArrayLike, shape: Shape = (), *, weight: bool = False, dtype: DTypeLike | None = None
+    ) -> Array:
+        """Give an input these very values. `shape` serves only to tell which axes are `Free`."""
+        array = np.asarray(value)
+        dtype = self.dtype(name) if dtype is None else np.dtype(dtype)
+        if is_float(dtype) and dtype.itemsize < 4 and array.dtype == np.float64:
+            largest = float(ml_dtypes.finfo(dtype).max)
+            array = np.where(np.isfinite(array), np.clip(array, -largest, largest), array)
+        array = np.array(array, dtype, order="C")
+        constant = weight and self._sources != "all fed"
+        if self._sources == "mixed":
+            constant ^= self.sometimes(f"{name} changes source", p=0.35)
+        if self._shapes == "all symbolic":
+            symbolic_axes = tuple(range(array.ndim))
+        else:
+            symbolic_axes = tuple(a for a, n in enumerate(shape) if self._shapes == "symbolic" and isinstance(n, Free))
+        self._inputs[self.schema.input_position(name)] = Input(name, array, constant, symbolic_axes)
+        if is_sub_byte(dtype):  # adapters cannot feed these
+            self.keep_constant(name)
+        return array
+
+    def keep_constant(self, name: str) -> None:
+        """For an input that the spec wants as an initializer."""
+        self._always_constant.add(self.schema.input_position(name))
+
+    def floats(
+        self,
+        name: str,
+        shape: Shape,
+        scale: float = 1.0,
+        *,
+        weight: bool = False,
+        values: Sequence[str] = distributions.ANY,
+        dtype: DTypeLike | None = None,
+    ) -> Array:
+        """Random floats, ordinarily normal with deviation `scale`."""
+        fill = distributions.FLOATS[self._distribution(name, values)]
+        return self.input(name, scale * fill(self.rng(name), shape), shape, weight=weight, dtype=dtype)
+
+    def integers(
+        self, name: str, shape: Shape, low: int, high: int, *, weight: bool = False, dtype: DTypeLike | None = None
+    ) -> Array:
+        """Random integers from `low` to `high`, both included."""
+        fill = distributions.INTEGERS[self._distribution(name, tuple(distributions.INTEGERS))]
+        return self.input(name, fill(self.rng(name), shape, int(low), int(high)), shape, weight=weight, dtype=dtype)
+
+    def quantized(self, name: str, shape: Shape, *, weight: bool = False, dtype: DTypeLike | None = None) -> Array:
+        """Random integers over the dtype's range."""
+        dtype = self.dtype(name) if dtype is None else np.dtype(dtype)
+        low, high = integer_range(dtype)
+        # Without VNNI, products with full-range int8 weights saturate, which would hide every other fault.
+        if weight and dtype == np.int8 and not self.sometimes(f"{name} has the full range"):
+            low, high = -64, 63
+        return self.integers(name, shape, low, high, weight=weight, dtype=dtype)
+
+    def scales(self, name: str, shape: Shape, typical: float, *, dtype: DTypeLike | None = None) -> Array:
+        """Quantization scales near `typical`. Powers of two make the arithmetic exact, and so bring ties."""
+        scales = typical * self.rng(name).uniform(0.5, 1.5, shape)
+        if self._power_of_two_scales:
+            scales = np.exp2(np.round(np.log2(scales)))
+        return self.input(name, scales, shape, weight=True, dtype=dtype)
+
+    def zero_points(self, name: str, shape: Shape, *, dtype: DTypeLike | None = None) -> Array:
+        """Ordinarily near the middle of the dtype's range."""
+        dtype = self.dtype(name) if dtype is None else np.dtype(dtype)
+        low, high = integer_range(dtype)
+        middle, spread = (low + high + 1) // 2, max((high - low) // 16, 2)
+        ranges = (middle - spread, middle + spread), (middle, middle), (low, low), (high, high), (low, high)
+        low, high = self.usually(f"{name} range", *ranges, p=0.3)
+        return self.input(name, self.rng(name).integers(low, high + 1, shape), shape, weight=True, dtype=dtype)
+
+    # Outputs. Optional ones that the generator does not mention are drawn.
+
+    def output(self, name: str, wanted: bool) -> None:
+        self._outputs[name] = wanted
+
+    def wants(self, name: str, p: float = 0.4) -> bool:
+        """Draw whether the node has an optional output."""
+        if name not in self._outputs:
+            self._outputs[name] = self.sometimes(f"wants {name}", p)
+        return self._outputs[name]
+
+    # Styles are drawn once for a case, so that an op with many inputs still has mostly ordinary cases.
+
+    @cached_property
+    def _sources(self) -> str:
+        return self.usually("sources", "ordinary", "mixed", "all fed", "mixed", p=0.3)
+
+    @cached_property
+    def _shapes(self) -> str:
+        return self.usually("shapes", "static", "symbolic", "all symbolic", "symbolic", p=0.35)
+
+    @cached_property
+    def _power_of_two_scales(self) -> bool:
+        return self.sometimes("scales are powers of two", p=0.3)
+
+    @cached_property
+    def _unusual_values(self) -> bool:
+        return self.sometimes("unusual values", p=0.45)
+
+    def _distribution(self, name: str, among: Sequence[str]) -> str:
+        return self.usually(f"{name} values", *among, p=0.6) if self._unusual_values else among[0]
+
+    def _finished_inputs(self) -> tuple[Input | None, ...]:
+        inputs = dict(sorted(self._inputs.items()))
+        for position in self._always_constant:
+            inputs[position] = replace(inputs[position], constant=True)
+        feedable = [position for position in inputs if position not in self._always_constant]
+        if feedable and all(given.constant for given in inputs.values()):  # the op would be folded away
+            inputs[feedable[0]] = replace(inputs[feedable[0]], constant=False)
+        count = max(inputs) + 1
+        if count < len(self.schema.inputs) and self.sometimes("trailing inputs have empty names", p=0.1):
+            count = len(self.schema.inputs)
+        return tuple(inputs.get(position) for position in range(count))
+
+    def _finished_outputs(self) -> tuple[str, ...]:
+        slots = self.schema.outputs
+        wanted = [not slot.optional or self.wants(slot.name) for slot in slots]
+        wanted[0] |= not any(wanted)
+        taken = {given.name for given in self._inputs.values()}
+        names = [(f"{s.name}_out" if s.name in taken else s.name) if kept else "" for s, kept in zip(slots, wanted)]
+        if not names[-1] and not self.sometimes("trailing outputs have empty names", p=0.1):
+            while not names[-1]:
+                names.pop()
+        return tuple(names)
+
+    def finish(self) -> Case:
+        return Case(self.schema.op, self._attributes, self._finished_inputs(), self._finished_outputs())

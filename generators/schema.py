@@ -1,0 +1,81 @@
+"""Each op's attributes, inputs, outputs and types, from a snapshot of ONNX Runtime's schemas."""
+
+import json
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+from generators.dtypes import DType, from_onnx_name
+
+CONTRIB_DOMAIN = "com.microsoft"
+
+
+@dataclass(frozen=True)
+class Attribute:
+    type: str
+    required: bool
+    default: Any  # None where the schema states none, or only in its text
+
+
+@dataclass(frozen=True)
+class Slot:
+    """An input or output position of a node."""
+
+    name: str
+    type: str  # a type parameter such as "T", or one fixed type
+    dtypes: tuple[DType, ...]
+    optional: bool
+    variadic: bool
+
+
+@dataclass(frozen=True)
+class Schema:
+    op: str
+    domain: str
+    version: int
+    attributes: dict[str, Attribute]
+    inputs: tuple[Slot, ...]
+    outputs: tuple[Slot, ...]
+
+    def input_slot(self, position: int) -> Slot:
+        return self.inputs[min(position, len(self.inputs) - 1)]
+
+    def input_name(self, position: int) -> str:
+        """The members of a variadic input are called `inputs[0]`, `inputs[1]` and so on."""
+        slot = self.input_slot(position)
+        return f"{slot.name}[{position - len(self.inputs) + 1}]" if slot.variadic else slot.name
+
+    def input_position(self, name: str) -> int:
+        base, _, index = name.partition("[")
+        return self._positions[base] + int(index.rstrip("]") or 0)
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        return {slot.name: position for position, slot in enumerate(self.inputs)}
+
+
+def _slots(rows: list[list[str]], types: dict[str, list[str]]) -> tuple[Slot, ...]:
+    def dtypes(parameter: str) -> tuple[DType, ...]:
+        return tuple(from_onnx_name(text.partition("(")[2][:-1]) for text in types.get(parameter, [parameter]))
+
+    return tuple(
+        Slot(name, parameter, dtypes(parameter), option == "optional", option == "variadic")
+        for name, parameter, option in rows
+    )
+
+
+@cache
+def schemas() -> dict[str, Schema]:
+    snapshot = json.loads(Path(__file__).with_name("schemas.json").read_text(encoding="utf-8"))
+    return {
+        op: Schema(
+            op,
+            facts["domain"],
+            facts["version"],
+            {name: Attribute(*row) for name, row in facts["attributes"].items()},
+            _slots(facts["inputs"], facts["types"]),
+            _slots(facts["outputs"], facts["types"]),
+        )
+        for op, facts in snapshot.items()
+    }

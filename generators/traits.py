@@ -1,0 +1,122 @@
+"""A case's traits, such as `bias=absent` or `dtype=float16`.
+
+They are computed from the model and its inputs alone, so foreign cases have them too. Users' known findings
+name them: add traits freely, but never rename one or change what it means.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from generators.case import Case, Input
+from generators.dtypes import Array, is_float, name_of
+from generators.registry import discover
+from generators.schema import Attribute
+
+Traits: TypeAlias = dict[str, str]
+TraitFunction: TypeAlias = Callable[[Case], Mapping[str, str | bool]]
+
+ABSENT = "absent"
+_OP_TRAITS: dict[str, list[TraitFunction]] = {}
+
+
+def op_traits(*ops: str) -> Callable[[TraitFunction], TraitFunction]:
+    """Add traits that only these ops have: relations between sizes or values, such as `cache=grows`."""
+
+    def register(function: TraitFunction) -> TraitFunction:
+        for op in ops:
+            _OP_TRAITS.setdefault(op, []).append(function)
+        return function
+
+    return register
+
+
+def _attribute(value: Any, stated: Attribute) -> str:
+    if value is None:
+        return ABSENT
+    if stated.type in ("INT", "STRING"):
+        return str(value)
+    if stated.type == "INTS" and set(value) in ({0}, {1}):
+        return f"all {value[0]}"
+    if stated.type == "FLOAT" and value in (stated.default, 0):
+        return "default" if value == stated.default else "0"
+    return "set"
+
+
+def _count(n: int) -> str:
+    return str(n) if n < 2 else "many"
+
+
+def _values(value: Array) -> str:
+    if value.dtype.kind in "Oc" or not value.size:
+        return "ordinary"
+    numbers = value if value.dtype.kind in "iub" else value.astype(np.float64)
+    low, high = numbers.min().item(), numbers.max().item()
+    if low == high == 0:
+        return "zero"
+    if is_float(value.dtype):
+        return "ordinary" if -np.inf < low <= high < np.inf else "not finite"
+    if low < -(2**31) or high >= 2**31:
+        return "beyond int32"
+    return "negative" if low < 0 else "ordinary"
+
+
+def _input_traits(name: str, given: Input) -> Traits:
+    value = given.value
+    found = {
+        f"{name}.source": "initializer" if given.constant else "fed",
+        f"{name}.rank": str(value.ndim),
+        f"{name}.size": _count(value.size),
+        f"{name}.values": _values(value),
+    }
+    return found | {f"{name}.dim{axis}": _count(size) for axis, size in enumerate(value.shape)}
+
+
+def _shapes(inputs: list[Input]) -> str:
+    fed = [given for given in inputs if not given.constant]
+    if not any(given.symbolic_axes for given in fed):
+        return "static"
+    return "all symbolic" if all(len(given.symbolic_axes) == given.value.ndim for given in fed) else "symbolic"
+
+
+def _presence(filled: list[bool], position: int) -> tuple[str, str]:
+    """Whether a slot is filled, and how the node writes it."""
+    if position >= len(filled):
+        return ABSENT, "left off"
+    return ("present", "named") if filled[position] else (ABSENT, "empty name")
+
+
+def attribute_key(input_names: tuple[str, ...], name: str) -> str:
+    """An attribute's trait bears its name, unless an input bears it already."""
+    return f"{name}.attribute" if name in input_names else name
+
+
+def traits(case: Case) -> Traits:
+    """Ordered from the most to the least telling, which settles ties when a trigger is chosen."""
+    schema = case.schema
+    inputs = {schema.input_name(position): given for position, given in enumerate(case.inputs) if given}
+    input_names = tuple(slot.name for slot in schema.inputs)
+    found = {
+        attribute_key(input_names, name): _attribute(case.attributes.get(name), stated)
+        for name, stated in schema.attributes.items()
+    }
+    details: Traits = {}
+    for prefix, slots, filled in (
+        ("", schema.inputs, [given is not None for given in case.inputs]),
+        ("output ", schema.outputs, [bool(name) for name in case.outputs]),
+    ):
+        for position, slot in enumerate(slots):
+            if slot.optional:
+                found[prefix + slot.name], details[f"{prefix}{slot.name}.slot"] = _presence(filled, position)
+    found["empty"] = "yes" if any(not given.value.size for given in inputs.values()) else "no"
+    found["shapes"] = _shapes(list(inputs.values()))
+    for name, given in inputs.items():
+        found.setdefault("dtype", name_of(given.value.dtype))
+        found[f"{name}.dtype"] = name_of(given.value.dtype)
+        details |= _input_traits(name, given)
+    discover("generators.ops")
+    for function in _OP_TRAITS.get(case.op, []):
+        for key, value in function(case).items():
+            found[key] = value if isinstance(value, str) else "yes" if value else "no"
+    return found | details
