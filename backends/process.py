@@ -177,7 +177,7 @@ class Backend:
 
     def __init__(self, spec: BackendSpec, timeout: float) -> None:
         self.spec = spec
-        self._timeout = timeout
+        self.timeout = timeout
         self._worker: _Worker | None = None
         self._version: str | None = None
 
@@ -200,7 +200,7 @@ class Backend:
         outputs: list[list[np.ndarray]] = []
         stage, execution = "load", ""
         try:
-            process.allow(self._timeout)
+            process.allow(self.timeout)
             process.send(request)
             while True:
                 reply, arrays = process.receive()

@@ -1,1 +1,42 @@
-"""The pytest plugin."""
+"""The pytest plugin behind `pytest conformance`, loaded with `-p conformance.plugin`.
+
+It does nothing unless the conformance suite is among the places to collect, and imports little until then.
+"""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from conformance.options import add_options
+from generators.errors import InputError
+
+SUITE = Path(__file__).resolve().with_name("test_ops.py")
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add_options(parser.getgroup("opconform").addoption)
+
+
+def _collects_suite(config: pytest.Config) -> bool:
+    places = ((config.invocation_params.dir / argument.partition("::")[0]).resolve() for argument in config.args)
+    return any(SUITE.is_relative_to(place) for place in places)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if config.option.help or not _collects_suite(config):
+        return
+    # The oracle's matrices are small, and each core has a judging process of its own.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    from conformance.job import Job
+    from conformance.session import Judging, Recording
+    from reports.store import ResultsError
+
+    try:
+        job = Job(config.option)
+        config.add_cleanup(job.close)
+        config.pluginmanager.register(Judging(job))
+        if not hasattr(config, "workerinput") and not config.option.collectonly:
+            config.pluginmanager.register(Recording(config, job))
+    except (InputError, ResultsError) as error:
+        pytest.exit(str(error), returncode=2)

@@ -15,6 +15,14 @@ class Input:
     constant: bool = False  # an initializer, rather than fed
     symbolic_axes: tuple[int, ...] = ()
 
+    def declaration(self) -> tuple[object, ...]:
+        """What a model says of this input."""
+        if self.constant:
+            data = self.value.tolist() if self.value.dtype.kind == "O" else self.value.tobytes()
+            return self.name, self.value.dtype, self.value.shape, data
+        sizes = [None if axis in self.symbolic_axes else size for axis, size in enumerate(self.value.shape)]
+        return self.name, self.value.dtype, sizes
+
 
 @dataclass(frozen=True, eq=False)
 class Case:
@@ -48,6 +56,10 @@ class Case:
         if value is None:
             raise KeyError(name)
         return value
+
+    def has_model_of(self, other: "Case") -> bool:
+        mine, theirs = ([given and given.declaration() for given in case.inputs] for case in (self, other))
+        return (self.op, self.attributes, self.outputs, mine) == (other.op, other.attributes, other.outputs, theirs)
 
     def fed(self) -> dict[str, Array]:
         return {given.name: given.value for given in self.inputs if given and not given.constant}

@@ -6,7 +6,7 @@ and any of these can be reset without disturbing the others. Shrinking relies on
 
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias, TypeVar
 
 import numpy as np
@@ -26,6 +26,9 @@ class Recipe:
     op: str
     seed: int  # of the tensors' values
     picks: Mapping[str, int]  # the choices that are not at their simplest
+    # How many options each choice had, once the recipe has been built.
+    offered: Mapping[str, int] = field(default_factory=dict, compare=False, repr=False)
+    lengths: tuple[str, ...] = field(default=(), compare=False, repr=False)  # the choices that are Free sizes
 
 
 class Free(int):
@@ -47,13 +50,20 @@ class Choices:
         self._picker = picker
         self._boldness = boldness
         self.seed = seed
-        self.picks: dict[str, int] = {}
+        self._picks: dict[str, int] = {}
+        self._offered: dict[str, int] = {}
+        self._lengths: list[str] = []
+
+    def recipe(self, op: str) -> Recipe:
+        picks = {name: pick for name, pick in self._picks.items() if pick}
+        return Recipe(op, self.seed, picks, self._offered, tuple(self._lengths))
 
     def _pick(self, name: str, options: Sequence[Option], weights: Sequence[float]) -> Option:
-        if name in self.picks:
+        if name in self._picks:
             raise ValueError(f"two choices are called {name!r}")
-        self.picks[name] = self._picker(name, weights) if len(options) > 1 else 0
-        return options[self.picks[name]]
+        self._picks[name] = self._picker(name, weights) if len(options) > 1 else 0
+        self._offered[name] = len(options)
+        return options[self._picks[name]]
 
     def one_of(self, name: str, *options: Option) -> Option:
         """Options that are all ordinary and equally likely, simplest first."""
@@ -77,12 +87,15 @@ class Choices:
 
     def length(self, name: str, high: int = 8, *, low: int = 1, empty: bool = False) -> Free:
         """A size that is symbolic when the model's shapes are."""
+        self._lengths.append(name)
         return Free(self.size(name, high, low=low, empty=empty))
 
     def batch(self, high: int = 3, *, empty: bool = True) -> Free:
         return self.length("batch", high, empty=empty)
 
-    def shape(self, name: str, ranks: Sequence[int] = (1, 2, 3, 4), last: int = 129, *, empty: bool = True) -> list[int]:
+    def shape(
+        self, name: str, ranks: Sequence[int] = (1, 2, 3, 4), last: int = 129, *, empty: bool = True
+    ) -> list[int]:
         """A shape with a last axis of up to `last`, and short free axes before it."""
         rank = self.one_of(f"{name} rank", *ranks)
         shape: list[int] = [self.length(f"{name} axis {-axis}", 4) for axis in range(rank, 1, -1)]
@@ -101,7 +114,8 @@ class Choices:
 
     def axis(self, name: str, rank: int) -> int:
         """Any axis, counted from the front or from the back."""
-        return self.one_of(name, *range(-1, -rank - 1, -1), *range(rank))
+        axes: list[int] = [*range(-1, -rank - 1, -1), *range(rank)]
+        return self.one_of(name, *axes)
 
     def rng(self, name: str) -> np.random.Generator:
         """For a tensor's values, which stay the same while other choices shrink."""

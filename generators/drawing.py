@@ -64,16 +64,33 @@ def _providing(integer_between: Callable[[int, int], int]) -> Iterator[None]:
         _Provider.integer_between = outer
 
 
-def _build(op: str, picker: Picker, seed: int, boldness: float = 1.0) -> tuple[Recipe, Case]:
-    node = Node(schemas()[op], picker, seed, boldness)
+def _build(op: str, picker: Picker, seed: int, boldness: float = 1.0, input_set: int = 0) -> tuple[Recipe, Case]:
+    node = Node(schemas()[op], picker, seed, boldness, input_set)
     GENERATORS[op].fill(node)
     case = node.finish()
-    return Recipe(op, seed, {name: pick for name, pick in node.picks.items() if pick}), case
+    return node.recipe(op), case
 
 
-def build(recipe: Recipe) -> tuple[Recipe, Case]:
+def build(recipe: Recipe, input_set: int = 0) -> tuple[Recipe, Case]:
     """The case of a recipe, and the recipe without the picks that played no part."""
-    return _build(recipe.op, lambda name, weights: min(recipe.picks.get(name, 0), len(weights) - 1), recipe.seed)
+
+    def picker(name: str, weights: Sequence[float]) -> int:
+        return min(recipe.picks.get(name, 0), len(weights) - 1)
+
+    return _build(recipe.op, picker, recipe.seed, input_set=input_set)
+
+
+def input_sets(recipe: Recipe, case: Case) -> list[Case]:
+    """The case, and if its model takes them, other inputs: of other sizes too, where its shapes are symbolic."""
+    variants = [recipe]
+    if recipe.lengths and any(given and given.symbolic_axes and not given.constant for given in case.inputs):
+        resized = {name: (recipe.picks.get(name, 0) + 1) % recipe.offered[name] for name in recipe.lengths}
+        variants.insert(0, Recipe(recipe.op, recipe.seed, {**recipe.picks, **resized}))
+    for variant in variants:
+        _, other = build(variant, input_set=1)
+        if other.has_model_of(case):
+            return [case, other]
+    return [case]
 
 
 @st.composite

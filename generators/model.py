@@ -58,8 +58,8 @@ def to_model(case: Case, output_types: Sequence[tuple[DType, int]]) -> bytes:
     node = graph.node.add(op_type=case.op, domain=schema.domain, name="node", output=case.outputs)
     node.input.extend(given.name if given else "" for given in case.inputs)
     for name, value in sorted(case.attributes.items()):
-        stated = schema.attributes.get(name)
-        node.attribute.append(helper.make_attribute(name, value, attr_type=stated and getattr(AttributeProto, stated.type)))
+        kind = getattr(AttributeProto, schema.attributes[name].type)
+        node.attribute.append(helper.make_attribute(name, value, attr_type=kind))
     for name, given in inputs.items():
         if given.constant:
             graph.initializer.append(numpy_helper.from_array(given.value, name))
@@ -88,10 +88,14 @@ def schema_of(node: onnx.NodeProto) -> Schema:
     if schema is None:
         raise InputError(f"the suite has no op {node.op_type}{nearest(node.op_type, schemas())}")
     if schema.domain != node.domain.removeprefix("ai.onnx"):
-        raise InputError(f"the suite has {node.op_type} of {schema.domain or 'ai.onnx'}, not of {node.domain or 'ai.onnx'}")
-    if len(node.output) > len(schema.outputs) or (len(node.input) > len(schema.inputs) and not schema.inputs[-1].variadic):
+        raise InputError(
+            f"the suite has {node.op_type} of {schema.domain or 'ai.onnx'}, not of {node.domain or 'ai.onnx'}"
+        )
+    if len(node.output) > len(schema.outputs) or (
+        len(node.input) > len(schema.inputs) and not schema.inputs[-1].variadic
+    ):
         raise InputError(f"the node has more inputs or outputs than {node.op_type} takes")
-    given = {name for position, name in enumerate(slot.name for slot in schema.inputs) if any(node.input[position:][:1])}
+    given = {slot.name for slot, name in zip(schema.inputs, node.input) if name}
     given |= {attribute.name for attribute in node.attribute}
     required = [slot.name for slot in schema.inputs if not slot.optional]
     required += [name for name, attribute in schema.attributes.items() if attribute.required]

@@ -36,12 +36,14 @@ def _as_stored(value: Any, attribute_type: str) -> Any:
 
 
 class Node(Choices):
-    def __init__(self, schema: Schema, picker: Picker, seed: int, boldness: float = 1.0) -> None:
+    def __init__(self, schema: Schema, picker: Picker, seed: int, boldness: float = 1.0, input_set: int = 0) -> None:
         super().__init__(picker, seed, boldness)
+        self._input_set = input_set
         self.schema = schema
         self._dtypes: dict[str, DType] = {}
         self._attributes: dict[str, Any] = {}
         self._inputs: dict[int, Input] = {}
+        self._constant: dict[str, bool] = {}
         self._always_constant: set[int] = set()
         self._outputs: dict[str, bool] = {}
 
@@ -100,14 +102,13 @@ class Node(Choices):
             largest = float(ml_dtypes.finfo(dtype).max)
             array = np.where(np.isfinite(array), np.clip(array, -largest, largest), array)
         array = np.array(array, dtype, order="C")
-        constant = weight and self._sources != "all fed"
-        if self._sources == "mixed":
-            constant ^= self.sometimes(f"{name} changes source", p=0.35)
         if self._shapes == "all symbolic":
             symbolic_axes = tuple(range(array.ndim))
         else:
             symbolic_axes = tuple(a for a, n in enumerate(shape) if self._shapes == "symbolic" and isinstance(n, Free))
-        self._inputs[self.schema.input_position(name)] = Input(name, array, constant, symbolic_axes)
+        self._inputs[self.schema.input_position(name)] = Input(
+            name, array, self._is_constant(name, weight), symbolic_axes
+        )
         if is_sub_byte(dtype):  # adapters cannot feed these
             self.keep_constant(name)
         return array
@@ -128,14 +129,15 @@ class Node(Choices):
     ) -> Array:
         """Random floats, ordinarily normal with deviation `scale`."""
         fill = distributions.FLOATS[self._distribution(name, values)]
-        return self.input(name, scale * fill(self.rng(name), shape), shape, weight=weight, dtype=dtype)
+        return self.input(name, scale * fill(self._values_rng(name, weight), shape), shape, weight=weight, dtype=dtype)
 
     def integers(
         self, name: str, shape: Shape, low: int, high: int, *, weight: bool = False, dtype: DTypeLike | None = None
     ) -> Array:
         """Random integers from `low` to `high`, both included."""
         fill = distributions.INTEGERS[self._distribution(name, tuple(distributions.INTEGERS))]
-        return self.input(name, fill(self.rng(name), shape, int(low), int(high)), shape, weight=weight, dtype=dtype)
+        values = fill(self._values_rng(name, weight), shape, int(low), int(high))
+        return self.input(name, values, shape, weight=weight, dtype=dtype)
 
     def quantized(self, name: str, shape: Shape, *, weight: bool = False, dtype: DTypeLike | None = None) -> Array:
         """Random integers over the dtype's range."""
@@ -190,6 +192,17 @@ class Node(Choices):
     @cached_property
     def _unusual_values(self) -> bool:
         return self.sometimes("unusual values", p=0.45)
+
+    def _is_constant(self, name: str, weight: bool) -> bool:
+        if name not in self._constant:
+            changed = self._sources == "mixed" and self.sometimes(f"{name} changes source", p=0.35)
+            self._constant[name] = (weight and self._sources != "all fed") != changed
+        return self._constant[name]
+
+    def _values_rng(self, name: str, weight: bool) -> np.random.Generator:
+        """Fed inputs differ between the input sets of a model."""
+        stays = self._is_constant(name, weight) or not self._input_set
+        return self.rng(name if stays else f"{name} in set {self._input_set}")
 
     def _distribution(self, name: str, among: Sequence[str]) -> str:
         return self.usually(f"{name} values", *among, p=0.6) if self._unusual_values else among[0]

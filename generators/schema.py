@@ -50,6 +50,9 @@ class Schema:
         base, _, index = name.partition("[")
         return self._positions[base] + int(index.rstrip("]") or 0)
 
+    def has_input(self, name: str) -> bool:
+        return name in self._positions
+
     @cached_property
     def _positions(self) -> dict[str, int]:
         return {slot.name: position for position, slot in enumerate(self.inputs)}

@@ -12,7 +12,7 @@ import numpy as np
 from generators.case import Case, Input
 from generators.dtypes import Array, is_float, name_of
 from generators.registry import discover
-from generators.schema import Attribute
+from generators.schema import Attribute, Schema
 
 Traits: TypeAlias = dict[str, str]
 TraitFunction: TypeAlias = Callable[[Case], Mapping[str, str | bool]]
@@ -48,6 +48,11 @@ def _count(n: int) -> str:
     return str(n) if n < 2 else "many"
 
 
+def _last_axis(size: int) -> str:
+    """Against the narrowest vectors, whose width divides that of the others."""
+    return "below 8" if size < 8 else "8n with a tail" if size % 8 else "8n"
+
+
 def _values(value: Array) -> str:
     if value.dtype.kind in "Oc" or not value.size:
         return "ordinary"
@@ -56,7 +61,8 @@ def _values(value: Array) -> str:
     if low == high == 0:
         return "zero"
     if is_float(value.dtype):
-        return "ordinary" if -np.inf < low <= high < np.inf else "not finite"
+        largest = max(-low, high)
+        return "not finite" if not np.isfinite(largest) else "large" if largest > 15 else "ordinary"
     if low < -(2**31) or high >= 2**31:
         return "beyond int32"
     return "negative" if low < 0 else "ordinary"
@@ -69,6 +75,7 @@ def _input_traits(name: str, given: Input) -> Traits:
         f"{name}.rank": str(value.ndim),
         f"{name}.size": _count(value.size),
         f"{name}.values": _values(value),
+        f"{name}.last axis": _last_axis(value.shape[-1] if value.ndim else 1),
     }
     return found | {f"{name}.dim{axis}": _count(size) for axis, size in enumerate(value.shape)}
 
@@ -87,18 +94,17 @@ def _presence(filled: list[bool], position: int) -> tuple[str, str]:
     return ("present", "named") if filled[position] else (ABSENT, "empty name")
 
 
-def attribute_key(input_names: tuple[str, ...], name: str) -> str:
+def attribute_key(schema: Schema, name: str) -> str:
     """An attribute's trait bears its name, unless an input bears it already."""
-    return f"{name}.attribute" if name in input_names else name
+    return f"{name}.attribute" if schema.has_input(name) else name
 
 
 def traits(case: Case) -> Traits:
     """Ordered from the most to the least telling, which settles ties when a trigger is chosen."""
     schema = case.schema
     inputs = {schema.input_name(position): given for position, given in enumerate(case.inputs) if given}
-    input_names = tuple(slot.name for slot in schema.inputs)
     found = {
-        attribute_key(input_names, name): _attribute(case.attributes.get(name), stated)
+        attribute_key(schema, name): _attribute(case.attributes.get(name), stated)
         for name, stated in schema.attributes.items()
     }
     details: Traits = {}

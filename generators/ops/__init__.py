@@ -32,3 +32,5 @@ def generator_except(unreached: Mapping[str, str]) -> Callable[[Fill], Fill]:
 
 
 generator = generator_except({})
+
+EXEMPT: Registry[str] = Registry(__name__)  # the ops that cannot be judged, each with the reason

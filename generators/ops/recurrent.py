@@ -78,4 +78,5 @@ def _lstm_traits(case: Case) -> dict[str, str | bool]:
         "short sequences": lengths is not None and bool((lengths < len(case["X"])).any()),
         "empty sequences": lengths is not None and bool((lengths == 0).any()),
         "other activations": tuple(names) != _DEFAULT_ACTIVATIONS * (len(names) // 3),
-    } | {f"uses {name}": name in names for name in _ACTIVATIONS if name not in _DEFAULT_ACTIVATIONS}
+        **{f"uses {name}": name in names for name in _ACTIVATIONS if name not in _DEFAULT_ACTIVATIONS},
+    }

@@ -1,0 +1,17 @@
+"""The NumPy oracle: one module per op family, and in `core` what the formulas are written with."""
+
+from collections.abc import Callable
+
+import onnx
+
+from backends.oracle.core.evaluation import evaluate
+from generators.dtypes import Array
+from generators.model import from_model
+
+__all__ = ["load"]
+
+
+def load(model: bytes) -> Callable[[dict[str, Array]], list[Array]]:
+    """The right outputs of a single-op model, in their ONNX dtypes, under the spec's own reading."""
+    proto = onnx.load_model_from_string(model)
+    return lambda inputs: [output.rounded() for output in evaluate(from_model(proto, inputs)).outputs]

@@ -1,0 +1,210 @@
+"""An array of float64 values, each with a radius within which any correct implementation's result lies.
+
+A formula written on it reads like the spec and yields its own tolerance. docs/tolerances.md has the rules.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from backends.oracle.core.context import current
+from generators.dtypes import Array
+
+Operand: TypeAlias = "Bounded | Array | float | np.number[Any]"
+Axes: TypeAlias = int | tuple[int, ...] | None
+
+# Radii are capped, so that an unbounded one times an exact zero is zero and not NaN.
+UNBOUNDED = 1e100
+
+
+class Bounded:
+    __slots__ = ("radius", "value")
+    __array_ufunc__ = None  # makes `ndarray * Bounded` come here
+
+    def __init__(self, value: Any, radius: Any = None) -> None:
+        """Exact, unless a radius is given."""
+        self.value: Array = np.asarray(value, np.float64)
+        self.radius: Array = np.zeros(self.value.shape) if radius is None else np.asarray(radius, np.float64)
+        if self.radius.shape != self.value.shape:
+            self.radius = np.broadcast_to(self.radius, self.value.shape).copy()
+
+    def __repr__(self) -> str:
+        return f"Bounded({self.value!r}, {self.radius!r})"
+
+    def widened(self, extra: Array | float) -> "Bounded":
+        return Bounded(self.value, np.where(np.isfinite(self.value), self.radius + extra, 0))
+
+    # Moving elements around costs no accuracy.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.value.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.value.ndim
+
+    @property
+    def size(self) -> int:
+        return self.value.size
+
+    def rearranged(self, move: Callable[[Array], Array]) -> "Bounded":
+        """Apply a NumPy function that only moves, copies or drops elements, or pads with zeros."""
+        return Bounded(move(self.value), move(self.radius))
+
+    def reshape(self, *shape: int) -> "Bounded":
+        return Bounded(self.value.reshape(shape), self.radius.reshape(shape))
+
+    def transpose(self, *axes: int) -> "Bounded":
+        return Bounded(self.value.transpose(*axes), self.radius.transpose(*axes))
+
+    def swapaxes(self, first: int, second: int) -> "Bounded":
+        return Bounded(self.value.swapaxes(first, second), self.radius.swapaxes(first, second))
+
+    def moveaxis(self, source: int, destination: int) -> "Bounded":
+        return self.rearranged(lambda array: np.moveaxis(array, source, destination))
+
+    def repeat(self, count: int, axis: int) -> "Bounded":
+        return Bounded(self.value.repeat(count, axis), self.radius.repeat(count, axis))
+
+    def copy(self) -> "Bounded":
+        return Bounded(self.value.copy(), self.radius.copy())
+
+    def __len__(self) -> int:
+        return len(self.value)
+
+    def __iter__(self) -> Iterator["Bounded"]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, index: Any) -> "Bounded":
+        return Bounded(self.value[index], self.radius[index])
+
+    def __setitem__(self, index: Any, other: Operand) -> None:
+        other = bounded(other)
+        self.value[index], self.radius[index] = other.value, other.radius
+
+    # Arithmetic carries the operands' radii along, then adds its own rounding.
+
+    def __neg__(self) -> "Bounded":
+        return Bounded(-self.value, self.radius.copy())
+
+    def __abs__(self) -> "Bounded":
+        return Bounded(np.abs(self.value), self.radius.copy())
+
+    def __add__(self, other: Operand) -> "Bounded":
+        other = bounded(other)
+        return rounded(self.value + other.value, self.radius + other.radius)
+
+    def __sub__(self, other: Operand) -> "Bounded":
+        other = bounded(other)
+        return rounded(self.value - other.value, self.radius + other.radius)
+
+    def __rsub__(self, other: Operand) -> "Bounded":
+        return bounded(other) - self
+
+    def __mul__(self, other: Operand) -> "Bounded":
+        other = bounded(other)
+        carried = np.abs(self.value) * other.radius + self.radius * (np.abs(other.value) + other.radius)
+        return rounded(self.value * other.value, carried)
+
+    def __truediv__(self, other: Operand) -> "Bounded":
+        other = bounded(other)
+        quotient = self.value / other.value
+        carried = (self.radius + np.abs(quotient) * other.radius) / np.maximum(np.abs(other.value) - other.radius, 0)
+        # Kernels multiply by the reciprocal, which is rounded unless the divisor is a power of two.
+        reciprocal_is_rounded = np.abs(np.frexp(other.value)[0]) != 0.5
+        return rounded(quotient, carried + reciprocal_is_rounded * current().arithmetic.unit * np.abs(quotient))
+
+    def __rtruediv__(self, other: Operand) -> "Bounded":
+        return bounded(other) / self
+
+    def __matmul__(self, other: Operand) -> "Bounded":
+        return bilinear(np.matmul, self, bounded(other), terms=self.shape[-1])
+
+    def __rmatmul__(self, other: Operand) -> "Bounded":
+        return bounded(other) @ self
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def sum(self, axis: Axes = None, keepdims: bool = False) -> "Bounded":
+        total, carried, magnitude = (
+            np.sum(array, axis, keepdims=keepdims) for array in (self.value, self.radius, np.abs(self.value))
+        )
+        return _accumulated(total, carried, magnitude, self._count(axis))
+
+    def mean(self, axis: Axes = None, keepdims: bool = False) -> "Bounded":
+        return self.sum(axis, keepdims) / self._count(axis)
+
+    def max(self, axis: Axes = None, keepdims: bool = False, initial: float = -np.inf) -> "Bounded":
+        low, middle, high = (np.max(v, axis, keepdims=keepdims, initial=initial) for v in self.ends())
+        return between(low, middle, high)
+
+    def min(self, axis: Axes = None, keepdims: bool = False, initial: float = np.inf) -> "Bounded":
+        return -(-self).max(axis, keepdims, -initial)
+
+    def ends(self) -> tuple[Array, Array, Array]:
+        """The lowest, the exact and the highest value."""
+        return self.value - self.radius, self.value, self.value + self.radius
+
+    def _count(self, axis: Axes) -> int:
+        axes = range(self.ndim) if axis is None else axis if isinstance(axis, tuple) else (axis,)
+        return math.prod(self.shape[one] for one in axes)
+
+
+def bounded(operand: Operand) -> Bounded:
+    """A constant or plain array. A kernel holds it in its own arithmetic, which may round it."""
+    if isinstance(operand, Bounded):
+        return operand
+    return rounded(np.asarray(operand, np.float64), 0.0, is_result=False)
+
+
+def _settled(value: Array, radius: Array) -> Bounded:
+    """An exact infinity or NaN has no radius."""
+    return Bounded(value, np.where(np.isfinite(value), np.minimum(radius, UNBOUNDED), 0))
+
+
+def rounded(value: Array, carried: Array | float, *, is_result: bool = True) -> Bounded:
+    """Add one rounding. What is exact and fits the arithmetic stays exact, so that ties can be tested."""
+    arithmetic = current().arithmetic
+    magnitude = np.abs(value)
+    if is_result and arithmetic.dtype == np.float64:  # the oracle's own float64 may have rounded it already
+        exact = value == 0
+    else:
+        exact = (value.astype(arithmetic.dtype) == value) & ((magnitude >= arithmetic.tiny) | (value == 0))
+    rounding = arithmetic.unit * (magnitude + carried) + arithmetic.tiny
+    return _settled(value, np.where(exact & (carried == 0), 0, carried + rounding))
+
+
+def between(low: Array, value: Array, high: Array) -> Bounded:
+    """`value`, with the radius that reaches both ends."""
+    return _settled(value, np.maximum(np.abs(high - value), np.abs(value - low)))
+
+
+def summation_error(terms: int) -> tuple[float, float]:
+    """The error of a sum in any order, relative to the sum of the magnitudes and to the magnitude of the sum.
+
+    The first is for roundings that add up like a random walk. The second is for terms that are alike, whose
+    roundings all go the same way.
+    """
+    unit = current().arithmetic.unit
+    return 2 * (1 + math.sqrt(terms)) * unit, terms * unit / 2
+
+
+def _accumulated(total: Array, carried: Array | float, magnitude: Array, terms: int) -> Bounded:
+    of_magnitudes, of_total = summation_error(terms)
+    flushed = terms * current().arithmetic.tiny * (magnitude > 0)
+    return _settled(total, carried + of_magnitudes * (magnitude + carried) + of_total * np.abs(total) + flushed)
+
+
+def bilinear(product: Callable[[Array, Array], Array], a: Bounded, b: Bounded, terms: int) -> Bounded:
+    """Any `product` whose elements are sums of `terms` products of one element of `a` and one of `b`."""
+    size_a, size_b = np.abs(a.value), np.abs(b.value)
+    carried: Array | float = 0.0
+    if b.radius.any():
+        carried = carried + product(size_a, b.radius)
+    if a.radius.any():
+        carried = carried + product(a.radius, size_b + b.radius)
+    return _accumulated(product(a.value, b.value), carried, product(size_a, size_b), terms)

@@ -1,0 +1,139 @@
+"""Evaluates a case's formula, with the readings and defects that apply to any op."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from backends.oracle.core.bounded import Bounded, bounded
+from backends.oracle.core.context import Context, arithmetic_of, defect, envelope, evaluating
+from backends.oracle.core.expected import Expected, OracleError, Output, expectation
+from generators.case import Case
+from generators.dtypes import Array, DType, integer_range, is_float, name_of
+from generators.errors import InputError, nearest
+from generators.registry import Registry
+
+Formula = TypeVar("Formula", bound=Callable[..., Any])
+
+FORMULAS: Registry[Callable[..., Any]] = Registry("backends.oracle")
+FLOAT16_ARITHMETIC = "float16 arithmetic"
+INT64_NARROWED = "int64 narrowed to 32 bits"
+FLOAT64_NARROWED = "float64 narrowed to 32 bits"
+
+
+def formula(function: Formula) -> Formula:
+    """Register a function named after its op.
+
+    It takes the inputs by position (floats as Bounded, others as arrays, absent ones as None) and the attributes
+    by keyword. It returns its outputs by position, each a Bounded, an array or an Output.
+    """
+    FORMULAS.add(function.__name__, function)
+    return function
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    outputs: list[Expected]  # in the graph's order
+    asked: Context
+
+
+def _storage_dtype(case: Case) -> DType:
+    dtypes = (given.value.dtype for given in case.inputs if given)
+    return next((dtype for dtype in dtypes if is_float(dtype) and dtype.itemsize > 1), np.dtype(np.float32))
+
+
+def _compute_dtype(storage: DType, precision: str | None) -> str:
+    if precision:
+        return precision
+    if storage == np.float16 and envelope(FLOAT16_ARITHMETIC):
+        return "float16"
+    return "float64" if storage == np.float64 and not defect(FLOAT64_NARROWED) else "float32"
+
+
+def _maybe_narrowed(value: Array) -> Array:
+    if value.dtype.kind not in "iu" or value.dtype.itemsize < 8:
+        return value
+    if defect(INT64_NARROWED, "wrapping"):
+        return value.astype(np.int32).astype(value.dtype)
+    if defect(INT64_NARROWED, "clamping"):
+        low, high = integer_range(np.dtype(np.int32))
+        return np.clip(value, max(low, integer_range(value.dtype)[0]), high)
+    return value
+
+
+def _operand(value: Array, context: Context) -> Bounded | Array:
+    if not is_float(value.dtype):
+        return _maybe_narrowed(value).copy()
+    for narrow in ("float16", "bfloat16"):
+        if value.dtype.itemsize > 2 and defect(f"inputs are rounded to {narrow}"):
+            value = value.astype(narrow).astype(value.dtype)
+    fits = value.dtype == context.arithmetic.dtype or value.dtype.itemsize < context.arithmetic.dtype.itemsize
+    return Bounded(value.astype(np.float64)) if fits else bounded(value.astype(np.float64))
+
+
+def _attributes(case: Case) -> dict[str, Any]:
+    attributes = {}
+    for name, value in case.attributes.items():
+        stated = case.schema.attributes.get(name)
+        if stated is None:
+            raise InputError(f"{case.op} has no attribute `{name}`{nearest(name, case.schema.attributes)}")
+        is_switch = stated.required and stated.type == "INT" and value == 1
+        if value == stated.default or (stated.required and not is_switch) or not defect(f"`{name}` is ignored"):
+            attributes[name] = value
+        elif is_switch:
+            attributes[name] = 0
+    return attributes
+
+
+def _operands(case: Case, context: Context) -> list[Bounded | Array | None]:
+    schema = case.schema
+    operands: list[Bounded | Array | None] = [None] * max(len(case.inputs), len(schema.inputs))
+    for position, given in enumerate(case.inputs):
+        if given is None:
+            continue
+        name, optional = schema.input_name(position), schema.input_slot(position).optional
+        if not (optional or "zero_point" in name) or not defect(f"`{name}` is ignored"):
+            operands[position] = _operand(given.value, context)
+        elif not optional:
+            operands[position] = _operand(np.zeros_like(given.value), context)
+    return operands
+
+
+def _output_dtype(case: Case, position: int, output: Output) -> DType:
+    if output.dtype is not None:
+        return np.dtype(output.dtype)
+    slot = case.schema.outputs[position]
+    for input_position, given in enumerate(case.inputs):
+        if given and case.schema.input_slot(input_position).type == slot.type:
+            return given.value.dtype
+    if len(slot.dtypes) > 1:
+        raise OracleError(f"{case.op} must say whether `{slot.name}` is {' or '.join(map(name_of, slot.dtypes))}")
+    return slot.dtypes[0]
+
+
+def evaluate(
+    case: Case,
+    switches: frozenset[str] = frozenset(),
+    backend_outputs: Mapping[int, Array] | None = None,
+    precision: str | None = None,
+) -> Evaluation:
+    """`switches` names the readings and defects that are on. `precision` is a dtype that a backend computes in."""
+    if case.op not in FORMULAS:
+        raise InputError(f"the oracle has no formula for {case.op}")
+    context = Context(case, storage=_storage_dtype(case), switches=switches, backend_outputs=backend_outputs or {})
+    with evaluating(context):
+        context.arithmetic = arithmetic_of(_compute_dtype(context.storage, precision))
+        attributes = _attributes(case)
+        results = FORMULAS[case.op](*_operands(case, context), **attributes)
+        results = results if isinstance(results, tuple) else (results,)
+        outputs = []
+        for position in case.output_positions:
+            name, result = case.schema.outputs[position].name, results[position]
+            if result is None:
+                raise InputError(f"`{name}` has no value in this form of {case.op}")
+            if isinstance(result, np.ndarray):
+                result = _maybe_narrowed(result)
+            output = result if isinstance(result, Output) else Output(result)
+            outputs.append(expectation(name, _output_dtype(case, position, output), output))
+    return Evaluation(outputs, context)

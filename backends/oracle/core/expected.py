@@ -1,0 +1,63 @@
+"""What a formula returns, and what the judge gets from it."""
+
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike
+
+from backends.oracle.core.bounded import Bounded
+from backends.oracle.core.context import arithmetic_of
+from generators.dtypes import Array, DType, is_float
+
+
+class OracleError(Exception):
+    """A fault of the suite itself."""
+
+
+@dataclass(frozen=True)
+class Output:
+    """An output with more to say than its values."""
+
+    values: Bounded | Array
+    open: Array | bool | None = None  # true where the spec leaves an element open; broadcasts
+    dtype: DTypeLike | None = None  # where no input has the output's type parameter
+
+
+@dataclass(frozen=True, eq=False)
+class Expected:
+    name: str  # in the schema
+    dtype: DType
+    value: Array  # float64 where there is an allowance, else of `dtype`
+    allowance: Array | None  # None where only the very value will do
+    open: Array | None
+
+    def rounded(self) -> Array:
+        with np.errstate(all="ignore"):
+            return np.array(self.value.astype(self.dtype), order="C")
+
+
+def rounding_to(dtype: DType, value: Array, radius: Array) -> Array:
+    """What rounding to a float dtype adds to a radius. It is relative, except among the subnormals."""
+    arithmetic = arithmetic_of(dtype)
+    subnormal = max(float(ml_dtypes.finfo(dtype).smallest_subnormal), arithmetic.tiny * (dtype.itemsize > 2))
+    exact = (radius == 0) & (value.astype(dtype) == value)
+    return np.where(exact | ~np.isfinite(value), 0, arithmetic.unit * (np.abs(value) + radius) + subnormal)
+
+
+def expectation(name: str, dtype: DType, output: Output) -> Expected:
+    values = output.values
+    open_elements = (
+        None
+        if output.open is None
+        else np.broadcast_to(output.open, np.shape(values.value if isinstance(values, Bounded) else values))
+    )
+    if not isinstance(values, Bounded):
+        if not is_float(dtype):
+            return Expected(name, dtype, np.asarray(values).astype(dtype), None, open_elements)
+        values = Bounded(values)
+    radius = values.radius if open_elements is None else np.where(open_elements, 0, values.radius)
+    if not (radius >= 0).all():
+        raise OracleError(f"the radius of `{name}` is NaN or negative")
+    allowance = radius + rounding_to(dtype, values.value, radius) if is_float(dtype) else np.floor(radius)
+    return Expected(name, dtype, values.value, np.asarray(allowance), open_elements)

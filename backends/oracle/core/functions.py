@@ -1,0 +1,158 @@
+"""NumPy's functions, for bounded arrays."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from backends.oracle.core.bounded import Bounded, Operand, between, bilinear, bounded, summation_error
+from backends.oracle.core.context import arithmetic_of, current
+from generators.dtypes import Array
+
+# Vectorised kernels use polynomials and rational functions that are good to a few units of roundoff. For the
+# bounded S-shaped functions that error is absolute: their tails have no relative accuracy.
+FUNCTION_UNITS = 6.0
+
+
+def monotone(function: Callable[[Array], Array], x: Operand, relative: float = 0, absolute: float = 0) -> Bounded:
+    """A monotone function whose kernels err by `relative` and `absolute` units of roundoff."""
+    x = bounded(x)
+    value = function(x.value)
+    low, _, high = x.ends()
+    result = between(function(low), value, function(high)) if x.radius.any() else Bounded(value)
+    if not relative and not absolute:
+        return result
+    arithmetic = current().arithmetic
+    return result.widened(arithmetic.unit * (relative * (np.abs(value) + result.radius) + absolute) + arithmetic.tiny)
+
+
+def _erf(x: Array) -> Array:
+    return np.fromiter(map(math.erf, x.ravel().tolist()), np.float64, x.size).reshape(x.shape)
+
+
+def erf(x: Operand) -> Bounded:
+    return monotone(_erf, x, FUNCTION_UNITS, FUNCTION_UNITS)
+
+
+def tanh(x: Operand) -> Bounded:
+    return monotone(np.tanh, x, FUNCTION_UNITS, FUNCTION_UNITS)
+
+
+def sigmoid(x: Operand) -> Bounded:
+    return monotone(lambda v: 1 / (1 + np.exp(-v)), x, FUNCTION_UNITS, FUNCTION_UNITS)
+
+
+def softplus(x: Operand) -> Bounded:
+    return monotone(lambda v: np.logaddexp(0, v), x, FUNCTION_UNITS, FUNCTION_UNITS)
+
+
+def _range_reduced(x: Operand) -> Bounded:
+    """Kernels first reduce the argument by a rounded constant, which costs accuracy in proportion to it."""
+    x = bounded(x)
+    return x.widened(current().arithmetic.unit * np.abs(x.value))
+
+
+def exp(x: Operand) -> Bounded:
+    return monotone(np.exp, _range_reduced(x), FUNCTION_UNITS)
+
+
+def log(x: Operand) -> Bounded:
+    return monotone(lambda v: np.log(np.maximum(v, 0)), x, FUNCTION_UNITS, 1)
+
+
+def sqrt(x: Operand) -> Bounded:
+    """Of a quantity that cannot be negative, though its radius may reach below zero."""
+    return monotone(lambda v: np.sqrt(np.maximum(v, 0)), x, 2)
+
+
+def square(x: Operand) -> Bounded:
+    return bounded(x) * x
+
+
+def sin(x: Operand) -> Bounded:
+    x = _range_reduced(x)
+    return Bounded(np.sin(x.value), np.minimum(x.radius, 2) + FUNCTION_UNITS * current().arithmetic.unit)
+
+
+def cos(x: Operand) -> Bounded:
+    return Bounded(np.cos(bounded(x).value), sin(x).radius)
+
+
+def maximum(a: Operand, b: Operand) -> Bounded:
+    return between(*(np.maximum(x, y) for x, y in zip(bounded(a).ends(), bounded(b).ends())))
+
+
+def minimum(a: Operand, b: Operand) -> Bounded:
+    return between(*(np.minimum(x, y) for x, y in zip(bounded(a).ends(), bounded(b).ends())))
+
+
+def clip(x: Operand, low: Operand, high: Operand) -> Bounded:
+    return minimum(maximum(x, low), high)
+
+
+def stored(x: Bounded, dtype: DTypeLike | None = None) -> Bounded:
+    """An intermediate that a kernel may store in the case's 16-bit dtype, or may keep as it is."""
+    storage = arithmetic_of(current().storage if dtype is None else np.dtype(dtype))
+    if storage.unit <= current().arithmetic.unit:
+        return x
+    exact = (x.radius == 0) & (x.value.astype(storage.dtype) == x.value)
+    return x.widened(np.where(exact, 0, storage.unit * (np.abs(x.value) + x.radius + storage.tiny)))
+
+
+def round_trip(x: Bounded, dtype: DTypeLike) -> Bounded:
+    """`x` after a cast to `dtype` that surely takes place."""
+    return monotone(lambda v: v.astype(dtype).astype(np.float64), x)
+
+
+def softmax(x: Bounded, axis: int = -1) -> Bounded:
+    """Bounded as a whole, since numerator and denominator err together. A row of -inf gives NaN."""
+    arithmetic = current().arithmetic
+    shifted = x.value - np.max(x.value, axis, keepdims=True, initial=-np.inf)
+    shift_and_exp = arithmetic.unit * (2 * np.abs(shifted) + FUNCTION_UNITS)
+    slack = np.where(np.isfinite(shifted), x.radius + shift_and_exp, 0)
+    low, terms, high = np.exp(shifted - slack), np.exp(shifted), np.exp(np.minimum(shifted + slack, 200))
+    # A weight is lowest when its own term is low and all the others are high.
+    lowest = low / (low + np.maximum(high.sum(axis, keepdims=True) - high, 0))
+    highest = high / (high + np.maximum(low.sum(axis, keepdims=True) - low, 0))
+    weights = terms / terms.sum(axis, keepdims=True)
+    result = between(np.fmax(lowest, 0), weights, np.fmin(highest, np.where(high > 0, 1, 0)))
+    normalising = sum(summation_error(x.shape[axis])) + 2 * arithmetic.unit
+    return result.widened(normalising * (weights + result.radius) + 4 * arithmetic.tiny)
+
+
+def einsum(subscripts: str, a: Operand, b: Operand) -> Bounded:
+    """Of two operands, with explicit `->` and no ellipsis."""
+    a, b = bounded(a), bounded(b)
+    operands, kept = subscripts.split("->")
+    sizes = dict(zip(operands.replace(",", ""), a.shape + b.shape))
+    terms = math.prod(size for letter, size in sizes.items() if letter not in kept)
+    return bilinear(lambda x, y: np.einsum(subscripts, x, y), a, b, terms)
+
+
+def zeros(*shape: int) -> Bounded:
+    return Bounded(np.zeros(shape))
+
+
+def where(condition: Array | bool, a: Operand, b: Operand) -> Bounded:
+    a, b = bounded(a), bounded(b)
+    return Bounded(np.where(condition, a.value, b.value), np.where(condition, a.radius, b.radius))
+
+
+def either(a: Operand, b: Operand, where: Array | bool = True) -> Bounded:
+    """`a`, with a radius that also reaches `b` where a discontinuous choice could go both ways."""
+    a, b = bounded(a), bounded(b)
+    return Bounded(a.value, np.where(where, np.maximum(a.radius, np.abs(b.value - a.value) + b.radius), a.radius))
+
+
+def concatenate(parts: Sequence[Bounded], axis: int = 0) -> Bounded:
+    return Bounded(np.concatenate([p.value for p in parts], axis), np.concatenate([p.radius for p in parts], axis))
+
+
+def stack(parts: Sequence[Bounded], axis: int = 0) -> Bounded:
+    return Bounded(np.stack([p.value for p in parts], axis), np.stack([p.radius for p in parts], axis))
+
+
+def split(x: Bounded, sections: int | Sequence[int], axis: int = -1) -> list[Bounded]:
+    """As `numpy.split`: into equal sections, or at the given indices."""
+    return [Bounded(*pair) for pair in zip(np.split(x.value, sections, axis), np.split(x.radius, sections, axis))]

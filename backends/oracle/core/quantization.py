@@ -1,0 +1,98 @@
+"""Quantizing, dequantizing and integer products, with the ways in which runtimes get them wrong."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from backends.oracle.core.bounded import Bounded, Operand, bounded, rounded
+from backends.oracle.core.context import defect, envelope, reading
+from backends.oracle.core.functions import clip, monotone, where
+from generators.dtypes import Array, integer_range
+
+QUANTIZED_ACTIVATIONS = "quantized activations"
+FLOAT_ACTIVATIONS = "float activations"
+ANY_QUANTIZATION = "half a step per activation"
+ROUNDS_BEFORE_ZERO_POINT = "rounds before adding the zero point"
+ROUNDS_AFTER_ZERO_POINT = "rounds after adding the zero point"
+INT16_SATURATION = "int16 saturation"
+
+_WRONG_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
+    "rounds ties away from zero": lambda v: np.trunc(v + np.copysign(0.5, v)),
+    "rounds ties up": lambda v: np.floor(v + 0.5),
+    "truncates instead of rounding": np.trunc,
+    "rounds down instead of to nearest": np.floor,
+}
+
+
+def round_to_even(x: Operand) -> Bounded:
+    """Exact away from a tie, and either neighbour near one."""
+    wrong = [function for cause, function in _WRONG_ROUNDINGS.items() if defect(cause)]
+    return monotone(wrong[0] if wrong else np.rint, x)
+
+
+def saturate(x: Bounded, dtype: DTypeLike) -> Bounded:
+    low, high = integer_range(np.dtype(dtype))
+    if defect("wraps instead of saturating"):
+        return monotone(lambda v: (v - low) % (high - low + 1) + low, x)
+    return monotone(lambda v: np.clip(v, low, high), x)
+
+
+def quantize(x: Operand, scale: Operand, zero_point: Array | None, dtype: DTypeLike) -> Bounded:
+    """saturate(round(x / scale) + zero_point)"""
+    steps = bounded(x) / scale
+    offset = np.zeros(()) if zero_point is None else zero_point.astype(np.float64)
+    if reading(ROUNDS_BEFORE_ZERO_POINT, ROUNDS_AFTER_ZERO_POINT) == ROUNDS_AFTER_ZERO_POINT:
+        return saturate(round_to_even(steps + offset), dtype)
+    whole = round_to_even(steps)
+    return saturate(Bounded(whole.value + offset, whole.radius), dtype)
+
+
+def centered(codes: Array, zero_point: Array | None) -> Array:
+    """codes - zero_point, exactly."""
+    return codes.astype(np.float64) - (0 if zero_point is None else zero_point.astype(np.float64))
+
+
+def dequantize(codes: Array, scale: Operand, zero_point: Array | None) -> Bounded:
+    return bounded(centered(codes, zero_point)) * scale
+
+
+def unpack(packed: Array, bits: int) -> Array:
+    """The codes of each byte along the last axis, low bits first."""
+    codes = (packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & (2**bits - 1)
+    return codes.reshape(*packed.shape[:-1], packed.shape[-1] * (8 // bits))
+
+
+def _lost_to_int16_saturation(a: Array, b: Array) -> Array:
+    """x86 without VNNI adds each pair of uint8 by int8 products in a saturating int16."""
+    lost: Array = np.zeros(np.shape(a @ b))
+    for k in range(0, a.shape[-1] - 1, 2):
+        pair = a[..., k : k + 2] @ (b[..., k : k + 2, :] if b.ndim > 1 else b[k : k + 2])
+        lost += np.clip(pair, -(2**15), 2**15 - 1) - pair
+    return lost
+
+
+def integer_matmul(a: Bounded, a_zero_point: Array | None, b: Array, b_zero_point: Array | None) -> Bounded:
+    """a @ (b - b_zero_point) in exact integers, then converted to float.
+
+    `a` comes with `a_zero_point` already taken off, since a code and its zero point can be uncertain together.
+    """
+    weights = centered(b, b_zero_point)
+    product = a.value @ weights
+    if b.dtype == np.int8 and defect(INT16_SATURATION):
+        codes = a.value + (0 if a_zero_point is None else a_zero_point)
+        product = product + _lost_to_int16_saturation(codes, b.astype(np.float64))
+    return rounded(product, a.radius @ np.abs(weights) if a.radius.any() else 0.0)
+
+
+def dynamic_quantized_matmul(a: Bounded, b: Array, b_scale: Bounded, b_zero_point: Array | None) -> Bounded:
+    """a @ dequantize(b), where `a` is first quantized to uint8 over its own range, as by DynamicQuantizeLinear."""
+    low, high = a.min(initial=0), a.max(initial=0)
+    step = where(high.value == low.value, 1, (high - low) / 255)
+    if envelope(ANY_QUANTIZATION):
+        return a.widened(step.value / 2) @ dequantize(b, b_scale, b_zero_point)
+    if reading(QUANTIZED_ACTIVATIONS, FLOAT_ACTIVATIONS) == FLOAT_ACTIVATIONS:
+        return a @ dequantize(b, b_scale, b_zero_point)
+    zero_point = round_to_even(-low / step)
+    codes = clip(round_to_even(a / step), -zero_point, 255 - zero_point)
+    return integer_matmul(codes, zero_point.value, b, b_zero_point) * (step * b_scale)

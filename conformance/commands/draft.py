@@ -1,0 +1,19 @@
+"""Draft known findings from a run's new findings."""
+
+import argparse
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", type=Path, metavar="DIR", help="a run's folder")
+    parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="the known findings to add to")
+
+
+def main(options: argparse.Namespace) -> int:
+    from conformance.drafting import draft_known
+
+    added = draft_known(options.run, options.out)
+    print(f"{len(added)} drafts added to {options.out}", *added, sep="\n  ")
+    if added:
+        print("For each, make sure that the runtime is at fault, check the traits, and write the reason.")
+    return 0

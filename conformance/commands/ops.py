@@ -1,0 +1,43 @@
+"""List the ops, each with how far its oracle is confirmed."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from collections import Counter
+
+_LIST_SCHEMAS = """
+from onnxruntime.capi._pybind_state import get_all_operator_schema
+print(*(schema.name for schema in get_all_operator_schema() if schema.domain == "com.microsoft"))
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def _installed_contrib_ops() -> list[str]:
+    """Those of the installed onnxruntime, which may be newer than the suite; none if it is missing."""
+    from backends.process import TELEMETRY_OFF
+
+    command = [sys.executable, "-P", "-c", _LIST_SCHEMAS]
+    listing = subprocess.run(command, env=os.environ | TELEMETRY_OFF, capture_output=True, text=True, check=False)
+    return listing.stdout.split() if listing.returncode == 0 else []
+
+
+def main(options: argparse.Namespace) -> int:
+    from conformance.status import status_of
+    from generators.schema import CONTRIB_DOMAIN, schemas
+
+    domains = dict.fromkeys(_installed_contrib_ops(), CONTRIB_DOMAIN)
+    domains |= {op: schema.domain for op, schema in schemas().items()}
+    rows = [{"op": op, "domain": domain, **vars(status_of(op))} for op, domain in sorted(domains.items())]
+    if options.json:
+        print(json.dumps(rows, indent=1))
+        return 0
+    width = max(map(len, domains))
+    for row in rows:
+        print(f"{row['op']:<{width}}  {row['domain'] or 'ai.onnx':<13}  {row['status']:<11}  {row['reason']}")
+    print(", ".join(f"{count} {status}" for status, count in Counter(row["status"] for row in rows).most_common()))
+    return 0

@@ -1,0 +1,76 @@
+"""Looks for named defects under which the oracle reproduces a backend's wrong outputs."""
+
+from collections.abc import Collection, Iterator, Sequence
+from itertools import combinations
+
+from backends.oracle.core.context import cause_of
+from conformance.comparison import identical
+from conformance.readings import Attempt, Readings
+
+_MOST_EVALUATIONS = 300
+
+
+class _Search:
+    def __init__(self, readings: Readings, bases: Sequence[Attempt]) -> None:
+        self._readings, self._bases = readings, bases
+        self._evaluations = 0
+        self._effective: set[str] = set()  # defects that change the outputs all by themselves
+
+    def candidates(self) -> list[str]:
+        """The defects that the formula asked about, and the readings that the rule does not accept."""
+        found: list[str] = []
+        for base in self._bases:
+            asked = base.evaluation.asked
+            found += asked.defects
+            found += [option for options in asked.readings for option in options[1:]]
+        return [switch for switch in dict.fromkeys(found) if switch not in self._readings.accepted]
+
+    def attempts(self, defects: tuple[str, ...]) -> Iterator[Attempt]:
+        for base in self._bases:
+            if self._evaluations >= _MOST_EVALUATIONS:
+                return
+            self._evaluations += 1
+            try:
+                attempt = self._readings.attempt(base.switches | set(defects))
+            except Exception:  # without this input or attribute the case makes no sense, so that is not the cause
+                continue
+            values = ([output.value for output in one.evaluation.outputs] for one in (attempt, base))
+            if len(defects) == 1 and not identical(*values):
+                self._effective.add(defects[0])
+            yield attempt
+
+    def combinations(self, suspects: Sequence[str], others: Sequence[str]) -> Iterator[tuple[str, ...]]:
+        """From the likeliest on. Lazy, since trying the single defects tells which are worth combining."""
+        yield from ((switch,) for switch in suspects)
+        # One defect can bring out another: an ignored zero point pushes values to where they wrap.
+        combinable = sorted(suspects, key=lambda switch: switch not in self._effective)[:6]
+        groups = [group for size in range(1, 5) for group in combinations(combinable, size)]
+        groups = [group for group in groups if group[0] in self._effective]
+        yield from (group for group in groups if len(group) > 1)
+        yield from ((switch,) for switch in others)
+        effective = [switch for switch in others if switch in self._effective]
+        yield from ((*group, switch) for group in groups for switch in effective)
+        yield from combinations(effective, 2)
+        yield from ((first, second) for first in effective for second in others if second not in effective)
+
+
+def diagnose(
+    readings: Readings, bases: Sequence[Attempt], suspects: Collection[str], barred: Collection[str] = ()
+) -> tuple[list[str], Attempt]:
+    """The fewest causes that explain the outputs, and the attempt under them.
+
+    `suspects` are causes that the backend is known for, or has just shown. If nothing explains all the outputs,
+    suspects may still explain some of them, and the attempt keeps the faults of the rest.
+    """
+    search = _Search(readings, bases)
+    candidates = [switch for switch in search.candidates() if cause_of(switch) not in barred]
+    likely = [switch for switch in candidates if cause_of(switch) in suspects]
+    best: tuple[list[str], Attempt] = [], min(bases, key=lambda base: (len(base.faults), base.use))
+    for defects in search.combinations(likely, [switch for switch in candidates if switch not in likely]):
+        for attempt in search.attempts(defects):
+            causes = list(dict.fromkeys(map(cause_of, defects)))
+            if not attempt.faults:
+                return causes, attempt
+            if len(attempt.faults) < len(best[1].faults) and set(defects) <= set(likely):
+                best = causes, attempt
+    return best

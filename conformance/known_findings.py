@@ -1,0 +1,181 @@
+"""Known findings: runtime faults that excuse the cases which show exactly them. docs/findings.md has the format."""
+
+import re
+import tomllib
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.version import Version
+
+from conformance.causes import Cause, without_particulars
+from conformance.trigger import holds
+from generators.errors import InputError, nearest
+from generators.schema import schemas
+from generators.traits import Traits
+
+FORMAT = 1
+BUILT_IN = Path(__file__).with_name("known")
+
+_TEXTS = ("id", "backend", "reason", "witness", "versions", "stage", "report")
+_LISTS = ("op", "cpu", "diagnosis", "error", "wrong_values", "wrong_shape", "missing")
+_FLAGS = ("crash", "timeout", "intermittent")
+_REQUIRED = ("id", "backend", "op", "reason", "witness")
+_SYMPTOMS = ("diagnosis", "error", "crash", "timeout", "wrong_values", "wrong_shape", "missing")
+
+
+@dataclass(frozen=True, eq=False)
+class KnownFinding:
+    id: str
+    backend: str
+    op: tuple[str, ...]
+    reason: str
+    witness: Path
+    versions: SpecifierSet
+    traits: Sequence[Mapping[str, tuple[str, ...]]]  # alternatives
+    cpu: tuple[str, ...] = ()
+    report: str = ""
+    diagnosis: tuple[str, ...] = ()
+    error: tuple[str, ...] = ()
+    stage: str = ""
+    crash: bool = False
+    timeout: bool = False
+    wrong_values: tuple[str, ...] = ()
+    wrong_shape: tuple[str, ...] = ()
+    missing: tuple[str, ...] = ()
+    intermittent: bool = False  # it reads memory that it does not own, say, so a witness that passes proves nothing
+
+    @property
+    def broad(self) -> bool:
+        """It excuses any wrong values in some outputs, so it could hide another fault within its traits."""
+        return bool(self.wrong_values)
+
+    def is_about(self, op: str) -> bool:
+        return any(fnmatchcase(op, pattern) for pattern in self.op)
+
+    def applies_to(self, version: str, processor_features: Collection[str]) -> bool:
+        release = release_of(version)
+        if self.versions and (release is None or release not in self.versions):
+            return False
+        return all((name.removeprefix("not ") in processor_features) != name.startswith("not ") for name in self.cpu)
+
+    def covers(self, traits: Traits) -> bool:
+        return any(
+            all(_any_of(key, values, traits) for key, values in conditions.items()) for conditions in self.traits
+        )
+
+    def shows(self, cause: Cause) -> bool:
+        if cause.kind == "diagnosis":
+            return cause.text in self.diagnosis
+        if cause.outputs:
+            return set(cause.outputs) <= set(getattr(self, cause.kind))
+        if self.stage not in ("", cause.stage):
+            return False
+        if cause.kind == "error":
+            return any(part in cause.text or part in without_particulars(cause.text) for part in self.error)
+        return self.crash if cause.kind == "crash" else self.timeout
+
+
+def release_of(version: str) -> Version | None:
+    """The release in a runtime's version, such as 2026.5.1 in "2026.5.1-23000-abcdef"."""
+    numbers = re.search(r"\d+(\.\d+)*", version)
+    return Version(numbers[0]) if numbers else None
+
+
+def _any_of(key: str, values: Sequence[str], traits: Traits) -> bool:
+    """A list allows any of its values; a list of negations forbids all of them."""
+    combine = all if all(value.startswith("not ") for value in values) else any
+    return combine(holds(key, value, traits) for value in values)
+
+
+def excuse(known: Sequence[KnownFinding], cause: Cause, traits: Traits) -> KnownFinding | None:
+    return next((entry for entry in known if entry.shows(cause) and entry.covers(traits)), None)
+
+
+def _texts(key: str, value: Any, numbers: bool = False) -> tuple[str, ...]:
+    values = value if isinstance(value, list) else [value]
+    if not values or not all(
+        (isinstance(one, str) and one.strip()) or (numbers and type(one) is int) for one in values
+    ):
+        raise InputError(f"`{key}` must be a text that is not empty, or a list of such")
+    return tuple(map(str, values))
+
+
+def _entry(table: dict[str, Any], folder: Path) -> KnownFinding:
+    keys = (*_TEXTS, *_LISTS, *_FLAGS, "traits")
+    for key, value in table.items():
+        if key not in keys:
+            raise InputError(f"unknown key `{key}`{nearest(key, keys)}")
+        if key in _TEXTS and not isinstance(value, str):
+            raise InputError(f"`{key}` must be a text")
+        if key in _FLAGS and not isinstance(value, bool):
+            raise InputError(f"`{key}` must be true or false")
+    if missing := [key for key in _REQUIRED if not table.get(key)]:
+        raise InputError(f"`{missing[0]}` is missing or empty")
+    if not any(table.get(key) for key in _SYMPTOMS):
+        raise InputError(f"it needs a symptom: one of {', '.join(_SYMPTOMS)}")
+    if table.get("stage", "load") not in ("load", "run"):
+        raise InputError('`stage` must be "load" or "run"')
+    fields: dict[str, Any] = table | {key: _texts(key, table[key]) for key in _LISTS if key in table}
+    for number, op in enumerate(fields["op"]):
+        if op not in schemas() and not (number and any(fnmatchcase(name, op) for name in schemas())):
+            raise InputError(f"unknown op {op}{nearest(op, schemas())}")
+    try:
+        fields["versions"] = SpecifierSet(table.get("versions", ""))
+    except InvalidSpecifier:
+        raise InputError(f'`versions` must be a range such as ">=1.26,<1.28", not {table["versions"]!r}') from None
+    alternatives = table.get("traits", {})
+    alternatives = alternatives if isinstance(alternatives, list) else [alternatives]
+    if not alternatives or not all(isinstance(one, dict) for one in alternatives):
+        raise InputError("`traits` must be a table, or a list of tables")
+    fields["traits"] = [dict(_conditions(one)) for one in alternatives]
+    fields["witness"] = folder / table["witness"]
+    if not (fields["witness"] / "model.onnx").is_file():
+        raise InputError(f"its witness {fields['witness']} is not a case folder")
+    return KnownFinding(**fields)
+
+
+def _conditions(table: dict[str, Any], prefix: str = "") -> Iterable[tuple[str, tuple[str, ...]]]:
+    for key, value in table.items():
+        if isinstance(value, dict):  # TOML reads an unquoted A.rank as a table within a table
+            yield from _conditions(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, _texts(prefix + key, value, numbers=True)
+
+
+def read_known(path: Path) -> list[KnownFinding]:
+    try:
+        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"cannot read the known findings {path}: {error.strerror}") from None
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{path} is not TOML in UTF-8: {error}") from None
+    if document.get("format") != FORMAT:
+        raise InputError(f"{path} must begin with `format = {FORMAT}`; a higher format needs a newer opconform")
+    tables = document.get("finding", [])
+    if (
+        set(document) - {"format", "finding"}
+        or not isinstance(tables, list)
+        or not all(type(t) is dict for t in tables)
+    ):
+        raise InputError(f"{path} may hold only `format` and [[finding]] tables")
+    entries = []
+    for number, table in enumerate(tables, 1):
+        try:
+            entries.append(_entry(table, path.parent))
+        except InputError as error:
+            raise InputError(f"{path}, finding {table.get('id') or number}: {error}") from None
+    return entries
+
+
+def load_known(own: Iterable[Path] = ()) -> list[KnownFinding]:
+    """The built-in known findings, and those in the user's own files."""
+    entries: dict[str, KnownFinding] = {}
+    for path in dict.fromkeys(path.resolve() for path in (*sorted(BUILT_IN.glob("*.toml")), *own)):
+        for entry in read_known(path):
+            if entries.setdefault(entry.id, entry) is not entry:
+                raise InputError(f"{path}: another known finding has the id {entry.id}")
+    return list(entries.values())

@@ -1,0 +1,69 @@
+"""The run options, which `pytest conformance` and `opconform run` share. Cheap to import."""
+
+import argparse
+import math
+from collections.abc import Callable
+from typing import Any
+
+DEFAULT_BACKENDS = ("ort", "openvino")
+DEFAULT_EXAMPLES = 50
+DEFAULT_TIMEOUT = 30.0
+
+
+def positive_integer(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def seconds(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
+
+
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "--op": {"action": "append", "metavar": "NAME", "help": "an op's name or a glob; repeatable (default: all)"},
+    "--backend": {
+        "action": "append",
+        "metavar": "SPEC",
+        "help": f"a backend's name or an adapter file; repeatable (default: {' and '.join(DEFAULT_BACKENDS)})",
+    },
+    "--examples": {
+        "type": positive_integer,
+        "default": DEFAULT_EXAMPLES,
+        "metavar": "N",
+        "help": f"generated models per op and backend (default: {DEFAULT_EXAMPLES})",
+    },
+    "--seed": {"type": int, "default": 0, "metavar": "N", "help": "picks the cases (default: 0)"},
+    "--out": {"default": "opconform-out", "metavar": "DIR", "help": "for results and cases (default: opconform-out)"},
+    "--known": {"action": "append", "metavar": "FILE", "help": "a file of your own known findings; repeatable"},
+    "--no-known": {"action": "store_true", "help": "ignore all known findings"},
+    "--case-timeout": {
+        "type": seconds,
+        "default": DEFAULT_TIMEOUT,
+        "metavar": "S",
+        "help": f"seconds that one model may take (default: {DEFAULT_TIMEOUT:g})",
+    },
+}
+
+
+def add_options(add: Callable[..., object], *names: str, **overrides: Any) -> None:
+    """Add the named run options, or all of them, through argparse's or pytest's function for that."""
+    for name in names or _OPTIONS:
+        add(name, **_OPTIONS[name] | overrides)
+
+
+def as_arguments(options: argparse.Namespace) -> list[str]:
+    """Parsed run options as a command line again. Joined by `=`, or pytest takes a path for a place to collect."""
+    arguments = []
+    for name in _OPTIONS:
+        value = getattr(options, name.removeprefix("--").replace("-", "_"))
+        if isinstance(value, bool):
+            arguments += [name] * value
+        elif value is not None:
+            arguments += [f"{name}={one}" for one in (value if isinstance(value, list) else [value])]
+    return arguments

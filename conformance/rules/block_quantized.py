@@ -1,0 +1,15 @@
+from backends.oracle.block_quantized import BFLOAT16_ACTIVATIONS, FLOAT16_ACTIVATIONS, INT8_ACTIVATIONS
+from conformance.rules import rule
+
+ACCURACY_LEVELS = {
+    INT8_ACTIVATIONS: "`accuracy_level=4` lets a runtime quantize `A` to int8, in the weights' blocks.",
+    FLOAT16_ACTIVATIONS: "`accuracy_level=2` lets a runtime cast `A` to float16.",
+    BFLOAT16_ACTIVATIONS: "`accuracy_level=3` lets a runtime cast `A` to bfloat16.",
+}
+
+rule(
+    "MatMulNBits",
+    reason="With a 16-bit dtype, the dequantized weights may be stored in it.",
+    accepts=ACCURACY_LEVELS,
+    gaps=["`g_idx` has no description. As in GPTQ, it names each input feature's block of scales and zero points."],
+)

@@ -1,0 +1,161 @@
+"""The two halves of a pytest session: judging, in each worker, and recording, in the process that the user started.
+
+A cell's record and files travel inside its test report, so workers need no disk in common with the recorder.
+"""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import pytest
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+
+from conformance.cell import CellResult
+from conformance.job import Job
+from generators.errors import InputError
+from reports.records import Cell, Finding
+from reports.store import RESULTS, ResultsError, read_run, write_files, write_run
+from reports.text import matrix, totals
+
+_PAYLOAD = pytest.StashKey[dict[str, Any]]()
+_SAVE_EVERY_SECONDS = 2.0
+
+
+def _is_cell(nodeid: str) -> bool:
+    return "::test_op[" in nodeid
+
+
+class Judging:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        if "judge" in metafunc.fixturenames:
+            metafunc.parametrize(("op", "backend"), [(op, name) for op in self._job.ops for name in self._job.backends])
+
+    @pytest.fixture
+    def judge(self, request: pytest.FixtureRequest) -> Callable[[str, str], CellResult]:
+        def judge_and_keep(op: str, backend: str) -> CellResult:
+            try:
+                result = self._job.judge(op, backend)
+            except InputError as error:  # the runtime was removed during the run, say
+                problem = str(error)
+            else:
+                request.node.stash[_PAYLOAD] = asdict(result)
+                return result
+            pytest.fail(problem, pytrace=False)
+
+        return judge_and_keep
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if _PAYLOAD in item.stash:
+            report.__dict__["opconform"] = item.stash[_PAYLOAD]
+            del item.stash[_PAYLOAD]
+        return report
+
+
+class Recording:
+    def __init__(self, config: pytest.Config, job: Job) -> None:
+        self._config = config
+        self._out = Path(config.option.out)
+        self._check_out()
+        self._run = job.begin()
+        if getattr(config.option, "dist", "no") != "no":
+            job.close()  # the workers have backends of their own
+            config.option.maxschedchunk = config.option.maxschedchunk or 1  # cells differ much in length
+        self._began = self._saved = time.monotonic()
+        self._planned = 0
+        self._problem = ""
+        self._progress: Progress | None = None
+
+    def _check_out(self) -> None:
+        if (self._out / RESULTS).is_file():
+            try:
+                read_run(self._out)
+            except ResultsError as error:
+                raise InputError(f"{error}; move it away, or choose another --out") from None
+        probe = f".{os.getpid()}.probe"
+        try:
+            write_files(self._out, {probe: b"probe"})
+        except ResultsError as error:
+            raise InputError(f"cannot write to --out {self._out}: {str(error).rpartition(': ')[2]}") from None
+        (self._out / probe).unlink()
+
+    def _plan(self, nodeids: Sequence[str]) -> None:
+        self._planned = sum(map(_is_cell, nodeids))
+        if self._progress is None and sys.stderr.isatty() and self._config.option.verbose <= 0:
+            # On a copy of the stream, since pytest takes the stream itself over while a test runs.
+            console = Console(file=os.fdopen(os.dup(sys.stderr.fileno()), "w", encoding=sys.stderr.encoding))
+            columns = *Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn()
+            self._progress = Progress(
+                *columns, console=console, transient=True, redirect_stdout=False, redirect_stderr=False
+            )
+            self._task = self._progress.add_task("starting", total=self._planned)
+            self._progress.start()
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._plan([item.nodeid for item in session.items])
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:
+        self._plan(ids)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_report_teststatus(self) -> Generator[None, tuple[str, str, Any], tuple[str, str, Any]]:
+        category, letter, word = yield
+        return category, "" if self._progress else letter, word if not self._progress else ""
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        payload = report.__dict__.pop("opconform", None)
+        if payload is None:
+            return
+        run = self._run
+        run.cells.append(Cell(**payload["cell"]))
+        run.findings += [Finding(**finding) for finding in payload["findings"]]
+        if self._progress:
+            new = sum(not finding.known for finding in run.findings)
+            self._progress.update(self._task, advance=1, description=f"{run.cells[-1].op:<32} {new} new findings")
+        self._save(payload["files"], results_too=time.monotonic() - self._saved > _SAVE_EVERY_SECONDS)
+        if self._problem:
+            pytest.exit(self._problem, returncode=2)
+
+    def _save(self, files: dict[str, bytes], results_too: bool) -> None:
+        run = self._run
+        try:
+            write_files(self._out, files)
+            if results_too:
+                order = list(run.backends)
+                run.cells.sort(key=lambda cell: (cell.op, order.index(cell.backend)))
+                run.findings.sort(key=lambda finding: (finding.op, order.index(finding.backend)))
+                self._saved = time.monotonic()
+                run.seconds = round(self._saved - self._began, 1)
+                write_run(self._out, run)
+        except ResultsError as error:
+            self._problem = str(error)
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if self._progress:
+            self._progress.stop()
+        self._run.complete = len(self._run.cells) == self._planned and not self._problem
+        if self._run.cells:  # or the results of an earlier run would be lost for nothing
+            self._save({}, results_too=True)
+        if self._problem:
+            session.exitstatus = 2
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if not self._run.cells:
+            return
+        console = Console(force_terminal=terminalreporter.hasmarkup, width=None if terminalreporter.isatty() else 160)
+        with console.capture() as table:
+            console.print(matrix(self._run))
+        terminalreporter.section("conformance")
+        closing = f"error: {self._problem}" if self._problem else f"results: {self._out / RESULTS}"
+        for line in (*table.get().strip("\n").splitlines(), *totals(self._run), closing):
+            terminalreporter.write_line(line.rstrip())

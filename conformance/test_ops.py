@@ -1,0 +1,23 @@
+"""The conformance suite: one item for each op and backend that the run options select."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import pytest
+
+from conformance.cell import CellResult
+from reports.text import explain, printable
+
+
+def test_op(op: str, backend: str, judge: Callable[[str, str], CellResult], pytestconfig: pytest.Config) -> None:
+    result = judge(op, backend)
+    cell = result.cell
+    if new := [finding for finding in result.findings if not finding.known]:
+        pytest.fail("\n\n".join(explain(finding, Path(pytestconfig.option.out)) for finding in new), pytrace=False)
+    if not cell.counts["pass"]:
+        if cell.known:
+            excuses = ", ".join(finding.known for finding in result.findings if finding.known and finding.count)
+            pytest.xfail(f"every case that was not refused shows a known finding: {excuses}")
+        pytest.skip(printable(f"unsupported: {max(cell.refusals, key=cell.refusals.__getitem__)}"))
+    if cell.status != "confirmed":
+        pytest.skip(f"unconfirmed: {cell.counts['pass']} cases agree with an oracle that nothing has checked yet")

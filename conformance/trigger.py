@@ -1,0 +1,61 @@
+"""Finds the few traits that tell a fault's cases from the others."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
+
+from generators.traits import ABSENT, Traits
+
+Trigger: TypeAlias = dict[str, str]  # a trait's value, or "not " and a value
+
+_MOST_CONDITIONS = 6
+
+
+def holds(key: str, condition: str, traits: Traits) -> bool:
+    value = traits.get(key, ABSENT)
+    return value != condition[4:] if condition.startswith("not ") else value == condition
+
+
+def matches(trigger: Mapping[str, str], traits: Traits) -> bool:
+    return all(holds(key, condition, traits) for key, condition in trigger.items())
+
+
+def learn_trigger(
+    smallest: Traits, certain: Sequence[Traits], likely: Sequence[Traits], clean: Sequence[Traits]
+) -> tuple[Trigger, bool]:
+    """The trigger, and whether it is exact: hardly a clean case matches it.
+
+    It matches `smallest` and all `certain` cases of the fault. `likely` cases have its symptom, but may have
+    another fault. Conditions are added by FOIL's information gain, so that each pays for the failures it drops.
+    """
+    conditions = []
+    for key, value in smallest.items():
+        others = dict.fromkeys(traits.get(key, ABSENT) for traits in clean)
+        # "N is not 32" is true of nearly all cases, and would only serve to explain one lucky pass away.
+        telling = [other for other in others if other != value and (not other.isdecimal() or int(other) < 2)]
+        conditions += [(key, value), *((key, f"not {other}") for other in telling)]
+    conditions = [(key, value) for key, value in conditions if all(holds(key, value, traits) for traits in certain)]
+
+    trigger: Trigger = {}
+    least_evidence = 2 + len(likely or certain) // 20  # the clean cases that a condition must rule out
+    failing, passing = [smallest, *certain, *likely], list(clean)
+    while passing and len(trigger) < _MOST_CONDITIONS:
+        before = math.log(len(failing) / (len(failing) + len(passing)))
+        best_gain, best = 0.0, None
+        for key, value in conditions:
+            if key not in trigger:
+                kept, left = (sum(holds(key, value, traits) for traits in group) for group in (failing, passing))
+                gain = kept * (math.log(kept / (kept + left)) - before)
+                if gain > best_gain + 1e-9 and len(passing) - left >= least_evidence:
+                    best_gain, best = gain, (key, value)
+        if best is None:
+            break
+        trigger[best[0]] = best[1]
+        failing, passing = ([traits for traits in group if holds(*best, traits)] for group in (failing, passing))
+
+    # A condition that was chosen early may have been made needless by later ones.
+    for key in list(trigger):
+        rest = {other: value for other, value in trigger.items() if other != key}
+        if sum(matches(rest, traits) for traits in clean) == len(passing):
+            trigger = rest
+    return trigger, len(passing) < least_evidence

@@ -1,0 +1,97 @@
+"""Results in words, for the terminal and for bug reports."""
+
+import os
+import shlex
+import subprocess
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from reports.records import Cell, Finding, Run
+
+
+def printable(text: str) -> str:
+    """A backend's or a model's words cannot move the cursor or change colours."""
+    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+
+
+def command_line(words: Sequence[str]) -> str:
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+
+def replay_command(finding: Finding, folder: Path) -> str:
+    return command_line(["opconform", "replay", str(folder / finding.case), "--backend", finding.backend])
+
+
+def trigger_text(trigger: Mapping[str, str], exact: bool = True) -> str:
+    conditions = ", ".join(
+        f"{key}!={value[4:]}" if value.startswith("not ") else f"{key}={value}" for key, value in trigger.items()
+    )
+    if exact:
+        return conditions or "every case that ran"
+    return f"some cases with {conditions}" if conditions else "some cases; no trait tells them apart"
+
+
+def others_text(finding: Finding) -> str:
+    said = "; ".join(f"{backend}: {verdict}" for backend, verdict in finding.others.items())
+    return f"{said}. They agree with each other, so the oracle is the suspect" if finding.oracle_suspect else said
+
+
+def explain(finding: Finding, folder: Path) -> str:
+    """A new finding in a few lines."""
+    rows = {
+        "trigger": trigger_text(finding.trigger, finding.exact_trigger),
+        "node": finding.node,
+        "worst": finding.worst,
+        "passes": finding.nearest_pass,
+        "others": others_text(finding),
+        "replay": replay_command(finding, folder),
+    }
+    cause = finding.cause if finding.cause.startswith(finding.verdict) else f"{finding.verdict}: {finding.cause}"
+    head = f"{finding.op} on {finding.backend}, {finding.count} {'case' if finding.count == 1 else 'cases'}: {cause}"
+    return printable("\n".join([head, *(f"  {label:<8} {text}" for label, text in rows.items() if text)]))
+
+
+def cell_text(cell: Cell) -> Text:
+    passes = cell.counts.get("pass", 0)
+    passed = f"{passes} {'pass' if cell.status == 'confirmed' else 'unconfirmed'}"
+    parts = [
+        (cell.new, f"{cell.new} NEW", "bold red"),
+        (passes, passed + (f" ({cell.loose} loose)" if cell.loose else ""), "green" * (cell.status == "confirmed")),
+        (cell.known, f"{cell.known} known", "yellow"),
+        (cell.counts.get("unsupported"), f"{cell.counts.get('unsupported')} unsupported", "dim"),
+        (cell.grants, "with grants", "magenta"),
+    ]
+    return Text(", ").join(Text(text, style) for shown, text, style in parts if shown)
+
+
+def matrix(run: Run) -> Table:
+    table = Table("op", box=box.SIMPLE_HEAD, pad_edge=False)
+    for name, info in run.backends.items():
+        table.add_column(Text(printable(f"{name} {info.version}".strip())), overflow="fold")
+    cells = {(cell.op, cell.backend): cell for cell in run.cells}
+    for op in sorted({cell.op for cell in run.cells}):
+        row = (cells.get((op, backend)) for backend in run.backends)
+        table.add_row(Text(printable(op)), *(cell_text(cell) if cell else Text("not run", "dim") for cell in row))
+    return table
+
+
+def totals(run: Run) -> list[str]:
+    known = [finding for finding in run.findings if finding.known]
+    models = sum(sum(cell.counts.values()) for cell in run.cells)
+    lines = [
+        f"{models} models; {len(run.findings) - len(known)} new findings, "
+        f"{len(known)} known ({sum(finding.broad for finding in known)} broad)"
+    ]
+    lines += [f"fixed: {name} no longer shows on {cell.backend}" for cell in run.cells for name in cell.fixed]
+    lines += [
+        f"{cell.op} on {cell.backend}: {cell.unrepeated} failed once, but not in a fresh process"
+        for cell in run.cells
+        if cell.unrepeated
+    ]
+    if not run.complete:
+        lines.append("the run was cut short: these are the results so far")
+    return [printable(line) for line in lines]

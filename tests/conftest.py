@@ -1,0 +1,16 @@
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"}
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder with `vectors/`, which is other people's data and so is not part of the project."""
+    folder = os.environ.get("OPCONFORM_SHARED")
+    if not folder:
+        pytest.skip("OPCONFORM_SHARED does not name a folder with published vectors")
+    return Path(folder)

@@ -1,0 +1,83 @@
+"""What must hold for every op."""
+
+import inspect
+from functools import lru_cache
+
+import numpy as np
+import onnx
+import pytest
+
+from backends import oracle
+from backends.oracle.core.evaluation import FORMULAS, evaluate
+from conformance.comparison import compare, identical
+from conformance.judge import model_of
+from conformance.rules import rule_of
+from generators.coverage import parts_used, schema_parts
+from generators.drawing import build, draw_cases, input_sets
+from generators.model import from_model
+from generators.ops import GENERATORS
+from generators.schema import schemas
+from generators.traits import traits
+
+every_op = pytest.mark.parametrize("op", GENERATORS)
+
+
+@lru_cache(maxsize=1)
+def sample(op):
+    return [(recipe, case, evaluate(case)) for recipe, case in draw_cases(op, 0, 30)]
+
+
+@every_op
+def test_the_generator_reaches_its_whole_schema(op):
+    unreached = GENERATORS[op].unreached
+    assert set(unreached) <= set(schema_parts(schemas()[op]))
+    wanted = set(schema_parts(schemas()[op])) - set(unreached)
+    for _, case in draw_cases(op, 0, 1500):
+        used = parts_used(case, [output.dtype for output in evaluate(case).outputs])
+        assert not used & set(unreached), "it is reached after all"
+        wanted -= used
+        if not wanted:
+            break
+    assert not wanted
+
+
+@every_op
+def test_the_formula_takes_every_attribute_with_the_schema_default(op):
+    parameters = inspect.signature(FORMULAS[op]).parameters
+    for name, attribute in schemas()[op].attributes.items():
+        parameter = parameters.get(name)
+        if parameter is None:
+            assert any(one.kind is one.VAR_KEYWORD for one in parameters.values()), name
+        elif attribute.default is not None and parameter.default is not None:
+            assert parameter.default == pytest.approx(attribute.default, rel=1e-6, abs=0), name
+
+
+@every_op
+def test_a_case_survives_its_recipe_and_its_model(op):
+    for recipe, case, spec in sample(op):
+        model = model_of(case, spec)
+        assert model_of(build(recipe)[1], spec) == model
+        assert all(model_of(other, evaluate(other)) == model for other in input_sets(recipe, case))
+        assert traits(from_model(onnx.load_model_from_string(model), case.feeds())) == traits(case)
+        assert len(model) + sum(value.nbytes for value in case.fed().values()) < 2_000_000
+
+        outputs = oracle.load(model)(case.feeds())
+        assert identical(outputs, [output.rounded() for output in spec.outputs])
+        judged = evaluate(case, backend_outputs=dict(zip(case.output_positions, outputs)))
+        assert not any(output.fault for output in compare(judged.outputs, outputs))
+
+
+@every_op
+def test_most_cases_have_a_tight_bound_on_something(op):
+    def proves_something(spec):
+        comparisons = compare(spec.outputs, [output.rounded() for output in spec.outputs])
+        judged = any(output.value.size and not np.all(output.open) for output in spec.outputs)
+        return judged and not any(output.loose for output in comparisons)
+
+    if not rule_of(op).random:
+        assert sum(proves_something(spec) for _, _, spec in sample(op)) >= 20
+    assert len({repr(recipe.picks) for recipe, _, _ in sample(op)}) >= 10
+
+
+def test_every_generator_has_a_formula():
+    assert list(GENERATORS) == list(FORMULAS)
