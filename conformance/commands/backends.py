@@ -1,0 +1,53 @@
+"""List the backends, each with its version or what it lacks; or install optional ones."""
+
+import argparse
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from backends.specs import BackendSpec
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--install", nargs="+", metavar="SPEC", help="put these into the cache, and see that they start"
+    )
+
+
+def _version(spec: "BackendSpec") -> str:
+    from backends.process import Backend
+
+    with Backend(spec, timeout=1) as backend:
+        return backend.version or "ready"
+
+
+def _state(name: str) -> str:
+    """Downloads nothing."""
+    from backends.specs import resolve
+    from generators.errors import InputError
+
+    try:
+        spec = resolve(name)
+        if spec.install and not spec.install.done and not spec.optional:
+            return f"installs on first use, or now with: opconform backends --install {name}"
+        return _version(spec)
+    except InputError as error:
+        return str(error).removeprefix(f"backend {name}: ")
+
+
+def main(options: argparse.Namespace) -> int:
+    from concurrent.futures import ThreadPoolExecutor
+
+    from backends.kinds import KINDS
+    from backends.specs import configured, resolve
+    from reports.text import printable
+
+    for spec in [resolve(name) for name in options.install or ()]:
+        if spec.install:
+            spec.install.ensure()
+        print(spec.name, _version(resolve(spec.name)), flush=True)  # resolved again, now that its files are there
+    if not options.install:
+        names = [*KINDS, *configured()]
+        with ThreadPoolExecutor(4) as pool:
+            for name, state in zip(names, pool.map(_state, names)):
+                print(printable(f"{name:<{max(map(len, names))}}  {state}"), flush=True)
+    return 0

@@ -1,0 +1,51 @@
+"""Find the first release in which a case's verdict differs."""
+
+import argparse
+from functools import cache
+from pathlib import Path
+
+from conformance.options import add_options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, metavar="CASE_DIR", help="a case in the ONNX backend-test layout")
+    parser.add_argument("--good", required=True, metavar="SPEC", help="a release that passes, such as ort@1.18.0")
+    parser.add_argument("--bad", required=True, metavar="SPEC", help="one that does not; it may be the older")
+    add_options(parser.add_argument, "--case-timeout")
+
+
+def main(options: argparse.Namespace) -> int:
+    from backends.process import Backend
+    from backends.releases import changes, releases_between
+    from backends.specs import resolve
+    from conformance.replay import examine_alone, valid_cases
+    from generators.errors import InputError
+    from reports.text import printable
+
+    cases = valid_cases(options.folder)
+    releases = releases_between(options.good, options.bad)
+
+    @cache
+    def verdict_of(release: str) -> str | None:
+        try:
+            with Backend(resolve(release), options.case_timeout) as backend:
+                judgement = examine_alone(cases, backend)
+        except InputError as error:
+            print(printable(f"{release}: stepped over: {error}"), flush=True)
+            return None
+        verdict = None if judgement.outcome.lacks_op else judgement.verdict
+        why = "; ".join(map(str, judgement.causes)) or judgement.outcome.message
+        print(printable(": ".join(filter(None, [release, verdict or "stepped over", why]))), flush=True)
+        return verdict
+
+    found = list(changes(releases, verdict_of))
+    if not found:
+        verdict = next(filter(None, map(verdict_of, releases)), None)
+        seen = f"the verdict is {verdict} at both ends" if verdict else "no release can run the case"
+        raise InputError(f"nothing to find between {releases[0]} and {releases[-1]}: {seen}")
+    for number, (before, after) in enumerate(found):
+        heading = "It differs again in" if number else "The first release that differs is"
+        print(f"{heading} {after}: {verdict_of(after)}, after {verdict_of(before)} in {before}.")
+        if untried := releases[releases.index(before) + 1 : releases.index(after)]:
+            print(f"  The change may also be in {', '.join(untried)}, which could not tell.")
+    return 0
