@@ -49,7 +49,8 @@ def test_the_formula_takes_every_attribute_with_the_schema_default(op):
         if parameter is None:
             assert any(one.kind is one.VAR_KEYWORD for one in parameters.values()), name
         elif attribute.default is not None and parameter.default is not None:
-            assert parameter.default == pytest.approx(attribute.default, rel=1e-6, abs=0), name
+            ours = float(np.float32(parameter.default)) if attribute.type == "FLOAT" else parameter.default
+            assert ours == attribute.default, name
 
 
 @every_op

@@ -59,7 +59,7 @@ def dequantize(codes: Array, scale: Operand, zero_point: Array | None) -> Bounde
 
 def unpack(packed: Array, bits: int) -> Array:
     """The codes of each byte along the last axis, low bits first."""
-    codes = (packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & (2**bits - 1)
+    codes: Array = (packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & (2**bits - 1)
     return codes.reshape(*packed.shape[:-1], packed.shape[-1] * (8 // bits))
 
 
