@@ -75,7 +75,7 @@ def load(model: bytes) -> Callable[[dict[str, np.ndarray]], list[np.ndarray]]:
     def run(inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
         try:
             for index, port in enumerate(compiled.inputs):  # older releases drop the inputs that they do not use
-                request.set_input_tensor(index, _as_tensor(_fed_to(port, inputs), port.get_element_type()))
+                _fill(request.get_input_tensor(index), _fed_to(port, inputs))
             request.infer(share_outputs=True)
             return [_as_array(request.get_output_tensor(index)) for index in range(len(compiled.outputs))]
         except Exception as error:
@@ -97,15 +97,15 @@ def _fed_to(port: Any, inputs: dict[str, np.ndarray]) -> np.ndarray:
     raise RuntimeError(f"the compiled model has an input that the model lacks: {sorted(port.get_names())}")
 
 
-def _as_tensor(array: np.ndarray, element_type: Any) -> Any:
-    if array.dtype == object:
-        return ov.Tensor(array.astype(str))
-    tensor = ov.Tensor(element_type, ov.Shape(list(array.shape)))
-    if array.size and element_type.get_type_name() in RAW_BITS:
+def _fill(tensor: Any, array: np.ndarray) -> None:
+    """The request's own tensor, as infer(inputs) does. Replacing it corrupts the heap if it is also an output."""
+    tensor.shape = ov.Shape(list(array.shape))
+    if array.size and array.dtype == object:
+        tensor.bytes_data = np.array([text.encode() for text in array.flat]).reshape(array.shape)
+    elif array.size and tensor.get_element_type().get_type_name() in RAW_BITS:
         tensor.data.view(array.dtype)[...] = array.reshape(tensor.data.shape)
     elif array.size:
         tensor.data[...] = array
-    return tensor
 
 
 def _as_array(tensor: Any) -> np.ndarray:

@@ -57,6 +57,12 @@ def test_a_4_bit_output_is_unpacked(backend, onnx_type, dtype, values):
     np.testing.assert_array_equal(backend.run(model, [{"x": np.float32(values)}]).outputs[0][0], values, strict=True)
 
 
+def test_an_input_that_passes_straight_through_survives_reuse(backend):
+    model = model_of("Cast", {"x": (T.UINT8, ["n"])}, {"y": T.UINT8}, domain="", to=T.UINT8)
+    sets = [{"x": np.arange(size, dtype=np.uint8)} for size in (17, 40, 3, 17, 17)]
+    assert [outputs[0].tolist() for outputs in backend.run(model, sets).outputs] == [s["x"].tolist() for s in sets]
+
+
 def test_strings(backends):
     model = model_of("GatherND", {"x": (T.STRING, [2]), "at": (T.INT64, [1, 1])}, {"y": T.STRING})
     outcome = backends["ort"].run(model, [{"x": np.array(["a", "né"], object), "at": np.array([[1]])}])
