@@ -1,7 +1,40 @@
 """Pieces of neural networks that several families use."""
 
+from typing import NamedTuple
+
+import numpy as np
+
 from backends.oracle.core.bounded import Axes, Bounded
 from backends.oracle.core.functions import maximum, sqrt, square
+
+# A variance taken in one pass, as mean(x²) - mean(x)², loses digits to cancellation. That is allowed for as long as
+# the mean is ordinary: up to this size, or to this many standard deviations. Real activations go far beyond, and
+# there a kernel must be as good as one that subtracts the mean first.
+ORDINARY_MEAN = 8.0
+
+
+class Standardized(NamedTuple):
+    values: Bounded
+    mean: Bounded
+    inverse_deviation: Bounded
+
+
+def standardized(x: Bounded, epsilon: float, axis: Axes = -1) -> Standardized:
+    """(x - mean) / sqrt(variance + epsilon), and its statistics with the axes kept."""
+    mean = x.mean(axis, keepdims=True)
+    centered = x - mean
+    # An error of the mean enters the variance in first order, as it does where a kernel updates a running mean.
+    variance = square(centered).mean(axis, keepdims=True)
+    ordinary = Bounded(np.minimum(np.abs(mean.value), ORDINARY_MEAN * np.sqrt(np.maximum(variance.value, 1))))
+    means = ordinary.rearranged(lambda array: np.broadcast_to(array, x.shape))
+    cancellation = square(means).mean(axis, keepdims=True) - square(means.mean(axis, keepdims=True))
+    inverse_deviation = 1 / sqrt(variance.widened(cancellation.radius) + epsilon)
+    return Standardized(centered * inverse_deviation, mean, inverse_deviation)
+
+
+def layer_normalized(x: Bounded, gamma: Bounded, beta: Bounded | None, epsilon: float, axis: Axes = -1) -> Bounded:
+    scaled = standardized(x, epsilon, axis).values * gamma
+    return scaled if beta is None else scaled + beta
 
 
 def inverse_rms(x: Bounded, epsilon: float, axis: Axes = -1) -> Bounded:
