@@ -14,8 +14,10 @@ from packaging.version import Version
 from conformance.causes import Cause, without_particulars
 from conformance.trigger import holds
 from generators.errors import InputError, nearest
+from generators.folder import read_cases
 from generators.schema import schemas
-from generators.traits import Traits
+from generators.traits import Traits, is_aspect
+from generators.traits import traits as traits_of
 
 FORMAT = 1
 BUILT_IN = Path(__file__).with_name("known")
@@ -171,6 +173,21 @@ def read_known(path: Path) -> list[KnownFinding]:
     return entries
 
 
+def check_against_witness(entry: KnownFinding) -> None:
+    """A misspelt trait would count as absent, and so widen or void the entry in silence."""
+    case = read_cases(entry.witness)[0]
+    if case.op != entry.op[0]:
+        raise InputError(f"known finding {entry.id} is about {entry.op[0]}, but its witness is a case of {case.op}")
+    names = {*traits_of(case)}
+    for schema in (schema for op, schema in schemas().items() if entry.is_about(op)):
+        names |= {*schema.attributes, *(slot.name for slot in schema.inputs)}
+        names |= {f"output {slot.name}" for slot in schema.outputs}
+    for key in (key for conditions in entry.traits for key in conditions):
+        subject, _, aspect = key.partition(".")
+        if key not in names and not (subject.partition("[")[0] in names and is_aspect(aspect)):
+            raise InputError(f"known finding {entry.id}: {case.op} has no trait `{key}`{nearest(key, names)}")
+
+
 def load_known(own: Iterable[Path] = ()) -> list[KnownFinding]:
     """The built-in known findings, and those in the user's own files."""
     entries: dict[str, KnownFinding] = {}
@@ -178,4 +195,6 @@ def load_known(own: Iterable[Path] = ()) -> list[KnownFinding]:
         for entry in read_known(path):
             if entries.setdefault(entry.id, entry) is not entry:
                 raise InputError(f"{path}: another known finding has the id {entry.id}")
+            if path.parent != BUILT_IN.resolve():  # the tests check those, which saves each run the time
+                check_against_witness(entry)
     return list(entries.values())

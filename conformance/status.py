@@ -1,4 +1,4 @@
-"""How far each op's oracle can be trusted. `tools/confirm_ops.py` works it out and writes `status.json`."""
+"""How far each op's oracle can be trusted. `python -m tests.evidence` works it out and writes `status.json`."""
 
 import json
 from dataclasses import dataclass

@@ -4,6 +4,7 @@ They are computed from the model and its inputs alone, so foreign cases have the
 name them: add traits freely, but never rename one or change what it means.
 """
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -78,6 +79,11 @@ def _input_traits(name: str, given: Input) -> Traits:
         f"{name}.last axis": _last_axis(value.shape[-1] if value.ndim else 1),
     }
     return found | {f"{name}.dim{axis}": _count(size) for axis, size in enumerate(value.shape)}
+
+
+def is_aspect(text: str) -> bool:
+    """Whether a trait's name can have this after the name of an input and a dot."""
+    return bool(re.fullmatch(r"source|rank|size|values|last axis|dim\d+|dtype|slot|attribute", text))
 
 
 def _shapes(inputs: list[Input]) -> str:

@@ -14,3 +14,12 @@ def shared():
     if not folder:
         pytest.skip("OPCONFORM_SHARED does not name a folder with published vectors")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def runtimes():
+    from backends.process import Backend
+    from backends.specs import resolve
+
+    with Backend(resolve("ort"), 60) as ort, Backend(resolve("openvino"), 60) as openvino:
+        yield {"ort": ort, "openvino": openvino}

@@ -1,0 +1,65 @@
+"""Backends for tests: the oracle, in this process, with defects planted in it."""
+
+from dataclasses import replace
+
+import numpy as np
+import onnx
+
+from backends.oracle.core.evaluation import evaluate
+from backends.process import Outcome
+from backends.specs import ADAPTERS, BackendSpec
+from generators.dtypes import to_adapter
+from generators.model import from_model
+
+
+class Crash(Exception):
+    pass
+
+
+def right(case, *defects):
+    """The oracle's outputs, with the named defects or readings on."""
+    return [output.rounded() for output in evaluate(case, frozenset(defects)).outputs]
+
+
+def scaled(outputs, factor):
+    return [(outputs[0].astype(np.float64) * factor).astype(outputs[0].dtype), *outputs[1:]]
+
+
+def with_input(case, name, change):
+    position, inputs = case.schema.input_position(name), list(case.inputs)
+    inputs[position] = replace(inputs[position], value=change(inputs[position].value))
+    return replace(case, inputs=tuple(inputs), model=None)
+
+
+class Planted:
+    """`compute(case)` gives the outputs. `models` counts those that the present process has run."""
+
+    version, timeout = "1.0", 5
+
+    def __init__(self, compute=right, name="planted", **spec):
+        self.spec = BackendSpec(name, name, ADAPTERS / "ort.py", **spec)
+        self._compute = compute
+        self.models = self.runs = 0
+
+    @property
+    def fresh(self):
+        return self.models == 0
+
+    def restart(self):
+        self.models = 0
+
+    def run(self, model, input_sets):
+        self.models += 1
+        self.runs += 1
+        proto, outputs = onnx.load_model_from_string(model), []
+        try:
+            for feeds in input_sets:
+                outputs.append([to_adapter(output) for output in self._compute(from_model(proto, feeds))])
+        except NotImplementedError as refusal:
+            return Outcome("unsupported", outputs, "run", str(refusal), getattr(refusal, "lacks_op", False))
+        except RuntimeError as error:
+            return Outcome("error", outputs, "run", str(error))
+        except Crash:
+            self.restart()
+            return Outcome("crash", outputs, "run", "SIGSEGV")
+        return Outcome("ran", outputs, "run")

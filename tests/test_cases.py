@@ -1,0 +1,52 @@
+"""Valid models that today's runtimes get wrong, each stored with the right outputs."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from backends.oracle.core.evaluation import evaluate
+from backends.oracle.core.quantization import FLOAT_ACTIVATIONS
+from backends.processor import processor
+from conformance.replay import examine_alone
+from generators.folder import read_cases, read_outputs
+
+every_case = pytest.mark.parametrize(
+    "folder", sorted(Path(__file__).with_name("cases").iterdir()), ids=lambda f: f.name
+)
+
+
+def about(folder):
+    return json.loads((folder / "about.json").read_text(encoding="utf-8"))
+
+
+@every_case
+def test_the_oracle_gives_the_right_values(folder):
+    (case,), (stored,) = read_cases(folder), read_outputs(folder)
+    for ours, right in zip(evaluate(case, frozenset([FLOAT_ACTIVATIONS])).outputs, stored, strict=True):
+        assert (ours.dtype, ours.value.shape) == (right.dtype, right.shape)
+        if right.dtype.kind == "f":
+            np.testing.assert_allclose(ours.value, right, rtol=8 * np.finfo(right.dtype).eps, atol=1e-5)
+        else:
+            np.testing.assert_array_equal(ours.rounded(), right)
+
+
+@every_case
+def test_replay_blames_one_runtime_and_passes_the_other(folder, runtimes):
+    facts = about(folder)
+    expected = {facts["fails_on"]: {"error", "unsupported"} if facts["how"] == "refused" else {facts["how"]}}
+    features = processor()[1]
+    if (
+        "saturation" in folder.name
+        and "u8s8" in folder.name
+        and ("avx2" not in features or features & {"avx_vnni", "avx512_vnni"})
+    ):
+        expected = {facts["fails_on"]: {"pass"}}
+    if "passes_on" in facts:
+        expected[facts["passes_on"]] = {"pass"}
+    for spec, verdicts in expected.items():
+        name, version = spec.split("@")
+        if runtimes[name].version != version:
+            pytest.skip(f"the case is about {spec}")
+        assert examine_alone(read_cases(folder), runtimes[name]).verdict in verdicts

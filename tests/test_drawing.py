@@ -1,0 +1,42 @@
+import os
+import subprocess
+import sys
+
+from generators.drawing import build, draw_cases, input_sets, shrink
+
+
+def recipes(seed, count, start=0):
+    return [recipe for recipe, _ in draw_cases("MatMulNBits", seed, count, start)]
+
+
+def test_a_case_depends_on_its_seed_and_number_alone():
+    cases = recipes(3, 120)
+    assert len(cases) == len({(recipe.seed, *recipe.picks.items()) for recipe in cases}) == 120
+    assert cases[:7] == recipes(3, 7)
+    assert cases[95:105] == recipes(3, 10, start=95)
+    assert not any(recipe in cases for recipe in recipes(4, 20))
+
+
+def test_neither_ci_nor_other_modules_change_the_cases(tmp_path):
+    (tmp_path / "constants.py").write_text(f"NUMBERS = {list(range(1000, 900_000_000, 999_983))}")
+    script = "from generators.drawing import draw_cases; print([r for r, _ in draw_cases('MatMulNBits', 3, 40)])"
+    script = f"import sys; sys.path.append({str(tmp_path)!r}); import constants; {script}"
+    environment = os.environ | {"CI": "true", "PYTHONHASHSEED": "7"}
+    printed = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert printed.strip() == repr(recipes(3, 40))
+
+
+def test_shrinking_keeps_only_the_choices_that_matter():
+    def fails(_, case):
+        return case.value("bias") is not None and case.attributes["N"] >= 3
+
+    recipe = next(recipe for recipe, case in draw_cases("MatMulNBits", 0, 50) if fails(recipe, case))
+    smallest = shrink(recipe, fails)
+    assert set(smallest.picks) == {"has bias", "N"}
+    assert build(smallest)[1].attributes["N"] == 3
+
+
+def test_a_model_with_symbolic_shapes_gets_inputs_of_another_size():
+    pairs = [sets for recipe, case in draw_cases("BiasGelu", 0, 60) if len(sets := input_sets(recipe, case)) == 2]
+    assert len(pairs) > 50
+    assert any(first["A"].shape != second["A"].shape for first, second in pairs)

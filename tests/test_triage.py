@@ -1,0 +1,214 @@
+"""Planted faults must each give one finding, with the right cause and trigger."""
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from backends.oracle.block_quantized import INT8_ACTIVATIONS
+from backends.oracle.core.quantization import ANY_QUANTIZATION
+from conformance.cell import judge_cell
+from conformance.drafting import draft_known
+from conformance.known_findings import read_known
+from reports.records import BackendInfo, Run
+from reports.store import write_files, write_run
+from tests.planted import Crash, Planted, right, scaled, with_input
+
+OP = "MatMulNBits"
+
+
+def judge(compute, op=OP, examples=60, **more):
+    backend = compute if isinstance(compute, Planted) else Planted(compute)
+    return judge_cell(op, backend, seed=0, examples=examples, **more)
+
+
+def new_causes(result):
+    return sorted(finding.cause for finding in result.findings if not finding.known)
+
+
+def ignores_bias(case):
+    return right(case, "`bias` is ignored")
+
+
+def test_a_right_backend_passes_every_case():
+    result = judge(right)
+    assert result.cell.counts["pass"] == 60
+    assert not result.findings
+
+
+def test_five_faults_give_five_findings():
+    def compute(case):
+        if case.attributes.get("bits") == 2:
+            raise RuntimeError(f"no buffer for {case['A'].size} elements")
+        if case.attributes.get("accuracy_level") == 3:
+            raise Crash
+        outputs = ignores_bias(case)
+        if case.attributes["block_size"] == 64:
+            outputs = scaled(outputs, 1.3)
+        return scaled(outputs, 0.6) if case.value("g_idx") is not None else outputs
+
+    result = judge(compute, examples=150)
+    assert sorted((finding.verdict, *finding.trigger.items()) for finding in result.findings) == [
+        ("crash", ("accuracy_level", "3")),
+        ("error", ("bits", "2")),
+        ("mismatch", ("bias", "present")),
+        ("mismatch", ("block_size", "64")),
+        ("mismatch", ("g_idx", "present")),
+    ]
+    assert sum(result.cell.counts.values()) == 150
+    for finding in result.findings:
+        assert finding.nearest_pass
+        assert f"{finding.case}/passing/model.onnx" in result.files
+        assert "N=1," in finding.node
+
+
+def test_a_fault_that_needs_two_conditions_has_both_in_its_trigger():
+    def compute(case):
+        both = case.value("bias") is not None and case.attributes.get("bits") == 8
+        return scaled(right(case), 1.2 if both else 1)
+
+    (finding,) = judge(compute, examples=150).findings
+    assert finding.trigger == {"bits": "8", "bias": "present"}
+
+
+@pytest.mark.parametrize(
+    ("op", "defects"),
+    [
+        ("Gelu", ["uses the tanh approximation of Gelu"]),
+        ("BiasGelu", ["inputs are rounded to bfloat16"]),
+        (OP, ["`bias` is ignored", "`zero_points` is ignored"]),
+        ("QLinearAdd", ["truncates instead of rounding", "wraps instead of saturating"]),
+        ("MatMulIntegerToFloat", ["int16 saturation"]),
+    ],
+)
+def test_diagnoses_compose_and_make_no_third_finding(op, defects):
+    assert new_causes(judge(lambda case: right(case, *defects), op, examples=100)) == defects
+
+
+def test_a_wrong_tail_is_one_finding():
+    def compute(case):
+        (y,) = right(case)
+        if y.ndim and y.shape[-1] > 8 and y.shape[-1] % 8:
+            y[..., -1] = 0.5
+        return [y]
+
+    (finding,) = judge(compute, "Gelu").findings
+    assert finding.trigger == {"X.last axis": "8n with a tail"}
+
+
+def test_a_fault_that_hangs_on_the_values_is_one_finding():
+    (finding,) = judge(
+        lambda case: right(with_input(case, "X", lambda x: np.minimum(x, x.dtype.type(3)))), "Gelu"
+    ).findings
+    assert finding.cause == "wrong values in `Y`"
+
+
+def test_outputs_that_differ_from_run_to_run():
+    noise = itertools.count(1)
+    result = judge(lambda case: [np.full_like(right(case)[0], next(noise) % 50)], "BiasGelu", examples=10)
+    assert new_causes(result) == ["differs from run to run"]
+
+
+def test_state_left_over_from_an_earlier_input_set():
+    cache = {}
+
+    def compute(case):
+        return cache.setdefault(backend.runs, right(case))
+
+    backend = Planted(compute)
+    assert new_causes(judge(backend, "BiasGelu", examples=10)) == ["depends on an earlier run's inputs"]
+
+
+def test_a_crash_that_a_fresh_process_does_not_repeat_is_no_finding():
+    def compute(case):
+        if backend.models == 7:
+            raise Crash
+        return right(case)
+
+    backend = Planted(compute)
+    result = judge(backend, "Gelu", examples=20)
+    assert (result.findings, result.cell.counts["pass"], result.cell.unrepeated) == ([], 20, 3)
+
+
+def test_a_backend_that_lacks_the_op_is_asked_once():
+    class Lacks(NotImplementedError):
+        lacks_op = True
+
+    def compute(case):
+        raise Lacks("no such op")
+
+    backend = Planted(compute)
+    assert judge(backend).cell.counts["unsupported"] == 60
+    assert backend.runs == 1
+
+
+def test_the_oracle_is_the_suspect_only_if_all_backends_agree_against_it():
+    def doubled(case):
+        return scaled(right(case), 2)
+
+    def view(*others):
+        backends = [Planted(compute, f"other{n}") for n, compute in enumerate(others)]
+        (finding,) = judge(doubled, "BiasGelu", examples=3, others=backends).findings
+        return finding.oracle_suspect, [said.split()[0] for said in finding.others.values()]
+
+    assert view(doubled) == (True, ["mismatch"])
+    assert view(doubled, right) == (False, ["mismatch", "pass"])
+    assert view(lambda case: scaled(right(case), 3)) == (False, ["mismatch"])
+    assert view() == (False, [])
+
+
+def test_an_accepted_reading_passes_under_its_name():
+    cell = judge(lambda case: right(case, INT8_ACTIVATIONS)).cell
+    assert cell.counts["pass"] == 60
+    assert cell.readings[INT8_ACTIVATIONS] > 0
+    assert 1e-4 < cell.noise < 0.5
+
+
+def test_an_envelope_is_only_for_a_backend_that_was_granted_it():
+    def compute(case):
+        slightly_off = case.attributes.get("accuracy_level") == 4 and case["A"].dtype == np.float32
+        return right(with_input(case, "A", lambda a: a * np.float32(1.002)) if slightly_off else case)
+
+    assert new_causes(judge(compute)) == ["wrong values in `Y`"]
+    granted = judge(Planted(compute, grants={"MatMul*": (ANY_QUANTIZATION,)}))
+    assert not granted.findings
+    assert granted.cell.grants == [ANY_QUANTIZATION]
+
+
+@pytest.fixture(scope="module")
+def known(tmp_path_factory):
+    """The drafts from a run on a backend that ignores `bias`."""
+    folder, result = tmp_path_factory.mktemp("known"), judge(ignores_bias)
+    write_files(folder, result.files)
+    write_run(folder, Run(backends={"planted": BackendInfo("planted", "1.0")}, findings=result.findings))
+    assert len(draft_known(folder, folder / "known.toml")) == 1
+    assert draft_known(folder, folder / "known.toml") == []
+    return read_known(folder / "known.toml")
+
+
+def test_a_known_finding_excuses_its_cases_but_they_are_no_passes(known):
+    result = judge(ignores_bias, known=known)
+    (finding,) = result.findings
+    assert (finding.known, finding.broad) == (known[0].id, False)
+    assert finding.count == result.cell.known == result.cell.counts["mismatch"] > 0
+
+
+def test_a_new_defect_inside_the_trigger_of_a_known_finding_is_still_reported(known):
+    def compute(case):
+        inside = case.value("bias") is not None and case["A"].dtype == np.float32
+        return scaled(ignores_bias(case), 1.001 if inside and case.attributes["N"] > 1 else 1)
+
+    result = judge(compute, known=known)
+    assert new_causes(result) == ["wrong values in `Y`"]
+    assert result.cell.new > 0
+
+
+def test_a_known_finding_excuses_nothing_outside_its_traits(known):
+    narrow = replace(known[0], traits=[{"bias": ("present",), "N": ("1",)}])
+    assert new_causes(judge(ignores_bias, known=[narrow])) == ["`bias` is ignored"]
+
+
+def test_a_witness_that_passes_is_fixed(known):
+    result = judge(right, known=known)
+    assert (result.cell.fixed, result.findings) == ([known[0].id], [])
