@@ -65,8 +65,10 @@ def _bounded_uses(expected: Expected, allowance: Array, got: Array) -> Array:
 def compare_output(expected: Expected, got: Array | None) -> OutputComparison:
     if got is None:
         return OutputComparison(expected, got, "missing", BEYOND)
-    if got.shape != expected.value.shape:
+    fitted = expected.fitted(got)
+    if fitted.shape != expected.value.shape:
         return OutputComparison(expected, got, "wrong_shape", BEYOND)
+    got = fitted
     with np.errstate(all="ignore"):
         allowance = expected.allowance
         uses = _exact_uses(expected, got) if allowance is None else _bounded_uses(expected, allowance, got)

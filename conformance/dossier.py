@@ -36,6 +36,8 @@ def _without_objects(array: Array) -> Array:
 def _expected_arrays(output: Expected) -> dict[str, Array]:
     carrier = adapter_dtype(output.dtype)
     arrays = {"open": np.asarray(False) if output.open is None else output.open}
+    if output.spare_from:
+        arrays["spare_from"] = np.array(output.spare_from)
     if output.allowance is None:
         return arrays | {"expected": _without_objects(output.value.astype(carrier))}
     if is_float(output.dtype) and carrier != output.dtype:

@@ -153,7 +153,7 @@ class Judge:
         for output, first, again in zip(attempt.outputs, outcome.outputs[0], outcome.outputs[-1]):
             if output.fault == "wrong_values" and output.uses is not None and first.shape == again.shape:
                 wrong = output.uses > 1
-                if not identical([first[wrong]], [again[wrong]]):
+                if not identical(*([output.expected.fitted(run)[wrong]] for run in (first, again))):
                     return True
         return False
 

@@ -193,6 +193,11 @@ class Node(Choices):
     def _unusual_values(self) -> bool:
         return self.sometimes("unusual values", p=0.45)
 
+    @property
+    def symbolic(self) -> bool:
+        """Whether the model leaves its free sizes symbolic."""
+        return self._shapes != "static"
+
     def _is_constant(self, name: str, weight: bool) -> bool:
         if name not in self._constant:
             changed = self._sources == "mixed" and self.sometimes(f"{name} changes source", p=0.35)

@@ -22,6 +22,8 @@ class Output:
     values: Bounded | Array
     open: Array | bool | None = None  # true where the spec leaves an element open; broadcasts
     dtype: DTypeLike | None = None  # where no input has the output's type parameter
+    # An axis and a length. What lies beyond is spare room, which is open and of which there may be any amount.
+    spare_from: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,10 +33,22 @@ class Expected:
     value: Array  # float64 where there is an allowance, else of `dtype`
     allowance: Array | None  # None where only the very value will do
     open: Array | None
+    spare_from: tuple[int, int] | None = None
 
     def rounded(self) -> Array:
         with np.errstate(all="ignore"):
             return np.array(self.value.astype(self.dtype), order="C")
+
+    def fitted(self, got: Array) -> Array:
+        """`got` with as much spare room as is expected, if it is long enough for the rest."""
+        if self.spare_from is None or got.ndim != self.value.ndim:
+            return got
+        axis, needed = self.spare_from
+        if got.shape[axis] < needed:
+            return got
+        length = self.value.shape[axis]
+        padding = [(0, length * (one == axis)) for one in range(got.ndim)]
+        return got if got.shape[axis] == length else np.pad(got, padding).take(range(length), axis)
 
 
 def rounding_to(dtype: DType, value: Array, radius: Array) -> Array:
@@ -54,10 +68,10 @@ def expectation(name: str, dtype: DType, output: Output) -> Expected:
     )
     if not isinstance(values, Bounded):
         if not is_float(dtype):
-            return Expected(name, dtype, np.asarray(values).astype(dtype), None, open_elements)
+            return Expected(name, dtype, np.asarray(values).astype(dtype), None, open_elements, output.spare_from)
         values = Bounded(values)
     radius = values.radius if open_elements is None else np.where(open_elements, 0, values.radius)
     if not (radius >= 0).all():
         raise OracleError(f"the radius of `{name}` is NaN or negative")
     allowance = radius + rounding_to(dtype, values.value, radius) if is_float(dtype) else np.floor(radius)
-    return Expected(name, dtype, values.value, np.asarray(allowance), open_elements)
+    return Expected(name, dtype, values.value, np.asarray(allowance), open_elements, output.spare_from)
