@@ -24,6 +24,8 @@ DEFAULT_DOMAIN_OPS = {
     "ScaledTanh",
     "SimplifiedLayerNormalization",
 }
+# Standard ops that probe integer widths, each in the version that holds in opset 17.
+STANDARD_OPS = {"Add": 14, "Cast": 13, "Gather": 13, "Shape": 15}
 
 
 def _default(attribute: Any) -> Any:
@@ -60,6 +62,7 @@ def snapshot() -> str:
         for schema in get_all_operator_schema()
         if schema.domain == "com.microsoft"
         or (schema.domain == "" and schema.name in DEFAULT_DOMAIN_OPS and not schema.deprecated)
+        or (schema.domain == "" and STANDARD_OPS.get(schema.name) == schema.since_version)
     ]
     return "{\n" + ",\n".join(sorted(lines)) + "\n}\n"
 

@@ -51,20 +51,21 @@ def _compute_dtype(storage: DType, precision: str | None) -> str:
     return "float64" if storage == np.float64 and not defect(FLOAT64_NARROWED) else "float32"
 
 
-def _maybe_narrowed(value: Array) -> Array:
+def _maybe_narrowed(value: Array, constant: bool = False) -> Array:
     if value.dtype.kind not in "iu" or value.dtype.itemsize < 8:
         return value
-    if defect(INT64_NARROWED, "wrapping"):
+    by_source = defect(INT64_NARROWED, "initializers clamping, the rest wrapping")
+    if defect(INT64_NARROWED, "wrapping") or (by_source and not constant):
         return value.astype(np.int32).astype(value.dtype)
-    if defect(INT64_NARROWED, "clamping"):
+    if defect(INT64_NARROWED, "clamping") or by_source:
         low, high = integer_range(np.dtype(np.int32))
         return np.clip(value, max(low, integer_range(value.dtype)[0]), high)
     return value
 
 
-def _operand(value: Array, context: Context) -> Bounded | Array:
+def _operand(value: Array, context: Context, constant: bool = False) -> Bounded | Array:
     if not is_float(value.dtype):
-        return _maybe_narrowed(value).copy()
+        return _maybe_narrowed(value, constant).copy()
     for narrow in ("float16", "bfloat16"):
         if value.dtype.itemsize > 2 and defect(f"inputs are rounded to {narrow}"):
             value = value.astype(narrow).astype(value.dtype)
@@ -94,7 +95,7 @@ def _operands(case: Case, context: Context) -> list[Bounded | Array | None]:
             continue
         name, optional = schema.input_name(position), schema.input_slot(position).optional
         if not (optional or "zero_point" in name) or not defect(f"`{name}` is ignored"):
-            operands[position] = _operand(given.value, context)
+            operands[position] = _operand(given.value, context, given.constant)
         elif not optional:
             operands[position] = _operand(np.zeros_like(given.value), context)
     return operands

@@ -1,0 +1,61 @@
+"""Four standard ops, as of opset 17."""
+
+import numpy as np
+from onnx import helper
+
+from backends.oracle.core.bounded import Bounded
+from backends.oracle.core.context import defect, the_case
+from backends.oracle.core.evaluation import formula
+from backends.oracle.core.expected import Output
+from generators.dtypes import Array, integer_range, is_integer
+from generators.errors import InputError
+
+
+def _as_held(values: Array) -> Array:
+    """A runtime without uint32 may hold it in int32."""
+    if values.dtype == np.uint32 and defect("uint32 narrowed to int32"):
+        first = the_case().inputs[0]  # clamped if it is an initializer
+        return np.asarray(np.minimum(values, 2**31 - 1) if first and first.constant else values).astype(np.int32)
+    return values
+
+
+@formula
+def Shape(data: Bounded | Array, *, start: int = 0, end: int | None = None) -> Array:
+    return np.array(data.shape[start:end], np.int64)
+
+
+@formula
+def Cast(input: Bounded | Array, *, to: int) -> Output:
+    dtype = helper.tensor_dtype_to_np_dtype(to)
+    values = input.value if isinstance(input, Bounded) else _as_held(input)
+    if "O" in (dtype.kind, values.dtype.kind):
+        raise InputError("the suite does not judge Cast from or to strings, whose format the spec leaves open")
+    if dtype == np.bool_:
+        if is_integer(values.dtype) and defect("values that are negative as int32 become false"):
+            return Output(values.astype(np.int32) > 0, dtype=dtype)
+        return Output(values != 0, dtype=dtype)
+    if not is_integer(dtype):
+        return Output(Bounded(values.astype(np.float64)), dtype=dtype)
+    low, high = integer_range(dtype)
+    if isinstance(input, Bounded):
+        return Output(values.astype(dtype), open=~((low - 1 < values) & (values < high + 1)), dtype=dtype)
+    if defect("saturates instead of discarding the high bits"):
+        return Output(np.array(np.clip(values.astype(object), low, high), dtype), dtype=dtype)
+    return Output(values.astype(dtype), dtype=dtype)
+
+
+@formula
+def Gather(data: Bounded | Array, indices: Array, *, axis: int = 0) -> Bounded | Array:
+    if isinstance(data, Bounded):
+        return Bounded(np.take(data.value, indices, axis), np.take(data.radius, indices, axis))
+    return np.asarray(np.take(_as_held(data), indices, axis)).astype(data.dtype)
+
+
+@formula
+def Add(A: Bounded | Array, B: Bounded | Array) -> Bounded | Array | Output:
+    if isinstance(A, Bounded) or isinstance(B, Bounded):
+        return A + B
+    total = np.asarray(A + B)
+    (low, high), exact = integer_range(total.dtype), the_case()["A"].astype(object) + the_case()["B"].astype(object)
+    overflows = np.asarray((exact < low) | (exact > high))
+    return Output(total, open=overflows) if overflows.any() else total
