@@ -117,6 +117,10 @@ class Node(Choices):
         """For an input that the spec wants as an initializer."""
         self._always_constant.add(self.schema.input_position(name))
 
+    def keep_fed(self, *names: str) -> None:
+        """For a cache that is updated in place. Call it before giving the input."""
+        self._constant |= dict.fromkeys(names, False)
+
     def floats(
         self,
         name: str,

@@ -20,6 +20,12 @@ REFUSALS = [
     r"only .{0,80}support|supports? only|supported only",
 ]
 INTERNAL_ERRORS = [r"Any was not initialized", r"NullNode", r"While validating node", r"CALLBACK HAS THROWN"]
+# Deliberate limits whose messages would pass for internal errors.
+STATED_LIMITS = [
+    r"sliding_window_cache is only supported for batch_size == 1",
+    r"GroupQueryAttention requires matching k_quant_type and v_quant_type",
+    r"cos_cache last dimension must be static",
+]
 # A failure to compile or run is an internal error on a valid model, unless it matches one of these.
 LATE_REFUSALS = [r"has unsupported '\w+' input precision"]
 # Cut from messages, in this order.
@@ -132,6 +138,8 @@ def _translated(error: Exception, refusals: list[str]) -> Exception:
         r"(?:No conversion rule found for|does not support the following ONNX) operations: (\S+)", text
     ):
         return MissingOp(f"no conversion rule for {unknown[1].rstrip(',')}")
+    if any(re.search(pattern, message) for pattern in STATED_LIMITS):
+        return NotImplementedError(message)
     internal = any(re.search(pattern, text) for pattern in INTERNAL_ERRORS)
     if not internal and any(re.search(pattern, message, re.IGNORECASE) for pattern in refusals):
         return NotImplementedError(message)

@@ -29,6 +29,11 @@ REFUSALS = [
     r"Type '\S+' of input parameter .* is invalid",
     r"is under development and support for this is limited",
     r"is not currently registered or supported",
+    # Limits of the attention kernels with a cache.
+    r"head_size (\(\d+\) )?must be a multiple of \d+",
+    r"batch_size must be 1 when sequence_length > 1 and past context is given",
+    r"present_key and present_value must be provided for quantized KV cache",
+    r"CPU GroupQueryAttention requires k_quant_type == v_quant_type",
 ]
 # Internal errors that read like refusals. The first is an output that the kernel never made.
 INTERNAL_ERRORS = [r"Unsupported OrtValue type"]
@@ -38,6 +43,7 @@ UNKNOWN_OP = r"is not a registered function/op|No Op registered for"
 CLUTTER = [
     r"\[ONNXRuntimeError\] : \d+ : \w+ : ",
     r"Non-zero status code returned while running \w+ node\. Name:'.*?' Status Message: ",
+    r"Error in execution: ",
     r"Exception during (initialization|loading): |Failed to load model with error: |This is an invalid model\. ",
     r"In Node, \(.*?\) , Error |(?<=Node)( ?\(\S*\))? with schema\(\S*\)| in node \(\S*\)",
     r"Node ?(\(\S*\)|:\S*) (Op \(\w+\) )|Node:\S* |(?<=Node) ?\(\S*\)|\[\w+InferenceError\] ",
