@@ -1,0 +1,127 @@
+"""Scaled dot-product attention and its masks. Tensors are (batch, heads, sequence, size)."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from backends.oracle.core import functions as f
+from backends.oracle.core.bounded import Bounded, bounded, summation_error
+from backends.oracle.core.context import current, defect, reading
+from backends.oracle.core.expected import Output
+from backends.oracle.core.layers import merge_heads, split_heads
+from backends.oracle.core.rotary import rotate
+from generators.dtypes import Array
+
+FILTER_VALUE = -10000.0
+# A mask value or bias below this is meant to hide a key, not to weigh it.
+HIDING = -1000.0
+
+ALIGNS_BOTH = "queries count from the first new key, and the last sees all keys"
+ALIGNS_FIRST = "queries count from the first new key"
+ALIGNS_LAST = "queries count back from the last key"
+FUTURE_IS_FILTERED = "future keys count as padding"
+FUTURE_IS_FILTERED_AGAIN = "future keys get `mask_filter_value` on top of padding"
+FUTURE_IS_HIDDEN = "future keys have no weight"
+QK_IS_MASKED = "`qk` includes the mask and the bias"
+QK_IS_BARE = "`qk` is the scaled product alone"
+
+
+@dataclass(frozen=True)
+class Attended:
+    context: Bounded
+    products: Bounded
+    scores: Bounded  # the products with bias and masks
+    hidden: Array  # true for a key that a query is not to see
+
+    def output(self) -> Output:
+        """(batch, sequence, heads * size). A query that sees no key is open."""
+        blind = np.broadcast_to(self.hidden.all(-1, keepdims=True), self.context.shape)
+        return Output(merge_heads(self.context), open=merge_heads(Bounded(blind)).value > 0)
+
+    def qk(self) -> Output:
+        dtype = current().storage
+        if self.scores is self.products or reading(QK_IS_MASKED, QK_IS_BARE) == QK_IS_BARE:
+            return Output(self.products, dtype=dtype)
+        return Output(self.scores, open=self.hidden, dtype=dtype)
+
+
+def attend(
+    q: Bounded,
+    k: Bounded,
+    v: Bounded,
+    *,
+    scale: float | None = None,
+    bias: Bounded | None = None,
+    padding: Array | None = None,
+    future: Array | None = None,
+    filter_value: float = FILTER_VALUE,
+) -> Attended:
+    """`padding` and `future` are true for masked keys. They and `bias` broadcast to the scores."""
+    factor = bounded(scale) if scale else f.stored(1 / f.sqrt(q.shape[-1]))
+    # Kernels scale the queries, the keys or the products, so each may be rounded once more.
+    products = f.stored(f.stored(f.stored(q * f.stored(factor)) @ k.swapaxes(-1, -2)))
+    scores, hidden = products, np.zeros(products.shape, bool)
+    if bias is not None:
+        scores, hidden = f.stored(scores + bias), hidden | (bias.value < HIDING)
+    if padding is not None or future is not None:
+        mask = _additive_mask(padding, future, filter_value)
+        scores = f.stored(scores + (mask * factor if defect("scales the mask along with the products") else mask))
+        hidden = hidden | (False if padding is None else padding) | (False if future is None else future)
+    return Attended(f.stored(f.softmax(scores)) @ v, products, scores, hidden)
+
+
+def _additive_mask(padding: Array | None, future: Array | None, filter_value: float) -> Bounded:
+    mask = np.zeros(()) if padding is None else np.where(padding, filter_value, 0)
+    if future is not None:
+        treatment = FUTURE_IS_HIDDEN
+        if filter_value > HIDING:
+            treatment = reading(FUTURE_IS_HIDDEN, FUTURE_IS_FILTERED, FUTURE_IS_FILTERED_AGAIN)
+        of_future = -np.inf if treatment == FUTURE_IS_HIDDEN else filter_value
+        mask = np.where(future, mask + of_future if treatment == FUTURE_IS_FILTERED_AGAIN else of_future, mask)
+    return f.stored(bounded(mask))
+
+
+def future_keys(queries: int, past: int, total: int) -> Array:
+    alignment = ALIGNS_FIRST if past + queries == total else reading(ALIGNS_BOTH, ALIGNS_FIRST, ALIGNS_LAST)
+    positions = np.arange(queries) + (total - queries if alignment == ALIGNS_LAST else past)
+    if alignment == ALIGNS_BOTH:
+        positions[-1:] = total
+    return np.arange(total) > positions[:, None]
+
+
+def padded_keys(mask: Array | None, batch: int, queries: int, total: int) -> Array | None:
+    """Any form of `mask_index` or `key_padding_mask`, as (batch, 1, queries or 1, total)."""
+    if mask is None:
+        return None
+    if mask.ndim == 1:  # the ends; then perhaps the starts, or offsets that only repeat the shapes
+        ends = mask[:batch].reshape(batch, 1, 1, 1)
+        starts = mask[batch:].reshape(ends.shape) if len(mask) == 2 * batch else 0
+        return (np.arange(total) >= ends) | (np.arange(total) < starts)
+    if mask.ndim == 4:  # a square for the longest sequence
+        return mask[:, :, total - queries : total, :total] <= 0
+    if 1 < mask.shape[-1] < total:  # it covers the new keys only
+        mask = np.concatenate([np.ones((*mask.shape[:-1], total - mask.shape[-1]), mask.dtype), mask], -1)
+    return np.expand_dims(mask[..., :total], (1, 2) if mask.ndim == 2 else 1) <= 0
+
+
+def linear(x: Bounded, weights: Bounded, bias: Bounded | None) -> Bounded:
+    product = f.stored(x @ weights)
+    # A kernel may start its sum from the bias, which every partial sum then carries.
+    return product if bias is None else f.stored(product + _summed_with(bias, terms=x.shape[-1]))
+
+
+def _summed_with(bias: Bounded, terms: int) -> Bounded:
+    return bias.widened(sum(summation_error(terms)) * np.abs(bias.value))
+
+
+def split_qkv(qkv: Bounded, heads: int, hidden_sizes: list[int] | None = None) -> list[Bounded]:
+    parts = f.split(qkv, [hidden_sizes[0], hidden_sizes[0] + hidden_sizes[1]] if hidden_sizes else 3)
+    return [split_heads(part, heads) for part in parts]
+
+
+def neox_rotated(x: Bounded, first_position: int, size: int | None = None) -> Bounded:
+    """GPT-NeoX's rotary embedding: the halves of the first `size` elements are paired, and the base is 10000."""
+    size = size or x.shape[-1]
+    frequencies = f.exp(-f.log(10000) * (bounded(np.arange(0, size, 2)) / size))
+    angles = frequencies * (first_position + np.arange(x.shape[-2])[:, None])
+    return f.stored(rotate(x, f.stored(f.cos(angles)), f.stored(f.sin(angles))))

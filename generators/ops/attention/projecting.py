@@ -1,0 +1,130 @@
+"""Attention that projects its own queries, keys and values."""
+
+import math
+
+from generators.node import Node
+from generators.ops import generator
+from generators.ops.attention import parts
+from generators.ops.attention.parts import Past
+
+MASKS = (*["ends", "per key", "per query", "ends and starts"] * 2, "ends and offsets", "square")
+
+
+def _rotary_head_size(node: Node, p: float) -> tuple[int, bool]:
+    """Rotary embeddings come in a few sizes only."""
+    if node.option("do_rotary", 1, default=0, p=p):
+        return node.one_of("rotary head size", 32, 64), True
+    return parts.head_size(node), False
+
+
+def _input_size(node: Node, hidden: int) -> int:
+    """Pruned models have a wider input. Keeping it narrow keeps the weights small."""
+    return hidden if hidden <= 64 and not node.sometimes("pruned", p=0.3) else node.size("input_hidden_size", 33)
+
+
+def hidden_sizes(node: Node, heads: int, size: int, may_differ: bool = True) -> int:
+    """Perhaps sets `qkv_hidden_sizes`. Returns their sum."""
+    sizes = [heads * size] * 3
+    if node.sometimes("has qkv_hidden_sizes", p=0.35):
+        if may_differ and node.one_of("value has its own size", False, True, True):
+            sizes[2] = heads * parts.head_size(node, "v_head_size")
+        node.attribute("qkv_hidden_sizes", sizes)
+    return sum(sizes)
+
+
+def projected_input(node: Node, tokens: tuple[int, ...], hidden: int, outputs: int, has_bias: bool = True) -> None:
+    inputs = _input_size(node, hidden)
+    parts.activations(node, "input", (*tokens, inputs))
+    parts.projection(node, "weights", inputs, outputs)
+    if has_bias:
+        parts.projection_bias(node, "bias", outputs)
+
+
+@generator
+def Attention(node: Node) -> None:
+    node.dtype("input", "float32", "float16", "float16", "bfloat16", p=0.2)
+    batch, heads = node.batch(), parts.head_count(node)
+    size, rotary = _rotary_head_size(node, p=0.08)
+    if rotary:
+        node.option("rotary_embedding_dim", 32, default=size, p=0.5)
+    cache = node.usually("cache", "none", "grows", "grows", "grows", "shared", p=0.35)
+    decoding = cache != "none" and node.one_of("decoding", True, False)
+    queries = 1 if decoding else node.length("sequence", 33, empty=True)
+    outputs = hidden_sizes(node, heads, size, may_differ=cache == "none")
+    projected_input(node, (batch, queries), heads * size, outputs, has_bias=not node.sometimes("no bias", p=0.08))
+
+    past = (
+        Past()
+        if cache == "none"
+        else parts.growing_past(node)
+        if cache == "grows"
+        else parts.shared_past(node, queries)
+    )
+    total = past.length + queries
+    if cache != "none":
+        parts.activations(node, "past", (2, batch, heads, past.rows, size))
+    node.attribute("past_present_share_buffer", cache == "shared", default=0)
+    node.output("present", cache != "none")
+    if masked := node.has("mask_index", p=0.5):
+        parts.key_mask(node, "mask_index", MASKS, batch, queries, total)
+    parts.attention_bias(node, batch, heads, queries, total, p=0.3 if cache == "none" else 0.1)
+    causal = node.option("unidirectional", 1, p=0.35)
+    parts.scale(node, size)
+    parts.filter_value(node, masked or causal)
+
+
+@generator
+def QAttention(node: Node) -> None:
+    node.dtype("input", "uint8", "int8", p=0.06)
+    node.dtype("bias", p=0.12)
+    batch, heads, queries = node.batch(), parts.head_count(node), node.length("sequence", 33, empty=True)
+    size, _ = _rotary_head_size(node, p=0.06)
+    inputs, outputs = _input_size(node, heads * size), 3 * heads * size
+    node.quantized("input", (batch, queries, inputs))
+    node.quantized("weight", (inputs, outputs), weight=True)
+    parts.projection_bias(node, "bias", outputs)
+    scalar = node.usually("scalars", (), (1,))
+    per_weight = (outputs,) if node.sometimes("per column", p=0.4) else scalar
+    # Codes without their zero point are off centre, and their products add up instead of cancelling.
+    centred = [node.dtype(name) == "int8" for name in ("input", "weight")]
+    for index, (name, shape) in enumerate((("input_zero_point", scalar), ("weight_zero_point", per_weight))):
+        if not node.sometimes(f"no {name}", p=0.4 if centred[index] else 0.1):
+            node.zero_points(name, shape)
+            centred[index] = True
+    node.scales("input_scale", scalar, 1 / 100)
+    node.scales("weight_scale", per_weight, 1 / 60 / (math.sqrt(inputs) if any(centred) else 2 * inputs))
+
+    past = Past()
+    if has_past := node.has("past", p=0.3):
+        past = parts.growing_past(node)
+        parts.activations(node, "past", (2, batch, heads, past.rows, size))
+    node.output("present", has_past or node.sometimes("wants present", p=0.15))
+    node.attribute("past_present_share_buffer", 0, default=0)
+    if masked := node.has("mask_index", p=0.5):
+        parts.key_mask(node, "mask_index", ["ends", "per key"], batch, queries, past.length + queries)
+    causal = node.option("unidirectional", 1, p=0.35)
+    parts.scale(node, size)
+    parts.filter_value(node, masked or causal)
+
+
+@generator
+def DecoderMaskedSelfAttention(node: Node) -> None:
+    shared = not node.sometimes("cache grows", p=0.08)
+    batch, width = parts.beams(node, p=0.45) if shared else (node.batch(), 0)
+    heads = parts.head_count(node)
+    size = node.usually("head_size", 32, 64, 8, 16, p=0.6)
+    node.option("do_rotary", 1, default=0)
+    projected_input(node, (batch, 1), heads * size, 3 * heads * size)
+    past = parts.shared_past(node, 1) if shared else parts.growing_past(node)
+    node.input("past_sequence_length", [past.length])
+    parts.activations(node, "past", (2, batch, heads, past.rows, size))
+    node.attribute("past_present_share_buffer", shared, default=0)
+    if width:
+        parts.cache_indirection(node, batch, width, past)
+    if width > 1 or node.has("beam_width", p=0.2):
+        node.input("beam_width", [max(width, 1)])
+    if masked := node.has("mask_index"):
+        parts.key_mask(node, "mask_index", ["per key"], batch, 1, past.length + 1)
+    parts.attention_bias(node, batch, heads, 1, past.length + 1)
+    parts.scale(node, size)
+    parts.filter_value(node, masked)
