@@ -18,6 +18,7 @@ REFUSALS = [
     r"limitation: accepting only",
     r"(does not|doesn't|do not|don't) (yet |currently )?support",
     r"only .{0,80}support|supports? only|supported only",
+    r"Cannot use both 'past' and 'extra_add'",
 ]
 INTERNAL_ERRORS = [r"Any was not initialized", r"NullNode", r"While validating node", r"CALLBACK HAS THROWN"]
 # Deliberate limits whose messages would pass for internal errors.

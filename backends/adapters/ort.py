@@ -34,6 +34,9 @@ REFUSALS = [
     r"batch_size must be 1 when sequence_length > 1 and past context is given",
     r"present_key and present_value must be provided for quantized KV cache",
     r"CPU GroupQueryAttention requires k_quant_type == v_quant_type",
+    r"'mask_index' with 4D data shall have is_unidirectional set to false",
+    r"Attention cannot have both past and attention_bias",
+    r"^past_present_share_buffer_ was false",
 ]
 # Internal errors that read like refusals. The first is an output that the kernel never made.
 INTERNAL_ERRORS = [r"Unsupported OrtValue type"]
