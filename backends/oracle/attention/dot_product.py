@@ -57,28 +57,41 @@ def attend(
     filter_value: float = FILTER_VALUE,
 ) -> Attended:
     """`padding` and `future` are true for masked keys. They and `bias` broadcast to the scores."""
-    factor = bounded(scale) if scale else f.stored(1 / f.sqrt(q.shape[-1]))
-    # Kernels scale the queries, the keys or the products, so each may be rounded once more.
-    products = f.stored(f.stored(f.stored(q * f.stored(factor)) @ k.swapaxes(-1, -2)))
-    scores, hidden = products, np.zeros(products.shape, bool)
-    if bias is not None:
-        scores, hidden = f.stored(scores + bias), hidden | (bias.value < HIDING)
-    if padding is not None or future is not None:
-        mask = _additive_mask(padding, future, filter_value)
-        scores = f.stored(scores + (mask * factor if defect("scales the mask along with the products") else mask))
-        hidden = hidden | (False if padding is None else padding) | (False if future is None else future)
-    return Attended(f.stored(f.softmax(scores)) @ v, products, scores, hidden)
+    factor = f.stored(bounded(scale) if scale else 1 / f.sqrt(q.shape[-1]))
+    masks = [mask for mask in (padding, future) if mask is not None]
+
+    def attention_of(q: Bounded) -> Attended:
+        # Kernels scale the queries, the keys or the products, and may round before and after.
+        products = f.stored(f.stored(q * factor) @ k.swapaxes(-1, -2))
+        scores, hidden = products, sum(masks, np.zeros(products.shape)) > 0
+        if masks:
+            scores = f.stored(_masked(products, padding, future, filter_value, factor))
+        if bias is not None:
+            scores, hidden = f.stored(scores + bias), hidden | (bias.value < HIDING)
+        return Attended(f.stored(f.softmax(scores)) @ v, products, scores, hidden)
+
+    heads = q.shape[1]
+    if heads == q.shape[2] and q.shape[3] == v.shape[3] and defect("writes results over queries not yet read"):
+        q = q.copy()
+        for head in range(heads - 1):  # the result is (sequence, heads) where the queries are (heads, sequence)
+            q[:, head + 1 :, head] = attention_of(q).context[:, head, head + 1 :]
+    return attention_of(q)
 
 
-def _additive_mask(padding: Array | None, future: Array | None, filter_value: float) -> Bounded:
+def _masked(
+    products: Bounded, padding: Array | None, future: Array | None, filter_value: float, factor: Bounded
+) -> Bounded:
     mask = np.zeros(()) if padding is None else np.where(padding, filter_value, 0)
+    if defect("scales the mask along with the products"):
+        kept = products if future is None else f.where(future, filter_value * factor, products)
+        return kept + mask * factor
     if future is not None:
         treatment = FUTURE_IS_HIDDEN
-        if filter_value > HIDING:
+        if filter_value + 2 * np.abs(products.value).max(initial=0) > HIDING:  # else all three come to the same
             treatment = reading(FUTURE_IS_HIDDEN, FUTURE_IS_FILTERED, FUTURE_IS_FILTERED_AGAIN)
         of_future = -np.inf if treatment == FUTURE_IS_HIDDEN else filter_value
         mask = np.where(future, mask + of_future if treatment == FUTURE_IS_FILTERED_AGAIN else of_future, mask)
-    return f.stored(bounded(mask))
+    return products + f.stored(bounded(mask))
 
 
 def future_keys(queries: int, past: int, total: int) -> Array:

@@ -3,7 +3,6 @@
 from generators.node import Node
 from generators.ops import generator
 from generators.ops.attention import parts
-from generators.ops.attention.parts import Past
 
 MASKS = "per key", "ends", "per query", "per key", "ends", "ends and offsets"
 
@@ -34,7 +33,7 @@ def _past(node: Node, shape: tuple[int, int, int, int]) -> None:
 @generator
 def MultiHeadAttention(node: Node) -> None:
     node.dtype("query", "float32", "float16", "float16", "bfloat16", p=0.2)
-    layout = node.usually("layout", "separate", "cached", "cached", "packed kv", "packed qkv", p=0.25)
+    layout = node.usually("layout", "separate", *["cached"] * 3, "packed kv", "packed qkv", p=0.25)
     cache = node.usually("cache", "none", "grows", "grows", "shared", p=0.45) if layout == "separate" else "none"
     batch, width = parts.beams(node, p=0.6) if cache == "shared" else (node.batch(), 0)
     heads, size = parts.head_count(node), parts.head_size(node)
@@ -50,9 +49,7 @@ def MultiHeadAttention(node: Node) -> None:
         keys = node.length("many keys", 513, low=127) if is_long else node.length("keys", 65, empty=True)
     _operands(node, layout, batch, heads, (queries, keys), (size, value_size))
 
-    past = (
-        Past() if cache == "none" else parts.growing_past(node) if cache == "grows" else parts.shared_past(node, keys)
-    )
+    past = parts.past_of(node, cache, keys, "past_key", "past_value")
     total = past.length + keys
     if cache != "none":
         _past(node, (batch, heads, past.rows, size))
@@ -80,8 +77,8 @@ def MultiHeadAttention(node: Node) -> None:
 @generator
 def DecoderMaskedMultiHeadAttention(node: Node) -> None:
     node.dtype("query", p=0.15)
-    form = node.usually("form", "self", "cross", "cross", "cross", "packed qkv", p=0.35)
-    shared = form != "cross" and not node.sometimes("cache grows", p=0.04)
+    form = node.usually("form", "self", *["cross"] * 5, "packed qkv", p=0.33)
+    shared = form != "cross" and not node.sometimes("cache grows", p=0.03)
     batch, width = parts.beams(node, p=0.45) if shared else (node.batch(), 0)
     heads, size = parts.head_count(node), parts.head_size(node)
     if form == "cross":
@@ -92,7 +89,7 @@ def DecoderMaskedMultiHeadAttention(node: Node) -> None:
             parts.activations(node, "query", (batch, 1, 3 * heads * size))
         else:
             _operands(node, "separate", batch, heads, (1, 1), (size, size))
-        past = parts.shared_past(node, 1) if shared else parts.growing_past(node)
+        past = parts.past_of(node, "shared" if shared else "grows", 1, "past_key", "past_value")
         total = past.length + 1
         _past(node, (batch, heads, past.rows, size))
         if width:

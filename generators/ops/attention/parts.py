@@ -93,16 +93,15 @@ def key_mask(node: Node, name: str, forms: Sequence[str], batch: int, queries: i
         node.input(name, (rng.random(shape) < 0.7) | (np.arange(shape[-1]) == 0), shape)
 
 
-def growing_past(node: Node) -> Past:
-    """Empty at the prompt."""
+def past_of(node: Node, cache: str, new: int, *inputs: str) -> Past:
+    """`cache` is "none", "grows" or "shared". A shared one has room for the new tokens, and is in `inputs`."""
+    if cache == "none":
+        return Past()
     length = node.length("past", 33)
-    length = Free(0) if node.sometimes("past is empty", p=0.12) else length
-    return Past(length, length)
-
-
-def shared_past(node: Node, new: int) -> Past:
-    """A buffer with room for the new tokens. Gives `past_sequence_length`."""
-    length = growing_past(node).length
+    length = Free(0) if node.sometimes("past is empty", p=0.12) else length  # as at the prompt
+    if cache == "grows":
+        return Past(length, length)
+    node.keep_fed(*inputs)
     node.input("past_sequence_length", [length])
     return Past(length, length + new + node.one_of("spare rows", 3, 0, 1, 8))
 

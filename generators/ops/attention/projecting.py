@@ -5,7 +5,6 @@ import math
 from generators.node import Node
 from generators.ops import generator
 from generators.ops.attention import parts
-from generators.ops.attention.parts import Past
 
 MASKS = (*["ends", "per key", "per query", "ends and starts"] * 2, "ends and offsets", "square")
 
@@ -44,14 +43,14 @@ def projected_input(node: Node, tokens: tuple[int, ...], hidden: int, outputs: i
 def Attention(node: Node) -> None:
     node.dtype("input", "float32", "float16", "float16", "bfloat16", p=0.2)
     batch, heads = node.batch(), parts.head_count(node)
-    size, rotary = _rotary_head_size(node, p=0.08)
+    size, rotary = _rotary_head_size(node, p=0.06)
     if rotary:
         node.option("rotary_embedding_dim", 32, default=size, p=0.5)
-    cache = node.usually("cache", "none", "grows", "grows", "grows", "shared", p=0.35)
+    cache = node.usually("cache", "none", *["grows"] * 5, "shared", p=0.35)
     decoding = cache != "none" and node.one_of("decoding", True, False)
     queries = 1 if decoding else node.length("sequence", 33, empty=True)
     outputs = hidden_sizes(node, heads, size, may_differ=cache == "none")
-    projected_input(node, (batch, queries), heads * size, outputs, has_bias=not node.sometimes("no bias", p=0.08))
+    projected_input(node, (batch, queries), heads * size, outputs, has_bias=not node.sometimes("no bias", p=0.06))
 
     past = (
         Past()
@@ -67,7 +66,7 @@ def Attention(node: Node) -> None:
     node.output("present", cache != "none")
     if masked := node.has("mask_index", p=0.5):
         parts.key_mask(node, "mask_index", MASKS, batch, queries, total)
-    parts.attention_bias(node, batch, heads, queries, total, p=0.3 if cache == "none" else 0.1)
+    parts.attention_bias(node, batch, heads, queries, total, p=0.3 if cache == "none" else 0.06)
     causal = node.option("unidirectional", 1, p=0.35)
     parts.scale(node, size)
     parts.filter_value(node, masked or causal)
@@ -88,15 +87,15 @@ def QAttention(node: Node) -> None:
     # Codes without their zero point are off centre, and their products add up instead of cancelling.
     centred = [node.dtype(name) == "int8" for name in ("input", "weight")]
     for index, (name, shape) in enumerate((("input_zero_point", scalar), ("weight_zero_point", per_weight))):
-        if not node.sometimes(f"no {name}", p=0.4 if centred[index] else 0.1):
+        if not node.sometimes(f"no {name}", p=0.4 if centred[index] else 0.06):
             node.zero_points(name, shape)
             centred[index] = True
     node.scales("input_scale", scalar, 1 / 100)
     node.scales("weight_scale", per_weight, 1 / 60 / (math.sqrt(inputs) if any(centred) else 2 * inputs))
 
-    past = Past()
-    if has_past := node.has("past", p=0.3):
-        past = parts.growing_past(node)
+    has_past = node.has("past", p=0.3)
+    past = parts.past_of(node, "grows" if has_past else "none", queries)
+    if has_past:
         parts.activations(node, "past", (2, batch, heads, past.rows, size))
     node.output("present", has_past or node.sometimes("wants present", p=0.15))
     node.attribute("past_present_share_buffer", 0, default=0)
@@ -115,7 +114,7 @@ def DecoderMaskedSelfAttention(node: Node) -> None:
     size = node.usually("head_size", 32, 64, 8, 16, p=0.6)
     node.option("do_rotary", 1, default=0)
     projected_input(node, (batch, 1), heads * size, 3 * heads * size)
-    past = parts.shared_past(node, 1) if shared else parts.growing_past(node)
+    past = parts.past_of(node, "shared" if shared else "grows", 1, "past")
     node.input("past_sequence_length", [past.length])
     parts.activations(node, "past", (2, batch, heads, past.rows, size))
     node.attribute("past_present_share_buffer", shared, default=0)
