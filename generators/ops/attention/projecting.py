@@ -52,13 +52,7 @@ def Attention(node: Node) -> None:
     outputs = hidden_sizes(node, heads, size, may_differ=cache == "none")
     projected_input(node, (batch, queries), heads * size, outputs, has_bias=not node.sometimes("no bias", p=0.06))
 
-    past = (
-        Past()
-        if cache == "none"
-        else parts.growing_past(node)
-        if cache == "grows"
-        else parts.shared_past(node, queries)
-    )
+    past = parts.past_of(node, cache, queries, "past")
     total = past.length + queries
     if cache != "none":
         parts.activations(node, "past", (2, batch, heads, past.rows, size))
