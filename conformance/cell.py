@@ -93,6 +93,8 @@ def _hear_witnesses(op: str, hearing: Hearing, cell: Cell) -> dict[KnownFinding,
             ruling = hearing.rule_on(cases)
         if any(entry.shows(cause) for cause in ruling.judgement.causes):
             shown[entry] = ruling
+        elif entry.borrowed:
+            hearing.known.remove(entry)
         elif not ruling.judgement.causes and not entry.intermittent:
             cell.fixed.append(entry.id)
             hearing.known.remove(entry)

@@ -2,10 +2,12 @@
 
 import argparse
 import platform
+from dataclasses import replace
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
 
+from backends.kinds import SAME_KERNELS
 from backends.process import Backend
 from backends.processor import processor
 from backends.specs import resolve
@@ -66,9 +68,9 @@ class Job:
 
     def known_for(self, backend: Backend) -> list[KnownFinding]:
         names, features = (backend.spec.kind, backend.spec.name), processor()[1]
-        return [
-            entry for entry in self._known if entry.backend in names and entry.applies_to(backend.version, features)
-        ]
+        own = [entry for entry in self._known if entry.backend in names and entry.applies_to(backend.version, features)]
+        lender = SAME_KERNELS.get(backend.spec.kind)
+        return own + [replace(each, borrowed=True) for each in self._known if each.backend == lender and not each.cpu]
 
     def judge(self, op: str, backend_name: str) -> CellResult:
         backend = self.backends[backend_name]

@@ -49,6 +49,7 @@ class KnownFinding:
     wrong_shape: tuple[str, ...] = ()
     missing: tuple[str, ...] = ()
     intermittent: bool = False  # it reads memory that it does not own, say, so a witness that passes proves nothing
+    borrowed: bool = False  # from a backend with the same kernels; it holds only if its witness fails here alike
 
     @property
     def broad(self) -> bool:

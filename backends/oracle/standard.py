@@ -33,6 +33,8 @@ def Cast(input: Bounded | Array, *, to: int) -> Output:
     if dtype == np.bool_:
         if is_integer(values.dtype) and defect("values that are negative as int32 become false"):
             return Output(values.astype(np.int32) > 0, dtype=dtype)
+        if is_integer(values.dtype) and defect("only the low byte is tested"):
+            return Output(values.astype(np.uint8) != 0, dtype=dtype)
         return Output(values != 0, dtype=dtype)
     if not is_integer(dtype):
         return Output(Bounded(values.astype(np.float64)), dtype=dtype)
