@@ -7,12 +7,14 @@ from dataclasses import dataclass, field, replace
 
 from backends.process import Backend
 from conformance.causes import without_particulars
+from conformance.crosswise import Sample
 from conformance.describing import describe_change
 from conformance.dossier import dossier
 from conformance.findings import write_up
 from conformance.hearing import Hearing, Ruling
 from conformance.judge import granted
 from conformance.known_findings import KnownFinding
+from conformance.picture import picture_of
 from conformance.status import status_of
 from conformance.triage import Triage
 from generators.case import Case
@@ -21,7 +23,7 @@ from generators.drawing import draw_cases
 from generators.folder import read_cases
 from generators.ops import GENERATORS
 from generators.schema import schemas
-from reports.records import Cell, Finding
+from reports.records import EXCUSED, Cell, Finding
 
 _MOST_USES = 200  # recorded one by one
 _MOST_REFUSALS = 20  # distinct messages
@@ -33,6 +35,7 @@ class CellResult:
     cell: Cell
     findings: list[Finding] = field(default_factory=list)
     files: dict[str, bytes] = field(default_factory=dict)  # by path relative to the run's folder
+    sample: Sample = field(default_factory=Sample)
 
 
 def _add(counts: dict[str, int], key: str) -> None:
@@ -45,24 +48,24 @@ class _Tally:
         self._digest = hashlib.sha256()
         self._refusals: dict[str, str] = {}  # the first message of each kind stands for the others
         self._noises = 0
+        self.sample = Sample()
         cell.coverage = {part: {} for part in schema_parts(schemas()[cell.op])}
 
     def add(self, case: Case, ruling: Ruling) -> None:
         cell, judgement = self.cell, ruling.judgement
         verdict = judgement.verdict
         cell.counts[verdict] += 1
-        cell.known += bool(ruling.excused and not ruling.new)
+        excused = bool(ruling.excused and not ruling.new)
+        cell.known += excused
         cell.unrepeated += ruling.unrepeated
         self._digest.update(judgement.model)
         for value in case.fed().values():
             self._digest.update(repr(value.tolist()).encode() if value.dtype.kind == "O" else value.tobytes())
         cell.digest = self._digest.hexdigest()[:16]
         for part in parts_used(case, [output.dtype for output in judgement.specs[0].outputs]):
-            _add(cell.coverage.setdefault(part, {}), verdict)
+            _add(cell.coverage.setdefault(part, {}), "known" if excused else "loose" if judgement.loose else verdict)
         if judgement.outcome.execution:
             _add(cell.execution, judgement.outcome.execution)
-        if len(cell.uses) < _MOST_USES:
-            cell.uses.append(float(f"{judgement.use:.3g}") if verdict == "pass" else None)
         if verdict == "pass":
             self._add_pass(ruling)
         elif verdict == "unsupported":
@@ -70,12 +73,19 @@ class _Tally:
             kind = without_particulars(message)
             if kind in self._refusals or len(self._refusals) < _MOST_REFUSALS:
                 _add(cell.refusals, self._refusals.setdefault(kind, message))
+        if len(cell.uses) < _MOST_USES:
+            if verdict == "pass":
+                self.sample.add(len(cell.uses), judgement)
+            cell.uses.append(float(f"{judgement.use:.3g}") if verdict == "pass" else None)
+            cell.verdicts += EXCUSED if excused else verdict[0]
+            cell.matched.append(list(cell.readings).index(judgement.reading) if judgement.reading else 0)
 
     def _add_pass(self, ruling: Ruling) -> None:
         cell, judgement = self.cell, ruling.judgement
         assert judgement.readings and judgement.reading and judgement.use is not None
         cell.loose += judgement.loose
-        cell.worst_use = max(cell.worst_use or 0.0, judgement.use)
+        if cell.worst_use is None or judgement.use > cell.worst_use:
+            cell.worst_use, cell.worst_case = judgement.use, sum(cell.counts.values()) - 1
         _add(cell.readings, judgement.reading)
         if self._noises < _NOISE_SAMPLE and (noise := judgement.readings.noise()):
             self._noises += 1
@@ -126,9 +136,14 @@ def judge_cell(
         if ruling.judgement.outcome.lacks_op:
             cell.counts["unsupported"] += examples - number
             cell.refusals[ruling.judgement.outcome.message] = cell.counts["unsupported"]
+            cell.digest = ""  # of only some of the cases, it would make them look like others
+            if cell.unsupported == examples:
+                cell.coverage = {}
             break
+    if not any(cell.matched):
+        cell.matched = []
 
-    result = CellResult(cell)
+    result = CellResult(cell, sample=tally.sample)
     for fault in triage.faults():
         passing = fault.nearest_pass
         finding = replace(
@@ -137,6 +152,7 @@ def judge_cell(
             trigger=fault.trigger,
             exact_trigger=fault.exact,
             nearest_pass=describe_change(fault.ruling.traits, passing.traits) if passing else None,
+            picture=picture_of(fault.ruling.judgement),
         )
         result.findings.append(finding)
         result.files |= dossier(finding, fault.ruling.judgement, backend, passing.judgement if passing else None)
@@ -149,6 +165,8 @@ def judge_cell(
             trigger={key: " or ".join(values) for key, values in entry.traits[0].items()},
             reason=entry.reason,
             broad=entry.broad,
+            intermittent=entry.intermittent,
+            picture=picture_of(ruling.judgement),
         )
         result.findings.append(finding)
         result.files |= dossier(finding, ruling.judgement, backend, None)

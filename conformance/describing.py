@@ -34,7 +34,7 @@ def describe_node(case: Case) -> str:
     return f"{case.op}({'; '.join(filter(None, (inputs, attributes)))}) -> {outputs}"
 
 
-def _element(array: Array, index: tuple[int, ...]) -> str:
+def describe_element(array: Array, index: tuple[int, ...]) -> str:
     value = np.asarray(array[index])
     return f"{float(value):.9g}" if "float" in name_of(array.dtype) else repr(value.item())
 
@@ -54,8 +54,8 @@ def describe_worst(attempt: Attempt) -> str:
     index = tuple(int(n) for n in np.unravel_index(np.argmax(uses), uses.shape))
     allowed = 0 if expected.allowance is None else expected.allowance[index]
     wrong = f" ({np.count_nonzero(uses > 1)} of {uses.size} elements are wrong)" if output.fault else ""
-    values = f"expected {_element(expected.value, index)}, got {_element(got, index)}, allowed error {allowed:.2g}"
-    return f"`{expected.name}`{list(index)}: {values}{wrong}"
+    values = f"expected {describe_element(expected.value, index)}, got {describe_element(got, index)}"
+    return f"`{expected.name}`{list(index)}: {values}, allowed error {allowed:.2g}{wrong}"
 
 
 def describe_change(before: Traits, after: Traits) -> str:

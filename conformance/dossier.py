@@ -3,7 +3,6 @@
 import io
 import json
 import platform
-import re
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from conformance.readings import Readings
 from generators.dtypes import Array, adapter_dtype, is_float
 from generators.folder import case_files
 from reports.records import Finding
+from reports.summary import inline_markdown
 from reports.text import others_text, printable, trigger_text
 
 _TEMPLATES = Path(__file__).with_name("templates")
@@ -76,16 +76,8 @@ def _repro_files(judgement: Judgement, backend: Backend) -> dict[str, bytes]:
     }
 
 
-def _inline(text: str) -> str:
-    """Markdown shows this as it is, apart from the `names` in it."""
-    pieces = re.split(r"(`\w+`)", " ".join(printable(text).split()))
-    return "".join(
-        piece if n % 2 else re.sub(r"([\\`*_<>\[\]|&~@#$])", r"\\\1", piece) for n, piece in enumerate(pieces)
-    )
-
-
 _JINJA = jinja2.Environment(loader=jinja2.FileSystemLoader(_TEMPLATES), trim_blocks=True, keep_trailing_newline=True)
-_JINJA.filters |= {"inline": _inline, "block": lambda text: "    " + " ".join(printable(text).split())}
+_JINJA.filters |= {"inline": inline_markdown, "block": lambda text: "    " + " ".join(printable(text).split())}
 
 
 def _bug_report(finding: Finding, judgement: Judgement, backend: Backend) -> bytes:

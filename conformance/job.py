@@ -1,11 +1,14 @@
 """What a run has to do, and the backends of one judging process."""
 
 import argparse
+import hashlib
 import platform
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import cache
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from backends.kinds import SAME_KERNELS
 from backends.process import Backend
@@ -14,10 +17,11 @@ from backends.specs import resolve
 from conformance.cell import CellResult, judge_cell
 from conformance.known_findings import KnownFinding, load_known
 from conformance.options import DEFAULT_BACKENDS
+from conformance.rules import rule_of
 from conformance.selection import select_ops
 from generators.errors import InputError
 from generators.folder import read_cases
-from reports.records import BackendInfo, Run
+from reports.records import BackendInfo, RuleInfo, Run
 
 
 def _version(distribution: str) -> str:
@@ -27,24 +31,54 @@ def _version(distribution: str) -> str:
         return "not installed"
 
 
+def _suite_digest() -> str:
+    """Of all that decides a verdict, so that two checkouts of one version are told apart."""
+    root, digest = Path(__file__).resolve().parents[1], hashlib.sha256()
+    files = (path for package in ("backends", "conformance", "generators") for path in (root / package).rglob("*"))
+    for name in sorted(path.relative_to(root).as_posix() for path in files if path.suffix in (".py", ".toml", ".json")):
+        digest.update(name.encode() + (root / name).read_bytes().replace(b"\r\n", b"\n"))
+    return digest.hexdigest()[:12]
+
+
+@cache
+def this_machine() -> dict[str, Any]:
+    """The `versions` and `processor` of a run."""
+    name, features = processor()
+    packages = {package: _version(package) for package in ("opconform", "numpy", "hypothesis", "onnx")}
+    system = f"{platform.system()} {platform.machine()}"
+    return {
+        "versions": {"python": platform.python_version(), **packages, "suite": _suite_digest()},
+        "processor": {"name": name, "platform": system, "features": sorted(features)},
+    }
+
+
+def rule_info(op: str) -> RuleInfo:
+    rule = rule_of(op)
+    return RuleInfo(rule.reason, dict(rule.accepts), list(rule.gaps), rule.random)
+
+
 class Job:
     def __init__(self, options: argparse.Namespace) -> None:
         self._options = options
         self.ops = select_ops(options.op)
+        # By op, since the backends of one op are compared with each other.
+        index, count = options.shard or (1, 1)
+        self.shard_ops = self.ops[index - 1 :: count]
         specs = [resolve(name) for name in dict.fromkeys(options.backend or DEFAULT_BACKENDS)]
         self.backends = {spec.name: Backend(spec, options.case_timeout) for spec in specs}
         self._own_known = [*map(Path, options.known or []), *(path for spec in specs for path in spec.known)]
         self._known = [] if options.no_known else load_known(self._own_known)
 
-    def begin(self) -> Run:
-        """Check all that could stop the run later, and describe it."""
+    def begin(self, remote: bool = False) -> Run:
+        """Check all that could stop the run later, and describe it. `remote` workers tell their own versions."""
         for entry in self._known:
             if self._own_known and (op := read_cases(entry.witness)[0].op) != entry.op[0]:
                 raise InputError(f"known finding {entry.id} is about {entry.op[0]}, but its witness is a case of {op}")
-        name, features = processor()
         options = self._options
         return Run(
             started=datetime.now(UTC).isoformat(timespec="seconds"),
+            complete=False,
+            shard=options.shard,
             seed=options.seed,
             settings={
                 "ops": self.ops,
@@ -53,16 +87,10 @@ class Job:
                 "no_known": options.no_known,
                 "known": [str(path) for path in self._own_known],
             },
-            versions={"python": platform.python_version()}
-            | {package: _version(package) for package in ("opconform", "numpy", "hypothesis", "onnx")},
-            processor={
-                "name": name,
-                "platform": f"{platform.system()} {platform.machine()}",
-                "features": sorted(features),
-            },
+            **this_machine(),
             backends={
-                name: BackendInfo(backend.spec.kind, backend.version, backend.spec.settings, backend.spec.precision)
-                for name, backend in self.backends.items()
+                name: BackendInfo(one.spec.kind, "" if remote else one.version, one.spec.settings, one.spec.precision)
+                for name, one in self.backends.items()
             },
         )
 

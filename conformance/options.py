@@ -25,6 +25,13 @@ def seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
 
 
+def shard(text: str) -> tuple[int, int]:
+    index, _, count = text.partition("/")
+    if not (index.isdecimal() and count.isdecimal() and 1 <= int(index) <= int(count)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not I/N with I from 1 to N, such as 2/4")
+    return int(index), int(count)
+
+
 _OPTIONS: dict[str, dict[str, Any]] = {
     "--op": {"action": "append", "metavar": "NAME", "help": "an op's name or a glob; repeatable (default: all)"},
     "--backend": {
@@ -48,6 +55,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "metavar": "S",
         "help": f"seconds that one model may take (default: {DEFAULT_TIMEOUT:g})",
     },
+    "--shard": {"type": shard, "metavar": "I/N", "help": "run the I-th of N parts, for `opconform merge`"},
 }
 
 
@@ -64,6 +72,8 @@ def as_arguments(options: argparse.Namespace) -> list[str]:
         value = getattr(options, name.removeprefix("--").replace("-", "_"))
         if isinstance(value, bool):
             arguments += [name] * value
+        elif name == "--shard" and value:
+            arguments.append(f"{name}={value[0]}/{value[1]}")
         elif value is not None:
             arguments += [f"{name}={one}" for one in (value if isinstance(value, list) else [value])]
     return arguments

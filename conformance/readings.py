@@ -53,7 +53,7 @@ class Readings:
         """`spec` is the case's evaluation under the spec's own reading, made before the backend ran."""
         self.case, self.got, self.spec = case, got, spec
         self.accepted = accepted
-        self._precision = precision
+        self.precision = precision
         self._attempts: dict[frozenset[str], Attempt] = {}
 
     def attempt(self, switches: frozenset[str]) -> Attempt:
@@ -61,7 +61,7 @@ class Readings:
             evaluation = self.spec
             if switches or self.spec.asked.observes:
                 by_position = dict(zip(self.case.output_positions, self.got))
-                evaluation = evaluate(self.case, switches, by_position, self._precision)
+                evaluation = evaluate(self.case, switches, by_position, self.precision)
             self._attempts[switches] = Attempt(evaluation, compare(evaluation.outputs, self.got))
         return self._attempts[switches]
 
@@ -100,7 +100,7 @@ class Readings:
         distances = []
         for option in self._alternatives(self.spec):
             if "activations" in option:
-                other = evaluate(self.case, frozenset([option]), precision=self._precision)
+                other = evaluate(self.case, frozenset([option]), precision=self.precision)
                 for first, second in zip(self.spec.outputs, other.outputs):
                     if first.allowance is not None:
                         judged = np.isfinite(first.value) & np.isfinite(second.value)

@@ -11,16 +11,20 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import pytest
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from conformance.cell import CellResult
-from conformance.job import Job
+from conformance.crosswise import Crosswise, Sample
+from conformance.job import Job, rule_info, this_machine
 from generators.errors import InputError
-from reports.records import Cell, Finding
-from reports.store import RESULTS, ResultsError, read_run, write_files, write_run
-from reports.text import matrix, totals
+from reports.merge import disagreement
+from reports.records import Cell, Finding, processor_text
+from reports.site import write_run_report
+from reports.store import RESULTS, ResultsError, check_replaceable, write_files, write_run
+from reports.text import matrix, printable, totals
 
 _PAYLOAD = pytest.StashKey[dict[str, Any]]()
 _SAVE_EVERY_SECONDS = 2.0
@@ -38,6 +42,13 @@ class Judging:
         if "judge" in metafunc.fixturenames:
             metafunc.parametrize(("op", "backend"), [(op, name) for op in self._job.ops for name in self._job.backends])
 
+    def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
+        elsewhere = set(self._job.ops) - set(self._job.shard_ops)
+        cells = (item for item in items if isinstance(item, pytest.Function) and _is_cell(item.nodeid))
+        if dropped := {item for item in cells if item.callspec.params["op"] in elsewhere}:
+            config.hook.pytest_deselected(items=list(dropped))
+            items[:] = [item for item in items if item not in dropped]
+
     @pytest.fixture
     def judge(self, request: pytest.FixtureRequest) -> Callable[[str, str], CellResult]:
         def judge_and_keep(op: str, backend: str) -> CellResult:
@@ -46,7 +57,8 @@ class Judging:
             except InputError as error:  # the runtime was removed during the run, say
                 problem = str(error)
             else:
-                request.node.stash[_PAYLOAD] = asdict(result)
+                version = self._job.backends[backend].version
+                request.node.stash[_PAYLOAD] = asdict(result) | this_machine() | {"backend_version": version}
                 return result
             pytest.fail(problem, pytrace=False)
 
@@ -66,7 +78,12 @@ class Recording:
         self._config = config
         self._out = Path(config.option.out)
         self._check_out()
-        self._run = job.begin()
+        workers = getattr(config.option, "tx", None) or []
+        self._remote = bool(workers) and not any("popen" in worker.partition("//")[0] for worker in workers)
+        self._run = job.begin(self._remote)
+        self._no_ops = not job.shard_ops
+        self._crosswise = Crosswise(list(job.backends))
+        self._notes: list[str] = []
         if getattr(config.option, "dist", "no") != "no":
             job.close()  # the workers have backends of their own
             config.option.maxschedchunk = config.option.maxschedchunk or 1  # cells differ much in length
@@ -76,11 +93,7 @@ class Recording:
         self._progress: Progress | None = None
 
     def _check_out(self) -> None:
-        if (self._out / RESULTS).is_file():
-            try:
-                read_run(self._out)
-            except ResultsError as error:
-                raise InputError(f"{error}; move it away, or choose another --out") from None
+        check_replaceable(self._out)
         probe = f".{os.getpid()}.probe"
         try:
             write_files(self._out, {probe: b"probe"})
@@ -117,8 +130,17 @@ class Recording:
         if payload is None:
             return
         run = self._run
-        run.cells.append(Cell(**payload["cell"]))
-        run.findings += [Finding(**finding) for finding in payload["findings"]]
+        cell = msgspec.convert(payload["cell"], Cell)
+        if other := self._other_software(cell, payload):
+            self._problem = f"the worker that judged {cell.op} on {cell.backend} differs from the rest: {other}"
+            pytest.exit(self._problem, returncode=2)
+        if payload["processor"] != run.processor:
+            cell.processor = processor_text(payload["processor"])
+        run.cells.append(cell)
+        run.findings += msgspec.convert(payload["findings"], list[Finding])
+        run.rules[cell.op] = rule_info(cell.op)
+        if not run.rules[cell.op].random:
+            self._crosswise.add(cell, Sample(**payload["sample"]))
         if self._progress:
             new = sum(not finding.known for finding in run.findings)
             self._progress.update(self._task, advance=1, description=f"{run.cells[-1].op:<32} {new} new findings")
@@ -126,14 +148,23 @@ class Recording:
         if self._problem:
             pytest.exit(self._problem, returncode=2)
 
+    def _other_software(self, cell: Cell, payload: dict[str, Any]) -> str:
+        """One run has one version of everything. Where all workers are remote, the first to answer sets them."""
+        if not getattr(self._config.option, "tx", None) or self._config.option.numprocesses:
+            return ""  # the workers are this very installation
+        run, backend = self._run, self._run.backends[cell.backend]
+        if self._remote and not run.cells:
+            run.versions, run.processor = payload["versions"], payload["processor"]
+        backend.version = backend.version or payload["backend_version"]
+        theirs = {cell.backend: payload["backend_version"], **payload["versions"]}
+        return disagreement(theirs, {cell.backend: backend.version, **run.versions})
+
     def _save(self, files: dict[str, bytes], results_too: bool) -> None:
         run = self._run
         try:
             write_files(self._out, files)
             if results_too:
-                order = list(run.backends)
-                run.cells.sort(key=lambda cell: (cell.op, order.index(cell.backend)))
-                run.findings.sort(key=lambda finding: (finding.op, order.index(finding.backend)))
+                run.sort()
                 self._saved = time.monotonic()
                 run.seconds = round(self._saved - self._began, 1)
                 write_run(self._out, run)
@@ -144,10 +175,19 @@ class Recording:
         if self._progress:
             self._progress.stop()
         self._run.complete = len(self._run.cells) == self._planned and not self._problem
-        if self._run.cells:  # or the results of an earlier run would be lost for nothing
+        if self._run.cells or self._no_ops:  # or the results of an earlier run would be lost for nothing
             self._save({}, results_too=True)
+            self._report()
+        if self._no_ops and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
+            session.exitstatus = 0  # there are more shards than ops
         if self._problem:
             session.exitstatus = 2
+
+    def _report(self) -> None:
+        try:
+            self._notes = write_run_report(self._run, self._out)
+        except ResultsError as error:
+            self._problem = self._problem or str(error)
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if not self._run.cells:
@@ -157,5 +197,7 @@ class Recording:
             console.print(matrix(self._run))
         terminalreporter.section("conformance")
         closing = f"error: {self._problem}" if self._problem else f"results: {self._out / RESULTS}"
-        for line in (*table.get().strip("\n").splitlines(), *totals(self._run), closing):
+        for line in (*table.get().strip("\n").splitlines(), *totals(self._run)):
             terminalreporter.write_line(line.rstrip())
+        for line in (*self._notes, closing):
+            terminalreporter.write_line(printable(line))

@@ -1,11 +1,27 @@
 """What a run records: the content of `results.json`. docs/results.md describes each field."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 FORMAT = 1
 FAILURES = ("mismatch", "error", "crash", "timeout")
 VERDICTS = ("pass", "unsupported", *FAILURES)
+# In `Cell.verdicts`, each case has its verdict's first letter, or this if known findings excuse it.
+EXCUSED = "k"
+
+Count = Annotated[int, Meta(ge=0, le=10**15)]
+Size = Annotated[float, Meta(ge=0, le=1e308)]
+
+
+@dataclass
+class Difference:
+    """The largest direct difference between two backends, on the cases that both passed."""
+
+    cases: Count
+    absolute: Size
+    relative: Size  # to the output's largest magnitude
 
 
 @dataclass
@@ -16,20 +32,33 @@ class Cell:
     backend: str
     family: str = ""
     status: str = "confirmed"  # of the op's oracle
-    counts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(VERDICTS, 0))
-    known: int = 0  # failures that known findings excuse
-    loose: int = 0
+    counts: dict[str, Count] = field(default_factory=lambda: dict.fromkeys(VERDICTS, 0))
+    known: Count = 0  # failures that known findings excuse
+    loose: Count = 0
     unrepeated: int = 0  # cases that failed once, but not in a fresh process
-    worst_use: float | None = None  # among the passes
-    uses: list[float | None] = field(default_factory=list)  # of the first cases in order; None unless a pass
-    digest: str = ""  # of the models and inputs
-    readings: dict[str, int] = field(default_factory=dict)  # passes by the reading that they matched
+    worst_use: Size | None = None  # among the passes
+    worst_case: Count | None = None  # its number, from 0
+    uses: list[Size | None] = field(default_factory=list)  # of the first cases in order; None unless a pass
+    verdicts: str = ""  # of the same cases, a letter each
+    matched: list[Count] = field(default_factory=list)  # of the same cases, a position in `readings`; empty if all 0
+    digest: str = ""  # of the models and inputs; empty if the backend lacks the op
+    readings: dict[str, Count] = field(default_factory=dict)  # passes by the reading that they matched
     grants: list[str] = field(default_factory=list)
-    noise: float | None = None  # activation-quantization noise, relative to the output's largest magnitude
+    noise: Size | None = None  # activation-quantization noise, relative to the output's largest magnitude
     execution: dict[str, int] = field(default_factory=dict)
     refusals: dict[str, int] = field(default_factory=dict)
-    coverage: dict[str, dict[str, int]] = field(default_factory=dict)  # part of the schema -> verdict -> cases
+    coverage: dict[str, dict[str, int]] = field(default_factory=dict)  # schema part -> verdict, known or loose -> cases
     fixed: list[str] = field(default_factory=list)  # known findings whose witness no longer fails
+    differences: dict[str, Difference] = field(default_factory=dict)  # by the other backend
+    processor: str = ""  # if it is not the run's
+
+    @property
+    def passes(self) -> int:
+        return self.counts.get("pass", 0)
+
+    @property
+    def unsupported(self) -> int:
+        return self.counts.get("unsupported", 0)
 
     @property
     def failures(self) -> int:
@@ -37,7 +66,44 @@ class Cell:
 
     @property
     def new(self) -> int:
-        return self.failures - self.known
+        return max(0, self.failures - self.known)
+
+    @property
+    def state(self) -> str:
+        """What matters most about the cell: new, known, unsupported, unconfirmed, loose or pass."""
+        if self.failures:
+            return "new" if self.new else "known"
+        if not self.passes:
+            return "unsupported" if self.unsupported else "not run"
+        if self.status != "confirmed":
+            return "unconfirmed"
+        return "loose" if self.loose >= self.passes else "pass"
+
+    @property
+    def states(self) -> list[str]:
+        """Every state and failing verdict that some case has."""
+        passed = {"pass": self.passes - self.loose} if self.status == "confirmed" else {"unconfirmed": self.passes}
+        counts = self.counts | {"pass": 0, **passed, "loose": self.loose, "known": self.known, "new": self.new}
+        return [state for state, count in counts.items() if count > 0] or ["not run"]
+
+
+@dataclass
+class Element:
+    index: list[int]
+    expected: str  # as text, since JSON has no NaN and loses large integers
+    got: str
+    allowed: str
+
+
+@dataclass
+class Picture:
+    """Where the errors lie in one output, with its last axis across and the others down."""
+
+    output: str
+    shape: list[int]
+    wrong: Count
+    rows: list[str]  # a character per block: "." open, "0" allowed, "1" to "3" over 1, 10 and 1000 times the allowance
+    elements: list[Element]  # the worst few
 
 
 @dataclass
@@ -59,6 +125,8 @@ class Finding:
     oracle_suspect: bool = False
     reason: str = ""  # of a known finding
     broad: bool = False
+    intermittent: bool = False
+    picture: Picture | None = None
 
 
 @dataclass
@@ -70,14 +138,37 @@ class BackendInfo:
 
 
 @dataclass
+class RuleInfo:
+    reason: str
+    accepts: dict[str, str] = field(default_factory=dict)  # readings besides the spec's own, with their reasons
+    gaps: list[str] = field(default_factory=list)
+    random: bool = False
+
+
+@dataclass
 class Run:
     started: str = ""  # ISO 8601, in UTC
     seconds: float = 0.0
-    complete: bool = False
+    complete: bool = True
+    shard: tuple[Count, Count] | None = None  # I of N
     seed: int = 0
     settings: dict[str, Any] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)  # of the suite and what it computes with
     processor: dict[str, Any] = field(default_factory=dict)
     backends: dict[str, BackendInfo] = field(default_factory=dict)
+    rules: dict[str, RuleInfo] = field(default_factory=dict)  # by op
     cells: list[Cell] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+
+    def sort(self) -> None:
+        """Into an order that does not depend on which worker or shard came first."""
+        order = list(self.backends)
+        self.cells.sort(key=lambda cell: (cell.op, order.index(cell.backend)))
+        self.findings.sort(key=lambda finding: (finding.op, order.index(finding.backend)))
+        self.rules = dict(sorted(self.rules.items()))
+
+
+def processor_text(processor: dict[str, Any]) -> str:
+    features = processor.get("features")
+    details = [processor.get("platform"), " ".join(map(str, features)) if isinstance(features, list) else None]
+    return "; ".join(str(part) for part in (processor.get("name"), *details) if part)

@@ -2,11 +2,14 @@
 
 import json
 import os
-from collections.abc import Mapping
-from dataclasses import asdict
-from pathlib import Path
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from pathlib import Path, PureWindowsPath
+from typing import Any
 
-from reports.records import FORMAT, BackendInfo, Cell, Finding, Run
+import msgspec
+
+from reports.records import FORMAT, VERDICTS, BackendInfo, Finding, Run
 
 RESULTS = "results.json"
 
@@ -35,27 +38,82 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
 
 
 def write_run(folder: Path, run: Run) -> None:
-    document = {"format": FORMAT, **asdict(run)}
-    write_atomically(folder / RESULTS, json.dumps(document, allow_nan=False).encode() + b"\n")
+    document = {"format": FORMAT, **msgspec.to_builtins(run)}
+    write_atomically(folder / RESULTS, json.dumps(document, allow_nan=False, separators=(",", ":")).encode() + b"\n")
 
 
-def read_run(folder: Path) -> Run:
-    path = folder if folder.is_file() else folder / RESULTS
+def check_replaceable(folder: Path) -> None:
+    """Results that this version cannot read are somebody's data, and are never written over."""
+    if os.path.isfile(folder / RESULTS):  # noqa: PTH113 (never raises)
+        try:
+            read_run(folder)
+        except ResultsError as error:
+            raise ResultsError(f"{error}; move it away, or choose another --out") from None
+
+
+def folder_of(place: Path) -> Path:
+    """A run is named by its folder, or by its results file."""
+    return place.parent if place.is_file() else place
+
+
+def read_run(place: Path) -> Run:
+    path = place
     try:
-        document = json.loads(path.read_text(encoding="utf-8-sig"))
+        path = place if place.is_file() else place / RESULTS
+        document = json.loads(path.read_bytes())  # finds the encoding, such as PowerShell's UTF-16
     except OSError as error:
         raise ResultsError(f"cannot read {path}: {error.strerror}") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ResultsError(f"{path} is truncated or is not JSON: {error}") from None
-    version = document.pop("format", None) if isinstance(document, dict) else None
-    if isinstance(version, int) and version > FORMAT:
+    version = document.get("format") if isinstance(document, dict) else None
+    if type(version) is int and version > FORMAT:
         raise ResultsError(f"{path} has format {version}, which needs a newer opconform")
     try:
-        if version != FORMAT:
-            raise KeyError("format")
-        document["backends"] = {name: BackendInfo(**info) for name, info in document.get("backends", {}).items()}
-        document["cells"] = [Cell(**cell) for cell in document["cells"]]
-        document["findings"] = [Finding(**finding) for finding in document["findings"]]
-        return Run(**document)
-    except (KeyError, TypeError, AttributeError):
-        raise ResultsError(f"{path} does not hold results of opconform") from None
+        if type(version) is not int or version != FORMAT or not {"cells", "findings"} <= set(document):
+            raise ValueError(f"it needs `format` {FORMAT}, `cells` and `findings`")
+        run = msgspec.convert(document, Run)
+        _check(run)
+    except (ValueError, msgspec.ValidationError) as error:
+        raise ResultsError(f"{path} does not hold results of opconform: {error}") from None
+    _fill_in(run, document["cells"])
+    return run
+
+
+def _check(run: Run) -> None:
+    for (op, backend), times in Counter((cell.op, cell.backend) for cell in run.cells).items():
+        if times > 1:
+            raise ValueError(f"it has {times} cells of {op} on {backend}")
+    for cell in run.cells:
+        if unknown := cell.counts.keys() - VERDICTS:
+            raise ValueError(f"{cell.op} on {cell.backend} has the unknown verdict {min(unknown)}")
+        if cell.matched and max(cell.matched) >= len(cell.readings):
+            raise ValueError(f"{cell.op} on {cell.backend} matched a reading that it does not list")
+    for finding in run.findings:
+        case = PureWindowsPath(finding.case)  # knows both separators
+        if case.anchor or ".." in case.parts or "\0" in finding.case:
+            raise ValueError(f"the case {finding.case} lies outside the run's folder")
+
+
+def _fill_in(run: Run, stored_cells: list[dict[str, Any]]) -> None:
+    """What follows from the required fields, in a file that has no others."""
+    for name in dict.fromkeys([cell.backend for cell in run.cells] + [one.backend for one in run.findings]):
+        run.backends.setdefault(name, BackendInfo(name.partition("@")[0], ""))
+    for cell, stored in zip(run.cells, stored_cells):
+        if "known" not in stored:
+            known = [one.known for one in run.findings if (one.op, one.backend) == (cell.op, cell.backend)]
+            cell.known = cell.failures if known and all(known) else 0
+
+
+def copy_cases(findings: Iterable[Finding], source: Path, target: Path) -> None:
+    """Case folders are named after their content, so a file that is there already stays."""
+    try:
+        for finding in findings:
+            folder = source / finding.case
+            if not (folder / "model.onnx").is_file() or not folder.resolve().is_relative_to(source.resolve()):
+                continue
+            for path in list(folder.rglob("*")):
+                copy = target / path.relative_to(source)
+                if path.is_file() and not path.is_symlink() and not copy.exists():
+                    write_atomically(copy, path.read_bytes())
+    except OSError as error:
+        raise ResultsError(f"cannot read {error.filename}: {error.strerror}") from None

@@ -95,3 +95,12 @@ def totals(run: Run) -> list[str]:
     if not run.complete:
         lines.append("the run was cut short: these are the results so far")
     return [printable(line) for line in lines]
+
+
+def counted(count: int, noun: str, plural: str = "s") -> str:
+    return f"{count} {noun}{plural * (count != 1)}"
+
+
+def one_line(text: str) -> str:
+    """Nor can they pass for a line of ours."""
+    return " ".join(printable(text).split())

@@ -8,7 +8,7 @@ from conformance.options import add_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", type=Path, metavar="CASE_DIR", help="a case in the ONNX backend-test layout")
+    parser.add_argument("folder", type=Path, metavar="CASE_DIR", help="a case folder, or OP:SEED:NUMBER")
     parser.add_argument("--good", required=True, metavar="SPEC", help="a release that passes, such as ort@1.18.0")
     parser.add_argument("--bad", required=True, metavar="SPEC", help="one that does not; it may be the older")
     add_options(parser.add_argument, "--case-timeout")
@@ -18,11 +18,13 @@ def main(options: argparse.Namespace) -> int:
     from backends.process import Backend
     from backends.releases import changes, releases_between
     from backends.specs import resolve
+    from conformance.numbered import case_folders
     from conformance.replay import examine_alone, valid_cases
     from generators.errors import InputError
     from reports.text import printable
 
-    cases = valid_cases(options.folder)
+    with case_folders([options.folder]) as (folder,):
+        cases = valid_cases(folder)
     releases = releases_between(options.good, options.bad)
 
     @cache

@@ -1,0 +1,21 @@
+"""Join the shards of one run into its results and report. Exits 1 if they have a new finding."""
+
+import argparse
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("shards", nargs="+", type=Path, metavar="DIR", help="the folder of a run with --shard")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the whole run")
+
+
+def main(options: argparse.Namespace) -> int:
+    from reports.merge import merge
+    from reports.site import write_run_report
+    from reports.store import RESULTS
+    from reports.text import printable, totals
+
+    run = merge(options.shards, options.out)
+    lines = [*totals(run), *write_run_report(run, options.out), f"results: {options.out / RESULTS}"]
+    print(printable("\n".join(lines)))
+    return int(any(not finding.known for finding in run.findings))

@@ -1,0 +1,19 @@
+"""Render one run, or a history of runs, as HTML, Markdown and CSV."""
+
+import argparse
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", nargs="+", type=Path, metavar="DIR", help="a run's folder")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the report")
+
+
+def main(options: argparse.Namespace) -> int:
+    from reports.history import read_history
+    from reports.site import INDEX, write_report
+    from reports.text import printable
+
+    write_report(read_history(options.runs), options.out)
+    print(printable(f"report: {options.out / INDEX}"))
+    return 0

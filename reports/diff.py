@@ -1,0 +1,238 @@
+"""What changed between two runs, and which of it is a regression."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from reports.drift import drift
+from reports.lineage import by_cell, pair_backends, pair_findings
+from reports.records import Cell, Finding, Run, processor_text
+from reports.text import command_line, counted
+
+# On other cases, a reading has changed only if it went from nearly all of this many passes to nearly none.
+_FEWEST_PASSES, _NEARLY_ALL = 10, 0.8
+_GAINS = ("fixed", "support gained", "passes gained", "cell added")
+
+
+@dataclass(frozen=True)
+class Change:
+    op: str
+    backend: str
+    change: str
+    regression: bool
+    detail: str
+    numbered: str = ""  # the worst case as OP:SEED:NUMBER, which `replay` draws again
+    finding: Finding | None = None  # of the new run
+
+    @property
+    def gain(self) -> bool:
+        return self.change in _GAINS
+
+    def case(self, folder: Path) -> str:
+        """`folder` is the new run's."""
+        return str(folder / self.finding.case) if self.finding else self.numbered
+
+    def replay(self, folder: Path) -> str:
+        case = self.case(folder)
+        return command_line(["opconform", "replay", case, "--backend", self.backend]) if case else ""
+
+    def as_json(self, folder: Path) -> dict[str, Any]:
+        plain = {key: getattr(self, key) for key in ("op", "backend", "change", "regression", "detail")}
+        return plain | {"case": self.case(folder) or None, "replay": self.replay(folder) or None}
+
+
+@dataclass
+class Diff:
+    changes: list[Change] = field(default_factory=list)
+    differences: list[str] = field(default_factory=list)  # between the circumstances of the runs
+
+    @property
+    def regressions(self) -> list[Change]:
+        return [change for change in self.changes if change.regression]
+
+
+class _CellPair:
+    def __init__(self, old: Cell, new: Cell, old_run: Run, new_run: Run) -> None:
+        self.old, self.new, self._seed = old, new, new_run.seed
+        same_plan = old_run.seed == new_run.seed and sum(old.counts.values()) == sum(new.counts.values())
+        self.same_cases = old.digest == new.digest if old.digest and new.digest else same_plan
+        self._random = new.op in new_run.rules and new_run.rules[new.op].random
+
+    def _change(self, change: str, regression: bool, detail: str, number: int | None = None) -> Change:
+        numbered = "" if number is None else f"{self.new.op}:{self._seed}:{number}"
+        return Change(self.new.op, self.new.backend, change, regression, detail, numbered)
+
+    def turned(self, before: str, after: str) -> list[int]:
+        """The cases whose verdict was one of the letters `before`, and is one of `after`."""
+        pairs = zip(self.old.verdicts, self.new.verdicts) if self.same_cases else ()
+        return [n for n, (old, new) in enumerate(pairs) if old in before and new in after]
+
+    def support(self) -> Iterator[Change]:
+        old, new = self.old, self.new
+        lost, gained = self.turned("p", "u"), self.turned("u", "p")
+        net_loss = min(old.passes - new.passes, new.unsupported - old.unsupported)
+        net_gain = min(new.passes - old.passes, old.unsupported - new.unsupported)
+        if not self.same_cases:  # only all or nothing tells, and only if it is no matter of which cases were drawn
+            net_loss *= not (new.passes or new.failures) and (not new.digest or old.passes >= _FEWEST_PASSES)
+            net_gain *= not (old.passes or old.failures) and (not old.digest or new.passes >= _FEWEST_PASSES)
+        if (count := max(len(lost), net_loss)) > 0:
+            fresh = [message for message in new.refusals if message not in old.refusals] or list(new.refusals)
+            number = lost[0] if lost else max(0, old.verdicts.find("p")) if self.same_cases else 0
+            detail = ": ".join([f"{counted(count, 'case')} that passed before now refused", *fresh[:1]])
+            yield self._change("support lost", True, detail, number)
+        if (count := max(len(gained), net_gain)) > 0:
+            yield self._change("support gained", False, f"{counted(count, 'case')} that it refused before now passed")
+
+    def broken(self) -> int:
+        """How many cases passed before and fail now."""
+        net = min(self.old.passes - self.new.passes, self.new.failures - self.old.failures) if self.same_cases else 0
+        return max(len(self.turned("p", "kmect")), net)
+
+    def spread(self) -> Iterator[Change]:
+        """Of findings that both runs have."""
+        if count := self.broken():
+            detail = f"{counted(count, 'case')} that passed before now failed, with a finding that was there already"
+            yield self._change("passes lost", True, detail, next(iter(self.turned("p", "kmect")), None))
+        if mended := self.turned("kmect", "p"):
+            yield self._change("passes gained", False, f"{counted(len(mended), 'case')} that failed before now passed")
+
+    def _both_passed(self) -> dict[int, tuple[float, float]]:
+        pairs = enumerate(zip(self.old.uses, self.new.uses))
+        return {n: (old, new) for n, (old, new) in pairs if old is not None and new is not None}
+
+    def readings(self) -> Iterator[Change]:
+        old, new = self.old, self.new
+        if not (old.readings and new.readings):
+            return
+        common = self._both_passed() if self.same_cases else {}
+        if changed := [n for n in common if _reading(old, n) != _reading(new, n)]:
+            # A case that fits two readings is named after the one last needed, so it can follow another case's verdict.
+            certain = old.passes == new.passes or len(changed) >= len(common) / 4
+            first = changed[0]
+            detail = f'{len(changed)} of {len(common)} cases, from "{_reading(old, first)}" to "{_reading(new, first)}"'
+            yield self._change("reading changed", certain, detail, first)
+        elif min(old.passes, new.passes) >= _FEWEST_PASSES:
+            before, after = (max(cell.readings, key=cell.readings.__getitem__) for cell in (old, new))
+            was, now = old.readings[before] / old.passes, new.readings.get(before, 0) / new.passes
+            if was >= _NEARLY_ALL and now <= 1 - _NEARLY_ALL:
+                number = next((n for n, use in enumerate(new.uses) if use and _reading(new, n) == after), None)
+                yield self._change("reading changed", True, f'from "{before}" to "{after}"', number)
+
+    def errors(self) -> Iterator[Change]:
+        old, new = self.old, self.new
+        if not self.same_cases or self._random:
+            return
+        uses = {n: pair for n, pair in self._both_passed().items() if _reading(old, n) == _reading(new, n)}
+        if found := drift(uses):
+            detail = (
+                f"error grew on {found.grown} and shrank on {found.shrunk} of {counted(found.compared, 'case')}; "
+                f"case {found.case} went from {found.before:.3g} to {found.after:.3g} of its allowance"
+            )
+            yield self._change("tolerance regression" if found.marked else "drift", found.marked, detail, found.case)
+            return
+        # Beyond the cases that are recorded one by one, there is only the worst.
+        if old.worst_use is None or new.worst_use is None or (old.passes, old.readings) != (new.passes, new.readings):
+            return
+        if found := drift({0: (old.worst_use, new.worst_use)}):
+            detail = f"the worst case went from {found.before:.3g} to {found.after:.3g} of its allowance"
+            change = "tolerance regression" if found.marked else "drift"
+            yield self._change(change, found.marked, detail, new.worst_case)
+
+
+def _reading(cell: Cell, number: int) -> str:
+    return list(cell.readings)[cell.matched[number] if number < len(cell.matched) else 0] if cell.readings else ""
+
+
+def _appeared(finding: Finding, broke_passes: bool = False) -> Change:
+    if finding.known:
+        detail = f"{finding.known}: {finding.cause}"
+        return Change(finding.op, finding.backend, "known finding appeared", broke_passes, detail, finding=finding)
+    return Change(finding.op, finding.backend, "new finding", True, finding.cause, finding=finding)
+
+
+def _finding_changes(pair: _CellPair, old: Sequence[Finding], new: Sequence[Finding]) -> Iterator[Change]:
+    cell, pairs = pair.new, pair_findings(old, new)
+    changes = []
+    for position, finding in enumerate(new):
+        if position not in pairs and not finding.intermittent:
+            changes.append(_appeared(finding, pair.broken() > 0))
+    for position, finding in enumerate(old):
+        if position in pairs.values() or finding.intermittent:
+            continue
+        mended = pair.same_cases and pair.old.failures > cell.failures and pair.old.passes < cell.passes
+        fixed = mended or finding.known in cell.fixed or (pair.same_cases and not finding.known and cell.passes > 0)
+        detail = finding.cause if fixed or pair.same_cases else f"{finding.cause} (the cases are not the same)"
+        changes.append(Change(cell.op, cell.backend, "fixed" if fixed else "finding not seen", False, detail))
+    yield from changes
+    if not any(finding.intermittent for finding in (*old, *new)):
+        explained = {change.regression for change in changes if change.regression or change.gain}
+        yield from (change for change in pair.spread() if change.regression not in explained)
+
+
+def _facts(run: Run, names: dict[str, str]) -> dict[str, Any]:
+    facts: dict[str, Any] = {}
+    for label, name in names.items():
+        backend = run.backends[name]
+        facts |= {label: backend.version, f"{label} precision": backend.precision}
+        facts |= {f"{label} setting {key}": value for key, value in backend.settings.items()}
+        facts[f"{label} grants"] = sorted({one for cell in run.cells if cell.backend == name for one in cell.grants})
+    facts |= {"the suite's code" if key == "suite" else key: version for key, version in run.versions.items()}
+    facts["processor"] = " / ".join(sorted({cell.processor or processor_text(run.processor) for cell in run.cells}))
+    return facts | {"seed": run.seed, **run.settings, "shard": run.shard and "{}/{}".format(*run.shard)}
+
+
+def _differences(old: Run, new: Run, pairs: dict[str, str]) -> Iterator[str]:
+    yield from (f"backend: {before} -> {name}" for name, before in pairs.items() if before != name)
+    before, after = _facts(old, pairs), _facts(new, {name: name for name in pairs})
+    for key in before | after:
+        was, now = before.get(key), after.get(key)
+        if was == now:
+            continue
+        if isinstance(was, list) and isinstance(now, list):
+            moves = [f"+{one}" for one in now if one not in was] + [f"-{one}" for one in was if one not in now]
+            yield f"{key}: {', '.join(moves[:8]) or 'another order'}{', ...' * (len(moves) > 8)}"
+        else:
+            yield f"{key}: {'none' if was in (None, '') else was} -> {'none' if now in (None, '') else now}"
+    for name, run in (("old", old), ("new", new)):
+        if not run.complete:
+            yield f"the {name} run was cut short, so the cells that it lacks are not compared"
+
+
+def diff(old: Run, new: Run) -> Diff:
+    pairs = pair_backends(old.backends, new.backends)
+    result = Diff(differences=list(_differences(old, new, pairs)))
+    old_cells = {(cell.op, cell.backend): cell for cell in old.cells}
+    old_findings, new_findings = by_cell(old.findings), by_cell(new.findings)
+    changes = result.changes
+    for cell in new.cells:
+        old_key = (cell.op, pairs.get(cell.backend, ""))
+        findings = new_findings.pop((cell.op, cell.backend), [])
+        if (before := old_cells.pop(old_key, None)) is None:
+            if old.complete and old.shard in (None, new.shard):
+                changes.append(Change(cell.op, cell.backend, "cell added", False, counted(cell.passes, "pass", "es")))
+            changes += [_appeared(finding) for finding in findings if not finding.known]
+            continue
+        pair = _CellPair(before, cell, old, new)
+        changes += _finding_changes(pair, old_findings.get(old_key, []), findings)
+        changes += [*pair.support(), *pair.readings(), *pair.errors()]
+        if not pair.same_cases and before.passes and cell.passes:
+            detail = "the cases are not the same, so their errors are not compared"
+            changes.append(Change(cell.op, cell.backend, "other cases", False, detail))
+    if new.complete and new.shard in (None, old.shard):
+        for op, backend in old_cells:
+            vanished = Change(op, backend, "cell vanished", True, "the new run is complete, but did not run it")
+            number = old_cells[op, backend].verdicts.find("p")
+            changes.append(replace(vanished, numbered=f"{op}:{old.seed}:{max(0, number)}"))
+    if other := sum(change.change == "other cases" for change in changes):
+        result.differences.append(f"the cases are not the same in {counted(other, 'cell')}: errors are not compared")
+    changes.sort(key=lambda change: (not change.regression, not change.gain, change.op))
+    return result
+
+
+def news(run: Run) -> Diff:
+    """What one run tells without another: its new findings, and the known ones that no longer show."""
+    changes = [_appeared(finding) for finding in run.findings if not finding.known]
+    for cell in run.cells:
+        changes += [Change(cell.op, cell.backend, "fixed", False, f"{name} no longer shows") for name in cell.fixed]
+    return Diff(changes)

@@ -1,0 +1,100 @@
+"""The report's HTML: an index, a page per op and a page per finding. Each needs no other file to show."""
+
+import hashlib
+import re
+from collections.abc import Iterator, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import jinja2
+from markupsafe import Markup, escape
+
+from reports import plots, summary, text
+from reports.diff_text import sections
+from reports.history import History
+from reports.records import FAILURES, Finding, processor_text
+
+INDEX = "index.html"
+PAGES = "pages"
+
+
+def _shown(value: Any) -> Any:
+    return text.printable(value) if type(value) is str and not value.isprintable() else value
+
+
+def _prose(words: str) -> Markup:
+    """Text, with its `names` set as code."""
+    return Markup(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", str(escape(text.printable(words)))))
+
+
+def _percent(share: float | None) -> str:
+    return "" if share is None else f"{100 * share:.0f}%" if share >= 0.1 else f"{100 * share:.2g}%"
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        auto_reload=False,
+        undefined=jinja2.StrictUndefined,
+        finalize=_shown,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"prose": _prose, "percent": _percent, "counted": text.counted}
+    environment.globals |= {"STATES": summary.STATES, "FAILURES": FAILURES, "HERE": Path()}
+    environment.globals |= {"plots": plots, "summary": summary, "text": text, "processor_text": processor_text}
+    return environment
+
+
+def _slug(name: str) -> str:
+    """Safe as a file name. One that had to be changed gets a digest, so that two never meet."""
+    slug = re.sub(r"[^\w-]+", "_", name, flags=re.ASCII)[-80:]
+    return slug if slug == name else f"{slug}-{hashlib.sha256(ascii(name).encode()).hexdigest()[:6]}"
+
+
+def render_pages(history: History, out: Path, links: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """Each page's path within `out`, and its content."""
+    run, grid, sightings = history.run, summary.grid(history.run), history.sightings()
+    taken: set[str] = set()
+
+    def page_name(stem: str) -> str:
+        while stem.lower() in taken:  # some file systems ignore case
+            stem += "_"
+        taken.add(stem.lower())
+        return f"{PAGES}/{stem}.html"
+
+    op_pages = {op: page_name(f"op-{_slug(op)}") for op in grid}
+    finding_pages = {id(one): page_name(f"finding-{_slug(one.case.rpartition('/')[2])}") for one in run.findings}
+    by_op: dict[str, list[Finding]] = {op: [] for op in grid}
+    for finding in sorted(run.findings, key=lambda finding: bool(finding.known)):
+        by_op[finding.op].append(finding)
+
+    def render(template: str, root: str, **facts: Any) -> str:
+        page = _environment().get_template(template)
+        return page.render(
+            facts,
+            history=history,
+            run=run,
+            root=root,
+            op_page=lambda op: root + op_pages[op] if op in op_pages else "",
+            finding_page=lambda finding: root + finding_pages[id(finding)],
+            seen=lambda finding: sightings[id(finding)],
+        )
+
+    changed = {(change.op, change.backend) for change in history.diff.regressions}
+    findings = sorted(run.findings, key=lambda finding: bool(finding.known))
+    facts = {"grid": grid, "sections": sections(history.diff), "regressed": changed, "by_op": by_op}
+    yield INDEX, render("index.html", "", findings=findings, links=links, **facts)
+    for op, cells in grid.items():
+        changes = [change for change in history.diff.changes if change.op == op and not change.finding]
+        parts = list(dict.fromkeys(part for cell in cells for part in cell.coverage))
+        page = render("op.html", "../", op=op, cells=cells, findings=by_op[op], changes=changes, parts=parts)
+        yield op_pages[op], page
+    for finding in run.findings:
+        names = [name for name in ("report.md", "repro.py", "model.onnx") if (out / finding.case / name).is_file()]
+        files = {name: "../" + quote(f"{finding.case}/{name}", errors="replace") for name in names}
+        yield finding_pages[id(finding)], render("finding.html", "../", finding=finding, files=files)

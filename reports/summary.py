@@ -1,0 +1,109 @@
+"""The Markdown summary, and the matrix as CSV."""
+
+import csv
+import io
+import re
+from collections import Counter
+from pathlib import Path
+
+from reports.diff_text import sections, verdict_line
+from reports.history import History
+from reports.records import VERDICTS, Cell, Run
+from reports.text import counted, one_line
+
+STATES = {"new": "✖", "known": "▲", "pass": "✔", "loose": "≈", "unconfirmed": "?", "unsupported": "⊘", "not run": "·"}
+CSV_HEAD = ",".join(["op", "family", "backend", "state", *VERDICTS, "known", "loose", "worst_use", "readings"])
+_MOST_LISTED, _MOST_CHARACTERS = 20, 200  # keeps a summary within the 64 KB of a pull-request comment
+
+
+def inline_markdown(text: str) -> str:
+    """Markdown shows this as it is, apart from the `names` in it."""
+    pieces = re.split(r"(?<!`)(`\w+`)(?!`)", one_line(text))
+    special = r"([\\`*_<>\[\]|&~@#$]|:(?=//)|(?<=www)\.)"
+    return "".join(piece if n % 2 else re.sub(special, r"\\\1", piece) for n, piece in enumerate(pieces))
+
+
+def _code(text: str) -> str:
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {one_line(text)} {fence}"
+
+
+def _clipped(text: str) -> str:
+    return inline_markdown(text if len(text) <= _MOST_CHARACTERS else text[:_MOST_CHARACTERS] + "...")
+
+
+def grid(run: Run) -> dict[str, list[Cell]]:
+    """Each op with a cell for each backend. One that did not run is empty."""
+    cells = {(cell.op, cell.backend): cell for cell in run.cells}
+    families = {cell.op: cell.family for cell in run.cells}
+    planned = run.settings.get("ops") if not run.complete and not run.shard else None
+    ops = {*families, *(one.op for one in run.findings), *(map(str, planned) if isinstance(planned, list) else ())}
+    return {
+        op: [cells.get((op, name)) or Cell(op, name, families.get(op, "")) for name in run.backends]
+        for op in sorted(ops, key=lambda op: (op.lower(), op))
+    }
+
+
+def tally(run: Run) -> dict[str, Counter[str]]:
+    """For each backend, how many ops are in each state."""
+    rows = grid(run).values()
+    return {name: Counter(row[column].state for row in rows) for column, name in enumerate(run.backends)}
+
+
+def headline(history: History) -> str:
+    new = sum(not finding.known for finding in history.run.findings)
+    if history.baseline:
+        standing = new - sum(change.change == "new finding" for change in history.diff.changes)
+        return verdict_line(history.diff) + f"; {counted(standing, 'new finding')} still open" * bool(standing)
+    fixed = len(history.diff.changes) - new
+    return (counted(new, "new finding") if new else "No new finding") + f", {fixed} fixed" * bool(fixed)
+
+
+def caveat(run: Run) -> str:
+    if not run.complete:
+        return "This run was cut short. What it did not reach is shown as not run."
+    return "This is shard {}/{} of a run.".format(*run.shard) if run.shard else ""
+
+
+def markdown(history: History) -> str:
+    run, diff = history.run, history.diff
+    against = f", against {history.baseline.label}" if history.baseline else ""
+    lines = [f"## opconform: {headline(history)}", ""]
+    lines += [inline_markdown(f"Run {history.nights[-1].label}, seed {run.seed}{against}."), ""]
+    lines += [f"**{caveat(run)}**", ""] if caveat(run) else []
+    for heading, changes in sections(diff).items():
+        if not changes:
+            continue
+        lines += [f"### {'New findings' if heading == 'Regressions' and not history.baseline else heading}", ""]
+        for change in changes[:_MOST_LISTED]:
+            where = f"**{_clipped(change.op)}** on {_clipped(change.backend)}"
+            lines.append(f"- {where}, {change.change}: {_clipped(change.detail)}")
+            if change.regression and (command := change.replay(Path())):
+                lines.append(f"  - {_code(command)}")
+        lines += [f"- and {len(changes) - _MOST_LISTED} more in the HTML report"] * (len(changes) > _MOST_LISTED) + [""]
+    if diff.differences:
+        lines += ["### What differs between the runs", "", *(f"- {_clipped(text)}" for text in diff.differences), ""]
+    lines += ["### Ops by backend", "", f"| backend | {' | '.join(f'{sign} {s}' for s, sign in STATES.items())} |"]
+    lines.append("|---|" + "--:|" * len(STATES))
+    for name, states in tally(run).items():
+        label = _clipped(f"{name} {run.backends[name].version}")
+        lines.append(f"| {label} | {' | '.join(str(states[state]) for state in STATES)} |")
+    return "\n".join(lines) + "\n"
+
+
+def _no_formula(text: str) -> str:
+    """A spreadsheet would run what begins like a formula."""
+    text = one_line(text)
+    return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
+
+
+def matrix_csv(run: Run) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(CSV_HEAD.split(","))
+    for cell in (cell for row in grid(run).values() for cell in row):
+        names = map(_no_formula, (cell.op, cell.family, cell.backend, cell.state))
+        counts = (cell.counts.get(verdict, 0) for verdict in VERDICTS)
+        use = "" if cell.worst_use is None else f"{cell.worst_use:.3g}"
+        writer.writerow([*names, *counts, cell.known, cell.loose, use, _no_formula(" / ".join(cell.readings))])
+    return text.getvalue()
