@@ -108,7 +108,8 @@ def padded_keys(mask: Array | None, batch: int, queries: int, total: int) -> Arr
         return None
     if mask.ndim == 1:  # the ends; then perhaps the starts, or offsets that only repeat the shapes
         ends = mask[:batch].reshape(batch, 1, 1, 1)
-        starts = mask[batch:].reshape(ends.shape) if len(mask) == 2 * batch else 0
+        has_starts = len(mask) == 2 * batch or (len(mask) > batch and defect("takes a mask's offsets for its starts"))
+        starts = mask[batch : 2 * batch].reshape(ends.shape) if has_starts else 0
         return (np.arange(total) >= ends) | (np.arange(total) < starts)
     if mask.ndim == 4:  # a square for the longest sequence
         return mask[:, :, total - queries : total, :total] <= 0
