@@ -14,7 +14,7 @@ from conformance.diagnosis import diagnose
 from conformance.readings import Attempt, Readings
 from conformance.rules import rule_of
 from generators.case import Case
-from generators.dtypes import Array, from_adapter
+from generators.dtypes import Array, DType, from_adapter, is_float
 from generators.model import to_model
 
 
@@ -110,7 +110,7 @@ class Judge:
         if len(outputs) > len(spec.outputs):
             cause = Cause("diagnosis", "returns more outputs than the graph has")
             return replace(base, verdict="mismatch", causes=[cause], use=BEYOND)
-        got = [from_adapter(output, expected.dtype) for output, expected in zip(outputs, spec.outputs)]
+        got = [_decoded(output, expected.dtype, spec.asked.storage) for output, expected in zip(outputs, spec.outputs)]
         readings = Readings(base.case, got, spec, self._accepted, self._backend.spec.precision)
         attempt = self._nearest(readings)
         if attempt.use > 1:
@@ -163,6 +163,12 @@ class Judge:
         if alone.causes:
             return alone
         return replace(judgement, causes=judgement.causes or [Cause("diagnosis", STALE)])
+
+
+def _decoded(output: Array, expected: DType, storage: DType) -> Array:
+    """A float output that wrongly has the inputs' dtype may arrive as raw bits, and its values still count."""
+    output = from_adapter(output, expected)
+    return from_adapter(output, storage) if is_float(expected) else output
 
 
 def _stopped(base: Judgement) -> Judgement:

@@ -122,6 +122,7 @@ def traits(case: Case) -> Traits:
             if slot.optional:
                 found[prefix + slot.name], details[f"{prefix}{slot.name}.slot"] = _presence(filled, position)
     found["empty"] = "yes" if any(not given.value.size for given in inputs.values()) else "no"
+    found["empty initializer"] = "yes" if any(one.constant and not one.value.size for one in inputs.values()) else "no"
     found["shapes"] = _shapes(list(inputs.values()))
     for name, given in inputs.items():
         found.setdefault("dtype", name_of(given.value.dtype))

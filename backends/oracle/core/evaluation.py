@@ -20,6 +20,8 @@ FORMULAS: Registry[Callable[..., Any]] = Registry("backends.oracle")
 FLOAT16_ARITHMETIC = "float16 arithmetic"
 INT64_NARROWED = "int64 narrowed to 32 bits"
 FLOAT64_NARROWED = "float64 narrowed to 32 bits"
+UINT32_NARROWED = "uint32 narrowed to int32"
+_SATURATING = "infinities become the largest float32"
 
 
 def formula(function: Formula) -> Formula:
@@ -48,7 +50,9 @@ def _compute_dtype(storage: DType, precision: str | None) -> str:
         return precision
     if storage == np.float16 and envelope(FLOAT16_ARITHMETIC):
         return "float16"
-    return "float64" if storage == np.float64 and not defect(FLOAT64_NARROWED) else "float32"
+    if storage != np.float64:
+        return "float32"
+    return "float32" if defect(FLOAT64_NARROWED) or defect(FLOAT64_NARROWED, _SATURATING) else "float64"
 
 
 def _maybe_narrowed(value: Array, constant: bool = False) -> Array:
@@ -64,8 +68,12 @@ def _maybe_narrowed(value: Array, constant: bool = False) -> Array:
 
 
 def _operand(value: Array, context: Context, constant: bool = False) -> Bounded | Array:
+    if value.dtype == np.uint32 and constant and defect(UINT32_NARROWED):  # fed ones keep their bits
+        value = np.asarray(np.minimum(value, 2**31 - 1))
     if not is_float(value.dtype):
         return _maybe_narrowed(value, constant).copy()
+    if value.dtype == np.float64 and defect(FLOAT64_NARROWED, _SATURATING):
+        value = np.asarray(np.clip(value, np.finfo(np.float32).min, np.finfo(np.float32).max))
     for narrow in ("float16", "bfloat16"):
         if value.dtype.itemsize > 2 and defect(f"inputs are rounded to {narrow}"):
             value = value.astype(narrow).astype(value.dtype)
