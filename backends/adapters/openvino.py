@@ -19,6 +19,7 @@ REFUSALS = [
     r"GatherBlockQuantized: .*(must be a multiple of block_size|must differ|rank must be >= 2|must be the last dim)",
     r"(does not|doesn't|do not|don't) (yet |currently )?support",
     r"only .{0,80}support|supports? only|supported only",
+    r"X and scale must be of same type",
     r"Cannot use both 'past' and 'extra_add'",
 ]
 INTERNAL_ERRORS = [r"Any was not initialized", r"NullNode", r"While validating node", r"CALLBACK HAS THROWN"]

@@ -29,6 +29,12 @@ REFUSALS = [
     r"Type '\S+' of input parameter .* is invalid",
     r"is under development and support for this is limited",
     r"is not currently registered or supported",
+    # Limits of the normalizations and other elementwise kernels.
+    r"should have \d dimensions?(,| and) dimension size (is )?known",
+    r"Size of X\.shape\[axis:\] must be at least 1",
+    r"(branch and hidden dimensions|X last dimension) must be positive",
+    r"Input 0 is expected to have 1 or more dimensions, got 0",
+    r"Attribute border needs to be specified",
     # Limits of the matrix products and of GatherBlockQuantized. FusedGemm needs an activation, with its parameters.
     r"unknown kernel type|No attribute with name:'(alpha|beta|gamma)'is defined",
     r"MatMulNBits block_size must not exceed|zero point and scale of input b should have same shape size",
