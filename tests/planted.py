@@ -1,13 +1,14 @@
 """Backends for tests: the oracle, in this process, with defects planted in it."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import onnx
 
 from backends.oracle.core.evaluation import evaluate
 from backends.process import Outcome
-from backends.specs import ADAPTERS, BackendSpec
+from backends.specs import BackendSpec
 from generators.dtypes import to_adapter
 from generators.model import from_model
 
@@ -37,7 +38,7 @@ class Planted:
     version, timeout = "1.0", 5
 
     def __init__(self, compute=right, name="planted", **spec):
-        self.spec = BackendSpec(name, name, ADAPTERS / "ort.py", **spec)
+        self.spec = BackendSpec(name, name, Path(__file__), **spec)
         self._compute = compute
         self.models = self.runs = 0
 
