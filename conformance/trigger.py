@@ -9,6 +9,7 @@ from generators.traits import ABSENT, Traits
 Trigger: TypeAlias = dict[str, str]  # a trait's value, or "not " and a value
 
 _MOST_CONDITIONS = 6
+_CHANCE = 0.002  # small, since a hundred conditions are tried
 
 
 def holds(key: str, condition: str, traits: Traits) -> bool:
@@ -53,9 +54,12 @@ def learn_trigger(
         trigger[best[0]] = best[1]
         failing, passing = ([traits for traits in group if holds(*best, traits)] for group in (failing, passing))
 
-    # A condition that was chosen early may have been made needless by later ones.
-    for key in list(trigger):
+    exact = len(passing) < least_evidence
+    for key in reversed(list(trigger)):
         rest = {other: value for other, value in trigger.items() if other != key}
-        if sum(matches(rest, traits) for traits in clean) == len(passing):
+        left, without = (sum(matches(one, traits) for traits in clean) for one in (trigger, rest))
+        # Later conditions may have made it needless. And where the true trigger is no trait, the failures
+        # share some conditions by chance.
+        if left == without or (not exact and (left / without) ** len(likely or certain or failing) > _CHANCE):
             trigger = rest
-    return trigger, len(passing) < least_evidence
+    return trigger, exact

@@ -28,7 +28,13 @@ class Recipe:
     picks: Mapping[str, int]  # the choices that are not at their simplest
     # How many options each choice had, once the recipe has been built.
     offered: Mapping[str, int] = field(default_factory=dict, compare=False, repr=False)
+    degrees: frozenset[str] = field(default=frozenset(), compare=False, repr=False)  # of sizes, types and values
     lengths: tuple[str, ...] = field(default=(), compare=False, repr=False)  # the choices that are Free sizes
+
+    @property
+    def features(self) -> frozenset[str]:
+        """The picks that change what the node does, rather than its sizes, types or values."""
+        return frozenset(f"{name}={pick}" for name, pick in self.picks.items() if name not in self.degrees)
 
 
 class Free(int):
@@ -52,11 +58,12 @@ class Choices:
         self.seed = seed
         self._picks: dict[str, int] = {}
         self._offered: dict[str, int] = {}
+        self._degrees: set[str] = set()
         self._lengths: list[str] = []
 
     def recipe(self, op: str) -> Recipe:
         picks = {name: pick for name, pick in self._picks.items() if pick}
-        return Recipe(op, self.seed, picks, self._offered, tuple(self._lengths))
+        return Recipe(op, self.seed, picks, self._offered, frozenset(self._degrees), tuple(self._lengths))
 
     def _pick(self, name: str, options: Sequence[Option], weights: Sequence[float]) -> Option:
         if name in self._picks:
@@ -64,6 +71,11 @@ class Choices:
         self._picks[name] = self._picker(name, weights) if len(options) > 1 else 0
         self._offered[name] = len(options)
         return options[self._picks[name]]
+
+    def _degree(self, name: str) -> str:
+        """Mark a choice as one of size, type or values."""
+        self._degrees.add(name)
+        return name
 
     def one_of(self, name: str, *options: Option) -> Option:
         """Options that are all ordinary and equally likely, simplest first."""
@@ -82,7 +94,7 @@ class Choices:
         small = [n for n in SMALL_SIZES if low <= n <= high] or [low]
         wide = [n for n in WIDE_SIZES if small[-1] < n <= high]
         weights = [2 / len(small)] * len(small) + [1 / len(wide) for _ in wide]
-        size = self._pick(name, small + wide, weights)
+        size = self._pick(self._degree(name), small + wide, weights)
         return 0 if empty and self.sometimes(f"{name} is 0", p=0.02) else size
 
     def length(self, name: str, high: int = 8, *, low: int = 1, empty: bool = False) -> Free:
@@ -97,7 +109,7 @@ class Choices:
         self, name: str, ranks: Sequence[int] = (1, 2, 3, 4), last: int = 129, *, empty: bool = True
     ) -> list[int]:
         """A shape with a last axis of up to `last`, and short free axes before it."""
-        rank = self.one_of(f"{name} rank", *ranks)
+        rank = self.one_of(self._degree(f"{name} rank"), *ranks)
         shape: list[int] = [self.length(f"{name} axis {-axis}", 4) for axis in range(rank, 1, -1)]
         shape += [self.size(f"{name} axis -1", last)] if rank else []
         if rank and empty and self.sometimes(f"{name} is empty", p=0.03):

@@ -81,9 +81,9 @@ class Node(Choices):
         if slot.type not in self._dtypes:
             options = [np.dtype(dtype) for dtype in among] or sorted(slot.dtypes, key=lambda d: d != np.float32)
             if among or is_float(options[0]):
-                self._dtypes[slot.type] = self.usually(f"type {slot.type}", *options, p=p)
+                self._dtypes[slot.type] = self.usually(self._degree(f"type {slot.type}"), *options, p=p)
             else:
-                self._dtypes[slot.type] = self.one_of(f"type {slot.type}", *options)
+                self._dtypes[slot.type] = self.one_of(self._degree(f"type {slot.type}"), *options)
         return self._dtypes[slot.type]
 
     # Inputs. A `weight` is ordinarily an initializer, and any other input is ordinarily fed.
@@ -165,7 +165,7 @@ class Node(Choices):
         low, high = integer_range(dtype)
         middle, spread = (low + high + 1) // 2, max((high - low) // 16, 2)
         ranges = (middle - spread, middle + spread), (middle, middle), (low, low), (high, high), (low, high)
-        low, high = self.usually(f"{name} range", *ranges, p=0.3)
+        low, high = self.usually(self._degree(f"{name} range"), *ranges, p=0.3)
         return self.input(name, self.rng(name).integers(low, high + 1, shape), shape, weight=True, dtype=dtype)
 
     # Outputs. Optional ones that the generator does not mention are drawn.
@@ -195,7 +195,7 @@ class Node(Choices):
 
     @cached_property
     def _unusual_values(self) -> bool:
-        return self.sometimes("unusual values", p=0.45)
+        return self.sometimes(self._degree("unusual values"), p=0.45)
 
     @property
     def symbolic(self) -> bool:
@@ -214,7 +214,7 @@ class Node(Choices):
         return self.rng(name if stays else f"{name} in set {self._input_set}")
 
     def _distribution(self, name: str, among: Sequence[str]) -> str:
-        return self.usually(f"{name} values", *among, p=0.6) if self._unusual_values else among[0]
+        return self.usually(self._degree(f"{name} values"), *among, p=0.6) if self._unusual_values else among[0]
 
     def _finished_inputs(self) -> tuple[Input | None, ...]:
         inputs = dict(sorted(self._inputs.items()))

@@ -1,0 +1,64 @@
+"""A fault behind some failures, and when two that were found apart are really one."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from conformance.causes import Cause
+from conformance.hearing import Ruling
+from conformance.trigger import Trigger, matches
+from generators.traits import ABSENT, Traits
+
+_SUBTLE = 0.02  # a relative error below this is of the kind that shows in some cases and hides in others
+_ALIKE = 20  # subtle errors within this factor of each other
+
+
+@dataclass
+class Fault:
+    cause: Cause
+    ruling: Ruling  # on its smallest case
+    features: frozenset[str] = frozenset()  # the choices that its smallest case needs, apart from sizes and values
+    trigger: Trigger = field(default_factory=dict)
+    exact: bool = False  # nearly every case that matches the trigger has the fault
+    depends_on_values: bool = True
+    nearest_pass: Ruling | None = None
+    clean: list[Traits] = field(default_factory=list)  # cases that are free of it
+    cases: list[Traits] = field(default_factory=list)  # the generated cases that are put down to it
+    count: int = 0
+
+    @property
+    def relative_error(self) -> float:
+        """Of its smallest case; infinite unless that has wrong values."""
+        attempt = self.ruling.judgement.attempt
+        output = attempt.faults[0] if attempt and attempt.faults else None
+        if output is None or output.uses is None or output.got is None or output.expected.allowance is None:
+            return np.inf
+        wrong = output.uses > 1
+        with np.errstate(all="ignore"):
+            error = np.abs(output.got[wrong].astype(np.float64) - output.expected.value[wrong]).max()
+            return float(error / np.abs(output.expected.value[np.isfinite(output.expected.value)]).max(initial=0))
+
+
+def is_form_of(later: Fault, first: Fault) -> bool:
+    """Whether two faults with one symptom are one, though the first one's trigger missed some of its cases."""
+    if matches(first.trigger, later.ruling.traits) or (first.depends_on_values and later.depends_on_values):
+        return True
+    if first.features == later.features and not (first.exact and later.exact):
+        return True  # it hangs on sizes or values, in a way that no trait expresses
+    if not first.features <= later.features:
+        return False
+    low, high = sorted((first.relative_error, later.relative_error))
+    return first.cause.kind == "error" or (high < _SUBTLE and high < _ALIKE * low)
+
+
+def is_guise_of(other: Fault, fault: Fault) -> bool:
+    """Whether one fault shows with another symptom."""
+    if other.cause.stage or fault.cause.stage:  # how it ends depends on sizes and types
+        both_stop = bool(other.cause.stage and fault.cause.stage)
+        return both_stop and fault.exact and bool(fault.trigger) and other.trigger == fault.trigger
+    if fault.cause.kind != "wrong_values" or not all(matches(fault.trigger, traits) for traits in other.cases):
+        return False
+    if other.cause.kind == "diagnosis":  # it fits a few of the fault's cases by chance
+        return other.count <= max(2, fault.count // 10) < fault.count and "dtype" not in other.cause.text
+    first_output = other.ruling.traits.get(f"output {fault.cause.outputs[0]}")
+    return other.cause.kind == "wrong_values" and first_output == ABSENT
