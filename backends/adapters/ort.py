@@ -40,6 +40,7 @@ REFUSALS = [
     r"MatMulNBits block_size must not exceed|zero point and scale of input b should have same shape size",
     r"data tensor must have rank > 1|For uint8_t data, quantize_axis must be the last dimension",
     r"gather_axis and quantize_axis must not be the same",
+    r"Dynamic pads tensor is required",
     # Limits of the attention kernels with a cache.
     r"head_size (\(\d+\) )?must be a multiple of \d+",
     r"batch_size must be 1 when sequence_length > 1 and past context is given",

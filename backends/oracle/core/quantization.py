@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from backends.oracle.core.bounded import Bounded, Operand, bounded, rounded
-from backends.oracle.core.context import defect, envelope, reading
+from backends.oracle.core.context import arithmetic_of, defect, envelope, reading
 from backends.oracle.core.functions import clip, monotone, where
 from generators.dtypes import Array, integer_range
 
@@ -38,9 +38,19 @@ def saturate(x: Bounded, dtype: DTypeLike) -> Bounded:
     return monotone(lambda v: np.clip(v, low, high), x)
 
 
+def _with_room_for_a_shift(steps: Bounded, dtype: DTypeLike) -> Bounded:
+    """Kernels may scale and shift in one multiply-add, whose constants and result round at the size of the range.
+
+    An exact half step survives that, so that the rounding of ties can be tested.
+    """
+    exact = (steps.radius == 0) & (2 * steps.value % 1 == 0)
+    low, high = integer_range(np.dtype(dtype))
+    return steps.widened(np.where(exact, 0, 8 * arithmetic_of("float32").unit * (high - low)))
+
+
 def quantize(x: Operand, scale: Operand, zero_point: Array | None, dtype: DTypeLike) -> Bounded:
     """saturate(round(x / scale) + zero_point)"""
-    steps = bounded(x) / scale
+    steps = _with_room_for_a_shift(bounded(x) / scale, dtype)
     offset = np.zeros(()) if zero_point is None else zero_point.astype(np.float64)
     if reading(ROUNDS_BEFORE_ZERO_POINT, ROUNDS_AFTER_ZERO_POINT) == ROUNDS_AFTER_ZERO_POINT:
         return saturate(round_to_even(steps + offset), dtype)

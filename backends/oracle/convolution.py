@@ -1,0 +1,179 @@
+"""Convolutions: fused, channels-last, quantized and transposed."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from backends.oracle.core.bounded import Bounded, bilinear, summation_error
+from backends.oracle.core.evaluation import formula
+from backends.oracle.core.expected import Output
+from backends.oracle.core.functions import clip, einsum, stored, tanh, where
+from backends.oracle.core.nonlinear import BY_NAME, hard_sigmoid, silu
+from backends.oracle.core.quantization import centered, integer_matmul, quantize
+from backends.oracle.core.requantization import scalar
+from backends.oracle.core.windows import Windows, same_padding, windows
+from generators.dtypes import Array
+from generators.errors import InputError
+
+
+def _patches(x: Array, sliding: Windows, group: int) -> Array:
+    """(batch, group, windows, taps * channels of a group)"""
+    batch, channels, count, taps = (gathered := sliding.gather(x)).shape
+    grouped = gathered.reshape(batch, group, channels // group, count, taps).transpose(0, 1, 3, 4, 2)
+    return grouped.reshape(batch, group, count, taps * channels // group)
+
+
+def _filters(w: Array, group: int) -> Array:
+    """(group, taps * channels of a group, filters of a group)"""
+    return np.moveaxis(w, 1, -1).reshape(group, len(w) // group, math.prod(w.shape[1:])).swapaxes(1, 2)
+
+
+def _ungrouped(y: Bounded, sliding: Windows) -> Bounded:
+    """(batch, group, windows, filters of a group) to channels-last"""
+    batch, group, _, filters = y.shape
+    return y.swapaxes(1, 2).reshape(batch, *sliding.shape, group * filters)
+
+
+def _convolve(
+    X: Bounded, W: Bounded, B: Bounded | None, *, group: int = 1, kernel_shape: Sequence[int] = (), **geometry: Any
+) -> Bounded:
+    """ONNX's Conv, but with a channels-last result."""
+    sliding = windows(X.shape[2:], kernel_shape or W.shape[2:], **geometry)
+    patches = X.rearranged(lambda x: _patches(x, sliding, group))
+    return _biased(
+        _ungrouped(patches @ W.rearranged(lambda w: _filters(w, group)), sliding), B, W.size // max(len(W), 1)
+    )
+
+
+def _biased(Y: Bounded, B: Bounded | None, terms: int) -> Bounded:
+    """A kernel may start its sum from the bias, and then rounds at that magnitude with each term."""
+    if B is None:
+        return Y
+    return stored(stored(Y) + B.widened(sum(summation_error(terms)) * np.abs(B.value)))
+
+
+def _activated(Y: Bounded, Z: Bounded | None, activation: str, parameters: Sequence[float]) -> Bounded:
+    Y = Y if Z is None else stored(Y + Z)
+    if not activation:
+        return Y
+    if activation == "Clip":
+        return clip(Y, *parameters)
+    if activation == "Silu":
+        return silu(Y)
+    if activation == "HardSwish":
+        return Y * hard_sigmoid(Y, 1 / 6, 0.5)
+    if activation not in BY_NAME:
+        raise InputError(f"the oracle knows no activation {activation!r}")
+    function, count = BY_NAME[activation]
+    return function(Y, *parameters[:count])
+
+
+@formula
+def FusedConv(
+    X: Bounded,
+    W: Bounded,
+    B: Bounded | None,
+    Z: Bounded | None,
+    *,
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+    **attributes: Any,
+) -> Bounded:
+    return _activated(_convolve(X, W, B, **attributes).moveaxis(-1, 1), Z, activation, activation_params)
+
+
+@formula
+def NhwcFusedConv(
+    X: Bounded,
+    W: Bounded,
+    B: Bounded | None,
+    Z: Bounded | None,
+    *,
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+    **attributes: Any,
+) -> Bounded:
+    return _activated(_convolve(X.moveaxis(-1, 1), W, B, **attributes), Z, activation, activation_params)
+
+
+@formula
+def NhwcConv(X: Bounded, W: Bounded, B: Bounded | None, **attributes: Any) -> Bounded:
+    return _convolve(X.moveaxis(-1, 1), W.moveaxis(-1, 1), B, **attributes)
+
+
+@formula
+def QLinearConv(
+    x: Array,
+    x_scale: Bounded,
+    x_zero_point: Array,
+    w: Array,
+    w_scale: Bounded,
+    w_zero_point: Array,
+    y_scale: Bounded,
+    y_zero_point: Array,
+    B: Array | None,
+    *,
+    channels_last: int = 0,
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    **geometry: Any,
+) -> Bounded:
+    x = np.moveaxis(x, -1, 1) if channels_last else x
+    sliding = windows(x.shape[2:], kernel_shape or w.shape[2:], **geometry)
+    patches = Bounded(_patches(centered(x, scalar(x_zero_point)), sliding, group))
+    w_zero_points = np.broadcast_to(w_zero_point.ravel(), len(w)).reshape(group, 1, len(w) // group)
+    sums = _ungrouped(integer_matmul(patches, scalar(x_zero_point), _filters(w, group), w_zero_points), sliding)
+    y = (sums if B is None else sums + B) * (x_scale.reshape() * w_scale.reshape(-1))
+    y = quantize(y, y_scale.reshape(), scalar(y_zero_point), y_zero_point.dtype)
+    return y if channels_last else y.moveaxis(-1, 1)
+
+
+@formula
+def ConvTransposeWithDynamicPads(
+    X: Bounded,
+    W: Bounded,
+    Pads: Array | None,
+    B: Bounded | None,
+    *,
+    auto_pad: str = "NOTSET",
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    strides: Sequence[int] = (),
+    dilations: Sequence[int] = (),
+    output_padding: Sequence[int] = (),
+) -> Bounded:
+    """Each input pixel adds its filter to the window that a convolution would have read it from."""
+    batch, channels, *image = X.shape
+    rank, kernel = len(image), kernel_shape or W.shape[2:]
+    stride, dilation = (np.array(steps or [1] * rank) for steps in (strides, dilations))
+    size = (np.array(image) - 1) * stride + (np.array(kernel) - 1) * dilation + 1 + (output_padding or 0)
+    pads = np.zeros((2, rank), int) if Pads is None or auto_pad != "NOTSET" else Pads.reshape(2, rank)
+    if auto_pad.startswith("SAME"):
+        pads = np.transpose([same_padding(max(total, 0), auto_pad) for total in size - image * stride])
+    sliding = windows(size.tolist(), kernel, strides=strides, dilations=dilations)
+    targets = sliding.index.reshape(*sliding.shape, -1)[tuple(map(slice, image))].reshape(math.prod(image), -1)
+
+    def spread(x: Array, w: Array) -> Array:
+        x = x.reshape(batch, group, channels // group, len(targets))
+        w = w.reshape(group, channels // group, W.shape[1], targets.shape[1])
+        y = np.zeros((batch, group, W.shape[1], math.prod(size)))
+        for tap, target in enumerate(targets.T):
+            y[..., target] += w[..., tap].swapaxes(1, 2) @ x
+        return y.reshape(batch, group * W.shape[1], *size)
+
+    terms = channels // group * math.prod(kernel)
+    Y = bilinear(spread, X, W, terms)[(..., *map(slice, pads[0], size - pads[1]))]
+    return _biased(Y.moveaxis(1, -1), B, terms).moveaxis(-1, 1)
+
+
+@formula
+def WordConvEmbedding(Sequence: Array, W: Bounded, B: Bounded, C: Bounded, **sizes: int) -> Output:
+    """The attributes only repeat sizes of W."""
+    window = W.shape[2]
+    starts = np.arange(Sequence.shape[1] - window + 1)
+    features = tanh(einsum("nskc,fkc->nsf", C[Sequence[:, starts[:, None] + np.arange(window)]], W[:, 0]) + B)
+    lengths = np.count_nonzero(Sequence > 0, axis=1)[:, None]
+    in_word = starts + window <= np.maximum(lengths, window)
+    return Output(where(in_word[..., None], features, -np.inf).max(1), open=Sequence[:, :1] <= 0)

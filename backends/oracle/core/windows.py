@@ -1,0 +1,95 @@
+"""The sliding windows of convolutions and poolings, as ONNX's Conv and MaxPool lay them out."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from backends.oracle.core.context import defect, reading
+from generators.dtypes import Array
+from generators.errors import InputError
+
+NO_NEGATIVE_PADDING = "SAME padding is at least 0"
+NEGATIVE_PADDING = "SAME padding can be negative"
+DROPS_OUTSIDE_WINDOW = "drops a last window that starts past the input"
+KEEPS_OUTSIDE_WINDOW = "keeps a last window that starts past the input"
+VALID_ROUNDS_DOWN = "VALID overrides `ceil_mode`"
+VALID_ROUNDS_UP = "`ceil_mode` applies to VALID too"
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Each array has a row for each window, and a column for each of its taps."""
+
+    shape: tuple[int, ...]  # of the output's spatial axes
+    index: Array  # into the flattened image; 0 where the tap is not inside
+    inside: Array
+    inside_padding: Array  # false only where `ceil_mode` lets a window reach past the padding
+
+    @property
+    def empty(self) -> Array:
+        """Which windows hold no input, in the output's spatial shape."""
+        return np.reshape(~self.inside.any(-1), self.shape)
+
+    def gather(self, x: Array, fill: Array | float = 0) -> Array:
+        """(batch, channels, *image) to (batch, channels, windows, taps)"""
+        flat = x.reshape(*x.shape[:2], math.prod(x.shape[2:]))
+        return np.where(self.inside, flat[..., self.index], fill)
+
+
+def same_padding(total: int, auto_pad: str) -> tuple[int, int]:
+    half = math.trunc(total / 2) if auto_pad == "SAME_UPPER" else math.trunc((total + 1) / 2)
+    return half, total - half
+
+
+def _window_count(size: int, span: int, stride: int, before: int, after: int, auto_pad: str, ceil_mode: int) -> int:
+    whole, rest = divmod(before + size + after - span, stride)
+    if not ceil_mode or not rest or auto_pad.startswith("SAME"):
+        return whole + 1
+    if auto_pad == "VALID" and reading(VALID_ROUNDS_DOWN, VALID_ROUNDS_UP) == VALID_ROUNDS_DOWN:
+        return whole + 1
+    starts_outside = (whole + 1) * stride >= before + size
+    if starts_outside and reading(DROPS_OUTSIDE_WINDOW, KEEPS_OUTSIDE_WINDOW) == DROPS_OUTSIDE_WINDOW:
+        return whole + 1
+    return whole + 2
+
+
+def windows(
+    image: Sequence[int],
+    kernel_shape: Sequence[int],
+    *,
+    auto_pad: str = "NOTSET",
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+    dilations: Sequence[int] = (),
+    ceil_mode: int = 0,
+) -> Windows:
+    rank = len(image)
+    if auto_pad not in ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
+        raise InputError(f"`auto_pad` cannot be {auto_pad!r}")
+    pads = pads if len(pads) and auto_pad in ("", "NOTSET") else [0] * 2 * rank
+    shape: list[int] = []
+    index, inside, inside_padding = np.zeros((1, 1), np.int64), np.ones((1, 1), bool), np.ones((1, 1), bool)
+    for size, taps, stride, dilation, before, after in zip(
+        image, kernel_shape, strides or [1] * rank, dilations or [1] * rank, pads[:rank], pads[rank:], strict=True
+    ):
+        span = (taps - 1) * dilation + 1
+        if auto_pad.startswith("SAME"):
+            reach = taps if dilation > 1 and defect("SAME padding ignores `dilations`") else span
+            total = (math.ceil(size / stride) - 1) * stride + reach - size
+            if total < 0 and reading(NO_NEGATIVE_PADDING, NEGATIVE_PADDING) == NO_NEGATIVE_PADDING:
+                total = 0
+            before, after = same_padding(total, auto_pad)
+        shape.append(max(_window_count(size, span, stride, before, after, auto_pad, ceil_mode), 0))
+        position = np.arange(shape[-1])[:, None] * stride + np.arange(taps) * dilation - before
+        index = _crossed(np.add, index * size, position)
+        inside = _crossed(np.logical_and, inside, (position >= 0) & (position < size))
+        inside_padding = _crossed(np.logical_and, inside_padding, position < size + after)
+    return Windows(tuple(shape), np.where(inside, index, 0), inside, inside_padding)
+
+
+def _crossed(combine: np.ufunc, earlier: Array, this: Array) -> Array:
+    """The windows and taps of the earlier axes, each with each of this axis."""
+    both: Array = combine(earlier[:, None, :, None], this[None, :, None, :])
+    return both.reshape(len(earlier) * len(this), earlier.shape[1] * this.shape[1])

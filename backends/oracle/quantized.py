@@ -1,0 +1,163 @@
+"""Elementwise ops and reductions on quantized tensors, and the ops that make and unmake them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from backends.oracle.core.bounded import Bounded
+from backends.oracle.core.context import defect, reading
+from backends.oracle.core.evaluation import formula
+from backends.oracle.core.expected import Output
+from backends.oracle.core.functions import concatenate, maximum, sigmoid, softmax, where
+from backends.oracle.core.nonlinear import leaky_relu
+from backends.oracle.core.quantization import centered, dequantize, quantize
+from backends.oracle.core.requantization import mean_of, real, requantized, scalar
+from generators.dtypes import Array
+
+SUBTRACTS_FIRST = "subtracts the zero point, then scales"
+SCALES_FIRST = "scales the code and the zero point apart"
+
+
+def _along(axis: int | None, rank: int, scale: Bounded, zero_point: Array | None) -> tuple[Bounded, Array | None]:
+    """Shaped to broadcast. Several scales without an `axis` go along axis 1, as in ONNX's own ops."""
+    shape = [] if scale.size == 1 else [-1, *[1] * (rank - 1 - (1 if axis is None else axis) % rank)]
+    return scale.reshape(*shape), None if zero_point is None else zero_point.reshape(shape)
+
+
+@formula
+def QuantizeLinear(x: Bounded, y_scale: Bounded, y_zero_point: Array | None, *, axis: int | None = None) -> Output:
+    dtype = np.dtype(np.uint8) if y_zero_point is None else y_zero_point.dtype
+    return Output(quantize(x, *_along(axis, x.ndim, y_scale, y_zero_point), dtype), np.isnan(x.value), dtype)
+
+
+@formula
+def DequantizeLinear(x: Array, x_scale: Bounded, x_zero_point: Array | None, *, axis: int | None = None) -> Bounded:
+    scale, zero_point = _along(axis, x.ndim, x_scale, x_zero_point)
+    if zero_point is not None and reading(SUBTRACTS_FIRST, SCALES_FIRST) == SCALES_FIRST:
+        return dequantize(x, scale, None) - dequantize(zero_point, scale, None)
+    return dequantize(x, scale, zero_point)
+
+
+@formula
+def QLinearAdd(
+    A: Array,
+    A_scale: Bounded,
+    A_zero_point: Array | None,
+    B: Array,
+    B_scale: Bounded,
+    B_zero_point: Array | None,
+    C_scale: Bounded,
+    C_zero_point: Array | None,
+) -> Bounded:
+    C = real(A, A_scale, A_zero_point) + real(B, B_scale, B_zero_point)
+    return requantized(C, C_scale, C_zero_point, A.dtype)
+
+
+@formula
+def QLinearMul(
+    A: Array,
+    A_scale: Bounded,
+    A_zero_point: Array | None,
+    B: Array,
+    B_scale: Bounded,
+    B_zero_point: Array | None,
+    C_scale: Bounded,
+    C_zero_point: Array | None,
+) -> Bounded:
+    C = real(A, A_scale, A_zero_point) * real(B, B_scale, B_zero_point)
+    return requantized(C, C_scale, C_zero_point, A.dtype)
+
+
+@formula
+def MulInteger(A: Array, A_zero_point: Array | None, B: Array, B_zero_point: Array | None) -> Array:
+    return np.asarray(centered(A, scalar(A_zero_point)) * centered(B, scalar(B_zero_point)))
+
+
+@formula
+def QLinearSigmoid(
+    X: Array, X_scale: Bounded, X_zero_point: Array | None, Y_scale: Bounded, Y_zero_point: Array | None
+) -> Bounded:
+    return requantized(sigmoid(real(X, X_scale, X_zero_point)), Y_scale, Y_zero_point, X.dtype)
+
+
+@formula
+def QLinearLeakyRelu(
+    X: Array,
+    X_scale: Bounded,
+    X_zero_point: Array | None,
+    Y_scale: Bounded,
+    Y_zero_point: Array | None,
+    *,
+    alpha: float = 0.01,
+) -> Bounded:
+    x = real(X, X_scale, X_zero_point)
+    y = maximum(x, alpha * x) if alpha > 1 and defect("computes max(x, alpha * x)") else leaky_relu(x, alpha)
+    return requantized(y, Y_scale, Y_zero_point, X.dtype)
+
+
+@formula
+def QLinearSoftmax(
+    X: Array,
+    X_scale: Bounded,
+    x_zero_point: Array | None,
+    y_scale: Bounded,
+    y_zero_point: Array,
+    *,
+    opset: int,
+    axis: int = -1,
+) -> Bounded:
+    x = real(X, X_scale, x_zero_point)
+    if opset < 13:
+        y = softmax(x.reshape(math.prod(X.shape[:axis]), math.prod(X.shape[axis:]))).reshape(*X.shape)
+    else:
+        y = softmax(x, axis)
+    if defect("multiplies by floor(1/y_scale)"):
+        y_scale = 1 / Bounded(np.floor(1 / y_scale.value.astype(np.float32)))
+    return requantized(y, y_scale, y_zero_point, X.dtype)
+
+
+@formula
+def QLinearWhere(
+    condition: Array,
+    X: Array,
+    x_scale: Bounded,
+    x_zero_point: Array,
+    Y: Array,
+    y_scale: Bounded,
+    y_zero_point: Array,
+    z_scale: Bounded,
+    z_zero_point: Array,
+) -> Bounded:
+    Z = where(condition, real(X, x_scale, x_zero_point), real(Y, y_scale, y_zero_point))
+    return requantized(Z, z_scale, z_zero_point, X.dtype)
+
+
+@formula
+def QLinearConcat(Y_scale: Bounded, Y_zero_point: Array, *inputs: Any, axis: int) -> Bounded:
+    parts = [real(*triple) for triple in zip(inputs[::3], inputs[1::3], inputs[2::3], strict=True)]
+    return requantized(concatenate(parts, axis), Y_scale, Y_zero_point, Y_zero_point.dtype)
+
+
+@formula
+def QLinearReduceMean(
+    data: Array,
+    data_scale: Bounded,
+    data_zero_point: Array | None,
+    reduced_scale: Bounded,
+    reduced_zero_point: Array | None,
+    *,
+    axes: Sequence[int],
+    keepdims: int,
+) -> Output:
+    axes = tuple(axes or range(data.ndim))
+    count = math.prod(data.shape[axis] for axis in axes)
+    mean = mean_of(real(data, data_scale, data_zero_point), count, axes, bool(keepdims))
+    return Output(requantized(mean, reduced_scale, reduced_zero_point, data.dtype), open=count == 0)
+
+
+@formula
+def ReduceSumInteger(data: Array, *, axes: Sequence[int], keepdims: int) -> Output:
+    dtype = np.int32 if data.dtype == np.int8 else np.uint32
+    return Output(np.asarray(data.sum(tuple(axes) or None, dtype, keepdims=bool(keepdims))), dtype=dtype)

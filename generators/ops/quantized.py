@@ -1,0 +1,236 @@
+"""Elementwise ops and reductions on quantized tensors, and the ops that make and unmake them."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from generators.case import Case
+from generators.choices import Free
+from generators.dtypes import Array, integer_range
+from generators.node import Node
+from generators.ops import EXEMPT, generator
+from generators.quantizing import ACTIVATION_SCALE, PerTensor
+from generators.traits import op_traits
+
+for _op in ("QuantizeBFP", "DequantizeBFP"):
+    EXEMPT.add(_op, "its data is a byte stream whose layout and rounding are not stated, and it has no public kernel")
+
+RANKS = (1, 2, 3, 4, 2, 3, 4, 0, 5)
+
+
+def _scales_along_axis(node: Node, name: str, shape: list[int], typical: float) -> tuple[Array, Array]:
+    """The scales as given, and shaped to broadcast. An axis that has scales is no longer free."""
+    if not shape or not node.sometimes("per axis", p=0.45):
+        scale = node.scales(name, [], typical)
+        return scale, scale
+    axis = node.axis("axis", len(shape))
+    node.attribute("axis", axis)
+    shape[axis] = int(shape[axis]) or 1
+    scales = node.scales(name, [shape[axis]], typical)
+    return scales, scales.reshape(-1, *[1] * (len(shape) - 1 - axis % len(shape)))
+
+
+@generator
+def QuantizeLinear(node: Node) -> None:
+    shape = node.shape("x", RANKS)
+    has_zero_point = not node.sometimes("y_zero_point is absent")
+    dtype = np.dtype("uint8")
+    if has_zero_point:
+        dtype = node.dtype("y_zero_point", "uint8", "int8", "int8", "uint16", "int16", "uint4", "int4", p=0.7)
+    low, high = integer_range(dtype)
+    scales, step = _scales_along_axis(node, "y_scale", shape, 8 / (high - low + 1))
+    if has_zero_point:
+        node.zero_points("y_zero_point", scales.shape)
+    x = node.floats("x", shape, scale=node.usually("x against the range", 1, 5, p=0.25)).astype(np.float64)
+    if node.sometimes("x lies on half steps", p=0.35):
+        step = np.exp2(np.round(np.log2(step, dtype=np.float64)))  # or a tie would not be exact
+        node.input("y_scale", step.reshape(scales.shape), weight=True)
+        x = np.round(2 * x / step) * step / 2
+    if node.sometimes("x has outliers beyond int32", p=0.08):
+        x = np.where(node.rng("outliers").random(shape) < 0.3, np.copysign(1e12, x), x)
+    node.input("x", x, shape)
+
+
+@generator
+def DequantizeLinear(node: Node) -> None:
+    shape = node.shape("x", RANKS)
+    dtype = node.dtype("x", "uint8", "int8", "int8", "uint16", "int16", "int32", "uint4", "int4", p=0.7)
+    scales, _ = _scales_along_axis(node, "x_scale", shape, ACTIVATION_SCALE if dtype.itemsize == 1 else 2**-12)
+    if dtype == np.int32:  # a bias
+        limit = 2**31 - 1 if node.dtype("x_scale") == np.float32 and node.sometimes("x has the full range") else 2**15
+        node.integers("x", shape, -limit, limit)
+    else:
+        node.quantized("x", shape)
+    if node.has("x_zero_point", p=0.75):
+        if dtype == np.int32:
+            value = node.usually("x_zero_point of int32", 0, 1000)
+            node.input("x_zero_point", np.full(scales.shape, value), weight=True)
+        else:
+            node.zero_points("x_zero_point", scales.shape)
+
+
+def _broadcast_together(node: Node, *names: str) -> list[list[int]]:
+    shape = node.shape("output", RANKS)
+    return [node.broadcast_from(name, shape) for name in names]
+
+
+def _operand(node: Node, style: PerTensor, name: str, shape: Sequence[int], prefix: str = "") -> float:
+    """Give a tensor with its scale and zero point, and return the scale."""
+    node.quantized(name, shape)
+    style.zero_point(f"{prefix or name}_zero_point")
+    return float(style.scale(f"{prefix or name}_scale").item())
+
+
+def _result(style: PerTensor, prefix: str, fitting: float) -> None:
+    style.output_scale(f"{prefix}_scale", fitting)
+    style.zero_point(f"{prefix}_zero_point")
+
+
+def _binary(node: Node, fitting: float) -> None:
+    a, b = _broadcast_together(node, "A", "B")
+    style = PerTensor(node, node.dtype("A"), vectors=False)
+    _operand(node, style, "A", a)
+    _operand(node, style, "B", b)
+    _result(style, "C", fitting)
+
+
+@generator
+def QLinearAdd(node: Node) -> None:
+    _binary(node, 2.5 * ACTIVATION_SCALE)
+
+
+@generator
+def QLinearMul(node: Node) -> None:
+    _binary(node, 160 * ACTIVATION_SCALE**2)
+
+
+@generator
+def MulInteger(node: Node) -> None:
+    style = PerTensor(node, node.dtype("A"), vectors=False)
+    for name, shape in zip("AB", _broadcast_together(node, "A", "B")):
+        node.quantized(name, shape)
+        style.zero_point(f"{name}_zero_point")
+
+
+def _activation_input(node: Node) -> PerTensor:
+    shape = node.shape("X", RANKS, last=257)
+    style = PerTensor(node, node.dtype("X"), vectors=bool(shape))
+    _operand(node, style, "X", shape)
+    return style
+
+
+def _probabilities(node: Node, style: PerTensor, scale: str, zero_point: str) -> None:
+    """Quantizers map 0 to 1 onto the whole range, so that a probability near 1 saturates."""
+    dtype = node.dtype("X")
+    steps = node.usually("steps from 0 to 1", 256, 255, 128, 1024, "any", "any", p=0.45)
+    if isinstance(steps, int):
+        style.fixed(scale, 1 / steps, np.float32)
+    else:
+        style.scale(scale, 1 / 200)
+    if node.sometimes(f"{zero_point} is not the lowest code", p=0.4):
+        style.zero_point(zero_point)
+    else:
+        style.fixed(zero_point, integer_range(dtype)[0], dtype)
+
+
+@generator
+def QLinearSigmoid(node: Node) -> None:
+    _probabilities(node, _activation_input(node), "Y_scale", "Y_zero_point")
+
+
+@generator
+def QLinearLeakyRelu(node: Node) -> None:
+    node.option("alpha", 0.1, 0.2, 0.25, 0.5, 0.0, 1.5, -0.5, p=0.7)
+    _result(_activation_input(node), "Y", 1.5 * ACTIVATION_SCALE)
+
+
+@generator
+def QLinearSoftmax(node: Node) -> None:
+    shape = node.shape("X", (1, 2, 2, 3, 4))
+    node.attribute("opset", node.usually("opset", 13, 11, 12, 1, 17, p=0.45))
+    node.attribute("axis", node.axis("axis", len(shape)) if node.sometimes("any axis", p=0.5) else -1)
+    style = PerTensor(node, node.dtype("X"))
+    node.quantized("X", shape)
+    style.scale("X_scale", node.usually("typical X_scale", 1 / 32, 1 / 8, 1, 1 / 256, p=0.5))
+    style.zero_point("x_zero_point")
+    _probabilities(node, style, "y_scale", "y_zero_point")
+
+
+def _like_output(node: Node, style: PerTensor, output: tuple[Array, Array], scale: str, zero_point: str) -> None:
+    """Quantizers often give an input the parameters of the output, and kernels then only copy it."""
+    shared = node.usually(f"{scale} shares with the output", "nothing", "both", "scale", "zero point", "both", p=0.4)
+    if shared in ("both", "scale"):
+        style.fixed(scale, output[0], np.float32)
+    else:
+        style.scale(scale)
+    if shared in ("both", "zero point"):
+        style.fixed(zero_point, output[1], output[1].dtype)
+    else:
+        style.zero_point(zero_point)
+
+
+def _merged_output(style: PerTensor, scale: str, zero_point: str) -> tuple[Array, Array]:
+    offset = style.zero_point(zero_point)
+    assert offset is not None
+    return style.output_scale(scale, 1.5 * ACTIVATION_SCALE), offset
+
+
+@generator
+def QLinearWhere(node: Node) -> None:
+    condition, x, y = _broadcast_together(node, "condition", "X", "Y")
+    style = PerTensor(node, node.dtype("X"), vectors=bool(condition or x or y))
+    output = _merged_output(style, "z_scale", "z_zero_point")
+    node.integers("condition", condition, 0, 1)
+    for name, shape in (("X", x), ("Y", y)):
+        node.quantized(name, shape)
+        _like_output(node, style, output, f"{name.lower()}_scale", f"{name.lower()}_zero_point")
+
+
+@generator
+def QLinearConcat(node: Node) -> None:
+    shape = node.shape("Y", last=65)
+    axis = node.axis("axis", len(shape))
+    node.attribute("axis", axis)
+    dtype = node.dtype("Y_zero_point")
+    style = PerTensor(node, dtype)
+    output = _merged_output(style, "Y_scale", "Y_zero_point")
+    for part in range(node.usually("parts", 2, 3, 1, 3, 5, p=0.5)):
+        tensor, scale, zero_point = (f"inputs[{3 * part + offset}]" for offset in range(3))
+        if part:
+            size = node.size(f"size of part {part}", 17, empty=True)
+            shape[axis] = Free(size) if isinstance(shape[axis], Free) else size
+        node.quantized(tensor, shape, dtype=dtype)
+        _like_output(node, style, output, scale, zero_point)
+
+
+def _reduction(node: Node) -> int:
+    """Give the data and the axes, and return how many elements make one result."""
+    shape = node.shape("data")
+    rank = len(shape)
+    first = node.axis("axis", rank)
+    others = [axis for axis in range(rank) if axis != first % rank and node.sometimes(f"also axis {axis}", p=0.35)]
+    axes = [] if node.sometimes("axes is empty", p=0.05) else [first, *others]
+    node.attribute("axes", axes)
+    node.attribute("keepdims", node.one_of("keepdims", 1, 0))
+    node.quantized("data", shape)
+    return math.prod(shape[axis] for axis in axes or range(rank))
+
+
+@generator
+def QLinearReduceMean(node: Node) -> None:
+    count = _reduction(node)
+    style = PerTensor(node, node.dtype("data"), vectors=False)
+    style.scale("data_scale")
+    style.zero_point("data_zero_point")
+    _result(style, "reduced", ACTIVATION_SCALE * (1.5 if count < 8 else 1))
+
+
+@generator
+def ReduceSumInteger(node: Node) -> None:
+    _reduction(node)
+
+
+@op_traits("QLinearSoftmax")
+def _softmax_traits(case: Case) -> dict[str, bool]:
+    return {"1 / y_scale is whole": (1 / case["y_scale"].astype(np.float64)).item().is_integer()}
