@@ -1,18 +1,28 @@
 """Ops whose weights are quantized in blocks."""
 
+import ml_dtypes
 import numpy as np
 
 from backends.oracle.core.bounded import Bounded, bounded
-from backends.oracle.core.context import envelope, reading
+from backends.oracle.core.context import current, defect, dtype_of, envelope, reading
 from backends.oracle.core.evaluation import formula
+from backends.oracle.core.expected import Output
 from backends.oracle.core.functions import round_trip, stored, where, zeros
 from backends.oracle.core.quantization import ANY_QUANTIZATION, FLOAT_ACTIVATIONS, round_to_even, unpack
+from backends.oracle.matmul import TRUNCATES_TO_BFLOAT16
 from generators.dtypes import Array
 from generators.errors import InputError
 
 INT8_ACTIVATIONS = "int8 activations, symmetric per block"
+INT8_ACTIVATIONS_IN_PARTS = "int8 activations, symmetric per 256 features"
 FLOAT16_ACTIVATIONS = "float16 activations"
 BFLOAT16_ACTIVATIONS = "bfloat16 activations"
+
+
+def dequantized_block(codes: Array, zero: Bounded, scale: Bounded) -> Bounded:
+    """(codes - zero) * scale. Kernels may also scale the two apart, and subtract the products."""
+    apart = current().arithmetic.unit * (codes + np.abs(zero.value)) * np.abs(scale.value)
+    return (stored(Bounded(codes) - zero) * scale).widened(2 * apart)
 
 
 def block_weights(
@@ -26,7 +36,7 @@ def block_weights(
         zero = zero_points.reshape(N, -1)[:, block_of]
     else:
         zero = Bounded(unpack(zero_points.reshape(N, -1), bits)[:, block_of])
-    return stored((Bounded(codes) - zero) * scales.reshape(N, -1)[:, block_of])
+    return stored(dequantized_block(codes, zero, scales.reshape(N, -1)[:, block_of]))
 
 
 def _int8_steps(A: Bounded, block_size: int) -> Bounded:
@@ -41,8 +51,10 @@ def at_accuracy_level(A: Bounded, accuracy_level: int, block_size: int) -> Bound
     if accuracy_level == 4:
         if envelope(ANY_QUANTIZATION):
             return A.widened(_int8_steps(A, block_size).value / 2)
-        if reading(FLOAT_ACTIVATIONS, INT8_ACTIVATIONS) == INT8_ACTIVATIONS:
-            steps = _int8_steps(A, block_size)
+        in_parts = [INT8_ACTIVATIONS_IN_PARTS] if block_size > 256 else []
+        chosen = reading(FLOAT_ACTIVATIONS, INT8_ACTIVATIONS, *in_parts)
+        if chosen != FLOAT_ACTIVATIONS:
+            steps = _int8_steps(A, block_size if chosen == INT8_ACTIVATIONS else 256)
             return round_to_even(A / steps) * steps
     for level, narrow, dtype in ((2, FLOAT16_ACTIVATIONS, "float16"), (3, BFLOAT16_ACTIVATIONS, "bfloat16")):
         if accuracy_level == level and reading(FLOAT_ACTIVATIONS, narrow) == narrow:
@@ -75,3 +87,41 @@ def MatMulNBits(
     else:  # an omitted projection
         Y = zeros(*A.shape[:-1], N)
     return Y if bias is None else stored(Y) + bias
+
+
+@formula
+def GatherBlockQuantized(
+    data: Bounded | Array,
+    indices: Array,
+    scales: Bounded,
+    zero_points: Array | None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Output:
+    is_packed = dtype_of("data") == np.uint8
+
+    def codes(x: Bounded | Array) -> Array:
+        return x.value if isinstance(x, Bounded) else unpack(x, bits) if is_packed else x.astype(np.int8)
+
+    table = codes(data)
+    size = table.shape[gather_axis]
+    valid = (-size <= indices) & (indices < size)
+    # For each axis, the positions that are read. Only those are dequantized, since a real table is large.
+    positions = [np.arange(n) for n in table.shape]
+    positions[gather_axis] = np.where(valid, indices, 0).ravel() % size
+    blocks = positions.copy()
+    blocks[quantize_axis] = positions[quantize_axis] // (block_size or table.shape[quantize_axis])
+    of_blocks = np.ix_(*(np.minimum(block, n - 1) for block, n in zip(blocks, scales.shape)))  # axes of 1 broadcast
+
+    zero = (2 ** (bits - 1) if is_packed else 0) if zero_points is None else codes(zero_points)[of_blocks]
+    output = Bounded(table[np.ix_(*positions)].astype(np.float64) - zero) * scales[of_blocks]
+    if dtype_of("scales") == ml_dtypes.bfloat16 and defect(TRUNCATES_TO_BFLOAT16):
+        output = stored(output)
+    axis = gather_axis % table.ndim
+    before, after = table.shape[:axis], table.shape[axis + 1 :]
+    valid = valid.reshape(valid.shape + (1,) * len(after))
+    output = where(valid, output.reshape(*before, *indices.shape, *after), 0)
+    return Output(output, open=~valid if defect("an index out of range does not give zeros") else None)

@@ -42,6 +42,12 @@ def silu(x: Bounded) -> Bounded:
     return x * sigmoid(x)
 
 
+def swiglu(gate: Bounded, up: Bounded, alpha: float, beta: float, limit: float | None) -> Bounded:
+    if limit is not None:
+        gate, up = minimum(gate, limit), clip(up, -limit, limit)
+    return gate * sigmoid(alpha * gate) * (up + beta)
+
+
 def relu(x: Bounded) -> Bounded:
     return maximum(x, 0)
 

@@ -1,0 +1,104 @@
+"""Matrix products with 8-bit or 16-bit integer operands."""
+
+import numpy as np
+
+from backends.oracle.core.bounded import Bounded, rounded
+from backends.oracle.core.context import defect, reading
+from backends.oracle.core.evaluation import formula
+from backends.oracle.core.expected import Output
+from backends.oracle.core.functions import stored
+from backends.oracle.core.quantization import (
+    centered,
+    dequantize,
+    dynamic_quantized_matmul,
+    integer_matmul,
+    quantize,
+)
+from generators.dtypes import Array
+
+MULTIPLIES_INTEGERS = "multiplies the integers"
+DEQUANTIZES_FIRST = "dequantizes the operands first"
+SCALES_A = "a 1-D `a_scale` scales the columns of A"
+SCALES_Y = "a 1-D `a_scale` scales the columns of Y"
+SCALED_BIAS = "the bias is added before a scale is applied"
+
+
+def _scale(scale: Bounded) -> Bounded:
+    """One of shape [1] is a scalar, and must not add an axis to a product of vectors."""
+    return scale.reshape() if scale.size == 1 else scale
+
+
+def _zero_point(zero_point: Array | None) -> Array | None:
+    return zero_point.reshape(()) if zero_point is not None and zero_point.size == 1 else zero_point
+
+
+def _biased(product: Bounded, bias: Bounded | None, **scales: Bounded) -> Bounded:
+    if bias is None:
+        return product
+    for name, scale in scales.items():
+        if scale.size > 1 and defect(SCALED_BIAS, name):
+            bias = bias * scale
+    return stored(product) + bias
+
+
+@formula
+def DynamicQuantizeMatMul(
+    A: Bounded, B: Array, b_scale: Bounded, b_zero_point: Array | None, bias: Bounded | None
+) -> Bounded:
+    return _biased(dynamic_quantized_matmul(A, B, _scale(b_scale), _zero_point(b_zero_point)), bias, b_scale=b_scale)
+
+
+@formula
+def MatMulIntegerToFloat(
+    A: Array,
+    B: Array,
+    a_scale: Bounded,
+    b_scale: Bounded,
+    a_zero_point: Array | None,
+    b_zero_point: Array | None,
+    bias: Bounded | None,
+) -> Bounded:
+    a_scale, b_scale = _scale(a_scale), _scale(b_scale)
+    a_zero_point, b_zero_point = _zero_point(a_zero_point), _zero_point(b_zero_point)
+    if a_scale.ndim == 1:  # a scale for each term cannot be taken out of the sum
+        in_floats = len(a_scale) != B.shape[-1] or reading(SCALES_A, SCALES_Y) == SCALES_A
+    else:
+        in_floats = reading(MULTIPLIES_INTEGERS, DEQUANTIZES_FIRST) == DEQUANTIZES_FIRST
+    if in_floats:
+        a, b = stored(dequantize(A, a_scale, a_zero_point)), stored(dequantize(B, b_scale, b_zero_point))
+        return _biased(a @ b, bias)
+    product = integer_matmul(Bounded(centered(A, a_zero_point)), a_zero_point, B, b_zero_point)
+    return _biased(product * (a_scale * b_scale), bias, a_scale=a_scale, b_scale=b_scale)
+
+
+@formula
+def QGemm(
+    A: Array,
+    a_scale: Bounded,
+    a_zero_point: Array,
+    B: Array,
+    b_scale: Bounded,
+    b_zero_point: Array,
+    C: Array | None,
+    y_scale: Bounded | None,
+    y_zero_point: Array | None,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Output:
+    A, B = A.T if transA else A, B.T if transB else B
+    total = integer_matmul(Bounded(centered(A, a_zero_point)), a_zero_point, B, b_zero_point)
+    if C is not None:
+        total = rounded(total.value + C, total.radius)
+    Y = total * (alpha * a_scale * b_scale)
+    if y_scale is None or y_zero_point is None:
+        return Output(Y if y_scale is None else Y / y_scale, dtype=np.float32)
+    return Output(quantize(Y, y_scale, y_zero_point, y_zero_point.dtype), dtype=y_zero_point.dtype)
+
+
+@formula
+def MatMulInteger16(A: Array, B: Array) -> Output:
+    """The cast wraps the sums around, as a 32-bit accumulator does."""
+    dtype = np.uint32 if A.dtype == B.dtype == np.uint16 else np.int32
+    return Output(np.asarray(A.astype(np.int64) @ B.astype(np.int64)).astype(dtype), dtype=dtype)

@@ -1,0 +1,167 @@
+"""Matrix products of dense operands that are not quantized."""
+
+from collections.abc import Callable
+
+import ml_dtypes
+import numpy as np
+from onnx.helper import tensor_dtype_to_np_dtype
+
+from backends.oracle.core.bounded import Bounded
+from backends.oracle.core.context import current, defect, reading
+from backends.oracle.core.evaluation import formula
+from backends.oracle.core.expected import Output
+from backends.oracle.core.functions import clip, round_trip, softmax, softplus, stored
+from backends.oracle.core.nonlinear import BY_NAME, elu, fast_gelu, relu
+from generators.dtypes import Array
+from generators.errors import InputError
+
+TRUNCATES_TO_BFLOAT16 = "truncates to bfloat16"
+NO_ACTIVATION = "applies no activation by default"
+RELU_BY_DEFAULT = "applies Relu by default"
+
+
+def _selu(x: Bounded, alpha: float = 1.67326319217681884765625, gamma: float = 1.05070102214813232421875) -> Bounded:
+    return gamma * elu(x, alpha)
+
+
+def _parametric_softplus(x: Bounded, alpha: float = 1.0, beta: float = 1.0) -> Bounded:
+    return alpha * softplus(beta * x)
+
+
+_ACTIVATIONS: dict[str, tuple[Callable[..., Bounded], tuple[str, ...]]] = {
+    **{name: (function, ("alpha", "beta")[:count]) for name, (function, count) in BY_NAME.items()},
+    "Selu": (_selu, ("alpha", "gamma")),
+    "ParametricSoftplus": (_parametric_softplus, ("alpha", "beta")),
+}
+
+
+def _activated(x: Bounded, activation: str, **parameters: float | None) -> Bounded:
+    if activation not in _ACTIVATIONS:
+        raise InputError(f"the oracle has no activation {activation!r}")
+    function, names = _ACTIVATIONS[activation]
+    return function(x, **{name: parameters[name] for name in names if parameters[name] is not None})
+
+
+def folded(x: Bounded) -> Bounded:
+    """A constant that a runtime may compute ahead, and store in the case's 16-bit dtype."""
+    is_truncated = current().storage == ml_dtypes.bfloat16 and defect(TRUNCATES_TO_BFLOAT16)
+    return stored(stored(x)) if is_truncated else stored(x)
+
+
+def _arranged(x: Bounded, trans: int, trans_batch: int = 0) -> Bounded:
+    if x.ndim < 2:
+        return x
+    x = x.moveaxis(0, -2) if trans_batch else x
+    return x.swapaxes(-1, -2) if trans else x
+
+
+@formula
+def FusedMatMul(
+    A: Bounded,
+    B: Bounded,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Bounded:
+    a, b = _arranged(A, transA, transBatchA), _arranged(B, transB, transBatchB)
+    if transA and A.ndim > 1 and B.ndim == 1 and defect("`transA` is ignored", "except in the shape"):
+        a = A.reshape(*a.shape)
+    # Scaling an operand costs more accuracy than scaling the product, so this bound covers both.
+    return a @ b if alpha == 1 else a @ folded(folded(Bounded(alpha)) * b)
+
+
+@formula
+def TransposeMatMul(A: Bounded, B: Bounded, *, alpha: float = 1.0, transA: int = 0, transB: int = 0) -> Bounded:
+    return FusedMatMul(A, B, alpha=alpha, transA=transA, transB=transB)
+
+
+@formula
+def FusedMatMulActivation(
+    A: Bounded,
+    B: Bounded,
+    *,
+    activation: str,
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
+    activation_axis: int = -1,
+    alpha: float = 1.0,
+    **transposes: int,
+) -> Bounded:
+    product = stored(FusedMatMul(A, B, alpha=alpha, **transposes))
+    if activation == "Softmax":
+        return softmax(product, activation_axis)
+    return _activated(product, activation, alpha=activation_alpha, beta=activation_beta, gamma=activation_gamma)
+
+
+def _gemm(A: Bounded, B: Bounded, C: Bounded | None, alpha: float, beta: float, transA: int, transB: int) -> Bounded:
+    product = FusedMatMul(A, B, alpha=alpha, transA=transA, transB=transB)
+    return product if C is None else stored(product) + stored(stored(Bounded(beta)) * C)
+
+
+@formula
+def FusedGemm(
+    A: Bounded | Array,
+    B: Bounded | Array,
+    C: Bounded | Array | None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    activation: str = "",
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
+) -> Bounded:
+    a, b, c = (Bounded(x) if isinstance(x, np.ndarray) else x for x in (A, B, C))
+    assert a is not None and b is not None
+    Y = _gemm(a, b, c, alpha, beta, transA, transB)
+    if not activation:
+        return relu(Y) if reading(NO_ACTIVATION, RELU_BY_DEFAULT) == RELU_BY_DEFAULT else Y
+    if activation != "Relu" and defect("applies Relu for another activation"):
+        return relu(Y)
+    return _activated(stored(Y), activation, alpha=activation_alpha, beta=activation_beta, gamma=activation_gamma)
+
+
+@formula
+def GemmFastGelu(X: Bounded, W: Bounded, bias: Bounded | None) -> Bounded:
+    product = stored(X @ W)
+    return fast_gelu(product if bias is None else stored(product + bias))
+
+
+def saturating_cast(x: Bounded, dtype: np.dtype[np.generic] | str) -> Bounded:
+    """To a float8 type, as Cast does by default."""
+    largest = float(ml_dtypes.finfo(dtype).max)
+    return round_trip(clip(x, -largest, largest), dtype)
+
+
+@formula
+def GemmFloat8(
+    A: Bounded,
+    B: Bounded,
+    C: Bounded | None,
+    scaleA: Bounded | None,
+    scaleB: Bounded | None,
+    scaleY: Bounded | None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    transA: int = 0,
+    transB: int = 0,
+    dtype: int = 1,
+    activation: str = "NONE",
+) -> Output:
+    def scaled(x: Bounded, scale: Bounded | None) -> Bounded:
+        return x if scale is None else x * scale.reshape()
+
+    Y = alpha * scaled(scaled(_arranged(A, transA) @ _arranged(B, transB), scaleA), scaleB)
+    if C is not None:
+        Y = Y + beta * C
+    if activation != "NONE":
+        Y = {"RELU": relu, "GELU": fast_gelu}[activation](Y)
+    Y, result = scaled(Y, scaleY), tensor_dtype_to_np_dtype(dtype)
+    return Output(saturating_cast(Y, result) if result.itemsize == 1 else Y, dtype=result)
