@@ -25,6 +25,9 @@ REFUSALS = [
 INTERNAL_ERRORS = [r"Any was not initialized", r"NullNode", r"While validating node", r"CALLBACK HAS THROWN"]
 # Deliberate limits whose messages would pass for internal errors.
 STATED_LIMITS = [
+    r"FakeQuantize doesn't support non per-tensor quantization for axis",
+    r"AvgPool: (Batch size|Channel count) is zero",
+    r"Convolution .*Doesn't support dynamic weights shape",
     r"sliding_window_cache is only supported for batch_size == 1",
     r"GroupQueryAttention requires matching k_quant_type and v_quant_type",
     r"cos_cache last dimension must be static",

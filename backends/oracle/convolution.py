@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from backends.oracle.core.bounded import Bounded, bilinear, summation_error
+from backends.oracle.core.context import defect
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.functions import clip, einsum, stored, tanh, where
@@ -55,6 +56,8 @@ def _biased(Y: Bounded, B: Bounded | None, terms: int) -> Bounded:
 
 
 def _activated(Y: Bounded, Z: Bounded | None, activation: str, parameters: Sequence[float]) -> Bounded:
+    if Z is not None and defect("returns `Z` unchanged"):
+        return Z
     Y = Y if Z is None else stored(Y + Z)
     if not activation:
         return Y

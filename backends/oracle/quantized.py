@@ -18,10 +18,14 @@ from generators.dtypes import Array
 
 SUBTRACTS_FIRST = "subtracts the zero point, then scales"
 SCALES_FIRST = "scales the code and the zero point apart"
+REDUCES_ALL = "an empty `axes` reduces all axes"
+REDUCES_NONE = "an empty `axes` reduces none"
 
 
 def _along(axis: int | None, rank: int, scale: Bounded, zero_point: Array | None) -> tuple[Bounded, Array | None]:
     """Shaped to broadcast. Several scales without an `axis` go along axis 1, as in ONNX's own ops."""
+    if scale.size > 1 and defect("scales along the last axis instead of `axis`"):
+        axis = -1
     shape = [] if scale.size == 1 else [-1, *[1] * (rank - 1 - (1 if axis is None else axis) % rank)]
     return scale.reshape(*shape), None if zero_point is None else zero_point.reshape(shape)
 
@@ -140,6 +144,10 @@ def QLinearConcat(Y_scale: Bounded, Y_zero_point: Array, *inputs: Any, axis: int
     return requantized(concatenate(parts, axis), Y_scale, Y_zero_point, Y_zero_point.dtype)
 
 
+def _reduced_axes(axes: Sequence[int], rank: int) -> tuple[int, ...]:
+    return tuple(range(rank) if not axes and reading(REDUCES_ALL, REDUCES_NONE) == REDUCES_ALL else axes)
+
+
 @formula
 def QLinearReduceMean(
     data: Array,
@@ -151,7 +159,7 @@ def QLinearReduceMean(
     axes: Sequence[int],
     keepdims: int,
 ) -> Output:
-    axes = tuple(axes or range(data.ndim))
+    axes = _reduced_axes(axes, data.ndim)
     count = math.prod(data.shape[axis] for axis in axes)
     mean = mean_of(real(data, data_scale, data_zero_point), count, axes, bool(keepdims))
     return Output(requantized(mean, reduced_scale, reduced_zero_point, data.dtype), open=count == 0)
@@ -160,4 +168,4 @@ def QLinearReduceMean(
 @formula
 def ReduceSumInteger(data: Array, *, axes: Sequence[int], keepdims: int) -> Output:
     dtype = np.int32 if data.dtype == np.int8 else np.uint32
-    return Output(np.asarray(data.sum(tuple(axes) or None, dtype, keepdims=bool(keepdims))), dtype=dtype)
+    return Output(np.asarray(data.sum(_reduced_axes(axes, data.ndim), dtype, keepdims=bool(keepdims))), dtype=dtype)

@@ -1,5 +1,5 @@
 from backends.oracle.core.quantization import ROUNDS_AFTER_ZERO_POINT
-from backends.oracle.quantized import SCALES_FIRST
+from backends.oracle.quantized import REDUCES_NONE, SCALES_FIRST
 from conformance.rules import rule
 
 EXACT_CODES = "A code must be exact, except within rounding error of a tie."
@@ -11,7 +11,9 @@ EITHER_ORDER = {
 }
 ROUNDING = "Rounding and saturation are not described. As in QuantizeLinear, ties go to even and results saturate."
 _NO_AXIS = "Several scales without an `axis` are invalid by the text. As in ONNX Runtime, they go along axis 1."
-_EMPTY_AXES = "`axes` is required, yet has a default. An empty list reduces all axes."
+_EMPTY_AXES = {
+    REDUCES_NONE: "`axes` is required, yet its text has a default. Whether an empty list means it is not said."
+}
 
 rule("QuantizeLinear", reason=EXACT_CODES, gaps=[_NO_AXIS, "The code of a NaN is open."])
 rule(
@@ -39,7 +41,7 @@ rule(
 rule(
     "QLinearReduceMean",
     reason=EXACT_CODES,
-    accepts=EITHER_ORDER,
-    gaps=[ROUNDING, _EMPTY_AXES, "The mean of no elements is open."],
+    accepts={**EITHER_ORDER, **_EMPTY_AXES},
+    gaps=[ROUNDING, "The mean of no elements is open."],
 )
-rule("ReduceSumInteger", gaps=[_EMPTY_AXES])
+rule("ReduceSumInteger", accepts=_EMPTY_AXES)

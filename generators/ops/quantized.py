@@ -234,3 +234,11 @@ def ReduceSumInteger(node: Node) -> None:
 @op_traits("QLinearSoftmax")
 def _softmax_traits(case: Case) -> dict[str, bool]:
     return {"1 / y_scale is whole": (1 / case["y_scale"].astype(np.float64)).item().is_integer()}
+
+
+@op_traits("QuantizeLinear", "DequantizeLinear")
+def _axis_traits(case: Case) -> dict[str, bool]:
+    x, axis = case.inputs[0], case.attributes.get("axis")
+    assert x is not None
+    symbolic = axis is not None and not x.constant and axis % max(x.value.ndim, 1) in x.symbolic_axes
+    return {"axis has a symbolic size": symbolic}
