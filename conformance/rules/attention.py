@@ -69,3 +69,29 @@ rule(
     ],
 )
 rule("DecoderMaskedSelfAttention", accepts=_KEY_LAYOUT, gaps=[*_MASK_GAPS, _ROTARY_GAP, _SHARED_GAP, _BEAM_GAP])
+rule(
+    "DecoderAttention",
+    gaps=[
+        *_MASK_GAPS[:2],
+        "The schema has no equations. As in ONNX Runtime's CUDA kernel, true in `key_padding_mask` is padding, "
+        "self-attention does not read `key` and is not causal, and caches need both `use_past` and `has_layer_state`.",
+    ],
+)
+rule("PackedMultiHeadAttention", gaps=["The op has no mask, so `mask_filter_value` has no effect."])
+rule(
+    "LongformerAttention",
+    gaps=[
+        "As in the Longformer paper, every token also attends to the global tokens, once each. Only the results of "
+        "global tokens use the global weights.",
+        "The result of a masked token is open.",
+    ],
+)
+rule(
+    "RelativePositionBias",
+    reason="A distance on the border between two buckets may fall into either.",
+    gaps=[
+        "The buckets are those of T5. Unless `is_bidirectional`, keys ahead of the query are in bucket 0.",
+        "`bias_table` is column-major: its elements are in the order (num_heads, num_buckets), despite its shape.",
+    ],
+)
+rule("GatedRelativePositionBias", gaps=["With `token_offset`, the rows of padding tokens are open."])

@@ -33,10 +33,11 @@ class Attended:
     scores: Bounded  # the products with bias and masks
     hidden: Array  # true for a key that a query is not to see
 
-    def output(self) -> Output:
+    def output(self, sequence_axis: int = 1) -> Output:
         """(batch, sequence, heads * size). A query that sees no key is open."""
         blind = np.broadcast_to(self.hidden.all(-1, keepdims=True), self.context.shape)
-        return Output(merge_heads(self.context), open=merge_heads(Bounded(blind)).value > 0)
+        values, is_open = (merge_heads(x).swapaxes(1, sequence_axis) for x in (self.context, Bounded(blind)))
+        return Output(values, open=is_open.value > 0)
 
     def qk(self) -> Output:
         dtype = current().storage

@@ -16,6 +16,7 @@ from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
+from backends.oracle.core.layers import split_heads
 from backends.oracle.core.quantization import centered, integer_matmul
 from generators.dtypes import Array
 
@@ -123,3 +124,32 @@ def DecoderMaskedSelfAttention(
         decoder_layout=True,
         **options,
     )
+
+
+@formula
+def DecoderAttention(
+    query: Bounded,
+    key: Bounded,
+    q_weight: Bounded,
+    kv_weight: Bounded,
+    bias: Bounded,
+    key_padding_mask: Array | None,
+    key_cache: Bounded | None,
+    value_cache: Bounded | None,
+    static_kv: Array,
+    use_past: Array,
+    has_layer_state: Array,
+    has_key_padding_mask: Array,
+    *,
+    num_heads: int,
+    mask_filter_value: float = FILTER_VALUE,
+) -> tuple[Output, Bounded, Bounded]:
+    q_bias, kv_bias = f.split(bias, [q_weight.shape[1]])
+    q = split_heads(linear(query.swapaxes(0, 1), q_weight, q_bias), num_heads)
+    source = key if static_kv.item() else query
+    k, v = (split_heads(half, num_heads) for half in f.split(linear(source.swapaxes(0, 1), kv_weight, kv_bias), 2))
+    if use_past.item() and has_layer_state.item() and key_cache is not None and value_cache is not None:
+        k = key_cache if static_kv.item() else f.concatenate([key_cache, k], axis=2)
+        v = value_cache if static_kv.item() else f.concatenate([value_cache, v], axis=2)
+    padding = key_padding_mask[:, None, None] if key_padding_mask is not None and has_key_padding_mask.item() else None
+    return attend(q, k, v, padding=padding, filter_value=mask_filter_value).output(sequence_axis=0), k, v

@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from generators.node import Node
 from generators.ops import generator
 from generators.ops.attention import parts
@@ -121,3 +123,37 @@ def DecoderMaskedSelfAttention(node: Node) -> None:
     parts.attention_bias(node, batch, heads, 1, past.length + 1)
     parts.scale(node, size)
     parts.filter_value(node, masked)
+
+
+@generator
+def DecoderAttention(node: Node) -> None:
+    batch, queries = node.batch(), node.length("sequence", 17)
+    heads, size = parts.head_count(node), node.size("head_size", 17)
+    hidden = heads * size
+    flags = {
+        "static_kv": node.one_of("static_kv", False, True),
+        "use_past": node.one_of("use_past", False, True),
+        "has_layer_state": not node.sometimes("no layer state", p=0.3),
+        "has_key_padding_mask": node.one_of("has_key_padding_mask", False, True),
+    }
+    for name, flag in flags.items():
+        node.input(name, [flag])
+    cached = flags["use_past"] and flags["has_layer_state"]
+    keys = node.length("keys", 33) if cached or flags["static_kv"] else queries
+    total = keys + queries if cached and not flags["static_kv"] else keys
+
+    parts.activations(node, "query", (queries, batch, hidden))
+    parts.activations(node, "key", (keys, batch, hidden))
+    parts.projection(node, "q_weight", hidden, hidden)
+    parts.projection(node, "kv_weight", hidden, 2 * hidden)
+    parts.projection_bias(node, "bias", 3 * hidden)
+    # One graph serves all steps, so it has inputs that the flags switch off.
+    if cached or node.has("unused caches", p=0.3):
+        parts.activations(node, "key_cache", (batch, heads, keys, size))
+        node.floats("value_cache", (batch, heads, keys, size))
+    if flags["has_key_padding_mask"] or node.has("unused mask", p=0.3):
+        ends = node.rng("key_padding_mask").integers(1, total + 1, (batch, 1))
+        node.input("key_padding_mask", np.arange(total) >= ends, (batch, total))
+    parts.filter_value(node, flags["has_key_padding_mask"])
+    node.output("new_key_cache", flags["has_layer_state"])
+    node.output("new_value_cache", flags["has_layer_state"])

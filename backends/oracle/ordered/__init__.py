@@ -1,0 +1,1 @@
+"""int8 ops on matrices in cuBLASLt's memory orders."""
