@@ -1,9 +1,13 @@
-"""Elementwise activations."""
+"""Activations, with the sums and gates that are fused into them."""
 
+import math
+
+from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
+from backends.oracle.core.context import dtype_of
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.functions import stored
-from backends.oracle.core.nonlinear import gelu
+from backends.oracle.core.nonlinear import fast_gelu, gelu, scaled_tanh
 
 
 @formula
@@ -14,3 +18,68 @@ def Gelu(X: Bounded) -> Bounded:
 @formula
 def BiasGelu(A: Bounded, B: Bounded) -> Bounded:
     return gelu(stored(A + B))
+
+
+@formula
+def FastGelu(X: Bounded, bias: Bounded | None) -> Bounded:
+    return fast_gelu(X if bias is None else stored(X + bias))
+
+
+@formula
+def QuickGelu(X: Bounded, *, alpha: float = 1.7020000219345093) -> Bounded:
+    return X * stored(f.sigmoid(stored(alpha * X)))
+
+
+@formula
+def ScaledSiLU(X: Bounded, scale: Bounded | None, *, alpha: float = 1.0) -> Bounded:
+    z = f.round_trip(X * (alpha if scale is None else scale.reshape()), dtype_of("X"))
+    return z * f.round_trip(f.sigmoid(z), dtype_of("X"))
+
+
+@formula
+def ParametricSoftplus(X: Bounded, *, alpha: float = 1.0, beta: float = 1.0) -> Bounded:
+    return alpha * f.softplus(beta * X)
+
+
+@formula
+def ScaledTanh(input: Bounded, *, alpha: float = 1.0, beta: float = 1.0) -> Bounded:
+    return scaled_tanh(input, alpha, beta)
+
+
+@formula
+def BiasSplitGelu(X: Bounded, bias: Bounded) -> Bounded:
+    left, right = f.split(stored(X + bias), 2)
+    return left * stored(gelu(right))
+
+
+@formula
+def SwiGLU(
+    gate: Bounded,
+    up: Bounded | None,
+    *,
+    activation_alpha: float = 1.0,
+    activation_beta: float = 0.0,
+    limit: float = 0.0,
+    round_activation: int = 0,
+) -> Bounded:
+    if up is None:
+        gate, up = f.split(gate, 2)
+    if limit > 0:
+        gate, up = f.minimum(gate, limit), f.clip(up, -limit, limit)
+    activated = gate * f.sigmoid(activation_alpha * gate)
+    if round_activation:
+        activated = f.round_trip(activated, dtype_of("gate"))
+    return activated * (up + activation_beta)
+
+
+@formula
+def BiasSoftmax(data: Bounded, bias: Bounded, *, is_inner_broadcast: int, axis: int = 1) -> Bounded:
+    if not data.size:
+        return data
+    width = math.prod(data.shape[axis:])
+    bias_rows = bias.size // width
+    if is_inner_broadcast:
+        scores = data.reshape(bias_rows, -1, width) + bias.reshape(bias_rows, 1, width)
+    else:
+        scores = data.reshape(-1, bias_rows, width) + bias.reshape(bias_rows, width)
+    return f.softmax(stored(scores)).reshape(*data.shape)

@@ -5,12 +5,20 @@ from typing import NamedTuple
 import numpy as np
 
 from backends.oracle.core.bounded import Axes, Bounded
-from backends.oracle.core.functions import maximum, sqrt, square
+from backends.oracle.core.functions import maximum, sqrt, square, stored
 
 # A variance taken in one pass, as mean(x²) - mean(x)², loses digits to cancellation. That is allowed for as long as
 # the mean is ordinary: up to this size, or to this many standard deviations. Real activations go far beyond, and
 # there a kernel must be as good as one that subtracts the mean first.
 ORDINARY_MEAN = 8.0
+
+
+def residual_sum(a: Bounded, b: Bounded, c: Bounded | None) -> Bounded:
+    """a + b + c in any order, where the first sum may be stored."""
+    if c is None:
+        return a + b
+    orders = [stored(a + b) + c, stored(a + c) + b, stored(b + c) + a]
+    return Bounded(orders[0].value, np.maximum.reduce([order.radius for order in orders]))
 
 
 class Standardized(NamedTuple):

@@ -27,7 +27,10 @@ def _gelu_by_erf(x: Bounded) -> Bounded:
 
 
 def _gelu_by_tanh(x: Bounded) -> Bounded:
-    return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    """Kernels have the constants in full, or to the six digits that FastGelu's schema prints."""
+    cube = x * x * x
+    argument = either(math.sqrt(2 / math.pi) * (x + 0.044715 * cube), 0.797885 * x + 0.035677 * cube)
+    return 0.5 * x * (1 + tanh(argument))
 
 
 def gelu(x: Bounded) -> Bounded:

@@ -1,0 +1,147 @@
+"""Layer, RMS and group normalization."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+from onnx import TensorProto
+
+from generators.case import Case
+from generators.node import Node
+from generators.ops import generator
+from generators.traits import op_traits
+from generators.values import ANY, MODERATE, Shape
+
+_TELLING_ROWS = (*["variance near epsilon"] * 3, *["large mean"] * 3, "outlier", "zero")
+
+
+def hidden_size(node: Node, high: int = 513) -> int:
+    """Rows of one or two elements are rare: their normalization says little."""
+    rare: int | None = node.usually("rare hidden size", None, 1, 2, 768, 1025, p=0.08)
+    return rare or node.size("hidden size", high, low=3)
+
+
+def draw_epsilon(node: Node) -> float:
+    default = node.schema.attributes["epsilon"].default
+    epsilon: float = node.one_of("epsilon", 1e-5, default, 1e-6, 1e-5, default, 1e-3, 0.25)
+    node.attribute("epsilon", epsilon)
+    return epsilon
+
+
+def normalized_sum(node: Node, terms: Mapping[str, Shape], row_size: int, weights: tuple[str, ...] = ("bias",)) -> None:
+    """Draw `epsilon` and the inputs whose sum is normalized. They are drawn together, since the sum counts."""
+    epsilon = draw_epsilon(node)
+    first = next(iter(terms))
+    narrow = node.dtype(first).itemsize == 2
+    rows = node.usually("rows", "ordinary", *_TELLING_ROWS, p=0.5)
+    scale = {"variance near epsilon": max(math.sqrt(epsilon), 1e-3 * narrow), "zero": 0.0}.get(rows, 1.0)
+    for name, shape in terms.items():
+        among = ("normal",) if rows != "ordinary" else ANY if name == first and not narrow else MODERATE
+        values = node.floats(name, shape, scale, weight=name in weights, values=among).astype(np.float64)
+        if name == first and rows == "large mean":
+            # Beyond these limits, the rounding of the sum or of its mean would drown the variance in any kernel.
+            limit = 16 if narrow else 4e5 / max(row_size, 1)
+            mean = node.one_of("mean", 1e3, 1e4, -3e3)
+            node.input(name, values + np.clip(mean, -limit, limit), shape, weight=name in weights)
+        elif name == first and rows == "outlier":  # as in language models; its square overflows float16
+            node.input(name, np.where(values > 1.5, 500 * values, values), shape, weight=name in weights)
+
+
+def _skip_normalization(node: Node, flat_share: float, broadcast_share: float) -> int:
+    hidden = hidden_size(node)
+    batch, sequence = node.batch(), node.length("sequence", 5, empty=True)
+    if node.sometimes("tokens are flat", flat_share):
+        shape = skip = [batch * sequence, hidden]
+    else:
+        shape = [batch, sequence, hidden]
+        skip = node.usually("skip shape", shape, [1, sequence, hidden], [sequence, hidden], p=broadcast_share)
+    bias = {"bias": [hidden]} if node.has("bias") else {}
+    normalized_sum(node, {"input": shape, "skip": skip, **bias}, hidden)
+    node.floats("gamma", [hidden], weight=True)
+    # Models for inference have the sum, but not the statistics.
+    node.wants("mean", p=0.15)
+    node.wants("inv_std_var", p=0.15)
+    return hidden
+
+
+@generator
+def SkipLayerNormalization(node: Node) -> None:
+    hidden = _skip_normalization(node, flat_share=0.1, broadcast_share=0.3)
+    if node.has("beta", p=0.7):
+        node.floats("beta", [hidden], weight=True)
+
+
+@generator
+def SkipSimplifiedLayerNormalization(node: Node) -> None:
+    _skip_normalization(node, flat_share=0.3, broadcast_share=0.1)
+
+
+@generator
+def SimplifiedLayerNormalization(node: Node) -> None:
+    shape = node.shape("X", (2, 1, 3, 3, 4), last=257)
+    axis = node.axis("axis", len(shape)) if node.sometimes("another axis", p=0.35) else -1
+    node.attribute("axis", axis)
+    node.option("stash_type", TensorProto.DOUBLE, p=0.06)
+    shape[axis:] = map(int, shape[axis:])
+    normalized_sum(node, {"X": shape}, math.prod(shape[axis:]))
+    dtype = node.dtype("scale", p=0.7) if node.sometimes("scale has its own type", p=0.08) else node.dtype("X")
+    scale_shape = node.broadcast_from("scale", shape) if node.sometimes("odd scale shape", p=0.15) else shape[axis:]
+    node.floats("scale", scale_shape, weight=True, dtype=dtype)
+    node.wants("inv_std_var", p=0.25)
+
+
+@op_traits("SimplifiedLayerNormalization")
+def _axis_traits(case: Case) -> dict[str, bool]:
+    return {"negative axis": case.attributes.get("axis", -1) < 0}
+
+
+@generator
+def GatedRMSNorm(node: Node) -> None:
+    node.option("activation", "sigmoid", "swish", p=0.5)
+    size = node.size("head size", 129)
+    shape = node.shape("X", (2, 1, 3), last=4)
+    shape[-1] *= size
+    normalized_sum(node, {"X": shape}, size)
+    node.floats("scale", [size], weight=True)
+    node.floats("gate", shape, scale=2, values=MODERATE)
+
+
+@generator
+def BranchwiseRMSNorm(node: Node) -> None:
+    *rows, branches = node.shape("X", (2, 1, 3), last=4)
+    size = node.size("branch size", 129)
+    flattened = branches > 0 and node.one_of("flattened", False, True)
+    node.attribute("num_branches", branches if flattened else 0)
+    normalized_sum(node, {"X": [*rows, branches * size] if flattened else [*rows, branches, size]}, size)
+    if node.has("scale", p=0.7):
+        node.floats("scale", node.one_of("scale shape", [size], [branches, size], [branches * size]), weight=True)
+
+
+def _group_normalization(node: Node, has_skip: bool) -> None:
+    groups, per_group = node.one_of("groups", 1, 2, 3, 4, 8, 32, 32), node.size("channels in a group", 17)
+    channels = groups * per_group
+    batch = node.batch(2 if channels > 64 else 3)
+    height, width = node.length("height", 4), node.length("width", 4 if channels > 64 else 17)
+    node.attribute("groups", groups)
+    node.attribute("activation", node.one_of("activation", 0, 1))
+    channels_last = node.option("channels_last", 0)
+    shape = [batch, height, width, channels] if channels_last else [batch, channels, height, width]
+    terms = {"X": shape}
+    if has_skip:
+        per_channel = [[batch, channels], [batch, 1, 1, channels]] if channels_last else [[batch, channels]]
+        terms["skip"] = node.one_of("skip shape", shape, *per_channel)
+        terms |= {"bias": [channels]} if node.has("bias") else {}
+    normalized_sum(node, terms, per_group * height * width)
+    node.dtype("gamma", p=0.5 if node.dtype("X") == np.float16 else 0.05)
+    node.floats("gamma", [channels], weight=True, values=MODERATE)
+    node.floats("beta", [channels], weight=True, values=MODERATE)
+
+
+@generator
+def GroupNorm(node: Node) -> None:
+    _group_normalization(node, has_skip=False)
+
+
+@generator
+def SkipGroupNorm(node: Node) -> None:
+    _group_normalization(node, has_skip=True)
