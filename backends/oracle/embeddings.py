@@ -1,0 +1,103 @@
+"""Embedding lookups, and BERT's normalized sums of them."""
+
+import numpy as np
+
+from backends.oracle.core.bounded import Bounded
+from backends.oracle.core.context import reading, wanted
+from backends.oracle.core.evaluation import formula
+from backends.oracle.core.functions import stored
+from backends.oracle.core.layers import layer_normalized, residual_sum
+from backends.oracle.core.quantization import dequantize
+from generators.dtypes import Array
+
+COUNTS_WORDS = "the mask index counts the ones"
+FIRST_ZERO = "the mask index is the first zero"
+SUM_WITH_SEGMENTS = "the sum has the segment embedding"
+SUM_WITHOUT_SEGMENTS = "the sum lacks the segment embedding"
+
+
+def _mask_index(mask: Array | None, batch: int) -> Array:
+    if mask is None:
+        return np.zeros(batch, np.int32)
+    ones, leading_ones = (mask != 0).sum(-1), np.cumprod(mask != 0, -1).sum(-1)
+    has_holes = (ones != leading_ones).any()
+    return np.asarray(leading_ones if has_holes and reading(COUNTS_WORDS, FIRST_ZERO) == FIRST_ZERO else ones)
+
+
+@formula
+def EmbedLayerNormalization(
+    input_ids: Array,
+    segment_ids: Array | None,
+    word_embedding: Bounded,
+    position_embedding: Bounded,
+    segment_embedding: Bounded | None,
+    gamma: Bounded,
+    beta: Bounded,
+    mask: Array | None,
+    position_ids: Array | None,
+    *,
+    epsilon: float = 1e-12,
+    mask_index_type: int | None = None,
+) -> tuple[Bounded, Array, Bounded]:
+    batch, sequence = input_ids.shape
+    words = word_embedding[input_ids]
+    positions = position_embedding[np.arange(sequence) if position_ids is None else position_ids]
+    segments = None if segment_ids is None or segment_embedding is None else segment_embedding[segment_ids]
+    total = residual_sum(words, positions, segments)
+    output = layer_normalized(stored(total), gamma, beta, epsilon)
+    if (
+        segments is not None
+        and wanted("embedding_sum")
+        and reading(SUM_WITH_SEGMENTS, SUM_WITHOUT_SEGMENTS) == SUM_WITHOUT_SEGMENTS
+    ):
+        total = words + positions
+    return output, _mask_index(mask, batch), total
+
+
+@formula
+def QEmbedLayerNormalization(
+    input_ids: Array,
+    segment_ids: Array | None,
+    word_embedding_quant: Array,
+    position_embedding_quant: Array,
+    segment_embedding: Array | None,
+    gamma_quant: Array,
+    beta_quant: Array,
+    mask: Array | None,
+    word_embedding_scale: Bounded,
+    position_embedding_scale: Bounded,
+    segment_embedding_scale: Bounded | None,
+    gamma_scale: Bounded,
+    beta_scale: Bounded,
+    word_embedding_zero_point: Array,
+    position_embedding_zero_point: Array,
+    segment_embedding_zero_point: Array | None,
+    gamma_zero_point: Array,
+    beta_zero_point: Array,
+    *,
+    epsilon: float = 1e-12,
+) -> tuple[Bounded, Array]:
+    segments = None
+    if segment_embedding is not None and segment_embedding_scale is not None:
+        segments = dequantize(segment_embedding, segment_embedding_scale, segment_embedding_zero_point)
+    output, mask_index, _ = EmbedLayerNormalization(
+        input_ids,
+        segment_ids,
+        dequantize(word_embedding_quant, word_embedding_scale, word_embedding_zero_point),
+        dequantize(position_embedding_quant, position_embedding_scale, position_embedding_zero_point),
+        segments,
+        dequantize(gamma_quant, gamma_scale, gamma_zero_point),
+        dequantize(beta_quant, beta_scale, beta_zero_point),
+        mask,
+        None,
+        epsilon=epsilon,
+    )
+    return output, mask_index
+
+
+@formula
+def TorchEmbedding(
+    weight: Bounded | Array, indices: Array, padding_idx: Array | None, scale_grad_by_freq: Array | None
+) -> Bounded | Array:
+    """The optional inputs bear on gradients alone."""
+    return weight[indices]

@@ -1,0 +1,43 @@
+"""A backend that holds values in too narrow a type gets that one diagnosis, and no unexplained mismatch beside it."""
+
+import ml_dtypes
+import numpy as np
+
+from backends.process import Outcome
+from backends.specs import BackendSpec
+from conformance.judge import Judge
+from generators.case import Case, Input
+
+
+def causes(case, *outputs):
+    class Backend:
+        spec = BackendSpec("fixed", "fixed", None)
+
+        def run(self, model, input_sets):
+            return Outcome("ran", [list(outputs) for _ in input_sets], "run")
+
+    return [str(cause) for cause in Judge(case.op, Backend()).examine([case]).causes]
+
+
+def gathered(data, constant=False):
+    return Case("GatherND", {}, (Input("data", data, constant), Input("indices", np.array([[0], [1]]))), ("y",))
+
+
+def test_float64_narrowed_with_saturation():
+    got = np.array([np.finfo(np.float32).max, 0.1], np.float32).astype(np.float64)
+    assert causes(gathered(np.array([np.inf, 0.1])), got) == ["float64 narrowed to 32 bits"]
+
+
+def test_a_uint32_initializer_clamped_to_int32():
+    case = gathered(np.array([2**31 + 5, 7], np.uint32), constant=True)
+    assert causes(case, np.array([2**31 - 1, 7], np.uint32)) == ["uint32 narrowed to int32"]
+
+
+def test_statistics_in_the_bits_of_bfloat16_are_still_judged():
+    def bits(*values):
+        return np.array(values, ml_dtypes.bfloat16).view(np.uint16)
+
+    inputs = Input("X", np.array([2, -2], ml_dtypes.bfloat16)), Input("scale", np.ones(2, ml_dtypes.bfloat16))
+    case = Case("SimplifiedLayerNormalization", {}, inputs, ("Y", "inv_std_var"))
+    assert causes(case, bits(1, -1), bits(0.5)) == ["wrong dtype of `inv_std_var`"]
+    assert "wrong values in `inv_std_var`" in causes(case, bits(1, -1), bits(0.6))
