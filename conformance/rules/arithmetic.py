@@ -1,0 +1,8 @@
+from conformance.rules import rule
+
+rule("GatedAdd", reason="The roundings to the dtype that the schema prescribes are part of the formula.")
+rule(
+    "ImageScaler",
+    gaps=["The schema has no formula. As in ONNX Runtime, it is scale · input + bias. An omitted `bias` is zero."],
+)
+rule("IsAllFinite", gaps=["`isinf_only` and `isnan_only` exclude each other, as in ONNX Runtime's CUDA kernel."])
