@@ -19,8 +19,6 @@ from conformance.known_findings import KnownFinding, load_known
 from conformance.options import DEFAULT_BACKENDS
 from conformance.rules import rule_of
 from conformance.selection import select_ops
-from generators.errors import InputError
-from generators.folder import read_cases
 from reports.records import BackendInfo, RuleInfo, Run
 
 
@@ -71,9 +69,6 @@ class Job:
 
     def begin(self, remote: bool = False) -> Run:
         """Check all that could stop the run later, and describe it. `remote` workers tell their own versions."""
-        for entry in self._known:
-            if self._own_known and (op := read_cases(entry.witness)[0].op) != entry.op[0]:
-                raise InputError(f"known finding {entry.id} is about {entry.op[0]}, but its witness is a case of {op}")
         options = self._options
         return Run(
             started=datetime.now(UTC).isoformat(timespec="seconds"),

@@ -1,0 +1,86 @@
+"""Rewrite the generated pages of docs/ from the ops, rules and known findings: `python tools/write_docs.py`."""
+
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import jinja2
+
+from conformance.known_findings import BUILT_IN, KnownFinding, load_known
+from conformance.rules import Rule, rule_of
+from conformance.status import recorded_evidence, status_of
+from generators.ops import GENERATORS
+from generators.schema import CONTRIB_DOMAIN, schemas
+
+DOCS = Path(__file__).parents[1] / "docs"
+TEMPLATES = Path(__file__).with_name("templates")
+
+
+def _trigger(entry: KnownFinding) -> str:
+    def condition(key: str, values: tuple[str, ...]) -> str:
+        negated = all(value.startswith("not ") for value in values)
+        shown = "/".join(value.removeprefix("not ") if negated else value for value in values)
+        return f"`{key}{'!=' if negated else '='}{shown}`"
+
+    alternatives = [", ".join(condition(*pair) for pair in traits.items()) for traits in entry.traits]
+    processor = f" (processor: {', '.join(entry.cpu)})" if entry.cpu else ""
+    return ("; or ".join(filter(None, alternatives)) or "any case") + processor
+
+
+def _symptom(entry: KnownFinding) -> str:
+    parts = [*entry.diagnosis, *["error"] * bool(entry.error), *["crash"] * entry.crash, *["timeout"] * entry.timeout]
+    parts += ["wrong shape"] * bool(entry.wrong_shape) + ["missing output"] * bool(entry.missing)
+    return "; ".join(parts + ["wrong values (**broad**)"] * entry.broad)
+
+
+def _grouped(pairs: list[tuple[str, str]]) -> dict[tuple[str, ...], list[str]]:
+    """Texts by the ops that share them."""
+    ops_by_text, texts_by_ops = defaultdict(list), defaultdict(list)
+    for op, text in pairs:
+        ops_by_text[text].append(op)
+    for text, ops in ops_by_text.items():
+        texts_by_ops[tuple(ops)].append(text)
+    return dict(texts_by_ops)
+
+
+def pages() -> dict[str, str]:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(TEMPLATES), trim_blocks=True, keep_trailing_newline=True
+    )
+    environment.filters |= {
+        "cell": lambda text: " ".join(text.split()).replace("|", "\\|"),
+        "trigger": _trigger,
+        "symptom": _symptom,
+    }
+    faults = defaultdict(list)
+    for entry in sorted(load_known(), key=lambda entry: (entry.backend, entry.op, entry.id)):
+        faults[entry.backend].append(entry)
+    rules = {op: rule_of(op) for op in GENERATORS}
+    readings = [
+        (op, f"**{name}**: {why}")
+        for op, rule in rules.items()
+        for name, why in rule.accepts.items()
+        if name not in Rule().accepts
+    ]
+    contrib = [op for op, schema in schemas().items() if schema.domain == CONTRIB_DOMAIN]
+    facts = {
+        "schemas": dict(sorted(schemas().items())),
+        "generators": GENERATORS,
+        "rules": rules,
+        "status_of": status_of,
+        "counts": Counter(status_of(op).status for op in contrib),
+        "evidence": recorded_evidence(),
+        "strongest": Counter(next(iter(recorded_evidence().get(op, [])), "") for op in contrib),
+        "faults": faults,
+        "witness": lambda entry: f"../conformance/known/{entry.witness.relative_to(BUILT_IN.resolve()).as_posix()}",
+        "gaps": _grouped([(op, gap) for op, rule in rules.items() for gap in rule.gaps]),
+        "readings": _grouped(readings),
+    }
+    return {
+        name.removesuffix(".jinja"): environment.get_template(name).render(facts)
+        for name in environment.list_templates()
+    }
+
+
+if __name__ == "__main__":
+    for name, text in pages().items():
+        (DOCS / name).write_text(text, encoding="utf-8", newline="\n")
