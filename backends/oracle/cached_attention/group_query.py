@@ -1,0 +1,139 @@
+"""GroupQueryAttention."""
+
+import numpy as np
+
+from backends.oracle.cached_attention.contiguous import Step, cache_format, step_to
+from backends.oracle.cached_attention.parts import (
+    Attention,
+    CacheFormat,
+    mixed,
+    normed,
+    project_heads,
+    rotated,
+    sink_logits,
+)
+from backends.oracle.core import functions as f
+from backends.oracle.core.bounded import Bounded
+from backends.oracle.core.context import reading
+from backends.oracle.core.evaluation import formula
+from backends.oracle.core.expected import Output
+from backends.oracle.core.layers import merge_heads
+from generators.dtypes import Array
+
+FIRST_POSITION_ONLY = "a first prompt counts on from the first of `position_ids`"
+EVERY_POSITION = "a first prompt uses all of `position_ids`"
+READS_CACHE = "a first prompt reads its keys and values back from the quantized cache"
+READS_INPUTS = "a first prompt reads its keys and values before they are quantized"
+
+
+def _evicted(tokens: Array, capacity: int, window: int) -> Array:
+    """How many tokens a windowed cache has dropped by the time that it has seen `tokens`."""
+    stride = capacity - window + 1
+    evictions: Array = np.maximum(0, -((capacity - tokens) // stride))
+    return stride * evictions
+
+
+@formula
+def GroupQueryAttention(
+    query: Bounded,
+    key: Bounded | None,
+    value: Bounded | None,
+    past_key: Bounded | Array | None,
+    past_value: Bounded | Array | None,
+    seqlens_k: Array,
+    total_sequence_length: Array,
+    cos_cache: Bounded | None,
+    sin_cache: Bounded | None,
+    position_ids: Array | None,
+    attention_bias: Bounded | None,
+    head_sink: Bounded | None,
+    k_scale: Bounded | None,
+    v_scale: Bounded | None,
+    q_norm_weight: Bounded | None,
+    k_norm_weight: Bounded | None,
+    query_seqlens: Array | None,
+    *,
+    num_heads: int,
+    kv_num_heads: int,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    causal: int = 1,
+    local_window_size: int = -1,
+    sliding_window_cache: int = 0,
+    smooth_softmax: int = -1,
+    do_rotary: int = 0,
+    rotary_interleaved: int = 0,
+    qk_output: int = 0,
+    k_quant_type: str = "NONE",
+    v_quant_type: str = "NONE",
+    kv_cache_bit_width: int = 0,  # follows from the cache's dtype
+    qk_norm_epsilon: float = 1e-6,
+    q_norm_epsilon: float | None = None,
+    k_norm_epsilon: float | None = None,
+) -> tuple[Output, Output, Output, Output]:
+    q, k, v = project_heads(query, key, value, num_heads, kv_num_heads)
+    sequence, longest = q.shape[2], int(total_sequence_length.item())
+    step = step_to(seqlens_k + 1, sequence, query_seqlens)
+    first_prompt = bool((step.total == step.new).all())
+    capacity = 0 if past_key is None else past_key.shape[2]
+    rows = max(capacity, longest, int(step.total.max(initial=0)))
+    if sliding_window_cache:  # attend over the old rows and the new, and evict afterwards
+        step = Step(step.total, step.new, sequence, _evicted(step.total - step.new, capacity, local_window_size))
+        rows = capacity + sequence
+
+    q = normed(q, q_norm_weight, q_norm_epsilon or qk_norm_epsilon)
+    k = normed(k, k_norm_weight, k_norm_epsilon or qk_norm_epsilon)
+    if do_rotary:
+        positions = step.queries if position_ids is None else _given_positions(position_ids, sequence, first_prompt)
+        q = rotated(q, cos_cache, sin_cache, positions, rotary_interleaved)
+        k = rotated(k, cos_cache, sin_cache, positions[:, : k.shape[2]], rotary_interleaved)
+
+    read, presents = [], []
+    for name, new, past, quantization, cache_scale in (
+        ("key", k, past_key, k_quant_type, k_scale),
+        ("value", v, past_value, v_quant_type, v_scale),
+    ):
+        quantized = quantization != "NONE"
+        form = cache_format("query" if past is None else f"past_{name}", cache_scale if quantized else None, k.shape[1])
+        cache = step.appended(None if past is None else form.unpacked(past), form.encoded(new), rows)
+        if sliding_window_cache:
+            present = _after_eviction(cache, form, f"present_{name}", step, capacity, local_window_size)
+        else:
+            cache = form.settled(cache, f"present_{name}")
+            present = step.present(cache, form)
+        presents.append(present)
+        if quantized and first_prompt and new.size and reading(READS_CACHE, READS_INPUTS) == READS_INPUTS:
+            read.append(step.appended(None, new, rows))
+        else:
+            read.append(step.readable(form.decoded(cache)))
+
+    attention = Attention(scale, softcap, sink_logits(head_sink, smooth_softmax))
+    scores, visible = attention.scores(q, read[0]), step.visible(rows, causal, local_window_size)
+    if attention_bias is not None:
+        columns = np.minimum(step.keys(rows), attention_bias.shape[-1] - 1)[:, None, None]
+        scores = f.stored(scores + attention_bias.rearranged(lambda bias: np.take_along_axis(bias, columns, -1)))
+    weights = attention.weights(scores, visible)
+    output = Output(merge_heads(mixed(weights, read[1])), open=step.padding)
+
+    open_qk = step.padding[:, None] | (~visible & (qk_output == 1))
+    qk = weights if qk_output == 2 else f.where(visible, scores, 0)
+    return output, presents[0], presents[1], Output(qk[..., :longest], open=open_qk[..., :longest])
+
+
+def _given_positions(position_ids: Array, sequence: int, first_prompt: bool) -> Array:
+    if position_ids.size == 1:
+        return position_ids.reshape(1, 1) + np.arange(sequence)
+    positions = position_ids.reshape(-1, position_ids.shape[-1])[:, :sequence]
+    counted = positions[:1, :1] + np.arange(sequence)
+    if first_prompt and (positions != counted).any():
+        return positions if reading(FIRST_POSITION_ONLY, EVERY_POSITION) == EVERY_POSITION else counted
+    return positions
+
+
+def _after_eviction(cache: Bounded, form: CacheFormat, name: str, step: Step, capacity: int, window: int) -> Output:
+    """The rows of `cache` that stay resident. Their codes are settled in `cache` too."""
+    after = Step(step.total, step.new, step.sequence, _evicted(step.total, capacity, window))
+    b, row = np.arange(len(cache))[:, None], np.minimum(after.keys(capacity) - step.oldest, cache.shape[2] - 1)
+    resident = form.settled(cache[b, :, row].swapaxes(1, 2), name)
+    cache[b, :, row] = resident.swapaxes(1, 2)
+    return Output(form.packed(resident), open=after.unused(capacity))

@@ -1,0 +1,137 @@
+"""Attention to a chosen part of a contiguous cache."""
+
+import numpy as np
+
+from backends.oracle.cached_attention.contiguous import cache_format, step_to
+from backends.oracle.cached_attention.parts import (
+    Attention,
+    in_selection,
+    normed,
+    project_heads,
+    rotated,
+    sink_logits,
+)
+from backends.oracle.core import functions as f
+from backends.oracle.core.bounded import Bounded
+from backends.oracle.core.context import dtype_of
+from backends.oracle.core.evaluation import formula
+from backends.oracle.core.expected import Output
+from backends.oracle.core.layers import merge_heads
+from generators.dtypes import Array
+
+
+def _block_mask(row_starts: Array, columns: Array) -> Array:
+    """One layout, from its compressed rows."""
+    blocks = len(row_starts) - 1
+    mask = np.zeros((blocks, blocks), bool)
+    mask[np.repeat(np.arange(blocks), np.diff(row_starts)), columns[: row_starts[-1]]] = True
+    return mask
+
+
+@formula
+def SparseAttention(
+    query: Bounded,
+    key: Bounded | None,
+    value: Bounded | None,
+    past_key: Bounded,
+    past_value: Bounded,
+    block_row_indices: Array,
+    block_col_indices: Array,
+    total_sequence_length: Array,
+    key_total_sequence_lengths: Array,
+    cos_cache: Bounded | None,
+    sin_cache: Bounded | None,
+    *,
+    num_heads: int,
+    kv_num_heads: int,
+    sparse_block_size: int,
+    scale: float | None = None,
+    do_rotary: int = 0,
+    rotary_interleaved: int = 0,
+) -> tuple[Output, Output, Output]:
+    q, k, v = project_heads(query, key, value, num_heads, kv_num_heads)
+    step, rows = step_to(key_total_sequence_lengths, q.shape[2]), past_key.shape[2]
+    if do_rotary:
+        q, k = (rotated(x, cos_cache, sin_cache, step.queries, rotary_interleaved) for x in (q, k))
+    keys, values = step.appended(past_key, k, rows), step.appended(past_value, v, rows)
+
+    used = int(step.total.max(initial=0))
+    layouts = np.array([_block_mask(*layout) for layout in zip(block_row_indices, block_col_indices)])
+    of_head = np.arange(num_heads)[:, None, None] % len(layouts)
+    in_layout = layouts[
+        of_head, step.queries[:, None, :, None] // sparse_block_size, np.arange(used) // sparse_block_size
+    ]
+    k, v = (step.readable(cache[:, :, :used]) for cache in (keys, values))
+    output = merge_heads(Attention(scale)(q, k, v, step.visible(used) & in_layout))
+    return Output(output, open=step.padding), Output(keys, step.unused(rows)), Output(values, step.unused(rows))
+
+
+@formula
+def DynamicSparseAttention(
+    query: Bounded,
+    key: Bounded | None,
+    value: Bounded | None,
+    past_key: Bounded | Array | None,
+    past_value: Bounded | Array | None,
+    auxiliary_key: Bounded | None,
+    auxiliary_value: Bounded | None,
+    selected_indices: Array,
+    selected_counts: Array,
+    seqlens_k: Array,
+    total_sequence_length: Array,
+    cos_cache: Bounded | None,
+    sin_cache: Bounded | None,
+    position_ids: Array | None,
+    q_norm_weight: Bounded | None,
+    k_norm_weight: Bounded | None,
+    head_sink: Bounded | None,
+    committed_length: Array | None,
+    key_scale: Bounded | None,
+    value_scale: Bounded | None,
+    *,
+    num_heads: int,
+    kv_num_heads: int,
+    scale: float | None = None,
+    is_causal: int = 1,
+    local_window_size: int = -1,
+    attention_mode: str = "selected_only",
+    selected_kv_source: str = "main",
+    auxiliary_kv_shared: int = 0,
+    smooth_softmax: int = 0,
+    do_rotary: int = 0,
+    rotary_interleaved: int = 0,
+    rotary_offset: int = 0,
+    qk_norm_epsilon: float = 1e-6,
+    output_bf16: int = 0,
+) -> tuple[Output, Output, Output, Array]:
+    q, k, v = project_heads(query, key, value, num_heads, kv_num_heads)
+    batch, _, sequence, _ = q.shape
+    step = step_to(seqlens_k + 1, sequence)
+    rows = max(0 if past_key is None else past_key.shape[2], total_sequence_length.item())
+    q, k = normed(q, q_norm_weight, qk_norm_epsilon), normed(k, k_norm_weight, qk_norm_epsilon)
+    if do_rotary:
+        positions = step.queries if position_ids is None else position_ids
+        q, k = (rotated(x, cos_cache, sin_cache, positions, rotary_interleaved, rotary_offset) for x in (q, k))
+
+    read, presents = [], []
+    for name, new, past, cache_scale in (("key", k, past_key, key_scale), ("value", v, past_value, value_scale)):
+        form = cache_format("query" if past is None else f"past_{name}", cache_scale, kv_num_heads)
+        cache = step.appended(None if past is None else form.unpacked(past), form.encoded(new), rows)
+        cache = form.settled(cache, f"present_{name}")
+        presents.append(step.present(cache, form))
+        read.append(step.readable(form.decoded(cache)))
+
+    def selected(length: int) -> Array:
+        return in_selection(np.arange(length), selected_indices, selected_counts).reshape(batch, 1, sequence, length)
+
+    visible = step.visible(rows, window=local_window_size) & (attention_mode == "local_plus_selected")
+    if selected_kv_source == "main" or auxiliary_key is None:
+        visible |= selected(rows) & step.visible(rows)
+    else:
+        extras = auxiliary_key, auxiliary_key if auxiliary_value is None else auxiliary_value
+        read = [f.concatenate(pair, axis=2) for pair in zip(read, extras)]
+        visible = np.concatenate([visible, selected(auxiliary_key.shape[2])], axis=-1)
+    output = merge_heads(Attention(scale, sink=sink_logits(head_sink, smooth_softmax))(q, read[0], read[1], visible))
+    dtype = "bfloat16" if output_bf16 else dtype_of("query")
+    cursor_is_wrong = committed_length is not None and (committed_length != seqlens_k + 1 - sequence).any()
+    return Output(output, step.padding, dtype), presents[0], presents[1], np.array([9 * cursor_is_wrong])

@@ -1,0 +1,120 @@
+"""Rotary position embeddings."""
+
+from collections.abc import Sequence
+
+import ml_dtypes
+import numpy as np
+
+from backends.oracle.core import functions as f
+from backends.oracle.core.bounded import Bounded
+from backends.oracle.core.context import defect, dtype_of, reading
+from backends.oracle.core.evaluation import formula
+from backends.oracle.core.expected import Output
+from backends.oracle.core.layers import merge_heads, rms_normalized, split_heads
+from backends.oracle.core.rotary import rotate
+from generators.dtypes import Array
+
+SCALE_IS_UNUSED = "`scale` has no effect"
+SCALE_MULTIPLIES = "`scale` multiplies cosines and sines"
+
+
+def _positions(position_ids: Array, sequence: int) -> Array:
+    """(batch or 1, sequence). A single position is that of the first token."""
+    if position_ids.size != 1:
+        return position_ids
+    step = 0 if defect("every token gets the start position") else 1
+    return position_ids.reshape(1, 1) + step * np.arange(sequence)
+
+
+def _embedded(x: Bounded, cos: Bounded, sin: Bounded, num_heads: int, width: int, interleaved: int) -> Bounded:
+    """`cos` and `sin` are by batch, token and pair."""
+    width = width or 2 * cos.shape[-1]
+    cos, sin = cos[:, None, :, : width // 2], sin[:, None, :, : width // 2]
+    if x.ndim == 4:
+        return rotate(x, cos, sin, interleaved)
+    return merge_heads(rotate(split_heads(x, num_heads or x.shape[-1] // width), cos, sin, interleaved))
+
+
+@formula
+def RotaryEmbedding(
+    x: Bounded,
+    position_ids: Array,
+    cos_cache: Bounded,
+    sin_cache: Bounded,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+    is_packed_batching: int = 0,
+) -> Bounded:
+    positions = _positions(position_ids, x.shape[-2])
+    cos, sin = cos_cache[positions], sin_cache[positions]
+    if scale not in (0, 1) and reading(SCALE_IS_UNUSED, SCALE_MULTIPLIES) == SCALE_MULTIPLIES:
+        cos, sin = f.stored(cos * scale), f.stored(sin * scale)
+    return _embedded(x, cos, sin, num_heads, rotary_embedding_dim, interleaved)
+
+
+@formula
+def MRotaryEmbedding(
+    x: Bounded,
+    position_ids: Array,
+    cos_cache: Bounded,
+    sin_cache: Bounded,
+    *,
+    mrope_section: Sequence[int],
+    mrope_layout: int = 0,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+    is_packed_batching: int = 0,
+) -> Bounded:
+    pairs = np.arange(sum(mrope_section))
+    if mrope_layout:
+        stream = np.where(pairs < 3 * np.take(mrope_section, pairs % 3), pairs % 3, 0)
+    else:
+        stream = np.repeat([0, 1, 2], mrope_section)
+    positions = np.moveaxis(position_ids[stream], 0, -1)
+    cos, sin = (f.stored(table[positions, pairs] * scale) for table in (cos_cache, sin_cache))
+    return _embedded(x, cos, sin, num_heads, rotary_embedding_dim, interleaved)
+
+
+@formula
+def GemmaRotaryEmbedding(
+    emb: Bounded, q: Bounded, q_rot: Bounded, k: Bounded, k_rot: Bounded
+) -> tuple[Bounded, Bounded]:
+    def half(x: Bounded) -> Bounded:
+        return f.stored(x, np.float16)
+
+    cos, sin = half(f.cos(emb))[:, None], half(f.sin(emb))[:, None]
+    return half(q * cos) + half(q_rot * sin), half(k * cos) + half(k_rot * sin)
+
+
+@formula
+def RMSNormRotary(
+    X: Bounded,
+    scale: Bounded,
+    position_ids: Array,
+    cosine: Bounded,
+    sine: Bounded,
+    prefill_numerics: Array | None,
+    *,
+    rotary_embedding_dim: int,
+    epsilon: float = 1e-6,
+    input_start: int = 0,
+    input_width: int = 0,
+    flatten_batch: int = 0,
+    output_fp16: int = 0,
+    use_fp32_arithmetic: int = 1,
+) -> tuple[Output, Bounded]:
+    batch, sequence, heads, stride = X.shape
+    width = input_width or stride
+    normalized = rms_normalized(X[..., input_start : input_start + width], epsilon) * scale
+    if dtype_of("X") == dtype_of("cosine") == ml_dtypes.bfloat16 and not output_fp16:
+        normalized = f.round_trip(normalized, ml_dtypes.bfloat16)
+    tokens = (1, batch * sequence) if flatten_batch else (batch, sequence)
+    positions = _positions(position_ids, tokens[1])[..., None]
+    # `rotate` allows for 16-bit products, so one bound covers each of the rotary arithmetics.
+    Y = rotate(normalized.reshape(*tokens, heads, width), cosine[positions], sine[positions])
+    return Output(Y.reshape(*tokens, heads * width), dtype="float16" if output_fp16 else "bfloat16"), normalized

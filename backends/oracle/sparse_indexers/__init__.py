@@ -1,0 +1,1 @@
+"""Ops that choose which cache entries a sparse attention may read."""

@@ -1,0 +1,176 @@
+"""The indexer for packed requests with state of a fixed size, and the op that merges its selections."""
+
+from itertools import pairwise
+
+import numpy as np
+
+from backends.oracle.core import functions as f
+from backends.oracle.core.bounded import Bounded
+from backends.oracle.core.evaluation import formula
+from backends.oracle.core.expected import Output
+from backends.oracle.sparse_indexers.indexer import Indexer, Selection, padded
+from generators.dtypes import Array
+
+_INVALID, _OVERFLOW = 1, 2
+_NOTHING = Selection(np.zeros(0, int))
+
+
+def _state_status(indexer: Indexer, lengths: Array, past: Array, new: Array, capacity: int) -> Array:
+    entries, buffered = lengths.T
+    valid = (past >= 0) & (entries >= 0) & (entries <= capacity) & (buffered >= 0) & (buffered < 2 * indexer.ratio)
+    if indexer.pools_tokens:
+        valid &= (entries == past // indexer.ratio) & (buffered == past % indexer.ratio)
+    return np.select(
+        [~valid, entries + (buffered % indexer.ratio + new) // indexer.ratio > capacity], [_INVALID, _OVERFLOW]
+    )
+
+
+def _filled(state: Bounded, lengths: Array, unchanged: Array) -> Output:
+    return Output(state, open=((np.arange(state.shape[1]) >= lengths[:, None]) & ~unchanged[:, None])[..., None])
+
+
+@formula
+def PackedSparseAttentionIndexer(
+    query: Bounded,
+    key: Bounded | None,
+    query_norm_weight: Bounded,
+    key_norm_weight: Bounded,
+    cos_cache: Bounded,
+    sin_cache: Bounded,
+    cumulative_sequence_lengths: Array,
+    past_sequence_lengths: Array,
+    gate: Bounded | None,
+    position_bias: Bounded | None,
+    head_weights: Bounded | None,
+    position_ids: Array | None,
+    key_state: Bounded,
+    kv_buffer: Bounded,
+    gate_buffer: Bounded | None,
+    state_lengths: Array,
+    state_update_capture_count: Array | None,
+    state_update_active: Array | None,
+    indexshare_mode: Array | None,
+    merged_indices: Array | None,
+    merged_counts: Array | None,
+    merged_status: Array | None,
+    *,
+    policy_mode: str,
+    compress_ratio: int,
+    state_capacity: int,
+    token_budget: int = 0,
+    index_topk: int = 0,
+    epsilon: float = 1e-6,
+    scale: float | None = None,
+    head_weight_scale: float | None = None,
+    state_update_capacity: int = 0,
+    max_output_entries: int = 0,
+    indexshare_state_policy: str = "default",
+) -> tuple[Output, Array, Output, Output, Output | None, Array, Bounded, Array, Array]:
+    tables = query_norm_weight, key_norm_weight, cos_cache, sin_cache
+    indexer = Indexer(
+        policy_mode == "qsa", compress_ratio, token_budget, index_topk, *tables, epsilon, scale, head_weight_scale
+    )
+    batch, _, size = key_state.shape
+    if key is None:
+        query, key = query[..., :-size], query[..., -size:]
+    reuses = indexshare_mode is not None and bool(indexshare_mode.item())
+    holds = reuses and (
+        indexshare_state_policy == "hold" or (indexshare_state_policy == "default" and indexer.pools_tokens)
+    )
+    new = np.diff(cumulative_sequence_lengths) * (not holds)
+    status = _state_status(indexer, state_lengths, past_sequence_lengths, new, state_capacity)
+    if reuses and not holds and merged_status is not None:
+        status = np.where(merged_status != 0, _INVALID, status)
+    unchanged = (status != 0) | holds
+    if not holds:
+        state_lengths = np.clip(state_lengths, 0, [state_capacity, compress_ratio * (2 - indexer.pools_tokens) - 1])
+    captures = state_update_capture_count if state_update_active is None or state_update_active.item() else None
+    selections, state_update = [_NOTHING] * len(query), f.zeros(batch, state_update_capacity, size)
+
+    for b, (start, end) in enumerate(pairwise(cumulative_sequence_lengths)):
+        if unchanged[b]:
+            continue
+        first, buffered = state_lengths[b]
+        keys = f.concatenate([kv_buffer[b, :buffered], key[start:end]])
+        spent = indexer.spent(len(keys))
+        if indexer.pools_tokens:
+            positions = past_sequence_lengths[b] + np.arange(end - start)
+            entries = indexer.pooled(keys, first * compress_ratio + np.arange(len(keys)), b)
+            for token in range(0 if captures is None else min(captures[b], end - start, state_update_capacity)):
+                block, place = divmod(buffered + token, compress_ratio)
+                state_update[b, token] = entries[block] if place == compress_ratio - 1 else key[start + token]
+        else:
+            assert (
+                gate is not None and gate_buffer is not None and position_bias is not None and position_ids is not None
+            )
+            positions, gates = position_ids[start:end], f.concatenate([gate_buffer[b, :buffered], gate[start:end]])
+            entries = indexer.compressed(keys, gates, position_bias, buffered, first, b)
+            gate_buffer[b, : len(keys) - spent] = gates[spent:]
+        last = first + len(entries)
+        key_state[b, first:last], kv_buffer[b, : len(keys) - spent] = entries, keys[spent:]
+        state_lengths[b] = last, len(keys) - spent
+        if not reuses:
+            queries = indexer.queries(query[start:end], positions, b)
+            scores = indexer.scores(
+                queries, f.stored(key_state[b, :last]), None if head_weights is None else head_weights[start:end]
+            )
+            selections[start:end] = [indexer.selection(row, np.arange(at + 1)) for row, at in zip(scores, positions)]
+
+    selection_status = np.zeros(len(query), int)
+    if reuses:
+        assert merged_indices is not None and merged_counts is not None and merged_status is not None
+        selection_status = np.where(merged_status == 0, status != 0, merged_status)
+        counts = merged_counts * (selection_status == 0)
+        selections = [Selection(row[:count]) for row, count in zip(merged_indices, counts)]
+    return (
+        padded(selections, len(selections), max_output_entries or indexer.width),
+        np.array([len(selection.indices) for selection in selections]),
+        _filled(key_state, state_lengths[:, 0], unchanged),
+        _filled(kv_buffer, state_lengths[:, 1], unchanged),
+        None if gate_buffer is None else _filled(gate_buffer, state_lengths[:, 1], unchanged),
+        state_lengths,
+        state_update,
+        selection_status,
+        status,
+    )
+
+
+@formula
+def PackedSparseAttentionIndexerMerge(
+    base_indices: Array,
+    base_counts: Array,
+    base_row_indices: Array,
+    range_starts: Array | None,
+    range_ends: Array | None,
+    additional_indices: Array | None,
+    additional_counts: Array | None,
+    *,
+    policy_mode: str,
+    max_output_entries: int,
+) -> tuple[Array, Array, Array]:
+    def prefix(indices: Array, count: int) -> list[int] | None:
+        return indices[:count].tolist() if 0 <= count <= len(indices) and (indices[:count] >= 0).all() else None
+
+    def appended(query: int) -> list[int] | None:
+        if policy_mode == "append_indices":
+            assert additional_indices is not None and additional_counts is not None
+            return prefix(additional_indices[query], additional_counts[query])
+        assert range_starts is not None and range_ends is not None
+        start, end = int(range_starts[query]), int(range_ends[query])
+        # One entry more than fits is enough to overflow.
+        return list(range(start, min(end, start + max_output_entries + 1))) if 0 <= start <= end else None
+
+    merged = np.full((len(base_row_indices), max_output_entries), -1)
+    status = np.zeros(len(merged), int)
+    for query, row in enumerate(base_row_indices):
+        base, more = (
+            prefix(base_indices[row], base_counts[row]) if 0 <= row < len(base_counts) else None,
+            appended(query),
+        )
+        if base is None or more is None:
+            status[query] = _INVALID
+        elif len(union := list(dict.fromkeys(base + more))) > max_output_entries:
+            status[query] = _OVERFLOW
+        else:
+            merged[query, : len(union)] = union
+    return merged, (merged >= 0).sum(axis=1), status
