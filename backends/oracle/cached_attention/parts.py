@@ -100,7 +100,7 @@ class CacheFormat:
     def encoded(self, x: Bounded) -> Bounded:
         if self.scale is None:
             return f.stored(x, self.dtype)
-        steps = x / self.scale
+        steps = f.stored(x / f.stored(self.scale))
         if self.float4:
             return f.round_trip(f.clip(steps, -6, 6), "float4_e2m1fn")
         if is_float(self.dtype):  # conversions to float8 may go by way of float16
@@ -108,7 +108,7 @@ class CacheFormat:
         return saturate(round_to_even(steps), "int4" if self.dtype == np.uint8 else self.dtype)
 
     def decoded(self, codes: Bounded) -> Bounded:
-        return codes if self.scale is None else f.stored(codes * self.scale)
+        return codes if self.scale is None else f.stored(codes * f.stored(self.scale))
 
     def unpacked(self, cache: Bounded | Array) -> Bounded:
         if isinstance(cache, Bounded):

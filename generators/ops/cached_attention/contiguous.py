@@ -117,9 +117,9 @@ def GroupQueryAttention(node: Node) -> None:
     if needs_cache or step.past or not node.sometimes("no past", p=0.25):
         for name in ("past_key", "past_value"):
             parts.draw_cache(node, name, [step.batch, heads.kv, rows, heads.size], cache_type)
-    keeps_cache = windowed or padded or not node.sometimes("no present", p=0.06)
-    node.output("present_key", keeps_cache)
-    node.output("present_value", keeps_cache)
+    presents = 2 if windowed or padded else node.usually("present outputs", 2, 0, 0, 0, 1, p=0.07)
+    node.output("present_key", presents > 0)
+    node.output("present_value", presents > 1)
 
     totals, longest = step.totals, step.longest
     if padded:

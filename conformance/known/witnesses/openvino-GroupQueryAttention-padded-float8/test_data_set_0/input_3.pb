@@ -1,0 +1,1 @@
+Bpast_keyJPыЛjыNпс`fpиђaYХ4э\цмэkучTпgфтаъюjхнKб`[XыbelZk[ыfк№Xрмcqъютlщеььс`n№челSfцeхcp^Э

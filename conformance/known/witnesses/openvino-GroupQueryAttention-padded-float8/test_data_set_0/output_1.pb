@@ -1,0 +1,1 @@
+Bpresent_keyJPыЛjыNпс`fpиђaYХ4tщыјWmшяъskюxјнтjхнKб`[XыbelZk[ыfк№Xрмcqъютlщеььс`n№челSfцeхcp^Э

@@ -1,0 +1,1 @@
+Bpresent_valueJPдЁаbKnCm]їов«оЏеdb“вUиббўYjdbдhP•Sdeге`nk№TдгSд]fдоiкл—кmmЏcзlжXиdоWияn]dйfнвpбU
