@@ -117,6 +117,18 @@ class Recording:
         self._plan([item.nodeid for item in session.items])
 
     @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_setupnodes(self, specs: Sequence[Any]) -> None:
+        """xdist refuses any path among the arguments that it has not copied over. Our workers have a checkout."""
+        if self._config.getoption("rsyncdir", None):
+            return
+        patch = pytest.MonkeyPatch()
+        self._config.add_cleanup(patch.undo)
+        patch.setattr("xdist.workermanage.make_reltoroot", lambda roots, args: args, raising=False)
+        for spec in specs:
+            if spec.chdir == "pyexecnetcache":  # xdist's default, which would be empty
+                spec.chdir = str(self._config.invocation_params.dir)
+
+    @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:
         self._plan(ids)
 

@@ -89,13 +89,18 @@ class _CellPair:
         net = min(self.old.passes - self.new.passes, self.new.failures - self.old.failures) if self.same_cases else 0
         return max(len(self.turned("p", "kmect")), net)
 
+    def mended(self) -> int:
+        """And the reverse."""
+        net = min(self.new.passes - self.old.passes, self.old.failures - self.new.failures) if self.same_cases else 0
+        return max(len(self.turned("kmect", "p")), net)
+
     def spread(self) -> Iterator[Change]:
         """Of findings that both runs have."""
         if count := self.broken():
             detail = f"{counted(count, 'case')} that passed before now failed, with a finding that was there already"
             yield self._change("passes lost", True, detail, next(iter(self.turned("p", "kmect")), None))
-        if mended := self.turned("kmect", "p"):
-            yield self._change("passes gained", False, f"{counted(len(mended), 'case')} that failed before now passed")
+        if count := self.mended():
+            yield self._change("passes gained", False, f"{counted(count, 'case')} that failed before now passed")
 
     def _both_passed(self) -> dict[int, tuple[float, float]]:
         pairs = enumerate(zip(self.old.uses, self.new.uses))
@@ -146,8 +151,7 @@ def _reading(cell: Cell, number: int) -> str:
 
 def _appeared(finding: Finding, broke_passes: bool = False) -> Change:
     if finding.known:
-        detail = f"{finding.known}: {finding.cause}"
-        return Change(finding.op, finding.backend, "known finding appeared", broke_passes, detail, finding=finding)
+        return Change(finding.op, finding.backend, "known finding appeared", broke_passes, finding.cause, finding=finding)
     return Change(finding.op, finding.backend, "new finding", True, finding.cause, finding=finding)
 
 
@@ -156,12 +160,12 @@ def _finding_changes(pair: _CellPair, old: Sequence[Finding], new: Sequence[Find
     changes = []
     for position, finding in enumerate(new):
         if position not in pairs and not finding.intermittent:
-            changes.append(_appeared(finding, pair.broken() > 0))
+            changes.append(_appeared(finding, finding.count > 0 and pair.broken() > 0))
     for position, finding in enumerate(old):
         if position in pairs.values() or finding.intermittent:
             continue
-        mended = pair.same_cases and pair.old.failures > cell.failures and pair.old.passes < cell.passes
-        fixed = mended or finding.known in cell.fixed or (pair.same_cases and not finding.known and cell.passes > 0)
+        # A fault that now hides behind another one, or behind a refusal, is not fixed.
+        fixed = finding.known in cell.fixed or pair.mended() > 0
         detail = finding.cause if fixed or pair.same_cases else f"{finding.cause} (the cases are not the same)"
         changes.append(Change(cell.op, cell.backend, "fixed" if fixed else "finding not seen", False, detail))
     yield from changes

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 _RESOLUTION = 0.01
 # A use below this counts as this: an error that was zero by luck has not grown without limit.
 _FLOOR = 0.02
-# Another order of summation moves single cases by this factor too, but down as often as up.
+# Other correct kernels moved single cases by up to 2.6 times, and down as well as up.
 _FACTOR = 3.0
 _FEWEST_GROWN, _GROWN_PER_SHRUNK = 3, 4
 # One case is enough if it has grown this much, and has got this near to failing.

@@ -4,7 +4,7 @@ Each file of ours begins with a mark that has its own name. No file without it i
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from reports.history import History, single_run
@@ -13,7 +13,7 @@ from reports.records import Run
 from reports.store import ResultsError, copy_cases, write_atomically
 from reports.summary import CSV_HEAD, markdown, matrix_csv
 
-__all__ = ["INDEX", "SUMMARY", "write_report", "write_run_report"]
+__all__ = ["INDEX", "SUMMARY", "remove_pages", "write_report", "write_run_report"]
 
 SUMMARY, MATRIX = "summary.md", "matrix.csv"
 
@@ -32,6 +32,12 @@ def _is_foreign(out: Path, name: str) -> bool:
         return True
 
 
+def remove_pages(out: Path, but: Collection[str] = ()) -> None:
+    for name in (INDEX, *(f"{PAGES}/{path.name}" for path in (out / PAGES).glob("*.html"))):
+        if name not in but and not _is_foreign(out, name):
+            (out / name).unlink(missing_ok=True)
+
+
 def _write(history: History, out: Path, links: Mapping[str, str]) -> list[str]:
     """Returns the names that other people's files have taken."""
     taken, written = [], set()
@@ -45,9 +51,7 @@ def _write(history: History, out: Path, links: Mapping[str, str]) -> list[str]:
         else:
             write_atomically(out / name, content.encode(errors="backslashreplace"))
             written.add(name)
-    for path in (out / PAGES).glob("*.html"):
-        if (name := f"{PAGES}/{path.name}") not in written and not _is_foreign(out, name):
-            path.unlink()  # of an earlier run, and no longer true
+    remove_pages(out, but=written)  # those of an earlier run are no longer true
     return taken
 
 

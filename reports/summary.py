@@ -65,10 +65,11 @@ def caveat(run: Run) -> str:
     return "This is shard {}/{} of a run.".format(*run.shard) if run.shard else ""
 
 
-def markdown(history: History) -> str:
+def markdown(history: History, title: str = "opconform", site: Path = Path()) -> str:
+    """Replay commands name their cases within `site`."""
     run, diff = history.run, history.diff
     against = f", against {history.baseline.label}" if history.baseline else ""
-    lines = [f"## opconform: {headline(history)}", ""]
+    lines = [f"## {title}: {headline(history)}", ""]
     lines += [inline_markdown(f"Run {history.nights[-1].label}, seed {run.seed}{against}."), ""]
     lines += [f"**{caveat(run)}**", ""] if caveat(run) else []
     for heading, changes in sections(diff).items():
@@ -78,7 +79,7 @@ def markdown(history: History) -> str:
         for change in changes[:_MOST_LISTED]:
             where = f"**{_clipped(change.op)}** on {_clipped(change.backend)}"
             lines.append(f"- {where}, {change.change}: {_clipped(change.detail)}")
-            if change.regression and (command := change.replay(Path())):
+            if change.regression and (command := change.replay(site)):
                 lines.append(f"  - {_code(command)}")
         lines += [f"- and {len(changes) - _MOST_LISTED} more in the HTML report"] * (len(changes) > _MOST_LISTED) + [""]
     if diff.differences:

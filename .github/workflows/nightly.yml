@@ -1,0 +1,62 @@
+name: nightly
+
+on:
+  schedule:
+    - cron: "17 2 * * *"
+  workflow_dispatch:
+
+permissions:
+  contents: write # the history is the branch nightly-history, since caches and artifacts expire
+
+concurrency:
+  group: nightly
+
+jobs:
+  nightly:
+    runs-on: ubuntu-latest
+    timeout-minutes: 180
+    env:
+      NIGHTLY: ${{ github.workspace }}/../nightly
+    steps:
+      - uses: actions/checkout@v4
+
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+
+      - name: Fetch the history
+        run: |
+          # Only a branch that is known to be absent starts a new history; a failure to ask stops the job.
+          branch=$(git ls-remote --heads origin nightly-history)
+          if [ -n "$branch" ]; then
+            git fetch --depth 1 origin nightly-history
+            git worktree add -B nightly-history "$NIGHTLY/history" FETCH_HEAD
+          else
+            git worktree add --orphan -b nightly-history "$NIGHTLY/history"
+          fi
+
+      - name: Run, diff and build the site
+        id: night
+        run: python tools/nightly.py "$NIGHTLY" --examples 200
+
+      - name: Keep the history
+        if: ${{ !cancelled() && steps.night.outcome != 'skipped' }}
+        run: |
+          cd "$NIGHTLY/history"
+          git add --all
+          if ! git diff --cached --quiet; then
+            git -c user.name=nightly -c user.email=nightly@users.noreply.github.com commit --quiet -m "Night of $(date -u +%F)"
+            git push origin nightly-history
+          fi
+
+      - name: Show the summary
+        if: ${{ !cancelled() }}
+        run: |
+          if [ -e "$NIGHTLY/summary.md" ]; then cat "$NIGHTLY/summary.md" >>"$GITHUB_STEP_SUMMARY"; fi
+          if [ -d "$NIGHTLY/site" ]; then cp -r "$NIGHTLY/site" "$RUNNER_TEMP/site"; fi
+
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: site
+          path: ${{ runner.temp }}/site
