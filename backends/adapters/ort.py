@@ -23,6 +23,8 @@ REFUSALS = [
     r"unsupported|unimplemented",
     r"(does not|doesn't|do not|don't) (yet |currently )?support",
     r"only .{0,80}support|supports? only|supported only",
+    r"Weight (zero point must be zero|point must be constant)|sequence_lens\. All values must be > 0",
+    r"model_type == IGenerationParameters::kModelTypeGpt was false",
     # The schema of an older release, or a build without the type.
     r"Unrecognized attribute",
     r"has (in|out)put size \d+ not in (range|allowed)",
