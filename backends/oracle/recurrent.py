@@ -3,20 +3,29 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.context import observed, reading
+from backends.oracle.core.context import defect, observed, reading, wanted
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.nonlinear import BY_NAME
-from backends.oracle.core.quantization import dynamic_quantized_matmul
+from backends.oracle.core.quantization import (
+    FLOAT_ACTIVATIONS,
+    QUANTIZED_ACTIVATIONS,
+    dequantize,
+    dynamic_quantized_matmul,
+)
 from generators.dtypes import Array
+from generators.errors import InputError
 
 CLIPS_GATES = "clips the gates' inputs"
 CLIPS_CELL_TOO = "clips the cell state before its activation, too"
+RANGE_OF_RUNNING = "quantizes the running sequences' states together"
+RANGE_OF_ALL = "quantizes the finished sequences' states with the others"
 
 Activation = Callable[[Bounded], Bounded]
 
@@ -29,6 +38,8 @@ def named_activations(names: Sequence[str], alphas: Sequence[float], betas: Sequ
     def bound(name: str) -> Activation:
         function, count = table[name.lower()]
         taken = {key: value for key, supply in zip(("alpha", "beta")[:count], supplies) for value in islice(supply, 1)}
+        if name.lower() == "thresholdedrelu" and not taken and defect("ThresholdedRelu's `alpha` defaults to 0"):
+            taken = {"alpha": 0.0}
         return lambda x: function(x, **taken)
 
     return [bound(name) for name in names]
@@ -41,22 +52,74 @@ class LstmCell:
     clip: float | None
     input_forget: int
 
+    def _activated(self, function: Activation, x: Bounded) -> Bounded:
+        return function(x if self.clip is None else f.clip(x, -self.clip, self.clip))
+
     def step(self, gates: Bounded, cell: Bounded) -> tuple[Bounded, Bounded]:
-        """The next hidden and cell state, from the gates' summed inputs in the order i, o, f, c."""
+        """The next hidden and cell state, from the gates' summed inputs (batch, gate, hidden) in the order iofc."""
         of_gates, of_candidate, of_cell = self.activations
-
-        def activated(function: Activation, x: Bounded, peephole: int | None = None) -> Bounded:
-            if self.peepholes is not None and peephole is not None:
-                x = x + f.split(self.peepholes, 3)[peephole] * cell
-            return function(x if self.clip is None else f.clip(x, -self.clip, self.clip))
-
-        to_input, to_output, to_forget, to_candidate = f.split(gates, 4)
-        input_gate = activated(of_gates, to_input, peephole=0)
-        forget_gate = 1 - input_gate if self.input_forget else activated(of_gates, to_forget, peephole=2)
-        cell = forget_gate * cell + input_gate * activated(of_candidate, to_candidate)
+        peeping = gates[:, :3] if self.peepholes is None else gates[:, :3] + self.peepholes * cell[:, None]
+        input_gate, output_gate, forget_gate = self._activated(of_gates, peeping).swapaxes(0, 1)
+        if self.input_forget:
+            forget_gate = 1 - input_gate
+        cell = forget_gate * cell + input_gate * self._activated(of_candidate, gates[:, 3])
+        if self.peepholes is not None:  # the output gate sees the new cell state
+            output_gate = self._activated(of_gates, gates[:, 1] + self.peepholes[1] * cell)
         clips_cell = self.clip is not None and reading(CLIPS_GATES, CLIPS_CELL_TOO) == CLIPS_CELL_TOO
-        shown = activated(of_cell, cell) if clips_cell else of_cell(cell)
-        return activated(of_gates, to_output, peephole=1) * shown, cell
+        return output_gate * (self._activated(of_cell, cell) if clips_cell else of_cell(cell)), cell
+
+
+def _lstm(
+    X: Bounded,
+    B: Bounded | None,
+    sequence_lens: Array | None,
+    initial_h: Bounded | None,
+    initial_c: Bounded | None,
+    P: Bounded | None,
+    from_input: Callable[[int, Bounded], Bounded],
+    from_state: Callable[[int, int, Bounded, Array], Bounded],
+    *,
+    hidden_size: int,
+    direction: str = "forward",
+    activations: Sequence[str] | None = None,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    clip: float | None = None,
+    input_forget: int = 0,
+) -> tuple[Bounded, Output, Output]:
+    """ONNX's LSTM, given its products: `from_input(direction, X)` and `from_state(direction, step, h, ended)`."""
+    (steps, batch, _), directions, hidden = X.shape, 2 if direction == "bidirectional" else 1, hidden_size
+    lengths = np.full(batch, steps) if sequence_lens is None else sequence_lens
+    names = activations or ["Sigmoid", "Tanh", "Tanh"] * directions
+    functions = named_activations(names, activation_alpha, activation_beta)
+    if activations and directions == 2 and defect("uses the forward activations in both directions"):
+        functions = functions[:3] * 2
+    Y = f.zeros(steps, directions, batch, hidden)
+    Y_h = f.zeros(directions, batch, hidden) if initial_h is None else initial_h
+    Y_c = f.zeros(directions, batch, hidden) if initial_c is None else initial_c
+    backend_Y = observed("Y", Y.shape) if wanted("Y") and steps > 1 else None
+    rows, longest = np.arange(batch), lengths.max(initial=0)
+
+    for d in range(directions):
+        lstm = LstmCell(functions[3 * d : 3 * d + 3], None if P is None else P[d].reshape(3, -1), clip, input_forget)
+        inputs = from_input(d, X[:longest])
+        if B is not None:
+            inputs = inputs + (B[d, : 4 * hidden] + B[d, 4 * hidden :])
+        h = Y_h[d].copy()
+        for step in range(longest):
+            running = step < lengths
+            t = np.where(running, lengths - 1 - step if direction == "reverse" or d else step, 0)
+            gates = inputs[t, rows]
+            if step or initial_h is not None:
+                gates = gates + from_state(d, step, h, step > lengths)
+            new_h, new_c = lstm.step(gates.reshape(batch, 4, hidden), Y_c[d])
+            here, new_h = (t[running], d, rows[running]), new_h[running]
+            Y[here] = Y_h[d, running] = new_h
+            Y_c[d, running] = new_c[running]
+            # Restarting from the backend's own state keeps the radius from growing with each step.
+            h[running] = new_h if backend_Y is None else Bounded(backend_Y[here])
+    never_ran = (lengths == 0)[:, None]
+    return Y, Output(Y_h, open=never_ran), Output(Y_c, open=never_ran)
 
 
 @formula
@@ -73,41 +136,56 @@ def DynamicQuantizeLSTM(
     W_zero_point: Array,
     R_scale: Bounded,
     R_zero_point: Array,
-    *,
-    hidden_size: int | None = None,
-    direction: str = "forward",
-    activations: Sequence[str] | None = None,
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    clip: float | None = None,
-    input_forget: int = 0,
+    **attributes: Any,
 ) -> tuple[Bounded, Output, Output]:
-    (steps, batch, _), directions, hidden = X.shape, len(W), hidden_size or R.shape[1]
-    lengths = np.full(batch, steps) if sequence_lens is None else sequence_lens
-    names = activations or ["Sigmoid", "Tanh", "Tanh"] * directions
-    functions = named_activations(names, activation_alpha, activation_beta)
-    Y = f.zeros(steps, directions, batch, hidden)
-    Y_h = f.zeros(directions, batch, hidden) if initial_h is None else initial_h
-    Y_c = f.zeros(directions, batch, hidden) if initial_c is None else initial_c
-    backend_Y = observed("Y", Y.shape)
+    def from_input(d: int, X: Bounded) -> Bounded:
+        return dynamic_quantized_matmul(X, W[d], W_scale[d], W_zero_point[d])
 
-    for d in range(directions):
-        lstm = LstmCell(functions[3 * d : 3 * d + 3], None if P is None else P[d], clip, input_forget)
-        # All steps are quantized together, up to the longest sequence.
-        from_input = dynamic_quantized_matmul(X[: lengths.max(initial=0)], W[d], W_scale[d], W_zero_point[d])
-        if B is not None:
-            from_input = from_input + (B[d, : 4 * hidden] + B[d, 4 * hidden :])
-        rows, h = np.arange(batch), Y_h[d].copy()
-        for step in range(lengths.max(initial=0)):
-            running = step < lengths
-            t = np.where(running, lengths - 1 - step if direction == "reverse" or d else step, 0)
-            gates = from_input[t, rows] + dynamic_quantized_matmul(h, R[d], R_scale[d], R_zero_point[d])
-            new_h, new_c = lstm.step(gates, Y_c[d])
-            here = t[running], d, rows[running]
-            Y[here] = Y_h[d, running] = new_h[running]
-            Y_c[d, running] = new_c[running]
-            # Restarting from the backend's own state keeps the radius from growing with each step.
-            h = f.zeros(batch, hidden)
-            h[running] = new_h[running] if backend_Y is None else Bounded(backend_Y[here])
-    never_ran = (lengths == 0)[:, None]
-    return Y, Output(Y_h, open=never_ran), Output(Y_c, open=never_ran)
+    def from_state(d: int, step: int, h: Bounded, ended: Array) -> Bounded:
+        if ended.any() and reading(RANGE_OF_RUNNING, RANGE_OF_ALL) == RANGE_OF_RUNNING:
+            h = f.where(ended[:, None], 0, h)
+        step_size = 2 * np.max(np.abs(h.value) + h.radius, initial=0) / 255
+        quantizes = reading(QUANTIZED_ACTIVATIONS, FLOAT_ACTIVATIONS) == QUANTIZED_ACTIVATIONS
+        if quantizes and h.radius.max(initial=0) > step_size / 4:
+            # Too uncertain to tell the codes, but quantizing moves a state by less than a step.
+            return h.widened(step_size) @ dequantize(R[d], R_scale[d], R_zero_point[d])
+        return dynamic_quantized_matmul(h, R[d], R_scale[d], R_zero_point[d])
+
+    attributes.setdefault("hidden_size", R.shape[1])
+    return _lstm(X, B, sequence_lens, initial_h, initial_c, P, from_input, from_state, **attributes)
+
+
+@formula
+def AttnLSTM(
+    X: Bounded,
+    W: Bounded,
+    R: Bounded,
+    B: Bounded | None,
+    sequence_lens: Array | None,
+    initial_h: Bounded | None,
+    initial_c: Bounded | None,
+    P: Bounded | None,
+    QW: Bounded | None,
+    MW: Bounded | None,
+    V: Bounded | None,
+    M: Bounded | None,
+    memory_seq_lens: Array | None,
+    AW: Bounded | None,
+    **attributes: Any,
+) -> tuple[Bounded, Output, Output]:
+    if QW is None or MW is None or V is None or M is None:
+        raise InputError("AttnLSTM has no defined result without `QW`, `MW`, `V` and `M`")
+    keys = M @ MW[:, None]
+    remembered = True if memory_seq_lens is None else np.arange(M.shape[1]) < memory_seq_lens[:, None]
+    of_input, of_attention = f.split(W.swapaxes(1, 2), [X.shape[2]], axis=1)
+
+    def from_state(d: int, step: int, h: Bounded, ended: Array) -> Bounded:
+        if not step:  # the attention state starts at zero
+            return h @ R[d].transpose()
+        energies = f.tanh(keys[d] + (h @ QW[d])[:, None]) @ V[d]
+        context = f.einsum("bm,bmd->bd", f.softmax(f.where(remembered, energies, -np.inf)), M)
+        attention = context if AW is None else f.concatenate([h, context], -1) @ AW[d]
+        return h @ R[d].transpose() + attention @ of_attention[d]
+
+    attributes.setdefault("hidden_size", R.shape[2])
+    return _lstm(X, B, sequence_lens, initial_h, initial_c, P, lambda d, X: X @ of_input[d], from_state, **attributes)
