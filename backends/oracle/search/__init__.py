@@ -1,0 +1,1 @@
+"""Ops that generate text by running a language model in a loop."""

@@ -1,0 +1,1 @@
+Bnon_speech_probsJнтA=
