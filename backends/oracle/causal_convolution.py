@@ -1,0 +1,140 @@
+"""Depthwise causal convolutions that carry their last inputs from call to call."""
+
+import math
+from itertools import pairwise
+
+import numpy as np
+
+from backends.oracle.core import functions as f
+from backends.oracle.core.bounded import Bounded
+from backends.oracle.core.context import dtype_of
+from backends.oracle.core.evaluation import formula
+from backends.oracle.core.nonlinear import silu
+from generators.dtypes import Array
+from generators.errors import InputError
+
+
+def _windows(samples: Bounded, count: int, taps: int, dilation: int) -> Bounded:
+    """What each tap reads for the last `count` samples of the last axis."""
+    length = samples.shape[-1]
+    return samples[..., np.arange(length - count, length)[:, None] - np.arange(taps)[::-1] * dilation]
+
+
+def _convolved(windows: Bounded, weight: Bounded, bias: Bounded | None, activation: str) -> Bounded:
+    terms = windows * weight
+    if bias is not None:  # a term like the others, since kernels may start the sum with it
+        terms = f.concatenate([terms, f.zeros(*terms.shape[:-1], 1) + bias[:, None, None]], -1)
+    y = terms.sum(-1)
+    return silu(f.stored(y)) if activation in ("silu", "swish") else y
+
+
+def _first_rows(x: Bounded, count: int, capacity: int) -> Bounded:
+    """The first `count` rows, padded with zeros to `capacity`."""
+    return f.concatenate([x[: max(count, 0)], f.zeros(capacity, *x.shape[1:])])[:capacity]
+
+
+@formula
+def CausalConvWithState(
+    input: Bounded,
+    weight: Bounded,
+    bias: Bounded | None,
+    past_state: Bounded | None,
+    *,
+    activation: str = "none",
+    dilation: int = 1,
+    ndim: int = 1,
+    channels_last: int = 0,
+    state_window: int = 0,
+    state_length: int = 0,
+    state_channels_last: int = -1,
+    input_channel_offset: int = 0,
+    input_channels: int = 0,
+    state_update_capacity: int = 0,
+) -> tuple[Bounded, Bounded, Bounded]:
+    if ndim != 1:
+        raise InputError("CausalConvWithState defines neither the padding nor the state for an `ndim` other than 1")
+    batch, (channels, _, taps) = len(input), weight.shape
+    history = state_length or (taps - 1) * dilation
+    state_is_last = channels_last if state_channels_last < 0 else state_channels_last
+    if input_channel_offset or input_channels:
+        input = input[..., input_channel_offset:][..., : input_channels or None]
+
+    def channels_first(x: Bounded, is_last: int) -> Bounded:
+        return x.reshape(batch, x.shape[1], channels).swapaxes(1, 2) if is_last else x
+
+    def laid_out(x: Bounded, is_last: int) -> Bounded:
+        channel_axes = input.shape[2:] if channels_last else [channels]
+        return x.swapaxes(1, 2).reshape(batch, x.shape[2], *channel_axes) if is_last else x
+
+    x, past = channels_first(input, channels_last), f.zeros(batch, channels, history)
+    if past_state is not None:
+        past = channels_first(past_state[-1] if state_window else past_state, state_is_last)
+    samples, length = f.concatenate([past, x], 2), x.shape[2]
+    output = _convolved(_windows(samples, length, taps, dilation), weight, bias, activation)
+
+    def state_after(count: int) -> Bounded:
+        return laid_out(samples[..., count : count + history], state_is_last)
+
+    present = state_after(length)
+    if state_window:
+        counts = range(length - state_window + 1, length + 1)
+        present = f.stack([state_after(count) if count > 0 else f.zeros(*present.shape) for count in counts])
+    update = _first_rows(x.moveaxis(2, 0), length, state_update_capacity).swapaxes(0, 1)
+    return laid_out(output, channels_last), present, update
+
+
+def _dynamically_convolved(windows: Bounded, weight: Bounded, deltas: Bounded, previous_mask: Bounded) -> Bounded:
+    """Two taps whose weights vary by token. The spec wants each step rounded to the dtype."""
+
+    def rounded(x: Bounded) -> Bounded:
+        return f.round_trip(x, dtype_of("input")) if dtype_of("input").itemsize < 4 else x
+
+    products = rounded(rounded(weight + deltas) * windows)
+    return products[..., 1] + rounded(products[..., 0] * previous_mask.reshape(-1))
+
+
+@formula
+def VarlenCausalConvWithState(
+    input: Bounded,
+    weight: Bounded,
+    cumulative_sequence_length: Array,
+    bias: Bounded | None,
+    initial_state: Bounded,
+    capture_count: Array | None,
+    kernel_delta: Bounded | None,
+    previous_mask: Bounded | None,
+    *,
+    activation: str = "none",
+    dilation: int = 1,
+    state_update_capacity: int = 0,
+    delta_offset: int = 0,
+    group_size: int = 1,
+) -> tuple[Bounded, Bounded, Bounded]:
+    windows, states, updates = [], [], []
+    for request, (start, end) in enumerate(pairwise(cumulative_sequence_length.tolist())):
+        samples = f.concatenate([initial_state[request], input[start:end].transpose()], 1)
+        windows.append(_windows(samples, end - start, weight.shape[2], dilation))
+        states.append(samples[:, end - start :])
+        count = 0 if capture_count is None else capture_count[request]
+        updates.append(_first_rows(input[start:end], count, state_update_capacity))
+    if kernel_delta is None or previous_mask is None:
+        output = _convolved(f.concatenate(windows, 1), weight, bias, activation)
+    else:
+        deltas = kernel_delta[:, [delta_offset + 1, delta_offset]].repeat(group_size, 2).moveaxis(2, 0)
+        output = _dynamically_convolved(f.concatenate(windows, 1), weight, deltas, previous_mask)
+    return output.transpose(), f.stack(states), f.stack(updates)
+
+
+@formula
+def ConvStateReplay(source: Bounded, capture: Bounded, destination: Bounded, metadata: Array) -> Bounded:
+    *byte_offsets, batch, channels, history, capacity, kept = metadata.tolist()
+    from_offset, to_offset, capture_offset = (offset // dtype_of("source_backing").itemsize for offset in byte_offsets)
+
+    def view(backing: Bounded, offset: int, *shape: int) -> Bounded:
+        return backing[offset : offset + math.prod(shape)].reshape(*shape)
+
+    captured = view(capture, capture_offset, batch, capacity, channels).swapaxes(1, 2)
+    samples = f.concatenate([view(source, from_offset, batch, channels, history), captured], 2)
+    state = samples[..., kept : kept + history]
+    destination[to_offset : to_offset + state.size] = state.reshape(-1)
+    return destination

@@ -1,0 +1,78 @@
+"""Depthwise causal convolutions with state."""
+
+import math
+
+import numpy as np
+
+from generators.node import Node
+from generators.ops import generator, generator_except
+from generators.ops._packing import captured_prefix, packed_requests
+
+
+def _kernel(node: Node, channels: int) -> int:
+    """Returns how many past samples it reads."""
+    taps, dilation = node.one_of("taps", 2, 4, 3, 4, 1, 5, 9), node.option("dilation", 2, 3)
+    node.option("activation", "silu", "swish", "silu", p=0.6)
+    node.floats("weight", [channels, 1, taps], taps**-0.5, weight=True)
+    if node.has("bias", p=0.6):
+        node.floats("bias", [channels], weight=True)
+    return int((taps - 1) * dilation)
+
+
+@generator_except({"ndim=other": "the spec defines neither the padding of the other axes nor the state's shape"})
+def CausalConvWithState(node: Node) -> None:
+    node.dtype("input", np.float32, np.float16, "bfloat16", p=0.2)
+    node.option("ndim")
+    batch, length, channel_axes = node.batch(), node.length("length", 33), [node.size("channels", 33)]
+    extended = node.sometimes("extended", p=0.1)
+    window = 0 if extended else node.option("state_window", 1, 2, 4, 8, p=0.1)
+    is_last = state_is_last = extended or node.sometimes("channels last", p=0.35)
+    node.attribute("channels_last", is_last)
+    if is_last and not extended and node.sometimes("two channel axes"):
+        channel_axes.append(node.size("second channel axis", 3))
+    channels = math.prod(channel_axes)
+    history = _kernel(node, channels)
+    shape = [batch, length, *channel_axes] if is_last else [batch, channels, length]
+    if extended:
+        state_is_last = node.option("state_channels_last", 0, 1, p=0.5) != 0
+        history = node.option("state_length", history + 2, p=0.4) or history
+        if width := node.option("input_channels", channels, p=0.5):
+            shape[2] = node.option("input_channel_offset", 1, 8, p=0.6) + width + node.one_of("spare channels", 0, 3)
+    node.output("state_update", extended and node.option("state_update_capacity", 1, 4, p=0.4) > 0)
+    node.floats("input", shape)
+    if node.has("past_state", p=0.7):
+        state = [batch, history, *channel_axes] if state_is_last else [batch, channels, history]
+        node.floats("past_state", [window, *state] if window else state)
+
+
+@generator
+def VarlenCausalConvWithState(node: Node) -> None:
+    batch, tokens = packed_requests(node, "cumulative_sequence_length", longest=17)
+    channels = node.size("channels", 65)
+    if node.sometimes("dynamic", p=0.1):
+        groups, history = channels, 1
+        channels *= node.option("group_size", 2, 4, p=0.6)
+        node.floats("weight", [channels, 1, 2], weight=True, values=["normal"])
+        taps = node.option("delta_offset", 1, 2, p=0.5) + node.one_of("later taps", 2, 4)
+        node.floats("kernel_delta", [tokens, taps, groups], 0.5, values=["normal"])
+        node.floats("previous_mask", [tokens, 1], values=["ties"])
+    else:
+        history = _kernel(node, channels)
+    node.floats("input", [tokens, channels])
+    node.floats("initial_state", [batch, channels, history])
+    captured_prefix(node, batch)
+
+
+@generator
+def ConvStateReplay(node: Node) -> None:
+    batch, channels = node.size("batch", 3, empty=True), node.size("channels", 33)
+    history, capacity = node.size("history", 5, empty=True), node.size("capacity", 8, empty=True)
+    kept = min(node.size("kept", 8, empty=True), capacity)
+    offsets = []
+    for name, rows in (("source", history), ("destination", history), ("capture", capacity)):
+        offset = node.one_of(f"{name} offset", 0, 1, 64)
+        backing = node.floats(
+            f"{name}_backing", [offset + batch * channels * rows + node.one_of(f"{name} spare", 1, 0)]
+        )
+        offsets.append(offset * backing.itemsize)
+    node.input("metadata", [*offsets, batch, channels, history, capacity, kept])
