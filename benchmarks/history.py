@@ -4,6 +4,7 @@ The runs are made up from the sample results in the tests, at the size of a full
 """
 
 import argparse
+import gc
 import resource
 import subprocess
 import sys
@@ -69,6 +70,7 @@ def main() -> int:
     parser.add_argument("--nights", type=int, default=365)
     parser.add_argument("--out", type=Path, help="keep the report here")
     options = parser.parse_args()
+    gc.disable()  # only to make the runs up sooner; the command is another process
     with tempfile.TemporaryDirectory() as scratch:
         runs = write_year(Path(scratch), options.nights)
         out = options.out or Path(scratch, "site")

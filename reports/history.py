@@ -1,6 +1,8 @@
 """Several runs, reduced to what trends need, so that a year of them fits in little memory."""
 
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -96,6 +98,19 @@ def single_run(run: Run, folder: Path) -> History:
     return _joined(run, [_night(folder, run)])
 
 
+@contextmanager
+def _without_cycle_collection() -> Iterator[None]:
+    """Records have no cycles, and the collector would walk all the nights so far again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_without_cycle_collection()
 def read_history(places: Sequence[Path], unreadable: list[str] | None = None) -> History:
     """In the order in which they started, or else as given. With a list for them, bad runs are stepped over."""
     nights = []
