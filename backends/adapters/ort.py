@@ -46,7 +46,7 @@ REFUSALS = [
     # Limits of the attention kernels with a cache.
     r"head_size (\(\d+\) )?must be a multiple of \d+",
     r"batch_size must be 1 when sequence_length > 1 and past context is given",
-    r"present_key and present_value must be provided for quantized KV cache",
+    r"present_key and present_value must (be provided for quantized KV cache|both be provided or both omitted)",
     r"CPU GroupQueryAttention requires k_quant_type == v_quant_type",
     r"seqlens_k\[\d+\] = \d+ is too small for sequence_length",  # a padded prompt into a windowed cache
     r"'mask_index' with 4D data shall have is_unidirectional set to false",

@@ -7,9 +7,8 @@ from backends.oracle.core.bounded import Bounded, bounded
 from backends.oracle.core.context import current, defect, dtype_of, envelope, reading
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
-from backends.oracle.core.functions import round_trip, stored, where, zeros
+from backends.oracle.core.functions import TRUNCATES_TO_BFLOAT16, round_trip, stored, where, zeros
 from backends.oracle.core.quantization import ANY_QUANTIZATION, FLOAT_ACTIVATIONS, round_to_even, unpack
-from backends.oracle.matmul import TRUNCATES_TO_BFLOAT16
 from generators.dtypes import Array
 from generators.errors import InputError
 

@@ -7,7 +7,7 @@ import numpy as np
 from onnx.helper import tensor_dtype_to_np_dtype
 
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.context import current, defect, reading
+from backends.oracle.core.context import defect, reading
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.functions import clip, round_trip, softmax, softplus, stored
@@ -15,7 +15,6 @@ from backends.oracle.core.nonlinear import BY_NAME, elu, fast_gelu, relu
 from generators.dtypes import Array
 from generators.errors import InputError
 
-TRUNCATES_TO_BFLOAT16 = "truncates to bfloat16"
 NO_ACTIVATION = "applies no activation by default"
 RELU_BY_DEFAULT = "applies Relu by default"
 
@@ -42,12 +41,6 @@ def _activated(x: Bounded, activation: str, **parameters: float | None) -> Bound
     return function(x, **{name: parameters[name] for name in names if parameters[name] is not None})
 
 
-def folded(x: Bounded) -> Bounded:
-    """A constant that a runtime may compute ahead, and store in the case's 16-bit dtype."""
-    is_truncated = current().storage == ml_dtypes.bfloat16 and defect(TRUNCATES_TO_BFLOAT16)
-    return stored(stored(x)) if is_truncated else stored(x)
-
-
 def _arranged(x: Bounded, trans: int, trans_batch: int = 0) -> Bounded:
     if x.ndim < 2:
         return x
@@ -70,7 +63,7 @@ def FusedMatMul(
     if transA and A.ndim > 1 and B.ndim == 1 and defect("`transA` is ignored", "except in the shape"):
         a = A.reshape(*a.shape)
     # Scaling an operand costs more accuracy than scaling the product, so this bound covers both.
-    return a @ b if alpha == 1 else a @ folded(folded(Bounded(alpha)) * b)
+    return a @ b if alpha == 1 else a @ stored(stored(Bounded(alpha)) * b)
 
 
 @formula

@@ -3,16 +3,18 @@
 import math
 from collections.abc import Callable, Sequence
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
 from backends.oracle.core.bounded import Bounded, Operand, between, bilinear, bounded, summation_error
-from backends.oracle.core.context import arithmetic_of, current
+from backends.oracle.core.context import arithmetic_of, current, defect
 from generators.dtypes import Array
 
 # Vectorised kernels use polynomials and rational functions that are good to a few units of roundoff. For the
 # bounded S-shaped functions that error is absolute: their tails have no relative accuracy.
 FUNCTION_UNITS = 6.0
+TRUNCATES_TO_BFLOAT16 = "truncates to bfloat16"
 
 
 def monotone(function: Callable[[Array], Array], x: Operand, relative: float = 0, absolute: float = 0) -> Bounded:
@@ -97,7 +99,8 @@ def stored(x: Bounded, dtype: DTypeLike | None = None) -> Bounded:
     if storage.unit <= current().arithmetic.unit:
         return x
     exact = (x.radius == 0) & (x.value.astype(storage.dtype) == x.value)
-    return x.widened(np.where(exact, 0, storage.unit * (np.abs(x.value) + x.radius + storage.tiny)))
+    units = 2 if storage.dtype == ml_dtypes.bfloat16 and defect(TRUNCATES_TO_BFLOAT16) else 1
+    return x.widened(np.where(exact, 0, units * storage.unit * (np.abs(x.value) + x.radius + storage.tiny)))
 
 
 def round_trip(x: Bounded, dtype: DTypeLike) -> Bounded:
