@@ -1,4 +1,4 @@
-from backends.oracle.core.windows import KEEPS_OUTSIDE_WINDOW, NEGATIVE_PADDING, VALID_ROUNDS_UP
+from backends.oracle.core.windows import AUTO_PAD_ROUNDS_UP, KEEPS_OUTSIDE_WINDOW, NEGATIVE_PADDING
 from conformance.rules import rule
 from conformance.rules.quantized import EITHER_ORDER, EXACT_CODES, ROUNDING
 
@@ -11,7 +11,7 @@ _GEOMETRY = {
         "With `ceil_mode`, the formula for the output's size can count a window that holds no input. ONNX has "
         "since dropped that window from its own pooling ops."
     ),
-    VALID_ROUNDS_UP: "The formula for VALID has no `ceil_mode`, but the attribute's description makes no exception.",
+    AUTO_PAD_ROUNDS_UP: "The formulas for `auto_pad` have no `ceil_mode`, but its description makes no exception.",
 }
 _EMPTY_WINDOW = "A window that holds no input is open."
 

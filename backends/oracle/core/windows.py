@@ -14,8 +14,8 @@ NO_NEGATIVE_PADDING = "SAME padding is at least 0"
 NEGATIVE_PADDING = "SAME padding can be negative"
 DROPS_OUTSIDE_WINDOW = "drops a last window that starts past the input"
 KEEPS_OUTSIDE_WINDOW = "keeps a last window that starts past the input"
-VALID_ROUNDS_DOWN = "VALID overrides `ceil_mode`"
-VALID_ROUNDS_UP = "`ceil_mode` applies to VALID too"
+AUTO_PAD_ROUNDS_DOWN = "`auto_pad` overrides `ceil_mode`"
+AUTO_PAD_ROUNDS_UP = "`ceil_mode` applies under `auto_pad` too"
 
 
 @dataclass(frozen=True)
@@ -43,11 +43,11 @@ def same_padding(total: int, auto_pad: str) -> tuple[int, int]:
     return half, total - half
 
 
-def _window_count(size: int, span: int, stride: int, before: int, after: int, auto_pad: str, ceil_mode: int) -> int:
+def _window_count(size: int, span: int, stride: int, before: int, after: int, is_auto: bool, ceil_mode: int) -> int:
     whole, rest = divmod(before + size + after - span, stride)
-    if not ceil_mode or not rest or auto_pad.startswith("SAME"):
+    if not ceil_mode or not rest:
         return whole + 1
-    if auto_pad == "VALID" and reading(VALID_ROUNDS_DOWN, VALID_ROUNDS_UP) == VALID_ROUNDS_DOWN:
+    if is_auto and reading(AUTO_PAD_ROUNDS_DOWN, AUTO_PAD_ROUNDS_UP) == AUTO_PAD_ROUNDS_DOWN:
         return whole + 1
     starts_outside = (whole + 1) * stride >= before + size
     if starts_outside and reading(DROPS_OUTSIDE_WINDOW, KEEPS_OUTSIDE_WINDOW) == DROPS_OUTSIDE_WINDOW:
@@ -68,7 +68,11 @@ def windows(
     rank = len(image)
     if auto_pad not in ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
         raise InputError(f"`auto_pad` cannot be {auto_pad!r}")
-    pads = pads if len(pads) and auto_pad in ("", "NOTSET") else [0] * 2 * rank
+    is_auto = auto_pad not in ("", "NOTSET")
+    pads = pads if len(pads) and not is_auto else [0] * 2 * rank
+    undilated = (
+        auto_pad.startswith("SAME") and max(dilations, default=1) > 1 and defect("SAME padding ignores `dilations`")
+    )
     shape: list[int] = []
     index, inside, inside_padding = np.zeros((1, 1), np.int64), np.ones((1, 1), bool), np.ones((1, 1), bool)
     for size, taps, stride, dilation, before, after in zip(
@@ -76,12 +80,11 @@ def windows(
     ):
         span = (taps - 1) * dilation + 1
         if auto_pad.startswith("SAME"):
-            reach = taps if dilation > 1 and defect("SAME padding ignores `dilations`") else span
-            total = (math.ceil(size / stride) - 1) * stride + reach - size
-            if total < 0 and reading(NO_NEGATIVE_PADDING, NEGATIVE_PADDING) == NO_NEGATIVE_PADDING:
+            total = (math.ceil(size / stride) - 1) * stride + (taps if undilated else span) - size
+            if total < 0 and not undilated and reading(NO_NEGATIVE_PADDING, NEGATIVE_PADDING) == NO_NEGATIVE_PADDING:
                 total = 0
             before, after = same_padding(total, auto_pad)
-        shape.append(max(_window_count(size, span, stride, before, after, auto_pad, ceil_mode), 0))
+        shape.append(max(_window_count(size, span, stride, before, after, is_auto and not undilated, ceil_mode), 0))
         position = np.arange(shape[-1])[:, None] * stride + np.arange(taps) * dilation - before
         index = _crossed(np.add, index * size, position)
         inside = _crossed(np.logical_and, inside, (position >= 0) & (position < size))
