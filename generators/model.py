@@ -30,15 +30,18 @@ def _versions(schema: Schema, dtypes: set[DType]) -> tuple[int, int]:
     return ir_version, _LAST_OPSET_OF_THE_DEPRECATED if deprecated else opset
 
 
-def _declare(info: onnx.ValueInfoProto, name: str, dtype: DType, shape: Sequence[int | str]) -> None:
+def _declare(
+    info: onnx.ValueInfoProto, name: str, dtype: DType, shape: Sequence[int | str], sparse: bool = False
+) -> None:
     info.name = name
-    info.type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(dtype)
-    info.type.tensor_type.shape.SetInParent()
+    declared = info.type.sparse_tensor_type if sparse else info.type.tensor_type
+    declared.elem_type = helper.np_dtype_to_tensor_dtype(dtype)
+    declared.shape.SetInParent()
     for size in shape:
         if isinstance(size, str):
-            info.type.tensor_type.shape.dim.add(dim_param=size)
+            declared.shape.dim.add(dim_param=size)
         else:
-            info.type.tensor_type.shape.dim.add(dim_value=size)
+            declared.shape.dim.add(dim_value=size)
 
 
 def to_model(case: Case, output_types: Sequence[tuple[DType, int]]) -> bytes:
@@ -60,12 +63,13 @@ def to_model(case: Case, output_types: Sequence[tuple[DType, int]]) -> bytes:
     for name, value in sorted(case.attributes.items()):
         kind = getattr(AttributeProto, schema.attributes[name].type)
         node.attribute.append(helper.make_attribute(name, value, attr_type=kind))
+    sparse = [name for slot, name in zip(schema.inputs, node.input) if slot.sparse]
     for name, given in inputs.items():
         if given.constant:
             graph.initializer.append(numpy_helper.from_array(given.value, name))
         else:
             shape = [f"{name}_{axis}" if axis in given.symbolic_axes else n for axis, n in enumerate(given.value.shape)]
-            _declare(graph.input.add(), name, given.value.dtype, shape)
+            _declare(graph.input.add(), name, given.value.dtype, shape, name in sparse)
     for position, (dtype, rank) in zip(case.output_positions, output_types, strict=True):
         name = case.outputs[position]
         _declare(graph.output.add(), name, dtype, [f"{name}_{axis}" for axis in range(rank)])
@@ -110,7 +114,7 @@ def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
 
 
 def _fed(info: onnx.ValueInfoProto, value: Array) -> Input:
-    declared = info.type.tensor_type
+    declared = info.type.sparse_tensor_type if info.type.HasField("sparse_tensor_type") else info.type.tensor_type
     dtype = helper.tensor_dtype_to_np_dtype(declared.elem_type)
     value = from_adapter(value, dtype)
     if value.dtype != dtype:

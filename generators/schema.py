@@ -27,6 +27,7 @@ class Slot:
     dtypes: tuple[DType, ...]
     optional: bool
     variadic: bool
+    sparse: bool = False  # the model declares a sparse tensor; a case holds its dense form
 
 
 @dataclass(frozen=True)
@@ -62,8 +63,11 @@ def _slots(rows: list[list[str]], types: dict[str, list[str]]) -> tuple[Slot, ..
     def dtypes(parameter: str) -> tuple[DType, ...]:
         return tuple(from_onnx_name(text.partition("(")[2][:-1]) for text in types.get(parameter, [parameter]))
 
+    def is_sparse(parameter: str) -> bool:
+        return types.get(parameter, [parameter])[0].startswith("sparse_")
+
     return tuple(
-        Slot(name, parameter, dtypes(parameter), option == "optional", option == "variadic")
+        Slot(name, parameter, dtypes(parameter), option == "optional", option == "variadic", is_sparse(parameter))
         for name, parameter, option in rows
     )
 

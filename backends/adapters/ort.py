@@ -42,6 +42,8 @@ REFUSALS = [
     r"MatMulNBits block_size must not exceed|zero point and scale of input b should have same shape size",
     r"data tensor must have rank > 1|For uint8_t data, quantize_axis must be the last dimension",
     r"gather_axis and quantize_axis must not be the same",
+    r"Post-activation SwiGLU clipping currently requires CUDA|CPU bfloat16 QMoE requires a shared layout",
+    r"Shared CPU QMoE requires interleaved SwiGLU without sparse mixer",
     r"Dynamic pads tensor is required",
     # Limits of the attention kernels with a cache.
     r"head_size (\(\d+\) )?must be a multiple of \d+",
@@ -149,10 +151,12 @@ def load(model: bytes) -> Callable[[dict[str, np.ndarray]], list[np.ndarray]]:
     types = {value.name: value.type for value in (*session.get_inputs(), *session.get_outputs())}
     names = [value.name for value in session.get_outputs()]
     shared = _shared_buffers(nodes[0], types) if len(nodes) == 1 else {}
+    sparse = [name for name, declared in types.items() if declared.startswith("sparse_")]
     plain = not shared and RAW_TYPES.keys().isdisjoint(types.values())
 
     def run(inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
         try:
+            inputs = {name: _as_sparse(array) if name in sparse else array for name, array in inputs.items()}
             return list(session.run(names, inputs)) if plain else _run_bound(session, inputs, names, types, shared)
         except Exception as error:
             raise _translated(error, nodes) from None
@@ -250,6 +254,14 @@ def _run_bound(
             binding.bind_output(name)
     session.run_with_iobinding(binding)
     return [_as_array(value, types[name]) for name, value in zip(names, binding.get_outputs())]
+
+
+def _as_sparse(array: np.ndarray) -> Any:
+    shape, indices = np.array(array.shape, np.int64), np.ascontiguousarray(np.argwhere(array), np.int64)
+    tensor = ort.SparseTensor.sparse_coo_from_numpy(shape, array[array != 0], indices, ort.OrtDevice.make("cpu", 0))
+    value = ort.OrtValue.ort_value_from_sparse_tensor(tensor)
+    value.owner = tensor  # it does not copy the arrays
+    return value
 
 
 def _as_array(value: Any, tensor_type: str) -> np.ndarray:
