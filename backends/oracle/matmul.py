@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 from onnx.helper import tensor_dtype_to_np_dtype
 
-from backends.oracle.core.bounded import Bounded
+from backends.oracle.core.bounded import Bounded, bounded
 from backends.oracle.core.context import defect, reading
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
@@ -118,6 +118,16 @@ def FusedGemm(
     if activation != "Relu" and defect("applies Relu for another activation"):
         return relu(Y)
     return _activated(stored(Y), activation, alpha=activation_alpha, beta=activation_beta, gamma=activation_gamma)
+
+
+@formula
+def SparseToDenseMatMul(
+    A: Bounded | Array, B: Bounded | Array, *, alpha: float = 1.0, transA: int = 0, transB: int = 0
+) -> Bounded | Array:
+    if isinstance(A, Bounded) or isinstance(B, Bounded):
+        return FusedMatMul(bounded(A), bounded(B), alpha=alpha, transA=transA, transB=transB)
+    product: Array = (A.T if transA else A) @ (B.swapaxes(-1, -2) if transB else B)
+    return product if alpha == 1 else np.trunc(alpha * product)
 
 
 @formula

@@ -28,3 +28,10 @@ rule(
         "A float8 output saturates. With any other output, `scaleY` is drawn only as 1.",
     ],
 )
+rule(
+    "SparseToDenseMatMul",
+    gaps=[
+        "`B` is called N-dimensional, but shape inference takes only a matrix, so only that is drawn.",
+        "No rounding is specified for integer types, so they are drawn only with a whole `alpha`.",
+    ],
+)

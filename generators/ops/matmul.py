@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 
 from generators.case import Case
-from generators.dtypes import integer_range, is_float
+from generators.dtypes import Array, integer_range, is_float
 from generators.node import Node
 from generators.ops import generator
 from generators.traits import op_traits
@@ -61,7 +61,7 @@ def _scaled_product(node: Node, *, transposes_batch: bool) -> int:
         if transposes_batch and ranks[0] == ranks[1] > 2 and node.option(f"transBatch{name}", 1, p=0.35):
             shape = [shape[-2], *shape[:-2], shape[-1]]
         node.floats(name, shape, scale=1 if name == "A" else max(k, 1) ** -0.5, weight=name == "B" and ranks[1] < 3)
-    return max(ranks) - ranks.count(1)
+    return max(ranks) - (1 in ranks)
 
 
 def _activation(node: Node, name: str) -> None:
@@ -112,6 +112,25 @@ def FusedGemm(node: Node) -> None:
         _activation(node, node.usually("activation", "Relu", *["LeakyRelu"] * 4, *FUSED_ACTIVATIONS, p=0.65))
     for name, shape in shapes.items():
         node.floats(name, shape, scale=max(k, 1) ** -0.5 if name == "B" else 1, weight=name != "A")
+
+
+@generator
+def SparseToDenseMatMul(node: Node) -> None:
+    m, k, n = product_sizes(node)
+    dtype = node.dtype("B")
+    node.option("alpha", *([0.3, -1.7] if is_float(dtype) else [2.0]))
+    a_shape = transposed([m, k], node.option("transA", 1, p=0.2))
+    b_shape = transposed([k, n], node.option("transB", 1, p=0.2))
+    rng = node.rng("A")
+    if is_float(dtype):
+        values: Array = rng.standard_normal(a_shape)
+        node.floats("B", b_shape, weight=True)
+    else:
+        low = max(-99, integer_range(dtype)[0])
+        values = rng.integers(low, 100, a_shape)
+        node.integers("B", b_shape, low, 99, weight=True)
+    node.keep_fed("A")  # ONNX Runtime makes a sparse initializer dense, and then rejects it
+    node.input("A", values * (rng.random(a_shape) < node.usually("density", 0.4, 1, 0.05)), a_shape, dtype=dtype)
 
 
 @generator

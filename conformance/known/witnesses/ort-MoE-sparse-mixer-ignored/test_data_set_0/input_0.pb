@@ -1,0 +1,1 @@
+Brouter_probsJ@Z,BÀ@X=À‘¥7ÀdGÀJ³DÀnê?ÀÝ:À*óIÀWŸ7ÀNv?Àìš:À—tDÀsIÀ/==À÷õAÀcwGÀ
