@@ -73,13 +73,17 @@ def unpack(packed: Array, bits: int) -> Array:
     return codes.reshape(*packed.shape[:-1], packed.shape[-1] * (8 // bits))
 
 
-def _lost_to_int16_saturation(a: Array, b: Array) -> Array:
-    """x86 without VNNI adds each pair of uint8 by int8 products in a saturating int16."""
-    lost: Array = np.zeros(np.shape(a @ b))
+def _lost_to_int16_saturation(a: Array, b: Array) -> tuple[Array, Array]:
+    """x86 without VNNI adds each pair of uint8 by int8 products in a saturating int16.
+
+    Also returns how far that loss can move if every element of `a` is off by one.
+    """
+    lost, reach = np.zeros((2, *np.shape(a @ b)))
     for k in range(0, a.shape[-1] - 1, 2):
         pair = a[..., k : k + 2] @ (b[..., k : k + 2, :] if b.ndim > 1 else b[k : k + 2])
         lost += np.clip(pair, -(2**15), 2**15 - 1) - pair
-    return lost
+        reach += 256 * (np.abs(pair) > 2**15 - 256)
+    return lost, reach
 
 
 def integer_matmul(a: Bounded, a_zero_point: Array | None, b: Array, b_zero_point: Array | None) -> Bounded:
@@ -88,11 +92,12 @@ def integer_matmul(a: Bounded, a_zero_point: Array | None, b: Array, b_zero_poin
     `a` comes with `a_zero_point` already taken off, since a code and its zero point can be uncertain together.
     """
     weights = centered(b, b_zero_point)
-    product = a.value @ weights
+    product, radius = a.value @ weights, a.radius @ np.abs(weights) if a.radius.any() else 0.0
     if b.dtype == np.int8 and defect(INT16_SATURATION):
         codes = a.value + (0 if a_zero_point is None else a_zero_point)
-        product = product + _lost_to_int16_saturation(codes, b.astype(np.float64))
-    return rounded(product, a.radius @ np.abs(weights) if a.radius.any() else 0.0)
+        lost, reach = _lost_to_int16_saturation(codes, b.astype(np.float64))
+        product, radius = product + lost, radius + reach * a.radius.any()
+    return rounded(product, radius)
 
 
 def dynamic_quantized_matmul(a: Bounded, b: Array, b_scale: Bounded, b_zero_point: Array | None) -> Bounded:
