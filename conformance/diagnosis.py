@@ -8,12 +8,14 @@ from conformance.comparison import identical
 from conformance.readings import Attempt, Readings
 
 _MOST_EVALUATIONS = 300
+_MOST_ELEMENTS = 5 * 10**7  # over all evaluations, which matters for the nodes of real models
 
 
 class _Search:
     def __init__(self, readings: Readings, bases: Sequence[Attempt]) -> None:
         self._readings, self._bases = readings, bases
-        self._evaluations = 0
+        elements = sum(given.value.size for given in readings.case.inputs if given)
+        self._evaluations_left = max(12, min(_MOST_EVALUATIONS, _MOST_ELEMENTS // (elements + 1)))
         self._effective: set[str] = set()  # defects that change the outputs all by themselves
 
     def candidates(self) -> list[str]:
@@ -27,9 +29,9 @@ class _Search:
 
     def attempts(self, defects: tuple[str, ...]) -> Iterator[Attempt]:
         for base in self._bases:
-            if self._evaluations >= _MOST_EVALUATIONS:
+            if not self._evaluations_left:
                 return
-            self._evaluations += 1
+            self._evaluations_left -= 1
             try:
                 attempt = self._readings.attempt(base.switches | set(defects))
             except Exception:  # without this input or attribute the case makes no sense, so that is not the cause

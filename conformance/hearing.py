@@ -51,9 +51,7 @@ class Hearing:
     def rule_on_recipe(self, recipe: Recipe) -> Ruling:
         return self.rule_on(input_sets(*build(recipe)))
 
-    def hear(self, recipe: Recipe, case: Case) -> Ruling:
-        """Rule on a generated case. A cause that is new must hold in a fresh process, and on other values."""
-        cases = input_sets(recipe, case)
+    def _rule_in_fresh_process_if_new(self, cases: Sequence[Case]) -> Ruling:
         was_fresh = self.backend.fresh
         ruling = self.rule_on(cases)
         # A bad model can corrupt the process, so that an innocent one crashes later.
@@ -61,6 +59,18 @@ class Hearing:
             self.backend.restart()
             ruling = self.rule_on(cases)
             ruling = replace(ruling, unrepeated=not ruling.judgement.causes)
+        return ruling
+
+    def confirmed(self, cases: Sequence[Case]) -> Ruling:
+        """A cause that is new must hold in a fresh process."""
+        ruling = self._rule_in_fresh_process_if_new(cases)
+        self._confirmed.update(cause.key for cause in ruling.new)
+        return ruling
+
+    def hear(self, recipe: Recipe, case: Case) -> Ruling:
+        """Rule on a generated case. A cause that is new must hold in a fresh process, and on other values."""
+        cases = input_sets(recipe, case)
+        ruling = self._rule_in_fresh_process_if_new(cases)
         barred: set[str] = set()
         while coincidences := {cause.text for cause in ruling.new if self._is_coincidence(recipe, cause)} - barred:
             barred |= coincidences

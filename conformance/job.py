@@ -5,7 +5,7 @@ import hashlib
 import platform
 from dataclasses import replace
 from datetime import UTC, datetime
-from functools import cache
+from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,12 @@ from backends.specs import resolve
 from conformance.cell import CellResult, judge_cell
 from conformance.known_findings import KnownFinding, load_known
 from conformance.options import DEFAULT_BACKENDS
+from conformance.reduced.config import OpsConfig, read_ops_config
+from conformance.reduced.promise import PromisedBackend, covered_ops, promised_cases, uncovered_ops
 from conformance.rules import rule_of
 from conformance.selection import select_ops
+from generators.drawing import draw_cases
+from generators.errors import InputError
 from reports.records import BackendInfo, RuleInfo, Run
 
 
@@ -59,13 +63,25 @@ class Job:
     def __init__(self, options: argparse.Namespace) -> None:
         self._options = options
         self.ops = select_ops(options.op)
+        self.notes: list[str] = []  # for the user, at the end
+        self._config = read_ops_config(Path(options.ops_config)) if options.ops_config else None
+        if self._config:
+            self._keep_listed_ops(self._config)
         # By op, since the backends of one op are compared with each other.
         index, count = options.shard or (1, 1)
         self.shard_ops = self.ops[index - 1 :: count]
         specs = [resolve(name) for name in dict.fromkeys(options.backend or DEFAULT_BACKENDS)]
-        self.backends = {spec.name: Backend(spec, options.case_timeout) for spec in specs}
+        make = PromisedBackend if self._config else Backend
+        self.backends = {spec.name: make(spec, options.case_timeout) for spec in specs}
         self._own_known = [*map(Path, options.known or []), *(path for spec in specs for path in spec.known)]
         self._known = [] if options.no_known else load_known(self._own_known)
+
+    def _keep_listed_ops(self, config: OpsConfig) -> None:
+        self.ops = sorted(set(self.ops) & set(covered_ops(config)))
+        if uncovered := uncovered_ops(config):
+            self.notes.append(f"{config.path} also lists ops that the suite does not cover: {', '.join(uncovered)}")
+        if not self.ops:
+            raise InputError("; ".join([f"{config.path} lists none of the selected contrib ops", *self.notes]))
 
     def begin(self, remote: bool = False) -> Run:
         """Check all that could stop the run later, and describe it. `remote` workers tell their own versions."""
@@ -79,6 +95,7 @@ class Job:
                 "ops": self.ops,
                 "examples": options.examples,
                 "case_timeout": options.case_timeout,
+                **({"ops_config": self._config.path.name} if self._config else {}),
                 "no_known": options.no_known,
                 "known": [str(path) for path in self._own_known],
             },
@@ -104,6 +121,7 @@ class Job:
             examples=self._options.examples,
             known=self.known_for(backend),
             others=[other for other in self.backends.values() if other is not backend],
+            draw=partial(promised_cases, self._config) if self._config else draw_cases,
         )
 
     def close(self) -> None:

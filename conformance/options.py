@@ -55,6 +55,10 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "metavar": "S",
         "help": f"seconds that one model may take (default: {DEFAULT_TIMEOUT:g})",
     },
+    "--ops-config": {
+        "metavar": "FILE",
+        "help": "a reduced build's config: only its ops and types run, and a missing kernel is a failure",
+    },
     "--shard": {"type": shard, "metavar": "I/N", "help": "run the I-th of N parts, for `opconform merge`"},
 }
 

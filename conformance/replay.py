@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from backends.oracle.core.evaluation import evaluate
+from backends.oracle.core.evaluation import Evaluation, evaluate
 from backends.oracle.core.expected import OracleError
 from backends.process import Backend
 from backends.specs import resolve
@@ -40,18 +40,26 @@ class Replayed:
         }
 
 
+def checked_evaluation(case: Case) -> Evaluation:
+    """Of a case from elsewhere, which may be invalid."""
+    try:
+        return evaluate(case)
+    except (InputError, OracleError):
+        raise
+    except MemoryError:
+        raise InputError("the oracle ran out of memory") from None
+    except Exception as error:  # a formula takes its inputs for valid, and stumbles in its own way if they are not
+        raise InputError(f"the inputs and attributes do not fit {case.op}: {error}") from None
+
+
 def valid_cases(folder: Path) -> list[Case]:
     """A folder's cases, once the oracle is seen to make sense of them."""
     cases = read_cases(folder)
-    for case in cases:
-        try:
-            evaluate(case)
-        except InputError as error:
-            raise InputError(f"{folder}: {error}") from None
-        except OracleError:
-            raise
-        except Exception as error:  # a formula takes its inputs for valid, and stumbles in its own way if they are not
-            raise InputError(f"{folder}: the inputs and attributes do not fit {case.op}: {error}") from None
+    try:
+        for case in cases:
+            checked_evaluation(case)
+    except InputError as error:
+        raise InputError(f"{folder}: {error}") from None
     return cases
 
 

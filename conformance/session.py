@@ -23,7 +23,7 @@ from generators.errors import InputError
 from reports.merge import disagreement
 from reports.records import Cell, Finding, processor_text
 from reports.site import write_run_report
-from reports.store import RESULTS, ResultsError, check_replaceable, write_files, write_run
+from reports.store import RESULTS, ResultsError, check_out, write_files, write_run
 from reports.text import matrix, printable, totals
 
 _PAYLOAD = pytest.StashKey[dict[str, Any]]()
@@ -77,13 +77,13 @@ class Recording:
     def __init__(self, config: pytest.Config, job: Job) -> None:
         self._config = config
         self._out = Path(config.option.out)
-        self._check_out()
+        check_out(self._out)
         workers = getattr(config.option, "tx", None) or []
         self._remote = bool(workers) and not any("popen" in worker.partition("//")[0] for worker in workers)
         self._run = job.begin(self._remote)
         self._no_ops = not job.shard_ops
         self._crosswise = Crosswise(list(job.backends))
-        self._notes: list[str] = []
+        self._notes = job.notes
         if getattr(config.option, "dist", "no") != "no":
             job.close()  # the workers have backends of their own
             config.option.maxschedchunk = config.option.maxschedchunk or 1  # cells differ much in length
@@ -91,15 +91,6 @@ class Recording:
         self._planned = 0
         self._problem = ""
         self._progress: Progress | None = None
-
-    def _check_out(self) -> None:
-        check_replaceable(self._out)
-        probe = f".{os.getpid()}.probe"
-        try:
-            write_files(self._out, {probe: b"probe"})
-        except ResultsError as error:
-            raise InputError(f"cannot write to --out {self._out}: {str(error).rpartition(': ')[2]}") from None
-        (self._out / probe).unlink()
 
     def _plan(self, nodeids: Sequence[str]) -> None:
         self._planned = sum(map(_is_cell, nodeids))
@@ -197,7 +188,7 @@ class Recording:
 
     def _report(self) -> None:
         try:
-            self._notes = write_run_report(self._run, self._out)
+            self._notes += write_run_report(self._run, self._out)
         except ResultsError as error:
             self._problem = self._problem or str(error)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from generators.ops import EXEMPT, GENERATORS
 
 STATUS_FILE = Path(__file__).with_name("status.json")
+KERNELS = {"ort": "ONNX Runtime's CPU kernel", "openvino": "OpenVINO's implementation"}
 
 
 @dataclass(frozen=True)

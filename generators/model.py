@@ -127,6 +127,13 @@ def _fed(info: onnx.ValueInfoProto, value: Array) -> Input:
     return Input(info.name, value, symbolic_axes=tuple(axis for axis, size in enumerate(sizes) if size is None))
 
 
+def check_dtypes(case: Case) -> None:
+    for position, given in enumerate(case.inputs):
+        if given and given.value.dtype not in case.schema.input_slot(position).dtypes:
+            name = case.schema.input_name(position)
+            raise InputError(f"{case.op} does not take {name_of(given.value.dtype)} for `{name}`")
+
+
 def from_model(model: onnx.ModelProto, feeds: Mapping[str, Array]) -> Case:
     """The case of a single-op model, whoever made it."""
     graph = model.graph
@@ -140,18 +147,16 @@ def from_model(model: onnx.ModelProto, feeds: Mapping[str, Array]) -> Case:
     if len(nodes) != 1:
         raise InputError(f"a case has one node, and this model has {len(nodes)}")
     node = nodes[0]
-    schema = schema_of(node)
+    schema_of(node)
 
     inputs = {name: Input(name, numpy_helper.to_array(tensor), constant=True) for name, tensor in constants.items()}
     inputs |= {info.name: _fed(info, feeds[info.name]) for info in graph.input if info.name in feeds}
-    for position, name in enumerate(node.input):
+    for name in node.input:
         if name and name not in inputs:
             raise InputError(f"there is no value for input `{name}`")
-        if name and (dtype := inputs[name].value.dtype) not in schema.input_slot(position).dtypes:
-            raise InputError(f"{node.op_type} does not take {name_of(dtype)} for `{schema.input_name(position)}`")
     if not graph.output or any(not info.name or info.name not in node.output for info in graph.output):
         raise InputError("the graph's outputs must be outputs of its node")
-    return Case(
+    case = Case(
         node.op_type,
         {attribute.name: attribute_value(attribute) for attribute in node.attribute},
         tuple(inputs[name] if name else None for name in node.input),
@@ -159,3 +164,5 @@ def from_model(model: onnx.ModelProto, feeds: Mapping[str, Array]) -> Case:
         model.SerializeToString(),
         tuple(info.name for info in graph.output),
     )
+    check_dtypes(case)
+    return case

@@ -151,7 +151,9 @@ def _reading(cell: Cell, number: int) -> str:
 
 def _appeared(finding: Finding, broke_passes: bool = False) -> Change:
     if finding.known:
-        return Change(finding.op, finding.backend, "known finding appeared", broke_passes, finding.cause, finding=finding)
+        return Change(
+            finding.op, finding.backend, "known finding appeared", broke_passes, finding.cause, finding=finding
+        )
     return Change(finding.op, finding.backend, "new finding", True, finding.cause, finding=finding)
 
 

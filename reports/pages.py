@@ -14,6 +14,7 @@ from markupsafe import Markup, escape
 from reports import plots, summary, text
 from reports.diff_text import sections
 from reports.history import History
+from reports.nodes import node_rows
 from reports.records import FAILURES, Finding, processor_text
 
 INDEX = "index.html"
@@ -88,6 +89,7 @@ def render_pages(history: History, out: Path, links: Mapping[str, str]) -> Itera
     changed = {(change.op, change.backend) for change in history.diff.regressions}
     findings = sorted(run.findings, key=lambda finding: bool(finding.known))
     facts = {"grid": grid, "sections": sections(history.diff), "regressed": changed, "by_op": by_op}
+    facts["nodes"] = node_rows(run)
     yield INDEX, render("index.html", "", findings=findings, links=links, **facts)
     for op, cells in grid.items():
         changes = [change for change in history.diff.changes if change.op == op and not change.finding]

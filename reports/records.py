@@ -128,6 +128,30 @@ class Finding:
     intermittent: bool = False
     picture: Picture | None = None
 
+    @property
+    def has_trigger(self) -> bool:
+        """An audit's findings have none, since a real node has no neighbours to compare it with."""
+        return bool(self.trigger or self.exact_trigger or self.nearest_pass)
+
+
+@dataclass
+class NodeVerdict:
+    verdict: str
+    use: Size | None = None
+    loose: bool = False
+    detail: str = ""  # the reading, the cause or the refusal
+    known: bool = False
+    case: str = ""  # the folder of a failure, relative to results.json
+
+
+@dataclass
+class AuditedNode:
+    name: str
+    op: str
+    verdicts: dict[str, NodeVerdict] = field(default_factory=dict)  # by backend
+    noise: Size | None = None  # activation-quantization noise, relative to the output's largest magnitude
+    skipped: str = ""  # why it was not judged
+
 
 @dataclass
 class BackendInfo:
@@ -159,6 +183,7 @@ class Run:
     rules: dict[str, RuleInfo] = field(default_factory=dict)  # by op
     cells: list[Cell] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    nodes: list[AuditedNode] = field(default_factory=list)  # of an audit, in the model's order
 
     def sort(self) -> None:
         """Into an order that does not depend on which worker or shard came first."""

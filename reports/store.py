@@ -51,6 +51,17 @@ def check_replaceable(folder: Path) -> None:
             raise ResultsError(f"{error}; move it away, or choose another --out") from None
 
 
+def check_out(folder: Path) -> None:
+    """Before any long work, that its results can be written."""
+    check_replaceable(folder)
+    probe = folder / f".{os.getpid()}.probe"
+    try:
+        write_atomically(probe, b"probe")
+    except ResultsError as error:
+        raise ResultsError(f"cannot write to --out {folder}: {str(error).rpartition(': ')[2]}") from None
+    probe.unlink()
+
+
 def folder_of(place: Path) -> Path:
     """A run is named by its folder, or by its results file."""
     return place.parent if place.is_file() else place

@@ -43,7 +43,7 @@ def others_text(finding: Finding) -> str:
 def explain(finding: Finding, folder: Path) -> str:
     """A new finding in a few lines."""
     rows = {
-        "trigger": trigger_text(finding.trigger, finding.exact_trigger),
+        "trigger": trigger_text(finding.trigger, finding.exact_trigger) * finding.has_trigger,
         "node": finding.node,
         "worst": finding.worst,
         "passes": finding.nearest_pass,

@@ -12,13 +12,12 @@ from backends.processor import processor
 from backends.specs import resolve
 from conformance.hearing import Hearing
 from conformance.known_findings import load_known
-from conformance.status import STATUS_FILE, recorded_evidence
+from conformance.status import KERNELS, STATUS_FILE, recorded_evidence
 from generators.drawing import draw_cases
 from generators.folder import read_cases, read_outputs
 from generators.ops import GENERATORS
 from tests.compositions import COMPOSITIONS, judge_composition
 
-KERNELS = {"ort": "ONNX Runtime's CPU kernel", "openvino": "OpenVINO's implementation"}
 VECTOR = "a published vector"
 COMPOSITION = "a composition of other ops"
 ENOUGH = 10  # tight passes with something in them

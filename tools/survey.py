@@ -70,7 +70,7 @@ def main() -> None:
     add_options(
         parser.add_argument, "--backend", "--examples", "--seed", "--out", "--known", "--no-known", "--case-timeout"
     )
-    parser.set_defaults(shard=None)
+    parser.set_defaults(shard=None, ops_config=None)
     options = parser.parse_args()
     job = Job(options)
     for op in job.ops:

@@ -161,6 +161,7 @@ def load(model: bytes) -> Callable[[dict[str, np.ndarray]], list[np.ndarray]]:
         except Exception as error:
             raise _translated(error, nodes) from None
 
+    run.types = types  # type: ignore[attr-defined]
     if len(nodes) == 1 and SETTINGS["provider"] == CPU:
         run.execution = _execution(model, nodes[0].op, frozenset(types.values()))  # type: ignore[attr-defined]
     return run

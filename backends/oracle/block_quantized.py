@@ -7,7 +7,7 @@ from backends.oracle.core.bounded import Bounded, bounded
 from backends.oracle.core.context import current, defect, dtype_of, envelope, reading
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
-from backends.oracle.core.functions import TRUNCATES_TO_BFLOAT16, round_trip, stored, where, zeros
+from backends.oracle.core.functions import TRUNCATES_TO_BFLOAT16, concatenate, round_trip, stored, where, zeros
 from backends.oracle.core.quantization import ANY_QUANTIZATION, FLOAT_ACTIVATIONS, round_to_even, unpack
 from generators.dtypes import Array
 from generators.errors import InputError
@@ -16,6 +16,7 @@ INT8_ACTIVATIONS = "int8 activations, symmetric per block"
 INT8_ACTIVATIONS_IN_PARTS = "int8 activations, symmetric per 256 features"
 FLOAT16_ACTIVATIONS = "float16 activations"
 BFLOAT16_ACTIVATIONS = "bfloat16 activations"
+_WEIGHTS_AT_ONCE = 1 << 16  # a language model's head would take gigabytes as one bounded array
 
 
 def dequantized_block(codes: Array, zero: Bounded, scale: Bounded) -> Bounded:
@@ -81,8 +82,14 @@ def MatMulNBits(
         raise InputError("prepacked weights have a layout of CUDA's own, which is not documented")
     if B.size:
         block_of = np.arange(K) // block_size if g_idx is None else g_idx[:K]
-        weights = block_weights(B, scales, zero_points, block_of, N, bits)
-        Y = at_accuracy_level(A, accuracy_level, block_size) @ weights.transpose()
+        A = at_accuracy_level(A, accuracy_level, block_size)
+        step, columns = max(1, _WEIGHTS_AT_ONCE // K), []
+        for start in range(0, N, step):
+            part, count = slice(start, start + step), min(step, N - start)
+            zero = None if zero_points is None else zero_points.reshape(N, -1)[part]
+            weights = block_weights(B.reshape(N, -1)[part], scales.reshape(N, -1)[part], zero, block_of, count, bits)
+            columns.append(A @ weights.transpose())
+        Y = concatenate(columns, axis=-1)
     else:  # an omitted projection
         Y = zeros(*A.shape[:-1], N)
     return Y if bias is None else stored(Y) + bias

@@ -1,0 +1,182 @@
+"""Judges the nodes that a walk stops at, and keeps the records."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from backends.oracle.core.expected import Expected
+from backends.process import Backend
+from backends.specs import resolve
+from conformance.audit.control_flow import CONTROL_FLOW
+from conformance.audit.cutting import cut_down
+from conformance.audit.model_file import ModelFile, is_contrib, subgraphs
+from conformance.audit.walk import Unavailable, Value
+from conformance.causes import Cause
+from conformance.dossier import dossier
+from conformance.findings import write_up
+from conformance.hearing import Hearing, Ruling
+from conformance.job import Job, rule_info
+from conformance.judge import Judge
+from conformance.picture import picture_of
+from conformance.replay import checked_evaluation
+from conformance.status import status_of
+from conformance.tally import Tally
+from generators.case import Case, Input
+from generators.dtypes import Array, is_float
+from generators.errors import InputError
+from generators.model import attribute_value, check_dtypes, schema_of
+from reports.records import AuditedNode, Finding, NodeVerdict, Run
+from reports.store import write_files
+
+_MOST_MODEL_BYTES = 2**31 - 2**24  # a model is one protobuf message
+# Runs of the backend for cutting a failing node down: the first with each cause, and those after it.
+_BUDGETS = 150, 30
+
+
+def _contrib_nodes(graph: onnx.GraphProto, unreached: str = "") -> list[tuple[onnx.NodeProto, str]]:
+    """Each with the reason to give if the walk never gets there."""
+    found = []
+    for node in graph.node:
+        found += [(node, unreached)] * is_contrib(node)
+        owner = f"the {node.op_type} node {node.name!r}"
+        inner = (
+            f"{owner} does not get to it on these inputs" if node.op_type in CONTROL_FLOW else f"it is within {owner}"
+        )
+        found += [pair for subgraph in subgraphs(node) for pair in _contrib_nodes(subgraph, inner)]
+    return found
+
+
+def _case(node: onnx.NodeProto, values: Mapping[str, Value]) -> Case:
+    """With the schema's names for its tensors, since the model's own can be anything."""
+    schema = schema_of(node)
+    standing = status_of(node.op_type)
+    if standing.status in ("exempt", "missing"):
+        raise InputError(f"the op is {standing.status}: {standing.reason}")
+    for name, value in values.items():
+        if isinstance(value.content, Unavailable):
+            raise InputError(f"its inputs are unknown, since {value.content.reason}")
+        if not isinstance(value.content, np.ndarray):
+            raise InputError(f"its input {name!r} is not a tensor")
+    if sum(value.content.nbytes for value in values.values()) > _MOST_MODEL_BYTES:
+        raise InputError("its inputs are over 2 GB, which one ONNX model cannot hold")
+    inputs = [
+        Input(schema.input_name(position), values[name].content, values[name].constant) if name else None
+        for position, name in enumerate(node.input)
+    ]
+    if inputs[0] and all(given is None or given.constant for given in inputs):  # or the node is folded away
+        inputs[0] = replace(inputs[0], constant=False)
+    outputs = tuple(f"{slot.name}_out" if name else "" for slot, name in zip(schema.outputs, node.output))
+    attributes = {attribute.name: attribute_value(attribute) for attribute in node.attribute}
+    case = Case(node.op_type, attributes, tuple(inputs), outputs)
+    check_dtypes(case)
+    return case
+
+
+def _passed_on(output: Expected) -> Array:
+    """An open element may be anything, but a NaN would spread to the nodes after it."""
+    value = output.rounded()
+    if output.open is not None and is_float(value.dtype):
+        value[output.open & ~np.isfinite(output.value)] = 0
+    return value
+
+
+class Auditor:
+    def __init__(self, model: ModelFile, job: Job, run: Run, out: Path, on_node: Callable[[AuditedNode], None]) -> None:
+        self._job, self._run, self._out, self._on_node = job, run, out, on_node
+        self._nodes = _contrib_nodes(model.proto.graph)  # held, so that each keeps its identity
+        self._records = {
+            id(node): AuditedNode(
+                node.name or next(iter(node.output), ""), node.op_type, skipped=unreached or "not run"
+            )
+            for node, unreached in self._nodes
+        }
+        run.nodes = list(self._records.values())
+        self._visited: set[int] = set()
+        self._hearings: dict[tuple[str, str], tuple[Hearing, Tally]] = {}
+        self._findings: dict[tuple[object, ...], Finding] = {}
+        self._referee = Backend(resolve("ort"), 60)
+
+    def close(self) -> None:
+        self._referee.close()
+
+    def visit(self, node: onnx.NodeProto, values: Mapping[str, Value]) -> Sequence[Any] | None:
+        """A node in a loop is judged on its first visit. The outputs are ORT's where right, else the oracle's."""
+        record, is_first = self._records[id(node)], id(node) not in self._visited
+        self._visited.add(id(node))
+        try:
+            case = _case(node, values)
+            outputs = [_passed_on(output) for output in checked_evaluation(case).outputs]
+        except InputError as error:
+            if is_first:
+                record.skipped = str(error)
+                self._on_node(record)
+            return None
+        if is_first:
+            record.skipped = ""
+            for backend in self._job.backends.values():
+                judgement = self._judge(case, record, backend).judgement
+                if judgement.readings and backend.spec.name == "ort" and judgement.verdict == "pass":
+                    outputs = list(judgement.readings.got)
+                if judgement.readings and record.noise is None and (noise := judgement.readings.noise()):
+                    record.noise = noise[1]
+            self._on_node(record)
+        by_position = dict(zip(case.output_positions, outputs))
+        return [by_position.get(position) for position in range(len(node.output))]
+
+    def _judge(self, case: Case, record: AuditedNode, backend: Backend) -> Ruling:
+        key = case.op, backend.spec.name
+        if key not in self._hearings:
+            known = [entry for entry in self._job.known_for(backend) if entry.is_about(case.op)]
+            self._hearings[key] = Hearing(case.op, backend, known), Tally(case.op, backend.spec)
+            self._run.cells.append(self._hearings[key][1].cell)
+            self._run.rules[case.op] = rule_info(case.op)
+        hearing, tally = self._hearings[key]
+        ruling = hearing.confirmed([case])
+        tally.add(case, ruling)
+        judgement = ruling.judgement
+        verdict = record.verdicts[backend.spec.name] = NodeVerdict(
+            judgement.verdict,
+            judgement.use,
+            judgement.loose,
+            judgement.reading or "; ".join(map(str, judgement.causes)) or judgement.outcome.message,
+            known=bool(ruling.excused and not ruling.new),
+        )
+        for cause in judgement.causes:
+            verdict.case = self._write_up(hearing, ruling, cause).case
+        return ruling
+
+    def _smallest(self, hearing: Hearing, ruling: Ruling, cause: Cause, budget: int) -> Ruling:
+        # A cut can leave a node invalid in a way that the oracle does not notice. ORT's checks are the guard.
+        referee = Judge(ruling.judgement.case.op, self._referee)
+        is_guarded = hearing.backend.spec.name != "ort" and referee.examine(ruling.judgement.cases).verdict == "pass"
+
+        def shows(found: Ruling) -> bool:
+            return any(one.key == cause.key for one in found.judgement.causes)
+
+        def still_fails(case: Case) -> bool:
+            return (not is_guarded or referee.examine([case]).verdict == "pass") and shows(hearing.rule_on([case]))
+
+        case = cut_down(ruling.judgement.case, still_fails, budget // (10 if cause.kind in ("crash", "timeout") else 1))
+        smallest = hearing.confirmed([case])
+        return smallest if shows(smallest) else ruling
+
+    def _write_up(self, hearing: Hearing, ruling: Ruling, cause: Cause) -> Finding:
+        """Each failing node gets a case folder. Nodes with one cause make one finding."""
+        backend = hearing.backend
+        entry = next((entry for entry, excused in ruling.excused.items() if excused == cause), None)
+        key = (ruling.judgement.case.op, backend.spec.name, entry, cause.key)
+        judgement = self._smallest(hearing, ruling, cause, _BUDGETS[key in self._findings]).judgement
+        others = [other for other in self._job.backends.values() if other is not backend]
+        finding = replace(write_up(judgement, cause, backend, others), picture=picture_of(judgement))
+        if entry:
+            finding = replace(finding, known=entry.id, reason=entry.reason, broad=entry.broad)
+        write_files(self._out, dossier(finding, judgement, backend, None))
+        if key not in self._findings:
+            self._findings[key] = finding
+            self._run.findings.append(finding)
+        self._findings[key].count += 1
+        return finding

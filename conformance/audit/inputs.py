@@ -1,0 +1,159 @@
+"""A model's inputs: the user's own, and made-up ones for the rest."""
+
+import math
+import re
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from conformance.audit.model_file import nodes_within
+from generators.dtypes import Array, from_adapter, is_float, name_of
+from generators.errors import InputError, nearest
+from generators.folder import data_sets, read_tensor
+from generators.model import fed_inputs
+
+MOST_BYTES = 256 << 20  # of all made-up inputs together
+_SEQUENCE = 16
+_SMALL_VOCABULARY = 100
+_CACHE = re.compile(r"past|cache", re.IGNORECASE)
+
+
+def _sizes(info: onnx.ValueInfoProto) -> list[int | str]:
+    """A symbolic size has its name; one without a name is called after its input and axis."""
+    return [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or f"{info.name}[{axis}]"
+        for axis, dim in enumerate(info.type.tensor_type.shape.dim)
+    ]
+
+
+def _read_given(path: Path, names: list[str]) -> dict[str, Array]:
+    if path.is_dir():
+        folder = next(iter(data_sets(path)), path)
+        files = {name: folder / f"input_{n}.pb" for n, name in enumerate(names)}
+        if (folder / f"input_{len(names)}.pb").exists():
+            raise InputError(f"{folder} has more inputs than the model's {len(names)}")
+        return {name: read_tensor(file) for name, file in files.items()}
+    try:
+        with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True) as archive:
+            return {name: archive[name] for name in archive.files}
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
+    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise InputError(f"{path} is neither a whole .npz file of arrays nor a backend-test folder: {error}") from None
+
+
+def _checked(info: onnx.ValueInfoProto, value: Array, dims: dict[str, int]) -> Array:
+    """The value in its declared dtype. Its sizes settle the symbolic ones."""
+    dtype = helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type)
+    value = from_adapter(np.asarray(value), dtype)
+    if value.dtype != dtype:  # NumPy's own defaults are int64 and float64
+        both_floats = is_float(value.dtype) and is_float(dtype)
+        if not both_floats and (value.dtype.kind not in "iub" or not np.array_equal(value.astype(dtype), value)):
+            raise InputError(f"input {info.name!r} is {name_of(value.dtype)}, but the model takes {name_of(dtype)}")
+        value = value.astype(dtype)
+    sizes = _sizes(info)
+    if info.type.tensor_type.HasField("shape"):
+        wanted = [dims.setdefault(size, n) if isinstance(size, str) else size for size, n in zip(sizes, value.shape)]
+        if len(sizes) != value.ndim or wanted != list(value.shape):
+            shown = [f"{size}={dims[size]}" if isinstance(size, str) and size in dims else size for size in sizes]
+            raise InputError(f"input {info.name!r} has shape {list(value.shape)}, but the model takes {shown}")
+    return value
+
+
+def _default_size(name: str, axis: int, owner: str) -> int:
+    lower = name.lower()
+    if axis == 0 or "batch" in lower:
+        return _SEQUENCE if re.search(r"seq|token|length", lower) and "[" not in name else 1
+    if "channel" in lower:
+        return 4 if "sample" in owner or "latent" in owner else 3
+    if re.search(r"height|width", lower):
+        return 32
+    return 0 if _CACHE.search(owner) and not re.search(r"head|dim", lower) else _SEQUENCE
+
+
+def _settle_sizes(infos: list[onnx.ValueInfoProto], dims: dict[str, int]) -> None:
+    symbols = [
+        (size, axis, info.name) for info in infos for axis, size in enumerate(_sizes(info)) if isinstance(size, str)
+    ]
+    totals = {name for name, _, _ in symbols if "total" in name.lower() or "+" in name}
+    for name, axis, owner in symbols:
+        if name not in totals:
+            dims.setdefault(name, _default_size(name, axis, owner))
+    past = max(
+        (
+            dims[name]
+            for name, axis, owner in symbols
+            if axis and _CACHE.search(owner) and "past" in name and name in dims
+        ),
+        default=0,
+    )
+    ids = next((_sizes(info)[-1] for info in infos if info.name.endswith("input_ids") and _sizes(info)), _SEQUENCE)
+    for name in totals:
+        dims.setdefault(name, past + (dims.get(ids, _SEQUENCE) if isinstance(ids, str) else ids))
+    dims.setdefault("", past)  # where the positions start
+
+
+def _table_rows(graph: onnx.GraphProto, name: str) -> int:
+    """The rows of the embedding table that an input indexes, if it does so directly."""
+    rows = {tensor.name: tensor.dims[0] for tensor in graph.initializer if tensor.dims}
+    for node in nodes_within(graph):
+        if node.op_type.startswith("Gather") and node.input[1:2] == [name] and node.input[0] in rows:
+            return int(rows[node.input[0]])
+    return _SMALL_VOCABULARY
+
+
+def _made_up(graph: onnx.GraphProto, info: onnx.ValueInfoProto, shape: list[int], past: int, seed: int) -> Array:
+    name, rng = info.name.lower(), np.random.default_rng([abs(seed), *info.name.encode()])
+    dtype = helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type)
+    if dtype.kind == "O":
+        return np.full(shape, "the quick brown fox", object)
+    if "mask" in name:
+        return np.ones(shape, dtype)
+    if is_float(dtype):  # a lone number is a speed, a scale or a time step
+        return np.ones(shape, dtype) if math.prod(shape) == 1 else rng.standard_normal(shape, np.float32).astype(dtype)
+    if "position" in name and shape:
+        return np.broadcast_to(past + np.arange(shape[-1]), shape).astype(dtype)
+    if dtype.kind == "b" or re.search(r"type|segment|past", name):
+        return np.full(shape, past if "past" in name else 0).astype(dtype)
+    if re.search(r"seqlens_k", name):
+        return np.full(shape, past + _SEQUENCE - 1).astype(dtype)
+    if re.search(r"len", name):
+        return np.full(shape, past + _SEQUENCE).astype(dtype)
+    return rng.integers(0, _table_rows(graph, info.name), shape).astype(dtype)
+
+
+def model_inputs(
+    graph: onnx.GraphProto, given: Path | None, set_dims: Mapping[str, int], seed: int
+) -> dict[str, Array]:
+    infos = {info.name: info for info in fed_inputs(graph)}
+    for info in infos.values():
+        if not info.type.tensor_type.elem_type:
+            raise InputError(f"input {info.name!r} is not a tensor, and only tensors can be fed")
+    symbols = {size for info in infos.values() for size in _sizes(info) if isinstance(size, str)}
+    for name in set_dims.keys() - symbols:
+        raise InputError(f"no input has the dimension {name!r}{nearest(name, symbols) or f', only {sorted(symbols)}'}")
+    dims, values = dict(set_dims), {}
+    for name, value in (_read_given(given, list(infos)) if given else {}).items():
+        if name not in infos:
+            raise InputError(f"the model has no input {name!r}{nearest(name, infos) or f', only {list(infos)}'}")
+        values[name] = _checked(infos[name], value, dims)
+
+    _settle_sizes(list(infos.values()), dims)
+    total = 0
+    for name, info in infos.items():
+        if name not in values:
+            if not info.type.tensor_type.HasField("shape"):
+                raise InputError(f"input {name!r} has no declared shape; give its value with --inputs")
+            shape = [dims[size] if isinstance(size, str) else size for size in _sizes(info)]
+            total += math.prod(shape) * helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type).itemsize
+            if total > MOST_BYTES:
+                raise InputError(
+                    f"with {name!r} of shape {shape}, made-up inputs pass their limit of {MOST_BYTES >> 20} MB; "
+                    "set smaller sizes with --dim, or give values with --inputs"
+                )
+            values[name] = _made_up(graph, info, shape, dims[""], seed)
+    return values

@@ -1,0 +1,162 @@
+"""Opens a user's model. External data stays on disk until a node needs it."""
+
+import math
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import TensorProto, helper, inliner, numpy_helper
+
+from backends.process import TELEMETRY_OFF
+from generators.dtypes import Array, is_sub_byte
+from generators.errors import InputError
+from generators.schema import CONTRIB_DOMAIN, schemas
+
+_OPTIMIZE = """
+import sys
+import onnxruntime as ort
+options = ort.SessionOptions()
+options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+options.optimized_model_filepath = sys.argv[2]
+options.log_severity_level = 4
+options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights.data")
+options.add_session_config_entry("session.disable_prepacking", "1")
+try:
+    ort.InferenceSession(sys.argv[1], options, ["CPUExecutionProvider"])
+except Exception as error:
+    sys.exit(" ".join(str(error).split()))
+"""
+
+
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
+
+
+def nodes_within(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    for node in graph.node:
+        yield node
+        for subgraph in subgraphs(node):
+            yield from nodes_within(subgraph)
+
+
+def tensors_within(graph: onnx.GraphProto) -> Iterator[TensorProto]:
+    yield from graph.initializer
+    for node in graph.node:
+        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+        for subgraph in subgraphs(node):
+            yield from tensors_within(subgraph)
+
+
+def is_contrib(node: onnx.NodeProto) -> bool:
+    """ONNX Runtime also keeps some ops of its own in the default domain."""
+    if node.domain not in ("", "ai.onnx"):
+        return node.domain == CONTRIB_DOMAIN
+    return node.op_type in schemas() and not schemas()[node.op_type].domain and not onnx.defs.has(node.op_type)
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    path: Path
+    proto: onnx.ModelProto  # with its functions inlined
+
+    def _place(self, tensor: TensorProto) -> tuple[Path, int, int]:
+        """The file, offset and length of a tensor's external data."""
+        facts = {entry.key: entry.value for entry in tensor.external_data}
+        location, subject = facts.get("location", ""), f"{self.path}: the external data of {tensor.name!r}"
+        # The name is held against the folder before links are followed: model caches link to their blobs.
+        normal = Path(os.path.normpath(location.replace("\\", "/")))
+        if not location or "\0" in location or normal.anchor or ":" in location or normal.parts[:1] == ("..",):
+            raise InputError(f"{subject} is at {location!r}, which leaves the model's folder")
+        path = self.path.parent / normal
+        if not any(
+            path.resolve().is_relative_to(one) for one in (self.path.parent.resolve(), self.path.resolve().parent)
+        ):
+            raise InputError(f"{subject} is at {location!r}, a link that leaves the model's folder")
+        if not path.is_file():
+            raise InputError(f"{subject} is missing: there is no file {path}")
+        if not facts.get("offset", "0").isdecimal():
+            raise InputError(f"{subject} has the offset {facts['offset']!r}")
+        dtype, count = helper.tensor_dtype_to_np_dtype(tensor.data_type), math.prod(tensor.dims)
+        offset, length = int(facts.get("offset", 0)), (count + 1) // 2 if is_sub_byte(dtype) else count * dtype.itemsize
+        if path.stat().st_size < offset + length:
+            _refuse_lfs_pointer(path)
+            raise InputError(
+                f"{subject} is truncated: {path} has {path.stat().st_size} bytes, and needs {offset + length}"
+            )
+        return path, offset, length
+
+    def check_external_data(self) -> None:
+        for tensor in tensors_within(self.proto.graph):
+            if tensor.data_location == TensorProto.EXTERNAL:
+                self._place(tensor)
+
+    def internalize(self, tensor: TensorProto) -> None:
+        """Read a tensor's external data into it."""
+        if tensor.data_location == TensorProto.EXTERNAL:
+            path, offset, length = self._place(tensor)
+            tensor.raw_data = np.fromfile(path, np.uint8, length, offset=offset).tobytes()
+            tensor.ClearField("external_data")
+            tensor.ClearField("data_location")
+
+    def array(self, tensor: TensorProto) -> Array:
+        if tensor.data_location != TensorProto.EXTERNAL:
+            return numpy_helper.to_array(tensor)
+        dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+        if is_sub_byte(dtype) or not math.prod(tensor.dims):
+            loaded = TensorProto()
+            loaded.CopyFrom(tensor)
+            self.internalize(loaded)
+            return numpy_helper.to_array(loaded)
+        path, offset, _ = self._place(tensor)
+        # Mapped, so that an embedding table costs only the rows that are looked up.
+        return np.asarray(np.memmap(path, dtype, "c", offset, tuple(tensor.dims) or (1,))).reshape(tuple(tensor.dims))
+
+
+def _refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(30).startswith(b"version https://git-lfs"):
+            raise InputError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
+
+
+def open_model(path: Path) -> ModelFile:
+    try:
+        _refuse_lfs_pointer(path)
+        with path.open("rb") as file:
+            head = file.read(8)
+        if head[4:] == b"ORTM":
+            raise InputError(f"{path} is in ORT's own format; give the ONNX model that it was converted from")
+        if path.stat().st_size >= 2**31:
+            raise InputError(f"{path} is not an ONNX model: one over 2 GB keeps its weights in external data")
+        proto = onnx.load_model_from_string(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except DecodeError:
+        begins_as_model = head[:1] == b"\x08"
+        raise InputError(f"{path} is {'truncated or damaged' if begins_as_model else 'not an ONNX model'}") from None
+    if not proto.graph.output or not proto.opset_import:
+        raise InputError(f"{path} is {'truncated' if proto.ir_version else 'not an ONNX model'}: it has no whole graph")
+    if proto.functions:
+        try:
+            proto = inliner.inline_local_functions(proto)
+        except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
+            raise InputError(f"{path}: its functions cannot be inlined: {error}") from None
+    return ModelFile(path, proto)
+
+
+def optimized(path: Path, scratch: Path) -> ModelFile:
+    """After ONNX Runtime's extended optimisations, in a process of its own, which gives its memory back."""
+    open_model(path).check_external_data()
+    target = scratch / "optimized.onnx"
+    command = [sys.executable, "-P", "-c", _OPTIMIZE, str(path), str(target)]
+    done = subprocess.run(command, env=os.environ | TELEMETRY_OFF, capture_output=True, check=False)
+    if done.returncode:
+        cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"exit status {done.returncode}"
+        raise InputError(f"ONNX Runtime cannot optimise {path}: {cause[:400]}")
+    return open_model(target)
