@@ -1,7 +1,7 @@
 """A case: one node with its attributes and input values."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from generators.dtypes import Array, to_adapter
@@ -56,6 +56,11 @@ class Case:
         if value is None:
             raise KeyError(name)
         return value
+
+    def with_value(self, name: str, value: Array) -> "Case":
+        position, inputs = self.schema.input_position(name), list(self.inputs)
+        inputs[position] = replace(inputs[position] or Input(name, value), value=value)
+        return replace(self, inputs=tuple(inputs), model=None)
 
     def has_model_of(self, other: "Case") -> bool:
         mine, theirs = ([given and given.declaration() for given in case.inputs] for case in (self, other))

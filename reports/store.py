@@ -97,7 +97,7 @@ def _check(run: Run) -> None:
     for cell in run.cells:
         if unknown := cell.counts.keys() - VERDICTS:
             raise ValueError(f"{cell.op} on {cell.backend} has the unknown verdict {min(unknown)}")
-        if cell.matched and max(cell.matched) >= len(cell.readings):
+        if any(cell.matched) and max(cell.matched) >= len(cell.readings):
             raise ValueError(f"{cell.op} on {cell.backend} matched a reading that it does not list")
     for finding in run.findings:
         case = PureWindowsPath(finding.case)  # knows both separators

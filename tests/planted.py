@@ -1,6 +1,5 @@
 """Backends for tests: the oracle, in this process, with defects planted in it."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -27,9 +26,7 @@ def scaled(outputs, factor):
 
 
 def with_input(case, name, change):
-    position, inputs = case.schema.input_position(name), list(case.inputs)
-    inputs[position] = replace(inputs[position], value=change(inputs[position].value))
-    return replace(case, inputs=tuple(inputs), model=None)
+    return case.with_value(name, change(case[name]))
 
 
 class Planted:
