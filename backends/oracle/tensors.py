@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from backends.oracle.core.bounded import Bounded, rounded
-from backends.oracle.core.context import current, observed
+from backends.oracle.core.context import current, defect, observed
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.functions import where
 from generators.dtypes import Array
@@ -66,6 +66,8 @@ def Range(start: Tensor, limit: Tensor, delta: Tensor | None) -> Tensor:
         return _float_range(start.reshape(), limit.reshape(), step.reshape())
     first, last, stride = (1 if value is None else np.asarray(value).item() for value in (start, limit, delta))
     count = -((first - last) // stride)
+    if abs(last - first) + abs(stride) > 2**31 and defect("a span beyond int32 gives an empty range"):
+        count = 0
     return np.array([first + n * stride for n in _steps(count).tolist()], np.asarray(start).dtype)
 
 

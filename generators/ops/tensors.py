@@ -61,9 +61,12 @@ def Pad(node: Node) -> None:
         end = max(end, -spare - min(begin, 0))
         most = spare + min(begin, 0) + min(end, 0) if mode == "reflect" else 3
         pads[:, axis] = min(begin, most), min(end, most)
-    node.input("pads", pads.reshape((1, -1) if node.sometimes("pads are a row") else -1), weight=True)
+    pads_shape = (1, -1) if node.sometimes("pads are a row") else (-1,)
+    node.input("pads", pads.reshape(pads_shape), weight=not node.sometimes("pads are computed", p=0.15))
     if node.has("value", p=0.6 if mode == "constant" else 0.15):
-        node.floats("value", node.one_of("value shape", (), (1,)), weight=True)
+        node.floats(
+            "value", node.one_of("value shape", (), (1,)), weight=not node.sometimes("value is computed", p=0.35)
+        )
 
 
 @generator
@@ -87,8 +90,9 @@ def Range(node: Node) -> None:
             direction = 1 if delta > 0 else -1
             start, delta = start - direction * (high // 4 * 3), direction * (high // 2 * 3 // max(count, 2))
         short = (abs(delta) - 1) * (1 if delta > 0 else -1) * node.one_of("limit falls short", 0, 1)
-    limit = start - delta if node.sometimes("limit is behind start", p=0.04) and abs(delta) < 9 else None
-    limit = start + count * delta - short * (count > 0) if limit is None else limit
+    limit = start + count * delta - short * (count > 0)
+    if abs(delta) < 9 and node.sometimes("limit is behind start", p=0.07):
+        limit = start - 3 * delta
     node.input("start", np.full(shape, start))
     node.input("limit", np.full(shape, limit))
     if has_delta:
