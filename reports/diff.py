@@ -150,11 +150,8 @@ def _reading(cell: Cell, number: int) -> str:
 
 
 def _appeared(finding: Finding, broke_passes: bool = False) -> Change:
-    if finding.known:
-        return Change(
-            finding.op, finding.backend, "known finding appeared", broke_passes, finding.cause, finding=finding
-        )
-    return Change(finding.op, finding.backend, "new finding", True, finding.cause, finding=finding)
+    change, regression = ("known finding appeared", broke_passes) if finding.known else ("new finding", True)
+    return Change(finding.op, finding.backend, change, regression, finding.cause, finding=finding)
 
 
 def _finding_changes(pair: _CellPair, old: Sequence[Finding], new: Sequence[Finding]) -> Iterator[Change]:
