@@ -18,6 +18,8 @@ REFUSALS = [
     r"unsupported|unimplemented",
     r"(does not|doesn't|do not|don't) (yet |currently )?support",
     r"only .{0,80}support|supports? only|supported only",
+    r"can't accept input with|input must be constant",
+    r"Wrong number of inputs provided",  # the parser knows an older schema
 ]
 CLUTTER = [r"^.*Error: ", r"\S+\.[ch]pp:\d+: \S+ ", r"\b0x[0-9a-f]{6,}"]
 # migraphx_shape_datatype_t from bool on: the dtypes that hold their bits.
@@ -65,13 +67,18 @@ def load(model: bytes) -> Callable[[dict[str, np.ndarray]], list[np.ndarray]]:
     if api is None:
         configure({})
     programs: dict[object, Handle] = {}
+    # MIGraphX has no rank 0, and gives a scalar the shape [1]. These are the graph's outputs with an empty shape.
+    scalars = {index for index, output in enumerate(_find(model, 7, 12)) if _find(output, 2, 1, 2) == [b""]}
 
     def run(inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
+        if any(array.dtype.kind == "c" for array in inputs.values()):
+            raise NotImplementedError("the C API has no complex types")
         shapes = tuple((name, array.shape) for name, array in inputs.items())
         with _errors_from_stderr():
             if shapes not in programs:
                 programs[shapes] = _compile(model, dict(shapes))
-            return _run(programs[shapes], inputs)
+            outputs = _run(programs[shapes], inputs)
+        return [each.reshape(()) if n in scalars and each.shape == (1,) else each for n, each in enumerate(outputs)]
 
     return run
 
@@ -114,8 +121,7 @@ def _as_array(argument: c_void_p) -> np.ndarray:
     if 0 in lengths:
         return np.empty(lengths, dtype)
     data = ctypes.string_at(_get(c_void_p, "argument_buffer", argument), _get(c_size_t, "shape_bytes", shape).value)
-    array: np.ndarray = np.ndarray(lengths, dtype, data, strides=[stride * dtype.itemsize for stride in strides])
-    return array.reshape(()) if (lengths, strides) == ([1], [0]) else array  # its spelling of a scalar
+    return np.ndarray(lengths, dtype, data, strides=[stride * dtype.itemsize for stride in strides])
 
 
 class CallFailed(Exception):
@@ -172,3 +178,25 @@ def _translated(text: str) -> Exception:
     if any(re.search(pattern, message, re.IGNORECASE) for pattern in REFUSALS):
         return NotImplementedError(message)
     return RuntimeError(message)
+
+
+def _find(message: bytes, field: int, *deeper: int) -> list[Any]:
+    """The values at a path of field numbers in a protobuf message."""
+    found, position = [], 0
+
+    def varint() -> int:
+        nonlocal position
+        start = position
+        while message[position] & 0x80:
+            position += 1
+        position += 1
+        return sum((byte & 0x7F) << 7 * index for index, byte in enumerate(message[start:position]))
+
+    while position < len(message):
+        key = varint()
+        size = varint() if key & 7 == 2 else {1: 8, 5: 4}.get(key & 7, 0)
+        value: Any = message[position : position + size] if key & 7 else varint()
+        position += size
+        if key >> 3 == field:
+            found += _find(value, *deeper) if deeper else [value]
+    return found

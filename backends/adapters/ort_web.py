@@ -93,7 +93,10 @@ function server(ort, settings) {
         data: type === 'string' ? data : toText(new Uint8Array(data.buffer, data.byteOffset, data.byteLength))}))};
     },
   };
-  return request => actions[request.action](request).catch(error => {
+  // If WebNN fails to build a graph, ORT leaves the rejection unhandled and never returns.
+  const stuck = new Promise(resolve => globalThis.addEventListener?.('unhandledrejection',
+    event => resolve({crash: `stuck after an unhandled rejection: ${event.reason?.message}`})));
+  return request => Promise.race([stuck, actions[request.action](request)]).catch(error => {
     // After a trap, or an exception that escapes from C++, the module's state is not to be trusted.
     if (error instanceof WebAssembly.RuntimeError) return {crash: `WebAssembly trap: ${error.message}`};
     if (!(error instanceof Error)) return {crash: 'an uncaught C++ exception'};
@@ -136,6 +139,9 @@ async function inBrowser() {
   return request => page.evaluate(request => window.serve(request), request).catch(
     () => ({crash: 'the browser or its page crashed'}));
 }
+
+// Even in the middle of a request that hangs. Playwright closes the browser on exit.
+process.stdin.on('end', () => setTimeout(process.exit, 1000));
 
 (async () => {
   try {
