@@ -1,0 +1,145 @@
+"""Defects to plant in a backend that is otherwise right. Each is made from an op's schema and formula alone."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
+from random import Random
+from typing import TypeAlias
+
+import numpy as np
+
+from backends.oracle.core.evaluation import FORMULAS, Evaluation, evaluate
+from generators.case import Case
+from generators.dtypes import Array, integer_range, is_float, is_integer
+from generators.schema import schemas
+
+# From a case and its right outputs, the wrong ones; None where the defect does not come into play.
+Wrong: TypeAlias = Callable[[Case, Evaluation], Sequence[Array] | None]
+
+_PAIRS = 3  # of conditions, for each op
+
+
+@dataclass(frozen=True)
+class Defect:
+    kind: str
+    name: str
+    wrong: Wrong
+
+
+def outputs_of(evaluation: Evaluation) -> list[Array]:
+    return [output.rounded() for output in evaluation.outputs]
+
+
+def _switched(switch: str) -> Wrong:
+    return lambda case, spec: outputs_of(evaluate(case, frozenset([switch]))) if switch in spec.asked.defects else None
+
+
+def _times(array: Array, factor: float) -> Array:
+    return np.asarray(array.astype(np.float64) * factor).astype(array.dtype)
+
+
+def _one_more(array: Array) -> Array:
+    numbers = array.astype(np.float64)
+    top = integer_range(array.dtype)[1] if is_integer(array.dtype) else np.inf
+    return np.where(numbers < top, numbers + 1, numbers - 1).astype(array.dtype)
+
+
+def _with_input(name: str, change: Callable[[Array], Array]) -> Wrong:
+    def wrong(case: Case, _: Evaluation) -> list[Array] | None:
+        value = case.value(name)
+        return None if value is None else outputs_of(evaluate(case.with_value(name, change(value))))
+
+    return wrong
+
+
+def _with_attribute(name: str, change: Callable[[float | None], float | None]) -> Wrong:
+    def wrong(case: Case, _: Evaluation) -> list[Array] | None:
+        value = change(case.attributes.get(name))
+        return (
+            None if value is None else outputs_of(evaluate(replace(case, attributes={**case.attributes, name: value})))
+        )
+
+    return wrong
+
+
+def _default(name: str, value: float) -> Wrong:
+    return _with_attribute(name, lambda given: value if given is None else None)
+
+
+def _spoiled(array: Array, factor: float) -> Array:
+    return _times(array, factor) if is_float(array.dtype) else _one_more(array) if is_integer(array.dtype) else array
+
+
+def _scaled_result(_: Case, spec: Evaluation) -> list[Array]:
+    return [_times(output, 1.001) if is_float(output.dtype) else output for output in outputs_of(spec)]
+
+
+def _wrong_tail(_: Case, spec: Evaluation) -> list[Array] | None:
+    first, *rest = outputs_of(spec)
+    if not first.ndim or first.shape[-1] < 16 or not first.shape[-1] % 16:
+        return None
+    first[..., -1] = first[..., -2]
+    return [first, *rest]
+
+
+def _conditions(op: str) -> dict[str, Callable[[Case], bool]]:
+    def has_input(name: str) -> Callable[[Case], bool]:
+        return lambda case: case.value(name) is not None
+
+    def has_attribute(name: str) -> Callable[[Case], bool]:
+        default = schemas()[op].attributes[name].default
+        return lambda case: case.attributes.get(name, default) != default
+
+    def first(case: Case) -> Array:
+        return next(given.value for given in case.inputs if given)
+
+    return {
+        "a batch": lambda case: first(case).ndim > 1 and len(first(case)) > 1,
+        "float16": lambda case: first(case).dtype == np.float16,
+        **{slot.name: has_input(slot.name) for slot in schemas()[op].inputs if slot.optional},
+        **{name: has_attribute(name) for name, stated in schemas()[op].attributes.items() if not stated.required},
+    }
+
+
+def _under_both(*conditions: Callable[[Case], bool]) -> Wrong:
+    def wrong(case: Case, spec: Evaluation) -> list[Array] | None:
+        holds = all(condition(case) for condition in conditions)
+        return [_spoiled(output, 1.05) for output in outputs_of(spec)] if holds else None
+
+    return wrong
+
+
+def defects_of(op: str, specs: Sequence[Evaluation]) -> Iterator[Defect]:
+    """`specs` are evaluations of some cases, which tell the defects that the op's formula can name."""
+    schema, parameters = schemas()[op], inspect.signature(FORMULAS[op]).parameters
+    for switch in dict.fromkeys(switch for spec in specs for switch in spec.asked.defects):
+        if switch.startswith("`") and switch.endswith("` is ignored"):
+            yield Defect("an attribute or input ignored", switch, _switched(switch))
+        elif switch == "truncates instead of rounding":
+            yield Defect("truncation", switch, _switched(switch))
+        elif switch == "inputs are rounded to float16":
+            yield Defect("a lower precision", switch, _switched(switch))
+    for name, stated in schema.attributes.items():
+        default = parameters[name].default if name in parameters and stated.default is None else stated.default
+        if stated.type == "FLOAT" and isinstance(default, float) and default and not stated.required:
+            factor = 10 if "eps" in name else 1.01
+            yield Defect(
+                "a default off", f"`{name}` defaults to {factor} times its value", _default(name, default * factor)
+            )
+        if stated.type == "FLOAT" and name in ("scale", "alpha"):
+            yield Defect("a scale off by 0.1%", f"`{name}`", _with_attribute(name, lambda v: v and v * 1.001))
+        if stated.type == "INT" and "window" in name and "cache" not in name:
+            wider = _with_attribute(name, lambda size: size + 1 if size and size > 0 else None)
+            yield Defect("a zero point or window off by one", f"`{name}`", wider)
+    for slot in schema.inputs:
+        if "scale" in slot.name.lower() and all(map(is_float, slot.dtypes)):
+            yield Defect("a scale off by 0.1%", f"`{slot.name}`", _with_input(slot.name, lambda v: _times(v, 1.001)))
+        if "zero_point" in slot.name:
+            yield Defect("a zero point or window off by one", f"`{slot.name}`", _with_input(slot.name, _one_more))
+    yield Defect("a scale off by 0.1%", "the result", _scaled_result)
+    yield Defect("a wrong tail", "past a multiple of 16", _wrong_tail)
+    conditions = _conditions(op)
+    pairs = list(combinations(conditions, 2))
+    for pair in Random(op).sample(pairs, min(_PAIRS, len(pairs))):
+        yield Defect("two conditions", " with ".join(pair), _under_both(*(conditions[name] for name in pair)))

@@ -1,0 +1,138 @@
+"""How many planted defects the suite catches, beside flat tolerances: `python -m benchmarks.sharp`."""
+
+import argparse
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
+from functools import cache, partial
+from itertools import chain
+
+import numpy as np
+
+from backends.oracle.core.evaluation import Evaluation, evaluate
+from backends.oracle.core.expected import Expected
+from backends.process import Backend
+from backends.specs import resolve
+from benchmarks.defects import Defect, defects_of
+from conformance.judge import Judge
+from conformance.options import DEFAULT_BACKENDS, add_options
+from conformance.readings import Readings
+from conformance.rules import rule_of
+from conformance.selection import select_ops
+from generators.case import Case
+from generators.drawing import draw_cases, input_sets
+from generators.dtypes import Array
+
+MODELS = 200
+FURTHER_MODELS = 400  # in which to look for any effect of a defect that has shown none
+FLAT = (1e-5, 1e-3, 0.0055)
+DERIVED = "derived"
+REAL_MODELS = {"ort": 40, "openvino": 10}  # for each op, to count the false alarms of flat tolerances
+
+
+@dataclass
+class Trial:
+    op: str
+    kind: str
+    name: str
+    has_effect: bool = False
+    caught_by: set[str | float] = field(default_factory=set)
+
+
+def _largest_error(expected: Sequence[Expected], got: Sequence[Array]) -> float:
+    """Against the oracle's rounded outputs, open elements aside."""
+    largest = 0.0
+    for output, theirs in zip(expected, got):
+        ours = output.rounded()
+        if ours.shape != theirs.shape:
+            return np.inf
+        with np.errstate(all="ignore"):
+            differs = (ours != theirs) & ((ours == ours) | (theirs == theirs))
+            differs &= True if output.open is None else ~output.open
+            if differs.any() and ours.dtype.kind in "Oc":
+                return np.inf
+            if differs.any():
+                errors = np.abs(ours[differs].astype(np.float64) - theirs[differs].astype(np.float64))
+                largest = max(largest, float(np.nan_to_num(errors, nan=np.inf).max()))
+    return largest
+
+
+def _try(defect: Defect, trial: Trial, case: Case, spec: Evaluation, counts: bool) -> None:
+    try:
+        got = defect.wrong(case, spec)
+    except Exception:  # a runtime would stop here too, so this is no wrong result to catch
+        return
+    error = 0.0 if got is None else _largest_error(spec.outputs, got)
+    trial.has_effect |= error > 0
+    if got is not None and error and counts:
+        trial.caught_by |= {tolerance for tolerance in FLAT if error > tolerance}
+        readings = Readings(case, got, spec, rule_of(case.op).accepts)
+        if DERIVED not in trial.caught_by and all(one.use > 1 for one in chain(readings.tight(), readings.wide())):
+            trial.caught_by.add(DERIVED)
+
+
+def plant(op: str, seed: int) -> list[Trial]:
+    specs = [evaluate(case) for _, case in draw_cases(op, seed, 60)]
+    trials = {defect: Trial(op, defect.kind, defect.name) for defect in defects_of(op, specs)}
+    for number, (recipe, first) in enumerate(draw_cases(op, seed, MODELS + FURTHER_MODELS)):
+        counts = number < MODELS
+        pending = [d for d, t in trials.items() if (len(t.caught_by) <= len(FLAT) if counts else not t.has_effect)]
+        if not pending:
+            break
+        for case in input_sets(recipe, first) if counts else [first]:
+            spec = evaluate(case)
+            for defect in pending:
+                _try(defect, trials[defect], case, spec, counts)
+    return [trial for trial in trials.values() if trial.has_effect]
+
+
+@cache
+def _backend(name: str) -> Backend:
+    return Backend(resolve(name), 60)
+
+
+def false_alarms(op: str, seed: int) -> Counter[str | float]:
+    """Of the real runtimes' right results, how many each flat tolerance would fail."""
+    counts: Counter[str | float] = Counter()
+    for name in DEFAULT_BACKENDS if not rule_of(op).random else ():
+        judge = Judge(op, _backend(name))
+        for _, case in draw_cases(op, seed, REAL_MODELS[name]):
+            judgement = judge.examine([case])
+            if judgement.outcome.lacks_op:
+                break
+            if judgement.verdict == "pass" and judgement.readings:
+                expected = judgement.specs[0].outputs
+                error = _largest_error(
+                    expected, [one.fitted(got) for one, got in zip(expected, judgement.readings.got)]
+                )
+                counts.update(["right", *(tolerance for tolerance in FLAT if error > tolerance)])
+    return counts
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_options(parser.add_argument, "--op", "--seed")
+    options = parser.parse_args()
+    ops = select_ops(options.op)
+    with ProcessPoolExecutor() as pool:
+        trials = [trial for found in pool.map(partial(plant, seed=options.seed), ops) for trial in found]
+        alarms = sum(pool.map(partial(false_alarms, seed=options.seed), ops), Counter[str | float]())
+
+    print(f"{len(trials)} defects in {len(ops)} ops; the share caught within {MODELS} models:\n")
+    print("| Defect | Planted | Derived bound |", " | ".join(f"Flat {tolerance:g}" for tolerance in FLAT), "|")
+    print("|---" * (3 + len(FLAT)) + "|")
+    for kind in [*sorted({trial.kind for trial in trials}), "all"]:
+        group = [trial for trial in trials if kind in (trial.kind, "all")]
+        shares = (f"{sum(judge in one.caught_by for one in group) / len(group):.1%}" for judge in (DERIVED, *FLAT))
+        print(f"| {kind} | {len(group)} |", " | ".join(shares), "|")
+    shares = (f"{alarms[tolerance] / max(alarms['right'], 1):.1%}" for tolerance in FLAT)
+    print(f"| false alarms on {alarms['right']} right results | | |", " | ".join(shares), "|")
+    print("\nSurvivors:")
+    for trial in trials:
+        if DERIVED not in trial.caught_by:
+            print(f"- {trial.op}, {trial.kind}: {trial.name}")
+
+
+if __name__ == "__main__":
+    main()
