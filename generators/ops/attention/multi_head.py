@@ -34,7 +34,7 @@ def _past(node: Node, shape: tuple[int, int, int, int]) -> None:
 def MultiHeadAttention(node: Node) -> None:
     node.dtype("query", "float32", "float16", "float16", "bfloat16", p=0.2)
     layout = node.usually("layout", "separate", *["cached"] * 3, "packed kv", "packed qkv", p=0.25)
-    cache = node.usually("cache", "none", "grows", "grows", "shared", p=0.45) if layout == "separate" else "none"
+    cache = node.usually("cache", "none", *["grows"] * 3, "shared", "shared", p=0.5) if layout == "separate" else "none"
     batch, width = parts.beams(node, p=0.6) if cache == "shared" else (node.batch(), 0)
     heads, size = parts.head_count(node), parts.head_size(node)
     value_size = size

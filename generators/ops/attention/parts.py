@@ -38,7 +38,8 @@ def scale(node: Node, size: int) -> None:
 
 def filter_value(node: Node, masked: bool) -> None:
     """A mild value leaves masked keys some weight, so it shows whether the attribute is read."""
-    node.option("mask_filter_value", -2.0, LOWEST, -0.75, -math.inf, default=-10000.0, p=0.3 if masked else 0.05)
+    values = -2.0, LOWEST, -0.75, -4.0, -1.25, -math.inf
+    node.option("mask_filter_value", *values, default=-10000.0, p=0.45 if masked else 0.05)
 
 
 def activations(node: Node, name: str, shape: Sequence[int]) -> None:
@@ -109,7 +110,7 @@ def past_of(node: Node, cache: str, new: int, *inputs: str) -> Past:
 def beams(node: Node, p: float) -> tuple[int, int]:
     """The batch, which holds all beams of each prompt, and the beam width; 0 if there is no beam search."""
     batch = node.batch()
-    width = node.one_of("beam_width", 2, 3, 1) if node.has("cache_indirection", p) else 0
+    width = node.one_of("beam_width", 2, 3, 2, 1) if node.has("cache_indirection", p) else 0
     return batch * max(width, 1), width
 
 

@@ -45,7 +45,7 @@ def projected_input(node: Node, tokens: tuple[int, ...], hidden: int, outputs: i
 def Attention(node: Node) -> None:
     node.dtype("input", "float32", "float16", "float16", "bfloat16", p=0.2)
     batch, heads = node.batch(), parts.head_count(node)
-    size, rotary = _rotary_head_size(node, p=0.06)
+    size, rotary = _rotary_head_size(node, p=0.08)
     if rotary:
         node.option("rotary_embedding_dim", 32, default=size, p=0.5)
     cache = node.usually("cache", "none", *["grows"] * 5, "shared", p=0.35)
@@ -73,7 +73,7 @@ def QAttention(node: Node) -> None:
     node.dtype("input", "uint8", "int8", p=0.06)
     node.dtype("bias", p=0.12)
     batch, heads, queries = node.batch(), parts.head_count(node), node.length("sequence", 33, empty=True)
-    size, _ = _rotary_head_size(node, p=0.06)
+    size, _ = _rotary_head_size(node, p=0.08)
     inputs, outputs = _input_size(node, heads * size), 3 * heads * size
     node.quantized("input", (batch, queries, inputs))
     node.quantized("weight", (inputs, outputs), weight=True)
