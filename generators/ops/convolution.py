@@ -4,10 +4,9 @@ import math
 
 import numpy as np
 
-from generators.dtypes import integer_range
 from generators.node import Node
 from generators.ops import generator
-from generators.quantizing import ACTIVATION_SCALE, PerTensor
+from generators.quantizing import ACTIVATION_SCALE, SMALL_CODES, PerTensor
 from generators.values import MODERATE
 from generators.windows import draw_pads, draw_window, laid_out, per_axis, spatial_rank, steps
 
@@ -94,26 +93,15 @@ def QLinearConv(node: Node) -> None:
         symmetric = 0 if w_type == s8 else 128
         offset = node.usually("w_zero_point off the middle by", 0, 3, -7, p=0.25 if w_type == s8 else 0.7)
         w_zero_point = node.input("w_zero_point", np.full(per_channel, symmetric + offset), weight=True, dtype=w_type)
-    # Sums of small codes are not scaled down much, and so often end on a tie.
-    if node.sometimes("codes are near their zero points", p=0.25):
-        for name, shape, zero_point, dtype in (
-            ("x", image, x_zero_point, x_type),
-            ("w", filters, w_zero_point, w_type),
-        ):
-            middle = int(np.mean(0 if zero_point is None else zero_point))
-            low, high = np.clip([middle - 8, middle + 8], *integer_range(dtype))
-            node.integers(name, shape, low, high, weight=name == "w", dtype=dtype)
-        typical_product = 25
-    else:
-        node.quantized("x", image, dtype=x_type)
-        node.quantized("w", filters, weight=True, dtype=w_type)
-        typical_product = 3500 if w_type == s8 else 6000
+    style.factor("x", image, x_zero_point, x_type)
+    style.factor("w", filters, w_zero_point, w_type, weight=True)
+    typical_product = SMALL_CODES**2 / 3 if style.seeks_ties else 3500 if w_type == s8 else 6000
     typical_sum = typical_product * math.sqrt(math.prod(filters[1:]))
     if node.has("B", p=0.6):
         node.integers("B", filters[:1], -int(typical_sum), int(typical_sum), weight=True)
 
     style.scale("x_scale")
-    node.scales("w_scale", per_channel, 1 / 128)
+    style.scale("w_scale", 1 / 128, per_channel)
     style.output_scale("y_scale", ACTIVATION_SCALE / 128 * typical_sum / 30)
     style.zero_point("y_zero_point", y_type)
 

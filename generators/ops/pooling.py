@@ -8,10 +8,9 @@ from generators.quantizing import ACTIVATION_SCALE, PerTensor
 from generators.windows import draw_window, laid_out, spatial_rank
 
 
-def _quantized_average(node: Node, image: list[int], *, vectors: bool) -> None:
+def _quantized_average(node: Node, style: PerTensor, image: list[int]) -> None:
     channels_last = node.option("channels_last", 1, p=0.4)
     node.quantized("X", laid_out(node.batch(), node.size("channels", 33), image, channels_last))
-    style = PerTensor(node, node.dtype("X"), vectors=vectors)
     style.scale("x_scale")
     style.zero_point("x_zero_point")
     style.output_scale("y_scale", ACTIVATION_SCALE)
@@ -22,14 +21,16 @@ def _quantized_average(node: Node, image: list[int], *, vectors: bool) -> None:
 def QLinearAveragePool(node: Node) -> None:
     node.option("ceil_mode", 1)
     node.option("count_include_pad", 1, p=0.4)
-    _quantized_average(node, draw_window(node, pooling=True).image, vectors=False)
+    _quantized_average(node, PerTensor(node, node.dtype("X"), vectors=False), draw_window(node, pooling=True).image)
 
 
 @generator
 def QLinearGlobalAveragePool(node: Node) -> None:
-    rank = spatial_rank(node)
-    image: list[int] = [node.length(f"side {axis}", (257, 17, 5)[rank - 1]) for axis in range(rank)]
-    _quantized_average(node, image, vectors=True)
+    style, rank = PerTensor(node, node.dtype("X")), spatial_rank(node)
+    image: list[int] = [2] * rank
+    if not style.seeks_ties:
+        image = [node.length(f"side {axis}", (257, 17, 5)[rank - 1]) for axis in range(rank)]
+    _quantized_average(node, style, image)
 
 
 @generator

@@ -1,6 +1,5 @@
 """Elementwise ops and reductions on quantized tensors, and the ops that make and unmake them."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -42,7 +41,7 @@ def QuantizeLinear(node: Node) -> None:
     scales, step = _scales_along_axis(node, "y_scale", shape, 8 / (high - low + 1))
     if has_zero_point:
         node.zero_points("y_zero_point", scales.shape)
-    x = node.floats("x", shape, scale=node.usually("x against the range", 1, 5, p=0.25)).astype(np.float64)
+    x = node.floats("x", shape, scale=node.usually("x against the range", 1, 5, p=0.15)).astype(np.float64)
     if node.sometimes("x lies on half steps", p=0.35):
         step = np.exp2(np.round(np.log2(step, dtype=np.float64)))  # or a tie would not be exact
         node.input("y_scale", step.reshape(scales.shape), weight=True)
@@ -75,11 +74,10 @@ def _broadcast_together(node: Node, *names: str) -> list[list[int]]:
     return [node.broadcast_from(name, shape) for name in names]
 
 
-def _operand(node: Node, style: PerTensor, name: str, shape: Sequence[int], prefix: str = "") -> float:
-    """Give a tensor with its scale and zero point, and return the scale."""
+def _operand(node: Node, style: PerTensor, name: str, shape: Sequence[int]) -> None:
     node.quantized(name, shape)
-    style.zero_point(f"{prefix or name}_zero_point")
-    return float(style.scale(f"{prefix or name}_scale").item())
+    style.zero_point(f"{name}_zero_point")
+    style.scale(f"{name}_scale")
 
 
 def _result(style: PerTensor, prefix: str, fitting: float) -> None:
@@ -87,22 +85,21 @@ def _result(style: PerTensor, prefix: str, fitting: float) -> None:
     style.zero_point(f"{prefix}_zero_point")
 
 
-def _binary(node: Node, fitting: float) -> None:
-    a, b = _broadcast_together(node, "A", "B")
-    style = PerTensor(node, node.dtype("A"), vectors=False)
-    _operand(node, style, "A", a)
-    _operand(node, style, "B", b)
-    _result(style, "C", fitting)
-
-
 @generator
 def QLinearAdd(node: Node) -> None:
-    _binary(node, 2.5 * ACTIVATION_SCALE)
+    style = PerTensor(node, node.dtype("A"), vectors=False)
+    for name, shape in zip("AB", _broadcast_together(node, "A", "B")):
+        _operand(node, style, name, shape)
+    _result(style, "C", 2.5 * ACTIVATION_SCALE)
 
 
 @generator
 def QLinearMul(node: Node) -> None:
-    _binary(node, 160 * ACTIVATION_SCALE**2)
+    style = PerTensor(node, node.dtype("A"), vectors=False)
+    for name, shape in zip("AB", _broadcast_together(node, "A", "B")):
+        style.factor(name, shape, style.zero_point(f"{name}_zero_point"), node.dtype(name))
+        style.scale(f"{name}_scale")
+    _result(style, "C", (4 if style.seeks_ties else 160) * ACTIVATION_SCALE**2)
 
 
 @generator
@@ -204,26 +201,27 @@ def QLinearConcat(node: Node) -> None:
         _like_output(node, style, output, scale, zero_point)
 
 
-def _reduction(node: Node) -> int:
-    """Give the data and the axes, and return how many elements make one result."""
+def _reduction(node: Node, *, for_ties: bool = False) -> None:
     shape = node.shape("data")
     rank = len(shape)
     first = node.axis("axis", rank)
     others = [axis for axis in range(rank) if axis != first % rank and node.sometimes(f"also axis {axis}", p=0.35)]
     axes = [] if node.sometimes("axes is empty", p=0.05) else [first, *others]
+    if for_ties:  # many means, each of a power of two of elements
+        reduced = [axis % rank for axis in axes]
+        shape = [2 if axis in reduced else size + 4 for axis, size in enumerate(shape)]
     node.attribute("axes", axes)
     node.attribute("keepdims", node.one_of("keepdims", 1, 0))
     node.quantized("data", shape)
-    return math.prod(shape[axis] for axis in axes or range(rank))
 
 
 @generator
 def QLinearReduceMean(node: Node) -> None:
-    count = _reduction(node)
     style = PerTensor(node, node.dtype("data"), vectors=False)
+    _reduction(node, for_ties=style.seeks_ties)
     style.scale("data_scale")
     style.zero_point("data_zero_point")
-    _result(style, "reduced", ACTIVATION_SCALE * (1.5 if count < 8 else 1))
+    _result(style, "reduced", 1.5 * ACTIVATION_SCALE)
 
 
 @generator

@@ -1,0 +1,59 @@
+"""Values of the quantized ops that runtimes get wrong, worked out on paper, and the allowance that they get."""
+
+import numpy as np
+import pytest
+
+from backends.oracle.core.evaluation import evaluate
+from generators.case import Case, Input
+from generators.schema import schemas
+
+
+def u8(*values):
+    return np.array(values, np.uint8).squeeze()
+
+
+def expected(op, *inputs, **attributes):
+    arrays = [np.asarray(value, np.float32 if isinstance(value, float) else None) for value in inputs]
+    given = tuple(Input(schemas()[op].input_name(position), array) for position, array in enumerate(arrays))
+    return evaluate(Case(op, attributes, given, ("out",))).outputs[0]
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "attributes", "codes"),
+    [
+        # Ties go to even before the odd zero point is added.
+        ("QuantizeLinear", [np.float32([0.25, 0.75, -0.25, 1e12]), 0.5, u8(3)], {}, [3, 5, 3, 255]),
+        ("QLinearAdd", [u8(3, 255), 0.25, u8(0), u8(0, 255), 1.0, u8(0), 1.0, u8(0)], {}, [1, 255]),
+        # The first result fits only once the zero point is added.
+        ("QLinearLeakyRelu", [u8(90, 110), 1.0, u8(100), 1.0, u8(128)], {"alpha": 1.5}, [113, 138]),
+        ("QLinearSoftmax", [u8(0, 200), 1.0, u8(0), 1 / 255, u8(0)], {"opset": 13}, [0, 255]),
+        # The last window holds two elements, and no padding.
+        (
+            "QLinearAveragePool",
+            [u8(3, 6, 9, 21)[None, None], 1.0, u8(0), 1.0, u8(0)],
+            {"kernel_shape": [3], "strides": [2], "ceil_mode": 1, "count_include_pad": 1},
+            [6, 15],
+        ),
+    ],
+)
+def test_the_codes_are_exact(op, inputs, attributes, codes):
+    output = expected(op, *inputs, **attributes)
+    assert output.value.ravel().tolist() == codes
+    assert not output.allowance.any()
+
+
+def test_a_near_tie_may_go_either_way():
+    output = expected("QuantizeLinear", np.float32([0.25, 0.26]), 0.1, u8(0))
+    assert output.allowance.tolist() == [1, 0]
+
+
+def test_same_padding_counts_the_dilation():
+    output = expected(
+        "NhwcMaxPool", u8(1, 2, 9, 4)[None, :, None], kernel_shape=[2], dilations=[2], auto_pad="SAME_UPPER"
+    )
+    assert output.value.ravel().tolist() == [2, 9, 4, 9]
+
+
+def test_each_channel_has_its_own_mask():
+    X, M = np.float32([[[1, 2], [3, 4]]]), np.int32([[[1, 1], [1, 0]]])
+    assert expected("MaxpoolWithMask", X, M, kernel_shape=[2]).value.ravel().tolist() == [2, 3]
