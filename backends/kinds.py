@@ -106,8 +106,6 @@ KINDS = {
     ),
     "migraphx": Kind(_migraphx, {"library": Path, "target": ("ref", "gpu", "cpu")}),
 }
-# A kind that is compiled from another's kernels has their faults too.
-SAME_KERNELS = {"ort-wasm": "ort"}
 
 
 def built_in(spec: str) -> BackendSpec:

@@ -3,19 +3,17 @@
 import argparse
 import hashlib
 import platform
-from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from backends.kinds import SAME_KERNELS
 from backends.process import Backend
 from backends.processor import processor
 from backends.specs import resolve
 from conformance.cell import CellResult, judge_cell
-from conformance.known_findings import KnownFinding, load_known
+from conformance.known_findings import KnownFinding, borrowed_by, load_known
 from conformance.options import DEFAULT_BACKENDS
 from conformance.reduced.config import OpsConfig, read_ops_config
 from conformance.reduced.promise import PromisedBackend, covered_ops, promised_cases, uncovered_ops
@@ -109,8 +107,7 @@ class Job:
     def known_for(self, backend: Backend) -> list[KnownFinding]:
         names, features = (backend.spec.kind, backend.spec.name), processor()[1]
         own = [entry for entry in self._known if entry.backend in names and entry.applies_to(backend.version, features)]
-        lender = SAME_KERNELS.get(backend.spec.kind)
-        return own + [replace(each, borrowed=True) for each in self._known if each.backend == lender and not each.cpu]
+        return own + borrowed_by(backend.spec.kind, self._known)
 
     def judge(self, op: str, backend_name: str) -> CellResult:
         backend = self.backends[backend_name]

@@ -3,7 +3,7 @@
 import re
 import tomllib
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -49,7 +49,7 @@ class KnownFinding:
     wrong_shape: tuple[str, ...] = ()
     missing: tuple[str, ...] = ()
     intermittent: bool = False  # it reads memory that it does not own, say, so a witness that passes proves nothing
-    borrowed: bool = False  # from a backend with the same kernels; it holds only if its witness fails here alike
+    borrowed: bool = False  # from a backend with the same code; it holds only if its witness fails here alike
 
     @property
     def broad(self) -> bool:
@@ -80,6 +80,16 @@ class KnownFinding:
         if cause.kind == "error":
             return any(part in cause.text or part in without_particulars(cause.text) for part in self.error)
         return self.crash if cause.kind == "crash" else self.timeout
+
+
+def borrowed_by(kind: str, known: Iterable[KnownFinding]) -> list[KnownFinding]:
+    """ort-wasm is compiled from the CPU's kernels. ORT's other providers share its schemas and checks of inputs."""
+    lent = [entry for entry in known if kind.startswith("ort-") and entry.backend == "ort" and not entry.cpu]
+    if kind != "ort-wasm":
+        stops = [entry for entry in lent if entry.error or (entry.crash and entry.stage == "load")]
+        lent = [replace(entry, diagnosis=(), wrong_values=(), wrong_shape=(), missing=()) for entry in stops]
+    # WebNN loads a model with symbolic sizes only when it runs.
+    return [replace(entry, borrowed=True, stage="" if kind == "ort-webnn" else entry.stage) for entry in lent]
 
 
 def release_of(version: str) -> Version | None:

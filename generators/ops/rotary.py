@@ -81,7 +81,8 @@ def _rotary_traits(case: Case) -> dict[str, str | bool]:
     shape, heads = case["input"].shape, case.attributes.get("num_heads")
     width = case.attributes.get("rotary_embedding_dim") or 2 * case["cos_cache"].shape[-1]
     size = shape[-1] if len(shape) == 4 else shape[-1] // heads if heads else width
-    return {"partial rotation": width < size, "several tokens": shape[-2] > 1}
+    several_heads = shape[1] > 1 if len(shape) == 4 else shape[-1] > size
+    return {"partial rotation": width < size, "several tokens": shape[-2] > 1, "several heads": several_heads}
 
 
 @generator

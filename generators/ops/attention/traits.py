@@ -20,3 +20,9 @@ def _shapes(case: Case) -> dict[str, str | bool]:
         "as many queries as heads": queries == case.attributes.get("num_heads") and queries > 1,
         "empty initializer": any(given.constant and not given.value.size for given in inputs),
     }
+
+
+@op_traits("Attention")
+def _widths(case: Case) -> dict[str, str | bool]:
+    query_width, *_ = case.attributes.get("qkv_hidden_sizes") or [case["weights"].shape[-1] // 3]
+    return {"input is as wide as Q": case["input"].shape[-1] == query_width}
