@@ -13,7 +13,7 @@ from backends.oracle.cached_attention.parts import (
 )
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.context import dtype_of
+from backends.oracle.core.context import defect, dtype_of
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.layers import merge_heads
@@ -52,7 +52,8 @@ def SparseAttention(
     q, k, v = project_heads(query, key, value, num_heads, kv_num_heads)
     step, rows = step_to(key_total_sequence_lengths, q.shape[2]), past_key.shape[2]
     if do_rotary:
-        q, k = (rotated(x, cos_cache, sin_cache, step.queries, rotary_interleaved) for x in (q, k))
+        positions = step.queries[:1] if defect("all sequences get the first one's positions") else step.queries
+        q, k = (rotated(x, cos_cache, sin_cache, positions, rotary_interleaved) for x in (q, k))
     keys, values = step.appended(past_key, k, rows), step.appended(past_value, v, rows)
 
     used = int(step.total.max(initial=0))
