@@ -80,7 +80,7 @@ def MatMulNBits(
 ) -> Bounded:
     if weight_prepacked:
         raise InputError("prepacked weights have a layout of CUDA's own, which is not documented")
-    if B.size:
+    if B.size and not (accuracy_level == 4 and defect("`scales` is taken as zero")):
         block_of = np.arange(K) // block_size if g_idx is None else g_idx[:K]
         A = at_accuracy_level(A, accuracy_level, block_size)
         step, columns = max(1, _WEIGHTS_AT_ONCE // K), []
