@@ -1,13 +1,15 @@
 """An audit's table by node."""
 
+from collections import Counter
+
 from rich import box
 from rich.table import Table
 from rich.text import Text
 
 from reports.records import FAILURES, AuditedNode, NodeVerdict, Run
-from reports.text import printable
+from reports.text import one_line, printable
 
-_MOST_PLAIN_ROWS = 15  # in the terminal, of nodes that all backends pass
+_MOST_ALIKE = 12  # rows in the terminal for nodes with the same verdicts, unless they fail
 
 
 def state_of(verdict: NodeVerdict, status: str) -> str:
@@ -43,14 +45,14 @@ def node_table(run: Run) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for heading in ("node", "op", "noise", *run.backends):
         table.add_column(Text(printable(heading)), overflow="fold")
-    plain = 0
+    alike: Counter[object] = Counter()
     for node, cells in node_rows(run):
-        is_plain = all(cell and cell[0] == "pass" for cell in cells)
-        plain += is_plain
-        if not is_plain or plain <= _MOST_PLAIN_ROWS:
+        kind = node.skipped or tuple(cell and cell[0] for cell in cells)
+        alike[kind] += 1
+        if alike[kind] <= _MOST_ALIKE or any(cell and cell[1].verdict in FAILURES for cell in cells):
             said = [_words(*cell) for cell in cells if cell] or [Text(printable(f"not judged: {node.skipped}"))]
             noise = "" if node.noise is None else f"{node.noise:.2%}"
-            table.add_row(*(Text(printable(text.replace("\n", "\\n"))) for text in (node.name, node.op, noise)), *said)
-    if plain > _MOST_PLAIN_ROWS:
-        table.caption = f"{plain - _MOST_PLAIN_ROWS} more nodes pass on every backend; the report lists all"
+            table.add_row(*(Text(one_line(text)) for text in (node.name, node.op, noise)), *said)
+    if table.row_count < len(run.nodes):
+        table.caption = f"{len(run.nodes) - table.row_count} more nodes are like those above; the report lists all"
     return table

@@ -191,6 +191,15 @@ def test_made_up_inputs_of_a_decoder(past, tmp_path):
     assert inputs["past_key"].shape == (1, 3, past, 8)
 
 
+def test_the_attention_tells_a_symbolic_head_size(tmp_path):
+    text = """g (float[1, 2, 96] qkv, float[1, 1, past_length, dim] past_key, int32[1] seqlens_k, int32 total)
+    => (float y) {
+        y = com.microsoft.GroupQueryAttention<num_heads = 1, kv_num_heads = 1>(
+            qkv, , , past_key, past_key, seqlens_k, total)
+    }"""
+    assert model_inputs(open_model(save(tmp_path, text)).proto.graph, None, {}, 0)["past_key"].shape == (1, 1, 0, 32)
+
+
 def test_given_inputs_set_the_sizes_of_the_rest(tmp_path):
     np.savez(tmp_path / "in.npz", input_ids=np.array([[1, 2], [3, 4]], np.int32))
     inputs = model_inputs(open_model(save(tmp_path, DECODER)).proto.graph, tmp_path / "in.npz", {}, 0)

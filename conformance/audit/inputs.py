@@ -75,6 +75,24 @@ def _default_size(name: str, axis: int, owner: str) -> int:
     return 0 if _CACHE.search(owner) and not re.search(r"head|dim", lower) else _SEQUENCE
 
 
+def _head_sizes(graph: onnx.GraphProto) -> dict[str, int]:
+    """ONNX Runtime's model builder leaves a cache's last axis symbolic. The attention that reads it tells its size."""
+    widths = {info.name: _sizes(info)[-1] for info in (*graph.input, *graph.value_info) if _sizes(info)}
+    widths |= {node.output[0]: one.i for node in graph.node for one in node.attribute if one.name == "N"}
+    found = {}
+    for node in graph.node:
+        if (
+            node.op_type == "GroupQueryAttention"
+            and len(node.input) > 4
+            and isinstance(width := widths.get(node.input[0]), int)
+        ):
+            numbers = {attribute.name: attribute.i for attribute in node.attribute}
+            heads = numbers.get("num_heads", 1) + (0 if node.input[1] else 2 * numbers.get("kv_num_heads", 0))
+            size = width // max(heads, 1) // (2 if numbers.get("kv_cache_bit_width") == 4 else 1)
+            found |= {symbol: size for name in node.input[3:5] if isinstance(symbol := widths.get(name), str)}
+    return found
+
+
 def _settle_sizes(infos: list[onnx.ValueInfoProto], dims: dict[str, int]) -> None:
     symbols = [
         (size, axis, info.name) for info in infos for axis, size in enumerate(_sizes(info)) if isinstance(size, str)
@@ -142,6 +160,7 @@ def model_inputs(
             raise InputError(f"the model has no input {name!r}{nearest(name, infos) or f', only {list(infos)}'}")
         values[name] = _checked(infos[name], value, dims)
 
+    dims = _head_sizes(graph) | dims
     _settle_sizes(list(infos.values()), dims)
     total = 0
     for name, info in infos.items():
