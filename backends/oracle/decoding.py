@@ -69,7 +69,9 @@ def _cheapest_path(costs: Array) -> Path:
             source = min((point for point in sources if point in best), key=lambda point: best[point][0])
             if mishandles_ties and row and column and best[sources[0]][0] == best[sources[1]][0]:
                 source = sources[2]
-            best[row, column] = best[source][0] + cost, source
+            total = best[source][0] + cost
+            # The ties that count for the defect are those of a kernel's rounded sums.
+            best[row, column] = float(np.float32(total)) if mishandles_ties else total, source
     path = [(costs.shape[0] - 1, costs.shape[1] - 1)]
     while path[-1] != (0, 0):
         path.append(best[path[-1]][1])
