@@ -1,0 +1,118 @@
+"""Looks for false alarms in many cases: `python -m benchmarks.sound [RUN OPTIONS]`.
+
+Unlike a run it does not shrink, so it is also the quick look at an op that is being written. It shows and saves the
+simplest case of each symptom that no known finding excuses.
+"""
+
+import argparse
+import os
+import sys
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+from conformance.causes import without_particulars
+from conformance.describing import describe_node, describe_worst
+from conformance.dossier import plain_case
+from conformance.hearing import Hearing, Ruling
+from conformance.job import Job
+from conformance.options import add_options
+from conformance.trigger import learn_trigger
+from generators.drawing import complexity, draw_cases
+from generators.traits import Traits
+from reports.store import write_files
+from reports.text import trigger_text
+
+_MOST_KEPT = 500  # cases to learn a trigger from
+_FLOAT32, _LOOSE_FLOAT32 = "float32: passes", "float32: loose passes"
+
+
+@dataclass
+class _Symptom:
+    simplest: tuple[tuple[int, int], Ruling]
+    cases: list[Traits] = field(default_factory=list)
+
+
+@cache
+def _options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_options(parser.add_argument)
+    parser.add_argument("-n", type=int, default=os.cpu_count(), help="judging processes")
+    parser.add_argument("-v", action="store_true", help="also count each reading, refusal and known finding")
+    return parser.parse_args()
+
+
+@cache
+def _job() -> Job:
+    return Job(_options())
+
+
+def _described(op: str, backend: str, symptoms: dict[tuple[str, str], _Symptom], passes: list[Traits]) -> list[str]:
+    lines = []
+    for number, (key, symptom) in enumerate(symptoms.items()):
+        ruling = symptom.simplest[1]
+        folder = Path(_options().out, f"{op}-{Path(backend).stem}-{_options().seed}-{number}")
+        write_files(folder, plain_case(ruling.judgement))
+        details = [
+            trigger_text(*learn_trigger(ruling.traits, [], symptom.cases, passes)),
+            describe_node(ruling.judgement.case),
+            *([describe_worst(ruling.judgement.attempt)] if ruling.judgement.attempt else []),
+            str(folder),
+        ]
+        lines.append(f"  {len(symptom.cases):5} NEW {next(cause for cause in ruling.new if cause.key == key)}")
+        lines += [f"          {line}" for line in details]
+    return lines
+
+
+def survey(cell: tuple[str, str]) -> tuple[Counter[str], list[str]]:
+    op, backend = cell[0], _job().backends[cell[1]]
+    hearing = Hearing(op, backend, [entry for entry in _job().known_for(backend) if entry.is_about(op)])
+    counts: Counter[str] = Counter()
+    symptoms: dict[tuple[str, str], _Symptom] = {}
+    passes: list[Traits] = []
+    worst = 0.0
+    for recipe, case in draw_cases(op, _options().seed, _options().examples):
+        ruling = hearing.hear(recipe, case)
+        judgement = ruling.judgement
+        if judgement.outcome.lacks_op:
+            return Counter(), []
+        counts["new" if ruling.new else "known" if ruling.excused else judgement.verdict] += 1
+        counts.update([*(f"known: {entry.id}" for entry in ruling.excused), *["unrepeated"] * ruling.unrepeated])
+        if judgement.verdict == "pass":
+            passes += [ruling.traits] * (len(passes) < _MOST_KEPT)
+            counts.update([f"reading: {judgement.reading}", *["loose"] * judgement.loose])
+            if judgement.specs[0].asked.storage == "float32":
+                counts.update([_FLOAT32, *[_LOOSE_FLOAT32] * judgement.loose])
+                worst = max(worst, judgement.use or 0)
+        elif judgement.verdict == "unsupported":
+            counts[f"refused: {without_particulars(judgement.outcome.message)[:150]}"] += 1
+        for cause in ruling.new:
+            symptom = symptoms.setdefault(cause.key, _Symptom((complexity(recipe), ruling)))
+            symptom.simplest = min(symptom.simplest, (complexity(recipe), ruling), key=lambda pair: pair[0])
+            symptom.cases.append(ruling.traits)
+    loose = counts[_LOOSE_FLOAT32] / max(counts[_FLOAT32], 1)
+    lines = [f"{op} on {cell[1]}: {_verdicts(counts)}; in float32 {loose:.1%} loose, worst use {worst:.2f}"]
+    lines += [f"  {count:5} {name}" for name, count in sorted(counts.items()) if ":" in name and _options().v]
+    return counts, lines + _described(op, cell[1], symptoms, passes)
+
+
+def _verdicts(counts: Counter[str]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in counts.most_common() if ":" not in name)
+
+
+def main() -> int:
+    cells = [(op, backend) for op in _job().shard_ops for backend in _job().backends]
+    totals = {backend: Counter[str]() for backend in _job().backends}
+    with ProcessPoolExecutor(_options().n) as pool:
+        for (_, backend), (counts, lines) in zip(cells, pool.map(survey, cells)):
+            totals[backend] += counts
+            print(*lines, sep="\n", end="\n" * bool(lines), flush=True)
+    for backend, counts in totals.items():
+        print(f"in all on {backend}: {_verdicts(counts)}")
+    return int(any(counts["new"] for counts in totals.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
