@@ -111,6 +111,13 @@ def test_a_masked_score_weighs_nothing_and_spoils_no_radius():
     assert weights.radius.max() < 1e-5
 
 
+def test_a_divisor_that_could_be_zero_bounds_nothing_but_an_exact_zero():
+    with arithmetic("float32"):
+        quotient = Bounded([0.0, 1.0]) / Bounded(1e-9, 1e-8)
+    assert quotient.radius[0] == 0
+    assert quotient.radius[1] > 1e38
+
+
 def test_a_radius_that_is_nan_is_our_fault_and_never_a_pass():
     with pytest.raises(OracleError):
         expectation("Y", np.dtype(np.float32), Output(Bounded([1.0], [math.nan])))

@@ -113,6 +113,7 @@ class Bounded:
         other = bounded(other)
         quotient = self.value / other.value
         carried = (self.radius + np.abs(quotient) * other.radius) / np.maximum(np.abs(other.value) - other.radius, 0)
+        carried = np.where((self.value == 0) & (self.radius == 0), 0, carried)  # even if the divisor could be 0
         # Kernels multiply by the reciprocal, which is rounded unless the divisor is a power of two.
         reciprocal_is_rounded = np.abs(np.frexp(other.value)[0]) != 0.5
         return rounded(quotient, carried + reciprocal_is_rounded * current().arithmetic.unit * np.abs(quotient))
