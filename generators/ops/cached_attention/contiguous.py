@@ -246,6 +246,8 @@ def _step_traits(case: Case) -> dict[str, str | bool]:
         "step": "prompt" if longest == sequence else "token" if sequence == 1 else "chunk",
         "cache": "none" if past is None else "grows" if grows else "fixed",
         "static past": not any(given.symbolic_axes and not given.constant for given in case.inputs[3:4] if given),
+        "static query": not any(given.symbolic_axes and not given.constant for given in case.inputs[:1] if given),
+        "as many tokens as heads": sequence == case.attributes["num_heads"] > 1,
         "ragged": bool((totals != longest).any()),
         "grouped": case.attributes["num_heads"] != case.attributes["kv_num_heads"],
     }
