@@ -54,6 +54,7 @@ REFUSALS = [
     r"'mask_index' with 4D data shall have is_unidirectional set to false",
     r"Attention cannot have both past and attention_bias",
     r"^past_present_share_buffer_ was false",
+    r"past_sequence_length must be non-negative and less than max_sequence_length \((\d+)\), got \1$",
 ]
 # Internal errors that read like refusals. The first is an output that the kernel never made.
 INTERNAL_ERRORS = [r"Unsupported OrtValue type"]
