@@ -46,7 +46,7 @@ class _Search:
         yield from ((switch,) for switch in suspects)
         # One defect can bring out another: an ignored zero point pushes values to where they wrap.
         combinable = sorted(suspects, key=lambda switch: switch not in self._effective)[:6]
-        groups = [group for size in range(1, 5) for group in combinations(combinable, size)]
+        groups = [group for size in range(1, 7) for group in combinations(combinable, size)]
         groups = [group for group in groups if group[0] in self._effective]
         yield from (group for group in groups if len(group) > 1)
         yield from ((switch,) for switch in others)
