@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.context import defect, reading
+from backends.oracle.core.context import defect, dtype_of, reading
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.functions import concatenate, maximum, sigmoid, softmax, where
@@ -18,6 +18,7 @@ from generators.dtypes import Array
 
 SUBTRACTS_FIRST = "subtracts the zero point, then scales"
 SCALES_FIRST = "scales the code and the zero point apart"
+CODES_IN_FLOAT16 = "converts wide codes to float16 before subtracting"
 REDUCES_ALL = "an empty `axes` reduces all axes"
 REDUCES_NONE = "an empty `axes` reduces none"
 
@@ -39,6 +40,10 @@ def QuantizeLinear(x: Bounded, y_scale: Bounded, y_zero_point: Array | None, *, 
 @formula
 def DequantizeLinear(x: Array, x_scale: Bounded, x_zero_point: Array | None, *, axis: int | None = None) -> Bounded:
     scale, zero_point = _along(axis, x.ndim, x_scale, x_zero_point)
+    if x.itemsize > 1 and dtype_of("x_scale") == np.float16:
+        x = x.astype(np.float16) if defect(CODES_IN_FLOAT16, "x") else x
+        if zero_point is not None and defect(CODES_IN_FLOAT16, "zero point"):
+            zero_point = zero_point.astype(np.float16)
     if zero_point is not None and reading(SUBTRACTS_FIRST, SCALES_FIRST) == SCALES_FIRST:
         return dequantize(x, scale, None) - dequantize(zero_point, scale, None)
     return dequantize(x, scale, zero_point)
