@@ -38,9 +38,12 @@ def SkipSimplifiedLayerNormalization(
     input: Bounded, skip: Bounded, gamma: Bounded, bias: Bounded | None, *, epsilon: float = 1e-12
 ) -> tuple[Bounded, Output, Bounded, Bounded]:
     total = residual_sum(input, skip, bias)
-    inv_std_var = inverse_rms(stored(total), epsilon)
+    x = stored(total)
+    inv_std_var = inverse_rms(x, epsilon)
+    # The schema names no type for the steps in between, and a runtime that decomposes the op stores each of them.
+    rms = stored(f.sqrt(stored(stored(f.square(x).mean(-1, keepdims=True)) + epsilon)))
     mean = Output(f.zeros(*inv_std_var.shape), open=True)
-    return stored(stored(total) * inv_std_var) * gamma, mean, inv_std_var, total
+    return stored(x * stored(1 / rms)) * gamma, mean, inv_std_var, total
 
 
 @formula

@@ -13,7 +13,7 @@ _NO_DEFAULTS = {f"{name}=omitted": "the schema states no default" for name in ("
 def _biased(node: Node, data: str, bias: str) -> None:
     shape = node.shape(data, last=513)
     node.floats(data, shape, scale=2)
-    node.floats(bias, shape[-1:], weight=True)
+    node.floats(bias, shape[-1:], weight=True, values=MODERATE)
 
 
 @generator
