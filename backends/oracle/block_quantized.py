@@ -39,7 +39,7 @@ def block_weights(
     return stored(dequantized_block(codes, zero, scales.reshape(N, -1)[:, block_of]))
 
 
-def _int8_steps(A: Bounded, block_size: int) -> Bounded:
+def int8_steps(A: Bounded, block_size: int) -> Bounded:
     """For each activation, the step that maps the largest of its block to 127."""
     starts = np.arange(0, A.shape[-1], block_size)
     largest = abs(A).rearranged(lambda array: np.maximum.reduceat(array, starts, axis=-1))
@@ -50,11 +50,11 @@ def at_accuracy_level(A: Bounded, accuracy_level: int, block_size: int) -> Bound
     """The activations as a runtime may use them."""
     if accuracy_level == 4:
         if envelope(ANY_QUANTIZATION):
-            return A.widened(_int8_steps(A, block_size).value / 2)
+            return A.widened(int8_steps(A, block_size).value / 2)
         in_parts = [INT8_ACTIVATIONS_IN_PARTS] if block_size > 256 else []
         chosen = reading(FLOAT_ACTIVATIONS, INT8_ACTIVATIONS, *in_parts)
         if chosen != FLOAT_ACTIVATIONS:
-            steps = _int8_steps(A, block_size if chosen == INT8_ACTIVATIONS else 256)
+            steps = int8_steps(A, block_size if chosen == INT8_ACTIVATIONS else 256)
             return round_to_even(A / steps) * steps
     for level, narrow, dtype in ((2, FLOAT16_ACTIVATIONS, "float16"), (3, BFLOAT16_ACTIVATIONS, "bfloat16")):
         if accuracy_level == level and reading(FLOAT_ACTIVATIONS, narrow) == narrow:

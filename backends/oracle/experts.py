@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from backends.oracle.block_quantized import INT8_ACTIVATIONS, at_accuracy_level, dequantized_block
+from backends.oracle.block_quantized import INT8_ACTIVATIONS, dequantized_block, int8_steps
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded, bounded
 from backends.oracle.core.context import current, defect, reading, the_case
@@ -121,7 +121,10 @@ def _layer(weights: Callable[[int, int], Bounded], bias: Bounded | None, int8_bl
 
     def project(x: Bounded, number: int) -> Bounded:
         matrix = f.stored(weights(number, x.shape[-1]))
-        product = (at_accuracy_level(x, 4, int8_blocks) if int8_blocks else x) @ matrix.transpose()
+        if int8_blocks:  # no wrong roundings are offered: two layers on, their bounds would fit any small error
+            steps = int8_steps(x, int8_blocks)
+            x = f.monotone(np.rint, x / steps) * steps
+        product = x @ matrix.transpose()
         return product if bias is None else f.stored(product) + bias[number]
 
     return project
@@ -213,10 +216,12 @@ def QMoE(
                 return matrix * bounded(scales[e][np.ix_(*(np.arange(n) // block_size for n in matrix.shape))])
             return matrix * global_scale[e]
 
-        may_quantize = quant_type == "int" and block_size > 0 and (accuracy_level == 4 or bits == 8)
-        if may_quantize and reading(FLOAT_ACTIVATIONS, INT8_ACTIVATIONS) == INT8_ACTIVATIONS:
-            may_quantize = reading("in every layer", *EXCEPT_IN.values()) != EXCEPT_IN.get(name)
-        return _layer(weights, given[f"{name}_experts_bias"], int8_blocks=block_size * may_quantize)
+        quantizes = (
+            (quant_type == "int" and block_size > 0 and (accuracy_level == 4 or bits == 8))
+            and reading(FLOAT_ACTIVATIONS, INT8_ACTIVATIONS) == INT8_ACTIVATIONS
+            and reading("in every layer", *EXCEPT_IN.values()) != EXCEPT_IN.get(name)
+        )
+        return _layer(weights, given[f"{name}_experts_bias"], int8_blocks=block_size * quantizes)
 
     fc3 = None if given["fc3_experts_weights"] is None else layer("fc3", fc3_expert_weight_bits)
     expert = _feed_forward(
