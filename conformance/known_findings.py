@@ -22,6 +22,7 @@ from generators.traits import traits as traits_of
 FORMAT = 1
 BUILT_IN = Path(__file__).with_name("known")
 
+_ANY = "*"  # any message, or any output
 _TEXTS = ("id", "backend", "reason", "witness", "versions", "stage", "report")
 _LISTS = ("op", "cpu", "diagnosis", "error", "wrong_values", "wrong_shape", "missing")
 _FLAGS = ("crash", "timeout", "intermittent")
@@ -53,8 +54,8 @@ class KnownFinding:
 
     @property
     def broad(self) -> bool:
-        """It excuses any wrong values in some outputs, so it could hide another fault within its traits."""
-        return bool(self.wrong_values)
+        """It excuses what no diagnosis or message pins down, so it could hide another fault within its traits."""
+        return bool(self.wrong_values or self.wrong_shape or self.missing or _ANY in self.error)
 
     def is_about(self, op: str) -> bool:
         return any(fnmatchcase(op, pattern) for pattern in self.op)
@@ -74,11 +75,12 @@ class KnownFinding:
         if cause.kind == "diagnosis":
             return cause.text in self.diagnosis
         if cause.outputs:
-            return set(cause.outputs) <= set(getattr(self, cause.kind))
+            return _ANY in getattr(self, cause.kind) or set(cause.outputs) <= set(getattr(self, cause.kind))
         if self.stage not in ("", cause.stage):
             return False
         if cause.kind == "error":
-            return any(part in cause.text or part in without_particulars(cause.text) for part in self.error)
+            messages = cause.text, without_particulars(cause.text)
+            return any(part == _ANY or part in message for part in self.error for message in messages)
         return self.crash if cause.kind == "crash" else self.timeout
 
 

@@ -29,7 +29,7 @@ def _trigger(entry: KnownFinding) -> str:
 def _symptom(entry: KnownFinding) -> str:
     parts = [*entry.diagnosis, *["error"] * bool(entry.error), *["crash"] * entry.crash, *["timeout"] * entry.timeout]
     parts += ["wrong shape"] * bool(entry.wrong_shape) + ["missing output"] * bool(entry.missing)
-    return "; ".join(parts + ["wrong values (**broad**)"] * entry.broad)
+    return "; ".join(parts + ["wrong values"] * bool(entry.wrong_values)) + " (**broad**)" * entry.broad
 
 
 def _grouped(pairs: list[tuple[str, str]]) -> dict[tuple[str, ...], list[str]]:
