@@ -1,0 +1,2 @@
+
+BinputJWK7LæK)KûKÍJıKÉK»KèKüJƒK

@@ -1,0 +1,1 @@
+Binput_skip_bias_sumJ¿…¿üAÍ¿@¿’¿=Á¿

@@ -1,0 +1,2 @@
+
+B	head_sinkJmA

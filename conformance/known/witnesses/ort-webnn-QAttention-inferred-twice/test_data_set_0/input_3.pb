@@ -1,0 +1,1 @@
+Binput_scaleJkE<
