@@ -14,24 +14,55 @@ from typing import Any
 import numpy as np
 
 # A message that matches one of these is a clean refusal. Any other is an internal error on a valid model.
+# The first list is that of ort.py, since the kernels are the same.
 REFUSALS = [
     r"not (yet |currently )?(supported|implemented)",
     r"unsupported|unimplemented",
     r"(does not|doesn't|do not|don't) (yet |currently )?support",
     r"only .{0,80}support|supports? only|supported only",
-    r"Could not find an implementation|Failed to find kernel",
-    r"Can not convert u?int(64|32) data to int32",
+    r"Weight (zero point must be zero|point must be constant)|sequence_lens\. All values must be > 0",
+    r"model_type == IGenerationParameters::kModelTypeGpt was false",
     # The schema of an older release, or a build without the type.
     r"Unrecognized attribute",
     r"has (in|out)put size \d+ not in (range|allowed)",
     r"Type '\S+' of input parameter .* is invalid",
+    r"is under development and support for this is limited",
     r"is not currently registered or supported",
+    # Limits of the normalizations and other elementwise kernels.
+    r"should have \d dimensions?(,| and) dimension size (is )?known",
+    r"Size of X\.shape\[axis:\] must be at least 1",
+    r"(branch and hidden dimensions|X last dimension) must be positive",
+    r"Input 0 is expected to have 1 or more dimensions, got 0",
+    r"Attribute border needs to be specified",
+    # Limits of the matrix products and of GatherBlockQuantized. FusedGemm needs an activation, with its parameters.
+    r"unknown kernel type|No attribute with name:'(alpha|beta|gamma)'is defined",
+    r"MatMulNBits block_size must not exceed|zero point and scale of input b should have same shape size",
+    r"data tensor must have rank > 1|For uint8_t data, quantize_axis must be the last dimension",
+    r"gather_axis and quantize_axis must not be the same",
+    r"Post-activation SwiGLU clipping currently requires CUDA|CPU bfloat16 QMoE requires a shared layout",
+    r"Shared CPU QMoE requires interleaved SwiGLU without sparse mixer",
+    r"Dynamic pads tensor is required",
+    # Limits of the attention kernels with a cache.
+    r"head_size (\(\d+\) )?must be a multiple of \d+",
+    r"batch_size must be 1 when sequence_length > 1 and past context is given",
+    r"present_key and present_value must (be provided for quantized KV cache|both be provided or both omitted)",
+    r"CPU GroupQueryAttention requires k_quant_type == v_quant_type",
+    r"seqlens_k\[\d+\] = \d+ is too small for sequence_length",  # a padded prompt into a windowed cache
+    r"'mask_index' with 4D data shall have is_unidirectional set to false",
+    r"Attention cannot have both past and attention_bias",
+    r"^past_present_share_buffer_ was false",
+]
+WEB_REFUSALS = [
+    r"Could not find an implementation|Failed to find kernel",
+    r"Can not convert u?int(64|32) data to int32",
+    # The JavaScript API has no sparse tensors, and cannot make an output share an input's buffer.
+    r"expected to be of type: 4 but received a tensor|past_key->DataRaw\(\) == present_key->DataRaw",
 ]
 LEFT_TO_CPU = r"fallback to CPU EP has been explicitly disabled|Provider type for .* is not set|fell back to wasm"
 UNKNOWN_OP = r"is not a registered function/op|No Op registered for"
 # Cut from messages, in this order.
 CLUTTER = [
-    r"^.*?ERROR_MESSAGE: ",
+    r"^.*?ERROR_MESSAGE: |\[ONNXRuntimeError\] : \d+ : \w+ : ",
     r"Non-zero status code returned while running \w+ node\. Name:'.*?' Status Message: ",
     r"Exception during (initialization|loading): |Failed to load model with error: |This is an invalid model\. ",
     r"In Node, \(.*?\) , Error |(?<=Node)( ?\(\S*\))? with schema\(\S*\)| in node \(\S*\)",
@@ -260,7 +291,9 @@ def _translated(text: str) -> Exception:
         return MissingOp(message)
     if re.search(LEFT_TO_CPU, text):
         return NotImplementedError("the provider does not take this node")
-    if "ERROR_CODE: 9," in text or any(re.search(pattern, message, re.IGNORECASE) for pattern in REFUSALS):
+    if "ERROR_CODE: 9," in text or any(
+        re.search(pattern, message, re.IGNORECASE) for pattern in REFUSALS + WEB_REFUSALS
+    ):
         return NotImplementedError(message)
     return RuntimeError(message)
 
