@@ -49,16 +49,18 @@ def _convolve(
 
 
 def _biased(Y: Bounded, B: Bounded | None, terms: int) -> Bounded:
-    """A kernel may start its sum from the bias, and then rounds at that magnitude with each term."""
-    if B is None:
-        return Y
-    return stored(stored(Y) + B.widened(sum(summation_error(terms)) * np.abs(B.value)))
+    return Y if B is None else stored(stored(Y) + _as_first_term(B, terms))
 
 
-def _activated(Y: Bounded, Z: Bounded | None, activation: str, parameters: Sequence[float]) -> Bounded:
+def _as_first_term(start: Bounded, terms: int) -> Bounded:
+    """A kernel may start its sum from the bias or from Z, and then rounds at that magnitude with each term."""
+    return start.widened(sum(summation_error(terms)) * np.abs(start.value))
+
+
+def _activated(Y: Bounded, Z: Bounded | None, W: Bounded, activation: str, parameters: Sequence[float]) -> Bounded:
     if Z is not None and defect("returns `Z` unchanged"):
         return Z
-    Y = Y if Z is None else stored(Y + Z)
+    Y = Y if Z is None else stored(Y + _as_first_term(Z, W.size // max(len(W), 1)))
     if not activation:
         return Y
     if activation == "Clip":
@@ -84,7 +86,7 @@ def FusedConv(
     activation_params: Sequence[float] = (),
     **attributes: Any,
 ) -> Bounded:
-    return _activated(_convolve(X, W, B, **attributes).moveaxis(-1, 1), Z, activation, activation_params)
+    return _activated(_convolve(X, W, B, **attributes).moveaxis(-1, 1), Z, W, activation, activation_params)
 
 
 @formula
@@ -98,7 +100,7 @@ def NhwcFusedConv(
     activation_params: Sequence[float] = (),
     **attributes: Any,
 ) -> Bounded:
-    return _activated(_convolve(X.moveaxis(-1, 1), W, B, **attributes), Z, activation, activation_params)
+    return _activated(_convolve(X.moveaxis(-1, 1), W, B, **attributes), Z, W, activation, activation_params)
 
 
 @formula

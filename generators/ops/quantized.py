@@ -231,7 +231,8 @@ def ReduceSumInteger(node: Node) -> None:
 
 @op_traits("QLinearSoftmax")
 def _softmax_traits(case: Case) -> dict[str, bool]:
-    return {"1 / y_scale is whole": (1 / case["y_scale"].astype(np.float64)).item().is_integer()}
+    steps = (1 / case["y_scale"].astype(np.float64)).item()
+    return {"1 / y_scale is whole": steps.is_integer(), "1 / y_scale exceeds 255": steps > 255}
 
 
 @op_traits("QuantizeLinear", "DequantizeLinear")
