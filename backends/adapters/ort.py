@@ -46,7 +46,7 @@ REFUSALS = [
     r"Shared CPU QMoE requires interleaved SwiGLU without sparse mixer",
     r"Dynamic pads tensor is required",
     # Limits of the attention kernels with a cache.
-    r"head_size (\(\d+\) )?must be a multiple of \d+",
+    r"head_size (\(\d+\) )?must be a multiple of \d+|block_size must be a power of two and at least 16",
     r"batch_size must be 1 when sequence_length > 1 and past context is given",
     r"present_key and present_value must (be provided for quantized KV cache|both be provided or both omitted)",
     r"CPU GroupQueryAttention requires k_quant_type == v_quant_type",

@@ -1,0 +1,1 @@
+B	input_idsJ¡ÃL2&o°d

@@ -1,0 +1,1 @@
+Bpresent_idsJ¡ÃL2&o°d
