@@ -6,6 +6,7 @@ import importlib
 import math
 import os
 import re
+import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable
@@ -127,7 +128,8 @@ class MissingOp(NotImplementedError):
 
 
 def version() -> str:
-    return str(ort.__version__)
+    plugin = getattr(sys.modules.get(SETTINGS["plugin"]), "__version__", "")
+    return f"{ort.__version__} with plugin {plugin}" if plugin else str(ort.__version__)
 
 
 def configure(settings: dict[str, Any]) -> None:
