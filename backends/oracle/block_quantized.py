@@ -21,7 +21,7 @@ _WEIGHTS_AT_ONCE = 1 << 16  # a language model's head would take gigabytes as on
 
 def dequantized_block(codes: Array, zero: Bounded, scale: Bounded) -> Bounded:
     """(codes - zero) * scale. Kernels may also scale the two apart, and subtract the products."""
-    apart = current().arithmetic.unit * (codes + np.abs(zero.value)) * np.abs(scale.value)
+    apart = current().arithmetic.unit * (np.abs(codes) + np.abs(zero.value)) * np.abs(scale.value)
     return (stored(Bounded(codes) - zero) * scale).widened(2 * apart)
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from backends.oracle.block_quantized import dequantized_block
 from backends.oracle.core.bounded import Bounded, rounded
 from backends.oracle.core.context import defect, reading
 from backends.oracle.core.evaluation import formula
@@ -9,7 +10,6 @@ from backends.oracle.core.expected import Output
 from backends.oracle.core.functions import stored
 from backends.oracle.core.quantization import (
     centered,
-    dequantize,
     dynamic_quantized_matmul,
     integer_matmul,
     quantize,
@@ -30,6 +30,10 @@ def _scale(scale: Bounded) -> Bounded:
 
 def _zero_point(zero_point: Array | None) -> Array | None:
     return zero_point.reshape(()) if zero_point is not None and zero_point.size == 1 else zero_point
+
+
+def _dequantized(codes: Array, scale: Bounded, zero_point: Array | None) -> Bounded:
+    return stored(dequantized_block(codes.astype(np.float64), Bounded(0 if zero_point is None else zero_point), scale))
 
 
 def _biased(product: Bounded, bias: Bounded | None, **scales: Bounded) -> Bounded:
@@ -65,8 +69,7 @@ def MatMulIntegerToFloat(
     else:
         in_floats = reading(MULTIPLIES_INTEGERS, DEQUANTIZES_FIRST) == DEQUANTIZES_FIRST
     if in_floats:
-        a, b = stored(dequantize(A, a_scale, a_zero_point)), stored(dequantize(B, b_scale, b_zero_point))
-        return _biased(a @ b, bias)
+        return _biased(_dequantized(A, a_scale, a_zero_point) @ _dequantized(B, b_scale, b_zero_point), bias)
     product = integer_matmul(Bounded(centered(A, a_zero_point)), a_zero_point, B, b_zero_point)
     return _biased(product * (a_scale * b_scale), bias, a_scale=a_scale, b_scale=b_scale)
 
