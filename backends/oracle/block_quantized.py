@@ -8,6 +8,7 @@ from backends.oracle.core.context import current, defect, dtype_of, envelope, re
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.functions import TRUNCATES_TO_BFLOAT16, concatenate, round_trip, stored, where, zeros
+from backends.oracle.core.layers import biased
 from backends.oracle.core.quantization import ANY_QUANTIZATION, FLOAT_ACTIVATIONS, round_to_even, unpack
 from generators.dtypes import Array
 from generators.errors import InputError
@@ -92,7 +93,7 @@ def MatMulNBits(
         Y = concatenate(columns, axis=-1)
     else:  # an omitted projection
         Y = zeros(*A.shape[:-1], N)
-    return Y if bias is None else stored(Y) + bias
+    return biased(Y, bias, K if B.size else 0)
 
 
 @formula

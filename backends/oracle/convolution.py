@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from backends.oracle.core.bounded import Bounded, bilinear, summation_error
+from backends.oracle.core.bounded import Bounded, bilinear
 from backends.oracle.core.context import defect
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.functions import clip, einsum, stored, tanh, where
+from backends.oracle.core.layers import biased
 from backends.oracle.core.nonlinear import BY_NAME, hard_sigmoid, silu
 from backends.oracle.core.quantization import centered, integer_matmul, quantize
 from backends.oracle.core.requantization import scalar
@@ -49,18 +50,13 @@ def _convolve(
 
 
 def _biased(Y: Bounded, B: Bounded | None, terms: int) -> Bounded:
-    return Y if B is None else stored(stored(Y) + _as_first_term(B, terms))
-
-
-def _as_first_term(start: Bounded, terms: int) -> Bounded:
-    """A kernel may start its sum from the bias or from Z, and then rounds at that magnitude with each term."""
-    return start.widened(sum(summation_error(terms)) * np.abs(start.value))
+    return Y if B is None else stored(biased(Y, B, terms))
 
 
 def _activated(Y: Bounded, Z: Bounded | None, W: Bounded, activation: str, parameters: Sequence[float]) -> Bounded:
     if Z is not None and defect("returns `Z` unchanged"):
         return Z
-    Y = Y if Z is None else stored(Y + _as_first_term(Z, W.size // max(len(W), 1)))
+    Y = _biased(Y, Z, W.size // max(len(W), 1))
     if not activation:
         return Y
     if activation == "Clip":

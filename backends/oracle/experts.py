@@ -12,6 +12,7 @@ from backends.oracle.core.bounded import Bounded, bounded
 from backends.oracle.core.context import current, defect, reading, the_case
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
+from backends.oracle.core.layers import biased
 from backends.oracle.core.nonlinear import fast_gelu, gelu, relu, silu, swiglu
 from backends.oracle.core.quantization import FLOAT_ACTIVATIONS, unpack
 from backends.oracle.weight_formats import E2M1, unpacked_rows
@@ -124,8 +125,7 @@ def _layer(weights: Callable[[int, int], Bounded], bias: Bounded | None, int8_bl
         if int8_blocks:  # no wrong roundings are offered: two layers on, their bounds would fit any small error
             steps = int8_steps(x, int8_blocks)
             x = f.monotone(np.rint, x / steps) * steps
-        product = x @ matrix.transpose()
-        return product if bias is None else f.stored(product) + bias[number]
+        return biased(x @ matrix.transpose(), None if bias is None else bias[number], x.shape[-1])
 
     return project
 

@@ -11,6 +11,7 @@ from backends.oracle.core.context import defect, reading
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.functions import clip, round_trip, softmax, softplus, stored
+from backends.oracle.core.layers import biased
 from backends.oracle.core.nonlinear import BY_NAME, elu, fast_gelu, relu
 from generators.dtypes import Array
 from generators.errors import InputError
@@ -92,7 +93,7 @@ def FusedMatMulActivation(
 
 def _gemm(A: Bounded, B: Bounded, C: Bounded | None, alpha: float, beta: float, transA: int, transB: int) -> Bounded:
     product = FusedMatMul(A, B, alpha=alpha, transA=transA, transB=transB)
-    return product if C is None else stored(product) + stored(stored(Bounded(beta)) * C)
+    return biased(product, None if C is None else stored(stored(Bounded(beta)) * C), A.shape[0 if transA else -1])
 
 
 @formula
@@ -132,8 +133,7 @@ def SparseToDenseMatMul(
 
 @formula
 def GemmFastGelu(X: Bounded, W: Bounded, bias: Bounded | None) -> Bounded:
-    product = stored(X @ W)
-    return fast_gelu(product if bias is None else stored(product + bias))
+    return fast_gelu(stored(biased(X @ W, bias, X.shape[-1])))
 
 
 def saturating_cast(x: Bounded, dtype: np.dtype[np.generic] | str) -> Bounded:

@@ -9,6 +9,7 @@ from backends.oracle.core.context import arithmetic_of
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.functions import square, stored
+from backends.oracle.core.layers import biased
 from backends.oracle.core.nonlinear import relu, silu
 from backends.oracle.core.quantization import unpack
 from backends.oracle.matmul import saturating_cast
@@ -29,8 +30,7 @@ _Q2_0 = 42
 
 
 def _linear(A: Bounded, weights: Bounded, bias: Bounded | None = None) -> Bounded:
-    product = A @ stored(weights).transpose()
-    return product if bias is None else stored(product) + bias
+    return biased(A @ stored(weights).transpose(), bias, A.shape[-1])
 
 
 def _of_each_feature(scales: Bounded, block_size: int, k: int) -> Bounded:

@@ -6,10 +6,10 @@ import numpy as np
 import onnx
 
 from backends.oracle.core import functions as f
-from backends.oracle.core.bounded import Bounded, bounded, summation_error
+from backends.oracle.core.bounded import Bounded, bounded
 from backends.oracle.core.context import current, defect, reading, the_case
 from backends.oracle.core.expected import Output
-from backends.oracle.core.layers import merge_heads, split_heads
+from backends.oracle.core.layers import biased, merge_heads, split_heads
 from backends.oracle.core.rotary import rotate
 from generators.dtypes import Array, DType
 
@@ -130,13 +130,7 @@ def padded_keys(mask: Array | None, batch: int, queries: int, total: int) -> Arr
 
 
 def linear(x: Bounded, weights: Bounded, bias: Bounded | None) -> Bounded:
-    product = f.stored(x @ weights)
-    # A kernel may start its sum from the bias, which every partial sum then carries.
-    return product if bias is None else f.stored(product + _summed_with(bias, terms=x.shape[-1]))
-
-
-def _summed_with(bias: Bounded, terms: int) -> Bounded:
-    return bias.widened(sum(summation_error(terms)) * np.abs(bias.value))
+    return f.stored(biased(x @ weights, bias, terms=x.shape[-1]))
 
 
 def split_qkv(qkv: Bounded, heads: int, hidden_sizes: list[int] | None = None) -> list[Bounded]:

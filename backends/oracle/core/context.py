@@ -16,7 +16,7 @@ from numpy.typing import DTypeLike
 from generators.case import Case
 from generators.dtypes import Array, DType
 
-_VARIANT = " / "
+_VARIANT = " // "
 
 
 @dataclass(frozen=True)

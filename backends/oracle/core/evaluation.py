@@ -18,6 +18,7 @@ Formula = TypeVar("Formula", bound=Callable[..., Any])
 
 FORMULAS: Registry[Callable[..., Any]] = Registry("backends.oracle")
 FLOAT16_ARITHMETIC = "float16 arithmetic"
+ROUNDED_INPUTS = "inputs are rounded to"
 INT64_NARROWED = "int64 narrowed to 32 bits"
 FLOAT64_NARROWED = "float64 narrowed to 32 bits"
 UINT32_NARROWED = "uint32 narrowed to int32"
@@ -75,7 +76,7 @@ def _operand(value: Array, context: Context, constant: bool = False) -> Bounded 
     if value.dtype == np.float64 and defect(FLOAT64_NARROWED, _SATURATING):
         value = np.asarray(np.clip(value, np.finfo(np.float32).min, np.finfo(np.float32).max))
     for narrow in ("float16", "bfloat16"):
-        if value.dtype.itemsize > 2 and defect(f"inputs are rounded to {narrow}"):
+        if value.dtype.itemsize > 2 and defect(f"{ROUNDED_INPUTS} {narrow}"):
             value = value.astype(narrow).astype(value.dtype)
     fits = value.dtype == context.arithmetic.dtype or value.dtype.itemsize < context.arithmetic.dtype.itemsize
     return Bounded(value.astype(np.float64)) if fits else bounded(value.astype(np.float64))

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from backends.oracle.core.bounded import Axes, Bounded
+from backends.oracle.core.bounded import Axes, Bounded, summation_error
 from backends.oracle.core.functions import maximum, sqrt, square, stored
 
 # A variance taken in one pass, as mean(x²) - mean(x)², loses digits to cancellation. That is allowed for as long as
@@ -52,6 +52,13 @@ def inverse_rms(x: Bounded, epsilon: float, axis: Axes = -1) -> Bounded:
 
 def rms_normalized(x: Bounded, epsilon: float, axis: Axes = -1) -> Bounded:
     return x * inverse_rms(x, epsilon, axis)
+
+
+def biased(product: Bounded, bias: Bounded | None, terms: int) -> Bounded:
+    """product + bias. A kernel may start its sum from the bias, and then rounds at that magnitude with each term."""
+    if bias is None:
+        return product
+    return stored(product) + bias.widened(sum(summation_error(terms)) * np.abs(bias.value))
 
 
 def split_heads(x: Bounded, heads: int) -> Bounded:
