@@ -4,8 +4,10 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import combinations
 
 from backends.oracle.core.context import cause_of
+from backends.oracle.core.evaluation import ROUNDED_INPUTS
 from conformance.comparison import identical
 from conformance.readings import Attempt, Readings
+from generators.dtypes import is_float
 
 _MOST_EVALUATIONS = 300
 _MOST_ELEMENTS = 5 * 10**7  # over all evaluations, which matters for the nodes of real models
@@ -25,6 +27,9 @@ class _Search:
             asked = base.evaluation.asked
             found += asked.defects
             found += [option for options in asked.readings for option in options[1:]]
+        if not any(is_float(output.dtype) for output in self._readings.spec.outputs):
+            # Rounded inputs move a few codes by one step, as nearly any small fault does.
+            found = [switch for switch in found if not switch.startswith(ROUNDED_INPUTS)]
         return [switch for switch in dict.fromkeys(found) if switch not in self._readings.accepted]
 
     def attempts(self, defects: tuple[str, ...]) -> Iterator[Attempt]:
@@ -71,6 +76,8 @@ def diagnose(
     for defects in search.combinations(likely, [switch for switch in candidates if switch not in likely]):
         for attempt in search.attempts(defects):
             causes = list(dict.fromkeys(map(cause_of, defects)))
+            if attempt.loose and not any(base.loose for base in bases) and not set(defects) <= set(likely):
+                continue  # a bound that the defect has made this wide would fit any fault
             if not attempt.faults:
                 return causes, attempt
             if len(attempt.faults) < len(best[1].faults) and set(defects) <= set(likely):
