@@ -41,7 +41,7 @@ def _hear_witnesses(op: str, hearing: Hearing, cell: Cell) -> dict[KnownFinding,
         if any(entry.shows(cause) for cause in ruling.judgement.causes):
             shown[entry] = ruling
         elif entry.borrowed:
-            hearing.known.remove(entry)
+            hearing.known[hearing.known.index(entry)] = entry.errors_alone()
         elif not ruling.judgement.causes and not entry.intermittent:
             cell.fixed.append(entry.id)
             hearing.known.remove(entry)

@@ -50,12 +50,16 @@ class KnownFinding:
     wrong_shape: tuple[str, ...] = ()
     missing: tuple[str, ...] = ()
     intermittent: bool = False  # it reads memory that it does not own, say, so a witness that passes proves nothing
-    borrowed: bool = False  # from a backend with the same code; it holds only if its witness fails here alike
+    borrowed: bool = False  # from a backend with the same code; only its errors hold, unless its witness fails alike
 
     @property
     def broad(self) -> bool:
         """It excuses what no diagnosis or message pins down, so it could hide another fault within its traits."""
         return bool(self.wrong_values or self.wrong_shape or self.missing or _ANY in self.error)
+
+    def errors_alone(self) -> "KnownFinding":
+        """A message identifies its fault on any backend, which a crash or a wrong output does not."""
+        return replace(self, diagnosis=(), wrong_values=(), wrong_shape=(), missing=(), crash=False, timeout=False)
 
     def is_about(self, op: str) -> bool:
         return any(fnmatchcase(op, pattern) for pattern in self.op)
@@ -88,8 +92,8 @@ def borrowed_by(kind: str, known: Iterable[KnownFinding]) -> list[KnownFinding]:
     """ort-wasm is compiled from the CPU's kernels. ORT's other providers share its schemas and checks of inputs."""
     lent = [entry for entry in known if kind.startswith("ort-") and entry.backend == "ort" and not entry.cpu]
     if kind != "ort-wasm":
-        stops = [entry for entry in lent if entry.error or (entry.crash and entry.stage == "load")]
-        lent = [replace(entry, diagnosis=(), wrong_values=(), wrong_shape=(), missing=()) for entry in stops]
+        lent = [replace(entry.errors_alone(), crash=entry.crash and entry.stage == "load") for entry in lent]
+        lent = [entry for entry in lent if entry.error or entry.crash]
     # WebNN loads a model with symbolic sizes only when it runs.
     return [replace(entry, borrowed=True, stage="" if kind == "ort-webnn" else entry.stage) for entry in lent]
 

@@ -18,7 +18,7 @@ REFUSALS = [
     r"unsupported|unimplemented",
     r"(does not|doesn't|do not|don't) (yet |currently )?support",
     r"only .{0,80}support|supports? only|supported only",
-    r"can't accept input with|input must be constant",
+    r"can't accept input with|input (`value` )?must be constant",
     r"Wrong number of inputs provided",  # the parser knows an older schema
 ]
 CLUTTER = [r"^.*Error: ", r"\S+\.[ch]pp:\d+: \S+ ", r"\b0x[0-9a-f]{6,}"]

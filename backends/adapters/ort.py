@@ -46,6 +46,7 @@ REFUSALS = [
     r"Post-activation SwiGLU clipping currently requires CUDA|CPU bfloat16 QMoE requires a shared layout",
     r"Shared CPU QMoE requires interleaved SwiGLU without sparse mixer",
     r"Dynamic pads tensor is required",
+    r"supports 4-bit weights only|expert_weight_bits'? must be (4 or 8|2, 4, or 8)",
     # Limits of the attention kernels with a cache.
     r"head_size (\(\d+\) )?must be a multiple of \d+|block_size must be a power of two and at least 16",
     r"batch_size must be 1 when sequence_length > 1 and past context is given",

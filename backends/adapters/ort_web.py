@@ -42,6 +42,7 @@ REFUSALS = [
     r"Post-activation SwiGLU clipping currently requires CUDA|CPU bfloat16 QMoE requires a shared layout",
     r"Shared CPU QMoE requires interleaved SwiGLU without sparse mixer",
     r"Dynamic pads tensor is required",
+    r"supports 4-bit weights only|expert_weight_bits'? must be (4 or 8|2, 4, or 8)",
     # Limits of the attention kernels with a cache.
     r"head_size (\(\d+\) )?must be a multiple of \d+|block_size must be a power of two and at least 16",
     r"batch_size must be 1 when sequence_length > 1 and past context is given",
@@ -51,6 +52,7 @@ REFUSALS = [
     r"'mask_index' with 4D data shall have is_unidirectional set to false",
     r"Attention cannot have both past and attention_bias",
     r"^past_present_share_buffer_ was false",
+    r"past_sequence_length must be non-negative and less than max_sequence_length \((\d+)\), got \1$",
 ]
 WEB_REFUSALS = [
     r"Could not find an implementation|Failed to find kernel",

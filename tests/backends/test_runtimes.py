@@ -1,5 +1,7 @@
 """A short real test of each optional runtime and example. They skip until .ci/runtimes has installed them."""
 
+import ast
+import re
 import shutil
 from dataclasses import replace
 
@@ -8,9 +10,12 @@ import psutil
 import pytest
 from onnx import TensorProto as T
 
+from conformance.cell import judge_cell
+from conformance.known_findings import borrowed_by, read_known
 from generators.errors import InputError
-from tests.backends.support import EXAMPLES, FURTHER_RUNTIMES, installed, model_of, started
+from tests.backends.support import EXAMPLES, FURTHER_RUNTIMES, PAST_CASES, ROOT, installed, model_of, started
 
+KNOWN_SAMPLE = ROOT / "tests/samples/known-format-1.toml"
 NORMALIZATION = model_of(
     "SkipLayerNormalization",
     {"x": (T.FLOAT, [1, "rows", 4]), "skip": (T.FLOAT, [1, "rows", 4]), "gamma": None, "beta": None},
@@ -84,3 +89,29 @@ def test_a_users_own_wasm_build_is_the_one_that_runs(tmp_path):
         (tmp_path / "ort-wasm-simd-threaded.wasm").write_bytes(b"damaged")
         with pytest.raises(InputError, match="WebAssembly"):
             backend.run(NORMALIZATION, [rows(1)])
+
+
+def test_the_web_adapter_knows_every_refusal_of_orts_kernels():
+    """Each adapter stands alone, so the list is written twice."""
+
+    def refusals(adapter):
+        source = (ROOT / "backends/adapters" / adapter).read_text(encoding="utf-8")
+        return ast.literal_eval(re.search(r"(?ms)^REFUSALS = (\[.*?^\])", source)[1])
+
+    assert refusals("ort_web.py") == refusals("ort.py"), "copy REFUSALS from ort.py to ort_web.py"
+
+
+def test_orts_known_findings_are_borrowed_as_far_as_its_code_is_shared():
+    [wrong, stops] = [replace(entry, backend="ort", cpu=()) for entry in read_known(KNOWN_SAMPLE)]
+    assert [entry.id for entry in borrowed_by("ort-wasm", [wrong, stops])] == [wrong.id, stops.id]
+    [on_a_gpu] = borrowed_by("ort-cuda", [wrong, stops])
+    assert (on_a_gpu.error, on_a_gpu.wrong_values) == (stops.error, ())
+    assert borrowed_by("openvino", [wrong, stops]) == borrowed_by("ort-wasm", [replace(wrong, cpu=("avx2",))]) == []
+
+
+def test_a_borrowed_finding_whose_witness_passes_excuses_nothing_and_is_not_announced():
+    [fixed_since] = [folder for folder in PAST_CASES if folder.name == "MatMulNBits-block512"]
+    entry = replace(read_known(KNOWN_SAMPLE)[0], op=("MatMulNBits",), witness=fixed_since, borrowed=True)
+    with started(installed("ort")) as backend:
+        result = judge_cell("MatMulNBits", backend, seed=0, examples=1, known=[entry])
+    assert result.cell.fixed == [] and not any(finding.known for finding in result.findings)

@@ -248,6 +248,7 @@ def _step_traits(case: Case) -> dict[str, str | bool]:
         "static past": not any(given.symbolic_axes and not given.constant for given in case.inputs[3:4] if given),
         "static query": not any(given.symbolic_axes and not given.constant for given in case.inputs[:1] if given),
         "as many tokens as heads": sequence == case.attributes["num_heads"] > 1,
+        "32 queries or more": sequence >= 32,
         "ragged": bool((totals != longest).any()),
         "grouped": case.attributes["num_heads"] != case.attributes["kv_num_heads"],
     }

@@ -1,0 +1,2 @@
+Brouter_probsJõø½
+[Õ>ðY8¿

@@ -1,0 +1,1 @@
+Brouter_probsJd!¼>X¼F¿¥8‰¾

@@ -1,0 +1,1 @@
+Brouter_probsJà`a¿•Ç³>[CS¾
