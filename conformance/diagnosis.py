@@ -52,8 +52,8 @@ class _Search:
         # One defect can bring out another: an ignored zero point pushes values to where they wrap.
         combinable = sorted(suspects, key=lambda switch: switch not in self._effective)[:6]
         groups = [group for size in range(1, 7) for group in combinations(combinable, size)]
-        groups = [group for group in groups if group[0] in self._effective]
         yield from (group for group in groups if len(group) > 1)
+        groups = [group for group in groups if group[0] in self._effective]
         yield from ((switch,) for switch in others)
         effective = [switch for switch in others if switch in self._effective]
         yield from ((*group, switch) for group in groups for switch in effective)

@@ -117,7 +117,7 @@ def GroupQueryAttention(node: Node) -> None:
     if needs_cache or step.past or not node.sometimes("no past", p=0.25):
         for name in ("past_key", "past_value"):
             parts.draw_cache(node, name, [step.batch, heads.kv, rows, heads.size], cache_type)
-    presents = 2 if windowed or padded else node.usually("present outputs", 2, 0, 0, 0, 1, p=0.07)
+    presents = 2 if windowed or padded else node.usually("present outputs", 2, 0, 0, 0, 0, 0, 1, p=0.11)
     node.output("present_key", presents > 0)
     node.output("present_value", presents > 1)
 
