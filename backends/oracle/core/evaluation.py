@@ -1,6 +1,8 @@
 """Evaluates a case's formula, with the readings and defects that apply to any op."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -39,6 +41,19 @@ def formula(function: Formula) -> Formula:
 class Evaluation:
     outputs: list[Expected]  # in the graph's order
     asked: Context
+
+
+_remembered: ContextVar[tuple[Case, dict[object, Evaluation]] | None] = ContextVar("remembered", default=None)
+
+
+@contextmanager
+def remembering(case: Case) -> Iterator[None]:
+    """Meanwhile each form of this case is evaluated once, however many backends are held against it."""
+    token = _remembered.set((case, {}))
+    try:
+        yield
+    finally:
+        _remembered.reset(token)
 
 
 def _storage_dtype(case: Case) -> DType:
@@ -131,6 +146,10 @@ def evaluate(
     """`switches` names the readings and defects that are on. `precision` is a dtype that a backend computes in."""
     if case.op not in FORMULAS:
         raise InputError(f"the oracle has no formula for {case.op}")
+    remembered = _remembered.get()
+    memory = remembered[1] if remembered and remembered[0] is case else {}
+    if (switches, precision) in memory:
+        return memory[switches, precision]
     context = Context(case, storage=_storage_dtype(case), switches=switches, backend_outputs=backend_outputs or {})
     with evaluating(context):
         context.arithmetic = arithmetic_of(_compute_dtype(context.storage, precision))
@@ -146,4 +165,7 @@ def evaluate(
                 result = _maybe_narrowed(result)
             output = result if isinstance(result, Output) else Output(result)
             outputs.append(expectation(name, _output_dtype(case, position, output), output))
-    return Evaluation(outputs, context)
+    evaluation = Evaluation(outputs, context)
+    if not context.observes:  # or it depends on one backend's outputs
+        memory[switches, precision] = evaluation
+    return evaluation
