@@ -55,12 +55,16 @@ class Diff:
 class _CellPair:
     def __init__(self, old: Cell, new: Cell, old_run: Run, new_run: Run) -> None:
         self.old, self.new, self._seed = old, new, new_run.seed
+        # An audit's cases are a model's nodes, which `replay` cannot draw.
+        self._nodes = [node.name for node in new_run.nodes if node.op == new.op and new.backend in node.verdicts]
         same_plan = old_run.seed == new_run.seed and sum(old.counts.values()) == sum(new.counts.values())
         self.same_cases = old.digest == new.digest if old.digest and new.digest else same_plan
         self._random = new.op in new_run.rules and new_run.rules[new.op].random
 
     def _change(self, change: str, regression: bool, detail: str, number: int | None = None) -> Change:
-        numbered = "" if number is None else f"{self.new.op}:{self._seed}:{number}"
+        numbered = "" if number is None or self._nodes else f"{self.new.op}:{self._seed}:{number}"
+        if number is not None and number < len(self._nodes):
+            detail += f" (node {self._nodes[number]})"
         return Change(self.new.op, self.new.backend, change, regression, detail, numbered)
 
     def turned(self, before: str, after: str) -> list[int]:
@@ -226,7 +230,7 @@ def diff(old: Run, new: Run) -> Diff:
         for op, backend in old_cells:
             vanished = Change(op, backend, "cell vanished", True, "the new run is complete, but did not run it")
             number = old_cells[op, backend].verdicts.find("p")
-            changes.append(replace(vanished, numbered=f"{op}:{old.seed}:{max(0, number)}"))
+            changes.append(replace(vanished, numbered="" if old.nodes else f"{op}:{old.seed}:{max(0, number)}"))
     if other := sum(change.change == "other cases" for change in changes):
         result.differences.append(f"the cases are not the same in {counted(other, 'cell')}: errors are not compared")
     changes.sort(key=lambda change: (not change.regression, not change.gain, change.op))

@@ -50,7 +50,8 @@ def node_table(run: Run) -> Table:
         kind = node.skipped or tuple(cell and cell[0] for cell in cells)
         alike[kind] += 1
         if alike[kind] <= _MOST_ALIKE or any(cell and cell[1].verdict in FAILURES for cell in cells):
-            said = [_words(*cell) for cell in cells if cell] or [Text(printable(f"not judged: {node.skipped}"))]
+            unjudged = [Text(printable(f"not judged: {node.skipped}"))]
+            said = unjudged if node.skipped else [_words(*cell) for cell in cells if cell]
             noise = "" if node.noise is None else f"{node.noise:.2%}"
             table.add_row(*(Text(one_line(text)) for text in (node.name, node.op, noise)), *said)
     if table.row_count < len(run.nodes):
