@@ -51,6 +51,7 @@ class OpsConfig:
     entries: list[Entry] = field(default_factory=list)
     global_types: set[str] | None = None
     all_if_empty: bool = False
+    made_from: set[str] = field(default_factory=set)  # the file names that ORT's converter notes at the top
 
     @property
     def has_every_op(self) -> bool:
@@ -138,7 +139,9 @@ def read_ops_config(path: Path) -> OpsConfig:
     for number, line in enumerate(re.split(r"\r*\n|\r", text), 1):
         line = line.replace("\ufeff", "").strip().removesuffix("\x1a")
         try:
-            if line and not line.startswith("#"):
+            if source := re.fullmatch(r"# - (?:.*[/\\])?(.+\.ort)", line):
+                config.made_from.add(source[1])
+            elif line and not line.startswith("#"):
                 _read_line(line, config)
         except InputError as error:
             raise InputError(f"{path}, line {number}: {error}") from None

@@ -40,6 +40,8 @@ def _schema(domain: str, opset: int, op: str) -> tuple[int, Slots, Slots]:
     if (ours := schemas().get(op)) and ours.domain == domain and opset >= ours.version:
         inputs, outputs = ([(s.type, list(s.dtypes)) for s in slots] for slots in (ours.inputs, ours.outputs))
         return ours.version, inputs, outputs
+    if not domain and onnx.defs.has(op):  # ORT had it before the standard did, as with LayerNormalization
+        return 1, *_schema(domain, onnx.defs.onnx_opset_version(), op)[1:]
     return opset, [], []
 
 
@@ -97,6 +99,12 @@ def lines_to_add(config: OpsConfig, paths: Sequence[Path], warn: Callable[[str],
         listed[entry.domain, _schema(entry.domain, entry.opset, entry.op)[0], entry.op].append(entry)
     needs: dict[Kernel, TypeLimits] = defaultdict(lambda: defaultdict(set))
     stages: dict[Kernel, str] = {}
+
+    def is_lacking(kernel: Kernel, types: TypeLimits) -> bool:
+        limits = config.type_limits(listed.get(kernel, []))
+        is_absent = kernel not in listed and not config.has_every_op
+        return is_absent or any(not types.get(slot, set()) <= names for slot, names in limits.items())
+
     for path in paths:
         uses = [("as it is", list(_needs(open_model(path))))]
         try:
@@ -104,11 +112,15 @@ def lines_to_add(config: OpsConfig, paths: Sequence[Path], warn: Callable[[str],
                 uses.append(("after ONNX Runtime's fusions", list(_needs(optimized(path, Path(scratch))))))
         except InputError as error:
             warn(f"what is needed after fusion is unknown: {error}")
+        if len(uses) > 1 and (converted := f"{path.stem}.ort") in config.made_from:
+            # The converter has optimised that file, so the build never meets the ops that are fused or folded away.
+            kept = {kernel for kernel, types in uses[1][1] if is_lacking(kernel, types)}
+            gone = {kernel[2] for kernel, types in uses.pop(0)[1] if is_lacking(kernel, types) and kernel not in kept}
+            if ops := ", ".join(sorted(gone)):
+                warn(f"the config is for {converted}; {path.name} without optimisation would also need {ops}")
         for stage, kernels in uses:
             for kernel, types in kernels:
-                limits = config.type_limits(listed.get(kernel, []))
-                is_absent = kernel not in listed and not config.has_every_op
-                if is_absent or any(not types.get(slot, set()) <= names for slot, names in limits.items()):
+                if is_lacking(kernel, types):
                     stages.setdefault(kernel, stage)
                 for slot, names in types.items():
                     needs[kernel][slot] |= names
