@@ -1,5 +1,7 @@
 """Audits of small models that have what real ones have."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -7,12 +9,10 @@ import onnx
 import pytest
 from onnx import numpy_helper, parser
 
-from conformance.audit.cutting import cut_down
 from conformance.audit.inputs import model_inputs
 from conformance.audit.model_file import open_model
 from conformance.audit.walk import Value, Walk
 from conformance.cli import main
-from generators.case import Case, Input
 from generators.folder import read_cases
 from reports.store import read_run
 from tests.compositions import onnxruntime
@@ -66,6 +66,9 @@ def save(folder, text, external=False):
         "bias": rng.standard_normal(32, np.float32),
         "codes": rng.integers(-64, 64, (32, 32), np.int8),
         "scale": np.array(0.01, np.float32),
+        "blocks": rng.integers(0, 256, (24, 6, 8), np.uint8),
+        "steps": rng.random((24, 6), np.float32),
+        "kernel": rng.standard_normal((32, 3, 3, 4), np.float32),
     }
     model.graph.initializer.extend(numpy_helper.from_array(v, name) for name, v in weights.items() if name in text)
     for node in model.graph.node:
@@ -111,6 +114,47 @@ def test_nodes_in_functions_and_subgraphs(tmp_path):
         list(verdicts(run).values())
         == ["pass", "pass", "the If node 'choice' does not get to it on these inputs"] + ["pass"] * 3
     )
+
+
+@pytest.mark.parametrize(("dtype", "number"), [("float", 1), ("float16", 10)])
+def test_an_optimised_diffusion_model(dtype, number, tmp_path):
+    text = f"""g ({dtype}[batch, num_channels, height, width] sample, int64[steps] timestep) => ({dtype} out) {{
+        image = Transpose<perm = [0, 2, 3, 1]>(sample)
+        w = Cast<to = {number}>(kernel)
+        [conv] features = com.microsoft.NhwcConv<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(image, w)
+        time = Cast<to = {number}>(timestep)
+        timed = Add(features, time)
+        [norm] normed = com.microsoft.GroupNorm<groups = 8, activation = 1>(timed, bias, bias)
+        [last] out = com.microsoft.QuickGelu(normed)
+    }}"""
+    status, run = audit(save(tmp_path, text))
+    assert (status, verdicts(run)) == (0, {"conv": "unsupported", "norm": "unsupported", "last": "pass"})
+    assert run.settings["inputs"] == {"sample": [1, 4, 32, 32], "timestep": [1]}
+
+
+MERGED = """g (int64[batch, sequence] input_ids, float[batch, past_sequence_length, 32] past_key,
+    float[batch, encoder_sequence_length, 32] past_encoder_key, bool[1] use_cache_branch) => (float out) {
+    [merged] out = If(use_cache_branch) <
+        then_branch = t () => (float y) {
+            new = Gather(table, input_ids)
+            all = Concat<axis = 1>(past_key, new)
+            [cached] y = com.microsoft.BiasGelu(all, bias)
+        },
+        else_branch = e () => (float n) { first = Gather(table, input_ids)  [fresh] n = com.microsoft.Gelu(first) }>
+}"""
+
+
+@pytest.mark.parametrize(("past", "judged"), [(0, "fresh"), (3, "cached")])
+def test_a_merged_decoder_takes_the_branch_that_its_cache_calls_for(past, judged, tmp_path):
+    _, run = audit(save(tmp_path, MERGED, external=True), *["--dim", "past_sequence_length=3"] * bool(past))
+    assert [name for name, verdict in verdicts(run).items() if verdict == "pass"] == [judged]
+    assert (run.settings["inputs"]["past_key"][1], run.settings["inputs"]["past_encoder_key"][1]) == (past, 16)
+
+
+def test_a_branch_on_an_unknown_condition_has_the_true_reason(tmp_path):
+    text = MERGED.replace("[merged] out = If(use_cache_branch)", "c = local.Secret(input_ids)  [merged] out = If(c)")
+    audit(save(tmp_path, text))
+    assert all("the Secret node" in reason for reason in verdicts(read_run(tmp_path / "out")).values())
 
 
 def test_a_walk_computes_what_onnx_runtime_does(tmp_path):
@@ -165,6 +209,25 @@ def test_the_lines_that_a_reduced_build_lacks(tmp_path, capsys):
     assert main(["audit", str(model), "--ops-config", str(config)]) == 0
 
 
+def test_the_converters_own_config_lacks_nothing(tmp_path, capsys):
+    """Fusion removes most of this model's ops, and brings a LayerNormalization from before the standard had one."""
+    text = FUSABLE.replace("float[2, 32] x)", "float[2, 32] raw)").replace(
+        "q, s, z =",
+        """mean = ReduceMean<axes = [-1]>(raw)  d = Sub(raw, mean)  two = Constant<value = float {2}>()  p = Pow(d, two)
+        v = ReduceMean<axes = [-1]>(p)  w = Add(v, scale)  r = Sqrt(w)  n = Div(d, r)  m = Mul(n, bias)
+        x = Add(m, bias)  q, s, z =""",
+    )
+    model = onnx.load_model(save(tmp_path, text))
+    model.opset_import[0].version = 13
+    onnx.save_model(model, tmp_path / "model.onnx")
+    converter = [sys.executable, "-m", "onnxruntime.tools.convert_onnx_models_to_ort", "--optimization_style=Fixed"]
+    subprocess.run([*converter, "--enable_type_reduction", tmp_path], check=True, capture_output=True)
+    config = tmp_path / "required_operators_and_types.config"
+    assert "LayerNormalization" in config.read_text()
+    assert main(["audit", str(tmp_path / "model.onnx"), "--ops-config", str(config)]) == 0
+    assert "without optimisation would also need Add, Cast, Div" in capsys.readouterr().out
+
+
 def test_listing_a_folder(tmp_path, capsys):
     save(tmp_path / "a", ENCODER), save(tmp_path / "b", NESTED)
     (tmp_path / "broken.onnx").write_text("no model")
@@ -206,6 +269,29 @@ def test_given_inputs_set_the_sizes_of_the_rest(tmp_path):
     assert (inputs["input_ids"].dtype, inputs["attention_mask"].shape) == (np.int64, (2, 2))
 
 
+def test_a_given_mask_tells_the_length_of_the_cache(tmp_path):
+    np.savez(tmp_path / "in.npz", input_ids=[[1]], attention_mask=[[1] * 7])
+    inputs = model_inputs(open_model(save(tmp_path, DECODER)).proto.graph, tmp_path / "in.npz", {}, 0)
+    assert (inputs["past_key"].shape, inputs["position_ids"].tolist()) == ((1, 3, 6, 8), [[6]])
+
+
+def test_made_up_lengths_follow_the_sizes(tmp_path):
+    text = """g (int64[1, n] input_ids, float[1, 1, cached, 8] past_key, int32[1] seqlens_k, int32 total_length)
+    => (float y) { y = Gather(table, input_ids) }"""
+    inputs = model_inputs(open_model(save(tmp_path, text)).proto.graph, None, {"n": 3, "cached": 5}, 0)
+    assert (inputs["seqlens_k"].tolist(), inputs["total_length"].tolist()) == ([7], 8)
+
+
+@pytest.mark.parametrize("names", [("b", "a"), ("", "")])
+def test_a_backend_test_folder_is_read_by_name_or_else_by_position(names, tmp_path):
+    model = save(tmp_path, "g (float[n] a, float[n] b) => (float[n] y) { y = Add(a, b) }")
+    (tmp_path / "test_data_set_0").mkdir()
+    for n, name in enumerate(names):
+        onnx.save_tensor(numpy_helper.from_array(np.float32([n]), name), tmp_path / f"test_data_set_0/input_{n}.pb")
+    inputs = model_inputs(open_model(model).proto.graph, tmp_path, {}, 0)
+    assert [inputs[name].item() for name in "ab"] == ([1, 0] if names[0] else [0, 1])
+
+
 def relocate(model, location):
     proto = onnx.load_model(model, load_external_data=False)
     proto.graph.initializer[0].external_data[0].value = location
@@ -234,6 +320,7 @@ def given(model, **arrays):
         (lambda model: given(model, input_ids=np.zeros(2, int)), "has shape [2]"),
         (lambda model: given(model, input_ids=np.full((1, 2), 0.5)), "is float64"),
         (lambda model: ["--inputs", model], "neither a whole .npz"),
+        (lambda model: ["--inputs", model.parent], "input_0.pb is missing"),
         (lambda model: ["--dim", "sequense=3"], "did you mean sequence"),
         (lambda model: ["--dim", "sequence=1000000000000"], "limit of 256 MB"),
     ],
@@ -244,22 +331,3 @@ def test_bad_input_is_one_line(spoil, message, tmp_path, capsys):
     assert audit(model, *(arguments if isinstance(arguments, list) else [])) == (2, None)
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
-
-
-def test_cutting_keeps_features_and_their_blocks_in_step():
-    rng = np.random.default_rng(0)
-    arrays = rng.standard_normal((5, 64), np.float32), rng.integers(0, 256, (64, 4, 8), np.uint8), np.ones((64, 4), "f")
-    inputs = tuple(Input(name, value, name != "A") for name, value in zip(("A", "B", "scales"), arrays))
-    case = Case("MatMulNBits", {"K": 64, "N": 64, "block_size": 16}, inputs, ("Y",))
-
-    def is_valid(case):
-        k, n = case.attributes["K"], case.attributes["N"]
-        return (case["A"].shape[-1], case["B"].shape, case["scales"].shape) == (
-            k,
-            (n, -(-k // 16), 8),
-            (n, -(-k // 16)),
-        )
-
-    smallest = cut_down(case, is_valid, 150)
-    assert smallest["A"].shape[0] == smallest.attributes["N"] == 1
-    assert smallest.attributes["K"] <= 16

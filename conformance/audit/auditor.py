@@ -8,21 +8,25 @@ from typing import Any
 import numpy as np
 import onnx
 
-from backends.oracle.core.expected import Expected
+from backends.oracle.core.evaluation import evaluate, remembering
+from backends.oracle.core.expected import Expected, OracleError
 from backends.process import Backend
 from backends.specs import resolve
 from conformance.audit.control_flow import CONTROL_FLOW
-from conformance.audit.cutting import cut_down
+from conformance.audit.cutting import cut_down, form_of
 from conformance.audit.model_file import ModelFile, is_contrib, subgraphs
 from conformance.audit.walk import Unavailable, Value
-from conformance.causes import Cause
+from conformance.causes import Cause, without_particulars
 from conformance.dossier import dossier
 from conformance.findings import write_up
 from conformance.hearing import Hearing, Ruling
 from conformance.job import Job, rule_info
-from conformance.judge import Judge
+from conformance.judge import model_of
+from conformance.known_findings import excuse
 from conformance.picture import picture_of
+from conformance.readings import Readings
 from conformance.replay import checked_evaluation
+from conformance.rules import rule_of
 from conformance.status import status_of
 from conformance.tally import Tally
 from generators.case import Case, Input
@@ -34,7 +38,9 @@ from reports.store import write_files
 
 _MOST_MODEL_BYTES = 2**31 - 2**24  # a model is one protobuf message
 # Runs of the backend for cutting a failing node down: the first with each cause, and those after it.
-_BUDGETS = 150, 30
+_BUDGETS = 150, 50
+_HANG_SECONDS = 2.0  # for each cut of a node that hangs. The smallest is then confirmed with the whole time limit
+_CUT_SHORT = "the audit was cut short"
 
 
 def _contrib_nodes(graph: onnx.GraphProto, unreached: str = "") -> list[tuple[onnx.NodeProto, str]]:
@@ -76,6 +82,10 @@ def _case(node: onnx.NodeProto, values: Mapping[str, Value]) -> Case:
     return case
 
 
+def _symptom(cause: Cause) -> tuple[str, ...]:
+    return *cause.key, *([cause.stage, cause.text] if cause.kind == "crash" else [])
+
+
 def _passed_on(output: Expected) -> Array:
     """An open element may be anything, but a NaN would spread to the nodes after it."""
     value = output.rounded()
@@ -88,44 +98,55 @@ class Auditor:
     def __init__(self, model: ModelFile, job: Job, run: Run, out: Path, on_node: Callable[[AuditedNode], None]) -> None:
         self._job, self._run, self._out, self._on_node = job, run, out, on_node
         self._nodes = _contrib_nodes(model.proto.graph)  # held, so that each keeps its identity
-        self._records = {
-            id(node): AuditedNode(
-                node.name or next(iter(node.output), ""), node.op_type, skipped=unreached or "not run"
-            )
-            for node, unreached in self._nodes
+        self._unvisited = {
+            id(node): AuditedNode(node.name or next(iter(node.output), ""), node.op_type, skipped=_CUT_SHORT)
+            for node, _ in self._nodes
         }
-        run.nodes = list(self._records.values())
-        self._visited: set[int] = set()
+        run.nodes = list(self._unvisited.values())
         self._hearings: dict[tuple[str, str], tuple[Hearing, Tally]] = {}
-        self._findings: dict[tuple[object, ...], Finding] = {}
+        self._findings: dict[tuple[object, object], Finding] = {}
         self._referee = Backend(resolve("ort"), 60)
+
+    def finish(self) -> None:
+        """The walk has ended, so the nodes that are left lie off its way."""
+        for node, unreached in self._nodes:
+            if record := self._unvisited.get(id(node)):
+                record.skipped = unreached
+        self._run.complete = True
 
     def close(self) -> None:
         self._referee.close()
 
     def visit(self, node: onnx.NodeProto, values: Mapping[str, Value]) -> Sequence[Any] | None:
         """A node in a loop is judged on its first visit. The outputs are ORT's where right, else the oracle's."""
-        record, is_first = self._records[id(node)], id(node) not in self._visited
-        self._visited.add(id(node))
+        record = self._unvisited.pop(id(node), None)
         try:
             case = _case(node, values)
-            outputs = [_passed_on(output) for output in checked_evaluation(case).outputs]
-        except InputError as error:
-            if is_first:
-                record.skipped = str(error)
-                self._on_node(record)
+            with remembering(case):
+                outputs = [_passed_on(output) for output in checked_evaluation(case).outputs]
+                if record:
+                    outputs = self._judge_on_all(case, record) or outputs
+        except (InputError, OracleError) as error:
+            if record:
+                record.skipped = f"the oracle failed: {error}" if isinstance(error, OracleError) else str(error)
             return None
-        if is_first:
-            record.skipped = ""
-            for backend in self._job.backends.values():
-                judgement = self._judge(case, record, backend).judgement
-                if judgement.readings and backend.spec.name == "ort" and judgement.verdict == "pass":
-                    outputs = list(judgement.readings.got)
-                if judgement.readings and record.noise is None and (noise := judgement.readings.noise()):
-                    record.noise = noise[1]
-            self._on_node(record)
+        finally:
+            if record:
+                self._on_node(record)
         by_position = dict(zip(case.output_positions, outputs))
         return [by_position.get(position) for position in range(len(node.output))]
+
+    def _judge_on_all(self, case: Case, record: AuditedNode) -> list[Array] | None:
+        """Returns ORT's outputs, if they are right."""
+        outputs, record.skipped = None, _CUT_SHORT
+        for backend in self._job.backends.values():
+            judgement = self._judge(case, record, backend).judgement
+            if judgement.readings and backend.spec.name == "ort" and judgement.verdict == "pass":
+                outputs = list(judgement.readings.got)
+        if noise := Readings(case, [], evaluate(case), rule_of(case.op).accepts).noise():
+            record.noise = noise[1]
+        record.skipped = ""
+        return outputs
 
     def _judge(self, case: Case, record: AuditedNode, backend: Backend) -> Ruling:
         key = case.op, backend.spec.name
@@ -150,31 +171,53 @@ class Auditor:
         return ruling
 
     def _smallest(self, hearing: Hearing, ruling: Ruling, cause: Cause, budget: int) -> Ruling:
-        # A cut can leave a node invalid in a way that the oracle does not notice. ORT's checks are the guard.
-        referee = Judge(ruling.judgement.case.op, self._referee)
-        is_guarded = hearing.backend.spec.name != "ort" and referee.examine(ruling.judgement.cases).verdict == "pass"
+        backend, original = hearing.backend, ruling.judgement.case
+        entry = excuse(hearing.known, cause, ruling.traits)
+
+        def objection(case: Case) -> str:
+            """ORT's checks guard against an invalid cut that the oracle overlooks."""
+            if backend.spec.name == "ort" and cause.stage:  # it stops, and `shows` holds it to the same words
+                return "stops"
+            outcome = self._referee.run(model_of(case, evaluate(case)), [case.feeds()])
+            return "" if outcome.status == "ran" else f"{outcome.status} {without_particulars(outcome.message)}"
+
+        to_original = objection(original)  # if there is one, most checks are never reached
 
         def shows(found: Ruling) -> bool:
-            return any(one.key == cause.key for one in found.judgement.causes)
+            """A cut must not turn a new failure into a known one, nor the reverse."""
+            same = (one for one in found.judgement.causes if _symptom(one) == _symptom(cause))
+            return any(excuse(hearing.known, one, found.traits) is entry for one in same)
 
         def still_fails(case: Case) -> bool:
-            return (not is_guarded or referee.examine([case]).verdict == "pass") and shows(hearing.rule_on([case]))
+            with remembering(case):
+                return objection(case) in ("", to_original) and shows(hearing.rule_on([case]))
 
-        case = cut_down(ruling.judgement.case, still_fails, budget // (10 if cause.kind in ("crash", "timeout") else 1))
+        timeout = backend.timeout
+        try:
+            if cause.kind == "timeout":
+                backend.timeout = min(timeout, _HANG_SECONDS)
+            budget //= 5 if cause.kind in ("crash", "timeout") else 1  # each costs a new process
+            case = cut_down(original, still_fails, budget, is_refereed=not to_original)
+        finally:
+            backend.timeout = timeout
+        if case is original:
+            return ruling
         smallest = hearing.confirmed([case])
         return smallest if shows(smallest) else ruling
 
     def _write_up(self, hearing: Hearing, ruling: Ruling, cause: Cause) -> Finding:
         """Each failing node gets a case folder. Nodes with one cause make one finding."""
-        backend = hearing.backend
-        entry = next((entry for entry, excused in ruling.excused.items() if excused == cause), None)
-        key = (ruling.judgement.case.op, backend.spec.name, entry, cause.key)
-        judgement = self._smallest(hearing, ruling, cause, _BUDGETS[key in self._findings]).judgement
+        backend, entry = hearing.backend, excuse(hearing.known, cause, ruling.traits)
+        symptom = ruling.judgement.case.op, backend.spec.name, entry, _symptom(cause)
+        is_seen = any(seen == symptom for seen, _ in self._findings)
+        judgement = self._smallest(hearing, ruling, cause, _BUDGETS[is_seen]).judgement
         others = [other for other in self._job.backends.values() if other is not backend]
         finding = replace(write_up(judgement, cause, backend, others), picture=picture_of(judgement))
         if entry:
             finding = replace(finding, known=entry.id, reason=entry.reason, broad=entry.broad)
         write_files(self._out, dossier(finding, judgement, backend, None))
+        # A diagnosis or a message names a cause. Other failures are told apart by what their smallest cases need.
+        key = symptom, None if entry or cause.kind in ("diagnosis", "error") else form_of(judgement.case)
         if key not in self._findings:
             self._findings[key] = finding
             self._run.findings.append(finding)

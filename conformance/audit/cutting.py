@@ -1,5 +1,6 @@
 """Makes a real node's failing case smaller. It has no recipe to shrink, so parts are dropped and axes are cut."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -10,22 +11,36 @@ import numpy as np
 
 from backends.oracle.core.evaluation import evaluate
 from generators.case import Case
+from generators.dtypes import is_float
 
-Member: TypeAlias = tuple[int, int] | str  # an input's position and axis, or an attribute that may be a size
+Member: TypeAlias = tuple[int, int] | str  # an input's position and axis, or an attribute that is a size
+Group: TypeAlias = tuple[Member, ...]
+Shapes: TypeAlias = list[tuple[int, ...]]
+Keep: TypeAlias = Callable[[int], range]  # the positions to keep of so many
 
 _MOST_CANDIDATES = 3000
+_SIZE_ATTRIBUTE = re.compile(r"[KN]\w?|(?!block)\w*(size|heads|groups?|dim)")
+_DIVISOR = re.compile(r"groups?$|heads$|block_size")
+_LONE_INPUT = re.compile(r"bias|^B$|mask")  # no other input goes with it
+_CUTS: tuple[Keep, ...] = (lambda n: range(1), lambda n: range((n + 1) // 2), lambda n: range(n // 2, n))
 
 
-def _without_parts(case: Case) -> Iterator[Case]:
-    for position, given in enumerate(case.inputs):
-        if given and case.schema.input_slot(position).optional:
+def _without_parts(case: Case, is_refereed: bool) -> Iterator[Case]:
+    for position, given in reversed(list(enumerate(case.inputs))):
+        slot = case.schema.input_slot(position)
+        if given and slot.optional and (is_refereed or _LONE_INPUT.search(slot.name)):
             inputs = [*case.inputs[:position], None, *case.inputs[position + 1 :]]
-            while inputs[-1] is None:
-                inputs.pop()
             if any(one and not one.constant for one in inputs):
+                while inputs[-1] is None:
+                    inputs.pop()
                 yield replace(case, inputs=tuple(inputs))
-    if len(case.outputs) > 1 and case.schema.outputs[len(case.outputs) - 1].optional and any(case.outputs[:-1]):
+    if is_refereed and any(case.outputs[:-1]) and case.schema.outputs[len(case.outputs) - 1].optional:
         yield replace(case, outputs=case.outputs[:-1])
+    for name, given_value in case.attributes.items():
+        stated = case.schema.attributes[name]
+        is_safe = is_refereed or isinstance(given_value, float) or given_value == stated.default
+        if is_safe and stated.default is not None and not stated.required:
+            yield replace(case, attributes={key: value for key, value in case.attributes.items() if key != name})
 
 
 def _by_size(case: Case) -> list[list[Member]]:
@@ -33,57 +48,103 @@ def _by_size(case: Case) -> list[list[Member]]:
     members: dict[int, list[Member]] = defaultdict(list)
     for position, given in enumerate(case.inputs):
         for axis, size in enumerate(given.value.shape if given else ()):
-            members[size].append((position, axis))
+            if not position or size not in case.attributes.get("kernel_shape", ()):
+                members[size].append((position, axis))
     for name, value in case.attributes.items():
-        if isinstance(value, int) and value in members and "block" not in name and "bits" not in name:
+        if isinstance(value, int) and value in members and _SIZE_ATTRIBUTE.fullmatch(name):
             members[value].append(name)
     return [members[size] for size in sorted(members, reverse=True) if size > 1]
 
 
-def _cut(case: Case, group: tuple[Member, ...], keep: Callable[[int], slice]) -> Case:
-    inputs, attributes = list(case.inputs), dict(case.attributes)
-    for member in group:
-        if isinstance(member, str):
-            attributes[member] = len(range(attributes[member])[keep(attributes[member])])
-        elif given := inputs[member[0]]:
-            index = (*[slice(None)] * member[1], keep(given.value.shape[member[1]]))
-            inputs[member[0]] = replace(given, value=np.ascontiguousarray(given.value[index]))
-    return replace(case, inputs=tuple(inputs), attributes=attributes)
-
-
-def _with_shorter_axes(case: Case) -> Iterator[Case]:
+def _groups(case: Case) -> Iterator[Group]:
     classes = _by_size(case)
     whole = (tuple(members) for members in classes)
     # Two dimensions may have one size by chance, and one dimension two sizes: features, and blocks of them.
     parts = (part for n in (1, 2, 3, 4) for members in classes if n < len(members) for part in combinations(members, n))
     unions = (tuple(chain(*several)) for n in (2, 3) for several in combinations(classes, n))
-    for group in chain(whole, parts, unions):
-        if not all(isinstance(member, str) for member in group):
-            yield _cut(case, group, lambda size: slice(1))
-            yield _cut(case, group, lambda size: slice((size + 1) // 2))
-            yield _cut(case, group, lambda size: slice(size // 2, None))
+    return (group for group in chain(whole, parts, unions) if not all(isinstance(member, str) for member in group))
 
 
-def _makes_sense(case: Case) -> bool:
+def _resized(case: Case, group: Group, keep: Keep) -> Case:
+    inputs, attributes = list(case.inputs), dict(case.attributes)
+    for member in group:
+        if isinstance(member, str):
+            attributes[member] = len(keep(attributes[member]))
+        elif given := inputs[member[0]]:
+            positions = np.array(keep(given.value.shape[member[1]]))
+            inputs[member[0]] = replace(given, value=given.value.take(positions, member[1], mode="wrap"))
+    return replace(case, inputs=tuple(inputs), attributes=attributes)
+
+
+def _output_shapes(case: Case) -> Shapes:
+    """Empty if the oracle can make no sense of the case."""
     try:
-        evaluate(case)
+        return [output.value.shape for output in evaluate(case).outputs]
     except Exception:  # a formula stumbles in its own way over inputs that do not fit together
-        return False
-    return True
+        return []
 
 
-def cut_down(case: Case, still_fails: Callable[[Case], bool], budget: int) -> Case:
-    """The smallest form found in at most `budget` calls of `still_fails`."""
+def _is_plainly_valid(case: Case, group: Group, smaller: Case, before: Shapes, after: Shapes) -> bool:
+    """A formula takes its inputs for valid: it overlooks an axis that is too long, and broadcasts one of size 1.
+
+    So only three kinds of dimension are cut: rows, output features, and the features of an elementwise op.
+    """
+    inputs = {position: given for position, given in enumerate(case.inputs) if given}
+    axes = {member for member in group if isinstance(member, tuple)}
+    features = {(position, given.value.ndim - 1) for position, given in inputs.items()}
+    if not any(position == 0 for position, _ in axes):
+        is_safe = before[0] != after[0] and all(inputs[n].constant for n, _ in axes) and not inputs[0].constant
+    elif axes == features:
+        divisors = (n for name, n in smaller.attributes.items() if _DIVISOR.search(name))
+        width = after[0][-1]
+        is_safe = before[0] == inputs[0].value.shape and all(n and width % n == 0 for n in divisors)
+    else:
+        floats = {member for member in axes & features if member[0] == 0 or is_float(inputs[member[0]].value.dtype)}
+        is_safe = len(axes) == len(group) and not floats and not any(inputs[n].constant for n, _ in axes)
+        if any("len" in case.schema.input_name(position) for position in inputs):  # its values would no longer fit
+            is_safe &= all(axis == 0 for _, axis in axes)
+    # If the group leaves a member behind, doubling it makes that one too short, which a formula does notice.
+    return is_safe and bool(_output_shapes(_resized(case, group, lambda n: range(2 * n))))
+
+
+def _candidates(case: Case, is_refereed: bool) -> Iterator[Case | None]:
+    """None stands for one that is invalid, since the search for it took time too."""
+    before = _output_shapes(case)
+
+    def fit(after: Shapes) -> bool:
+        return bool(after) and all(0 in old or 0 not in new for old, new in zip(before, after))
+
+    for smaller in _without_parts(case, is_refereed):
+        yield smaller if fit(_output_shapes(smaller)) else None
+    for group in _groups(case):
+        for keep in _CUTS:
+            after = _output_shapes(smaller := _resized(case, group, keep))
+            is_valid = fit(after) and (is_refereed or _is_plainly_valid(case, group, smaller, before, after))
+            yield smaller if is_valid else None
+
+
+def form_of(case: Case) -> object:
+    """All but its sizes and values."""
+    return tuple(given and str(given.value.dtype) for given in case.inputs), case.outputs, frozenset(case.attributes)
+
+
+def cut_down(case: Case, still_fails: Callable[[Case], bool], budget: int, is_refereed: bool) -> Case:
+    """The smallest form found in at most `budget` calls of `still_fails`.
+
+    `is_refereed` says that `still_fails` rejects invalid cases. Otherwise only safe cuts are made.
+    """
     tried = 0
+    needed: set[object] = set()  # forms without a part that the failure needs, which are not tried again
     while True:
-        for candidate in chain(_with_shorter_axes(case), _without_parts(case)):
+        for candidate in _candidates(case, is_refereed):
             tried += 1
             if budget <= 0 or tried > _MOST_CANDIDATES:
                 return case
-            if _makes_sense(candidate):
+            if candidate and form_of(candidate) not in needed:
                 budget -= 1
                 if still_fails(candidate):
                     case = candidate
                     break
+                needed |= {form_of(candidate)} - {form_of(case)}
         else:
             return case

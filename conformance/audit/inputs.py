@@ -4,6 +4,7 @@ import math
 import re
 import zipfile
 from collections.abc import Mapping
+from itertools import count, takewhile
 from pathlib import Path
 
 import numpy as np
@@ -30,13 +31,21 @@ def _sizes(info: onnx.ValueInfoProto) -> list[int | str]:
     ]
 
 
+def _read_data_set(folder: Path, names: list[str]) -> dict[str, Array]:
+    """By the tensors' own names if the model has them all, else by position."""
+    files = list(takewhile(Path.exists, (folder / f"input_{n}.pb" for n in count())))
+    values = [read_tensor(file) for file in files or [folder / "input_0.pb"]]
+    own = [onnx.load_tensor_from_string(file.read_bytes()).name for file in files]
+    if len(set(own) & set(names)) == len(own):
+        return dict(zip(own, values))
+    if len(files) != len(names):
+        raise InputError(f"{folder} has the inputs {own}, but the model takes {names}")
+    return dict(zip(names, values))
+
+
 def _read_given(path: Path, names: list[str]) -> dict[str, Array]:
     if path.is_dir():
-        folder = next(iter(data_sets(path)), path)
-        files = {name: folder / f"input_{n}.pb" for n, name in enumerate(names)}
-        if (folder / f"input_{len(names)}.pb").exists():
-            raise InputError(f"{folder} has more inputs than the model's {len(names)}")
-        return {name: read_tensor(file) for name, file in files.items()}
+        return _read_data_set(next(iter(data_sets(path)), path), names)
     try:
         with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True) as archive:
             return {name: archive[name] for name in archive.files}
@@ -64,6 +73,11 @@ def _checked(info: onnx.ValueInfoProto, value: Array, dims: dict[str, int]) -> A
     return value
 
 
+def _is_past(name: str, axis: int, owner: str) -> bool:
+    """Whether a size counts a cache's tokens. One for cross-attention has the encoder's, and does not grow."""
+    return bool(axis and _CACHE.search(owner) and not re.search(r"batch|head|dim|encoder|total|\+", name.lower()))
+
+
 def _default_size(name: str, axis: int, owner: str) -> int:
     lower = name.lower()
     if axis == 0 or "batch" in lower:
@@ -72,14 +86,14 @@ def _default_size(name: str, axis: int, owner: str) -> int:
         return 4 if "sample" in owner or "latent" in owner else 3
     if re.search(r"height|width", lower):
         return 32
-    return 0 if _CACHE.search(owner) and not re.search(r"head|dim", lower) else _SEQUENCE
+    return _SEQUENCE
 
 
 def _head_sizes(graph: onnx.GraphProto) -> dict[str, int]:
     """ONNX Runtime's model builder leaves a cache's last axis symbolic. The attention that reads it tells its size."""
     widths = {info.name: _sizes(info)[-1] for info in (*graph.input, *graph.value_info) if _sizes(info)}
     widths |= {node.output[0]: one.i for node in graph.node for one in node.attribute if one.name == "N"}
-    found = {}
+    found: dict[str, int] = {}
     for node in graph.node:
         if (
             node.op_type == "GroupQueryAttention"
@@ -93,26 +107,25 @@ def _head_sizes(graph: onnx.GraphProto) -> dict[str, int]:
     return found
 
 
-def _settle_sizes(infos: list[onnx.ValueInfoProto], dims: dict[str, int]) -> None:
+def _settle_sizes(infos: list[onnx.ValueInfoProto], dims: dict[str, int]) -> tuple[int, int]:
+    """Fills in `dims`, and returns the numbers of past and of new tokens."""
     symbols = [
         (size, axis, info.name) for info in infos for axis, size in enumerate(_sizes(info)) if isinstance(size, str)
     ]
     totals = {name for name, _, _ in symbols if "total" in name.lower() or "+" in name}
+    pasts = {symbol[0] for symbol in symbols if _is_past(*symbol)}
     for name, axis, owner in symbols:
-        if name not in totals:
+        if name not in totals | pasts:
             dims.setdefault(name, _default_size(name, axis, owner))
-    past = max(
-        (
-            dims[name]
-            for name, axis, owner in symbols
-            if axis and _CACHE.search(owner) and "past" in name and name in dims
-        ),
-        default=0,
-    )
-    ids = next((_sizes(info)[-1] for info in infos if info.name.endswith("input_ids") and _sizes(info)), _SEQUENCE)
-    for name in totals:
-        dims.setdefault(name, past + (dims.get(ids, _SEQUENCE) if isinstance(ids, str) else ids))
-    dims.setdefault("", past)  # where the positions start
+    # The axis of the new tokens: the last of the ids, or the middle one of their embeddings.
+    axes = (_sizes(info)[:2][-1] for info in infos if re.search(r"input_ids$|_embeds$", info.name) and _sizes(info))
+    tokens = next(axes, "sequence_length")
+    new = dims.get(tokens, _SEQUENCE) if isinstance(tokens, str) else tokens
+    stated = [dims[name] for name in pasts & dims.keys()] or [dims[name] - new for name in totals & dims.keys()]
+    past = max([0, *stated])
+    for name in pasts | totals:
+        dims.setdefault(name, past + new * (name in totals))
+    return past, new
 
 
 def _table_rows(graph: onnx.GraphProto, name: str) -> int:
@@ -124,7 +137,10 @@ def _table_rows(graph: onnx.GraphProto, name: str) -> int:
     return _SMALL_VOCABULARY
 
 
-def _made_up(graph: onnx.GraphProto, info: onnx.ValueInfoProto, shape: list[int], past: int, seed: int) -> Array:
+def _made_up(
+    graph: onnx.GraphProto, info: onnx.ValueInfoProto, shape: list[int], tokens: tuple[int, int], seed: int
+) -> Array:
+    past, new = tokens
     name, rng = info.name.lower(), np.random.default_rng([abs(seed), *info.name.encode()])
     dtype = helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type)
     if dtype.kind == "O":
@@ -135,12 +151,14 @@ def _made_up(graph: onnx.GraphProto, info: onnx.ValueInfoProto, shape: list[int]
         return np.ones(shape, dtype) if math.prod(shape) == 1 else rng.standard_normal(shape, np.float32).astype(dtype)
     if "position" in name and shape:
         return np.broadcast_to(past + np.arange(shape[-1]), shape).astype(dtype)
+    if "use_cache" in name:  # a merged decoder's switch between its two branches
+        return np.full(shape, past > 0).astype(dtype)
     if dtype.kind == "b" or re.search(r"type|segment|past", name):
         return np.full(shape, past if "past" in name else 0).astype(dtype)
     if re.search(r"seqlens_k", name):
-        return np.full(shape, past + _SEQUENCE - 1).astype(dtype)
+        return np.full(shape, past + new - 1).astype(dtype)
     if re.search(r"len", name):
-        return np.full(shape, past + _SEQUENCE).astype(dtype)
+        return np.full(shape, past + new).astype(dtype)
     return rng.integers(0, _table_rows(graph, info.name), shape).astype(dtype)
 
 
@@ -161,7 +179,7 @@ def model_inputs(
         values[name] = _checked(infos[name], value, dims)
 
     dims = _head_sizes(graph) | dims
-    _settle_sizes(list(infos.values()), dims)
+    tokens = _settle_sizes(list(infos.values()), dims)
     total = 0
     for name, info in infos.items():
         if name not in values:
@@ -174,5 +192,5 @@ def model_inputs(
                     f"with {name!r} of shape {shape}, made-up inputs pass their limit of {MOST_BYTES >> 20} MB; "
                     "set smaller sizes with --dim, or give values with --inputs"
                 )
-            values[name] = _made_up(graph, info, shape, dims[""], seed)
+            values[name] = _made_up(graph, info, shape, tokens, seed)
     return values

@@ -158,5 +158,6 @@ def optimized(path: Path, scratch: Path) -> ModelFile:
     done = subprocess.run(command, env=os.environ | TELEMETRY_OFF, capture_output=True, check=False)
     if done.returncode:
         cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"exit status {done.returncode}"
-        raise InputError(f"ONNX Runtime cannot optimise {path}: {cause[:400]}")
+        hint = "; it needs a CPU kernel for every node, so audit the model as it is" * ("NOT_IMPLEMENTED" in cause)
+        raise InputError(f"ONNX Runtime cannot optimise {path}: {cause[:400]}{hint}")
     return open_model(target)

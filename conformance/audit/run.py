@@ -104,8 +104,11 @@ def _judge(options: argparse.Namespace, scratch: Path) -> int:
             try:
                 given = {name: Value(value) for name, value in inputs.items()}
                 Walk(model, model.proto.graph, given, auditor.visit).run()
-                run.complete = True
-            finally:  # Ctrl-C keeps the nodes so far
+                auditor.finish()
+            except KeyboardInterrupt:
+                errors.print(printable(f"interrupted; the nodes so far are in {out / RESULTS}"), markup=False)
+                raise
+            finally:
                 run.seconds = round(time.monotonic() - began, 1)
                 run.sort()
                 write_run(out, run)
@@ -119,6 +122,9 @@ def _judge(options: argparse.Namespace, scratch: Path) -> int:
     hint = "" if run.nodes or options.optimize else "; --optimize shows those that ONNX Runtime's fusions make"
     print(f"{counted(len(run.nodes), 'contrib node')}, {skipped} not judged{hint}")
     print(*map(printable, [*notes, f"results: {out / RESULTS}"]), sep="\n")
+    if run.nodes and not any(node.verdicts for node in run.nodes):  # status 0 would read as a clean bill
+        first = run.nodes[0]
+        raise InputError(f"no node could be judged. The first is {first.name!r}: {first.skipped}")
     return int(any(not finding.known for finding in run.findings))
 
 

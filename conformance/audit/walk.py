@@ -4,6 +4,7 @@ Only what leads to a contrib node runs, a stretch at a time, and each value is d
 memory holds one node's work, and a node that ONNX Runtime has no kernel for does not stop the rest.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from conformance.audit.model_file import ModelFile, is_contrib, nodes_within, su
 from conformance.audit.segments import run_segment
 
 _SEGMENT_NODES = 500
-_SEGMENT_WEIGHTS = 32  # initializers, which are in memory together
+_SEGMENT_WEIGHTS = 1 << 24  # elements of initializers, which are in memory together
 
 
 @dataclass(frozen=True)
@@ -93,36 +94,43 @@ class Walk:
         segment: list[int] = []
         weights = 0
         for number in numbers:
-            if self._stops[number] or len(segment) >= _SEGMENT_NODES or weights >= _SEGMENT_WEIGHTS:
+            stored = (self._values[name].content for name in self._reads[number] if name in self._values)
+            own = sum(math.prod(one.dims) for one in stored if isinstance(one, TensorProto))
+            if self._stops[number] or len(segment) >= _SEGMENT_NODES or weights + own > _SEGMENT_WEIGHTS:
                 self._run_on_ort(segment)
                 segment, weights = [], 0
             if self._stops[number]:
                 self._stop_at(number)
             else:
                 segment.append(number)
-                stored = (self._values[name].content for name in self._reads[number] if name in self._values)
-                weights += sum(isinstance(one, TensorProto) and len(one.dims) > 1 for one in stored)
+                weights += own
         self._run_on_ort(segment)
 
-    def _stop_at(self, number: int) -> None:
-        node, inputs = self._nodes[number], {name: self._value(name) for name in self._reads[number]}
+    def _enter(self, number: int) -> Sequence[Any] | None:
+        """Walk the subgraphs of an If, Loop or Scan. The weights that they take from outside stay unread until used."""
+        node = self._nodes[number]
+        outer = {name: self._values[name] for name in self._reads[number] if name in self._values}
 
         def run_subgraph(graph: onnx.GraphProto, arguments: Sequence[Any]) -> list[Any]:
-            given = inputs | {info.name: Value(argument) for info, argument in zip(graph.input, arguments)}
+            given = outer | {info.name: Value(argument) for info, argument in zip(graph.input, arguments)}
             return Walk(self._model, graph, given, self._visit).run([info.name for info in graph.output])
 
-        results: Sequence[Any] | None = None
+        inputs = [self._value(name).content if name else None for name in node.input]
+        if problem := next((one for one in inputs if isinstance(one, Unavailable)), None):
+            for inner in (one for graph in subgraphs(node) for one in nodes_within(graph) if is_contrib(one)):
+                self._visit(inner, {"": Value(problem)})
+            return [problem] * len(node.output)
+        try:
+            return CONTROL_FLOW[node.op_type](node, inputs, run_subgraph)
+        except (ValueError, TypeError, IndexError, AttributeError):  # a subgraph's result was unavailable
+            return [Unavailable(f"the body of the {node.op_type} node {node.name!r} did not run")] * len(node.output)
+
+    def _stop_at(self, number: int) -> None:
+        node = self._nodes[number]
         if is_contrib(node):
-            results = self._visit(node, inputs)
-        elif not any(isinstance(value.content, Unavailable) for value in inputs.values()):
-            try:
-                results = CONTROL_FLOW[node.op_type](
-                    node, [inputs[n].content if n else None for n in node.input], run_subgraph
-                )
-            except (ValueError, TypeError, IndexError, AttributeError):  # a subgraph's result was unavailable
-                results = [Unavailable(f"the body of the {node.op_type} node {node.name!r} did not run")] * len(
-                    node.output
-                )
+            results = self._visit(node, {name: self._value(name) for name in self._reads[number]})
+        else:
+            results = self._enter(number)
         if results is None and any(self._uses[name] for name in node.output):
             self._run_on_ort([number])
         else:
