@@ -90,7 +90,8 @@ class KnownFinding:
 
 def borrowed_by(kind: str, known: Iterable[KnownFinding]) -> list[KnownFinding]:
     """ort-wasm is compiled from the CPU's kernels. ORT's other providers share its schemas and checks of inputs."""
-    lent = [entry for entry in known if kind.startswith("ort-") and entry.backend == "ort" and not entry.cpu]
+    lent = [entry for entry in known if kind.startswith("ort-") and entry.backend == "ort"]
+    lent = [entry.errors_alone() if entry.cpu else entry for entry in lent if entry.error or not entry.cpu]
     if kind != "ort-wasm":
         lent = [replace(entry.errors_alone(), crash=entry.crash and entry.stage == "load") for entry in lent]
         lent = [entry for entry in lent if entry.error or entry.crash]

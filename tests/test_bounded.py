@@ -121,3 +121,11 @@ def test_a_divisor_that_could_be_zero_bounds_nothing_but_an_exact_zero():
 def test_a_radius_that_is_nan_is_our_fault_and_never_a_pass():
     with pytest.raises(OracleError):
         expectation("Y", np.dtype(np.float32), Output(Bounded([1.0], [math.nan])))
+
+
+def test_erf_by_abramowitz_and_stegun_in_float32_is_within_the_radius():
+    x = np.linspace(0, 0.3, 20_000, dtype=np.float32)
+    t = 1 / (1 + 0.3275911 * x)
+    polynomial = np.polyval(np.float32([1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0]), t)
+    with arithmetic("float32"):
+        assert_within(1 - polynomial * np.exp(-x * x), f.erf(Bounded(x.astype(np.float64))))

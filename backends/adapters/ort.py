@@ -46,6 +46,7 @@ REFUSALS = [
     r"Post-activation SwiGLU clipping currently requires CUDA|CPU bfloat16 QMoE requires a shared layout",
     r"Shared CPU QMoE requires interleaved SwiGLU without sparse mixer",
     r"Dynamic pads tensor is required",
+    r"q_norm_weight / k_norm_weight require do_rotary=1",
     r"supports 4-bit weights only|expert_weight_bits'? must be (4 or 8|2, 4, or 8)",
     # Limits of the attention kernels with a cache.
     r"head_size (\(\d+\) )?must be a multiple of \d+|block_size must be a power of two and at least 16",
@@ -161,9 +162,12 @@ def load(model: bytes) -> Callable[[dict[str, np.ndarray]], list[np.ndarray]]:
     def run(inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
         try:
             inputs = {name: _as_sparse(array) if name in sparse else array for name, array in inputs.items()}
-            return list(session.run(names, inputs)) if plain else _run_bound(session, inputs, names, types, shared)
+            outputs = list(session.run(names, inputs)) if plain else _run_bound(session, inputs, names, types, shared)
         except Exception as error:
             raise _translated(error, nodes) from None
+        if unmade := [name for name, output in zip(names, outputs) if output is None]:
+            raise RuntimeError(f"the kernel never makes the output `{unmade[0]}`")
+        return outputs
 
     run.types = types  # type: ignore[attr-defined]
     if len(nodes) == 1 and SETTINGS["provider"] == CPU:

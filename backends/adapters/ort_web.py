@@ -42,6 +42,7 @@ REFUSALS = [
     r"Post-activation SwiGLU clipping currently requires CUDA|CPU bfloat16 QMoE requires a shared layout",
     r"Shared CPU QMoE requires interleaved SwiGLU without sparse mixer",
     r"Dynamic pads tensor is required",
+    r"q_norm_weight / k_norm_weight require do_rotary=1",
     r"supports 4-bit weights only|expert_weight_bits'? must be (4 or 8|2, 4, or 8)",
     # Limits of the attention kernels with a cache.
     r"head_size (\(\d+\) )?must be a multiple of \d+|block_size must be a power of two and at least 16",
