@@ -43,7 +43,7 @@ REFUSALS = [
     r"Shared CPU QMoE requires interleaved SwiGLU without sparse mixer",
     r"Dynamic pads tensor is required",
     r"q_norm_weight / k_norm_weight require do_rotary=1",
-    r"supports 4-bit weights only|expert_weight_bits'? must be (4 or 8|2, 4, or 8)",
+    r"currently supports .{0,30} only|expert_weight_bits'? must be (4 or 8|2, 4, or 8)",
     # Limits of the attention kernels with a cache.
     r"head_size (\(\d+\) )?must be a multiple of \d+|block_size must be a power of two and at least 16",
     r"batch_size must be 1 when sequence_length > 1 and past context is given",

@@ -1,0 +1,1 @@
+Bpresent_keyJK¿?7F¼
