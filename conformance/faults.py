@@ -55,7 +55,8 @@ def is_guise_of(other: Fault, fault: Fault) -> bool:
     """Whether one fault shows with another symptom."""
     if other.cause.stage or fault.cause.stage:  # how it ends depends on sizes and types
         both_stop = bool(other.cause.stage and fault.cause.stage)
-        return both_stop and fault.exact and bool(fault.trigger) and other.trigger == fault.trigger
+        is_milder = other.cause.kind == "error" or fault.cause.kind != "error"  # the worse symptom names the finding
+        return both_stop and is_milder and fault.exact and bool(fault.trigger) and other.trigger == fault.trigger
     if fault.cause.kind != "wrong_values" or not all(matches(fault.trigger, traits) for traits in other.cases):
         return False
     if other.cause.kind == "diagnosis":  # it fits a few of the fault's cases by chance

@@ -2,14 +2,17 @@
 
 import os
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 os.environ["CI"] = "true"  # the switch that older telemetry packages know
+# Its model converter is optional, takes half of a start, and is what brings the telemetry in.
+sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
 
-import numpy as np
-import openvino as ov
+import numpy as np  # noqa: E402
+import openvino as ov  # noqa: E402
 
 # A failure to read the model is a clean refusal if it matches one of these, and none of INTERNAL_ERRORS.
 REFUSALS = [
