@@ -85,6 +85,6 @@ def merge(places: Sequence[Path], out: Path) -> Run:
         whole.cells += [replace(cell, processor=cell.processor or elsewhere) for cell in run.cells]
     whole.sort()
     for place, run in parts:
-        copy_cases(run.findings, folder_of(place), out)
+        copy_cases(run, folder_of(place), out)
     write_run(out, whole)
     return whole

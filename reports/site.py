@@ -63,7 +63,7 @@ def _refuse(out: Path, taken: list[str]) -> None:
 def write_report(history: History, out: Path, links: Mapping[str, str] | None = None) -> None:
     """With the newest run's cases, so that the folder can be published as it is. `links` go in the index's head."""
     _refuse(out, [name for name in (INDEX, SUMMARY, MATRIX) if _is_foreign(out, name)])
-    copy_cases(history.run.findings, history.folder, out)
+    copy_cases(history.run, history.folder, out)
     _refuse(out, _write(history, out, links or {}))
 
 

@@ -3,13 +3,13 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import msgspec
 
-from reports.records import FORMAT, VERDICTS, BackendInfo, Finding, Run
+from reports.records import FORMAT, VERDICTS, BackendInfo, Run
 
 RESULTS = "results.json"
 
@@ -115,11 +115,12 @@ def _fill_in(run: Run, stored_cells: list[dict[str, Any]]) -> None:
             cell.known = cell.failures if known and all(known) else 0
 
 
-def copy_cases(findings: Iterable[Finding], source: Path, target: Path) -> None:
+def copy_cases(run: Run, source: Path, target: Path) -> None:
     """Case folders are named after their content, so a file that is there already stays."""
+    of_nodes = [verdict.case for node in run.nodes for verdict in node.verdicts.values() if verdict.case]
     try:
-        for finding in findings:
-            folder = source / finding.case
+        for case in [*(finding.case for finding in run.findings), *of_nodes]:
+            folder = source / case
             if not (folder / "model.onnx").is_file() or not folder.resolve().is_relative_to(source.resolve()):
                 continue
             for path in list(folder.rglob("*")):

@@ -99,8 +99,9 @@ def test_a_planted_defect_is_found_in_just_its_nodes(tmp_path, capsys):
     assert verdicts(run) == {"first": "mismatch", "projection": "pass", "norm": "unsupported", ODD_NAME: "mismatch"}
     assert [node.name for node in run.nodes if node.noise] == ["projection"]
     assert [(finding.op, finding.count) for finding in run.findings] == [("BiasGelu", 2)]
+    assert main(["report", str(tmp_path / "out"), "--out", str(tmp_path / "site")]) == 0
     for node in (run.nodes[0], run.nodes[3]):
-        case = tmp_path / "out" / next(iter(node.verdicts.values())).case
+        case = tmp_path / "site" / next(iter(node.verdicts.values())).case
         assert read_cases(case)[0]["A"].size <= 2
         assert main(["replay", str(case), "--backend", str(tmp_path / "off.py")]) == 1
     assert "\x1b" not in capsys.readouterr().out
