@@ -101,6 +101,21 @@ def test_cuts_keep_whole_groups_of_channels():
         assert len(smallest["gamma"]) % smallest.attributes["groups"] == 0
 
 
+@pytest.mark.parametrize(("length", "verdict"), [("past_length", "pass"), ("5", "mismatch")])
+def test_a_node_keeps_the_models_symbolic_sizes(length, verdict, tmp_path):
+    """Like OpenVINO, this backend is wrong only on a cache of static size, which few models have."""
+    text = f"""g (float[1, 2, 48] qkv, float[1, 1, {length}, 16] past_key, float[1, 1, {length}, 16] past_value)
+    => (float y) {{
+        last = Constant<value = int32[1] {{6}}>()
+        total = Constant<value = int32 {{7}}>()
+        [attention] y, k, v = com.microsoft.GroupQueryAttention<num_heads = 1, kv_num_heads = 1>(
+            qkv, , , past_key, past_value, last, total)
+    }}"""
+    adapter = spoiled(tmp_path, "ys[0] += b'past_key_2' not in model")
+    _, run = audit(save(tmp_path, text), *["--dim", "past_length=5"] * (verdict == "pass"), backend=adapter)
+    assert verdicts(run) == {"attention": verdict}
+
+
 def test_a_fault_of_the_oracle_costs_only_its_node(tmp_path, monkeypatch):
     def expectation(name, *rest, original=evaluation.expectation):
         if rest[0] == np.float16:

@@ -14,7 +14,7 @@ from backends.process import Backend
 from backends.specs import resolve
 from conformance.audit.control_flow import CONTROL_FLOW
 from conformance.audit.cutting import cut_down, form_of
-from conformance.audit.model_file import ModelFile, is_contrib, subgraphs
+from conformance.audit.model_file import ModelFile, is_contrib, subgraphs, symbolic_axes
 from conformance.audit.walk import Unavailable, Value
 from conformance.causes import Cause, without_particulars
 from conformance.dossier import dossier
@@ -56,7 +56,7 @@ def _contrib_nodes(graph: onnx.GraphProto, unreached: str = "") -> list[tuple[on
     return found
 
 
-def _case(node: onnx.NodeProto, values: Mapping[str, Value]) -> Case:
+def _case(node: onnx.NodeProto, values: Mapping[str, Value], symbolic: Mapping[str, tuple[int, ...]]) -> Case:
     """With the schema's names for its tensors, since the model's own can be anything."""
     schema = schema_of(node)
     standing = status_of(node.op_type)
@@ -70,8 +70,10 @@ def _case(node: onnx.NodeProto, values: Mapping[str, Value]) -> Case:
     if sum(value.content.nbytes for value in values.values()) > _MOST_MODEL_BYTES:
         raise InputError("its inputs are over 2 GB, which one ONNX model cannot hold")
     inputs = [
-        Input(schema.input_name(position), values[name].content, values[name].constant) if name else None
-        for position, name in enumerate(node.input)
+        Input(schema.input_name(n), values[name].content, values[name].constant, symbolic.get(name, ()))
+        if name
+        else None
+        for n, name in enumerate(node.input)
     ]
     if inputs[0] and all(given is None or given.constant for given in inputs):  # or the node is folded away
         inputs[0] = replace(inputs[0], constant=False)
@@ -103,6 +105,7 @@ class Auditor:
             for node, _ in self._nodes
         }
         run.nodes = list(self._unvisited.values())
+        self._symbolic = symbolic_axes(model.proto.graph)
         self._hearings: dict[tuple[str, str], tuple[Hearing, Tally]] = {}
         self._findings: dict[tuple[object, object], Finding] = {}
         self._referee = Backend(resolve("ort"), 60)
@@ -121,7 +124,7 @@ class Auditor:
         """A node in a loop is judged on its first visit. The outputs are ORT's where right, else the oracle's."""
         record = self._unvisited.pop(id(node), None)
         try:
-            case = _case(node, values)
+            case = _case(node, values, self._symbolic)
             with remembering(case):
                 outputs = [_passed_on(output) for output in checked_evaluation(case).outputs]
                 if record:
@@ -206,9 +209,12 @@ class Auditor:
         return smallest if shows(smallest) else ruling
 
     def _write_up(self, hearing: Hearing, ruling: Ruling, cause: Cause) -> Finding:
-        """Each failing node gets a case folder. Nodes with one cause make one finding."""
+        """Each node with a new failure gets a case folder. Nodes with one cause make one finding."""
         backend, entry = hearing.backend, excuse(hearing.known, cause, ruling.traits)
         symptom = ruling.judgement.case.op, backend.spec.name, entry, _symptom(cause)
+        if entry and (finding := self._findings.get((symptom, None))):  # one case of a known fault is enough
+            finding.count += 1
+            return finding
         is_seen = any(seen == symptom for seen, _ in self._findings)
         judgement = self._smallest(hearing, ruling, cause, _BUDGETS[is_seen]).judgement
         others = [other for other in self._job.backends.values() if other is not backend]

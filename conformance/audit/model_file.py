@@ -54,6 +54,21 @@ def tensors_within(graph: onnx.GraphProto) -> Iterator[TensorProto]:
             yield from tensors_within(subgraph)
 
 
+def symbolic_axes(graph: onnx.GraphProto) -> dict[str, tuple[int, ...]]:
+    """By tensor, the axes that follow the sizes of the model's inputs. A runtime may take another path for those."""
+    symbols = {dim.dim_param for info in graph.input for dim in info.type.tensor_type.shape.dim} - {""}
+    graphs = [graph, *(inner for node in nodes_within(graph) for inner in subgraphs(node))]
+    axes = {
+        info.name: tuple(n for n, dim in enumerate(info.type.tensor_type.shape.dim) if dim.dim_param in symbols)
+        for one in graphs
+        for info in (*one.value_info, *one.output)
+    }
+    return axes | {
+        info.name: tuple(n for n, dim in enumerate(info.type.tensor_type.shape.dim) if dim.dim_value <= 0)
+        for info in graph.input
+    }
+
+
 def is_contrib(node: onnx.NodeProto) -> bool:
     """ONNX Runtime also keeps some ops of its own in the default domain."""
     if node.domain not in ("", "ai.onnx"):
