@@ -1,5 +1,6 @@
 """A fault behind some failures, and when two that were found apart are really one."""
 
+import re
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -53,6 +54,10 @@ def is_form_of(later: Fault, first: Fault) -> bool:
 
 def is_guise_of(other: Fault, fault: Fault) -> bool:
     """Whether one fault shows with another symptom."""
+    if other.cause.kind == fault.cause.kind == "error":  # "Unknown activation function: elu", and each other one
+        complaints = [re.fullmatch(r"(.{20,}): \w+", one.cause.text) for one in (other, fault)]
+        if complaints[0] and complaints[1] and complaints[0][1] == complaints[1][1] and other.cause != fault.cause:
+            return True
     if other.cause.stage or fault.cause.stage:  # how it ends depends on sizes and types
         both_stop = bool(other.cause.stage and fault.cause.stage)
         is_milder = other.cause.kind == "error" or fault.cause.kind != "error"  # the worse symptom names the finding

@@ -86,6 +86,16 @@ def test_diagnoses_compose_and_make_no_third_finding(op, defects):
     assert new_causes(judge(lambda case: right(case, *defects), op, examples=100)) == defects
 
 
+def test_one_complaint_about_several_values_is_one_finding():
+    def compute(case):
+        if (level := case.attributes.get("accuracy_level")) in (2, 3):
+            raise RuntimeError(f"no kernel was compiled for the type: {'half' if level == 2 else 'brain'}")
+        return right(case)
+
+    result = judge(compute)
+    assert [finding.count for finding in result.findings] == [result.cell.counts["error"]]
+
+
 def test_a_wrong_tail_is_one_finding():
     def compute(case):
         (y,) = right(case)
