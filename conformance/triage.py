@@ -2,17 +2,28 @@
 
 from dataclasses import dataclass, field
 
+from backends.oracle.core.evaluation import evaluate
 from conformance.causes import Cause
 from conformance.faults import Fault, is_form_of, is_guise_of
 from conformance.hearing import Hearing, Ruling
 from conformance.inquiry import Inquiry
 from conformance.trigger import learn_trigger, matches
 from generators.choices import Recipe
-from generators.drawing import complexity
+from generators.drawing import build, complexity
 from generators.traits import Traits
 
 _MOST_KEPT = 1000  # cases per symptom, and cases that ran: enough to learn from, and memory stays flat
 _MOST_INQUIRIES = 12  # per symptom
+
+
+def _makes_sense(recipe: Recipe, defect: str) -> bool:
+    try:
+        evaluate(build(recipe)[1], frozenset([defect]))
+    except ValueError:  # NumPy's word for shapes that do not fit
+        return False
+    except Exception:  # the formula misses the input itself, which says nothing about the runtime
+        return True
+    return True
 
 
 @dataclass
@@ -32,6 +43,14 @@ class Symptom:
 
     def shown_by(self, ruling: Ruling) -> Cause | None:
         return next((cause for cause in ruling.new if self.includes(cause)), None)
+
+    def hand_over_to(self, fault: Fault) -> None:
+        """A runtime that ignores an attribute finds, as the oracle does, that some cases make no sense without it."""
+        if fault.cause.kind == "diagnosis" and fault.cause.text.endswith("` is ignored"):
+            kept = [failure for failure in self.failures if _makes_sense(failure[0], fault.cause.text)]
+            fault.count += len(self.failures) - len(kept)
+            self.count -= len(self.failures) - len(kept)
+            self.failures = kept
 
     def ruled_out_by(self, causes: list[Cause]) -> bool:
         """Of a case that ran. Outputs that are wrong for no known reason could hide any wrong result."""
@@ -66,7 +85,12 @@ class Triage:
                 symptom.failures.append((recipe, ruling.traits))
 
     def faults(self) -> list[Fault]:
-        found = [fault for symptom in self._symptoms for fault in self._faults_behind(symptom)]
+        found: list[Fault] = []
+        for symptom in sorted(self._symptoms, key=lambda symptom: symptom.cause.kind != "diagnosis"):
+            if symptom.cause.kind in ("error", "wrong_shape"):
+                for fault in found:
+                    symptom.hand_over_to(fault)
+            found += self._faults_behind(symptom) if symptom.count else []
         for other in sorted(found, key=lambda fault: fault.count):
             if fault := next((one for one in found if one is not other and is_guise_of(other, one)), None):
                 fault.count += other.count

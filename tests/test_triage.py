@@ -96,6 +96,18 @@ def test_one_complaint_about_several_values_is_one_finding():
     assert [finding.count for finding in result.findings] == [result.cell.counts["error"]]
 
 
+def test_errors_that_follow_from_an_ignored_attribute_belong_to_its_finding():
+    def compute(case):
+        try:
+            return right(case, "`transB` is ignored")
+        except ValueError:
+            raise RuntimeError("the shapes do not fit") from None
+
+    result = judge(compute, "TransposeMatMul", examples=80)
+    assert new_causes(result) == ["`transB` is ignored"]
+    assert result.cell.counts["error"] > 0
+
+
 def test_a_wrong_tail_is_one_finding():
     def compute(case):
         (y,) = right(case)
