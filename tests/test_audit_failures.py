@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from backends.oracle.core import evaluation
-from backends.oracle.core.evaluation import evaluate
+from backends.oracle.core.evaluation import evaluate, remembering
 from backends.oracle.core.expected import OracleError
 from conformance.audit.auditor import Auditor
 from conformance.audit.cutting import cut_down
@@ -164,3 +164,11 @@ def test_a_node_is_evaluated_once_for_each_reading(tmp_path, monkeypatch):
     )
     audit(save(tmp_path, ENCODER), "--backend", spoiled(tmp_path, "pass"))
     assert calls == ["BiasGelu", "DynamicQuantizeMatMul", "DynamicQuantizeMatMul", "GroupNorm", "BiasGelu"]
+
+
+def test_an_evaluation_that_restarts_from_a_backends_outputs_is_not_shared():
+    case = next(case for _, case in draw_cases("DynamicQuantizeLSTM", 0, 20) if evaluate(case).asked.observes)
+    with remembering(case):
+        unaided = evaluate(case)
+        aided = evaluate(case, backend_outputs={0: unaided.outputs[0].rounded()})
+        assert evaluate(case) is unaided is not aided

@@ -148,8 +148,8 @@ def evaluate(
         raise InputError(f"the oracle has no formula for {case.op}")
     remembered = _remembered.get()
     memory = remembered[1] if remembered and remembered[0] is case else {}
-    if (switches, precision) in memory:
-        return memory[switches, precision]
+    if (known := memory.get((switches, precision))) and not (known.asked.observes and backend_outputs):
+        return known
     context = Context(case, storage=_storage_dtype(case), switches=switches, backend_outputs=backend_outputs or {})
     with evaluating(context):
         context.arithmetic = arithmetic_of(_compute_dtype(context.storage, precision))
@@ -166,6 +166,6 @@ def evaluate(
             output = result if isinstance(result, Output) else Output(result)
             outputs.append(expectation(name, _output_dtype(case, position, output), output))
     evaluation = Evaluation(outputs, context)
-    if not context.observes:  # or it depends on one backend's outputs
+    if not (context.observes and backend_outputs):  # or it depends on one backend's outputs
         memory[switches, precision] = evaluation
     return evaluation
