@@ -13,8 +13,8 @@ INTRODUCTION = """\
 # What the optional runtimes do
 
 Each of the [optional runtimes](backends.md#optional-runtimes) ran over all ops, on a machine without a GPU: WebGPU on
-Mesa's lavapipe, WebNN on the CPU backend of Chromium 147, and MIGraphX on `ref`. [faults.md](faults.md) gives the cause
-of each failure. To repeat it for one of them:
+Mesa's lavapipe, WebNN on the CPU backend of Chromium 147, and MIGraphX on `ref`. [faults.md](faults.md) has the known
+causes of the failures. To repeat it for one of them:
 
 ```sh
 opconform run --backend migraphx --examples 50 --case-timeout 200 --out migraphx
@@ -42,9 +42,7 @@ def _counts(cell: Cell | None) -> str:
 
 def _summary(name: str, run: Run) -> list[str]:
     cells = [cell for cell in run.cells if cell.backend == name]
-    totals = [
-        sum(getattr(cell, count) for cell in cells) for count in ("passes", "loose", "known", "new", "unsupported")
-    ]
+    totals = [sum(getattr(cell, count) for cell in cells) for count in ("passes", "loose", "failures", "unsupported")]
     passing = f"{sum(cell.passes > 0 for cell in cells)} of {len(cells)}"
     return [name, run.backends[name].version, str(run.settings["examples"]), passing, *map(str, totals)]
 
@@ -65,7 +63,7 @@ def _migraphx(cells: list[Cell]) -> str:
 def page(runs: list[Run]) -> str:
     cells = {(cell.op, cell.backend): cell for run in runs for cell in run.cells}
     by_backend = {name: run for run in runs for name in run.backends}
-    heads = ["Backend", "Version", "Models per op", "Ops with a pass", "Pass", "Loose", "Known", "New", "Refused"]
+    heads = ["Backend", "Version", "Models per op", "Ops with a pass", "Pass", "Loose", "Failed", "Refused"]
     ops = sorted({op for (op, _), cell in cells.items() if cell.state != "unsupported"})
     rows = [[op, *(_counts(cells.get((op, name))) for name in by_backend)] for op in ops]
     sections = [

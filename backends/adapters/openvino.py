@@ -25,7 +25,13 @@ REFUSALS = [
     r"X and scale must be of same type",
     r"Cannot use both 'past' and 'extra_add'",
 ]
-INTERNAL_ERRORS = [r"Any was not initialized", r"NullNode", r"While validating node", r"CALLBACK HAS THROWN"]
+INTERNAL_ERRORS = [
+    r"Any was not initialized",
+    r"NullNode",
+    r"While validating node",
+    r"CALLBACK HAS THROWN",
+    r"Unsupported input \w+ type, accepted .*, got: dynamic",  # an input that is skipped with an empty name
+]
 # Deliberate limits whose messages would pass for internal errors.
 STATED_LIMITS = [
     r"FakeQuantize doesn't support non per-tensor quantization for axis",
