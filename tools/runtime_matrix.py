@@ -53,7 +53,7 @@ def _migraphx(cells: list[Cell]) -> str:
         if any("Unknown operator" in refusal for refusal in cell.refusals):
             group = "Absent: the parser does not know the op"
         elif not cell.failures:
-            group = "Parses, and computes rightly all that it takes" if cell.passes else "Refuses every model"
+            group = "Parses, and no model of this run failed" if cell.passes else "Refuses every model"
         else:
             group = "Parses, and is right on some models only" if cell.passes else "Parses, but no model passed"
         groups.setdefault(group, []).append(cell.op)

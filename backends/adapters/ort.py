@@ -1,5 +1,6 @@
 """ONNX Runtime through its Python API, on the CPU or any one other execution provider."""
 
+import contextlib
 import ctypes
 import functools
 import importlib
@@ -130,8 +131,12 @@ class MissingOp(NotImplementedError):
 
 
 def version() -> str:
-    plugin = getattr(sys.modules.get(SETTINGS["plugin"]), "__version__", "")
-    return f"{ort.__version__} with plugin {plugin}" if plugin else str(ort.__version__)
+    if SETTINGS["plugin"] in sys.modules:
+        from importlib import metadata  # slow to import
+
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            return f"{ort.__version__} with plugin {metadata.version(SETTINGS['plugin'])}"
+    return str(ort.__version__)
 
 
 def configure(settings: dict[str, Any]) -> None:
