@@ -92,8 +92,8 @@ class Triage:
                     symptom.hand_over_to(fault)
             found += self._faults_behind(symptom) if symptom.count else []
         for other in sorted(found, key=lambda fault: fault.count):
-            if fault := next((one for one in found if one is not other and is_guise_of(other, one)), None):
-                fault.count += other.count
+            if same := next((one for one in found if one is not other and is_guise_of(other, one)), None):
+                same.count += other.count
                 found = [one for one in found if one is not other]
         return found
 
@@ -101,9 +101,11 @@ class Triage:
         faults: list[Fault] = []
         widened: list[Fault] = []
         unsorted = sorted(symptom.failures, key=lambda failure: complexity(failure[0]))
+        fruitless = 0
         for _ in range(_MOST_INQUIRIES):
-            if not unsorted:
+            if not unsorted or fruitless == (2 if symptom.cause.kind in ("crash", "timeout") else 5):
                 break
+            fruitless += 1  # inquiries in a row that found no other fault; those that kill workers are dear
             form = self._inquire(symptom, unsorted, faults)
             (_, first), *unsorted = unsorted
             if form is None:
@@ -112,6 +114,7 @@ class Triage:
                 widened.append(fault)
             else:
                 faults.append(fault := form)
+                fruitless = 0
             # A diagnosis is a cause in itself. Other symptoms are told apart by their triggers.
             trigger = {} if symptom.cause.kind == "diagnosis" else form.trigger
             fault.cases += [first, *(traits for _, traits in unsorted if matches(trigger, traits))]

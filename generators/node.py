@@ -50,7 +50,7 @@ class Node(Choices):
     # Attributes
 
     def attribute(self, name: str, value: Any, default: Any = _FROM_SCHEMA) -> None:
-        """Set an attribute; None omits it. At its default it is omitted half of the time.
+        """Set an attribute; None omits it. At its default it may be omitted or spelled out.
 
         Give `default` where only the schema's text states it.
         """
@@ -59,7 +59,7 @@ class Node(Choices):
         default = _as_stored(stated.default if default is _FROM_SCHEMA else default, stated.type)
         if value is None:
             return
-        if stated.required or value != default or self.one_of(f"{name} spelled out", False, True):
+        if stated.required or value != default or self._spells_out(name):
             self._attributes[name] = value
 
     def option(self, name: str, *others: Any, default: Any = _FROM_SCHEMA, p: float = 0.3) -> Any:
@@ -188,6 +188,14 @@ class Node(Choices):
     @cached_property
     def _shapes(self) -> str:
         return self.usually("shapes", "static", "symbolic", "all symbolic", "symbolic", p=0.35)
+
+    @cached_property
+    def _share_spelled_out(self) -> float:
+        """An older release refuses a newer attribute even at its default, and some runtimes need each one named."""
+        return self.one_of(self._degree("share of defaults spelled out"), 0.0, 0.0, 0.0, 0.5, 0.95, 0.95)
+
+    def _spells_out(self, name: str) -> bool:
+        return self._pick(f"{name} spelled out", (False, True), (1 - self._share_spelled_out, self._share_spelled_out))
 
     @cached_property
     def _power_of_two_scales(self) -> bool:
