@@ -11,7 +11,7 @@ from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
 from backends.oracle.core.context import Context, arithmetic_of, evaluating
 from backends.oracle.core.expected import OracleError, Output, expectation
-from backends.oracle.core.quantization import quantize
+from backends.oracle.core.quantization import dequantized_weights, quantize
 from generators.values import FLOATS
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
@@ -101,6 +101,14 @@ def test_only_a_near_tie_may_round_either_way():
     with arithmetic("float32"):
         codes = quantize(Bounded([7.5, 7.0]), Bounded(3.0), None, np.uint8)
     assert codes.radius.tolist() == [1, 0]
+
+
+def test_weights_may_be_scaled_apart_from_their_zero_point():
+    codes, zero, scale = np.arange(256, dtype=np.float32), np.float32(123), np.float32(0.00598791)
+    with arithmetic("float32"):
+        bound = dequantized_weights(codes, Bounded(zero), Bounded(scale))
+    assert_within((codes - zero) * scale, bound)
+    assert_within(codes * scale - zero * scale, bound)
 
 
 def test_a_masked_score_weighs_nothing_and_spoils_no_radius():

@@ -4,12 +4,18 @@ import ml_dtypes
 import numpy as np
 
 from backends.oracle.core.bounded import Bounded, bounded
-from backends.oracle.core.context import current, defect, dtype_of, envelope, reading
+from backends.oracle.core.context import defect, dtype_of, envelope, reading
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.functions import TRUNCATES_TO_BFLOAT16, concatenate, round_trip, stored, where, zeros
 from backends.oracle.core.layers import biased
-from backends.oracle.core.quantization import ANY_QUANTIZATION, FLOAT_ACTIVATIONS, round_to_even, unpack
+from backends.oracle.core.quantization import (
+    ANY_QUANTIZATION,
+    FLOAT_ACTIVATIONS,
+    dequantized_weights,
+    round_to_even,
+    unpack,
+)
 from generators.dtypes import Array
 from generators.errors import InputError
 
@@ -18,12 +24,6 @@ INT8_ACTIVATIONS_IN_PARTS = "int8 activations, symmetric per 256 features"
 FLOAT16_ACTIVATIONS = "float16 activations"
 BFLOAT16_ACTIVATIONS = "bfloat16 activations"
 _WEIGHTS_AT_ONCE = 1 << 16  # a language model's head would take gigabytes as one bounded array
-
-
-def dequantized_block(codes: Array, zero: Bounded, scale: Bounded) -> Bounded:
-    """(codes - zero) * scale. Kernels may also scale the two apart, and subtract the products."""
-    apart = current().arithmetic.unit * (np.abs(codes) + np.abs(zero.value)) * np.abs(scale.value)
-    return (stored(Bounded(codes) - zero) * scale).widened(2 * apart)
 
 
 def block_weights(
@@ -37,7 +37,7 @@ def block_weights(
         zero = zero_points.reshape(N, -1)[:, block_of]
     else:
         zero = Bounded(unpack(zero_points.reshape(N, -1), bits)[:, block_of])
-    return stored(dequantized_block(codes, zero, scales.reshape(N, -1)[:, block_of]))
+    return stored(dequantized_weights(codes, zero, scales.reshape(N, -1)[:, block_of]))
 
 
 def int8_steps(A: Bounded, block_size: int) -> Bounded:

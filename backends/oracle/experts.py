@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from backends.oracle.block_quantized import INT8_ACTIVATIONS, dequantized_block, int8_steps
+from backends.oracle.block_quantized import INT8_ACTIVATIONS, int8_steps
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded, bounded
 from backends.oracle.core.context import current, defect, reading, the_case
@@ -14,7 +14,7 @@ from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.layers import biased
 from backends.oracle.core.nonlinear import fast_gelu, gelu, relu, silu, swiglu
-from backends.oracle.core.quantization import FLOAT_ACTIVATIONS, unpack
+from backends.oracle.core.quantization import FLOAT_ACTIVATIONS, dequantized_weights, unpack
 from backends.oracle.weight_formats import E2M1, unpacked_rows
 from generators.dtypes import Array
 from generators.errors import InputError
@@ -166,7 +166,7 @@ def _codes(packed: Array, bits: int, count: int) -> Array:
 def _integer_weights(packed: Array, scales: Bounded, zero_points: Array | None, bits: int, k: int) -> Bounded:
     codes = _codes(packed.reshape(len(scales), -1), bits, k).reshape(*scales.shape, -1)
     zero = 2 ** (bits - 1) if zero_points is None else _codes(zero_points, bits, scales.shape[-1])[..., None]
-    return dequantized_block(codes, Bounded(zero), scales[..., None]).reshape(len(scales), k)
+    return dequantized_weights(codes, Bounded(zero), scales[..., None]).reshape(len(scales), k)
 
 
 def _fp4_weights(packed: Array, scales: Bounded, is_row_major: bool, k: int) -> Bounded:

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from backends.oracle.block_quantized import dequantized_block
 from backends.oracle.core.bounded import Bounded, rounded
 from backends.oracle.core.context import defect, reading
 from backends.oracle.core.evaluation import formula
@@ -10,6 +9,7 @@ from backends.oracle.core.expected import Output
 from backends.oracle.core.functions import stored
 from backends.oracle.core.quantization import (
     centered,
+    dequantized_weights,
     dynamic_quantized_matmul,
     integer_matmul,
     quantize,
@@ -33,7 +33,9 @@ def _zero_point(zero_point: Array | None) -> Array | None:
 
 
 def _dequantized(codes: Array, scale: Bounded, zero_point: Array | None) -> Bounded:
-    return stored(dequantized_block(codes.astype(np.float64), Bounded(0 if zero_point is None else zero_point), scale))
+    return stored(
+        dequantized_weights(codes.astype(np.float64), Bounded(0 if zero_point is None else zero_point), scale)
+    )
 
 
 def _biased(product: Bounded, bias: Bounded | None, **scales: Bounded) -> Bounded:

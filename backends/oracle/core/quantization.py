@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from backends.oracle.core.bounded import Bounded, Operand, bounded, rounded
-from backends.oracle.core.context import arithmetic_of, defect, envelope, reading
-from backends.oracle.core.functions import clip, monotone, where
+from backends.oracle.core.context import arithmetic_of, current, defect, envelope, reading
+from backends.oracle.core.functions import clip, monotone, stored, where
 from generators.dtypes import Array, integer_range
 
 QUANTIZED_ACTIVATIONS = "quantized activations"
@@ -67,6 +67,12 @@ def dequantize(codes: Array, scale: Operand, zero_point: Array | None) -> Bounde
     return bounded(centered(codes, zero_point)) * scale
 
 
+def dequantized_weights(codes: Array, zero: Bounded, scale: Bounded) -> Bounded:
+    """(codes - zero) * scale. Kernels may also scale the two apart, and subtract the products."""
+    apart = current().arithmetic.unit * (np.abs(codes) + np.abs(zero.value)) * np.abs(scale.value)
+    return (stored(Bounded(codes) - zero) * scale).widened(2 * apart)
+
+
 def unpack(packed: Array, bits: int) -> Array:
     """The codes of each byte along the last axis, low bits first."""
     codes: Array = (packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & (2**bits - 1)
@@ -104,10 +110,12 @@ def dynamic_quantized_matmul(a: Bounded, b: Array, b_scale: Bounded, b_zero_poin
     """a @ dequantize(b), where `a` is first quantized to uint8 over its own range, as by DynamicQuantizeLinear."""
     low, high = a.min(initial=0), a.max(initial=0)
     step = where(high.value == low.value, 1, (high - low) / 255)
-    if envelope(ANY_QUANTIZATION):
-        return a.widened(step.value / 2) @ dequantize(b, b_scale, b_zero_point)
-    if reading(QUANTIZED_ACTIVATIONS, FLOAT_ACTIVATIONS) == FLOAT_ACTIVATIONS:
-        return a @ dequantize(b, b_scale, b_zero_point)
+    any_quantization = envelope(ANY_QUANTIZATION)
+    if any_quantization or reading(QUANTIZED_ACTIVATIONS, FLOAT_ACTIVATIONS) == FLOAT_ACTIVATIONS:
+        weights = dequantized_weights(
+            b.astype(np.float64), Bounded(0 if b_zero_point is None else b_zero_point), b_scale
+        )
+        return (a.widened(step.value / 2) if any_quantization else a) @ weights
     zero_point = round_to_even(-low / step)
     codes = clip(round_to_even(a / step), -zero_point, 255 - zero_point)
     return integer_matmul(codes, zero_point.value, b, b_zero_point) * (step * b_scale)
