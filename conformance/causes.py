@@ -8,6 +8,7 @@ from typing import Literal
 from conformance.comparison import OutputComparison
 
 UNSTABLE = "differs from run to run"
+WRONG_DTYPE = "wrong dtype"
 STALE = "depends on an earlier run's inputs"
 
 Kind = Literal["diagnosis", "wrong_values", "wrong_shape", "missing", "error", "crash", "timeout"]
@@ -27,6 +28,8 @@ class Cause:
         """What stays the same from one case of a fault to the next."""
         if self.kind == "error":
             return self.kind, without_particulars(self.text)
+        if self.text.startswith(WRONG_DTYPE):  # which outputs show it depends on which are asked for
+            return self.kind, WRONG_DTYPE
         return self.kind, self.text if self.kind == "diagnosis" else "".join(self.outputs[:1])
 
     def __str__(self) -> str:

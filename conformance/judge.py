@@ -8,7 +8,7 @@ from typing import Protocol
 from backends.oracle.core.evaluation import Evaluation, evaluate
 from backends.process import Outcome
 from backends.specs import BackendSpec
-from conformance.causes import STALE, UNSTABLE, Cause, unexplained
+from conformance.causes import STALE, UNSTABLE, WRONG_DTYPE, Cause, unexplained
 from conformance.comparison import BEYOND, identical
 from conformance.diagnosis import diagnose
 from conformance.readings import Attempt, Readings
@@ -135,7 +135,9 @@ class Judge:
         if readings is None or attempt is None:
             return judgement
         wrong_dtypes = [output.expected.name for output in attempt.outputs if output.wrong_dtype]
-        causes = [Cause("diagnosis", f"wrong dtype of {', '.join(f'`{n}`' for n in wrong_dtypes)}")] * any(wrong_dtypes)
+        causes = [Cause("diagnosis", f"{WRONG_DTYPE} of {', '.join(f'`{n}`' for n in wrong_dtypes)}")] * any(
+            wrong_dtypes
+        )
         if attempt.faults:
             bases = list(readings.tight(self._habits))
             diagnoses, best = diagnose(readings, bases, self._suspects(judgement.case), barred)

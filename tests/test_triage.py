@@ -108,6 +108,14 @@ def test_errors_that_follow_from_an_ignored_attribute_belong_to_its_finding():
     assert result.cell.counts["error"] > 0
 
 
+def test_one_wrong_dtype_in_several_optional_outputs_is_one_finding():
+    def compute(case):
+        return [output.astype(case["input"].dtype) for output in right(case)]
+
+    (cause,) = new_causes(judge(compute, "SkipLayerNormalization", examples=120))
+    assert cause.startswith("wrong dtype of")
+
+
 def test_a_wrong_tail_is_one_finding():
     def compute(case):
         (y,) = right(case)
