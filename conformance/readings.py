@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from backends.oracle.core.evaluation import Evaluation, evaluate
+from backends.oracle.core.expected import OracleError
 from conformance.comparison import BEYOND, OutputComparison, compare
 from generators.case import Case
 from generators.dtypes import Array
@@ -84,7 +85,11 @@ class Readings:
         names = [name for name in self.spec.asked.envelopes if name in self.accepted]
         for group in dict.fromkeys([*(frozenset([name]) for name in names), frozenset(names)] if names else []):
             for attempt in self.tight():
-                yield self.attempt(attempt.switches | group)
+                try:
+                    wide = self.attempt(attempt.switches | group)
+                except OracleError:  # its bound has overflowed, so it vouches for nothing
+                    continue
+                yield wide
 
     def name(self, attempt: Attempt) -> str:
         """Only questions with several accepted answers are worth naming."""

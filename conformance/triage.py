@@ -63,8 +63,9 @@ def _ran(ruling: Ruling) -> bool:
 
 
 def _is_trivial(traits: Traits) -> bool:
-    """Nearly any formula gets an empty or all-zero first input right."""
-    return traits["empty"] == "yes" or next(v for key, v in traits.items() if key.endswith(".values")) == "zero"
+    """An input that is empty, or whose floats are all zero, hides most faults."""
+    zeros = (key.removesuffix(".values") for key, value in traits.items() if value == "zero")
+    return traits["empty"] == "yes" or any("float" in traits.get(f"{name}.dtype", "") for name in zeros)
 
 
 class Triage:

@@ -200,8 +200,8 @@ def test_an_envelope_is_only_for_a_backend_that_was_granted_it():
         slightly_off = case.attributes.get("accuracy_level") == 4 and case["A"].dtype == np.float32
         return right(with_input(case, "A", lambda a: a * np.float32(1.002)) if slightly_off else case)
 
-    assert new_causes(judge(compute)) == ["wrong values in `Y`"]
-    granted = judge(Planted(compute, grants={"MatMul*": (ANY_QUANTIZATION,)}))
+    assert new_causes(judge(compute, examples=110)) == ["wrong values in `Y`"]
+    granted = judge(Planted(compute, grants={"MatMul*": (ANY_QUANTIZATION,)}), examples=110)
     assert not granted.findings
     assert granted.cell.grants == [ANY_QUANTIZATION]
 

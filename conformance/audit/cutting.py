@@ -1,5 +1,6 @@
 """Makes a real node's failing case smaller. It has no recipe to shrink, so parts are dropped and axes are cut."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -112,7 +113,8 @@ def _candidates(case: Case, is_refereed: bool) -> Iterator[Case | None]:
     before = _output_shapes(case)
 
     def fit(after: Shapes) -> bool:
-        return bool(after) and all(0 in old or 0 not in new for old, new in zip(before, after))
+        """A cut that empties an output or makes it grow, as a shorter kernel does, has changed the node."""
+        return bool(after) and all(0 in old or 0 < math.prod(new) <= math.prod(old) for old, new in zip(before, after))
 
     for smaller in _without_parts(case, is_refereed):
         yield smaller if fit(_output_shapes(smaller)) else None
