@@ -63,6 +63,34 @@ def at_accuracy_level(A: Bounded, accuracy_level: int, block_size: int) -> Bound
     return A
 
 
+def block_product(
+    A: Bounded,
+    B: Array,
+    scales: Bounded,
+    zero_points: Bounded | Array | None,
+    g_idx: Array | None,
+    bias: Bounded | None,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+) -> Bounded:
+    if B.size and not (accuracy_level == 4 and defect("`scales` is taken as zero")):
+        block_of = np.arange(K) // block_size if g_idx is None else g_idx[:K]
+        A = at_accuracy_level(A, accuracy_level, block_size)
+        step, columns = max(1, _WEIGHTS_AT_ONCE // K), []
+        for start in range(0, N, step):
+            part, count = slice(start, start + step), min(step, N - start)
+            zero = None if zero_points is None else zero_points.reshape(N, -1)[part]
+            weights = block_weights(B.reshape(N, -1)[part], scales.reshape(N, -1)[part], zero, block_of, count, bits)
+            columns.append(A @ weights.transpose())
+        Y = concatenate(columns, axis=-1)
+    else:  # an omitted projection
+        Y = zeros(*A.shape[:-1], N)
+    return biased(Y, bias, K if B.size else 0)
+
+
 @formula
 def MatMulNBits(
     A: Bounded,
@@ -78,22 +106,14 @@ def MatMulNBits(
     bits: int = 4,
     accuracy_level: int = 0,
     weight_prepacked: int = 0,
-) -> Bounded:
+) -> Bounded | Output:
     if weight_prepacked:
         raise InputError("prepacked weights have a layout of CUDA's own, which is not documented")
-    if B.size and not (accuracy_level == 4 and defect("`scales` is taken as zero")):
-        block_of = np.arange(K) // block_size if g_idx is None else g_idx[:K]
-        A = at_accuracy_level(A, accuracy_level, block_size)
-        step, columns = max(1, _WEIGHTS_AT_ONCE // K), []
-        for start in range(0, N, step):
-            part, count = slice(start, start + step), min(step, N - start)
-            zero = None if zero_points is None else zero_points.reshape(N, -1)[part]
-            weights = block_weights(B.reshape(N, -1)[part], scales.reshape(N, -1)[part], zero, block_of, count, bits)
-            columns.append(A @ weights.transpose())
-        Y = concatenate(columns, axis=-1)
-    else:  # an omitted projection
-        Y = zeros(*A.shape[:-1], N)
-    return biased(Y, bias, K if B.size else 0)
+    if bits == 2 and g_idx is not None and defect("reads 2-bit weights as 4-bit ones"):
+        twice = np.tile(B.ravel(), 2)  # the second half stands for the memory behind `B`
+        Y = block_product(A, twice, scales, None, g_idx, bias, K, N, block_size, 4, accuracy_level)
+        return Output(Y, open=np.arange(N) >= N // 2)
+    return block_product(A, B, scales, zero_points, g_idx, bias, K, N, block_size, bits, accuracy_level)
 
 
 @formula

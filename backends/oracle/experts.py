@@ -22,6 +22,7 @@ from generators.errors import InputError
 TANH_GELU = "Gelu by tanh"
 ERF_GELU = "Gelu by erf"
 EXCEPT_IN = {"fc1": "except in FC1", "fc2": "except in FC2"}  # of the layers whose inputs are quantized
+LOOKUP_TABLES = "2-bit products from int8 tables of sums of activations"
 _JITTER = 0.01  # of Phi-3.5-MoE's sparse mixer
 
 Layer: TypeAlias = Callable[[Bounded, int], Bounded]  # one expert's projection of some tokens
@@ -163,10 +164,41 @@ def _codes(packed: Array, bits: int, count: int) -> Array:
     return codes
 
 
+def _quantized_again(codes: Array) -> Array:
+    """4-bit codes after a new quantization, which maps the largest weight of a block to -8."""
+    size = codes.shape[-1] if codes.ndim == 3 else 32
+    blocks = []
+    for block in np.split(codes - 8, range(size, codes.shape[-1], size), -1):
+        step = np.take_along_axis(block, np.abs(block).argmax(-1, keepdims=True), -1) / -8
+        blocks.append(8 + step * np.minimum(np.rint(block / np.where(step, step, 1)), 7))
+    return np.concatenate(blocks, -1)
+
+
 def _integer_weights(packed: Array, scales: Bounded, zero_points: Array | None, bits: int, k: int) -> Bounded:
     codes = _codes(packed.reshape(len(scales), -1), bits, k).reshape(*scales.shape, -1)
+    if bits == 4 and zero_points is None and defect("quantizes weights without zero points a second time"):
+        codes = _quantized_again(codes)
     zero = 2 ** (bits - 1) if zero_points is None else _codes(zero_points, bits, scales.shape[-1])[..., None]
     return dequantized_weights(codes, Bounded(zero), scales[..., None]).reshape(len(scales), k)
+
+
+def _lookup_error(x: Bounded, packed: Array, scales: Bounded) -> Bounded:
+    """What a 2-bit product gains if each bit plane looks up its signed sums of four activations in int8 tables."""
+    k = x.shape[-1]
+    fours_in_block = k // 4 // scales.shape[-1]
+    fours = x.reshape(len(x), 1, k // 4, 4)
+    steps = int8_steps(abs(fours).sum(-1), 8 if fours_in_block % 16 else 16)
+    codes, error = unpack(packed, 2).reshape(len(scales), k // 4, 4), bounded(0)
+    for plane in range(2):
+        sums = (fours * np.where(codes >> plane & 1, 1.0, -1.0)).sum(-1)
+        error = error + 2.0 ** (plane - 1) * (f.monotone(np.rint, sums / steps) * steps - sums)
+    return (error * scales.repeat(fours_in_block, -1)).sum(-1)
+
+
+def _looks_up(accuracy_level: int) -> bool:
+    if accuracy_level == 4:
+        return reading(FLOAT_ACTIVATIONS, LOOKUP_TABLES) == LOOKUP_TABLES
+    return defect("takes 2-bit products from int8 lookup tables")
 
 
 def _fp4_weights(packed: Array, scales: Bounded, is_row_major: bool, k: int) -> Bounded:
@@ -216,6 +248,12 @@ def QMoE(
                 return matrix * bounded(scales[e][np.ix_(*(np.arange(n) // block_size for n in matrix.shape))])
             return matrix * global_scale[e]
 
+        fits_tables = (
+            quant_type == "int" and bits == 2 and block_size in (32, 64, 128, 256) and scales.shape[1] % 128 == 0
+        )
+        if fits_tables and _looks_up(accuracy_level):
+            exact = _layer(weights, given[f"{name}_experts_bias"])
+            return lambda x, e: exact(x, e) + _lookup_error(x, packed[e], scales[e])
         quantizes = (
             (quant_type == "int" and block_size > 0 and (accuracy_level == 4 or bits == 8))
             and reading(FLOAT_ACTIVATIONS, INT8_ACTIVATIONS) == INT8_ACTIVATIONS

@@ -1,6 +1,6 @@
 """Several projections of one input, fused with what surrounds them."""
 
-from backends.oracle.block_quantized import MatMulNBits
+from backends.oracle.block_quantized import block_product
 from backends.oracle.core.bounded import Bounded
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.functions import split, stored
@@ -11,7 +11,7 @@ from generators.errors import InputError
 
 
 def _projected(x: Bounded, B: Array, scales: Bounded, bias: Bounded | None, n: int, **quantization: int) -> Bounded:
-    return MatMulNBits(x, B, scales, None, None, bias, K=x.shape[-1], N=n, **quantization)
+    return block_product(x, B, scales, None, None, bias, K=x.shape[-1], N=n, **quantization)
 
 
 def _normalized(A: Bounded, skip: Bounded | None, scale: Bounded | None, epsilon: float) -> tuple[Bounded, Bounded]:

@@ -2,6 +2,7 @@
 
 import math
 
+import ml_dtypes
 import numpy as np
 
 from backends.oracle.core import functions as f
@@ -17,6 +18,19 @@ _ONNX_FLOAT, _ONNX_DOUBLE = 1, 11
 _EPSILON = float(np.float32(1e-5))  # attributes are float32, which shows in a float64 model
 
 
+def _sum_output(total: Bounded) -> Bounded:
+    """A last cast that truncates can cost a whole step."""
+    return stored(total) if dtype_of("input") == ml_dtypes.bfloat16 and defect(f.TRUNCATES_TO_BFLOAT16) else total
+
+
+def _has_narrow_statistics() -> bool:
+    return dtype_of("input").itemsize == 2 and defect("computes `inv_std_var` in the input's dtype")
+
+
+def _stored_inverse_rms(x: Bounded, epsilon: float) -> Bounded:
+    return stored(1 / stored(f.sqrt(stored(stored(stored(f.square(x)).mean(-1, keepdims=True)) + epsilon))))
+
+
 @formula
 def SkipLayerNormalization(
     input: Bounded,
@@ -29,8 +43,10 @@ def SkipLayerNormalization(
 ) -> tuple[Bounded, Bounded, Bounded, Bounded]:
     total = residual_sum(input, skip, bias)
     normalized, mean, inv_std_var = standardized(stored(total), epsilon)
+    if _has_narrow_statistics():
+        inv_std_var = _stored_inverse_rms(stored(stored(total) - stored(mean)), epsilon)
     output = stored(normalized) * gamma
-    return output if beta is None else stored(output) + beta, mean, inv_std_var, total
+    return output if beta is None else stored(output) + beta, mean, inv_std_var, _sum_output(total)
 
 
 @formula
@@ -39,11 +55,11 @@ def SkipSimplifiedLayerNormalization(
 ) -> tuple[Bounded, Output, Bounded, Bounded]:
     total = residual_sum(input, skip, bias)
     x = stored(total)
-    inv_std_var = inverse_rms(x, epsilon)
+    inv_std_var = _stored_inverse_rms(x, epsilon) if _has_narrow_statistics() else inverse_rms(x, epsilon)
     # The schema names no type for the steps in between, and a runtime that decomposes the op stores each of them.
     rms = stored(f.sqrt(stored(stored(f.square(x).mean(-1, keepdims=True)) + epsilon)))
     mean = Output(f.zeros(*inv_std_var.shape), open=True)
-    return stored(x * stored(1 / rms)) * gamma, mean, inv_std_var, total
+    return stored(x * stored(1 / rms)) * gamma, mean, inv_std_var, _sum_output(total)
 
 
 @formula

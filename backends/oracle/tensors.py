@@ -15,6 +15,7 @@ from generators.errors import InputError
 
 Tensor: TypeAlias = Bounded | Array
 
+_RUNS_AWAY = "counts the steps to a limit that lies behind the start"
 _LONGEST_RANGE = 10**7
 
 
@@ -48,6 +49,8 @@ def _steps(count: float) -> Array:
 
 def _float_range(start: Bounded, limit: Bounded, delta: Bounded) -> Bounded:
     span = limit - start
+    if span.value * delta.value < 0 and defect(_RUNS_AWAY):
+        span = -span
     quotient = rounded(
         span.value / delta.value, (span.radius + abs(span.value / delta.value) * delta.radius) / abs(delta.value)
     )
@@ -66,6 +69,8 @@ def Range(start: Tensor, limit: Tensor, delta: Tensor | None) -> Tensor:
         return _float_range(start.reshape(), limit.reshape(), step.reshape())
     first, last, stride = (1 if value is None else np.asarray(value).item() for value in (start, limit, delta))
     count = -((first - last) // stride)
+    if (last - first) * stride < 0 and defect(_RUNS_AWAY):
+        count = -((last - first) // stride)
     if abs(last - first) + abs(stride) > 2**31 and defect("a span beyond int32 gives an empty range"):
         count = 0
     return np.array([first + n * stride for n in _steps(count).tolist()], np.asarray(start).dtype)

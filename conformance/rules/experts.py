@@ -1,5 +1,5 @@
 from backends.oracle.block_quantized import INT8_ACTIVATIONS
-from backends.oracle.experts import ERF_GELU, EXCEPT_IN
+from backends.oracle.experts import ERF_GELU, EXCEPT_IN, LOOKUP_TABLES
 from conformance.rules import rule
 
 _GELU = {ERF_GELU: "The schema says only `gelu`. ONNX Runtime computes the tanh approximation."}
@@ -18,6 +18,7 @@ rule(
     accepts={
         **_GELU,
         INT8_ACTIVATIONS: "The schema allows it at `accuracy_level=4`, and for 8-bit weights in blocks.",
+        LOOKUP_TABLES: "`accuracy_level=4` allows int8 arithmetic. ONNX Runtime rounds sums of four activations.",
         **dict.fromkeys(EXCEPT_IN.values(), "A runtime may quantize the input of one layer and not of the other."),
     },
     gaps=[

@@ -22,7 +22,8 @@ rule(
     gaps=[
         ROUNDING,
         _EMPTY_WINDOW,
-        "As in ONNX's AveragePool, `count_include_pad` counts the padding, but not what `ceil_mode` adds beyond it.",
+        "`count_include_pad` counts the pixels of `pads`, but not what `ceil_mode` adds beyond them. The schema refers "
+        "to AveragePool, which ONNX Runtime computes so. The reference evaluator of onnx 1.24 counts both.",
     ],
 )
 rule("QLinearGlobalAveragePool", reason=EXACT_CODES, accepts=EITHER_ORDER, gaps=[ROUNDING])

@@ -14,7 +14,7 @@ from backends.oracle.cached_attention.parts import (
 )
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.context import reading
+from backends.oracle.core.context import defect, reading
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.layers import merge_heads
@@ -108,10 +108,20 @@ def GroupQueryAttention(
             read.append(step.readable(form.decoded(cache)))
 
     attention = Attention(scale, softcap, sink_logits(head_sink, smooth_softmax))
-    scores, visible = attention.scores(q, read[0]), step.visible(rows, causal, local_window_size)
-    if attention_bias is not None:
+    visible = step.visible(rows, causal, local_window_size)
+
+    def scores_of(q: Bounded) -> Bounded:
+        scores = attention.scores(q, read[0])
+        if attention_bias is None:
+            return scores
         columns = np.minimum(step.keys(rows), attention_bias.shape[-1] - 1)[:, None, None]
-        scores = f.stored(scores + attention_bias.rearranged(lambda bias: np.take_along_axis(bias, columns, -1)))
+        return f.stored(scores + attention_bias.rearranged(lambda bias: np.take_along_axis(bias, columns, -1)))
+
+    if sequence == num_heads and defect("writes results over queries not yet read"):
+        q = q.copy()
+        for head in range(num_heads - 1):
+            q[:, head + 1 :, head] = mixed(attention.weights(scores_of(q), visible), read[1])[:, head, head + 1 :]
+    scores = scores_of(q)
     weights = attention.weights(scores, visible)
     output = Output(merge_heads(mixed(weights, read[1])), open=step.padding)
 

@@ -64,7 +64,10 @@ def SparseAttention(
     ]
     k, v = (step.readable(cache[:, :, :used]) for cache in (keys, values))
     output = merge_heads(Attention(scale)(q, k, v, step.visible(used) & in_layout))
-    return Output(output, open=step.padding), Output(keys, step.unused(rows)), Output(values, step.unused(rows))
+    unjudged, is_short = step.padding, (step.total < total_sequence_length.item())[..., None]
+    if is_short.any() and not is_short.all() and defect("only the longest sequences are right"):
+        unjudged = unjudged | is_short
+    return Output(output, unjudged), Output(keys, step.unused(rows)), Output(values, step.unused(rows))
 
 
 @formula
