@@ -7,7 +7,7 @@ from dataclasses import replace
 from conformance.hearing import Hearing, Ruling, refills
 from generators.case import Case
 from generators.choices import Recipe
-from generators.drawing import build, shrink
+from generators.drawing import build
 from generators.traits import Traits
 
 # What shrinking may spend; the neighbours get half as much. A lost worker costs as much as several runs.
@@ -47,6 +47,8 @@ class Inquiry:
 
     def smallest(self, is_other_fault: Callable[[Traits], bool]) -> tuple[Recipe, Ruling] | None:
         """The smallest case that fails in a fresh process, without slipping into another fault on the way."""
+
+        from generators.strategies import shrink  # Hypothesis is slow to import, and most runs find nothing new
 
         def still_fails(recipe: Recipe, _: Case) -> bool:
             if self._spent > _BUDGET or not self._fails(recipe) or is_other_fault(self._ruling(recipe).traits):

@@ -4,14 +4,18 @@ Option 0 of each choice is its simplest. So a case is described by a seed and th
 and any of these can be reset without disturbing the others. Shrinking relies on that.
 """
 
-import zlib
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias, TypeVar
+from functools import cache
+from itertools import accumulate
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
+from numpy.random.bit_generator import ISeedSequence
 
 Option = TypeVar("Option")
+# From a choice's name and the running sums of its options' weights, to the option's number.
 Picker: TypeAlias = Callable[[str, Sequence[float]], int]
 
 SMALL_SIZES = (1, 2, 3, 4, 5, 6, 7, 8)
@@ -50,6 +54,29 @@ class Free(int):
     __rmul__ = __mul__
 
 
+class _HashedSeed(ISeedSequence):
+    """NumPy's own mixing of a seed takes longer than filling a small tensor."""
+
+    def __init__(self, text: str) -> None:
+        self._hash = hashlib.shake_128(text.encode())
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Any:
+        return np.frombuffer(self._hash.digest(n_words * np.dtype(dtype).itemsize), dtype)
+
+
+@cache
+def _skewed(count: int, odds: float) -> tuple[float, ...]:
+    """For an ordinary option, and `count` others that share `odds`."""
+    return tuple(accumulate([1.0, *(odds / count for _ in range(count))]))
+
+
+@cache
+def _sizes(low: int, high: int) -> tuple[tuple[int, ...], tuple[float, ...]]:
+    small = [n for n in SMALL_SIZES if low <= n <= high] or [low]
+    wide = [n for n in WIDE_SIZES if small[-1] < n <= high]
+    return (*small, *wide), tuple(accumulate([2 / len(small)] * len(small) + [1 / len(wide) for _ in wide]))
+
+
 class Choices:
     def __init__(self, picker: Picker, seed: int, boldness: float = 1.0) -> None:
         """`boldness` scales the odds of each unusual choice in this case."""
@@ -62,15 +89,15 @@ class Choices:
         self._lengths: list[str] = []
 
     def recipe(self, op: str) -> Recipe:
-        picks = {name: pick for name, pick in self._picks.items() if pick}
-        return Recipe(op, self.seed, picks, self._offered, frozenset(self._degrees), tuple(self._lengths))
+        return Recipe(op, self.seed, self._picks, self._offered, frozenset(self._degrees), tuple(self._lengths))
 
-    def _pick(self, name: str, options: Sequence[Option], weights: Sequence[float]) -> Option:
-        if name in self._picks:
+    def _pick(self, name: str, options: Sequence[Option], edges: Sequence[float]) -> Option:
+        if name in self._offered:
             raise ValueError(f"two choices are called {name!r}")
-        self._picks[name] = self._picker(name, weights) if len(options) > 1 else 0
-        self._offered[name] = len(options)
-        return options[self._picks[name]]
+        self._offered[name] = count = len(options)
+        if pick := self._picker(name, edges) if count > 1 else 0:
+            self._picks[name] = pick
+        return options[pick]
 
     def _degree(self, name: str) -> str:
         """Mark a choice as one of size, type or values."""
@@ -79,22 +106,18 @@ class Choices:
 
     def one_of(self, name: str, *options: Option) -> Option:
         """Options that are all ordinary and equally likely, simplest first."""
-        return self._pick(name, options, [1.0] * len(options))
+        return self._pick(name, options, range(1, len(options) + 1))
 
     def usually(self, name: str, ordinary: Option, *unusual: Option, p: float = 0.2) -> Option:
         """`p` is about the share of cases that take one of the unusual options."""
-        odds = self._boldness * p / (1 - p)
-        return self._pick(name, (ordinary, *unusual), [1.0, *(odds / len(unusual) for _ in unusual)])
+        return self._pick(name, (ordinary, *unusual), _skewed(len(unusual), self._boldness * p / (1 - p)))
 
     def sometimes(self, name: str, p: float = 0.2) -> bool:
-        return self.usually(name, False, True, p=p)
+        return self._pick(name, (False, True), (1.0, 1.0 + self._boldness * p / (1 - p)))
 
     def size(self, name: str, high: int = 8, *, low: int = 1, empty: bool = False) -> int:
         """Small two times in three, else around a vector width up to `high`; rarely 0 if `empty` allows it."""
-        small = [n for n in SMALL_SIZES if low <= n <= high] or [low]
-        wide = [n for n in WIDE_SIZES if small[-1] < n <= high]
-        weights = [2 / len(small)] * len(small) + [1 / len(wide) for _ in wide]
-        size = self._pick(self._degree(name), small + wide, weights)
+        size = self._pick(self._degree(name), *_sizes(low, high))
         return 0 if empty and self.sometimes(f"{name} is 0", p=0.02) else size
 
     def length(self, name: str, high: int = 8, *, low: int = 1, empty: bool = False) -> Free:
@@ -131,4 +154,4 @@ class Choices:
 
     def rng(self, name: str) -> np.random.Generator:
         """For a tensor's values, which stay the same while other choices shrink."""
-        return np.random.default_rng([self.seed, zlib.crc32(name.encode())])
+        return np.random.Generator(np.random.PCG64(_HashedSeed(f"{self.seed} {name}")))

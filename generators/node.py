@@ -28,9 +28,11 @@ def _as_stored(value: Any, attribute_type: str) -> Any:
     """The value that a runtime reads back from the model."""
     if value is None:
         return None
+    if attribute_type == "INT":
+        return int(value)
     if attribute_type in ("FLOAT", "FLOATS"):
         return np.asarray(value, np.float32).tolist()
-    if attribute_type in ("INT", "INTS"):
+    if attribute_type == "INTS":
         return np.asarray(value, np.int64).tolist()
     return list(value) if attribute_type == "STRINGS" else value
 
@@ -100,12 +102,12 @@ class Node(Choices):
         dtype = self.dtype(name) if dtype is None else np.dtype(dtype)
         if is_float(dtype) and dtype.itemsize < 4 and array.dtype == np.float64:
             largest = float(ml_dtypes.finfo(dtype).max)
-            array = np.where(np.isfinite(array), np.clip(array, -largest, largest), array)
+            if not np.abs(array).max(initial=0) <= largest:
+                array = np.where(np.isfinite(array), np.clip(array, -largest, largest), array)
         array = np.array(array, dtype, order="C")
-        if self._shapes == "all symbolic":
-            symbolic_axes = tuple(range(array.ndim))
-        else:
-            symbolic_axes = tuple(a for a, n in enumerate(shape) if self._shapes == "symbolic" and isinstance(n, Free))
+        symbolic_axes = tuple(range(array.ndim)) if self._shapes == "all symbolic" else ()
+        if self._shapes == "symbolic":
+            symbolic_axes = tuple(axis for axis, size in enumerate(shape) if isinstance(size, Free))
         self._inputs[self.schema.input_position(name)] = Input(
             name, array, self._is_constant(name, weight), symbolic_axes
         )
@@ -195,7 +197,7 @@ class Node(Choices):
         return self.one_of(self._degree("share of defaults spelled out"), 0.0, 0.0, 0.0, 0.5, 0.95, 0.95)
 
     def _spells_out(self, name: str) -> bool:
-        return self._pick(f"{name} spelled out", (False, True), (1 - self._share_spelled_out, self._share_spelled_out))
+        return self._pick(f"{name} spelled out", (False, True), (1 - self._share_spelled_out, 1.0))
 
     @cached_property
     def _power_of_two_scales(self) -> bool:

@@ -40,7 +40,7 @@ class Schema:
     outputs: tuple[Slot, ...]
 
     def input_slot(self, position: int) -> Slot:
-        return self.inputs[min(position, len(self.inputs) - 1)]
+        return self.inputs[position if position < len(self.inputs) else -1]
 
     def input_name(self, position: int) -> str:
         """The members of a variadic input are called `inputs[0]`, `inputs[1]` and so on."""
@@ -48,8 +48,10 @@ class Schema:
         return f"{slot.name}[{position - len(self.inputs) + 1}]" if slot.variadic else slot.name
 
     def input_position(self, name: str) -> int:
+        if name in self._positions:
+            return self._positions[name]
         base, _, index = name.partition("[")
-        return self._positions[base] + int(index.rstrip("]") or 0)
+        return self._positions[base] + int(index.rstrip("]"))
 
     def has_input(self, name: str) -> bool:
         return name in self._positions

@@ -2,7 +2,8 @@ import os
 import subprocess
 import sys
 
-from generators.drawing import build, draw_cases, input_sets, shrink
+from generators.drawing import build, draw_cases, input_sets
+from generators.strategies import shrink
 
 
 def recipes(seed, count, start=0):

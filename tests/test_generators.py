@@ -6,6 +6,7 @@ from functools import lru_cache
 import numpy as np
 import onnx
 import pytest
+from hypothesis import HealthCheck, given, settings
 
 from backends import oracle
 from backends.oracle.core.evaluation import FORMULAS, evaluate
@@ -17,6 +18,7 @@ from generators.drawing import build, draw_cases, input_sets
 from generators.model import from_model
 from generators.ops import GENERATORS
 from generators.schema import schemas
+from generators.strategies import cases
 from generators.traits import traits
 
 every_op = pytest.mark.parametrize("op", GENERATORS)
@@ -66,6 +68,18 @@ def test_a_case_survives_its_recipe_and_its_model(op):
         assert identical(outputs, [output.rounded() for output in spec.outputs])
         judged = evaluate(case, backend_outputs=dict(zip(case.output_positions, outputs)))
         assert not any(output.fault for output in compare(judged.outputs, outputs))
+
+
+@every_op
+def test_any_choices_make_a_case_that_the_oracle_takes(op):
+    @settings(max_examples=15, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+    @given(cases(op))
+    def check(example):
+        recipe, case = example
+        assert build(recipe)[1].has_model_of(case)
+        assert len(evaluate(case).outputs) == len(case.output_positions)
+
+    check()
 
 
 @every_op

@@ -5,11 +5,12 @@ A formula written on it reads like the spec and yields its own tolerance. docs/t
 
 import math
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from backends.oracle.core.context import current
+from backends.oracle.core.context import Arithmetic, current
 from generators.dtypes import Array
 
 Operand: TypeAlias = "Bounded | Array | float | np.number[Any]"
@@ -33,8 +34,14 @@ class Bounded:
     def __repr__(self) -> str:
         return f"Bounded({self.value!r}, {self.radius!r})"
 
+    @property
+    def is_exact(self) -> bool:
+        radius = self.radius
+        return not radius.size or not (radius.item(0) or radius.any())  # the first element nearly always tells
+
     def widened(self, extra: Array | float) -> "Bounded":
-        return Bounded(self.value, np.where(np.isfinite(self.value), self.radius + extra, 0))
+        radius = self.radius + extra
+        return Bounded(self.value, radius if is_moderate(self.value) else np.where(np.isfinite(self.value), radius, 0))
 
     # Moving elements around costs no accuracy.
 
@@ -106,8 +113,7 @@ class Bounded:
 
     def __mul__(self, other: Operand) -> "Bounded":
         other = bounded(other)
-        carried = np.abs(self.value) * other.radius + self.radius * (np.abs(other.value) + other.radius)
-        return rounded(self.value * other.value, carried)
+        return rounded(self.value * other.value, _carried_through(np.multiply, self, other))
 
     def __truediv__(self, other: Operand) -> "Bounded":
         other = bounded(other)
@@ -132,7 +138,7 @@ class Bounded:
 
     def sum(self, axis: Axes = None, keepdims: bool = False) -> "Bounded":
         total, carried, magnitude = (
-            np.sum(array, axis, keepdims=keepdims) for array in (self.value, self.radius, np.abs(self.value))
+            array.sum(axis, keepdims=keepdims) for array in (self.value, self.radius, np.abs(self.value))
         )
         return _accumulated(total, carried, magnitude, self._count(axis))
 
@@ -159,11 +165,25 @@ def bounded(operand: Operand) -> Bounded:
     """A constant or plain array. A kernel holds it in its own arithmetic, which may round it."""
     if isinstance(operand, Bounded):
         return operand
+    if isinstance(operand, int | float):
+        return Bounded(operand, _rounding_of_constant(operand, current().arithmetic))
     return rounded(np.asarray(operand, np.float64), 0.0, is_result=False)
 
 
+@lru_cache(maxsize=1024)
+def _rounding_of_constant(constant: float, _: Arithmetic) -> float:
+    return float(rounded(np.asarray(constant, np.float64), 0.0, is_result=False).radius)
+
+
+def is_moderate(array: Array) -> bool:
+    """No element is NaN, infinite or near the cap. The quickest such test, which lets most steps skip their care."""
+    return bool(np.vdot(array, array) < UNBOUNDED)
+
+
 def _settled(value: Array, radius: Array) -> Bounded:
-    """An exact infinity or NaN has no radius."""
+    """An exact infinity or NaN has no radius. `radius` is computed from `value`, and so is not finite there."""
+    if is_moderate(radius):
+        return Bounded(value, radius)
     return Bounded(value, np.where(np.isfinite(value), np.minimum(radius, UNBOUNDED), 0))
 
 
@@ -171,12 +191,16 @@ def rounded(value: Array, carried: Array | float, *, is_result: bool = True) -> 
     """Add one rounding. What is exact and fits the arithmetic stays exact, so that ties can be tested."""
     arithmetic = current().arithmetic
     magnitude = np.abs(value)
-    if is_result and arithmetic.dtype == np.float64:  # the oracle's own float64 may have rounded it already
-        exact = value == 0
-    else:
-        exact = (value.astype(arithmetic.dtype) == value) & ((magnitude >= arithmetic.tiny) | (value == 0))
-    rounding = arithmetic.unit * (magnitude + carried) + arithmetic.tiny
-    return _settled(value, np.where(exact & (carried == 0), 0, carried + rounding))
+    result = _settled(value, arithmetic.unit * magnitude + ((1 + arithmetic.unit) * carried + arithmetic.tiny))
+    exact = np.equal(carried, 0)
+    if np.count_nonzero(exact):
+        if is_result and arithmetic.dtype == np.float64:  # the oracle's own float64 may have rounded it already
+            fits = value == 0
+        else:  # a subnormal may be flushed, so it is held against the smallest normal number
+            fits = np.maximum(magnitude, arithmetic.tiny).astype(arithmetic.dtype) == magnitude
+            fits |= value == 0
+        result.radius *= ~(exact & fits)
+    return result
 
 
 def between(low: Array, value: Array, high: Array) -> Bounded:
@@ -197,15 +221,19 @@ def summation_error(terms: int) -> tuple[float, float]:
 def _accumulated(total: Array, carried: Array | float, magnitude: Array, terms: int) -> Bounded:
     of_magnitudes, of_total = summation_error(terms)
     flushed = terms * current().arithmetic.tiny * (magnitude > 0)
-    return _settled(total, carried + of_magnitudes * (magnitude + carried) + of_total * np.abs(total) + flushed)
+    radius = of_magnitudes * magnitude + of_total * np.abs(total) + flushed + (1 + of_magnitudes) * carried
+    return _settled(total, radius)
+
+
+def _carried_through(product: Callable[[Array, Array], Array], a: Bounded, b: Bounded) -> Array | float:
+    """How far the operands' radii can move their product."""
+    if b.is_exact:
+        return 0.0 if a.is_exact else product(a.radius, np.abs(b.value))
+    of_b = product(np.abs(a.value), b.radius)
+    return of_b if a.is_exact else of_b + product(a.radius, np.abs(b.value) + b.radius)
 
 
 def bilinear(product: Callable[[Array, Array], Array], a: Bounded, b: Bounded, terms: int) -> Bounded:
     """Any `product` whose elements are sums of `terms` products of one element of `a` and one of `b`."""
-    size_a, size_b = np.abs(a.value), np.abs(b.value)
-    carried: Array | float = 0.0
-    if b.radius.any():
-        carried = carried + product(size_a, b.radius)
-    if a.radius.any():
-        carried = carried + product(a.radius, size_b + b.radius)
-    return _accumulated(product(a.value, b.value), carried, product(size_a, size_b), terms)
+    magnitude = product(np.abs(a.value), np.abs(b.value))
+    return _accumulated(product(a.value, b.value), _carried_through(product, a, b), magnitude, terms)

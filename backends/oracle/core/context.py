@@ -19,11 +19,12 @@ from generators.dtypes import Array, DType
 _VARIANT = " // "
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Arithmetic:
     dtype: DType
     unit: float  # the unit roundoff
     tiny: float  # the smallest normal number; what is below may be flushed to zero
+    smallest: float  # subnormal
 
 
 @cache
@@ -31,7 +32,7 @@ def arithmetic_of(dtype: DTypeLike) -> Arithmetic:
     limits = ml_dtypes.finfo(dtype)
     # In float64 the oracle's own roundings are as large as the backend's, so both are counted.
     unit = float(limits.eps) if np.dtype(dtype) == np.float64 else float(limits.eps) / 2
-    return Arithmetic(np.dtype(dtype), unit, float(limits.smallest_normal))
+    return Arithmetic(np.dtype(dtype), unit, float(limits.smallest_normal), float(limits.smallest_subnormal))
 
 
 @dataclass

@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
-from backends.oracle.core.bounded import Bounded
+from backends.oracle.core.bounded import Bounded, is_moderate
 from backends.oracle.core.context import arithmetic_of
 from generators.dtypes import Array, DType, is_float
 
@@ -54,24 +53,24 @@ class Expected:
 def rounding_to(dtype: DType, value: Array, radius: Array) -> Array:
     """What rounding to a float dtype adds to a radius. It is relative, except among the subnormals."""
     arithmetic = arithmetic_of(dtype)
-    subnormal = max(float(ml_dtypes.finfo(dtype).smallest_subnormal), arithmetic.tiny * (dtype.itemsize > 2))
-    exact = (radius == 0) & (value.astype(dtype) == value)
-    return np.where(exact | ~np.isfinite(value), 0, arithmetic.unit * (np.abs(value) + radius) + subnormal)
+    subnormal = arithmetic.tiny if dtype.itemsize > 2 else arithmetic.smallest
+    rounding = arithmetic.unit * (np.abs(value) + radius) + subnormal
+    exact = radius == 0
+    if not np.count_nonzero(exact) and is_moderate(value):
+        return rounding
+    return np.where((exact & (value.astype(dtype) == value)) | ~np.isfinite(value), 0, rounding)
 
 
 def expectation(name: str, dtype: DType, output: Output) -> Expected:
-    values = output.values
-    open_elements = (
-        None
-        if output.open is None
-        else np.broadcast_to(output.open, np.shape(values.value if isinstance(values, Bounded) else values))
-    )
+    values, open_elements = output.values, None
+    if output.open is not None and np.count_nonzero(output.open):
+        open_elements = np.broadcast_to(output.open, np.shape(values.value if isinstance(values, Bounded) else values))
     if not isinstance(values, Bounded):
         if not is_float(dtype):
             return Expected(name, dtype, np.asarray(values).astype(dtype), None, open_elements, output.spare_from)
         values = Bounded(values)
     radius = values.radius if open_elements is None else np.where(open_elements, 0, values.radius)
-    if not (radius >= 0).all():
+    if not radius.min(initial=0) >= 0:
         raise OracleError(f"the radius of `{name}` is NaN or negative")
     allowance = radius + rounding_to(dtype, values.value, radius) if is_float(dtype) else np.floor(radius)
     return Expected(name, dtype, values.value, np.asarray(allowance), open_elements, output.spare_from)

@@ -23,13 +23,13 @@ TRUNCATES_TO_BFLOAT16 = "truncates to bfloat16"
 def monotone(function: Callable[[Array], Array], x: Operand, relative: float = 0, absolute: float = 0) -> Bounded:
     """A monotone function whose kernels err by `relative` and `absolute` units of roundoff."""
     x = bounded(x)
-    value = function(x.value)
-    low, _, high = x.ends()
-    result = between(function(low), value, function(high)) if x.radius.any() else Bounded(value)
-    if not relative and not absolute:
-        return result
-    arithmetic = current().arithmetic
-    return result.widened(arithmetic.unit * (relative * (np.abs(value) + result.radius) + absolute) + arithmetic.tiny)
+    result = Bounded(function(x.value)) if x.is_exact else between(*map(function, x.ends()))
+    return _approximated(result, relative, absolute) if relative or absolute else result
+
+
+def _approximated(y: Bounded, relative: float, absolute: float) -> Bounded:
+    unit, tiny = current().arithmetic.unit, current().arithmetic.tiny
+    return y.widened(unit * relative * (np.abs(y.value) + y.radius) + (unit * absolute + tiny))
 
 
 def _erf(x: Array) -> Array:
@@ -37,7 +37,10 @@ def _erf(x: Array) -> Array:
 
 
 def erf(x: Operand) -> Bounded:
-    return monotone(_erf, x, FUNCTION_UNITS, ERF_ABSOLUTE_UNITS)
+    """NumPy has no erf and Python's is slow, so its steepest slope within the radius stands in for the two ends."""
+    x = bounded(x)
+    slope = 2 / math.sqrt(math.pi) * np.exp(-np.square(np.maximum(np.abs(x.value) - x.radius, 0)))
+    return _approximated(Bounded(_erf(x.value), np.fmin(slope * x.radius, 2)), FUNCTION_UNITS, ERF_ABSOLUTE_UNITS)
 
 
 def tanh(x: Operand) -> Bounded:
@@ -98,8 +101,9 @@ def clip(x: Operand, low: Operand, high: Operand) -> Bounded:
 
 def stored(x: Bounded, dtype: DTypeLike | None = None) -> Bounded:
     """An intermediate that a kernel may store in the case's 16-bit dtype, or may keep as it is."""
-    storage = arithmetic_of(current().storage if dtype is None else np.dtype(dtype))
-    if storage.unit <= current().arithmetic.unit:
+    context = current()
+    storage = arithmetic_of(context.storage if dtype is None else np.dtype(dtype))
+    if storage.unit <= context.arithmetic.unit:
         return x
     exact = (x.radius == 0) & (x.value.astype(storage.dtype) == x.value)
     units = 2 if storage.dtype == ml_dtypes.bfloat16 and defect(TRUNCATES_TO_BFLOAT16) else 1
@@ -114,7 +118,7 @@ def round_trip(x: Bounded, dtype: DTypeLike) -> Bounded:
 def softmax(x: Bounded, axis: int = -1) -> Bounded:
     """Bounded as a whole, since numerator and denominator err together. A row of -inf gives NaN."""
     arithmetic = current().arithmetic
-    shifted = x.value - np.max(x.value, axis, keepdims=True, initial=-np.inf)
+    shifted = x.value - x.value.max(axis, keepdims=True, initial=-np.inf)
     shift_and_exp = arithmetic.unit * (2 * np.abs(shifted) + FUNCTION_UNITS)
     slack = np.where(np.isfinite(shifted), x.radius + shift_and_exp, 0)
     low, terms, high = np.exp(shifted - slack), np.exp(shifted), np.exp(np.minimum(shifted + slack, 200))

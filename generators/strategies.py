@@ -1,0 +1,78 @@
+"""Cases as a Hypothesis strategy, and the shrinking of one that fails.
+
+A run does not take its cases from Hypothesis's engine, which mixes in constants from whichever modules are imported,
+repeats examples, and takes four times as long for a case as ONNX Runtime does. `draw_cases` seeds the same choices.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import hypothesis
+from hypothesis import strategies as st
+from hypothesis.errors import Flaky
+from hypothesis.internal.conjecture.providers import AVAILABLE_PROVIDERS, PrimitiveProvider
+
+from generators.case import Case
+from generators.choices import Recipe
+from generators.drawing import build, complexity, draw_case
+
+
+@st.composite
+def cases(draw: st.DrawFn, op: str) -> tuple[Recipe, Case]:
+    return draw_case(op, lambda: draw(st.integers(0, 999)) / 1000)
+
+
+class _UpperEnds(PrimitiveProvider):
+    """Draws each pick at its upper end, which is the failing case itself."""
+
+    def draw_integer(self, min_value: Any = None, max_value: Any = None, **_: Any) -> int:
+        return int(max_value)
+
+    def _not_drawn(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError("every choice of a case is an integer")
+
+    draw_boolean = draw_float = draw_string = draw_bytes = _not_drawn
+
+
+AVAILABLE_PROVIDERS["opconform"] = _UpperEnds
+
+# Nothing is left to the active profile, which CI=true would switch.
+_SHRINKING = hypothesis.settings(
+    hypothesis.settings.get_profile("default"),
+    backend="opconform",
+    max_examples=2,
+    phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
+    database=None,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+    verbosity=hypothesis.Verbosity.quiet,
+    report_multiple_bugs=False,
+)
+
+
+class _StillFails(Exception):
+    pass
+
+
+def shrink(recipe: Recipe, still_fails: Callable[[Recipe, Case], bool], budget: int = 150) -> Recipe:
+    """The simplest recipe that Hypothesis reaches from a failing one, in at most `budget` calls of `still_fails`."""
+    verdicts = {tuple(recipe.picks.items()): True}
+    smallest = recipe
+
+    @hypothesis.seed(0)
+    @_SHRINKING
+    @hypothesis.given(st.tuples(*(st.integers(0, pick) for pick in recipe.picks.values())))
+    def attempt(picks: tuple[int, ...]) -> None:
+        nonlocal smallest
+        candidate, case = build(Recipe(recipe.op, recipe.seed, dict(zip(recipe.picks, picks))))
+        key = tuple(candidate.picks.items())
+        if key not in verdicts:
+            verdicts[key] = len(verdicts) <= budget and still_fails(candidate, case)
+        if verdicts[key]:
+            smallest = min(smallest, candidate, key=complexity)
+            raise _StillFails
+
+    with suppress(_StillFails, Flaky):
+        attempt()
+    return smallest
