@@ -1,70 +1,91 @@
 """What judging a model costs beside the bare runtime, and how a run scales: `python -m benchmarks.fast`."""
 
 import argparse
+import contextlib
+import multiprocessing
+import os
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import psutil
 
 from backends.oracle.core.evaluation import evaluate
-from backends.process import Backend, Outcome
-from backends.worker import import_adapter
+from backends.process import TELEMETRY_OFF, Backend, Outcome
 from conformance.cell import judge_cell
 from conformance.job import Job
-from conformance.judge import model_of
 from conformance.options import add_options
+from conformance.trial import model_of
 from generators.drawing import draw_cases
+from generators.dtypes import Array
 
 OPS = ("BiasGelu", "FusedMatMul", "MatMulNBits", "MultiHeadAttention")
-EXAMPLES = {"ort": 1000, "openvino": 200}
+EXAMPLES = {"ort": 1000, "openvino": 500}
 OPCONFORM = [sys.executable, "-P", "-c", "import sys; from conformance.cli import main; sys.exit(main())"]
 
 
 class _Stopwatch(Backend):
-    """Notes the time that goes into starting workers, and the models that kill them."""
+    """Notes the time that goes into replacing workers, and the models that kill them."""
 
-    starting = 0.0
+    replacing = 0.0
     fatal: frozenset[bytes] = frozenset()
 
-    def run(self, model: bytes, input_sets: object) -> Outcome:
+    def run(self, model: bytes, input_sets: Sequence[dict[str, Array]]) -> Outcome:
         began = time.perf_counter()
         self._ready_worker()
-        self.starting += time.perf_counter() - began
-        outcome = super().run(model, input_sets)  # type: ignore[arg-type]
+        self.replacing += time.perf_counter() - began
+        outcome = super().run(model, input_sets)
         if outcome.status == "crash":
             self.fatal |= {model}
         return outcome
 
 
-def _floor(backend: _Stopwatch, op: str, examples: int) -> float:
-    """Seconds for the bare runtime to load and run each model once, in this process."""
-    adapter = import_adapter(str(backend.spec.adapter), backend.spec.settings)
-    models = [(model_of(case, evaluate(case)), case.feeds()) for _, case in draw_cases(op, 0, examples)]
-    models = [(model, feeds) for model, feeds in models if model not in backend.fatal]
+def _bare_ort() -> Callable[[bytes, dict[str, Array]], object]:
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    return lambda model, feeds: ort.InferenceSession(model, options, enable_fallback=False).run(None, feeds)
+
+
+def _bare_openvino() -> Callable[[bytes, dict[str, Array]], object]:
+    from backends.adapters.openvino import configure, core
+
+    configure({})
+    return lambda model, feeds: core.compile_model(core.read_model(model), "CPU")(feeds)
+
+
+def _floor(backend: str, models: list[tuple[bytes, dict[str, Array]]]) -> float:
+    """Mean seconds for the runtime alone, at its quickest settings, to load a model and run it once."""
+    load_and_run = _bare_ort() if backend == "ort" else _bare_openvino()
     began = time.perf_counter()
     for model, feeds in models:
-        try:
-            adapter.load(model)(feeds)
-        except RuntimeError:
-            continue
-    return (time.perf_counter() - began) * examples / len(models)
+        with contextlib.suppress(Exception):  # a refusal, or one of its faults
+            load_and_run(model, feeds)
+    return (time.perf_counter() - began) / len(models)
 
 
 def per_model(job: Job) -> None:
     print("| Backend | Floor, ms | Judged, ms | Times the floor |\n|---|---|---|---|")
     for name, examples in EXAMPLES.items():
+        judged, floor = 0.0, 0.0
         with _Stopwatch(job.backends[name].spec, 60) as backend:
-            known, judged, floor = job.known_for(backend), 0.0, 0.0
+            known = job.known_for(backend)
+            judge_cell("Gelu", backend, seed=0, examples=1, known=known)  # imports the generators and formulas
             for op in OPS:
-                began, backend.starting = time.perf_counter(), 0.0
+                began, backend.replacing = time.perf_counter(), 0.0
                 judge_cell(op, backend, seed=0, examples=examples, known=known)
-                judged += time.perf_counter() - began - backend.starting
-                floor += _floor(backend, op, examples)
-        each = 1000 / examples / len(OPS)
-        print(f"| {name} | {floor * each:.2f} | {judged * each:.2f} | {judged / floor:.2f} |")
+                judged += (time.perf_counter() - began - backend.replacing) / examples / len(OPS)
+                models = [(model_of(case, evaluate(case)), case.feeds()) for _, case in draw_cases(op, 0, examples)]
+                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
+                    harmless = [(model, feeds) for model, feeds in models if model not in backend.fatal]
+                    floor += apart.submit(_floor, name, harmless).result() / len(OPS)
+        print(f"| {name} | {1000 * floor:.2f} | {1000 * judged:.2f} | {judged / floor:.2f} |", flush=True)
 
 
 def measured(*arguments: object) -> tuple[float, float]:
@@ -102,6 +123,7 @@ def main() -> None:
     only_per_model = parser.parse_args().per_model_only
     defaults = argparse.ArgumentParser()
     add_options(defaults.add_argument)
+    os.environ |= TELEMETRY_OFF
     this = psutil.Process()
     cores = this.cpu_affinity() if hasattr(this, "cpu_affinity") else None
     if cores:

@@ -73,8 +73,7 @@ def survey(cell: tuple[str, str]) -> tuple[Counter[str], list[str]]:
     symptoms: dict[tuple[str, str], _Symptom] = {}
     passes: list[Traits] = []
     worst = 0.0
-    for recipe, case in draw_cases(op, _options().seed, _options().examples):
-        ruling = hearing.hear(recipe, case)
+    for recipe, _, ruling in hearing.hear(draw_cases(op, _options().seed, _options().examples)):
         judgement = ruling.judgement
         if judgement.outcome.lacks_op:
             return Counter(), []

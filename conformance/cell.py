@@ -65,8 +65,7 @@ def judge_cell(
     witnesses = _hear_witnesses(op, hearing, cell)
     triage = Triage(hearing)
     excused: Counter[KnownFinding] = Counter()
-    for number, (recipe, case) in enumerate(draw(op, seed, examples), 1):
-        ruling = hearing.hear(recipe, case)
+    for number, (recipe, case, ruling) in enumerate(hearing.hear(draw(op, seed, examples)), 1):
         tally.add(case, ruling)
         triage.note(recipe, ruling)
         excused.update(list(ruling.excused))

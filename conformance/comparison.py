@@ -34,10 +34,10 @@ class OutputComparison:
         if expected.allowance is None or not expected.allowance.size:
             return False
         judged = np.isfinite(expected.value) if expected.open is None else np.isfinite(expected.value) & ~expected.open
-        widest = np.max(expected.allowance, where=judged, initial=0)
+        widest = expected.allowance.max(where=judged, initial=0)
         # One step at a tie is all that an integer can be held to; a flushed subnormal is no error to speak of.
         negligible = 1 if is_integer(expected.dtype) else 1e-30
-        return bool(widest > max(negligible, LOOSE_SHARE * np.max(np.abs(expected.value), where=judged, initial=0)))
+        return bool(widest > max(negligible, LOOSE_SHARE * np.abs(expected.value).max(where=judged, initial=0)))
 
 
 def _exact_uses(expected: Expected, got: Array) -> Array:
@@ -52,9 +52,9 @@ def _bounded_uses(expected: Expected, allowance: Array, got: Array) -> Array:
     if got.dtype != expected.dtype and is_float(got.dtype):  # a wrong dtype is a fault of its own
         allowance = allowance + rounding_to(got.dtype, value, allowance)
     error = np.abs(numbers - value)
-    uses = np.where(error == 0, 0, error / allowance)
-    if np.isfinite(uses).all():
-        return np.minimum(uses, BEYOND)
+    uses: Array = error / allowance
+    if uses.max(initial=0) < BEYOND:
+        return uses
     alike = (numbers == value) | (np.isnan(numbers) & np.isnan(value))
     if is_float(got.dtype):
         overflows = np.isfinite(value) & (np.abs(value) + allowance > float(ml_dtypes.finfo(got.dtype).max))
@@ -74,7 +74,7 @@ def compare_output(expected: Expected, got: Array | None) -> OutputComparison:
         uses = _exact_uses(expected, got) if allowance is None else _bounded_uses(expected, allowance, got)
     if expected.open is not None:
         uses = np.where(expected.open, 0, uses)
-    use = float(np.max(uses, initial=0))
+    use = float(uses.max(initial=0))
     return OutputComparison(expected, got, "wrong_values" if use > 1 else "", use, np.asarray(uses))
 
 

@@ -7,7 +7,7 @@ from onnx import numpy_helper
 
 from backends.oracle.core.evaluation import evaluate
 from backends.oracle.core.expected import Expected
-from conformance.judge import model_of
+from conformance.trial import model_of
 from generators.case import Case
 from generators.drawing import draw_cases
 from generators.dtypes import Array

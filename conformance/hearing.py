@@ -1,18 +1,21 @@
 """Judges one op on one backend in the light of the known findings, and confirms what is new."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from backends.process import Backend
 from conformance.causes import Cause
 from conformance.judge import Judge, Judgement
 from conformance.known_findings import KnownFinding, excuse
+from conformance.trial import Trial
 from generators.case import Case
 from generators.choices import Recipe
 from generators.drawing import build, input_sets
 from generators.traits import Traits, traits
 
 _REFILLS = 3
+_GROUP = 25  # models that take each step together, which keeps that step's code in the processor's caches
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +45,9 @@ class Hearing:
         return known | {text for kind, text in self._confirmed if kind == "diagnosis"}
 
     def rule_on(self, cases: Sequence[Case], barred: Collection[str] = ()) -> Ruling:
-        judgement = self._judge.examine(cases, barred)
+        return self._ruling(self._judge.examine(cases, barred))
+
+    def _ruling(self, judgement: Judgement) -> Ruling:
         case_traits = traits(judgement.case)
         excuses = {cause: excuse(self.known, cause, case_traits) for cause in judgement.causes}
         excused = {entry: cause for cause, entry in excuses.items() if entry}
@@ -51,30 +56,37 @@ class Hearing:
     def rule_on_recipe(self, recipe: Recipe) -> Ruling:
         return self.rule_on(input_sets(*build(recipe)))
 
-    def _rule_in_fresh_process_if_new(self, cases: Sequence[Case]) -> Ruling:
-        was_fresh = self.backend.fresh
-        ruling = self.rule_on(cases)
+    def _rule_in_fresh_process_if_new(self, was_fresh: bool, trial: Trial) -> Ruling:
+        ruling = self._ruling(self._judge.judge(trial))
         # A bad model can corrupt the process, so that an innocent one crashes later.
         if not was_fresh and any(cause.kind == "crash" or cause.key not in self._confirmed for cause in ruling.new):
             self.backend.restart()
-            ruling = self.rule_on(cases)
+            ruling = self.rule_on(trial.cases)
             ruling = replace(ruling, unrepeated=not ruling.judgement.causes)
         return ruling
 
     def confirmed(self, cases: Sequence[Case]) -> Ruling:
         """A cause that is new must hold in a fresh process."""
-        ruling = self._rule_in_fresh_process_if_new(cases)
+        ruling = self._rule_in_fresh_process_if_new(self.backend.fresh, Trial(cases, self.backend).run())
         self._confirmed.update(cause.key for cause in ruling.new)
         return ruling
 
-    def hear(self, recipe: Recipe, case: Case) -> Ruling:
-        """Rule on a generated case. A cause that is new must hold in a fresh process, and on other values."""
-        cases = input_sets(recipe, case)
-        ruling = self._rule_in_fresh_process_if_new(cases)
+    def hear(self, drawn: Iterable[tuple[Recipe, Case]]) -> Iterator[tuple[Recipe, Case, Ruling]]:
+        """Rule on generated cases. A cause that is new must hold in a fresh process, and on other values."""
+        drawn, size = iter(drawn), 1  # the first alone, since the backend may lack the op
+        while group := list(islice(drawn, size)):
+            models = [input_sets(recipe, case) for recipe, case in group]
+            trials = [Trial(cases, self.backend) for cases in models]
+            runs = [(self.backend.fresh, trial.run()) for trial in trials]
+            yield from [(recipe, case, self._heard(recipe, *run)) for (recipe, case), run in zip(group, runs)]
+            size = _GROUP
+
+    def _heard(self, recipe: Recipe, was_fresh: bool, trial: Trial) -> Ruling:
+        ruling = self._rule_in_fresh_process_if_new(was_fresh, trial)
         barred: set[str] = set()
         while coincidences := {cause.text for cause in ruling.new if self._is_coincidence(recipe, cause)} - barred:
             barred |= coincidences
-            ruling = self.rule_on(cases, barred)
+            ruling = self.rule_on(trial.cases, barred)
         self._confirmed.update(cause.key for cause in ruling.new)
         return ruling
 

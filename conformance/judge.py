@@ -3,9 +3,8 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from typing import Protocol
 
-from backends.oracle.core.evaluation import Evaluation, evaluate
+from backends.oracle.core.evaluation import Evaluation
 from backends.process import Outcome
 from backends.specs import BackendSpec
 from conformance.causes import STALE, UNSTABLE, WRONG_DTYPE, Cause, unexplained
@@ -13,15 +12,9 @@ from conformance.comparison import BEYOND, identical
 from conformance.diagnosis import diagnose
 from conformance.readings import Attempt, Readings
 from conformance.rules import rule_of
+from conformance.trial import Runner, Trial
 from generators.case import Case
 from generators.dtypes import Array, DType, from_adapter, is_float
-from generators.model import to_model
-
-
-class Runner(Protocol):
-    spec: BackendSpec
-
-    def run(self, model: bytes, input_sets: Sequence[dict[str, Array]]) -> Outcome: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,10 +38,6 @@ class Judgement:
     @property
     def reading(self) -> str | None:
         return self.readings.name(self.attempt) if self.readings and self.attempt and not self.causes else None
-
-
-def model_of(case: Case, spec: Evaluation) -> bytes:
-    return to_model(case, [(output.dtype, output.value.ndim) for output in spec.outputs])
 
 
 def granted(backend: BackendSpec, op: str) -> list[str]:
@@ -75,14 +64,15 @@ class Judge:
         self._habits: frozenset[str] = frozenset()  # the readings and envelopes that this backend has needed
 
     def examine(self, cases: Sequence[Case], barred: Collection[str] = ()) -> Judgement:
-        """Judge the input sets of one model. The first runs again at the end. `barred` diagnoses are not tried."""
-        specs = [evaluate(case, precision=self._backend.spec.precision) for case in cases]
-        model = model_of(cases[0], specs[0])
-        outcome = self._backend.run(model, [case.feeds() for case in (*cases, cases[0])])
+        """Run and judge the input sets of one model. `barred` diagnoses are not tried."""
+        return self.judge(Trial(cases, self._backend).run(), barred)
+
+    def judge(self, trial: Trial, barred: Collection[str] = ()) -> Judgement:
+        cases, outcome = trial.cases, trial.outcome
 
         def judge_set(number: int, run: int, history: int) -> Judgement:
             sets = [*range(history), number]
-            base = Judgement("pass", model, [cases[n] for n in sets], [specs[n] for n in sets], outcome)
+            base = Judgement("pass", trial.model, [cases[n] for n in sets], [trial.spec(n) for n in sets], outcome)
             return self._judge_outputs(base, outcome.outputs[run]) if run < len(outcome.outputs) else _stopped(base)
 
         passes = []
@@ -103,7 +93,7 @@ class Judge:
             if again.verdict != "pass":
                 return again
         worst = max(passes, key=lambda one: one.use or 0)
-        return replace(worst, loose=any(one.loose for one in passes))
+        return replace(worst, loose=True) if any(one.loose for one in passes) else worst
 
     def _judge_outputs(self, base: Judgement, outputs: Sequence[Array]) -> Judgement:
         spec = base.specs[-1]

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from backends.oracle.core.evaluation import evaluate
-from conformance.judge import model_of
 from conformance.selection import select_ops
+from conformance.trial import model_of
 from generators.drawing import draw_cases, input_sets
 from generators.folder import case_files
 from reports.store import write_files

@@ -41,12 +41,10 @@ def kernel_agrees(op, backend, known):
         if k.backend == backend.spec.kind and k.is_about(op) and k.applies_to(backend.version, features)
     ]
     hearing, telling = Hearing(op, backend, known), 0
-    for number in range(0, MOST_CASES, 20):
-        for recipe, case in draw_cases(op, 0, 20, start=number):
-            ruling = hearing.hear(recipe, case)
-            telling += is_telling(ruling.judgement)
-            if ruling.new or ruling.judgement.outcome.lacks_op or telling == ENOUGH:
-                return telling == ENOUGH
+    for _, _, ruling in hearing.hear(draw_cases(op, 0, MOST_CASES)):
+        telling += is_telling(ruling.judgement)
+        if ruling.new or ruling.judgement.outcome.lacks_op or telling == ENOUGH:
+            return telling == ENOUGH
     return False
 
 

@@ -9,7 +9,7 @@ from backends.oracle.core.expected import OracleError
 from conformance.audit.auditor import Auditor
 from conformance.audit.cutting import cut_down
 from conformance.cli import main
-from conformance.judge import model_of
+from conformance.trial import model_of
 from generators.drawing import draw_cases
 from generators.folder import read_cases
 from reports.store import read_run

@@ -11,8 +11,8 @@ from hypothesis import HealthCheck, given, settings
 from backends import oracle
 from backends.oracle.core.evaluation import FORMULAS, evaluate
 from conformance.comparison import compare, identical
-from conformance.judge import model_of
 from conformance.rules import rule_of
+from conformance.trial import model_of
 from generators.coverage import parts_used, schema_parts
 from generators.drawing import build, draw_cases, input_sets
 from generators.model import from_model

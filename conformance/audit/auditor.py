@@ -21,7 +21,6 @@ from conformance.dossier import dossier
 from conformance.findings import write_up
 from conformance.hearing import Hearing, Ruling
 from conformance.job import Job, rule_info
-from conformance.judge import model_of
 from conformance.known_findings import excuse
 from conformance.picture import picture_of
 from conformance.readings import Readings
@@ -29,6 +28,7 @@ from conformance.replay import checked_evaluation
 from conformance.rules import rule_of
 from conformance.status import status_of
 from conformance.tally import Tally
+from conformance.trial import model_of
 from generators.case import Case, Input
 from generators.dtypes import Array, is_float
 from generators.errors import InputError
