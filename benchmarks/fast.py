@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import math
 import multiprocessing
 import os
 import subprocess
@@ -9,9 +10,10 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import psutil
 
 from backends.oracle.core.evaluation import evaluate
@@ -29,19 +31,15 @@ OPCONFORM = [sys.executable, "-P", "-c", "import sys; from conformance.cli impor
 
 
 class _Stopwatch(Backend):
-    """Notes the time that goes into replacing workers, and the models that kill them."""
+    """Notes the time that goes into replacing workers."""
 
     replacing = 0.0
-    fatal: frozenset[bytes] = frozenset()
 
     def run(self, model: bytes, input_sets: Sequence[dict[str, Array]]) -> Outcome:
         began = time.perf_counter()
         self._ready_worker()
         self.replacing += time.perf_counter() - began
-        outcome = super().run(model, input_sets)
-        if outcome.status == "crash":
-            self.fatal |= {model}
-        return outcome
+        return super().run(model, input_sets)
 
 
 def _bare_ort() -> Callable[[bytes, dict[str, Array]], object]:
@@ -60,14 +58,28 @@ def _bare_openvino() -> Callable[[bytes, dict[str, Array]], object]:
     return lambda model, feeds: core.compile_model(core.read_model(model), "CPU")(feeds)
 
 
-def _floor(backend: str, models: list[tuple[bytes, dict[str, Array]]]) -> float:
-    """Mean seconds for the runtime alone, at its quickest settings, to load a model and run it once."""
+def _time_each(backend: str, models: Sequence[tuple[bytes, dict[str, Array]]], seconds: Any) -> None:
     load_and_run = _bare_ort() if backend == "ort" else _bare_openvino()
-    began = time.perf_counter()
-    for model, feeds in models:
-        with contextlib.suppress(Exception):  # a refusal, or one of its faults
-            load_and_run(model, feeds)
-    return (time.perf_counter() - began) / len(models)
+    for number, (model, feeds) in enumerate(models):
+        if not seconds[number]:
+            seconds[number], began = math.nan, time.perf_counter()  # stays so if the model kills the process
+            with contextlib.suppress(Exception):  # a refusal, or one of the runtime's faults
+                load_and_run(model, feeds)
+            seconds[number] = time.perf_counter() - began
+
+
+def _floor(backend: str, op: str, examples: int) -> float:
+    """Mean seconds for the runtime alone, at its quickest settings, to load a model and run it once."""
+    models = [(model_of(case, evaluate(case)), case.feeds()) for _, case in draw_cases(op, 0, examples)]
+    context = multiprocessing.get_context("spawn")
+    seconds = context.RawArray("d", examples)
+    for _ in models:
+        process = context.Process(target=_time_each, args=(backend, models, seconds))
+        process.start()
+        process.join()
+        if seconds[-1]:
+            break
+    return float(np.nanmean(seconds))
 
 
 def per_model(job: Job) -> None:
@@ -81,10 +93,7 @@ def per_model(job: Job) -> None:
                 began, backend.replacing = time.perf_counter(), 0.0
                 judge_cell(op, backend, seed=0, examples=examples, known=known)
                 judged += (time.perf_counter() - began - backend.replacing) / examples / len(OPS)
-                models = [(model_of(case, evaluate(case)), case.feeds()) for _, case in draw_cases(op, 0, examples)]
-                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
-                    harmless = [(model, feeds) for model, feeds in models if model not in backend.fatal]
-                    floor += apart.submit(_floor, name, harmless).result() / len(OPS)
+                floor += _floor(name, op, examples) / len(OPS)
         print(f"| {name} | {1000 * floor:.2f} | {1000 * judged:.2f} | {judged / floor:.2f} |", flush=True)
 
 
