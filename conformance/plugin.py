@@ -4,11 +4,12 @@ It does nothing unless the conformance suite is among the places to collect, and
 """
 
 import os
+from collections.abc import Generator
 from pathlib import Path
 
 import pytest
 
-from conformance.options import add_options
+from conformance.options import DEFAULT_BACKENDS, add_options
 from generators.errors import InputError
 
 SUITE = Path(__file__).resolve().with_name("test_ops.py")
@@ -21,6 +22,17 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def _collects_suite(config: pytest.Config) -> bool:
     places = ((config.invocation_params.dir / argument.partition("::")[0]).resolve() for argument in config.args)
     return any(SUITE.is_relative_to(place) for place in places)
+
+
+@pytest.hookimpl(wrapper=True, optionalhook=True)
+def pytest_xdist_auto_num_workers(config: pytest.Config) -> Generator[None, int, int]:
+    """A worker takes seconds to start, so `-n auto` starts none that would stay idle."""
+    cores = yield
+    ops = config.option.op
+    if not ops or any(set(op) & set("*?[") for op in ops) or not _collects_suite(config):
+        return cores
+    cells = len(ops) * len(config.option.backend or DEFAULT_BACKENDS)
+    return min(cores, cells) if cells > 1 else 0
 
 
 def pytest_configure(config: pytest.Config) -> None:
