@@ -118,7 +118,7 @@ class Choices:
     def size(self, name: str, high: int = 8, *, low: int = 1, empty: bool = False) -> int:
         """Small two times in three, else around a vector width up to `high`; rarely 0 if `empty` allows it."""
         size = self._pick(self._degree(name), *_sizes(low, high))
-        return 0 if empty and self.sometimes(f"{name} is 0", p=0.02) else size
+        return 0 if empty and self.sometimes(f"{name} is 0", p=0.03) else size
 
     def length(self, name: str, high: int = 8, *, low: int = 1, empty: bool = False) -> Free:
         """A size that is symbolic when the model's shapes are."""

@@ -2,12 +2,13 @@
 
 A generator says what is particular to its op: sizes, values, and which options go together. The dimensions
 that every op has are drawn here: dtypes, defaults omitted or spelled out, how an absent input is written,
-the subset of outputs, initializers against fed inputs, and symbolic shapes.
+the subset of outputs, initializers against fed inputs, symbolic shapes, and how old a schema the case keeps to.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import ml_dtypes
@@ -18,7 +19,7 @@ from generators import values as distributions
 from generators.case import Case, Input
 from generators.choices import Choices, Free, Picker
 from generators.dtypes import Array, DType, integer_range, is_float, is_sub_byte
-from generators.schema import Schema
+from generators.schema import Schema, Slot
 from generators.values import Shape
 
 _FROM_SCHEMA: Any = object()
@@ -67,7 +68,7 @@ class Node(Choices):
     def option(self, name: str, *others: Any, default: Any = _FROM_SCHEMA, p: float = 0.3) -> Any:
         """Draw and set an attribute that is usually at its default, and return its value."""
         default = self.schema.attributes[name].default if default is _FROM_SCHEMA else default
-        value = self.usually(name, default, *others, p=p)
+        value = self.usually(name, default, *others, p=self.share_using(name, p))
         self.attribute(name, value, default)
         return value
 
@@ -83,6 +84,7 @@ class Node(Choices):
         if slot.type not in self._dtypes:
             options = [np.dtype(dtype) for dtype in among] or sorted(slot.dtypes, key=lambda d: d != np.float32)
             if among or is_float(options[0]):
+                p /= max(self._boldness, 1)  # runtimes lack many types, which would waste the boldest cases
                 self._dtypes[slot.type] = self.usually(self._degree(f"type {slot.type}"), *options, p=p)
             else:
                 self._dtypes[slot.type] = self.one_of(self._degree(f"type {slot.type}"), *options)
@@ -92,7 +94,7 @@ class Node(Choices):
 
     def has(self, name: str, p: float = 0.4) -> bool:
         """Whether to give an optional input."""
-        return self.sometimes(f"has {name}", p)
+        return self.sometimes(f"has {name}", self.share_using(name, p))
 
     def input(
         self, name: str, value: ArrayLike, shape: Shape = (), *, weight: bool = False, dtype: DTypeLike | None = None
@@ -178,7 +180,7 @@ class Node(Choices):
     def wants(self, name: str, p: float = 0.4) -> bool:
         """Draw whether the node has an optional output."""
         if name not in self._outputs:
-            self._outputs[name] = self.sometimes(f"wants {name}", p)
+            self._outputs[name] = self.sometimes(f"wants {name}", self.share_using(name, p))
         return self._outputs[name]
 
     # Styles are drawn once for a case, so that an op with many inputs still has mostly ordinary cases.
@@ -192,12 +194,34 @@ class Node(Choices):
         return self.usually("shapes", "static", "symbolic", "all symbolic", "symbolic", p=0.35)
 
     @cached_property
+    def _vintage(self) -> int:
+        """The last wave of additions that the case may use. Older releases and ports refuse all that came after."""
+        newest = max(self.schema.waves.values())
+        return self.one_of(self._degree("vintage"), *[newest] * (1 + newest // 3), *range(newest))
+
+    def share_using(self, name: str, p: float) -> float:
+        """`p` for a part of the schema: 0 if it is too new, and more if it is the newest and so least tested."""
+        wave = self.schema.waves.get(name)
+        if wave is None or wave < self._vintage:
+            return p
+        return max(p, min(2 * p, 0.6)) if wave == self._vintage else 0.0
+
+    @cached_property
     def _share_spelled_out(self) -> float:
-        """An older release refuses a newer attribute even at its default, and some runtimes need each one named."""
+        """Some runtimes need each attribute named, and some trip over one that is."""
         return self.one_of(self._degree("share of defaults spelled out"), 0.0, 0.0, 0.0, 0.5, 0.95, 0.95)
 
     def _spells_out(self, name: str) -> bool:
-        return self._pick(f"{name} spelled out", (False, True), (1 - self._share_spelled_out, 1.0))
+        share = self.share_using(name, self._share_spelled_out)
+        return self._pick(f"{name} spelled out", (False, True), (1 - share, 1.0))
+
+    def _empty_names(self, kind: str, slots: Sequence[Slot]) -> int:
+        """How many of the absent `slots` at the end are written all the same."""
+        counts = range(len(slots), 0, -1)
+        weights = [self.share_using(slots[count - 1].name, 1.0) for count in counts]
+        if not slots or not self.sometimes(f"trailing {kind} have empty names", p=0.1 * any(weights)):
+            return 0
+        return self._pick(self._degree(f"trailing {kind}"), counts, list(accumulate(weights)))
 
     @cached_property
     def _power_of_two_scales(self) -> bool:
@@ -234,8 +258,7 @@ class Node(Choices):
         if feedable and all(given.constant for given in inputs.values()):  # the op would be folded away
             inputs[feedable[0]] = replace(inputs[feedable[0]], constant=False)
         count = max(inputs) + 1
-        if count < len(self.schema.inputs) and self.sometimes("trailing inputs have empty names", p=0.1):
-            count = len(self.schema.inputs)
+        count += self._empty_names("inputs", self.schema.inputs[count:])
         return tuple(inputs.get(position) for position in range(count))
 
     def _finished_outputs(self) -> tuple[str, ...]:
@@ -244,10 +267,8 @@ class Node(Choices):
         wanted[0] |= not any(wanted)
         taken = {given.name for given in self._inputs.values()}
         names = [(f"{s.name}_out" if s.name in taken else s.name) if kept else "" for s, kept in zip(slots, wanted)]
-        if not names[-1] and not self.sometimes("trailing outputs have empty names", p=0.1):
-            while not names[-1]:
-                names.pop()
-        return tuple(names)
+        count = max(position for position, name in enumerate(names) if name) + 1
+        return tuple(names[: count + self._empty_names("outputs", slots[count:])])
 
     def finish(self) -> Case:
         return Case(self.schema.op, self._attributes, self._finished_inputs(), self._finished_outputs())

@@ -38,6 +38,7 @@ class Schema:
     attributes: dict[str, Attribute]
     inputs: tuple[Slot, ...]
     outputs: tuple[Slot, ...]
+    waves: dict[str, int]  # of each attribute, input and output that the op gained later, from 1 on
 
     def input_slot(self, position: int) -> Slot:
         return self.inputs[position if position < len(self.inputs) else -1]
@@ -76,7 +77,9 @@ def _slots(rows: list[list[str]], types: dict[str, list[str]]) -> tuple[Slot, ..
 
 @cache
 def schemas() -> dict[str, Schema]:
-    snapshot = json.loads(Path(__file__).with_name("schemas.json").read_text(encoding="utf-8"))
+    snapshot, additions = (
+        json.loads(Path(__file__).with_name(name).read_bytes()) for name in ("schemas.json", "additions.json")
+    )
     return {
         op: Schema(
             op,
@@ -85,6 +88,7 @@ def schemas() -> dict[str, Schema]:
             {name: Attribute(*row) for name, row in facts["attributes"].items()},
             _slots(facts["inputs"], facts["types"]),
             _slots(facts["outputs"], facts["types"]),
+            {name: wave for wave, names in enumerate(additions.get(op, []), 1) for name in names},
         )
         for op, facts in snapshot.items()
     }

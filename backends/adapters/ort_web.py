@@ -23,7 +23,7 @@ REFUSALS = [
     r"Weight (zero point must be zero|point must be constant)|sequence_lens\. All values must be > 0",
     r"model_type == IGenerationParameters::kModelTypeGpt was false",
     # The schema of an older release, or a build without the type.
-    r"Unrecognized attribute",
+    r"Unrecognized attribute|Invalid tensor data type \d+",
     r"has (in|out)put size \d+ not in (range|allowed)",
     r"Type '\S+' of input parameter .* is invalid",
     r"is under development and support for this is limited",

@@ -125,7 +125,7 @@ def QMoE(node: Node) -> None:
         block_size: int | None = node.one_of("block_size", 32, 64)
     elif quant_type in ("int", "fp8"):
         node.option("weights_prepacked", 0, p=0.5)
-        block_size = node.usually("block_size", None, 16, 32, 32, 64, p=0.6)
+        block_size = node.usually("block_size", None, 16, 32, 32, 64, p=node.share_using("block_size", 0.6))
     else:
         node.attribute("weights_prepacked", node.usually("weights_prepacked", 1, -1, 0))
         block_size = node.one_of("block_size", None, 32 if quant_type == "fp4" else 16)
@@ -138,7 +138,8 @@ def QMoE(node: Node) -> None:
     tokens, experts = _routing(node, hidden, mixes_sparsely=quant_type == "int" and bits != 3)
     if experts != 8 and node.has("router_weights", p=0.15):
         node.floats("router_weights", [tokens, experts], scale=0.5, values=["positive"])
-    mixed = quant_type == "int" and bits != 3 and node.sometimes("layers have widths of their own", p=0.06)
+    own_widths = node.share_using("fc1_expert_weight_bits", 0.06)
+    mixed = quant_type == "int" and bits != 3 and node.sometimes("layers have widths of their own", p=own_widths)
     asymmetric = node.has("zero points", p=0.3)
     for layer, n, k in _layers(node, hidden, inter, only_swiglu=bits == 3 or quant_type != "int"):
         width = node.one_of(f"{layer}_expert_weight_bits", 4, 8, 2) if mixed else None

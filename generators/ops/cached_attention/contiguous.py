@@ -35,7 +35,7 @@ def draw_step(
     """One token, a first prompt or a later chunk. The longest sequence has over `reach` tokens."""
     kind = node.one_of("step", "token", "prompt", "chunk")
     one_sequence = kind == "chunk" and not batched_chunks and not node.sometimes("batched chunk", p=0.03)
-    batch = Free(1 if one_sequence else node.usually("batch", 1, 2, 3, p=0.4))
+    batch = Free(1 if one_sequence else node.usually("batch", 1, 2, 3, p=0.45))
     batch = Free(0) if node.sometimes("batch is 0", p=0.005) else batch
     if kind == "prompt":
         sequence, past = node.length("prompt", 33) + reach, Free(0)
@@ -62,7 +62,8 @@ def draw_cache_rows(node: Node, before: int, after: int) -> int:
 
 
 def _gqa_cache_type(node: Node, heads: Heads) -> DType:
-    quantized = node.usually("cache type", None, np.int8, np.uint8, np.int8, np.uint8, ml_dtypes.float8_e4m3fn, p=0.22)
+    types = np.int8, np.uint8, np.int8, np.uint8, ml_dtypes.float8_e4m3fn
+    quantized = node.usually("cache type", None, *types, p=node.share_using("k_scale", 0.25))
     mode = node.one_of("quantization", "PER_TENSOR", "PER_CHANNEL") if quantized else "NONE"
     node.attribute("k_quant_type", mode)
     v_mode = node.usually("value quantization", mode, "PER_TENSOR", "PER_CHANNEL", p=0.05) if quantized else mode

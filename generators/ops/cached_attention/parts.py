@@ -32,7 +32,7 @@ def draw_heads(node: Node, rotary: bool, kv: int | None = None) -> Heads:
 
 def draw_qkv(node: Node, tokens: Shape, heads: Heads, scale: float = 1.0) -> None:
     """Apart, or packed into `query`."""
-    if node.sometimes("packed QKV", p=0.3):
+    if node.sometimes("packed QKV", p=0.4):
         node.floats("query", [*tokens, (heads.query + 2 * heads.kv) * heads.size], scale, values=MODERATE)
         return
     node.floats("query", [*tokens, heads.query * heads.size], scale, values=MODERATE)
