@@ -40,6 +40,7 @@ STATED_LIMITS = [
     r"sliding_window_cache is only supported for batch_size == 1",
     r"GroupQueryAttention requires matching k_quant_type and v_quant_type",
     r"cos_cache last dimension must be static",
+    r"group_idx to be a 1D tensor with a static size",
 ]
 # A failure to compile or run is an internal error on a valid model, unless it matches one of these.
 LATE_REFUSALS = [r"has unsupported '\w+' input precision"]
@@ -58,7 +59,12 @@ CLUTTER = [
     r"(?P<keep>\b[A-Z][A-Za-z]+)_\d+\b",
 ]
 # The CPU plugin's defaults depend on the processor, and trade accuracy for speed.
-CPU_PROPERTIES = {"INFERENCE_NUM_THREADS": 1, "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0, "KV_CACHE_PRECISION": "f32"}
+CPU_PROPERTIES = {
+    "INFERENCE_NUM_THREADS": 1,
+    "NUM_STREAMS": 0,  # a stream of one thread loses the errors of a run, and carries on with unshaped tensors
+    "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+    "KV_CACHE_PRECISION": "f32",
+}
 RAW_BITS = {"bf16": "uint16", "f8e4m3": "uint8", "f8e5m2": "uint8", "f8e8m0": "uint8"}
 
 SETTINGS: dict[str, Any] = {"device": "CPU", "properties": {}}
