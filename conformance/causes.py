@@ -32,6 +32,11 @@ class Cause:
             return self.kind, WRONG_DTYPE
         return self.kind, self.text if self.kind == "diagnosis" else "".join(self.outputs[:1])
 
+    @property
+    def names_a_defect(self) -> bool:
+        """Any other cause can have several faults behind it, which only their triggers tell apart."""
+        return self.kind == "diagnosis" and self.text not in (UNSTABLE, STALE)
+
     def __str__(self) -> str:
         return f"{self.kind} at {self.stage}: {self.text}" if self.stage else self.text
 

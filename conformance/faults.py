@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from conformance.causes import Cause
+from conformance.causes import WRONG_DTYPE, Cause
 from conformance.hearing import Ruling
 from conformance.trigger import Trigger, matches
 from generators.traits import ABSENT, Traits
@@ -65,6 +65,6 @@ def is_guise_of(other: Fault, fault: Fault) -> bool:
     if fault.cause.kind != "wrong_values" or not all(matches(fault.trigger, traits) for traits in other.cases):
         return False
     if other.cause.kind == "diagnosis":  # it fits a few of the fault's cases by chance
-        return other.count <= max(2, fault.count // 10) < fault.count and "dtype" not in other.cause.text
+        return other.count <= max(2, fault.count // 10) < fault.count and not other.cause.text.startswith(WRONG_DTYPE)
     first_output = other.ruling.traits.get(f"output {fault.cause.outputs[0]}")
     return other.cause.kind == "wrong_values" and first_output == ABSENT

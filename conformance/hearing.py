@@ -53,8 +53,8 @@ class Hearing:
         excused = {entry: cause for cause, entry in excuses.items() if entry}
         return Ruling(judgement, case_traits, excused, [cause for cause, entry in excuses.items() if not entry])
 
-    def rule_on_recipe(self, recipe: Recipe) -> Ruling:
-        return self.rule_on(input_sets(*build(recipe)))
+    def rule_on_recipe(self, recipe: Recipe, barred: Collection[str] = ()) -> Ruling:
+        return self.rule_on(input_sets(*build(recipe)), barred)
 
     def _rule_in_fresh_process_if_new(self, was_fresh: bool, trial: Trial) -> Ruling:
         ruling = self._ruling(self._judge.judge(trial))

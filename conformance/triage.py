@@ -14,6 +14,7 @@ from generators.traits import Traits
 
 _MOST_KEPT = 1000  # cases per symptom, and cases that ran: enough to learn from, and memory stays flat
 _MOST_INQUIRIES = 12  # per symptom
+_MOST_RETRIED = 50  # cases of a symptom that other diagnoses must explain, to take it over
 
 
 def _makes_sense(recipe: Recipe, defect: str) -> bool:
@@ -26,7 +27,7 @@ def _makes_sense(recipe: Recipe, defect: str) -> bool:
     return True
 
 
-@dataclass
+@dataclass(eq=False)
 class Symptom:
     """The failures that look alike. They may still have several faults behind them."""
 
@@ -86,6 +87,10 @@ class Triage:
                 symptom.failures.append((recipe, ruling.traits))
 
     def faults(self) -> list[Fault]:
+        for symptom in sorted(self._symptoms, key=lambda symptom: symptom.count):
+            if heir := self._other_explanation(symptom):
+                heir.count += symptom.count
+                self._symptoms.remove(symptom)
         found: list[Fault] = []
         for symptom in sorted(self._symptoms, key=lambda symptom: symptom.cause.kind != "diagnosis"):
             if symptom.cause.kind in ("error", "wrong_shape"):
@@ -97,6 +102,17 @@ class Triage:
                 same.count += other.count
                 found = [one for one in found if one is not other]
         return found
+
+    def _other_explanation(self, symptom: Symptom) -> Symptom | None:
+        """Cases can fit two diagnoses, or come before those that explain them are known. Then the others take over."""
+        others = [one for one in self._symptoms if one is not symptom and one.cause.names_a_defect]
+        heirs: list[Symptom | None] = []
+        for recipe, _ in symptom.failures[:_MOST_RETRIED] if others and not symptom.cause.stage else []:
+            causes = self._hearing.rule_on_recipe(recipe, barred=[symptom.cause.text]).new
+            heirs += [next((one for one in others if one.includes(cause)), None) for cause in causes] or [None]
+            if None in heirs:
+                return None
+        return max(heirs, key=heirs.count, default=None)
 
     def _faults_behind(self, symptom: Symptom) -> list[Fault]:
         faults: list[Fault] = []
@@ -116,8 +132,7 @@ class Triage:
             else:
                 faults.append(fault := form)
                 fruitless = 0
-            # A diagnosis is a cause in itself. Other symptoms are told apart by their triggers.
-            trigger = {} if symptom.cause.kind == "diagnosis" else form.trigger
+            trigger = {} if symptom.cause.names_a_defect else form.trigger
             fault.cases += [first, *(traits for _, traits in unsorted if matches(trigger, traits))]
             fault.count = len(fault.cases)
             unsorted = [failure for failure in unsorted if not matches(trigger, failure[1])]
@@ -141,7 +156,7 @@ class Triage:
         neighbours = list(inquiry.neighbours(recipe))
         certain = [one.traits for one in neighbours if symptom.shown_by(one) and not is_settled(one.traits)]
         likely = [traits for _, traits in failures]
-        if symptom.cause.kind == "diagnosis":
+        if symptom.cause.names_a_defect:
             certain, likely = certain + likely, []
         clean = [traits for _, traits, causes in self._ran if symptom.ruled_out_by(causes)]
         if not inquiry.depends_on_values:  # a neighbour is a controlled experiment, so it counts double

@@ -104,16 +104,20 @@ class Choices:
         self._degrees.add(name)
         return name
 
+    def _odds(self, name: str, p: float) -> float:
+        """A bold case has more features, but no more types that runtimes lack or values that loosen its bound."""
+        return (min(self._boldness, 1) if name in self._degrees else self._boldness) * p / (1 - p)
+
     def one_of(self, name: str, *options: Option) -> Option:
         """Options that are all ordinary and equally likely, simplest first."""
         return self._pick(name, options, range(1, len(options) + 1))
 
     def usually(self, name: str, ordinary: Option, *unusual: Option, p: float = 0.2) -> Option:
         """`p` is about the share of cases that take one of the unusual options."""
-        return self._pick(name, (ordinary, *unusual), _skewed(len(unusual), self._boldness * p / (1 - p)))
+        return self._pick(name, (ordinary, *unusual), _skewed(len(unusual), self._odds(name, p)))
 
     def sometimes(self, name: str, p: float = 0.2) -> bool:
-        return self._pick(name, (False, True), (1.0, 1.0 + self._boldness * p / (1 - p)))
+        return self._pick(name, (False, True), (1.0, 1.0 + self._odds(name, p)))
 
     def size(self, name: str, high: int = 8, *, low: int = 1, empty: bool = False) -> int:
         """Small two times in three, else around a vector width up to `high`; rarely 0 if `empty` allows it."""

@@ -12,6 +12,8 @@ from generators.schema import schemas
 
 # Some cases are nearly ordinary, or one refusal would hide all behind it; some combine much, for faults that need that.
 _BOLDNESS = 0.3, 0.3, 1.0, 1.0, 1.0, 2.5
+# The first cases of a seed have shown what single features do, so a long run spends the rest on combinations.
+_FIRST_CASES, _LATER_BOLDNESS = 200, (0.3, 1.0, 1.0, 2.5, 2.5, 2.5)
 _SEEDS = 2**30
 
 
@@ -44,17 +46,18 @@ def input_sets(recipe: Recipe, case: Case) -> list[Case]:
     return [case]
 
 
-def draw_case(op: str, uniform: Callable[[], float]) -> tuple[Recipe, Case]:
+def draw_case(op: str, uniform: Callable[[], float], boldness: Sequence[float] = _BOLDNESS) -> tuple[Recipe, Case]:
     """Each choice takes one number in [0, 1), where 0 gives its simplest option."""
-    seed, boldness = int(uniform() * _SEEDS), _BOLDNESS[int(uniform() * len(_BOLDNESS))]
-    return _build(op, lambda _, edges: bisect(edges, edges[-1] * uniform()), seed, boldness)
+    seed, bold = int(uniform() * _SEEDS), boldness[int(uniform() * len(boldness))]
+    return _build(op, lambda _, edges: bisect(edges, edges[-1] * uniform()), seed, bold)
 
 
 def draw_cases(op: str, seed: int, count: int, start: int = 0) -> Iterator[tuple[Recipe, Case]]:
     """Cases `start` to `start + count - 1` of this op and seed."""
     for number in range(start, start + count):
         # Of Random's methods, only random() is promised to give the same sequence in every Python.
-        yield draw_case(op, Random(f"{seed} {op} {number}").random)
+        uniform = Random(f"{seed} {op} {number}").random
+        yield draw_case(op, uniform, _BOLDNESS if number < _FIRST_CASES else _LATER_BOLDNESS)
 
 
 def complexity(recipe: Recipe) -> tuple[int, int]:

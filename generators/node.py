@@ -84,7 +84,6 @@ class Node(Choices):
         if slot.type not in self._dtypes:
             options = [np.dtype(dtype) for dtype in among] or sorted(slot.dtypes, key=lambda d: d != np.float32)
             if among or is_float(options[0]):
-                p /= max(self._boldness, 1)  # runtimes lack many types, which would waste the boldest cases
                 self._dtypes[slot.type] = self.usually(self._degree(f"type {slot.type}"), *options, p=p)
             else:
                 self._dtypes[slot.type] = self.one_of(self._degree(f"type {slot.type}"), *options)
@@ -212,7 +211,8 @@ class Node(Choices):
         return self.one_of(self._degree("share of defaults spelled out"), 0.0, 0.0, 0.0, 0.5, 0.95, 0.95)
 
     def _spells_out(self, name: str) -> bool:
-        share = self.share_using(name, self._share_spelled_out)
+        wave = self.schema.waves.get(name)  # an addition is spelled out only in its own vintage, where it costs least
+        share = self._share_spelled_out if wave is None or wave == self._vintage else 0.0
         return self._pick(f"{name} spelled out", (False, True), (1 - share, 1.0))
 
     def _empty_names(self, kind: str, slots: Sequence[Slot]) -> int:

@@ -158,7 +158,7 @@ def test_a_crash_that_a_fresh_process_does_not_repeat_is_no_finding():
 
     backend = Planted(compute)
     result = judge(backend, "Gelu", examples=20)
-    assert (result.findings, result.cell.counts["pass"], result.cell.unrepeated) == ([], 20, 3)
+    assert (result.findings, result.cell.counts["pass"], result.cell.unrepeated) == ([], 20, 2)
 
 
 def test_a_backend_that_lacks_the_op_is_asked_once():

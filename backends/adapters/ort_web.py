@@ -24,7 +24,7 @@ REFUSALS = [
     r"model_type == IGenerationParameters::kModelTypeGpt was false",
     # The schema of an older release, or a build without the type.
     r"Unrecognized attribute|Invalid tensor data type \d+",
-    r"has (in|out)put size \d+ not in (range|allowed)",
+    r"has (in|out)put size \d+ not in (range|allowed)|is marked single but has an empty string",
     r"Type '\S+' of input parameter .* is invalid",
     r"is under development and support for this is limited",
     r"is not currently registered or supported",

@@ -84,7 +84,7 @@ def GroupQueryAttention(
     q = normed(q, q_norm_weight, q_norm_epsilon or qk_norm_epsilon)
     k = normed(k, k_norm_weight, k_norm_epsilon or qk_norm_epsilon)
     if do_rotary:
-        positions = step.queries if position_ids is None else _given_positions(position_ids, sequence, first_prompt)
+        positions = step.queries if position_ids is None else _given_positions(position_ids, q.shape, first_prompt)
         q = rotated(q, cos_cache, sin_cache, positions, rotary_interleaved)
         k = rotated(k, cos_cache, sin_cache, positions[:, : k.shape[2]], rotary_interleaved)
 
@@ -130,10 +130,11 @@ def GroupQueryAttention(
     return output, presents[0], presents[1], Output(qk[..., :longest], open=open_qk[..., :longest])
 
 
-def _given_positions(position_ids: Array, sequence: int, first_prompt: bool) -> Array:
+def _given_positions(position_ids: Array, shape: tuple[int, ...], first_prompt: bool) -> Array:
+    batch, _, sequence, _ = shape
     if position_ids.size == 1:
         return position_ids.reshape(1, 1) + np.arange(sequence)
-    positions = position_ids.reshape(-1, position_ids.shape[-1])[:, :sequence]
+    positions = position_ids.reshape(batch, position_ids.shape[-1])[:, :sequence]
     counted = positions[:1, :1] + np.arange(sequence)
     if first_prompt and (positions != counted).any():
         return positions if reading(FIRST_POSITION_ONLY, EVERY_POSITION) == EVERY_POSITION else counted

@@ -35,7 +35,7 @@ def draw_step(
     """One token, a first prompt or a later chunk. The longest sequence has over `reach` tokens."""
     kind = node.one_of("step", "token", "prompt", "chunk")
     one_sequence = kind == "chunk" and not batched_chunks and not node.sometimes("batched chunk", p=0.03)
-    batch = Free(1 if one_sequence else node.usually("batch", 1, 2, 3, p=0.45))
+    batch = Free(1 if one_sequence else node.one_of("batch", 1, 2, 1, 3, 2))
     batch = Free(0) if node.sometimes("batch is 0", p=0.005) else batch
     if kind == "prompt":
         sequence, past = node.length("prompt", 33) + reach, Free(0)
