@@ -17,6 +17,7 @@ import numpy as np
 
 from backends import worker
 from backends.family import Family, describe_exit
+from backends.processor import features_of_worker
 from backends.specs import BackendSpec
 from generators.errors import InputError
 
@@ -36,11 +37,12 @@ class Outcome:
     message: str = ""
     lacks_op: bool = False  # the runtime lacks the op itself, not just this dtype or option
     execution: str = ""  # "kernel", "cast" or "expansion", where the adapter can tell
+    over_limit: bool = False  # of time, memory or the outputs' size, so it is dear to repeat
 
 
 class _WorkerLost(Exception):
-    def __init__(self, status: Status, message: str) -> None:
-        self.status, self.message = status, message
+    def __init__(self, status: Status, message: str, over_limit: bool = False) -> None:
+        self.status, self.message, self.over_limit = status, message, over_limit
 
 
 def worker_environment(spec: BackendSpec) -> dict[str, str]:
@@ -88,6 +90,7 @@ class _Worker:
             self.stop()
             raise InputError(f"backend {spec.name}: {reply['problem']}")
         self.version: str = reply["version"]
+        self.features = features_of_worker(reply["features"])
 
     def _introduce(self, spec: BackendSpec) -> dict[str, Any]:
         self.allow(START_SECONDS)
@@ -146,9 +149,10 @@ class _Worker:
                 self._family.look_for_descendants()
             self.memory = self._family.memory()
             if self.memory > self._memory_limit_mb << 20:
-                self._passed_limit = _WorkerLost("crash", f"exceeded the memory limit of {self._memory_limit_mb} MB")
+                message = f"exceeded the memory limit of {self._memory_limit_mb} MB"
+                self._passed_limit = _WorkerLost("crash", message, over_limit=True)
             elif now > deadline and not was_suspended:
-                self._passed_limit = _WorkerLost("timeout", f"no answer in {self._seconds:g} s")
+                self._passed_limit = _WorkerLost("timeout", f"no answer in {self._seconds:g} s", over_limit=True)
             elif self._family.child.poll() is None:
                 continue
             self._family.kill()  # also when the child is dead: a descendant may hold its pipe open
@@ -179,12 +183,17 @@ class Backend:
         self.spec = spec
         self.timeout = timeout
         self._worker: _Worker | None = None
-        self._version: str | None = None
+        self._first_worker: _Worker | None = None
 
     @property
     def version(self) -> str:
         """Raises InputError if the runtime is missing or the adapter is unusable."""
-        return self._ready_worker().version if self._version is None else self._version
+        return (self._first_worker or self._ready_worker()).version
+
+    @property
+    def features(self) -> frozenset[str]:
+        """Of the processor that the runtime sees."""
+        return (self._first_worker or self._ready_worker()).features
 
     @property
     def fresh(self) -> bool:
@@ -213,9 +222,9 @@ class Backend:
                     if status == "crash":
                         self.close()
                     message, lacks_op = reply.get("message", ""), reply.get("lacks_op", False)
-                    return Outcome(status, outputs, stage, message, lacks_op, execution)
+                    return Outcome(status, outputs, stage, message, lacks_op, execution, "over_limit" in reply)
         except _WorkerLost as lost:
-            return Outcome(lost.status, outputs, stage, lost.message, execution=execution)
+            return Outcome(lost.status, outputs, stage, lost.message, execution=execution, over_limit=lost.over_limit)
         except BaseException:  # Ctrl-C in the middle of an exchange
             process.stop()
             raise
@@ -250,5 +259,5 @@ class Backend:
                 install.ensure()
             self._worker = _Worker(self.spec)
             self._stop_worker = weakref.finalize(self, self._worker.stop, 2.0)
-            self._version = self._worker.version
+            self._first_worker = self._first_worker or self._worker
         return self._worker

@@ -7,7 +7,10 @@ import platform
 import re
 import subprocess
 import sys
+from collections.abc import Mapping
 from pathlib import Path
+
+from backends.worker import features_seen_by_numpy
 
 # Spelled as Linux spells them.
 KERNEL_FEATURES = frozenset(
@@ -42,6 +45,19 @@ def processor() -> tuple[str, frozenset[str]]:
     return " ".join(name.split()) or platform.machine() or "unknown", KERNEL_FEATURES & features
 
 
+def _respelled(seen_by_numpy: Mapping[str, bool]) -> dict[str, bool]:
+    spellings = {name: "FMA3" if name == "fma" else name.replace("_", "").upper() for name in KERNEL_FEATURES}
+    return {name: seen_by_numpy[spelling] for name, spelling in spellings.items() if spelling in seen_by_numpy}
+
+
+def features_of_worker(seen_by_numpy: Mapping[str, bool]) -> frozenset[str]:
+    """This processor's, unless the worker is on another or under an emulator. Then only those that NumPy knows."""
+    theirs, ours = _respelled(seen_by_numpy), _respelled(features_seen_by_numpy())
+    if all(ours.get(name, present) == present for name, present in theirs.items()):
+        return processor()[1]
+    return frozenset(name for name, present in theirs.items() if present)
+
+
 def _fields(text: str) -> dict[str, str]:
     return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in text.splitlines())}
 
@@ -65,10 +81,8 @@ if sys.platform == "win32":
     import winreg
 
     def _ask_windows() -> tuple[str, set[str]]:
-        from numpy._core._multiarray_umath import __cpu_features__ as seen_by_numpy
-
         with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, r"HARDWARE\DESCRIPTION\System\CentralProcessor\0") as key:
             name = str(winreg.QueryValueEx(key, "ProcessorNameString")[0])
         is_present = ctypes.windll.kernel32.IsProcessorFeaturePresent
         features = {feature for feature, number in WINDOWS_FEATURES.items() if is_present(number)}
-        return name, features | {each for each in KERNEL_FEATURES if seen_by_numpy.get(each.replace("_", "").upper())}
+        return name, features | {each for each, present in _respelled(features_seen_by_numpy()).items() if present}

@@ -70,6 +70,10 @@ class BadOutputs(Exception):
     """The adapter returned something other than a list of tensors."""
 
 
+class HugeOutputs(BadOutputs):
+    pass
+
+
 def checked_outputs(outputs: object) -> list[np.ndarray]:
     if not isinstance(outputs, (list, tuple)):
         raise BadOutputs(f"the adapter returned {_kind_of(outputs)}, not a list of arrays")
@@ -77,7 +81,7 @@ def checked_outputs(outputs: object) -> list[np.ndarray]:
         if not isinstance(output, (np.ndarray, np.generic)):
             raise BadOutputs(f"output {index} is {_kind_of(output)}, not an array")
     if sum(output.nbytes for output in outputs) > MAX_OUTPUT_BYTES:
-        raise BadOutputs(f"the outputs exceed the limit of {MAX_OUTPUT_BYTES >> 20} MB")
+        raise HugeOutputs(f"the outputs exceed the limit of {MAX_OUTPUT_BYTES >> 20} MB")
     return [_as_tensor(np.asarray(output), index) for index, output in enumerate(outputs)]
 
 
@@ -123,6 +127,12 @@ def find_mallopt() -> Callable[[int, int], object]:
     return lambda option, value: None
 
 
+def features_seen_by_numpy() -> dict[str, bool]:
+    """From the processor itself, which under an emulator is not the one that the system describes."""
+    module = sys.modules.get("numpy._core._multiarray_umath") or sys.modules.get("numpy.core._multiarray_umath")
+    return dict(getattr(module, "__cpu_features__", {}))
+
+
 def run_case(
     adapter: ModuleType, model: bytes, input_sets: list[dict[str, np.ndarray]], mallopt: Callable[[int, int], object]
 ) -> Iterator[bytes]:
@@ -150,6 +160,8 @@ def run_case(
     except SystemExit as stop:  # with a message, how an adapter says that a runtime in another process has died
         said = describe(stop, with_type=False) if isinstance(stop.code, str) else f"exit code {stop.code or 0}"
         yield pack({"status": "crash", "message": said})
+    except HugeOutputs as error:
+        yield pack({"status": "error", "message": str(error), "over_limit": True})
     except GeneratorExit:
         raise
     except BaseException as error:  # a Rust panic, for one, is no Exception
@@ -210,7 +222,7 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
     except BaseException as error:
         send(pack({"problem": describe(error)}))
         return
-    send(pack({"version": version}))
+    send(pack({"version": version, "features": features_seen_by_numpy()}))
     mallopt = find_mallopt()
     while True:
         request, arrays = unpack(requests)

@@ -1,6 +1,7 @@
 """The `opconform` command. Each module of `conformance.commands` is a subcommand."""
 
 import argparse
+import errno
 import importlib
 import io
 import os
@@ -37,6 +38,18 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _complain(problem: str) -> int:
+    from reports.text import printable
+
+    print(f"opconform: {printable(' '.join(problem.splitlines()))}", file=sys.stderr)
+    return 2
+
+
+def _drop_output() -> None:
+    """Or Python would try to write it again as it exits."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -44,14 +57,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         options = _parser().parse_args(arguments)
         status: int = options.main(options)
+        sys.stdout.flush()
     except (InputError, ResultsError) as error:
-        from reports.text import printable
-
-        print(f"opconform: {printable(' '.join(str(error).splitlines()))}", file=sys.stderr)
-        return 2
+        return _complain(str(error))
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _drop_output()
         return 141
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", errno.ENOSPC)):
+            raise
+        _drop_output()
+        return _complain(f"cannot write {error.filename or 'its output'}: {error.strerror}")
     return status

@@ -1,6 +1,5 @@
 """Experiments around one failing case: its smallest form, and the cases next to that."""
 
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -12,8 +11,7 @@ from generators.traits import Traits
 
 # What shrinking may spend; the neighbours get half as much. A lost worker costs as much as several runs.
 _BUDGET = 200
-_COSTS = {"crash": 5, "timeout": 50}
-_SLOW_SECONDS = 5  # such a run, which may be filling the memory, is charged as a timeout is
+_COST_OF_CRASH, _COST_OVER_LIMIT = 5, 50
 
 
 class Inquiry:
@@ -36,10 +34,11 @@ class Inquiry:
     def _ruling(self, recipe: Recipe) -> Ruling:
         key = (self.needs_second_set, recipe.seed, *recipe.picks.items())
         if key not in self._rulings:
-            began = time.monotonic()
             self._rulings[key] = self._rule_on(recipe)
-            is_slow = time.monotonic() - began > _SLOW_SECONDS
-            self._spent += _COSTS.get("timeout" if is_slow else self._rulings[key].judgement.verdict, 1)
+            outcome = self._rulings[key].judgement.outcome
+            self._spent += (
+                _COST_OVER_LIMIT if outcome.over_limit else _COST_OF_CRASH if outcome.status == "crash" else 1
+            )
         return self._rulings[key]
 
     def _fails(self, recipe: Recipe) -> bool:

@@ -105,7 +105,7 @@ class Job:
         )
 
     def known_for(self, backend: Backend) -> list[KnownFinding]:
-        names, features = (backend.spec.kind, backend.spec.name), processor()[1]
+        names, features = (backend.spec.kind, backend.spec.name), backend.features
         own = [entry for entry in self._known if entry.backend in names and entry.applies_to(backend.version, features)]
         return own + borrowed_by(backend.spec.kind, self._known)
 

@@ -27,7 +27,6 @@ from reports.store import RESULTS, ResultsError, check_out, write_files, write_r
 from reports.text import matrix, printable, totals
 
 _PAYLOAD = pytest.StashKey[dict[str, Any]]()
-_SAVE_EVERY_SECONDS = 2.0
 
 
 def _is_cell(nodeid: str) -> bool:
@@ -87,7 +86,7 @@ class Recording:
         if getattr(config.option, "dist", "no") != "no":
             job.close()  # the workers have backends of their own
             config.option.maxschedchunk = config.option.maxschedchunk or 1  # cells differ much in length
-        self._began = self._saved = time.monotonic()
+        self._began = time.monotonic()
         self._planned = 0
         self._problem = ""
         self._progress: Progress | None = None
@@ -147,7 +146,7 @@ class Recording:
         if self._progress:
             new = sum(not finding.known for finding in run.findings)
             self._progress.update(self._task, advance=1, description=f"{run.cells[-1].op:<32} {new} new findings")
-        self._save(payload["files"], results_too=time.monotonic() - self._saved > _SAVE_EVERY_SECONDS)
+        self._save(payload["files"])
         if self._problem:
             pytest.exit(self._problem, returncode=2)
 
@@ -162,15 +161,13 @@ class Recording:
         theirs = {cell.backend: payload["backend_version"], **payload["versions"]}
         return disagreement(theirs, {cell.backend: backend.version, **run.versions})
 
-    def _save(self, files: dict[str, bytes], results_too: bool) -> None:
-        run = self._run
+    def _save(self, files: dict[str, bytes]) -> None:
+        """After each cell, and its cases before the results that name them, since the run may be killed."""
+        self._run.sort()
+        self._run.seconds = round(time.monotonic() - self._began, 1)
         try:
             write_files(self._out, files)
-            if results_too:
-                run.sort()
-                self._saved = time.monotonic()
-                run.seconds = round(self._saved - self._began, 1)
-                write_run(self._out, run)
+            write_run(self._out, self._run)
         except ResultsError as error:
             self._problem = str(error)
 
@@ -179,7 +176,7 @@ class Recording:
             self._progress.stop()
         self._run.complete = len(self._run.cells) == self._planned and not self._problem
         if self._run.cells or self._no_ops:  # or the results of an earlier run would be lost for nothing
-            self._save({}, results_too=True)
+            self._save({})
             self._report()
         if self._no_ops and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
             session.exitstatus = 0  # there are more shards than ops

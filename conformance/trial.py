@@ -1,7 +1,6 @@
 """A model on its way to a verdict: built beside its expected outputs, and then run."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Protocol
 
 from backends.oracle.core.evaluation import Evaluation, evaluate
@@ -43,7 +42,7 @@ class Trial:
             if size > _SPARE_BYTES and size > _TIMES_EXPECTED * self._expected_bytes(number % len(self.cases)):
                 message = f"the outputs take {size >> 20} MB, which is far more than they should"
                 kept = self.outcome.outputs[:number]
-                self.outcome = replace(self.outcome, status="error", outputs=kept, stage="run", message=message)
+                self.outcome = Outcome("error", kept, "run", message, over_limit=True)
                 break
         return self
 

@@ -1,58 +1,24 @@
 """The command and the pytest suite from the outside, on real worker processes."""
 
 import json
-import os
 import shutil
-import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
 import onnx
-import psutil
 import pytest
 from onnx import numpy_helper
 
 from conformance.cli import main
 from conformance.selection import select_ops
 from generators.folder import read_tensor
+from tests.command import adapter, opconform, results
 
 ROOT = Path(__file__).parents[1]
 CASE = ROOT / "tests/cases/QLinearAdd-truncates"
-OPCONFORM = [sys.executable, "-P", "-c", "import sys; from conformance.cli import main; sys.exit(main())"]
-
-GELU = """
-import math, os, time
-import numpy as np
-
-def load(model):
-    def run(inputs):
-        x = inputs["X"]
-        if x.dtype != np.float32:
-            raise NotImplementedError("float32 only")
-        y = np.asarray(x * 0.5 * (1 + np.vectorize(math.erf, otypes=[float])(x / np.float64(2) ** 0.5)), np.float32)
-        {}
-        return [y]
-    return run
-"""
-
-
-def adapter(folder, name, defect="pass"):
-    path = folder / f"{name}.py"
-    path.write_text(GELU.format(defect))
-    return str(path)
-
-
-def opconform(*arguments, cwd):
-    return subprocess.run([*OPCONFORM, *map(str, arguments)], cwd=cwd, capture_output=True, text=True)
-
-
-def results(folder):
-    return json.loads((folder / "results.json").read_text())
-
 
 DEFECTS = {
     "right": ("print('noise'); os.write(1, b'more noise')", "pass"),
@@ -63,6 +29,7 @@ DEFECTS = {
     "rubbish": ("return {'y': y}", "error"),
     "abort": ("x.ndim == 4 and os.abort()", "crash"),
     "hang": ("x.ndim == 4 and time.sleep(600)", "timeout"),
+    "huge": ("y = y if x.ndim < 4 else np.ones(2**21, np.float32)", "error"),
     "refuses": ("raise NotImplementedError('not today')", "unsupported"),
 }
 
@@ -121,33 +88,6 @@ def test_pytest_items_pass_skip_xfail_and_fail(tmp_path):
     outcomes = {Path(item.get("name")).stem: [child.get("type", child.tag) for child in item] for item in items}
     assert outcomes == {"right": [], "refuses": ["pytest.skip"], "excused": ["pytest.xfail"], "shape": ["failure"]}
     assert b"unsupported: " in (tmp_path / "junit.xml").read_bytes()
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="sends a POSIX signal")
-@pytest.mark.parametrize("workers", [0, 1])
-def test_ctrl_c_keeps_the_results_so_far_and_leaves_no_process(workers, tmp_path):
-    stuck = adapter(tmp_path, "stuck", "open('stuck', 'w').close(); time.sleep(600)")
-    arguments = ["--op=Gelu", "--examples=5", f"--backend={adapter(tmp_path, 'right')}", f"--backend={stuck}"]
-    command = [*OPCONFORM, "run", f"-n{workers}", *arguments, "--out=out", "--case-timeout=500"]
-    with subprocess.Popen(
-        command,
-        cwd=tmp_path,
-        start_new_session=True,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
-    ) as process:
-        while not (tmp_path / "stuck").exists() and process.poll() is None:
-            time.sleep(0.1)
-        time.sleep(1)  # for the first cell's report to reach the recorder
-        family = psutil.Process(process.pid).children(recursive=True)
-        os.killpg(process.pid, signal.SIGINT)
-        assert b"Traceback" not in process.communicate(timeout=60)[0]
-    _, alive = psutil.wait_procs(family, timeout=10)
-    assert family
-    assert not [one for one in alive if one.status() != psutil.STATUS_ZOMBIE]
-    run = results(tmp_path / "out")
-    assert (run["complete"], len(run["cells"])) == (False, 1)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from backends.process import Backend
+from backends.processor import processor
 from backends.specs import resolve
 from generators.errors import InputError
 from tests.backends.support import ROOT
@@ -213,6 +214,7 @@ def test_no_process_outlives_the_parent(scripted, signal_name):
     parent = f"""
 import signal
 from backends.process import Backend
+from backends.processor import processor
 from backends.specs import resolve
 signal.signal(signal.SIGINT, signal.default_int_handler)
 backend = Backend(resolve({str(scripted.adapter)!r}), 600)
@@ -294,6 +296,16 @@ def test_an_unusable_adapter_is_one_clear_line(tmp_path, source, cause):
         _ = Backend(spec, timeout=60).version
     assert str(raised.value).startswith(f"backend {spec.name}: {cause}")
     assert "\n" not in str(raised.value)
+
+
+def test_the_features_are_those_of_the_processor_that_the_worker_sees(backend, tmp_path):
+    assert backend.features == processor()[1]
+    emulated = """
+seen = (getattr(np, "_core", None) or np.core)._multiarray_umath.__cpu_features__
+seen.update({name: name in ("SSE41", "SVE") for name in seen})
+"""
+    with Backend(spec_of(tmp_path, SCRIPTED + emulated), timeout=60) as other:
+        assert other.features == {"sse4_1", "sve"}
 
 
 def test_a_launch_command_may_print_first_and_is_quoted_when_it_fails(scripted):
