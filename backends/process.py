@@ -23,6 +23,7 @@ from generators.errors import InputError
 
 START_SECONDS = 300.0
 WATCH_SECONDS = 0.05
+_FORK_SECONDS = 10.0
 # Older OpenVINO telemetry packages know only CI.
 TELEMETRY_OFF = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1", "CI": "true"}
 
@@ -91,6 +92,8 @@ class _Worker:
             raise InputError(f"backend {spec.name}: {reply['problem']}")
         self.version: str = reply["version"]
         self.features = features_of_worker(reply["features"])
+        self._forks: bool = reply["forks"]
+        self._needs_fork = self._forks
 
     def _introduce(self, spec: BackendSpec) -> dict[str, Any]:
         self.allow(START_SECONDS)
@@ -106,8 +109,29 @@ class _Worker:
     @property
     def usable(self) -> bool:
         """A worker that has leaked half its allowance is replaced, so that no case is blamed for the rest."""
-        alive = not self._passed_limit and not self._stopped.is_set() and self._family.child.poll() is None
-        return alive and (self.models < 50 or self.memory < (self._memory_limit_mb << 20) / 2)
+        leaked = self.models >= 50 and self.memory >= (self._memory_limit_mb << 20) / 2
+        return self._alive and not self._needs_fork and not leaked
+
+    @property
+    def _alive(self) -> bool:
+        return not self._passed_limit and not self._stopped.is_set() and self._family.child.poll() is None
+
+    def fork_afresh(self) -> bool:
+        """Whether this worker could give a process in which no model has run, without starting anew."""
+        if not (self._forks and self._alive):
+            return False
+        self.allow(_FORK_SECONDS)
+        try:
+            for request, answer in [("end", "ended"), ("fork", "forked")][self._needs_fork :]:
+                self.send(worker.pack({request: True}))
+                if answer not in self._next_frame()[0]:
+                    return False
+        except _WorkerLost:
+            return False
+        self.allow(math.inf)
+        self._family.look_for_descendants()
+        self.models, self.memory, self._needs_fork = 0, 0, False
+        return True
 
     def allow(self, seconds: float) -> None:
         self._seconds = seconds
@@ -121,6 +145,14 @@ class _Worker:
             raise self._lost() from None
 
     def receive(self) -> tuple[dict[str, Any], list[np.ndarray]]:
+        reply, arrays = self._next_frame()
+        if "ended" in reply:
+            self.allow(math.inf)
+            self._needs_fork = True
+            raise _WorkerLost("crash", describe_exit(reply["ended"]))
+        return reply, arrays
+
+    def _next_frame(self) -> tuple[dict[str, Any], list[np.ndarray]]:
         try:
             return worker.unpack(self._replies, limit=2 * worker.MAX_OUTPUT_BYTES)
         except (EOFError, OSError):
@@ -231,7 +263,7 @@ class Backend:
 
     def restart(self) -> None:
         """The next run gets a process in which no model has run."""
-        if not self.fresh:
+        if self._worker and not self.fresh and not self._worker.fork_afresh():
             self.close()
 
     def close(self) -> None:
@@ -249,7 +281,7 @@ class Backend:
         return not process.usable or process.models == self.spec.recycle_after
 
     def _ready_worker(self) -> _Worker:
-        if self._worker and self._worn_out(self._worker):
+        if self._worker and self._worn_out(self._worker) and not self._worker.fork_afresh():
             self.close()
         if self._worker is None:
             if install := self.spec.install:
@@ -260,4 +292,5 @@ class Backend:
             self._worker = _Worker(self.spec)
             self._stop_worker = weakref.finalize(self, self._worker.stop, 2.0)
             self._first_worker = self._first_worker or self._worker
+            self._worker.fork_afresh()
         return self._worker

@@ -189,14 +189,37 @@ def take_pipes() -> tuple[IO[bytes], IO[bytes]]:
     nowhere = os.open(os.devnull, os.O_RDWR)
     for descriptor in (0, 1, 2):
         os.dup2(nowhere, descriptor)
-    if sys.platform != "win32":
-
-        def let_go() -> None:
-            os.dup2(nowhere, requests)
-            os.dup2(nowhere, replies)
-
-        os.register_at_fork(after_in_child=let_go)
     return os.fdopen(requests, "rb"), os.fdopen(replies, "wb")
+
+
+def keep_from_forks(*pipes: IO[bytes]) -> None:
+    """A process that the adapter forks would otherwise hold them open after a crash."""
+
+    def let_go() -> None:
+        for pipe in pipes:
+            os.dup2(0, pipe.fileno())
+
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=let_go)
+
+
+def can_fork(adapter: ModuleType) -> bool:
+    """A built-in adapter may vouch that its runtime holds no device or other process. Threads would not survive."""
+    vouches = getattr(adapter, "_survives_fork", bool)()
+    return sys.platform == "linux" and vouches and len(list(Path("/proc/self/task").iterdir())) == 1
+
+
+def fork_on_request(requests: IO[bytes], send: Callable[[bytes], None]) -> None:
+    """Returns in each child. A fork is a process in which no model has run, for a hundredth of an import's cost."""
+    while True:
+        while "fork" not in unpack(requests)[0]:
+            pass  # meant for a child that has died
+        child = os.fork()
+        if not child:
+            send(pack({"forked": True}))
+            return
+        _, status = os.waitpid(child, 0)
+        send(pack({"ended": -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)}))
 
 
 def forbid_crash_dumps() -> None:
@@ -222,10 +245,15 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
     except BaseException as error:
         send(pack({"problem": describe(error)}))
         return
-    send(pack({"version": version, "features": features_seen_by_numpy()}))
-    mallopt = find_mallopt()
+    mallopt, forks = find_mallopt(), can_fork(adapter)
+    send(pack({"version": version, "features": features_seen_by_numpy(), "forks": forks}))
+    if forks:
+        fork_on_request(requests, send)
+    keep_from_forks(requests, replies)
     while True:
         request, arrays = unpack(requests)
+        if "end" in request:
+            os._exit(0)
         model, tensors = arrays[0].tobytes(), iter(arrays[1:])
         input_sets = [{name: next(tensors) for name in names} for names in request["names"]]
         for frame in run_case(adapter, model, input_sets, mallopt):

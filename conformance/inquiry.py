@@ -11,7 +11,7 @@ from generators.traits import Traits
 
 # What shrinking may spend; the neighbours get half as much. A lost worker costs as much as several runs.
 _BUDGET = 200
-_COST_OF_CRASH, _COST_OVER_LIMIT = 5, 50
+_COSTS, _COST_OVER_LIMIT = {"crash": 5}, 50
 
 
 class Inquiry:
@@ -36,9 +36,7 @@ class Inquiry:
         if key not in self._rulings:
             self._rulings[key] = self._rule_on(recipe)
             outcome = self._rulings[key].judgement.outcome
-            self._spent += (
-                _COST_OVER_LIMIT if outcome.over_limit else _COST_OF_CRASH if outcome.status == "crash" else 1
-            )
+            self._spent += _COST_OVER_LIMIT if outcome.over_limit else _COSTS.get(outcome.status, 1)
         return self._rulings[key]
 
     def _fails(self, recipe: Recipe) -> bool:

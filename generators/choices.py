@@ -158,4 +158,4 @@ class Choices:
 
     def rng(self, name: str) -> np.random.Generator:
         """For a tensor's values, which stay the same while other choices shrink."""
-        return np.random.Generator(np.random.PCG64(_HashedSeed(f"{self.seed} {name}")))
+        return np.random.Generator(np.random.PCG64(_HashedSeed(f"{self.seed} {name}")))  # type: ignore[arg-type]

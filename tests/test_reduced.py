@@ -11,7 +11,7 @@ from conformance.reduced.config import Entry, read_ops_config
 from conformance.reduced.promise import covered_ops, promised_cases
 from generators.errors import InputError
 from reports.store import read_run
-from tests.test_command import opconform
+from tests.command import opconform
 
 ROOT = Path(__file__).parents[1]
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)

@@ -33,7 +33,7 @@ def _schemas_of(release: str) -> Any:
 def snapshot() -> str:
     releases, lines = [_schemas_of(release) for release in RELEASES], []
     for op, schema in schemas().items():
-        last_without = {}
+        last_without: dict[str, int] = {}
         for number, release in enumerate(releases):
             if op in release and schema.domain:
                 attributes, inputs, outputs = release[op]

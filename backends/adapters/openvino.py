@@ -88,6 +88,10 @@ def configure(settings: dict[str, Any]) -> None:
         raise RuntimeError(_point_of(error)) from None
 
 
+def _survives_fork() -> bool:
+    return bool(SETTINGS["device"] == "CPU")
+
+
 def load(model: bytes) -> Callable[[dict[str, np.ndarray]], list[np.ndarray]]:
     try:
         graph = core.read_model(model)

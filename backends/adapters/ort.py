@@ -142,6 +142,7 @@ def version() -> str:
 def configure(settings: dict[str, Any]) -> None:
     SETTINGS.update(settings)
     ort.set_default_logger_severity(4)
+    _kernels()  # once, and not in each fork
     provider, plugin = SETTINGS["provider"], SETTINGS["plugin"]
     if plugin:
         library = plugin if Path(plugin).is_file() else importlib.import_module(plugin).get_library_path()
@@ -150,6 +151,10 @@ def configure(settings: dict[str, Any]) -> None:
             raise RuntimeError(f"{provider} finds no device")
     elif provider not in ort.get_available_providers():
         raise RuntimeError(f"this build has no {provider}, only {', '.join(ort.get_available_providers())}")
+
+
+def _survives_fork() -> bool:
+    return bool(SETTINGS["provider"] == CPU)
 
 
 def load(model: bytes) -> Callable[[dict[str, np.ndarray]], list[np.ndarray]]:

@@ -46,8 +46,15 @@ def scripted(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def backend(scripted):
-    with Backend(scripted, timeout=60) as backend:
+def forking(tmp_path_factory):
+    return spec_of(
+        tmp_path_factory.mktemp("forking"), SCRIPTED + "IMPORTER = os.getpid()\n_survives_fork = lambda: True"
+    )
+
+
+@pytest.fixture(scope="module", params=["scripted", "forking"])
+def backend(request):
+    with Backend(request.getfixturevalue(request.param), timeout=60) as backend:
         yield backend
 
 
@@ -242,11 +249,32 @@ def test_workers_persist_until_restarted_or_recycled(scripted):
     assert all(map(is_gone, (first, recycled, restarted)))
 
 
-def test_a_worker_that_died_while_idle_is_not_blamed_on_the_next_case(backend):
-    pid = value_of(backend, "os.getpid()")
-    psutil.Process(pid).kill()
-    assert is_gone(pid)
-    assert_works(backend)
+def test_a_worker_that_died_while_idle_is_not_blamed_on_the_next_case(scripted):
+    with Backend(scripted, timeout=60) as backend:
+        pid = value_of(backend, "os.getpid()")
+        psutil.Process(pid).kill()
+        assert is_gone(pid)
+        assert_works(backend)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="workers fork on Linux only")
+def test_forks_start_clean_from_one_import_and_keep_the_limits(forking):
+    def state():
+        return value_of(backend, "[IMPORTER, os.getpid(), hasattr(os, 'stain')]")
+
+    with Backend(replace(forking, memory_limit_mb=300), timeout=3) as backend:
+        states = [state()]
+        assert backend.run(b"os.stain = 1", [X]).status == "ran" and state()[2]
+        backend.restart()
+        states.append(state())
+        assert backend.run(b"os.stain = 1; os.abort()", [X]).message == "SIGABRT"
+        states.append(state())
+        importers, processes, stains = map(set, zip(*states))
+        assert (len(importers), len(processes), stains) == (1, 3, {0})
+        assert backend.run(b"hoard = np.ones(10**8); time.sleep(9)", [X]).message.startswith("exceeded the memory")
+        assert backend.run(b"time.sleep(600)", [X]).status == "timeout"
+        last = state()
+    assert all(map(is_gone, [*importers, *processes, *last[:2]]))
 
 
 def test_the_worker_has_telemetry_off_and_nothing_of_ours_or_of_the_working_directory(scripted, tmp_path, monkeypatch):

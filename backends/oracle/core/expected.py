@@ -54,7 +54,7 @@ def rounding_to(dtype: DType, value: Array, radius: Array) -> Array:
     """What rounding to a float dtype adds to a radius. It is relative, except among the subnormals."""
     arithmetic = arithmetic_of(dtype)
     subnormal = arithmetic.tiny if dtype.itemsize > 2 else arithmetic.smallest
-    rounding = arithmetic.unit * (np.abs(value) + radius) + subnormal
+    rounding: Array = arithmetic.unit * (np.abs(value) + radius) + subnormal
     exact = radius == 0
     if not np.count_nonzero(exact) and is_moderate(value):
         return rounding
