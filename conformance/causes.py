@@ -10,6 +10,7 @@ from conformance.comparison import OutputComparison
 UNSTABLE = "differs from run to run"
 WRONG_DTYPE = "wrong dtype"
 STALE = "depends on an earlier run's inputs"
+UNDIAGNOSED = "undiagnosed"  # among the suspects, where a broad known finding applies
 
 Kind = Literal["diagnosis", "wrong_values", "wrong_shape", "missing", "error", "crash", "timeout"]
 

@@ -46,7 +46,7 @@ class _Search:
                 self._effective.add(defects[0])
             yield attempt
 
-    def combinations(self, suspects: Sequence[str], others: Sequence[str]) -> Iterator[tuple[str, ...]]:
+    def combinations(self, suspects: Sequence[str], others: Sequence[str], brief: bool) -> Iterator[tuple[str, ...]]:
         """From the likeliest on. Lazy, since trying the single defects tells which are worth combining."""
         yield from ((switch,) for switch in suspects)
         # One defect can bring out another: an ignored zero point pushes values to where they wrap.
@@ -55,6 +55,8 @@ class _Search:
         yield from (group for group in groups if len(group) > 1)
         groups = [group for group in groups if group[0] in self._effective]
         yield from ((switch,) for switch in others)
+        if brief:
+            return
         effective = [switch for switch in others if switch in self._effective]
         yield from ((*group, switch) for group in groups for switch in effective)
         yield from combinations(effective, 2)
@@ -62,18 +64,19 @@ class _Search:
 
 
 def diagnose(
-    readings: Readings, bases: Sequence[Attempt], suspects: Collection[str], barred: Collection[str] = ()
+    readings: Readings, bases: Sequence[Attempt], suspects: Collection[str], barred: Collection[str], *, brief: bool
 ) -> tuple[list[str], Attempt]:
     """The fewest causes that explain the outputs, and the attempt under them.
 
     `suspects` are causes that the backend is known for, or has just shown. If nothing explains all the outputs,
-    suspects may still explain some of them, and the attempt keeps the faults of the rest.
+    suspects may still explain some of them, and the attempt keeps the faults of the rest. Where a fault that no
+    defect describes is expected, the search is `brief`: it tries the other defects only one at a time.
     """
     search = _Search(readings, bases)
     candidates = [switch for switch in search.candidates() if cause_of(switch) not in barred]
     likely = [switch for switch in candidates if cause_of(switch) in suspects]
     best: tuple[list[str], Attempt] = [], min(bases, key=lambda base: (len(base.faults), base.use))
-    for defects in search.combinations(likely, [switch for switch in candidates if switch not in likely]):
+    for defects in search.combinations(likely, [switch for switch in candidates if switch not in likely], brief):
         for attempt in search.attempts(defects):
             causes = list(dict.fromkeys(map(cause_of, defects)))
             if attempt.loose and not any(base.loose for base in bases) and not set(defects) <= set(likely):

@@ -2,10 +2,11 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 
 from backends.process import Backend
-from conformance.causes import Cause
+from conformance.causes import UNDIAGNOSED, Cause
 from conformance.judge import Judge, Judgement
 from conformance.known_findings import KnownFinding, excuse
 from conformance.trial import Trial
@@ -21,10 +22,13 @@ _GROUP = 25  # models that take each step together, which keeps that step's code
 @dataclass(frozen=True, eq=False)
 class Ruling:
     judgement: Judgement
-    traits: Traits
     excused: dict[KnownFinding, Cause]
     new: list[Cause]
     unrepeated: bool = False  # it failed at first, but not in a fresh process
+
+    @cached_property
+    def traits(self) -> Traits:
+        return traits(self.judgement.case)
 
 
 def refills(recipe: Recipe, count: int = _REFILLS) -> list[Recipe]:
@@ -41,17 +45,19 @@ class Hearing:
 
     def _suspects(self, case: Case) -> set[str]:
         case_traits = traits(case)
-        known = {text for entry in self.known if entry.covers(case_traits) for text in entry.diagnosis}
+        entries = [entry for entry in self.known if entry.covers(case_traits)]
+        known = {text for entry in entries for text in entry.diagnosis}
+        known |= {UNDIAGNOSED for entry in entries if entry.wrong_values}
         return known | {text for kind, text in self._confirmed if kind == "diagnosis"}
 
     def rule_on(self, cases: Sequence[Case], barred: Collection[str] = ()) -> Ruling:
         return self._ruling(self._judge.examine(cases, barred))
 
     def _ruling(self, judgement: Judgement) -> Ruling:
-        case_traits = traits(judgement.case)
+        case_traits = traits(judgement.case) if judgement.causes else {}
         excuses = {cause: excuse(self.known, cause, case_traits) for cause in judgement.causes}
         excused = {entry: cause for cause, entry in excuses.items() if entry}
-        return Ruling(judgement, case_traits, excused, [cause for cause, entry in excuses.items() if not entry])
+        return Ruling(judgement, excused, [cause for cause, entry in excuses.items() if not entry])
 
     def rule_on_recipe(self, recipe: Recipe, barred: Collection[str] = ()) -> Ruling:
         return self.rule_on(input_sets(*build(recipe)), barred)

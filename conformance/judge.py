@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from backends.oracle.core.evaluation import Evaluation
 from backends.process import Outcome
 from backends.specs import BackendSpec
-from conformance.causes import STALE, UNSTABLE, WRONG_DTYPE, Cause, unexplained
+from conformance.causes import STALE, UNDIAGNOSED, UNSTABLE, WRONG_DTYPE, Cause, unexplained
 from conformance.comparison import BEYOND, identical
 from conformance.diagnosis import diagnose
 from conformance.readings import Attempt, Readings
@@ -124,13 +124,13 @@ class Judge:
         readings, attempt = judgement.readings, judgement.attempt
         if readings is None or attempt is None:
             return judgement
-        wrong_dtypes = [output.expected.name for output in attempt.outputs if output.wrong_dtype]
-        causes = [Cause("diagnosis", f"{WRONG_DTYPE} of {', '.join(f'`{n}`' for n in wrong_dtypes)}")] * any(
-            wrong_dtypes
-        )
+        wrong_dtypes = ", ".join(f"`{output.expected.name}`" for output in attempt.outputs if output.wrong_dtype)
+        causes = [Cause("diagnosis", f"{WRONG_DTYPE} of {wrong_dtypes}")] if wrong_dtypes else []
         if attempt.faults:
             bases = list(readings.tight(self._habits))
-            diagnoses, best = diagnose(readings, bases, self._suspects(judgement.case), barred)
+            suspects = self._suspects(judgement.case)
+            brief = UNDIAGNOSED in suspects or (UNSTABLE in suspects and self._is_unstable(judgement, attempt))
+            diagnoses, best = diagnose(readings, bases, suspects, barred, brief=brief)
             if best.faults and self._is_unstable(judgement, best):
                 causes.append(Cause("diagnosis", UNSTABLE))
             else:

@@ -1,6 +1,7 @@
 """Sorts a cell's new failures into faults, each with its smallest case, its trigger and its nearest pass."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from backends.oracle.core.evaluation import evaluate
 from conformance.causes import Cause
@@ -11,6 +12,7 @@ from conformance.trigger import learn_trigger, matches
 from generators.choices import Recipe
 from generators.drawing import build, complexity
 from generators.traits import Traits
+from generators.traits import traits as traits_of
 
 _MOST_KEPT = 1000  # cases per symptom, and cases that ran: enough to learn from, and memory stays flat
 _MOST_INQUIRIES = 12  # per symptom
@@ -73,11 +75,17 @@ class Triage:
     def __init__(self, hearing: Hearing) -> None:
         self._hearing = hearing
         self._symptoms: list[Symptom] = []
-        self._ran: list[tuple[Recipe, Traits, list[Cause]]] = []
+        self._noted: list[tuple[Recipe, Traits | None, list[Cause]]] = []
+
+    @cached_property
+    def _ran(self) -> list[tuple[Recipe, Traits, list[Cause]]]:
+        """Most cells have nothing new, and so never need the traits of their passes."""
+        return [(recipe, found or traits_of(build(recipe)[1]), causes) for recipe, found, causes in self._noted]
 
     def note(self, recipe: Recipe, ruling: Ruling) -> None:
-        if _ran(ruling) and len(self._ran) < _MOST_KEPT:
-            self._ran.append((recipe, ruling.traits, ruling.judgement.causes))
+        causes = ruling.judgement.causes
+        if _ran(ruling) and len(self._noted) < _MOST_KEPT:
+            self._noted.append((recipe, ruling.traits if causes else None, causes))
         for cause in ruling.new:
             symptom = next((symptom for symptom in self._symptoms if symptom.includes(cause)), None)
             if symptom is None:

@@ -322,7 +322,8 @@ def _nodes(model: bytes) -> list[Node]:
     for graph in _fields(memoryview(model))[7]:
         for node in map(_fields, _fields(graph)[1]):
             op, inputs, outputs = ([str(text, "utf-8") for text in node[number]] for number in (4, 1, 2))
-            integers = {str(each[1][0], "utf-8"): each[3][0] for each in map(_fields, node[5]) if each[3]}
+            attributes = map(_fields, node[5] if op[0] in CACHE_SLOTS else [])  # slow, and no other op's matter
+            integers = {str(each[1][0], "utf-8"): each[3][0] for each in attributes if each[3]}
             nodes.append(Node(op[0], inputs, outputs, integers))
     return nodes
 
