@@ -21,6 +21,10 @@ Picker: TypeAlias = Callable[[str, Sequence[float]], int]
 SMALL_SIZES = (1, 2, 3, 4, 5, 6, 7, 8)
 # Kernels change paths at the widths of vectors and blocks, and get their tails wrong just past them.
 WIDE_SIZES = (9, 12, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 100, 127, 128, 129, 255, 256, 257, 511, 512, 513)
+# Any axis can be tiled, but a case with several long ones is slow. So one size may pass a tile if the rest are small.
+TILE = 128
+_LONG_SHARE = 0.045
+_LONG_VOLUME = 40 * TILE  # about the most that the sizes of such a case multiply to
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ class Recipe:
     op: str
     seed: int  # of the tensors' values
     picks: Mapping[str, int]  # the choices that are not at their simplest
-    # How many options each choice had, once the recipe has been built.
+    # How many options each choice had, long sizes aside, once the recipe has been built.
     offered: Mapping[str, int] = field(default_factory=dict, compare=False, repr=False)
     degrees: frozenset[str] = field(default=frozenset(), compare=False, repr=False)  # of sizes, types and values
     lengths: tuple[str, ...] = field(default=(), compare=False, repr=False)  # the choices that are Free sizes
@@ -71,10 +75,19 @@ def _skewed(count: int, odds: float) -> tuple[float, ...]:
 
 
 @cache
-def _sizes(low: int, high: int) -> tuple[tuple[int, ...], tuple[float, ...]]:
+def _sizes(low: int, high: int, tile: int, share: float) -> tuple[tuple[int, ...], tuple[float, ...], int]:
+    """The sizes, the running sums of their weights, and how many are not long."""
     small = [n for n in SMALL_SIZES if low <= n <= high] or [low]
     wide = [n for n in WIDE_SIZES if small[-1] < n <= high]
-    return (*small, *wide), tuple(accumulate([2 / len(small)] * len(small) + [1 / len(wide) for _ in wide]))
+    weights = [2 / len(small)] * len(small) + [1 / len(wide) for _ in wide]
+    # A whole tile; a tail that is shorter than any vector; and one that takes each narrower vector in turn.
+    long = {tile: 0.15, tile + 3: 0.45, tile + min(tile - 1, 15): 0.4} if tile else {}
+    long = {size: sum(weights) * weight * share / (1 - share) for size, weight in long.items() if size > high}
+    return (*small, *wide, *long), tuple(accumulate([*weights, *long.values()])), len(weights)
+
+
+def _tile_beyond(high: int) -> int:
+    return max(TILE, 2 * (high - 1))
 
 
 class Choices:
@@ -87,6 +100,8 @@ class Choices:
         self._offered: dict[str, int] = {}
         self._degrees: set[str] = set()
         self._lengths: list[str] = []
+        self._volume = 1  # the product of the sizes so far
+        self._has_long_size = False
 
     def recipe(self, op: str) -> Recipe:
         return Recipe(op, self.seed, self._picks, self._offered, frozenset(self._degrees), tuple(self._lengths))
@@ -119,26 +134,61 @@ class Choices:
     def sometimes(self, name: str, p: float = 0.2) -> bool:
         return self._pick(name, (False, True), (1.0, 1.0 + self._odds(name, p)))
 
-    def size(self, name: str, high: int = 8, *, low: int = 1, empty: bool = False) -> int:
-        """Small two times in three, else around a vector width up to `high`; rarely 0 if `empty` allows it."""
-        size = self._pick(self._degree(name), *_sizes(low, high))
+    def size(
+        self,
+        name: str,
+        high: int = 8,
+        *,
+        low: int = 1,
+        empty: bool = False,
+        tile: int | None = None,
+        p: float = _LONG_SHARE,
+    ) -> int:
+        """Small two times in three, else around a vector width up to `high`; rarely 0 if `empty` allows it.
+
+        In a share `p` of the cases that are small so far, it is long instead: at or just past `tile`, whatever `high`.
+        A `tile` of 0 keeps to `high`. That is the default for a count, which is a size whose `high` is below 16.
+        """
+        if self._has_long_size:
+            high, tile = min(high, 4, max(_LONG_VOLUME // self._volume, 2)), 0
+        elif tile is None:
+            tile = _tile_beyond(high) if high >= 16 else 0
+        if self._volume * max(tile, TILE // 2) > _LONG_VOLUME:
+            tile = 0
+        sizes, edges, ordinary = _sizes(low, high, tile, p)
+        size = self._pick(self._degree(name), sizes, edges)
+        self._offered[name] = ordinary
+        self._volume *= size
+        self._has_long_size |= size > sizes[ordinary - 1]
         return 0 if empty and self.sometimes(f"{name} is 0", p=0.03) else size
 
-    def length(self, name: str, high: int = 8, *, low: int = 1, empty: bool = False) -> Free:
+    def weigh(self, factor: int) -> None:
+        """Count a factor of the case's size that `size` did not draw, so that a large case gets no long size too."""
+        self._volume *= factor
+
+    def length(
+        self, name: str, high: int = 8, *, low: int = 1, empty: bool = False, tile: int = TILE, p: float = _LONG_SHARE
+    ) -> Free:
         """A size that is symbolic when the model's shapes are."""
         self._lengths.append(name)
-        return Free(self.size(name, high, low=low, empty=empty))
+        return Free(self.size(name, high, low=low, empty=empty, tile=tile, p=p))
 
-    def batch(self, high: int = 3, *, empty: bool = True) -> Free:
-        return self.length("batch", high, empty=empty)
+    def batch(self, high: int = 3, *, empty: bool = True, tile: int = 4) -> Free:
+        return self.length("batch", high, empty=empty, tile=tile, p=0.03)
 
     def shape(
-        self, name: str, ranks: Sequence[int] = (1, 2, 3, 4), last: int = 129, *, empty: bool = True
+        self,
+        name: str,
+        ranks: Sequence[int] = (1, 2, 3, 4),
+        last: int = 129,
+        *,
+        empty: bool = True,
+        tile: int | None = None,
     ) -> list[int]:
-        """A shape with a last axis of up to `last`, and short free axes before it."""
+        """A shape with a last axis of up to `last`, and short free axes before it. Any one of them may be long."""
         rank = self.one_of(self._degree(f"{name} rank"), *ranks)
-        shape: list[int] = [self.length(f"{name} axis {-axis}", 4) for axis in range(rank, 1, -1)]
-        shape += [self.size(f"{name} axis -1", last)] if rank else []
+        shape: list[int] = [self.length(f"{name} axis {-axis}", 4, p=0.03) for axis in range(rank, 1, -1)]
+        shape += [self.size(f"{name} axis -1", last, tile=tile or _tile_beyond(last))] if rank else []
         if rank and empty and self.sometimes(f"{name} is empty", p=0.03):
             axis = self.one_of(f"{name} empty axis", *range(rank))
             shape[axis] = type(shape[axis])(0)

@@ -47,7 +47,7 @@ def draw_pads(node: Node, most: list[int]) -> list[int]:
 def draw_window(node: Node, *, pooling: bool) -> Window:
     """Set `kernel_shape`, `strides`, `dilations`, `auto_pad` and `pads`."""
     rank = spatial_rank(node)
-    sizes = (2, 3, 3, 1, 4) if pooling else (3, 1, 1, 2, 5 if rank < 3 else 2)
+    sizes = (2, 3, 3, 1, 4) if pooling else (3, 1, 1, 2, *((5, 1, 2, 7) if rank < 3 else (2,)))
     kernel = per_axis(node, "kernel", rank, *sizes, p=0.6)
     node.attribute("kernel_shape", kernel, default=None if pooling else kernel)
     strides, dilations = steps(node, "strides", rank, p=0.6 if pooling else 0.4), steps(node, "dilations", rank, p=0.2)

@@ -9,7 +9,8 @@ from generators.node import Node
 def packed_requests(node: Node, name: str, longest: int = 5, shortest: int = 1) -> tuple[Free, Free]:
     """Give the input that holds the requests' offsets. Returns the number of requests and of tokens."""
     batch = node.batch(empty=False)
-    lengths = node.rng(name).integers(shortest, node.length("longest request", longest), batch, endpoint=True)
+    most = node.length("longest request", longest, tile=16)
+    lengths = node.rng(name).integers(shortest, most, batch, endpoint=True)
     lengths[0] = max(lengths[0], 1)
     node.input(name, np.cumsum([0, *lengths]), [batch + 1])
     return batch, Free(lengths.sum())

@@ -68,7 +68,8 @@ def _with_alpha_and_beta(node: Node, data: str) -> None:
 def BiasSplitGelu(node: Node) -> None:
     # GPU kernels exist for the widths of Stable Diffusion alone.
     width = node.usually("diffusion width", 0, 2560, 5120, 2560, 10240, p=0.4) or 2 * node.size("half", 129)
-    node.floats("X", [node.batch(2), node.length("pixels", 2 if width > 1000 else 8), width], scale=2)
+    pixels = node.length("pixels", 2, tile=0) if width > 1000 else node.length("pixels")
+    node.floats("X", [node.batch(2), pixels, width], scale=2)
     node.floats("bias", [width], weight=True)
 
 

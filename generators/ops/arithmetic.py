@@ -13,7 +13,7 @@ from generators.values import MODERATE
 def BiasAdd(node: Node) -> None:
     # GPU kernels exist for the widths of Stable Diffusion alone.
     channels = node.usually("diffusion width", 0, 320, 640, 1280, p=0.4) or node.size("channels", 129)
-    shape = [node.batch(), node.length("pixels", 4, empty=True), channels]
+    shape = [node.batch(), node.length("pixels", 4, empty=True, tile=16), channels]
     node.floats("X", shape)
     node.floats("bias", [channels], weight=True)
     node.floats("skip", shape)

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from generators.case import Case
+from generators.choices import TILE
 from generators.dtypes import Array, integer_range, is_float
 from generators.node import Node
 from generators.ops import generator, generator_except
@@ -23,9 +24,10 @@ def MatMulNBits(node: Node) -> None:
     node.option("accuracy_level", 4, 1, 2, 3, 4)
     node.attribute("weight_prepacked", 0)
     block_size = node.usually("block_size", 16, 32, 32, 64, 128, 256, 512, p=0.7)
-    blocks = node.size("blocks", 5 if block_size <= 64 else 2)
+    node.weigh(block_size // 16)
+    blocks = node.size("blocks", 5 if block_size <= 64 else 2, tile=16 if block_size <= 64 else 4)
     k = blocks * block_size - node.usually("last block is short by", 0, 1, block_size // 2, block_size - 1)
-    n = node.size("N", 33)
+    n = node.size("N", 33, tile=TILE * (k <= 128), p=0.08)
     for name, value in {"K": k, "N": n, "block_size": block_size}.items():
         node.attribute(name, value)
 
@@ -46,7 +48,7 @@ def MatMulNBits(node: Node) -> None:
             node.input("zero_points", rng.uniform(0, 2**bits - 1, (n, blocks)), weight=True, dtype=node.dtype("A"))
         else:
             node.input("zero_points", pack(rng.integers(0, 2**bits, (n, blocks)), bits), weight=True, dtype=np.uint8)
-    if node.has("g_idx", p=0.12):
+    if node.has("g_idx", p=0.15):
         node.input("g_idx", node.rng("g_idx").permutation(np.arange(k) // block_size), weight=True)
     if node.has("bias", p=0.3):
         node.floats("bias", [n], weight=True)
@@ -84,7 +86,7 @@ def GatherBlockQuantized(node: Node) -> None:
 
     shape = [node.size(f"data axis {axis}", 8 if rank < 3 else 3) for axis in range(rank)]
     blocks = shape.copy()
-    blocks[quantize_axis] = node.size("blocks", 4) if block_size else 1
+    blocks[quantize_axis] = node.size("blocks", 4, tile=8) if block_size else 1
     shape[quantize_axis] = blocks[quantize_axis] * (block_size or 24)
     shape[quantize_axis] -= per_byte * node.usually("last block is short by", 0, 1, 3, p=0.15)
 

@@ -21,10 +21,10 @@ def _kernel(node: Node, channels: int) -> int:
 
 @generator_except({"ndim=other": "the spec defines neither the padding of the other axes nor the state's shape"})
 def CausalConvWithState(node: Node) -> None:
-    node.dtype("input", np.float32, np.float16, "bfloat16", p=0.2)
+    node.dtype("input", np.float32, np.float16, "bfloat16", p=0.3)
     node.option("ndim")
     batch, length, channel_axes = node.batch(), node.length("length", 33), [node.size("channels", 33)]
-    extended = node.sometimes("extended", p=0.1)
+    extended = node.sometimes("extended", p=0.18)
     window = 0 if extended else node.option("state_window", 1, 2, 4, 8, p=0.1)
     is_last = state_is_last = extended or node.sometimes("channels last", p=0.35)
     node.attribute("channels_last", is_last)

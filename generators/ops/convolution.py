@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from generators.choices import TILE
 from generators.node import Node
 from generators.ops import generator
 from generators.quantizing import ACTIVATION_SCALE, SMALL_CODES, PerTensor
@@ -20,14 +21,14 @@ _ACTIVATION_PARAMETERS = {
 
 def _channels(node: Node, rank: int) -> tuple[int, int, int]:
     """Set `group`, and return it with the numbers of input and output channels of one group."""
-    widest = 33 if rank < 3 else 9
+    widest, tile = (33, TILE) if rank < 3 else (9, 32)
     kind = node.usually("grouping", "none", "depthwise", "groups", p=0.4)
     if kind == "depthwise":
         sizes = node.size("group", 2 * widest, low=2), 1, node.usually("channel multiplier", 1, 2, p=0.15)
     elif kind == "groups":
         sizes = node.one_of("group", 2, 3, 4), node.size("input channels", 8), node.size("output channels", 9)
     else:
-        sizes = 1, node.size("input channels", widest), node.size("output channels", widest)
+        sizes = 1, node.size("input channels", widest, tile=tile), node.size("output channels", widest, tile=tile)
     node.attribute("group", sizes[0])
     return sizes
 

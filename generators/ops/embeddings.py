@@ -12,7 +12,8 @@ from generators.ops.tensors import any_values
 def _tokens(node: Node) -> tuple[list[int], dict[str, int]]:
     """Draw the ids and the mask. Returns their shape, and the number of rows in each table."""
     shape: list[int] = [node.batch(), node.length("sequence", 9, empty=True)]
-    rows = {"word": node.size("vocabulary", 17), "position": 9 + node.one_of("spare positions", 0, 3)}
+    positions = max(9, int(shape[1])) + node.one_of("spare positions", 0, 3)
+    rows = {"word": node.size("vocabulary", 17), "position": positions}
     node.integers("input_ids", shape, 0, rows["word"] - 1)
     if node.has("segment_ids", p=0.6):
         rows["segment"] = node.one_of("segments", 2, 1, 3)

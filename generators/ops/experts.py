@@ -6,6 +6,7 @@ from math import prod
 import numpy as np
 
 from generators.case import Case
+from generators.choices import TILE
 from generators.node import Node
 from generators.ops import generator, generator_except
 from generators.ops.block_quantized import pack
@@ -33,12 +34,12 @@ def _scores(node: Node, tokens: int, experts: int, mean: float = 0.0, gap: float
 def _routing(node: Node, hidden: int, *, mixes_sparsely: bool) -> tuple[int, int]:
     """Returns the numbers of tokens and experts."""
     tokens = _tokens(node, hidden)
-    if node.option("use_sparse_mixer", *[1] * mixes_sparsely, p=0.05):
+    if node.option("use_sparse_mixer", *[1] * mixes_sparsely, p=0.08):
         node.attribute("k", 2)
         _scores(node, tokens, 8, mean=-3, gap=0.04)  # only experts within 2% of the best share its weight
         return tokens, 8
-    experts = node.usually("experts", 3, 1, 2, 4, 5, 8, p=0.6)
-    node.attribute("k", min(node.one_of("k", 1, 2, 2, 3), experts))
+    experts = node.usually("experts", 3, *[1, 2, 4, 5, 8] * 2, *[11, 19] * (hidden <= 16), p=0.6)
+    node.attribute("k", min(node.one_of("k", 1, 2, 2, 3, 1, 2, 4, 5), experts))
     node.attribute("normalize_routing_weights", node.usually("normalize_routing_weights", 1, 0, p=0.25))
     _scores(node, tokens, experts)
     return tokens, experts
@@ -57,10 +58,10 @@ def _layers(node: Node, hidden: int, inter: int, *, only_swiglu: bool = False) -
         node.option("activation_alpha", 1.702, 0.5, p=0.5)
         node.option("activation_beta", 1.0, -0.5, p=0.5)
         if node.option("swiglu_limit", 0.7, 1.5, 7.0, p=0.6) and not only_swiglu:
-            node.option("swiglu_limit_after_activation", 1, p=0.1)
+            node.option("swiglu_limit_after_activation", 1, p=0.2)
     yield "fc1", inter * (2 if fusion else 1), hidden
     yield "fc2", hidden, inter
-    if not fusion and (activation == "swiglu" or (activation == "silu" and node.has("fc3", p=0.3))):
+    if not fusion and (activation == "swiglu" or (activation == "silu" and node.has("fc3", p=0.5))):
         yield "fc3", inter, hidden
 
 
@@ -133,8 +134,11 @@ def QMoE(node: Node) -> None:
     node.dtype("input", "float32", "float16", "float16", "float16", "bfloat16", p=0.2)
     node.option("accuracy_level", 4, 4, 1, p=0.25)
     unit = 32 if "fp4" in quant_type else block_size or 4
-    hidden, inter = (unit * node.size(name, 9 if unit == 4 else 2) for name in ("hidden", "inter"))
+    hidden, inter = (
+        unit * node.size(name, 9 if unit == 4 else 2, tile=TILE // unit, p=0.03) for name in ("hidden", "inter")
+    )
 
+    node.weigh(unit)
     tokens, experts = _routing(node, hidden, mixes_sparsely=quant_type == "int" and bits != 3)
     if experts != 8 and node.has("router_weights", p=0.15):
         node.floats("router_weights", [tokens, experts], scale=0.5, values=["positive"])
@@ -171,7 +175,7 @@ def MoEPacked(node: Node) -> None:
     _scores(node, tokens, experts)
     if node.has("router_weights"):
         node.floats("router_weights", [tokens, experts], scale=0.5, values=["positive"])
-        node.option("routing_epsilon", 0.1, 1e-20)
+        node.option("routing_epsilon", 0.1, 0.5, 1e-20, p=0.5)
         node.option("routed_scaling_factor", 2.5, p=0.5)
     for name, packed_type in types.items():
         node.attribute(f"{name}_type", packed_type)

@@ -31,9 +31,9 @@ def _signal(node: Node) -> tuple[list[int], int]:
     node.option("onesided")
     signal_ndim = node.usually("signal_ndim", 1, 2, 3, p=0.35)
     node.attribute("signal_ndim", signal_ndim)
-    batch = [node.batch(), node.length("frames", 3)][: node.one_of("batch axes", 1, 0, 2)]
+    batch = [node.batch(), node.length("frames", 3, tile=8)][: node.one_of("batch axes", 1, 0, 2)]
     leading = [node.size(f"signal axis {-axis}", 5) for axis in range(signal_ndim, 1, -1)]
-    return [*batch, *leading, 2 * node.size("half length", 129 if signal_ndim == 1 else 17)], signal_ndim
+    return [*batch, *leading, 2 * node.size("half length", 129 if signal_ndim == 1 else 17, tile=0)], signal_ndim
 
 
 @generator_except(_FIXED)

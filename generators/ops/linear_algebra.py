@@ -27,7 +27,7 @@ def CDist(node: Node) -> None:
 
 @generator
 def Inverse(node: Node) -> None:
-    *batch, size = node.shape("X", (1, 2, 3), last=17)
+    *batch, size = node.shape("X", (1, 2, 3), last=17, tile=32)
     shape = [*batch, size, size]
     noise = node.floats("X", shape, values=("normal",)).astype(np.float64)
     # All of these are well conditioned.

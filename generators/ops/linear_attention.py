@@ -11,7 +11,9 @@ from generators.values import MODERATE, Shape
 
 def _tokens(node: Node) -> Free:
     """One token to decode, a few to verify, or rarely enough to cross a chunk's end."""
-    return node.length("tokens", 65, low=15) if node.sometimes("long", p=0.05) else node.length("tokens", 5)
+    if node.sometimes("long", p=0.05):
+        return node.length("tokens", 65, low=15, tile=64, p=0.25)
+    return node.length("tokens", 5, tile=0)
 
 
 def _unit_vectors(node: Node, name: str, shape: Shape) -> np.ndarray:
@@ -156,7 +158,7 @@ def Mamba2Verify(node: Node) -> None:
     node.attribute("n_groups", groups)
     node.option("epsilon", 1e-6, 10.0)
     node.option("time_step_min", 0.5, 0.0)
-    rows, slots = node.length("rows", 4), node.size("slots", 3)
+    rows, slots = node.length("rows", 4, tile=0), node.size("slots", 3)
     inner = heads * head_dim
     channels = inner + 2 * groups * d_state
     node.floats("projection", [rows, inner + channels + heads], values=MODERATE)

@@ -28,13 +28,17 @@ FUSED_ACTIVATIONS: Mapping[str, Sequence[str]] = {
 
 def product_sizes(node: Node) -> tuple[int, int, int]:
     """M, K and N"""
-    return node.length("M", 17, empty=True), node.size("K", 513, empty=True), node.size("N", 65, empty=True)
+    if node.sometimes("operands are square", p=0.07):  # a transposition that is ignored then fails no check of shapes
+        size = node.size("side", 33, low=2, tile=0)
+        return size, size, size
+    m, k = node.length("M", 17, empty=True), node.size("K", 513, empty=True)
+    return m, k, node.size("N", 65, empty=True, p=0.1)
 
 
 def matmul_shapes(node: Node, m: int, k: int, n: int, batched_b: float) -> tuple[list[int], list[int]]:
     """Operands of numpy.matmul. `batched_b` is the share of cases in which B may have batch axes too."""
     vectors = node.usually("vector operands", "", "A", "B", "AB", p=0.08)
-    batch = [node.length(f"batch axis {axis}", 3) for axis in range(node.one_of("batch axes", 0, 1, 1, 2))]
+    batch = [node.length(f"batch axis {axis}", 3, tile=4) for axis in range(node.one_of("batch axes", 0, 1, 1, 2))]
     a, b = [*batch, m, k], [k, n]
     if batch and node.sometimes("B has batch axes", p=batched_b):
         a, b = [*node.broadcast_from("A", batch), m, k], [*node.broadcast_from("B", batch), k, n]
@@ -95,7 +99,7 @@ def FusedMatMulActivation(node: Node) -> None:
 @generator
 def FusedGemm(node: Node) -> None:
     m, k, n = product_sizes(node)
-    dtype = node.dtype("A")
+    dtype = node.dtype("A", "float32", *["float16"] * 3, "float64", *node.schema.inputs[0].dtypes, p=0.35)
     shapes = {"A": transposed([m, k], node.option("transA", 1)), "B": transposed([k, n], node.option("transB", 1))}
     if node.has("C", p=0.7):
         shapes["C"] = list(gemm_addend_shape(node, m, n))

@@ -18,6 +18,7 @@ _TELLING_ROWS = (*["variance near epsilon"] * 3, *["large mean"] * 3, "outlier",
 def hidden_size(node: Node, high: int = 513) -> int:
     """Rows of one or two elements are rare: their normalization says little."""
     rare: int | None = node.usually("rare hidden size", None, 1, 2, 768, 1025, p=0.08)
+    node.weigh(rare or 1)
     return rare or node.size("hidden size", high, low=3)
 
 
@@ -118,8 +119,9 @@ def BranchwiseRMSNorm(node: Node) -> None:
 
 
 def _group_normalization(node: Node, has_skip: bool) -> None:
-    groups, per_group = node.one_of("groups", 1, 2, 3, 4, 8, 32, 32), node.size("channels in a group", 17)
+    groups, per_group = node.one_of("groups", 1, 2, 3, 4, 8, 32, 32), node.size("channels in a group", 17, tile=32)
     channels = groups * per_group
+    node.weigh(groups)
     batch = node.batch(2 if channels > 64 else 3)
     height, width = node.length("height", 4), node.length("width", 4 if channels > 64 else 17)
     node.attribute("groups", groups)

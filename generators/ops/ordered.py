@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from generators.choices import TILE
 from generators.node import Node
 from generators.ops import generator, generator_except
 from generators.ops.attention import parts
@@ -19,7 +20,7 @@ def _matrices(node: Node, *orders: int, ranks: Sequence[int] = (2, 3, 1)) -> lis
     """A shape of whole tiles."""
     rows, columns = (max(TILES[order][axis] for order in orders) for axis in (0, 1))
     rank = max(node.one_of("rank", *ranks), 2 if rows > 1 else 1)
-    height = node.length("rows", 2 if rows > 1 else 17, empty=rank > 1) * rows
+    height = node.length("rows", 2 if rows > 1 else 17, empty=rank > 1, tile=TILE // rows) * rows
     width = node.size("columns", 3) * columns if columns > 1 else node.size("columns", 32) * node.usually("quads", 4, 1)
     return [node.batch(), height, width][-rank:]
 
@@ -121,7 +122,11 @@ _NOT_YET = "the schema says that it is not supported, and gives it no scale or p
 @generator_except({"past=present": _NOT_YET, "attention_bias=present": _NOT_YET})
 def QOrderedAttention(node: Node) -> None:
     batch = node.batch(2)
-    length = node.length("sixteens", 2) * 16 if node.usually("whole tiles", True, False) else node.length("sequence")
+    length = (
+        node.length("sixteens", 2, tile=0) * 16
+        if node.usually("whole tiles", True, False)
+        else node.length("sequence", tile=32)
+    )
     hidden, size = _attention_input(node, (batch, length), "order_weight")
     node.attribute("qkv_hidden_sizes", node.usually("qkv_hidden_sizes", [hidden] * 3, None, p=0.1))
     per_column = node.sometimes("per column", p=0.4)

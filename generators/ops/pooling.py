@@ -43,7 +43,7 @@ def NhwcMaxPool(node: Node) -> None:
 def MaxpoolWithMask(node: Node) -> None:
     node.option("storage_order", 1, p=0.1)
     image = draw_window(node, pooling=True).image
-    batch, channels = node.batch(), node.size("channels", 5)
+    batch, channels = node.batch(), node.size("channels", 5, tile=16)
     node.floats("X", [batch, channels, *image])
     planes = node.usually("masks", [1, 1], [batch, channels], [1, channels], p=0.25)
     rng = node.rng("M")

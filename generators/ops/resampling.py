@@ -15,7 +15,7 @@ _NO_FLOATS = {
 
 
 def _image(node: Node, batch: int) -> None:
-    node.floats("X", [batch, node.size("channels", 9), node.length("height", 9), node.length("width", 17)])
+    node.floats("X", [batch, node.size("channels", 9, tile=32), node.length("height", 9), node.length("width", 17)])
 
 
 @generator_except(_NO_FLOATS)
@@ -47,4 +47,4 @@ def CropAndResize(node: Node) -> None:
         corners = np.round(corners * 2) / 2
     node.input("rois", corners.reshape(boxes, 4), [boxes, 4])
     node.integers("batch_indices", [boxes], 0, batch - 1)
-    node.input("crop_size", [node.size("crop height", 7), node.size("crop width", 9)], weight=True)
+    node.input("crop_size", [node.size("crop height", 7), node.size("crop width", 9, tile=32)], weight=True)

@@ -38,8 +38,8 @@ def token_positions(node: Node, shape: Shape, rows: int) -> Array:
 
 def _rotated_input(node: Node) -> tuple[Free, Free, int, int]:
     """What RotaryEmbedding and MRotaryEmbedding share. Returns batch, sequence, the tables' rows and the pairs."""
-    batch, sequence, heads = node.batch(), node.length("sequence", 17, empty=True), node.size("heads", 4)
-    pairs = node.size("pairs", 65)
+    batch, sequence, heads = node.batch(), node.length("sequence", 17, empty=True), node.size("heads", 4, tile=8)
+    pairs = node.size("pairs", 65, p=0.07)
     unrotated = node.usually("unrotated width", 0, 2 * pairs, 2, 8, 3, p=0.25)
     size = 2 * pairs + unrotated
     says_width = bool(unrotated) or node.sometimes("gives rotary_embedding_dim")
@@ -52,7 +52,11 @@ def _rotated_input(node: Node) -> tuple[Free, Free, int, int]:
     node.option("scale", 0.5, 1.25, default=1.0, p=0.15)
     # Sequences packed into one row are together longer than any position.
     packed = node.option("is_packed_batching", 1, default=0, p=0.1)
-    rows = max(1, (sequence + 1) // 2) if packed else node.usually("table rows", 32, max(1, int(sequence)))
+    rows = (
+        max(1, (sequence + 1) // 2)
+        if packed
+        else node.usually("table rows", table_length(sequence), max(1, int(sequence)))
+    )
     rotary_tables(node, [rows, pairs])
     return batch, sequence, rows, pairs
 
@@ -109,11 +113,12 @@ def RMSNormRotary(node: Node) -> None:
     node.dtype("X", ml_dtypes.bfloat16, np.float16)
     node.floats("X", [batch, sequence, heads, start + width + after])
     node.floats("scale", [width], weight=True, values=MODERATE)
-    rotary_tables(node, [32, pairs], ("cosine", "sine"), node.dtype("cosine", ml_dtypes.bfloat16, np.float32))
+    rows = table_length(batch * sequence)
+    rotary_tables(node, [rows, pairs], ("cosine", "sine"), node.dtype("cosine", ml_dtypes.bfloat16, np.float32))
     tokens = [1, batch * sequence] if node.option("flatten_batch", 1) else [batch, sequence]
     if node.sometimes("one start position", p=0.3):
-        node.input("position_ids", [node.rng("start").integers(32 - max(tokens[1], 1) + 1)])
+        node.input("position_ids", [node.rng("start").integers(rows - max(tokens[1], 1) + 1)])
     else:
-        node.input("position_ids", token_positions(node, tokens, 32), tokens)
+        node.input("position_ids", token_positions(node, tokens, rows), tokens)
     if node.has("prefill_numerics"):
         node.input("prefill_numerics", node.one_of("prefill", 0, 1))

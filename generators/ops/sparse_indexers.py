@@ -68,8 +68,10 @@ def _draw_projections(node: Node, policy: Policy, queries: Shape, keys: Shape) -
 @generator
 def SparseAttentionIndexer(node: Node) -> None:
     policy = _draw_policy(node)
-    batch, sequence = node.batch(2), node.length("sequence", 5)
-    past = node.length("past", 33) * policy.ratio + node.one_of("tokens in the open block", *range(policy.ratio))
+    batch, sequence = node.batch(2), node.length("sequence", 5, tile=8)
+    past = node.length("past", 33, tile=64) * policy.ratio + node.one_of(
+        "tokens in the open block", *range(policy.ratio)
+    )
     past = Free(0) if node.sometimes("first prompt", p=0.1) else past
     _draw_projections(node, policy, [batch, sequence], [batch, sequence])
     _draw_tables(node, policy, batch, past + sequence)

@@ -39,7 +39,7 @@ def _integers(node: Node, name: str, shape: Sizes) -> None:
 
 @generator_except(_not_drawn("T", *_FLOATS[1:], "string", "complex64", "complex128"))
 def Shape(node: Node) -> None:
-    shape = node.shape("data", ranks=(1, 0, 2, 3, 4), last=9)
+    shape = node.shape("data", ranks=(1, 0, 2, 3, 4, 3, 4), last=9)
     node.dtype("data", "float32", *_INTEGERS, "bool", p=0.6)
     node.integers("data", shape, 0, 1)
     node.option("start", 1, -1, 2, -9, 9)

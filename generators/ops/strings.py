@@ -42,7 +42,7 @@ def MurmurHash3(node: Node) -> None:
     node.option("seed", 42, 2**31 - 1, 2**32 - 1, p=0.5)
     node.option("positive", 0, p=0.4)
     dtype = node.dtype("X", np.int32, object, np.int64, np.uint32, np.uint64, np.float32, np.float64, object, p=0.8)
-    shape = node.shape("X", ranks=(1, 2, 0, 3), last=9)
+    shape = node.shape("X", ranks=(1, 2, 0, 3), last=9, tile=32)
     if dtype.kind == "O":
         _texts(node, shape)
     elif is_float(dtype):

@@ -29,7 +29,7 @@ def windowed_tokens(node: Node) -> tuple[int, int]:
 
 @generator
 def LongformerAttention(node: Node) -> None:
-    hidden = parts.head_count(node) * node.size("head_size", 16)
+    hidden = parts.head_count(node) * node.size("head_size", 16, tile=32)
     parts.activations(node, "input", (*windowed_tokens(node), hidden))
     for prefix in ("", "global_"):
         parts.projection(node, f"{prefix}weight", hidden, 3 * hidden)

@@ -32,7 +32,7 @@ def _past(node: Node, shape: tuple[int, int, int, int]) -> None:
 
 @generator
 def MultiHeadAttention(node: Node) -> None:
-    node.dtype("query", "float32", "float16", "float16", "bfloat16", p=0.2)
+    node.dtype("query", "float32", "float16", "float16", "bfloat16", p=0.28)
     layout = node.usually("layout", "separate", *["cached"] * 3, "packed kv", "packed qkv", p=0.25)
     cache = node.usually("cache", "none", *["grows"] * 3, "shared", "shared", p=0.5) if layout == "separate" else "none"
     batch, width = parts.beams(node, p=0.6) if cache == "shared" else (node.batch(), 0)
@@ -42,11 +42,11 @@ def MultiHeadAttention(node: Node) -> None:
         value_size = parts.head_size(node, "v_head_size")
 
     decoding = cache != "none" and node.usually("decoding", True, False, p=0.15 if width else 0.5)
-    queries = keys = 1 if decoding else node.length("sequence", 33, empty=True)
+    queries = keys = 1 if decoding else parts.sequence(node, batch * heads)
     if layout != "packed qkv" and cache != "shared" and node.sometimes("cross", p=0.1 if cache == "grows" else 0.45):
         # Long enough for a tiled softmax to take several tiles.
         is_long = batch * heads <= 4 and node.sometimes("long keys", p=0.15)
-        keys = node.length("many keys", 513, low=127) if is_long else node.length("keys", 65, empty=True)
+        keys = node.length("many keys", 513, low=127, tile=0) if is_long else node.length("keys", 65, empty=True)
     _operands(node, layout, batch, heads, (queries, keys), (size, value_size))
 
     past = parts.past_of(node, cache, keys, "past_key", "past_value")

@@ -24,7 +24,7 @@ class Packing:
 
 
 def packing(node: Node) -> Packing:
-    batch, longest = node.batch(4), node.length("sequence", 33)
+    batch, longest = node.batch(4), node.length("sequence", 33, tile=64, p=0.03)
     lengths = node.rng("lengths").integers(1, longest + 1, batch)
     unusual = node.usually("lengths", "", "all full", "one is empty", p=0.2)
     lengths[:] = longest if unusual == "all full" else lengths

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-from generators.choices import Free
+from generators.choices import TILE, Free
 from generators.node import Node
 from generators.values import MODERATE
 
@@ -28,7 +28,18 @@ def head_count(node: Node) -> int:
 
 def head_size(node: Node, name: str = "head_size") -> int:
     """Half of the time a multiple of 8, as fused kernels demand."""
-    return node.usually(f"{name} of a model", 0, 8, 16, 32, 64, p=0.5) or node.size(name, 33)
+    size = node.usually(f"{name} of a model", 0, *[8, 16] * 5, *[32, 64] * 3, 80, 128, p=0.5)
+    node.weigh(size // 8 or 1)
+    return size or node.size(name, 33, p=0.07)
+
+
+def attention_tile(planes: int) -> int:
+    """Each head of each sequence has a square of scores, so a sequence is long only where those are few."""
+    return {1: TILE, 2: TILE // 2}.get(planes, 0)
+
+
+def sequence(node: Node, planes: int) -> Free:
+    return node.length("sequence", 33, empty=True, tile=attention_tile(planes), p=0.3 / max(planes, 1))
 
 
 def scale(node: Node, size: int) -> None:

@@ -43,14 +43,14 @@ def projected_input(node: Node, tokens: tuple[int, ...], hidden: int, outputs: i
 
 @generator
 def Attention(node: Node) -> None:
-    node.dtype("input", "float32", "float16", "float16", "bfloat16", p=0.2)
+    node.dtype("input", "float32", "float16", "float16", "bfloat16", p=0.28)
     batch, heads = node.batch(), parts.head_count(node)
     size, rotary = _rotary_head_size(node, p=0.08)
     if rotary:
         node.option("rotary_embedding_dim", 32, default=size, p=0.5)
     cache = node.usually("cache", "none", *["grows"] * 5, "shared", p=0.35)
     decoding = cache != "none" and node.one_of("decoding", True, False)
-    queries = 1 if decoding else node.length("sequence", 33, empty=True)
+    queries = 1 if decoding else parts.sequence(node, batch * heads)
     outputs = hidden_sizes(node, heads, size, may_differ=cache == "none")
     projected_input(node, (batch, queries), heads * size, outputs, has_bias=not node.sometimes("no bias", p=0.06))
 
@@ -72,7 +72,8 @@ def Attention(node: Node) -> None:
 def QAttention(node: Node) -> None:
     node.dtype("input", "uint8", "int8", p=0.06)
     node.dtype("bias", p=0.12)
-    batch, heads, queries = node.batch(), parts.head_count(node), node.length("sequence", 33, empty=True)
+    batch, heads = node.batch(), parts.head_count(node)
+    queries = parts.sequence(node, batch * heads)
     size, _ = _rotary_head_size(node, p=0.08)
     inputs, outputs = _input_size(node, heads * size), 3 * heads * size
     node.quantized("input", (batch, queries, inputs))
@@ -127,8 +128,8 @@ def DecoderMaskedSelfAttention(node: Node) -> None:
 
 @generator
 def DecoderAttention(node: Node) -> None:
-    batch, queries = node.batch(), node.length("sequence", 17)
-    heads, size = parts.head_count(node), node.size("head_size", 17)
+    batch, queries = node.batch(), node.length("sequence", 17, tile=32)
+    heads, size = parts.head_count(node), node.size("head_size", 17, tile=32)
     hidden = heads * size
     flags = {
         "static_kv": node.one_of("static_kv", False, True),

@@ -6,10 +6,11 @@ import ml_dtypes
 import numpy as np
 
 from generators.case import Case
-from generators.choices import Free
+from generators.choices import TILE, Free
 from generators.dtypes import Array, DType
 from generators.node import Node
 from generators.ops import generator, generator_except
+from generators.ops.attention.parts import attention_tile
 from generators.ops.cached_attention import parts
 from generators.ops.cached_attention.parts import Heads
 from generators.ops.rotary import token_positions
@@ -30,18 +31,19 @@ class Step:
 
 
 def draw_step(
-    node: Node, reach: int = 0, *, batched_chunks: bool = False, padding: bool = True, ragged: float = 0.5
+    node: Node, heads: Heads, reach: int = 0, *, batched_chunks: bool = False, padding: bool = True, ragged: float = 0.5
 ) -> Step:
     """One token, a first prompt or a later chunk. The longest sequence has over `reach` tokens."""
     kind = node.one_of("step", "token", "prompt", "chunk")
     one_sequence = kind == "chunk" and not batched_chunks and not node.sometimes("batched chunk", p=0.03)
     batch = Free(1 if one_sequence else node.one_of("batch", 1, 2, 1, 3, 2))
     batch = Free(0) if node.sometimes("batch is 0", p=0.005) else batch
+    tile = 0 if reach > 32 else attention_tile(batch * heads.query)
     if kind == "prompt":
-        sequence, past = node.length("prompt", 33) + reach, Free(0)
+        sequence, past = node.length("prompt", 33, tile=tile, p=0.3) + reach, Free(0)
     else:
-        sequence = Free(1) if kind == "token" else node.length("chunk", 17, low=2)
-        past = node.length("past", node.usually("longest past", 33, 257, p=0.1)) + reach
+        sequence = Free(1) if kind == "token" else node.length("chunk", 17, low=2, tile=tile // 2, p=0.15)
+        past = node.length("past", node.usually("longest past", 33, 257, p=0.1), tile=TILE * (heads.size <= 64)) + reach
     totals = np.full(batch, past + sequence)
     if batch > 1 and node.sometimes("ragged", p=ragged):
         shortest = 1 if kind == "prompt" and padding else sequence
@@ -92,12 +94,12 @@ def GroupQueryAttention(node: Node) -> None:
     node.dtype("query", np.float32, *[np.float16] * 4, ml_dtypes.bfloat16, p=0.25)
     rotary = node.option("do_rotary", 1, default=0, p=0.45)
     heads = parts.draw_heads(node, rotary)
-    causal = node.option("causal", 0, p=0.08)
+    causal = node.option("causal", 0, p=0.11)
     window = node.option("local_window_size", *((2, 1, 3, 4, 8, 17) if causal else ()), p=0.35)
     windowed = node.option("sliding_window_cache", *[1] * (window > 0), p=0.35)
     padded = causal and node.has("query_seqlens", p=0.08)
     reach = 0 if window < 0 or node.sometimes("the window may cover all", p=0.15) else window
-    step = draw_step(node, reach, batched_chunks=padded)
+    step = draw_step(node, heads, reach, batched_chunks=padded)
     tokens = [step.batch, step.sequence]
     # A layer that shares another's cache has no keys of its own: this step's are in the cache already.
     borrows = step.past > 0 and not (windowed or padded) and node.sometimes("borrows its keys", p=0.06)
@@ -135,9 +137,9 @@ def GroupQueryAttention(node: Node) -> None:
         table_rows = parts.draw_rotation(node, heads.size, longest)
         if node.has("position_ids", p=0.3):
             node.input("position_ids", token_positions(node, tokens, table_rows - step.sequence + 1), tokens)
-    if parts.draw_norms(node, heads, p=0.08):
+    if parts.draw_norms(node, heads, p=0.11):
         for name in ("q_norm_epsilon", "k_norm_epsilon"):
-            node.option(name, 0.5, 1e-5, p=0.25)
+            node.option(name, 0.5, 1e-5, p=0.4)
     _gqa_scores(node, heads, step, longest)
     node.output("output_qk", node.option("qk_output", *(() if windowed else (1, 2)), p=0.12) > 0)
 
@@ -158,11 +160,11 @@ def _layouts(node: Node, count: int, blocks: int) -> Array:
 def SparseAttention(node: Node) -> None:
     node.dtype("query", np.float32, *[np.float16] * 4, ml_dtypes.bfloat16)
     rotary = node.option("do_rotary", 1, default=0, p=0.4)
-    heads = parts.draw_heads(node, rotary)
+    heads = parts.draw_heads(node, rotary, wide=0)  # its sequences are long already
     block = node.usually("block size", 16, 32, 32, 32, 64, 64, 128, p=0.2)
     node.attribute("sparse_block_size", block)
     full_blocks = node.one_of("full blocks", *{16: (1, 2, 3, 0), 32: (1, 2)}.get(block, (1,)))
-    step = draw_step(node, block * full_blocks, batched_chunks=True, ragged=0.25)
+    step = draw_step(node, heads, block * full_blocks, batched_chunks=True, ragged=0.25)
     parts.draw_qkv(node, [step.batch, step.sequence], heads)
     parts.draw_scale(node, heads)
 
@@ -203,7 +205,7 @@ def DynamicSparseAttention(node: Node) -> None:
     node.attribute("selected_kv_source", "auxiliary" if local else "main")
     window = node.one_of("window", 2, 1, 3, 8) if local else -1
     node.attribute("local_window_size", window)
-    step = draw_step(node, max(window, 0), batched_chunks=True, padding=False)
+    step = draw_step(node, heads, max(window, 0), batched_chunks=True, padding=False)
     tokens = [step.batch, step.sequence]
     parts.draw_qkv(node, tokens, heads)
     if step.past or cache_type != node.dtype("query") or not node.sometimes("no past", p=0.3):

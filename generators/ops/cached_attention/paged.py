@@ -43,7 +43,7 @@ class Requests:
 def draw_requests(node: Node, offsets: str, past_lengths: str, reach: int = 0, one_each: bool = False) -> Requests:
     """Prompts, single tokens and idle requests in one batch. The first request has over `reach` tokens."""
     batch, rng = node.batch(empty=False), node.rng("lengths")
-    most_new, most_past = node.length("most new tokens", 9), node.length("longest past", 24) - 1 + reach
+    most_new, most_past = node.length("most new tokens", 9, tile=16), node.length("longest past", 24) - 1 + reach
     new, past = rng.integers(0, most_new + 1, batch), rng.integers(0, most_past + 1, batch)
     new[0], past[0] = most_new, most_past
     new = np.ones_like(new) if one_each else new
@@ -86,8 +86,8 @@ def _draw_pools(node: Node, sides: str, pages: Sequence[int], heads: Heads, *qua
     return dtype
 
 
-def _draw_prologue(node: Node, kv_heads: int | None = None) -> tuple[Heads, Requests, int]:
-    """What the two ops share up to the cache. Returns the window too."""
+def _draw_prologue(node: Node, kv_heads: int | None = None) -> tuple[Heads, Requests, int, float]:
+    """What the two ops share up to the cache. Returns the window too, and the deviation of queries and keys."""
     node.dtype("query", np.float16, ml_dtypes.bfloat16)
     rotary = node.option("do_rotary", 1, default=0, p=0.45)
     heads = parts.draw_heads(node, rotary, kv_heads)
@@ -96,23 +96,23 @@ def _draw_prologue(node: Node, kv_heads: int | None = None) -> tuple[Heads, Requ
     requests = draw_requests(node, "cumulative_sequence_length", "past_seqlens", max(window, 0))
     if rotary:
         parts.draw_offset_rotation(node, heads, requests.longest)
-    parts.draw_norms(node, heads)
+    faint = parts.draw_norms(node, heads) and node.sometimes("variance near epsilon", p=0.35)
     parts.draw_softcap(node)
     parts.draw_sink(node, heads)
-    return heads, requests, window
+    return heads, requests, window, 2e-3 if faint else 1.0
 
 
 @generator
 def PagedAttention(node: Node) -> None:
     latent = node.option("kv_cache_layout", "LATENT", p=0.15) == "LATENT"
-    heads, requests, _ = _draw_prologue(node, 1 if latent else None)
+    heads, requests, _, deviation = _draw_prologue(node, 1 if latent else None)
     if latent:
         node.floats("query", [requests.tokens, heads.query * heads.size], values=MODERATE)
         node.floats("key", [requests.tokens, heads.size], values=MODERATE)
         node.option("v_head_size", heads.size // 2, heads.size, default=0, p=0.7)
         node.attribute("scale", 0.2)
     else:
-        parts.draw_qkv(node, [requests.tokens], heads)
+        parts.draw_qkv(node, [requests.tokens], heads, deviation)
         parts.draw_scale(node, heads)
     sides = "k" if latent else "kv"
     dtype = _draw_pools(node, sides, _draw_pages(node, requests), heads, np.int8, np.uint8, ml_dtypes.float8_e4m3fn)
@@ -127,8 +127,8 @@ def PagedAttention(node: Node) -> None:
 
 @generator_except({"auxiliary_cache_layout=other": "The schema allows only `contiguous`."})
 def SparsePagedAttention(node: Node) -> None:
-    heads, requests, window = _draw_prologue(node)
-    parts.draw_qkv(node, [requests.tokens], heads)
+    heads, requests, window, deviation = _draw_prologue(node)
+    parts.draw_qkv(node, [requests.tokens], heads, deviation)
     parts.draw_scale(node, heads)
     _draw_pools(node, "kv", _draw_pages(node, requests), heads, np.int8)
     local = window > 0 or node.sometimes("local without a window", p=0.1)

@@ -19,12 +19,17 @@ class Heads:
     size: int
 
 
-def draw_heads(node: Node, rotary: bool, kv: int | None = None) -> Heads:
-    """Kernels want a size of 8n, or 16n with rotary embedding, so others are rare."""
+def draw_heads(node: Node, rotary: bool, kv: int | None = None, wide: float = 0.03) -> Heads:
+    """Kernels want a size of 8n, or 16n with rotary embedding, so others are rare. `wide` is the share over 128."""
     size = node.usually("head size", 16, *((32, 48, 64, 80, 128) if rotary else (8, 24, 32, 40, 64, 72, 128)), p=0.5)
+    size = node.usually("wide head size", size, *[144 if rotary else 136] * 2, 256, p=wide)
     size = node.usually("uneven head size", size, size + 2, p=0.02)
-    kv = kv or node.one_of("kv heads", *((1, 2, 3) if size < 64 else (1, 2)))
-    query = kv * node.one_of("heads in a group", *((1, 2, 3, 4) if kv * size < 64 else (1, 2)))
+    kv = kv or node.usually(
+        "kv heads", 1, *((2, 3, 2, 3, 2, 3, 4, 5) if size < 32 else (2, 3) if size < 64 else (2,)), p=0.6
+    )
+    groups = (2, 3, 4, 2, 3, 4, 5, 8) if kv * size < 32 else (2, 3, 4) if kv * size < 64 else (2,)
+    query = kv * node.usually("heads in a group", 1, *groups, p=0.65)
+    node.weigh(max(query * size // 32, 1))
     node.attribute("num_heads", query)
     node.attribute("kv_num_heads", kv)
     return Heads(query, kv, size)

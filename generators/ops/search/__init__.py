@@ -18,7 +18,7 @@ _WHISPER_TOKENS = "translate", "transcribe", "start_of_lm", "no_speech", "no_tim
 
 def _prompt(node: Node, model_type: int, batch: int, pad: int, dtype: DType) -> int:
     """Returns the number of tokens with which the generated sequences begin."""
-    shape = [batch, node.length("prompt", 4)]
+    shape = [batch, node.length("prompt", 4, tile=0)]
     if model_type == _WHISPER:
         shape.insert(1, FEATURES)
         node.input("input_ids", node.rng("audio").integers(-2, 3, shape), shape, dtype=dtype)
@@ -36,7 +36,7 @@ def _prompt(node: Node, model_type: int, batch: int, pad: int, dtype: DType) -> 
 
 def _search(node: Node, model_type: int, dtype: DType = _FLOAT32, least_vocabulary: int = 12) -> tuple[int, int]:
     """All that the search ops share. Returns the batch size and that of the vocabulary."""
-    batch, vocabulary = node.batch(empty=False), least_vocabulary + node.one_of("more tokens", 0, 1, 4, 21)
+    batch, vocabulary = node.batch(empty=False, tile=0), least_vocabulary + node.one_of("more tokens", 0, 1, 4, 21)
     pad = node.one_of("pad_token_id", _EOS, 0)
     node.attribute("eos_token_id", _EOS)
     node.attribute("pad_token_id", pad)
