@@ -11,7 +11,7 @@ from generators.ops.tensors import any_values
 
 def _tokens(node: Node) -> tuple[list[int], dict[str, int]]:
     """Draw the ids and the mask. Returns their shape, and the number of rows in each table."""
-    shape: list[int] = [node.batch(), node.length("sequence", 9, empty=True)]
+    shape: list[int] = [node.batch(), node.length("sequence", 9, empty=True, p=0.08)]
     positions = max(9, int(shape[1])) + node.one_of("spare positions", 0, 3)
     rows = {"word": node.size("vocabulary", 17), "position": positions}
     node.integers("input_ids", shape, 0, rows["word"] - 1)

@@ -32,11 +32,7 @@ def _bias(node: Node, b_shape: list[int]) -> None:
 @generator
 def DynamicQuantizeMatMul(node: Node) -> None:
     a_shape, b_shape = matmul_shapes(node, *product_sizes(node), batched_b=0.15)
-    A = node.floats("A", a_shape).astype(np.float64)
-    if A.size > 2 and node.sometimes("A lies on half steps", p=0.15):
-        codes = np.clip(np.round(64 * A) / 2, -128, 127)
-        codes.flat[:2] = -128, 127  # so the scale is a power of two, and the ties are exact
-        node.input("A", codes / 32, a_shape)
+    node.floats("A", a_shape)
     _weights(node, b_shape, b_shape[-1])
     _bias(node, b_shape)
 

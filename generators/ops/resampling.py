@@ -15,7 +15,9 @@ _NO_FLOATS = {
 
 
 def _image(node: Node, batch: int) -> None:
-    node.floats("X", [batch, node.size("channels", 9, tile=32), node.length("height", 9), node.length("width", 17)])
+    node.floats(
+        "X", [batch, node.size("channels", 9, tile=32), node.length("height", 9), node.length("width", 17, p=0.15)]
+    )
 
 
 @generator_except(_NO_FLOATS)

@@ -88,7 +88,7 @@ def _draw_pools(node: Node, sides: str, pages: Sequence[int], heads: Heads, *qua
 
 def _draw_prologue(node: Node, kv_heads: int | None = None) -> tuple[Heads, Requests, int, float]:
     """What the two ops share up to the cache. Returns the window too, and the deviation of queries and keys."""
-    node.dtype("query", np.float16, ml_dtypes.bfloat16)
+    node.dtype("query", np.float16, ml_dtypes.bfloat16, p=0.45)
     rotary = node.option("do_rotary", 1, default=0, p=0.45)
     heads = parts.draw_heads(node, rotary, kv_heads)
     node.option("is_causal", 0, p=0.15)
@@ -96,10 +96,11 @@ def _draw_prologue(node: Node, kv_heads: int | None = None) -> tuple[Heads, Requ
     requests = draw_requests(node, "cumulative_sequence_length", "past_seqlens", max(window, 0))
     if rotary:
         parts.draw_offset_rotation(node, heads, requests.longest)
-    faint = parts.draw_norms(node, heads) and node.sometimes("variance near epsilon", p=0.35)
+    share = 0.15 if node.dtype("query") == np.float16 else 0.8  # float16 arithmetic cannot hold such a variance
+    faint = parts.draw_norms(node, heads, p=0.35) and node.sometimes("variance near epsilon", p=share)
     parts.draw_softcap(node)
     parts.draw_sink(node, heads)
-    return heads, requests, window, 2e-3 if faint else 1.0
+    return heads, requests, window, 1e-3 if faint else 1.0
 
 
 @generator
