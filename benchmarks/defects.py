@@ -3,12 +3,15 @@
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations
+from functools import partial
+from itertools import combinations, product
 from random import Random
-from typing import TypeAlias
+from typing import Any, TypeAlias
+from unittest.mock import patch
 
 import numpy as np
 
+from backends.oracle.core import bounded
 from backends.oracle.core.evaluation import FORMULAS, Evaluation, evaluate
 from generators.case import Case
 from generators.dtypes import Array, integer_range, is_float, is_integer
@@ -18,6 +21,12 @@ from generators.schema import schemas
 Wrong: TypeAlias = Callable[[Case, Evaluation], Sequence[Array] | None]
 
 _PAIRS = 3  # of conditions, for each op
+_WIDTHS = 8, 16, 32, 64, 128  # of vectors and tiles
+_SWITCHES = {
+    "truncates instead of rounding": "a wrong rounding",
+    "rounds ties away from zero": "a wrong rounding",
+    "inputs are rounded to float16": "a lower precision",
+}
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,8 @@ class Defect:
     kind: str
     name: str
     wrong: Wrong
+    # The same slip without its condition. If that changes an output, the defect counts though no case may meet it.
+    unconditional: Wrong | None = None
 
 
 def outputs_of(evaluation: Evaluation) -> list[Array]:
@@ -45,10 +56,11 @@ def _one_more(array: Array) -> Array:
     return np.where(numbers < top, numbers + 1, numbers - 1).astype(array.dtype)
 
 
-def _with_input(name: str, change: Callable[[Array], Array]) -> Wrong:
+def _with_input(name: str, change: Callable[[Array], Array | None]) -> Wrong:
     def wrong(case: Case, _: Evaluation) -> list[Array] | None:
         value = case.value(name)
-        return None if value is None else outputs_of(evaluate(case.with_value(name, change(value))))
+        changed = None if value is None else change(value)
+        return None if changed is None else outputs_of(evaluate(case.with_value(name, changed)))
 
     return wrong
 
@@ -83,6 +95,47 @@ def _wrong_tail(_: Case, spec: Evaluation) -> list[Array] | None:
     return [first, *rest]
 
 
+def _dropped_tail(axis: int, width: int | None, array: Array) -> Array | None:
+    """What lies past the last whole `width` reads as 0. Without a width, the last element does."""
+    size = array.shape[axis] if array.ndim >= -axis else 0
+    tail = min(size, 1) if width is None else size % width * (size > width)
+    if not tail:
+        return None
+    array = array.copy()
+    np.moveaxis(array, axis, 0)[-tail:] = 0
+    return array
+
+
+def _tails(op: str, cases: Sequence[Case]) -> Iterator[Defect]:
+    """On the last two axes of the first two inputs, which include those that are summed over."""
+    for position, axis in product(range(min(2, len(schemas()[op].inputs))), (-1, -2)):
+        name = schemas()[op].input_name(position)
+        values = (value for case in cases if (value := case.value(name)) is not None and value.dtype.kind != "O")
+        # Other axes are counts, or multiples by the op's definition.
+        if any(value.ndim >= -axis and value.shape[axis] > 8 and value.shape[axis] % 2 for value in values):
+            width = Random(f"{op} {name} {axis}").choice(_WIDTHS)
+            wrong, unconditional = (_with_input(name, partial(_dropped_tail, axis, one)) for one in (width, None))
+            yield Defect("a wrong tail", f"axis {axis} of `{name}`, past a multiple of {width}", wrong, unconditional)
+
+
+def _first_element_for_all(array: Array) -> Array | None:
+    return np.full_like(array, array.flat[0]) if array.size > 1 else None
+
+
+def _first_row_for_all(array: Array) -> Array | None:
+    return array[:1].repeat(len(array), 0) if array.ndim > 1 and len(array) > 1 else None
+
+
+def _sums_in_float16(case: Case, _: Evaluation) -> list[Array]:
+    accumulated = bounded._accumulated
+
+    def narrow(total: Array, *rest: Any) -> bounded.Bounded:  # where it overflowed, any suite would notice
+        return accumulated(np.where(np.abs(total) < 6e4, np.asarray(total).astype(np.float16), total), *rest)
+
+    with patch.object(bounded, "_accumulated", narrow), np.errstate(over="ignore"):
+        return outputs_of(evaluate(case))
+
+
 def _conditions(op: str) -> dict[str, Callable[[Case], bool]]:
     def has_input(name: str) -> Callable[[Case], bool]:
         return lambda case: case.value(name) is not None
@@ -91,11 +144,15 @@ def _conditions(op: str) -> dict[str, Callable[[Case], bool]]:
         default = schemas()[op].attributes[name].default
         return lambda case: case.attributes.get(name, default) != default
 
+    def is_fed(case: Case) -> bool:
+        return not any(given.constant for given in case.inputs if given)
+
     def first(case: Case) -> Array:
         return next(given.value for given in case.inputs if given)
 
     return {
         "a batch": lambda case: first(case).ndim > 1 and len(first(case)) > 1,
+        "no initializers": is_fed,
         "float16": lambda case: first(case).dtype == np.float16,
         **{slot.name: has_input(slot.name) for slot in schemas()[op].inputs if slot.optional},
         **{name: has_attribute(name) for name, stated in schemas()[op].attributes.items() if not stated.required},
@@ -114,12 +171,12 @@ def defects_of(op: str, specs: Sequence[Evaluation]) -> Iterator[Defect]:
     """`specs` are evaluations of some cases, which tell the defects that the op's formula can name."""
     schema, parameters = schemas()[op], inspect.signature(FORMULAS[op]).parameters
     for switch in dict.fromkeys(switch for spec in specs for switch in spec.asked.defects):
-        if switch.startswith("`") and switch.endswith("` is ignored"):
+        # `N` only repeats a weight's shape.
+        if switch.startswith("`") and switch.endswith("` is ignored") and switch != "`N` is ignored":
             yield Defect("an attribute or input ignored", switch, _switched(switch))
-        elif switch == "truncates instead of rounding":
-            yield Defect("truncation", switch, _switched(switch))
-        elif switch == "inputs are rounded to float16":
-            yield Defect("a lower precision", switch, _switched(switch))
+        elif switch in _SWITCHES:
+            yield Defect(_SWITCHES[switch], switch, _switched(switch))
+    yield Defect("a lower precision", "sums are rounded to float16", _sums_in_float16)
     for name, stated in schema.attributes.items():
         default = parameters[name].default if name in parameters and stated.default is None else stated.default
         if stated.type == "FLOAT" and isinstance(default, float) and default and not stated.required:
@@ -137,8 +194,15 @@ def defects_of(op: str, specs: Sequence[Evaluation]) -> Iterator[Defect]:
             yield Defect("a scale off by 0.1%", f"`{slot.name}`", _with_input(slot.name, lambda v: _times(v, 1.001)))
         if "zero_point" in slot.name:
             yield Defect("a zero point or window off by one", f"`{slot.name}`", _with_input(slot.name, _one_more))
+        if "scale" in slot.name.lower() or "zero_point" in slot.name:
+            per_tensor = _with_input(slot.name, _first_element_for_all)
+            yield Defect("a wrong stride", f"`{slot.name}` is read as per tensor", per_tensor)
+        elif not slot.variadic and (slot is schema.inputs[0] or "mask" in slot.name or "bias" in slot.name):
+            first_row = _with_input(slot.name, _first_row_for_all)
+            yield Defect("a wrong stride", f"each batch element reads the first of `{slot.name}`", first_row)
     yield Defect("a scale off by 0.1%", "the result", _scaled_result)
     yield Defect("a wrong tail", "past a multiple of 16", _wrong_tail)
+    yield from _tails(op, [spec.asked.case for spec in specs if spec.asked.case])
     conditions = _conditions(op)
     pairs = list(combinations(conditions, 2))
     for pair in Random(op).sample(pairs, min(_PAIRS, len(pairs))):

@@ -14,7 +14,7 @@ from backends.oracle.core.evaluation import Evaluation, evaluate
 from backends.oracle.core.expected import Expected
 from backends.process import Backend
 from backends.specs import resolve
-from benchmarks.defects import Defect, defects_of
+from benchmarks.defects import Defect, Wrong, defects_of
 from conformance.judge import Judge
 from conformance.options import DEFAULT_BACKENDS, add_options
 from conformance.readings import Readings
@@ -58,13 +58,20 @@ def _largest_error(expected: Sequence[Expected], got: Sequence[Array]) -> float:
     return largest
 
 
-def _try(defect: Defect, trial: Trial, case: Case, spec: Evaluation, counts: bool) -> None:
+def _result(wrong: Wrong, case: Case, spec: Evaluation) -> tuple[Sequence[Array] | None, float]:
+    """The wrong outputs, and their largest error."""
     try:
-        got = defect.wrong(case, spec)
+        got = wrong(case, spec)
     except Exception:  # a runtime would stop here too, so this is no wrong result to catch
-        return
-    error = 0.0 if got is None else _largest_error(spec.outputs, got)
+        return None, 0.0
+    return got, 0.0 if got is None else _largest_error(spec.outputs, got)
+
+
+def _try(defect: Defect, trial: Trial, case: Case, spec: Evaluation, counts: bool) -> None:
+    got, error = _result(defect.wrong, case, spec)
     trial.has_effect |= error > 0
+    if defect.unconditional and not trial.has_effect:
+        trial.has_effect = _result(defect.unconditional, case, spec)[1] > 0
     if got is not None and error and counts:
         trial.caught_by |= {tolerance for tolerance in FLAT if error > tolerance}
         readings = Readings(case, got, spec, rule_of(case.op).accepts)
