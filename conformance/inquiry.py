@@ -1,5 +1,6 @@
 """Experiments around one failing case: its smallest form, and the cases next to that."""
 
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -23,13 +24,21 @@ class Inquiry:
         self._copies = 0 if stops else 2
         # A second input set would blur what each choice does, so it is left out unless the fault needs it.
         self.needs_second_set = False
+        self._patience, began = hearing.backend.timeout, time.monotonic()
         self.needs_second_set = not self._fails(start)
+        # A smaller case that takes far longer than the first hangs for another reason, which is not worth the wait.
+        self._patience = min(self._patience, 3 + 20 * (time.monotonic() - began))
         self.depends_on_values = not all(self._fails(other) for other in refills(start, self._copies))
 
     def _rule_on(self, recipe: Recipe) -> Ruling:
-        if self.needs_second_set:
-            return self._hearing.rule_on_recipe(recipe)
-        return self._hearing.rule_on([build(recipe)[1]])
+        backend = self._hearing.backend
+        usual, backend.timeout = backend.timeout, self._patience
+        try:
+            if self.needs_second_set:
+                return self._hearing.rule_on_recipe(recipe)
+            return self._hearing.rule_on([build(recipe)[1]])
+        finally:
+            backend.timeout = usual
 
     def _ruling(self, recipe: Recipe) -> Ruling:
         key = (self.needs_second_set, recipe.seed, *recipe.picks.items())

@@ -18,7 +18,7 @@ import openvino as ov  # noqa: E402
 REFUSALS = [
     r"not (yet |currently )?(supported|implemented)",
     r"unsupported|unimplemented",
-    r"limitation: accepting only",
+    r"limitation: accepting only|supports following element types|expected \d+ to \d+ inputs, got",
     r"GatherBlockQuantized: .*(must be a multiple of block_size|must differ|rank must be >= 2|must be the last dim)",
     r"(does not|doesn't|do not|don't) (yet |currently )?support",
     r"only .{0,80}support|supports? only|supported only",
