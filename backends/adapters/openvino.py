@@ -18,7 +18,7 @@ import openvino as ov  # noqa: E402
 REFUSALS = [
     r"not (yet |currently )?(supported|implemented)",
     r"unsupported|unimplemented",
-    r"limitation: accepting only|supports following element types|expected \d+ to \d+ inputs, got",
+    r"limitation: accepting only|expected \d+ to \d+ inputs, got",
     r"GatherBlockQuantized: .*(must be a multiple of block_size|must differ|rank must be >= 2|must be the last dim)",
     r"(does not|doesn't|do not|don't) (yet |currently )?support",
     r"only .{0,80}support|supports? only|supported only",
@@ -38,6 +38,7 @@ STATED_LIMITS = [
     r"AvgPool: (Batch size|Channel count) is zero",
     r"Convolution .*Doesn't support dynamic weights shape",
     r"sliding_window_cache is only supported for batch_size == 1",
+    r"GroupQueryAttention supports following element types",
     r"GroupQueryAttention requires matching k_quant_type and v_quant_type",
     r"cos_cache last dimension must be static",
     r"group_idx to be a 1D tensor with a static size",
