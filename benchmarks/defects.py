@@ -47,7 +47,8 @@ def _switched(switch: str) -> Wrong:
 
 
 def _times(array: Array, factor: float) -> Array:
-    return np.asarray(array.astype(np.float64) * factor).astype(array.dtype)
+    with np.errstate(over="ignore"):
+        return np.asarray(array.astype(np.float64) * factor).astype(array.dtype)
 
 
 def _one_more(array: Array) -> Array:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from conformance.causes import WRONG_DTYPE, Cause
+from conformance.causes import UNSTABLE, WRONG_DTYPE, Cause
 from conformance.hearing import Ruling
 from conformance.trigger import Trigger, matches
 from generators.traits import ABSENT, Traits
@@ -46,10 +46,12 @@ def is_form_of(later: Fault, first: Fault) -> bool:
         return True
     if first.features == later.features and not (first.exact and later.exact):
         return True  # it hangs on sizes or values, in a way that no trait expresses
+    if first.cause.kind == "error" and first.ruling.traits["empty"] == later.ruling.traits["empty"] == "yes":
+        return True  # one complaint about an empty tensor, whichever input that is
     if not first.features <= later.features:
         return False
     low, high = sorted((first.relative_error, later.relative_error))
-    return first.cause.kind == "error" or (high < _SUBTLE and high < _ALIKE * low)
+    return first.cause.kind == "error" or first.cause.text == UNSTABLE or (high < _SUBTLE and high < _ALIKE * low)
 
 
 def is_guise_of(other: Fault, fault: Fault) -> bool:

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 from generators.drawing import build, draw_cases, input_sets
+from generators.schema import schemas
 from generators.strategies import shrink
 
 
@@ -25,6 +26,16 @@ def test_neither_ci_nor_other_modules_change_the_cases(tmp_path):
     environment = os.environ | {"CI": "true", "PYTHONHASHSEED": "7"}
     printed = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
     assert printed.strip() == repr(recipes(3, 40))
+
+
+def test_many_cases_keep_to_an_older_schema():
+    def newest_wave(case):
+        inputs = (case.schema.input_name(position) for position in range(len(case.inputs)))
+        return max(case.schema.waves.get(name, 0) for name in (*case.attributes, *inputs))
+
+    waves = [newest_wave(case) for _, case in draw_cases("GroupQueryAttention", 0, 200)]
+    assert set(waves) == set(range(max(schemas()["GroupQueryAttention"].waves.values()) + 1))
+    assert waves.count(0) > 30
 
 
 def test_shrinking_keeps_only_the_choices_that_matter():

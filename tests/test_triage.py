@@ -140,6 +140,27 @@ def test_outputs_that_differ_from_run_to_run():
     assert new_causes(result) == ["differs from run to run"]
 
 
+def test_two_unstable_faults_are_two_findings():
+    noise = itertools.count(1)
+
+    def compute(case):
+        unstable = case.attributes.get("bits") == 8 or case.value("g_idx") is not None
+        return [np.full_like(right(case)[0], 100 + next(noise) % 50)] if unstable else right(case)
+
+    findings = judge(compute, examples=120).findings
+    assert sorted(tuple(finding.trigger.items()) for finding in findings) == [(("bits", "8"),), (("g_idx", "present"),)]
+
+
+def test_one_complaint_about_any_empty_input_is_one_finding():
+    def compute(case):
+        if not all(given.value.size for given in case.inputs):
+            raise RuntimeError("a size is zero")
+        return right(case)
+
+    result = judge(compute, "FusedMatMul", examples=200)
+    assert [(one.count, one.trigger) for one in result.findings] == [(result.cell.counts["error"], {"empty": "yes"})]
+
+
 def test_state_left_over_from_an_earlier_input_set():
     cache = {}
 
