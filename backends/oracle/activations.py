@@ -1,33 +1,44 @@
 """Activations, with the sums and gates that are fused into them."""
 
 import math
+from collections.abc import Callable
+
+import ml_dtypes
+import numpy as np
 
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.context import dtype_of
+from backends.oracle.core.context import current, defect, dtype_of
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.functions import stored
 from backends.oracle.core.nonlinear import fast_gelu, gelu, scaled_tanh
 
 
+def _maybe_stepwise(activation: Callable[[Bounded], Bounded], x: Bounded) -> Bounded:
+    """An expansion that truncates each step gets the factor of `x`, which is at most 1, wrong by a step of that."""
+    if current().storage == ml_dtypes.bfloat16 and defect(f.TRUNCATES_TO_BFLOAT16):
+        return stored(activation(stored(x)).widened(2.0**-7 * np.abs(x.value)))
+    return activation(x)
+
+
 @formula
 def Gelu(X: Bounded) -> Bounded:
-    return gelu(X)
+    return _maybe_stepwise(gelu, X)
 
 
 @formula
 def BiasGelu(A: Bounded, B: Bounded) -> Bounded:
-    return gelu(stored(A + B))
+    return _maybe_stepwise(gelu, stored(A + B))
 
 
 @formula
 def FastGelu(X: Bounded, bias: Bounded | None) -> Bounded:
-    return fast_gelu(X if bias is None else stored(X + bias))
+    return _maybe_stepwise(fast_gelu, X if bias is None else stored(X + bias))
 
 
 @formula
 def QuickGelu(X: Bounded, *, alpha: float = 1.7020000219345093) -> Bounded:
-    return X * stored(f.sigmoid(stored(alpha * X)))
+    return _maybe_stepwise(lambda x: x * stored(f.sigmoid(stored(alpha * x))), X)
 
 
 @formula

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from backends.oracle.core.bounded import Bounded
+from backends.oracle.core.bounded import Bounded, bounded
 from backends.oracle.core.context import dtype_of
 from backends.oracle.core.evaluation import formula
-from backends.oracle.core.functions import round_trip, sigmoid
+from backends.oracle.core.functions import maybe_truncated, round_trip, sigmoid
 from backends.oracle.core.layers import residual_sum
 from backends.oracle.core.nonlinear import affine
 from generators.dtypes import Array
@@ -15,7 +15,7 @@ from generators.dtypes import Array
 
 @formula
 def BiasAdd(X: Bounded, bias: Bounded, skip: Bounded) -> Bounded:
-    return residual_sum(X, bias, skip)
+    return maybe_truncated(residual_sum(X, bias, skip))
 
 
 @formula
@@ -38,7 +38,8 @@ def Scale(input: Bounded, *, scale: float = 1.0) -> Bounded:
 
 @formula
 def ImageScaler(input: Bounded, *, scale: float = 1.0, bias: Sequence[float] = (0.0,)) -> Bounded:
-    return scale * input + np.reshape(bias, (-1, 1, 1))
+    factor, offset = maybe_truncated(bounded(scale)), maybe_truncated(bounded(np.reshape(bias, (-1, 1, 1))))
+    return maybe_truncated(maybe_truncated(factor * input) + offset)
 
 
 @formula

@@ -82,6 +82,9 @@ def FusedConv(
     activation_params: Sequence[float] = (),
     **attributes: Any,
 ) -> Bounded:
+    channels = np.arange(X.shape[1])
+    if len(channels) > 3 and len(channels) % 3 == 0 and defect("reads channels at a quarter of their offset"):
+        X = X[:, (channels - channels % 3) // 4 + channels % 3]
     return _activated(_convolve(X, W, B, **attributes).moveaxis(-1, 1), Z, W, activation, activation_params)
 
 
@@ -126,7 +129,11 @@ def QLinearConv(
     patches = Bounded(_patches(centered(x, scalar(x_zero_point)), sliding, group))
     w_zero_points = np.broadcast_to(w_zero_point.ravel(), len(w)).reshape(group, 1, len(w) // group)
     sums = _ungrouped(integer_matmul(patches, scalar(x_zero_point), _filters(w, group), w_zero_points), sliding)
-    y = (sums if B is None else sums + B) * (x_scale.reshape() * w_scale.reshape(-1))
+    scale = x_scale.reshape() * w_scale.reshape(-1)
+    if B is not None and defect("`B` is added without its scale"):
+        y = sums * scale + B
+    else:
+        y = (sums if B is None else sums + B) * scale
     y = quantize(y, y_scale.reshape(), scalar(y_zero_point), y_zero_point.dtype)
     return y if channels_last else y.moveaxis(-1, 1)
 

@@ -9,7 +9,7 @@ import numpy as np
 from backends.oracle.block_quantized import INT8_ACTIVATIONS, int8_steps
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded, bounded
-from backends.oracle.core.context import current, defect, reading, the_case
+from backends.oracle.core.context import current, defect, dtype_of, reading, the_case
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.layers import biased
@@ -147,6 +147,9 @@ def MoE(
     use_sparse_mixer: int = 0,
     **activation: Any,
 ) -> Output:
+    if dtype_of("input") == np.float16 and defect("returns zeros"):
+        return Output(f.zeros(*input.shape))
+
     def layer(weights: Bounded, bias: Bounded | None) -> Layer:
         # Older models declare the same bytes as (K, N).
         return _layer(lambda number, features: weights[number].reshape(-1, features), bias)
@@ -265,6 +268,8 @@ def QMoE(
     expert = _feed_forward(
         layer("fc1", fc1_expert_weight_bits), layer("fc2", fc2_expert_weight_bits), fc3, **activation
     )
+    if input.size > input.shape[-1] and defect("returns zeros"):
+        return Output(f.zeros(*input.shape))
     if given["router_weights"] is None and defect("always normalizes the routing weights"):
         normalize_routing_weights = 1
     if use_sparse_mixer:

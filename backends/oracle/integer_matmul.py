@@ -3,7 +3,7 @@
 import numpy as np
 
 from backends.oracle.core.bounded import Bounded, rounded
-from backends.oracle.core.context import defect, reading
+from backends.oracle.core.context import defect, reading, the_case
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.functions import stored
@@ -47,6 +47,11 @@ def _biased(product: Bounded, bias: Bounded | None, **scales: Bounded) -> Bounde
     return stored(product) + bias
 
 
+def _is_dropped(zero_point: str) -> bool:
+    given = the_case().inputs[the_case().schema.input_position(zero_point)]
+    return bool(given and given.constant and (given.value == 128).all() and defect("a zero point of 128 is dropped"))
+
+
 @formula
 def DynamicQuantizeMatMul(
     A: Bounded, B: Array, b_scale: Bounded, b_zero_point: Array | None, bias: Bounded | None
@@ -66,6 +71,12 @@ def MatMulIntegerToFloat(
 ) -> Bounded:
     a_scale, b_scale = _scale(a_scale), _scale(b_scale)
     a_zero_point, b_zero_point = _zero_point(a_zero_point), _zero_point(b_zero_point)
+    if a_zero_point is not None and _is_dropped("a_zero_point"):
+        a_zero_point = None
+    if b_zero_point is not None and _is_dropped("b_zero_point"):
+        b_zero_point = None
+    if bias is not None and defect("`bias` is subtracted"):
+        bias = -bias
     if a_scale.ndim == 1:  # a scale for each term cannot be taken out of the sum
         in_floats = len(a_scale) != B.shape[-1] or reading(SCALES_A, SCALES_Y) == SCALES_A
     else:

@@ -2,25 +2,32 @@
 
 import math
 
-import ml_dtypes
 import numpy as np
 
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.context import defect, dtype_of, the_case
+from backends.oracle.core.context import defect, dtype_of, the_case, wanted
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
-from backends.oracle.core.functions import stored
+from backends.oracle.core.functions import maybe_truncated, stored
 from backends.oracle.core.layers import inverse_rms, residual_sum, rms_normalized, standardized
 from backends.oracle.core.nonlinear import silu
+from generators.dtypes import DType
 
 _ONNX_FLOAT, _ONNX_DOUBLE = 1, 11
+_LARGEST_FLOAT16 = 65504.0
 _EPSILON = float(np.float32(1e-5))  # attributes are float32, which shows in a float64 model
 
 
-def _sum_output(total: Bounded) -> Bounded:
-    """A last cast that truncates can cost a whole step."""
-    return stored(total) if dtype_of("input") == ml_dtypes.bfloat16 and defect(f.TRUNCATES_TO_BFLOAT16) else total
+def _skip_epsilon(epsilon: float) -> float:
+    if "epsilon" not in the_case().attributes and defect("`epsilon` defaults to 1e-5"):
+        return _EPSILON
+    return epsilon
+
+
+def _saturates(mean_square: Bounded, dtype: DType) -> bool:
+    overflows = dtype == np.float16 and (mean_square.value > _LARGEST_FLOAT16).any()
+    return bool(overflows) and defect("the mean square saturates in float16")
 
 
 def _has_narrow_statistics() -> bool:
@@ -41,25 +48,33 @@ def SkipLayerNormalization(
     *,
     epsilon: float = 1e-12,
 ) -> tuple[Bounded, Bounded, Bounded, Bounded]:
-    total = residual_sum(input, skip, bias)
+    total, epsilon = residual_sum(input, skip, bias), _skip_epsilon(epsilon)
     normalized, mean, inv_std_var = standardized(stored(total), epsilon)
     if _has_narrow_statistics():
         inv_std_var = _stored_inverse_rms(stored(stored(total) - stored(mean)), epsilon)
     output = stored(normalized) * gamma
-    return output if beta is None else stored(output) + beta, mean, inv_std_var, _sum_output(total)
+    output = output if beta is None else stored(output) + beta
+    return maybe_truncated(output), maybe_truncated(mean), maybe_truncated(inv_std_var), maybe_truncated(total)
 
 
 @formula
 def SkipSimplifiedLayerNormalization(
     input: Bounded, skip: Bounded, gamma: Bounded, bias: Bounded | None, *, epsilon: float = 1e-12
 ) -> tuple[Bounded, Output, Bounded, Bounded]:
-    total = residual_sum(input, skip, bias)
-    x = stored(total)
+    total, epsilon = residual_sum(input, skip, bias), _skip_epsilon(epsilon)
+    late_bias = bias if bias is not None and defect("`bias` is added after normalizing") else None
+    x = stored(total if late_bias is None else input + skip)
     inv_std_var = _stored_inverse_rms(x, epsilon) if _has_narrow_statistics() else inverse_rms(x, epsilon)
     # The schema names no type for the steps in between, and a runtime that decomposes the op stores each of them.
-    rms = stored(f.sqrt(stored(stored(f.square(x).mean(-1, keepdims=True)) + epsilon)))
+    mean_square = f.square(x).mean(-1, keepdims=True)
+    if _saturates(mean_square, dtype_of("input")):
+        mean_square = f.minimum(mean_square, _LARGEST_FLOAT16)
+        inv_std_var = 1 / f.sqrt(stored(mean_square) + epsilon)
+    rms = stored(f.sqrt(stored(stored(mean_square) + epsilon)))
+    output = stored(x * stored(1 / rms)) * gamma
+    output = output if late_bias is None else stored(output) + late_bias
     mean = Output(f.zeros(*inv_std_var.shape), open=True)
-    return stored(x * stored(1 / rms)) * gamma, mean, inv_std_var, _sum_output(total)
+    return maybe_truncated(output), mean, maybe_truncated(inv_std_var), maybe_truncated(total)
 
 
 @formula
@@ -71,10 +86,19 @@ def SimplifiedLayerNormalization(
         scale = scale.reshape(*X.shape[axis:])
     if "epsilon" not in the_case().attributes and defect("`epsilon` defaults to 1e-12"):
         epsilon = 1e-12
-    inv_std_var = inverse_rms(X, epsilon, axes)
-    normalized = stored(stored(X * inv_std_var), dtype_of("scale"))
+    if len(axes) > 1 and defect("normalizes along `axis` alone"):
+        axes = axes[:1]
+    inv_std_var, mean_square = inverse_rms(X, epsilon, axes), f.square(X).mean(axes, keepdims=True)
+    if _saturates(mean_square, dtype_of("X")):
+        mean_square = f.minimum(mean_square, _LARGEST_FLOAT16)
+        inv_std_var = 1 / f.sqrt(stored(mean_square) + epsilon)
+    normalized = stored(stored(X * maybe_truncated(maybe_truncated(inv_std_var))), dtype_of("scale"))
+    if wanted("inv_std_var") and defect("`inv_std_var` holds the mean square"):
+        inv_std_var = maybe_truncated(mean_square)
+    elif wanted("inv_std_var") and defect("`inv_std_var` holds the mean"):
+        inv_std_var = X.mean(axes, keepdims=True)
     stash_dtype = np.float64 if stash_type == _ONNX_DOUBLE else np.float32
-    return normalized * scale, Output(inv_std_var, open=not X.size, dtype=stash_dtype)
+    return maybe_truncated(normalized * scale), Output(inv_std_var, open=not X.size, dtype=stash_dtype)
 
 
 @formula

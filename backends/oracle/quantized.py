@@ -34,7 +34,10 @@ def _along(axis: int | None, rank: int, scale: Bounded, zero_point: Array | None
 @formula
 def QuantizeLinear(x: Bounded, y_scale: Bounded, y_zero_point: Array | None, *, axis: int | None = None) -> Output:
     dtype = np.dtype(np.uint8) if y_zero_point is None else y_zero_point.dtype
-    return Output(quantize(x, *_along(axis, x.ndim, y_scale, y_zero_point), dtype), np.isnan(x.value), dtype)
+    held = dtype
+    if dtype.name in ("int4", "uint4") and defect("saturates at 8 bits instead of 4"):
+        held = np.dtype(dtype.name.replace("4", "8"))
+    return Output(quantize(x, *_along(axis, x.ndim, y_scale, y_zero_point), held), np.isnan(x.value), dtype)
 
 
 @formula

@@ -52,7 +52,11 @@ def RotaryEmbedding(
     cos, sin = cos_cache[positions], sin_cache[positions]
     if scale not in (0, 1) and reading(SCALE_IS_UNUSED, SCALE_MULTIPLIES) == SCALE_MULTIPLIES:
         cos, sin = f.stored(cos * scale), f.stored(sin * scale)
-    return _embedded(x, cos, sin, num_heads, rotary_embedding_dim, interleaved)
+    if x.ndim == 4 and min(x.shape[1:3]) > 1 and defect("takes the heads for tokens"):
+        tokens_first = x.reshape(len(x), x.shape[2], x.shape[1], x.shape[3]).swapaxes(1, 2)
+        output = _embedded(tokens_first, cos, sin, num_heads, rotary_embedding_dim, interleaved)
+        return f.maybe_truncated(output.swapaxes(1, 2).reshape(*x.shape))
+    return f.maybe_truncated(_embedded(x, cos, sin, num_heads, rotary_embedding_dim, interleaved))
 
 
 @formula

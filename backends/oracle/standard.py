@@ -21,7 +21,8 @@ def _as_held(values: Array) -> Array:
 
 @formula
 def Shape(data: Bounded | Array, *, start: int = 0, end: int | None = None) -> Array:
-    return np.array(data.shape[start:end], np.int64)
+    shape = (1,) if not data.ndim and defect("a scalar has the shape [1]") else data.shape
+    return np.array(shape[start:end], np.int64)
 
 
 @formula

@@ -71,6 +71,8 @@ def Range(start: Tensor, limit: Tensor, delta: Tensor | None) -> Tensor:
     count = -((first - last) // stride)
     if (last - first) * stride < 0 and defect(_RUNS_AWAY):
         count = -((last - first) // stride)
+    if max(abs(first), abs(last), abs(stride)) > 2**53 and defect("counts the elements in float64"):
+        count = math.ceil((float(last) - float(first)) / float(stride))
     if abs(last - first) + abs(stride) > 2**31 and defect("a span beyond int32 gives an empty range"):
         count = 0
     return np.array([first + n * stride for n in _steps(count).tolist()], np.asarray(start).dtype)
@@ -81,6 +83,8 @@ def Trilu(X: Tensor, k: Array | None, *, upper: int = 1) -> Tensor:
     rows, columns = np.indices(X.shape[-2:])
     diagonal = 0 if k is None else k.item()
     kept = columns - rows >= diagonal if upper else columns - rows <= diagonal
+    if isinstance(X, Bounded) and not np.isfinite(X.value).all() and defect("masks by multiplying with 0"):
+        return Bounded(X.value * kept)
     return _moved(X, lambda array: np.where(kept, array, np.zeros((), array.dtype)))
 
 
@@ -120,5 +124,7 @@ def SampleOp(X: Tensor) -> Tensor:
 def Unique(x: Tensor) -> tuple[Tensor, Array, Array]:
     values = x.value if isinstance(x, Bounded) else x
     _, firsts, idx, counts = np.unique(values, return_index=True, return_inverse=True, return_counts=True)
+    if defect("computes the standard Unique"):
+        return x[firsts], firsts, idx
     by_occurrence = np.argsort(firsts)
     return x[firsts[by_occurrence]], np.argsort(by_occurrence)[idx], counts[by_occurrence]

@@ -73,6 +73,8 @@ def MultiHeadAttention(
         future=future_keys(queries, total - k.shape[2], total) if unidirectional else None,
         filter_value=mask_filter_value,
     )
+    if past_key is None and wanted("present_key") and defect("returns a present of zeros"):
+        keys, values = (extended(None, f.zeros(*x.shape)) for x in (k, v))
     return attended.output(), keys.output(), values.output(), attended.qk() if wanted("qk") else None
 
 

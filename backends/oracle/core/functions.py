@@ -18,6 +18,7 @@ FUNCTION_UNITS = 6.0
 # formula is off by 2.5 units, Horner's roundings add 7, and the two of t are multiplied by p'(1) = 3.4.
 ERF_ABSOLUTE_UNITS = 16.0
 TRUNCATES_TO_BFLOAT16 = "truncates to bfloat16"
+TRUNCATES_TO_FLOAT16 = "truncates to float16"
 
 
 def monotone(function: Callable[[Array], Array], x: Operand, relative: float = 0, absolute: float = 0) -> Bounded:
@@ -106,8 +107,16 @@ def stored(x: Bounded, dtype: DTypeLike | None = None) -> Bounded:
     if storage.unit <= context.arithmetic.unit:
         return x
     exact = (x.radius == 0) & (x.value.astype(storage.dtype) == x.value)
-    units = 2 if storage.dtype == ml_dtypes.bfloat16 and defect(TRUNCATES_TO_BFLOAT16) else 1
+    truncates = storage.dtype == ml_dtypes.bfloat16 and defect(TRUNCATES_TO_BFLOAT16)
+    units = 2 if truncates or TRUNCATES_TO_FLOAT16 in context.switches else 1
     return x.widened(np.where(exact, 0, units * storage.unit * (np.abs(x.value) + x.radius + storage.tiny)))
+
+
+def maybe_truncated(x: Bounded) -> Bounded:
+    """`x`, unless the defect is on that each step is truncated to the case's 16-bit dtype. That costs a whole step."""
+    storage = current().storage
+    cause = TRUNCATES_TO_FLOAT16 if storage == np.float16 else TRUNCATES_TO_BFLOAT16
+    return stored(x) if storage.itemsize == 2 and defect(cause) else x
 
 
 def round_trip(x: Bounded, dtype: DTypeLike) -> Bounded:

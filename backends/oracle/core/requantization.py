@@ -40,4 +40,6 @@ def requantized(x: Bounded, scale: Bounded, zero_point: Array | None, dtype: DTy
         return monotone(
             lambda codes: np.clip(codes + zero_point, *integer_range(dtype)), quantize(x, scale, None, dtype)
         )
+    if zero_point is None and dtype == np.int8 and defect("saturates to uint8 without a zero point"):
+        dtype = np.dtype(np.uint8)
     return quantize(x, scale, zero_point, dtype)

@@ -1,0 +1,1 @@
+Brouter_probsJña¿‡h‰¾-8Ô>§ “¾ÍUP¿tøº>
