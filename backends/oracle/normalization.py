@@ -92,7 +92,8 @@ def SimplifiedLayerNormalization(
     if _saturates(mean_square, dtype_of("X")):
         mean_square = f.minimum(mean_square, _LARGEST_FLOAT16)
         inv_std_var = 1 / f.sqrt(stored(mean_square) + epsilon)
-    normalized = stored(stored(X * maybe_truncated(maybe_truncated(inv_std_var))), dtype_of("scale"))
+    factor = maybe_truncated(maybe_truncated(inv_std_var))  # before the root, and after it
+    normalized = stored(stored(X * factor), dtype_of("scale"))
     if wanted("inv_std_var") and defect("`inv_std_var` holds the mean square"):
         inv_std_var = maybe_truncated(mean_square)
     elif wanted("inv_std_var") and defect("`inv_std_var` holds the mean"):
@@ -131,6 +132,8 @@ def GroupNorm(
     epsilon: float = 1e-5,
 ) -> Bounded:
     x = X.moveaxis(-1, 1) if channels_last else X
+    if channels_last and defect("reshapes `X` instead of transposing it"):
+        x = X.reshape(*x.shape)
     grouped = x.reshape(len(x), groups, math.prod(x.shape[1:]) // groups)
     normalized = standardized(grouped, epsilon).values.reshape(*x.shape).moveaxis(1, -1)
     y = stored(stored(normalized) * gamma.reshape(-1)) + beta.reshape(-1)
