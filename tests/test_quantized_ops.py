@@ -57,3 +57,8 @@ def test_same_padding_counts_the_dilation():
 def test_each_channel_has_its_own_mask():
     X, M = np.float32([[[1, 2], [3, 4]]]), np.int32([[[1, 1], [1, 0]]])
     assert expected("MaxpoolWithMask", X, M, kernel_shape=[2]).value.ravel().tolist() == [2, 3]
+
+
+def test_a_difference_that_overflows_int32_is_open():
+    y = expected("DequantizeLinear", np.int32([-(2**31) + 1, -(2**31) + 1000, 1003]), 0.5, np.int32(1000))
+    assert (y.open.tolist(), y.value[1:].tolist()) == ([True, False, False], [-(2**30), 1.5])

@@ -14,7 +14,7 @@ from backends.oracle.core.functions import concatenate, maximum, sigmoid, softma
 from backends.oracle.core.nonlinear import leaky_relu
 from backends.oracle.core.quantization import centered, dequantize, quantize
 from backends.oracle.core.requantization import mean_of, real, requantized, scalar
-from generators.dtypes import Array
+from generators.dtypes import Array, integer_range
 
 SUBTRACTS_FIRST = "subtracts the zero point, then scales"
 SCALES_FIRST = "scales the code and the zero point apart"
@@ -41,15 +41,17 @@ def QuantizeLinear(x: Bounded, y_scale: Bounded, y_zero_point: Array | None, *, 
 
 
 @formula
-def DequantizeLinear(x: Array, x_scale: Bounded, x_zero_point: Array | None, *, axis: int | None = None) -> Bounded:
+def DequantizeLinear(x: Array, x_scale: Bounded, x_zero_point: Array | None, *, axis: int | None = None) -> Output:
     scale, zero_point = _along(axis, x.ndim, x_scale, x_zero_point)
+    low, high = integer_range(np.dtype(np.int32))
+    overflows = (centered(x, zero_point) < low) | (centered(x, zero_point) > high)
     if x.itemsize > 1 and dtype_of("x_scale") == np.float16:
         x = x.astype(np.float16) if defect(CODES_IN_FLOAT16, "x") else x
         if zero_point is not None and defect(CODES_IN_FLOAT16, "zero point"):
             zero_point = zero_point.astype(np.float16)
     if zero_point is not None and reading(SUBTRACTS_FIRST, SCALES_FIRST) == SCALES_FIRST:
-        return dequantize(x, scale, None) - dequantize(zero_point, scale, None)
-    return dequantize(x, scale, zero_point)
+        return Output(dequantize(x, scale, None) - dequantize(zero_point, scale, None), open=overflows)
+    return Output(dequantize(x, scale, zero_point), open=overflows)
 
 
 @formula

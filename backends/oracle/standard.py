@@ -32,8 +32,9 @@ def Cast(input: Bounded | Array, *, to: int) -> Output:
     if "O" in (dtype.kind, values.dtype.kind):
         raise InputError("the suite does not judge Cast from or to strings, whose format the spec leaves open")
     if dtype == np.bool_:
-        if is_integer(values.dtype) and defect("values that are negative as int32 become false"):
-            return Output(values.astype(np.int32) > 0, dtype=dtype)
+        if is_integer(values.dtype) and defect("magnitudes that int32 cannot hold become false"):
+            held = values.astype(np.int32)
+            return Output((held if values.dtype.kind == "u" else np.abs(held)) > 0, dtype=dtype)
         if is_integer(values.dtype) and defect("only the low byte is tested"):
             return Output(values.astype(np.uint8) != 0, dtype=dtype)
         return Output(values != 0, dtype=dtype)

@@ -19,7 +19,7 @@ rule("QuantizeLinear", reason=EXACT_CODES, gaps=[_NO_AXIS, "The code of a NaN is
 rule(
     "DequantizeLinear",
     accepts={SCALES_FIRST: "That is the same formula as one multiply-add, and differs only by its roundings."},
-    gaps=[_NO_AXIS],
+    gaps=[_NO_AXIS, "The schema does not say what `x - x_zero_point` gives if it overflows int32. That is open."],
 )
 rule(
     "QLinearAdd",
