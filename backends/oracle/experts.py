@@ -147,8 +147,8 @@ def MoE(
     use_sparse_mixer: int = 0,
     **activation: Any,
 ) -> Output:
-    if dtype_of("input") == np.float16 and defect("returns zeros"):
-        return Output(f.zeros(*input.shape))
+    if dtype_of("input") == np.float16 and defect("`input` is taken as zero"):
+        input = f.zeros(*input.shape)
 
     def layer(weights: Bounded, bias: Bounded | None) -> Layer:
         # Older models declare the same bytes as (K, N).
