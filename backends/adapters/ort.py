@@ -142,7 +142,8 @@ def version() -> str:
 def configure(settings: dict[str, Any]) -> None:
     SETTINGS.update(settings)
     ort.set_default_logger_severity(4)
-    _kernels()  # once, and not in each fork
+    if _survives_fork():
+        _kernels()  # once, and not in each fork
     provider, plugin = SETTINGS["provider"], SETTINGS["plugin"]
     if plugin:
         library = plugin if Path(plugin).is_file() else importlib.import_module(plugin).get_library_path()
