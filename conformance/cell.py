@@ -42,7 +42,7 @@ def _hear_witnesses(op: str, hearing: Hearing, cell: Cell) -> dict[KnownFinding,
             shown[entry] = ruling
         elif entry.borrowed:
             hearing.known[hearing.known.index(entry)] = entry.errors_alone()
-        elif not ruling.judgement.causes and not entry.intermittent:
+        elif not (ruling.judgement.causes or entry.intermittent or hearing.backend.spec.precision):  # a wider bound
             cell.fixed.append(entry.id)
             hearing.known.remove(entry)
     return shown

@@ -89,6 +89,9 @@ def markdown(history: History, title: str = "opconform", site: Path = Path()) ->
     for name, states in tally(run).items():
         label = _clipped(f"{name} {run.backends[name].version}")
         lines.append(f"| {label} | {' | '.join(str(states[state]) for state in STATES)} |")
+    for name in run.backends:
+        if grants := sorted({grant for cell in run.cells if cell.backend == name for grant in cell.grants}):
+            lines += ["", _clipped(f"{name} is judged with grants: {', '.join(grants)}")]
     return "\n".join(lines) + "\n"
 
 

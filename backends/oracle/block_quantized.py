@@ -1,13 +1,12 @@
 """Ops whose weights are quantized in blocks."""
 
-import ml_dtypes
 import numpy as np
 
 from backends.oracle.core.bounded import Bounded, bounded
 from backends.oracle.core.context import defect, dtype_of, envelope, reading
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
-from backends.oracle.core.functions import TRUNCATES_TO_BFLOAT16, concatenate, round_trip, stored, where, zeros
+from backends.oracle.core.functions import concatenate, round_trip, stored, where, zeros
 from backends.oracle.core.layers import biased
 from backends.oracle.core.quantization import (
     ANY_QUANTIZATION,
@@ -145,8 +144,6 @@ def GatherBlockQuantized(
 
     zero = (2 ** (bits - 1) if is_packed else 0) if zero_points is None else codes(zero_points)[of_blocks]
     output = Bounded(table[np.ix_(*positions)].astype(np.float64) - zero) * scales[of_blocks]
-    if dtype_of("scales") == ml_dtypes.bfloat16 and defect(TRUNCATES_TO_BFLOAT16):
-        output = stored(output)
     axis = gather_axis % table.ndim
     before, after = table.shape[:axis], table.shape[axis + 1 :]
     valid = valid.reshape(valid.shape + (1,) * len(after))

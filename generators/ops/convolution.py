@@ -4,10 +4,12 @@ import math
 
 import numpy as np
 
+from generators.case import Case
 from generators.choices import TILE
 from generators.node import Node
 from generators.ops import generator
 from generators.quantizing import ACTIVATION_SCALE, SMALL_CODES, PerTensor
+from generators.traits import op_traits
 from generators.values import MODERATE
 from generators.windows import draw_pads, draw_window, laid_out, per_axis, spatial_rank, steps
 
@@ -141,3 +143,8 @@ def WordConvEmbedding(node: Node) -> None:
     node.floats("W", [filters, 1, window, width], 0.7 / math.sqrt(window * width), weight=True, values=MODERATE)
     node.floats("B", [filters], 0.3, weight=True, values=MODERATE)
     node.floats("C", [alphabet, width], weight=True, values=MODERATE)
+
+
+@op_traits("FusedConv")
+def _stride_traits(case: Case) -> dict[str, bool]:
+    return {"last two strides differ": len(set(case.attributes.get("strides", [])[-2:])) > 1}

@@ -45,6 +45,13 @@ def test_the_csv_has_every_cell_and_no_formula(tmp_path):
     assert (rows[1]["op"][:5], rows[1]["backend"], rows[1]["readings"]) == ("'=1+1", "'@b", "'-1")
 
 
+def test_a_grant_shows_on_the_first_page_and_in_the_summary(tmp_path):
+    write_run_report(run(cell(grants=["half a step per activation"]), cell(backend="other")), tmp_path)
+    assert "with grants" in (tmp_path / "index.html").read_text(encoding="utf-8")
+    summary = (tmp_path / "summary.md").read_text(encoding="utf-8")
+    assert re.findall(".* grants.*", summary) == ["ort is judged with grants: half a step per activation"]
+
+
 def test_text_stays_text_in_markdown(tmp_path):
     words = {"op": HOSTILE, "backend": "`a` ``|<b>"}
     write_run_report(run(cell("pm", **words), finding(HOSTILE, case="cases/`<i>", **words)), tmp_path)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from backends.oracle.core.bounded import Bounded, bounded
 from backends.oracle.core.context import Context, arithmetic_of, defect, envelope, evaluating
 from backends.oracle.core.expected import Expected, OracleError, Output, expectation
+from backends.oracle.core.functions import TRUNCATES_TO_BFLOAT16, stored
 from generators.case import Case
 from generators.dtypes import Array, DType, integer_range, is_float, name_of
 from generators.errors import InputError, nearest
@@ -164,7 +165,10 @@ def evaluate(
             if isinstance(result, np.ndarray):
                 result = _maybe_narrowed(result)
             output = result if isinstance(result, Output) else Output(result)
-            outputs.append(expectation(name, _output_dtype(case, position, output), output))
+            dtype = _output_dtype(case, position, output)
+            if name_of(dtype) == "bfloat16" and isinstance(output.values, Bounded) and defect(TRUNCATES_TO_BFLOAT16):
+                output = replace(output, values=stored(output.values, dtype))
+            outputs.append(expectation(name, dtype, output))
     evaluation = Evaluation(outputs, context)
     if not (context.observes and backend_outputs):  # or it depends on one backend's outputs
         memory[switches, precision] = evaluation

@@ -14,9 +14,9 @@ from generators.dtypes import Array
 # Vectorised kernels use polynomials and rational functions that are good to a few units of roundoff. For the
 # bounded S-shaped functions that error is absolute: their tails have no relative accuracy.
 FUNCTION_UNITS = 6.0
-# GPU kernels take erf as 1 - p(t) exp(-x^2), formula 7.1.26 of Abramowitz and Stegun, which cancels near 0. The
-# formula is off by 2.5 units, Horner's roundings add 7, and the two of t are multiplied by p'(1) = 3.4.
-ERF_ABSOLUTE_UNITS = 16.0
+# Kernels take erf from formulas of Abramowitz and Stegun that cancel near 0. The worse is 7.1.28, 1 - (1 + p(x))^-16.
+# It is off by 5 units, the power makes 16 of the sum's rounding, and its four squarings add 15.
+ERF_ABSOLUTE_UNITS = 36.0
 TRUNCATES_TO_BFLOAT16 = "truncates to bfloat16"
 TRUNCATES_TO_FLOAT16 = "truncates to float16"
 
