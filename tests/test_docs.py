@@ -4,6 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from generators.drawing import draw_cases
+from generators.traits import traits
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -20,3 +23,9 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_seed_of_the_guided_regression_still_draws_its_case():
+    examples, seed = re.search(r"--examples (\d+) --seed (\d+)", (ROOT / "docs/nightly.md").read_text("utf-8")).groups()
+    drawn = [traits(case) for _, case in draw_cases("Attention", int(seed), int(examples))]
+    assert ("0", "initializer") in [(one.get("past.size"), one.get("past.source")) for one in drawn]

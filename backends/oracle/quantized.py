@@ -37,6 +37,8 @@ def QuantizeLinear(x: Bounded, y_scale: Bounded, y_zero_point: Array | None, *, 
     held = dtype
     if dtype.name in ("int4", "uint4") and defect("saturates at 8 bits instead of 4"):
         held = np.dtype(dtype.name.replace("4", "8"))
+    if dtype.itemsize == 2 and defect("exact ties go either way"):
+        x = x.widened(1e-9 * np.abs(x.value))
     return Output(quantize(x, *_along(axis, x.ndim, y_scale, y_zero_point), held), np.isnan(x.value), dtype)
 
 
