@@ -22,7 +22,8 @@ _EPSILON = float(np.float32(1e-5))  # attributes are float32, which shows in a f
 def _skip_epsilon(epsilon: float) -> float:
     if "epsilon" not in the_case().attributes and defect("`epsilon` defaults to 1e-5"):
         return _EPSILON
-    return epsilon
+    underflows = dtype_of("input") == np.float16 and not np.float16(epsilon)
+    return 0.0 if underflows and defect("`epsilon` becomes 0 in float16") else epsilon
 
 
 def _saturates(mean_square: Bounded, dtype: DType) -> bool:
