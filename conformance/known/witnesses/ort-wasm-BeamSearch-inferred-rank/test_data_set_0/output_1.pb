@@ -1,0 +1,1 @@
+Bsequences_scoresJÛx½¾Ãíç¾
