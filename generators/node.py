@@ -105,6 +105,8 @@ class Node(Choices):
             largest = float(ml_dtypes.finfo(dtype).max)
             if not np.abs(array).max(initial=0) <= largest:
                 array = np.where(np.isfinite(array), np.clip(array, -largest, largest), array)
+            if dtype != np.float16:  # some releases of ml_dtypes round by way of float32, so let all do
+                array = array.astype(np.float32)
         array = np.array(array, dtype, order="C")
         symbolic_axes = tuple(range(array.ndim)) if self._shapes == "all symbolic" else ()
         if self._shapes == "symbolic":

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 from generators.drawing import build, draw_cases, input_sets
+from generators.node import Node
 from generators.schema import schemas
 from generators.strategies import shrink
 
@@ -26,6 +27,12 @@ def test_neither_ci_nor_other_modules_change_the_cases(tmp_path):
     environment = os.environ | {"CI": "true", "PYTHONHASHSEED": "7"}
     printed = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
     assert printed.strip() == repr(recipes(3, 40))
+
+
+def test_a_narrow_float_is_the_same_with_every_release_of_ml_dtypes():
+    node = Node(schemas()["Gelu"], lambda name, edges: 0, seed=0)
+    just_over_a_tie = 1 + 2**-8 + 2**-40  # releases that round once go up, and those that go by float32 go down
+    assert node.input("X", [just_over_a_tie], dtype="bfloat16").tolist() == [1]
 
 
 def test_many_cases_keep_to_an_older_schema():
