@@ -63,10 +63,19 @@ else:
             self._leader.communicate()
 
 
+def _take_long_turns() -> None:
+    """Where this process shares a core with its child, Linux would switch between them at each message."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 class Family:
     """The child has pipes for its standard input and output, and does not hear the terminal's Ctrl-C."""
 
     def __init__(self, command: Sequence[str], environment: Mapping[str, str], stderr: IO[bytes]) -> None:
+        _take_long_turns()
         self._group = _Group()
         try:
             self.child: subprocess.Popen[bytes] = subprocess.Popen(  # type: ignore[call-overload]

@@ -52,7 +52,7 @@ def _bounded_uses(expected: Expected, allowance: Array, got: Array) -> Array:
     if got.dtype != expected.dtype and is_float(got.dtype):  # a wrong dtype is a fault of its own
         allowance = allowance + rounding_to(got.dtype, value, allowance)
     error = np.abs(numbers - value)
-    uses: Array = error / allowance
+    uses: Array = error / allowance if np.count_nonzero(error) else error
     if uses.max(initial=0) < BEYOND:
         return uses
     alike = (numbers == value) | (np.isnan(numbers) & np.isnan(value))

@@ -37,7 +37,7 @@ class Bounded:
     @property
     def is_exact(self) -> bool:
         radius = self.radius
-        return not radius.size or not (radius.item(0) or radius.any())  # the first element nearly always tells
+        return not radius.size or not (radius.item(0) or np.count_nonzero(radius))  # the first nearly always tells
 
     def widened(self, extra: Array | float) -> "Bounded":
         radius = self.radius + extra
@@ -192,7 +192,7 @@ def rounded(value: Array, carried: Array | float, *, is_result: bool = True) -> 
     arithmetic = current().arithmetic
     magnitude = np.abs(value)
     result = _settled(value, arithmetic.unit * magnitude + ((1 + arithmetic.unit) * carried + arithmetic.tiny))
-    exact = np.equal(carried, 0)
+    exact = carried == 0
     if np.count_nonzero(exact):
         if is_result and arithmetic.dtype == np.float64:  # the oracle's own float64 may have rounded it already
             fits = value == 0

@@ -53,12 +53,14 @@ class Expected:
 def rounding_to(dtype: DType, value: Array, radius: Array) -> Array:
     """What rounding to a float dtype adds to a radius. It is relative, except among the subnormals."""
     arithmetic = arithmetic_of(dtype)
+    if np.count_nonzero(exact := radius == 0):
+        exact = exact & (value.astype(dtype) == value)
+    count = np.count_nonzero(exact)
+    if count == value.size:  # a copy of an input, such as a cache
+        return np.zeros(value.shape)
     subnormal = arithmetic.tiny if dtype.itemsize > 2 else arithmetic.smallest
     rounding: Array = arithmetic.unit * (np.abs(value) + radius) + subnormal
-    exact = radius == 0
-    if not np.count_nonzero(exact) and is_moderate(value):
-        return rounding
-    return np.where((exact & (value.astype(dtype) == value)) | ~np.isfinite(value), 0, rounding)
+    return rounding if not count and is_moderate(value) else np.where(exact | ~np.isfinite(value), 0, rounding)
 
 
 def expectation(name: str, dtype: DType, output: Output) -> Expected:

@@ -106,10 +106,12 @@ def stored(x: Bounded, dtype: DTypeLike | None = None) -> Bounded:
     storage = arithmetic_of(context.storage if dtype is None else np.dtype(dtype))
     if storage.unit <= context.arithmetic.unit:
         return x
-    exact = (x.radius == 0) & (x.value.astype(storage.dtype) == x.value)
     truncates = storage.dtype == ml_dtypes.bfloat16 and defect(TRUNCATES_TO_BFLOAT16)
     units = 2 if truncates or TRUNCATES_TO_FLOAT16 in context.switches else 1
-    return x.widened(np.where(exact, 0, units * storage.unit * (np.abs(x.value) + x.radius + storage.tiny)))
+    rounding = units * storage.unit * (np.abs(x.value) + x.radius + storage.tiny)
+    if np.count_nonzero(exact := x.radius == 0):
+        rounding = np.where(exact & (x.value.astype(storage.dtype) == x.value), 0, rounding)
+    return x.widened(rounding)
 
 
 def maybe_truncated(x: Bounded) -> Bounded:
