@@ -10,7 +10,7 @@ from pathlib import Path
 import onnx
 from onnx import TensorProto, helper
 
-from benchmarks.fast import measured
+from benchmarks.command import measured
 from reports.nodes import node_rows
 from reports.store import read_run
 
@@ -64,7 +64,7 @@ def row(model: Path, *options: str) -> str:
         for backend, column in zip(run.backends, states)
     )
     name = " ".join([model.stem, *options])
-    return f"| {name} | {len(run.nodes)} | {verdicts} | {processor:.1f} | {seconds:.1f} | {megabytes:.0f} |"
+    return f"| {name} | {len(run.nodes)} | {verdicts} | {processor:.1f} | {seconds:.1f} | {max(megabytes):.0f} |"
 
 
 def main() -> None:

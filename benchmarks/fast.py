@@ -5,19 +5,18 @@ import contextlib
 import math
 import multiprocessing
 import os
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import psutil
 
 from backends.oracle.core.evaluation import evaluate
 from backends.process import TELEMETRY_OFF, Backend, Outcome
+from benchmarks.command import measured
 from conformance.cell import judge_cell
 from conformance.job import Job
 from conformance.options import add_options
@@ -27,7 +26,8 @@ from generators.dtypes import Array
 
 OPS = ("BiasGelu", "FusedMatMul", "MatMulNBits", "MultiHeadAttention")
 EXAMPLES = {"ort": 1000, "openvino": 500}
-OPCONFORM = [sys.executable, "-P", "-c", "import sys; from conformance.cli import main; sys.exit(main())"]
+
+LoadAndRun: TypeAlias = Callable[[bytes, dict[str, Array]], object]
 
 
 class _Stopwatch(Backend):
@@ -42,7 +42,14 @@ class _Stopwatch(Backend):
         return super().run(model, input_sets)
 
 
-def _bare_ort() -> Callable[[bytes, dict[str, Array]], object]:
+def _ort_by_default() -> LoadAndRun:
+    import onnxruntime as ort
+
+    ort.set_default_logger_severity(4)
+    return lambda model, feeds: ort.InferenceSession(model, enable_fallback=False).run(None, feeds)
+
+
+def _ort_at_its_quickest() -> LoadAndRun:
     import onnxruntime as ort
 
     options = ort.SessionOptions()
@@ -51,15 +58,21 @@ def _bare_ort() -> Callable[[bytes, dict[str, Array]], object]:
     return lambda model, feeds: ort.InferenceSession(model, options, enable_fallback=False).run(None, feeds)
 
 
-def _bare_openvino() -> Callable[[bytes, dict[str, Array]], object]:
+def _openvino_at_its_quickest() -> LoadAndRun:
     from backends.adapters.openvino import configure, core
 
     configure({})
     return lambda model, feeds: core.compile_model(core.read_model(model), "CPU")(feeds)
 
 
-def _time_each(backend: str, models: Sequence[tuple[bytes, dict[str, Array]]], seconds: Any) -> None:
-    load_and_run = _bare_ort() if backend == "ort" else _bare_openvino()
+FLOORS: dict[str, dict[str, Callable[[], LoadAndRun]]] = {
+    "ort": {"default session": _ort_by_default, "one thread, no optimiser": _ort_at_its_quickest},
+    "openvino": {"one thread, float32": _openvino_at_its_quickest},
+}
+
+
+def _time_each(bare: Callable[[], LoadAndRun], models: Sequence[tuple[bytes, dict[str, Array]]], seconds: Any) -> None:
+    load_and_run = bare()
     for number, (model, feeds) in enumerate(models):
         if not seconds[number]:
             seconds[number], began = math.nan, time.perf_counter()  # stays so if the model kills the process
@@ -68,13 +81,13 @@ def _time_each(backend: str, models: Sequence[tuple[bytes, dict[str, Array]]], s
             seconds[number] = time.perf_counter() - began
 
 
-def _floor(backend: str, op: str, examples: int) -> float:
-    """Mean seconds for the runtime alone, at its quickest settings, to load a model and run it once."""
+def _floor(bare: Callable[[], LoadAndRun], op: str, examples: int) -> float:
+    """Mean seconds for the runtime alone to load a model and run it once."""
     models = [(model_of(case, evaluate(case)), case.feeds()) for _, case in draw_cases(op, 0, examples)]
     context = multiprocessing.get_context("spawn")
     seconds = context.RawArray("d", examples)
     for _ in models:
-        process = context.Process(target=_time_each, args=(backend, models, seconds))
+        process = context.Process(target=_time_each, args=(bare, models, seconds))
         process.start()
         process.join()
         if seconds[-1]:
@@ -82,10 +95,13 @@ def _floor(backend: str, op: str, examples: int) -> float:
     return float(np.nanmean(seconds))
 
 
-def per_model(job: Job) -> None:
-    print("| Backend | Floor, ms | Judged, ms | Times the floor |\n|---|---|---|---|")
+def per_model() -> None:
+    defaults = argparse.ArgumentParser()
+    add_options(defaults.add_argument)
+    job = Job(defaults.parse_args([]))
+    print("| Backend | Floor | Floor, ms | Judged, ms | Times the floor |\n|---|---|---|---|---|")
     for name, examples in EXAMPLES.items():
-        judged, floor = 0.0, 0.0
+        judged, floors = 0.0, dict.fromkeys(FLOORS[name], 0.0)
         with _Stopwatch(job.backends[name].spec, 60) as backend:
             known = job.known_for(backend)
             judge_cell("Gelu", backend, seed=0, examples=1, known=known)  # imports the generators and formulas
@@ -93,51 +109,41 @@ def per_model(job: Job) -> None:
                 began, backend.replacing = time.perf_counter(), 0.0
                 judge_cell(op, backend, seed=0, examples=examples, known=known)
                 judged += (time.perf_counter() - began - backend.replacing) / examples / len(OPS)
-                floor += _floor(name, op, examples) / len(OPS)
-        print(f"| {name} | {1000 * floor:.2f} | {1000 * judged:.2f} | {judged / floor:.2f} |", flush=True)
-
-
-def measured(*arguments: object) -> tuple[float, float]:
-    """Seconds and peak megabytes of the command, with all its processes."""
-    began, peak = time.perf_counter(), 0
-    with psutil.Popen([*OPCONFORM, *map(str, arguments)], stdout=subprocess.DEVNULL) as process:
-        while process.poll() is None:
-            try:
-                peak = max(peak, sum(one.memory_info().rss for one in (process, *process.children(recursive=True))))
-            except psutil.Error:
-                continue
-            time.sleep(0.01 if time.perf_counter() - began < 1 else 0.1)
-    return time.perf_counter() - began, peak / 2**20
+                for kind, bare in FLOORS[name].items():
+                    floors[kind] += _floor(bare, op, examples) / len(OPS)
+        for kind, floor in floors.items():
+            print(f"| {name} | {kind} | {1000 * floor:.2f} | {1000 * judged:.2f} | {judged / floor:.2f} |", flush=True)
 
 
 def whole_runs(out: Path) -> None:
     four = [f"--op={op}" for op in OPS]
     runs = {
-        "--help": ["--help"],
+        "`--help`": ["--help"],
         "one op on ORT": ["run", "--op=MatMulNBits", "--backend=ort"],
-        "four ops on ORT, 200 models": ["run", "-n0", *four, "--backend=ort", "--examples=200"],
-        "four ops on ORT, 2,000 models": ["run", "-n0", *four, "--backend=ort", "--examples=2000"],
-        "all ops on ORT, one worker": ["run", "-n1", "--backend=ort"],
-        "all ops on ORT, two workers": ["run", "-n2", "--backend=ort"],
+        "four ops on ORT, 400 models each": ["run", "-n0", *four, "--backend=ort", "--examples=400"],
+        "four ops on ORT, 4,000 models each": ["run", "-n0", *four, "--backend=ort", "--examples=4000"],
+        "the default run, one worker": ["run", "-n1"],
+        "the default run, two workers": ["run", "-n2"],
     }
-    print("\n| Command | Seconds | Peak MB |\n|---|---|---|")
+    print("\n| Command | Seconds | Median MB | Peak MB |\n|---|---|---|---|")
     for name, arguments in runs.items():
         seconds, megabytes = measured(*arguments, *[f"--out={out}"] * (arguments[0] == "run"))
-        print(f"| {name} | {seconds:.2f} | {megabytes:.0f} |")
+        print(f"| {name} | {seconds:.2f} | {np.median(megabytes):.0f} | {max(megabytes):.0f} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--per-model-only", action="store_true")
     only_per_model = parser.parse_args().per_model_only
-    defaults = argparse.ArgumentParser()
-    add_options(defaults.add_argument)
     os.environ |= TELEMETRY_OFF
     this = psutil.Process()
     cores = this.cpu_affinity() if hasattr(this, "cpu_affinity") else None
     if cores:
         this.cpu_affinity(cores[:1])
-    per_model(Job(defaults.parse_args([])))
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # as in a run, and so for a process that has yet to import NumPy
+    alone = multiprocessing.get_context("spawn").Process(target=per_model)
+    alone.start()
+    alone.join()
     if cores:
         this.cpu_affinity(cores)
     if not only_per_model:
