@@ -79,7 +79,11 @@ def test_a_cut_case_is_valid_and_still_fails(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "op", ["MatMulNBits", "RotaryEmbedding", "FusedConv", "Attention", "GroupQueryAttention", "BiasGelu"]
+    "op",
+    [
+        *["MatMulNBits", "RotaryEmbedding", "FusedConv", "Attention", "GroupQueryAttention", "BiasGelu"],
+        *["FusedMatMul", "Crop", "GatedDeltaNet"],
+    ],
 )
 def test_cuts_without_a_referee_are_valid(op, runtimes):
     def status(case):
@@ -88,7 +92,7 @@ def test_cuts_without_a_referee_are_valid(op, runtimes):
     def size(case):
         return sum(given.value.size for given in case.inputs if given)
 
-    cases = [case for _, case in draw_cases(op, 0, 8) if status(case) == "ran"]
+    cases = [case for _, case in draw_cases(op, 0, 20) if status(case) == "ran"]
     smallest = [cut_down(case, lambda _: True, 60, is_refereed=False) for case in cases]
     assert {status(case) for case in smallest} == {"ran"}
     assert sum(map(size, smallest)) < sum(map(size, cases))

@@ -21,7 +21,7 @@ Keep: TypeAlias = Callable[[int], range]  # the positions to keep of so many
 
 _MOST_CANDIDATES = 3000
 _SIZE_ATTRIBUTE = re.compile(r"[KN]\w?|(?!block)\w*(size|heads|groups?|dim)")
-_DIVISOR = re.compile(r"groups?$|heads$|block_size")
+_PARTS = r"groups?$|heads$"  # attributes that split a width
 _LONE_INPUT = re.compile(r"bias|^B$|mask")  # no other input goes with it
 _CUTS: tuple[Keep, ...] = (lambda n: range(1), lambda n: range((n + 1) // 2), lambda n: range(n // 2, n))
 
@@ -85,6 +85,27 @@ def _output_shapes(case: Case) -> Shapes:
         return []
 
 
+def _divides(case: Case, attributes: str, width: int) -> bool:
+    return all(0 < n <= width and width % n == 0 for name, n in case.attributes.items() if re.search(attributes, name))
+
+
+def _are_rows(case: Case, axes: set[tuple[int, int]]) -> bool:
+    inputs = {position: given for position, given in enumerate(case.inputs) if given}
+    shapes = {position: given.value.shape for position, given in inputs.items()}
+    names = " ".join(map(case.schema.input_name, inputs))
+    sizes = {shapes[n][axis] for n, axis in axes}
+    for n, axis in axes:
+        is_feature = axis == len(shapes[n]) - 1 and (n == 0 or is_float(inputs[n].value.dtype))
+        if is_feature or inputs[n].constant:
+            return False
+    # Lengths, offsets and windows would no longer fit.
+    has_window = any(isinstance(value, list) for value in case.attributes.values())
+    if re.search("cu_|cumulative|pads", names) or (("len" in names or has_window) and any(axis for _, axis in axes)):
+        return False
+    uncut = (shapes[n] for n, given in inputs.items() if not given.constant and n not in dict(axes))
+    return len(sizes) == 1 and not any(shape[0] in sizes for shape in uncut if len(shape) > 1)
+
+
 def _is_plainly_valid(case: Case, group: Group, smaller: Case, before: Shapes, after: Shapes) -> bool:
     """A formula takes its inputs for valid: it overlooks an axis that is too long, and broadcasts one of size 1.
 
@@ -94,16 +115,15 @@ def _is_plainly_valid(case: Case, group: Group, smaller: Case, before: Shapes, a
     axes = {member for member in group if isinstance(member, tuple)}
     features = {(position, given.value.ndim - 1) for position, given in inputs.items()}
     if not any(position == 0 for position, _ in axes):
-        is_safe = before[0] != after[0] and all(inputs[n].constant for n, _ in axes) and not inputs[0].constant
+        cut, sizes = {n for n, _ in axes}, {inputs[n].value.shape[axis] for n, axis in axes}
+        left_behind = any(sizes & set(given.value.shape) for n, given in inputs.items() if n and n not in cut)
+        is_safe = before[0] != after[0] and all(inputs[n].constant for n in cut) and not inputs[0].constant
+        widths = [new for old, new in zip(before[0], after[0]) if new != old]
+        is_safe &= not left_behind and all(_divides(smaller, _PARTS, width) for width in widths)
     elif axes == features:
-        divisors = (n for name, n in smaller.attributes.items() if _DIVISOR.search(name))
-        width = after[0][-1]
-        is_safe = before[0] == inputs[0].value.shape and all(n and width % n == 0 for n in divisors)
+        is_safe = before[0] == inputs[0].value.shape and _divides(smaller, _PARTS + "|block_size", after[0][-1])
     else:
-        floats = {member for member in axes & features if member[0] == 0 or is_float(inputs[member[0]].value.dtype)}
-        is_safe = len(axes) == len(group) and not floats and not any(inputs[n].constant for n, _ in axes)
-        if any("len" in case.schema.input_name(position) for position in inputs):  # its values would no longer fit
-            is_safe &= all(axis == 0 for _, axis in axes)
+        is_safe = len(axes) == len(group) and _are_rows(case, axes)
     # If the group leaves a member behind, doubling it makes that one too short, which a formula does notice.
     return is_safe and bool(_output_shapes(_resized(case, group, lambda n: range(2 * n))))
 
