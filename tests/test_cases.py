@@ -1,6 +1,7 @@
 """Valid models that today's runtimes get wrong, each stored with the right outputs."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 from backends.oracle.core.evaluation import evaluate
 from backends.oracle.core.quantization import FLOAT_ACTIVATIONS
+from backends.process import Backend
 from backends.processor import processor
 from conformance.replay import examine_alone
 from generators.folder import read_cases, read_outputs
@@ -15,6 +17,8 @@ from generators.folder import read_cases, read_outputs
 every_case = pytest.mark.parametrize(
     "folder", sorted(Path(__file__).with_name("cases").iterdir()), ids=lambda f: f.name
 )
+# OpenVINO raises an error for this one, except on a stream of one thread, where its `about.json` was measured.
+SILENT_ON_A_STREAM = "GroupQueryAttention-static-growing-cache"
 
 
 def about(folder):
@@ -43,6 +47,8 @@ def test_replay_blames_one_runtime_and_passes_the_other(folder, runtimes):
         and ("avx2" not in features or features & {"avx_vnni", "avx512_vnni"})
     ):
         expected = {facts["fails_on"]: {"pass"}}
+    if folder.name == SILENT_ON_A_STREAM:
+        expected = {facts["fails_on"]: {"error"}}
     if "passes_on" in facts:
         expected[facts["passes_on"]] = {"pass"}
     for spec, verdicts in expected.items():
@@ -50,3 +56,12 @@ def test_replay_blames_one_runtime_and_passes_the_other(folder, runtimes):
         if runtimes[name].version != version:
             pytest.skip(f"the case is about {spec}")
         assert examine_alone(read_cases(folder), runtimes[name]).verdict in verdicts
+
+
+def test_openvino_loses_the_error_on_a_stream_of_one_thread(runtimes):
+    folder = Path(__file__).with_name("cases") / SILENT_ON_A_STREAM
+    if about(folder)["fails_on"] != f"openvino@{runtimes['openvino'].version}":
+        pytest.skip("the case is about another release")
+    spec = runtimes["openvino"].spec
+    with Backend(replace(spec, settings={"properties": {"NUM_STREAMS": 1}}), 60) as backend:
+        assert examine_alone(read_cases(folder), backend).verdict == about(folder)["how"]
