@@ -34,6 +34,10 @@ class Cause:
         return self.kind, self.text if self.kind == "diagnosis" else "".join(self.outputs[:1])
 
     @property
+    def ignores_a_part(self) -> bool:
+        return self.kind == "diagnosis" and self.text.endswith("` is ignored")
+
+    @property
     def names_a_defect(self) -> bool:
         """Any other cause can have several faults behind it, which only their triggers tell apart."""
         return self.kind == "diagnosis" and self.text not in (UNSTABLE, STALE)

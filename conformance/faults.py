@@ -8,6 +8,7 @@ import numpy as np
 from conformance.causes import UNSTABLE, WRONG_DTYPE, Cause
 from conformance.hearing import Ruling
 from conformance.trigger import Trigger, matches
+from generators.dtypes import is_float
 from generators.traits import ABSENT, Traits
 
 _SUBTLE = 0.02  # a relative error below this is of the kind that shows in some cases and hides in others
@@ -27,6 +28,12 @@ class Fault:
     cases: list[Traits] = field(default_factory=list)  # the generated cases that are put down to it
     count: int = 0
 
+    def takes(self, features: frozenset[str], traits: Traits) -> bool:
+        """Whether a failure can be put down to it. A sure fault that no trait describes still needs its features."""
+        if self.trigger or self.exact or self.depends_on_values:
+            return matches(self.trigger, traits)
+        return self.features <= features
+
     @property
     def relative_error(self) -> float:
         """Of its smallest case; infinite unless that has wrong values."""
@@ -42,7 +49,7 @@ class Fault:
 
 def is_form_of(later: Fault, first: Fault) -> bool:
     """Whether two faults with one symptom are one, though the first one's trigger missed some of its cases."""
-    if matches(first.trigger, later.ruling.traits) or (first.depends_on_values and later.depends_on_values):
+    if first.takes(later.features, later.ruling.traits) or (first.depends_on_values and later.depends_on_values):
         return True
     if first.features == later.features and not (first.exact and later.exact):
         return True  # it hangs on sizes or values, in a way that no trait expresses
@@ -52,6 +59,13 @@ def is_form_of(later: Fault, first: Fault) -> bool:
         return False
     low, high = sorted((first.relative_error, later.relative_error))
     return first.cause.kind == "error" or first.cause.text == UNSTABLE or (high < _SUBTLE and high < _ALIKE * low)
+
+
+def _could_fit_by_chance(diagnosed: Fault, fault: Fault) -> bool:
+    """Floats do not happen to be those of a node without one of its parts, unless the fault is sure to be there."""
+    if diagnosed.cause.ignores_a_part and not fault.exact:
+        return not any(is_float(output.dtype) for output in diagnosed.ruling.judgement.specs[-1].outputs)
+    return not diagnosed.cause.text.startswith(WRONG_DTYPE)
 
 
 def is_guise_of(other: Fault, fault: Fault) -> bool:
@@ -66,7 +80,7 @@ def is_guise_of(other: Fault, fault: Fault) -> bool:
         return both_stop and is_milder and fault.exact and bool(fault.trigger) and other.trigger == fault.trigger
     if fault.cause.kind != "wrong_values" or not all(matches(fault.trigger, traits) for traits in other.cases):
         return False
-    if other.cause.kind == "diagnosis":  # it fits a few of the fault's cases by chance
-        return other.count <= max(2, fault.count // 10) < fault.count and not other.cause.text.startswith(WRONG_DTYPE)
+    if other.cause.kind == "diagnosis":
+        return other.count <= max(2, fault.count // 10) < fault.count and _could_fit_by_chance(other, fault)
     first_output = other.ruling.traits.get(f"output {fault.cause.outputs[0]}")
     return other.cause.kind == "wrong_values" and first_output == ABSENT

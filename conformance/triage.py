@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import compress
 
 from backends.oracle.core.evaluation import evaluate
 from conformance.causes import Cause
@@ -49,7 +50,7 @@ class Symptom:
 
     def hand_over_to(self, fault: Fault) -> None:
         """A runtime that ignores an attribute finds, as the oracle does, that some cases make no sense without it."""
-        if fault.cause.kind == "diagnosis" and fault.cause.text.endswith("` is ignored"):
+        if fault.cause.ignores_a_part:
             kept = [failure for failure in self.failures if _makes_sense(failure[0], fault.cause.text)]
             fault.count += len(self.failures) - len(kept)
             self.count -= len(self.failures) - len(kept)
@@ -140,10 +141,10 @@ class Triage:
             else:
                 faults.append(fault := form)
                 fruitless = 0
-            trigger = {} if symptom.cause.names_a_defect else form.trigger
-            fault.cases += [first, *(traits for _, traits in unsorted if matches(trigger, traits))]
+            taken = [symptom.cause.names_a_defect or form.takes(recipe.features, traits) for recipe, traits in unsorted]
+            fault.cases += [first, *(traits for _, traits in compress(unsorted, taken))]
             fault.count = len(fault.cases)
-            unsorted = [failure for failure in unsorted if not matches(trigger, failure[1])]
+            unsorted = [failure for failure, is_taken in zip(unsorted, taken) if not is_taken]
         for fault in widened:
             fault.trigger, fault.exact = learn_trigger(fault.ruling.traits, fault.cases, [], fault.clean)
         if not faults:  # it was confirmed in a fresh process once, so it is real, though it does not come every time
@@ -171,6 +172,10 @@ class Triage:
             clean += 2 * [one.traits for one in neighbours if _ran(one) and symptom.ruled_out_by(one.judgement.causes)]
         if not stops and not _is_trivial(ruling.traits):
             clean = [traits for traits in clean if not _is_trivial(traits)]
+        trigger, exact = learn_trigger(ruling.traits, certain, likely, clean)
+        if likely and not trigger and not exact:  # a neighbour may have met another fault with this symptom
+            narrower, exact = learn_trigger(ruling.traits, [], certain + likely, clean)
+            trigger = narrower if exact else trigger
         cause = symptom.shown_by(ruling)
         assert cause
         return Fault(
@@ -178,7 +183,8 @@ class Triage:
             ruling,
             # Symbolic shapes may be there only to give the second input set other sizes.
             frozenset(one for one in recipe.features if not (inquiry.needs_second_set and one.startswith("shapes="))),
-            *learn_trigger(ruling.traits, certain, likely, clean),
+            trigger,
+            exact,
             depends_on_values=inquiry.depends_on_values,
             nearest_pass=self._nearest_pass(ruling, neighbours),
             clean=clean,

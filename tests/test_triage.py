@@ -116,6 +116,16 @@ def test_one_wrong_dtype_in_several_optional_outputs_is_one_finding():
     assert cause.startswith("wrong dtype of")
 
 
+def test_a_common_fault_that_no_trait_describes_hides_no_rare_one():
+    def compute(case):
+        if (case.attributes["K"] + case.attributes["N"]) % 3:
+            return scaled(right(case), 1.3)
+        return right(case, "`bias` is ignored") if case.attributes.get("bits") == 8 else right(case)
+
+    causes = new_causes(judge(compute, examples=200))
+    assert set(causes) == {"`bias` is ignored", "wrong values in `Y`"}
+
+
 def test_a_wrong_tail_is_one_finding():
     def compute(case):
         (y,) = right(case)
