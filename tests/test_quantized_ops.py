@@ -1,10 +1,15 @@
 """Values of the quantized ops that runtimes get wrong, worked out on paper, and the allowance that they get."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from backends.oracle.core.evaluation import evaluate
+from backends.oracle.core.quantization import INT16_SATURATION
+from conformance.comparison import compare
 from generators.case import Case, Input
+from generators.folder import read_cases, read_outputs
 from generators.schema import schemas
 
 
@@ -62,3 +67,10 @@ def test_each_channel_has_its_own_mask():
 def test_a_difference_that_overflows_int32_is_open():
     y = expected("DequantizeLinear", np.int32([-(2**31) + 1, -(2**31) + 1000, 1003]), 0.5, np.int32(1000))
     assert (y.open.tolist(), y.value[1:].tolist()) == ([True, False, False], [-(2**30), 1.5])
+
+
+def test_int16_saturation_explains_an_lstm_whose_states_are_not_returned():
+    folder = Path(__file__).with_name("samples") / "lstm-saturated-by-ort"  # its output is ORT's, without VNNI
+    (case,), (got,) = read_cases(folder), read_outputs(folder)
+    (right,), (saturated,) = (compare(evaluate(case, frozenset(on)).outputs, got) for on in ([], [INT16_SATURATION]))
+    assert saturated.use <= 1 < right.use

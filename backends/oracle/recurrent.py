@@ -15,6 +15,7 @@ from backends.oracle.core.expected import Output
 from backends.oracle.core.nonlinear import BY_NAME
 from backends.oracle.core.quantization import (
     FLOAT_ACTIVATIONS,
+    INT16_SATURATION,
     QUANTIZED_ACTIVATIONS,
     dequantize,
     dynamic_quantized_matmul,
@@ -146,7 +147,8 @@ def DynamicQuantizeLSTM(
             h = f.where(ended[:, None], 0, h)
         step_size = 2 * np.max(np.abs(h.value) + h.radius, initial=0) / 255
         quantizes = reading(QUANTIZED_ACTIVATIONS, FLOAT_ACTIVATIONS) == QUANTIZED_ACTIVATIONS
-        if quantizes and h.radius.max(initial=0) > step_size / 4:
+        needs_codes = R.dtype == np.int8 and defect(INT16_SATURATION)
+        if quantizes and h.radius.max(initial=0) > step_size / 4 and not needs_codes:
             # Too uncertain to tell the codes, but quantizing moves a state by less than a step.
             return h.widened(step_size) @ dequantize(R[d], R_scale[d], R_zero_point[d])
         return dynamic_quantized_matmul(h, R[d], R_scale[d], R_zero_point[d])
