@@ -19,5 +19,5 @@ def measured(*arguments: object) -> tuple[float, list[float]]:
                 family = process, *process.children(recursive=True)
                 megabytes.append(sum(one.memory_info().rss for one in family) / 2**20)
             with contextlib.suppress(psutil.TimeoutExpired):
-                process.wait(0.02 if time.perf_counter() - began < 1 else 0.25)
+                process.wait(0.1)
                 return time.perf_counter() - began, megabytes
