@@ -28,12 +28,6 @@ class Fault:
     cases: list[Traits] = field(default_factory=list)  # the generated cases that are put down to it
     count: int = 0
 
-    def takes(self, features: frozenset[str], traits: Traits) -> bool:
-        """Whether a failure can be put down to it. A sure fault that no trait describes still needs its features."""
-        if self.trigger or self.exact or self.depends_on_values:
-            return matches(self.trigger, traits)
-        return self.features <= features
-
     @property
     def relative_error(self) -> float:
         """Of its smallest case; infinite unless that has wrong values."""
@@ -49,7 +43,7 @@ class Fault:
 
 def is_form_of(later: Fault, first: Fault) -> bool:
     """Whether two faults with one symptom are one, though the first one's trigger missed some of its cases."""
-    if first.takes(later.features, later.ruling.traits) or (first.depends_on_values and later.depends_on_values):
+    if matches(first.trigger, later.ruling.traits) or (first.depends_on_values and later.depends_on_values):
         return True
     if first.features == later.features and not (first.exact and later.exact):
         return True  # it hangs on sizes or values, in a way that no trait expresses

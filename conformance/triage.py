@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import compress
 
 from backends.oracle.core.evaluation import evaluate
 from conformance.causes import Cause
@@ -141,10 +140,10 @@ class Triage:
             else:
                 faults.append(fault := form)
                 fruitless = 0
-            taken = [symptom.cause.names_a_defect or form.takes(recipe.features, traits) for recipe, traits in unsorted]
-            fault.cases += [first, *(traits for _, traits in compress(unsorted, taken))]
+            trigger = {} if symptom.cause.names_a_defect else form.trigger
+            fault.cases += [first, *(traits for _, traits in unsorted if matches(trigger, traits))]
             fault.count = len(fault.cases)
-            unsorted = [failure for failure, is_taken in zip(unsorted, taken) if not is_taken]
+            unsorted = [failure for failure in unsorted if not matches(trigger, failure[1])]
         for fault in widened:
             fault.trigger, fault.exact = learn_trigger(fault.ruling.traits, fault.cases, [], fault.clean)
         if not faults:  # it was confirmed in a fresh process once, so it is real, though it does not come every time
