@@ -144,6 +144,8 @@ def main() -> None:
     alone = multiprocessing.get_context("spawn").Process(target=per_model)
     alone.start()
     alone.join()
+    if alone.exitcode:
+        raise SystemExit("the cost of a model could not be measured")
     if cores:
         this.cpu_affinity(cores)
     if not only_per_model:

@@ -1,4 +1,4 @@
-"""Times `opconform report` on a year of full runs: python benchmarks/history.py [--nights N] [--out DIR]
+"""Times `opconform report` on a year of full runs: python -m benchmarks.history [--nights N] [--out DIR]
 
 The runs are made up from the sample results in the tests, at the size of a full run. Needs Linux or macOS.
 """
@@ -15,6 +15,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from random import Random
 
+from benchmarks.command import OPCONFORM
 from reports.records import VERDICTS, Cell, Run
 from reports.store import RESULTS, read_run, write_run
 
@@ -74,9 +75,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         runs = write_year(Path(scratch), options.nights)
         out = options.out or Path(scratch, "site")
-        command = [sys.executable, "-c", "import sys; from conformance.cli import main; sys.exit(main())", "report"]
         began = time.monotonic()
-        subprocess.run([*command, *map(str, runs), "--out", str(out)], check=True)
+        subprocess.run([*OPCONFORM, "report", *map(str, runs), "--out", str(out)], check=True)
         seconds, usage = time.monotonic() - began, resource.getrusage(resource.RUSAGE_CHILDREN)
         megabytes = usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
         stored = sum((run / RESULTS).stat().st_size for run in runs)
