@@ -1,40 +1,26 @@
 """The backends that a user names in opconform.toml."""
 
-import codecs
 import json
 import os
 import sys
-import tomllib
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from backends import installs
 from backends.kinds import KINDS, BackendSpec, built_in
-from generators.errors import InputError, nearest
+from generators.documents import FilledText, PathText, Positive, Table, Texts, checked, checked_value, listed, read_toml
+from generators.errors import InputError
 
 FILE_NAME = "opconform.toml"
-FORMAT = 1
-# A key's type, or a tuple of its choices. A list holds strings, and one string may stand for it.
 COMMON_KEYS: dict[str, Any] = {
-    "kind": str,
-    "adapter": Path,
-    "python": str,
-    "command": list,
-    "packages": list,
-    "env": dict,
-    "precision": ("float32", "float16", "bfloat16"),
-    "known": list,
-    "grants": dict,
-    "memory_limit_mb": int,
-}
-TYPE_NAMES = {
-    str: "a string",
-    Path: "a path",
-    list: "a list of strings",
-    dict: "a table",
-    int: "a positive whole number",
-    bool: "true or false",
+    "kind": FilledText,
+    "adapter": PathText,
+    "python": PathText,
+    **dict.fromkeys(("command", "packages", "known"), Texts),
+    **dict.fromkeys(("env", "grants"), Table),
+    "precision": Literal["float32", "float16", "bfloat16"],
+    "memory_limit_mb": Positive,
 }
 
 
@@ -47,46 +33,12 @@ def find_config() -> Path | None:
 
 
 def read_config(path: Path) -> dict[str, BackendSpec]:
+    document = read_toml(path)
     try:
-        data = path.read_bytes()
-        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # what Windows PowerShell writes
-        document = tomllib.loads(data.decode("utf-16" if utf16 else "utf-8-sig"))
-        document = _checked(document, {"format": (FORMAT,), "backends": dict}, "", path.parent)
+        checked(document, {"format": Literal[1], "backends": Table}, "{}")
         return {name: _backend(name, table, path.parent) for name, table in document.get("backends", {}).items()}
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise InputError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
-    except tomllib.TOMLDecodeError as error:
-        backslash = "hex value" in str(error) or "Unescaped" in str(error)
-        raise InputError(f"{path}: {error}" + "; put a path with backslashes in 'single quotes'" * backslash) from None
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-
-
-def _checked(table: dict[str, Any], keys: dict[str, Any], prefix: str, folder: Path) -> dict[str, Any]:
-    for key in table:
-        if key not in keys:
-            raise InputError(f"unknown key {prefix}{key}" + (nearest(key, keys) or f"; valid: {', '.join(keys)}"))
-    return {key: _value(value, keys[key], prefix + key, folder) for key, value in table.items()}
-
-
-def _value(value: Any, wanted: Any, key: str, folder: Path) -> Any:
-    if isinstance(wanted, tuple):
-        if value not in wanted:
-            raise InputError(f"{key} must be {' or '.join(map(repr, wanted))}, not {value!r}")
-        return value
-    if wanted is list and isinstance(value, str):
-        value = [value]
-    if (
-        type(value) is not (str if wanted is Path else wanted)
-        or (wanted is list and not all(isinstance(each, str) and each for each in value))
-        or (type(value) is int and value < 1)
-        or value == ""
-    ):
-        raise InputError(f"{key} must be {TYPE_NAMES[wanted]}, not {value!r}")
-    return str(_path(value, folder)) if wanted is Path else value
 
 
 def _expanded(text: str) -> str:
@@ -106,10 +58,10 @@ def _backend(name: str, table: Any, folder: Path) -> BackendSpec:
     at = f"backends.{name}"
     if name in (*KINDS, "recorded") or "@" in name or name.endswith(".py"):
         raise InputError(f"{at}: the name {name} already has a meaning; choose another")
-    table = _value(table, dict, at, folder)
-    spec, own_keys = _base(name, table, folder)
-    table = _checked(table, COMMON_KEYS | own_keys, f"{at}.", folder)
+    spec, own_keys = _base(name, checked_value(table, Table, at), folder)
+    checked(table, COMMON_KEYS | own_keys, at + ".{}")
     own = {key: table[key] for key in own_keys if key in table}
+    own |= {key: str(_path(own[key], folder)) for key in own if own_keys[key] == PathText}
     spec = _launched(replace(spec, name=name), table, folder)
     settings = spec.settings | own.get("settings", own)
     precision = table["precision"] if table.get("precision", "float32") != "float32" else None
@@ -125,9 +77,9 @@ def _backend(name: str, table: Any, folder: Path) -> BackendSpec:
         kind=_kind_for_findings(spec.kind, own),
         settings=settings,
         precision=precision,
-        known=tuple(_path(each, folder) for each in table.get("known", ())),
+        known=tuple(_path(each, folder) for each in listed(table.get("known", ()))),
         grants={
-            op: tuple(_value(names, list, f"{at}.grants.{op}", folder)) for op, names in table.get("grants", {}).items()
+            op: listed(checked_value(one, Texts, f"{at}.grants.{op}")) for op, one in table.get("grants", {}).items()
         },
         memory_limit_mb=table.get("memory_limit_mb", spec.memory_limit_mb),
     )
@@ -138,12 +90,12 @@ def _base(name: str, table: dict[str, Any], folder: Path) -> tuple[BackendSpec, 
     at = f"backends.{name}"
     if ("kind" in table) == ("adapter" in table):
         any_key = {key: wanted for kind in KINDS.values() for key, wanted in kind.settings.items()}
-        _checked(table, COMMON_KEYS | any_key | {"settings": dict}, f"{at}.", folder)  # a misspelling, most likely
+        checked(table, COMMON_KEYS | any_key | {"settings": Table}, at + ".{}")  # a misspelling, most likely
         raise InputError(f"{at} needs either kind or adapter")
     if "adapter" in table:
-        adapter = Path(_value(table["adapter"], Path, f"{at}.adapter", folder))
-        return BackendSpec(name, adapter.stem, adapter), {"settings": dict}
-    kind = _value(table["kind"], str, f"{at}.kind", folder)
+        adapter = _path(checked_value(table["adapter"], PathText, f"{at}.adapter"), folder)
+        return BackendSpec(name, adapter.stem, adapter), {"settings": Table}
+    kind = checked_value(table["kind"], FilledText, f"{at}.kind")
     try:
         spec = built_in(kind)
     except InputError as error:
@@ -168,9 +120,9 @@ def _launched(spec: BackendSpec, table: dict[str, Any], folder: Path) -> Backend
     if chosen == ["packages"]:
         if in_node:
             raise InputError(f"{at}.packages names Python packages; {spec.kind} takes node_modules")
-        spec = spec.inside(installs.python_environment(table["packages"]))
+        spec = spec.inside(installs.python_environment(listed(table["packages"])))
     elif chosen:
-        program, *arguments = table.get("command") or [table["python"]]
+        program, *arguments = listed(table.get("command") or table["python"])
         spec = replace(spec, command=(_program(program, folder), *arguments))
     for key, value in table.get("env", {}).items():
         if type(value) not in (str, int) or not key or "=" in key or "\0" in f"{key}{value}":

@@ -6,9 +6,10 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from backends import installs
+from generators.documents import FilledText, Flag, PathText, Positive, Table
 from generators.errors import InputError, nearest
 
 ADAPTERS = Path(__file__).with_name("adapters")
@@ -42,7 +43,7 @@ class BackendSpec:
 @dataclass(frozen=True)
 class Kind:
     build: Callable[[str], BackendSpec]  # from a release, or "" for the default
-    settings: dict[str, Any]  # what opconform.toml may set: its type, or a tuple of its choices
+    settings: dict[str, Any]  # what opconform.toml may set, with its type
     package: str = ""  # whose releases `name@release` installs
     list_releases: Callable[[str, str, str], list[str]] = installs.python_releases
 
@@ -91,20 +92,20 @@ def _migraphx(release: str) -> BackendSpec:
     return spec
 
 
-_ORT = {"optimization": ("none", "basic", "extended", "all"), "session_options": dict}
-_NATIVE_ORT = _ORT | {"provider_options": dict, "device": str, "threads": int}
-_WEB = _ORT | {"node_modules": Path, "wasm": Path}
-_WEBNN = _WEB | {"browser": Path, "device": ("cpu", "gpu", "npu"), "force_int32": bool}
+_ORT: dict[str, Any] = {"optimization": Literal["none", "basic", "extended", "all"], "session_options": Table}
+_NATIVE_ORT = _ORT | {"provider_options": Table, "device": FilledText, "threads": Positive}
+_WEB = _ORT | {"node_modules": PathText, "wasm": PathText}
+_WEBNN = _WEB | {"browser": PathText, "device": Literal["cpu", "gpu", "npu"], "force_int32": Flag}
 
 KINDS = {
-    "ort": Kind(_ort, _NATIVE_ORT | {"provider": str, "plugin": str}, "onnxruntime"),
-    "openvino": Kind(_openvino, {"device": str, "properties": dict}, "openvino"),
+    "ort": Kind(_ort, _NATIVE_ORT | {"provider": FilledText, "plugin": FilledText}, "onnxruntime"),
+    "openvino": Kind(_openvino, {"device": FilledText, "properties": Table}, "openvino"),
     "ort-wasm": Kind(lambda release: _web("wasm", release), _WEB, "onnxruntime-web", installs.npm_releases),
     "ort-webgpu": Kind(_webgpu, _NATIVE_ORT),
     "ort-webnn": Kind(
         lambda release: _web("webnn", release, PLAYWRIGHT), _WEBNN, "onnxruntime-web", installs.npm_releases
     ),
-    "migraphx": Kind(_migraphx, {"library": Path, "target": ("ref", "gpu", "cpu")}),
+    "migraphx": Kind(_migraphx, {"library": PathText, "target": Literal["ref", "gpu", "cpu"]}),
 }
 
 

@@ -16,9 +16,9 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from backends import worker
-from backends.family import Family, describe_exit
-from backends.processor import features_of_worker
-from backends.specs import BackendSpec
+from backends.cpu import features_of_worker
+from backends.kinds import BackendSpec
+from backends.process_tree import ProcessTree, describe_exit
 from generators.errors import InputError
 
 START_SECONDS = 300.0
@@ -71,11 +71,11 @@ class _Worker:
         command = [*spec.command, worker.__file__]
         with tempfile.TemporaryFile() as complaints:
             try:
-                self._family = Family(command, worker_environment(spec), complaints)
+                self._tree = ProcessTree(command, worker_environment(spec), complaints)
             except OSError as error:
                 raise InputError(f"backend {spec.name}: cannot start {command[0]}: {error.strerror}") from None
-            assert self._family.child.stdin and self._family.child.stdout
-            self._requests, self._replies = self._family.child.stdin, self._family.child.stdout
+            assert self._tree.child.stdin and self._tree.child.stdout
+            self._requests, self._replies = self._tree.child.stdin, self._tree.child.stdout
             self._watcher = threading.Thread(target=self._watch, daemon=True)
             self._watcher.start()
             try:
@@ -103,7 +103,7 @@ class _Worker:
         self.send(worker.pack({"adapter": str(spec.adapter), "settings": spec.settings}))
         reply, _ = self.receive()
         self.allow(math.inf)
-        self._family.look_for_descendants()
+        self._tree.look_for_descendants()
         return reply
 
     @property
@@ -114,7 +114,7 @@ class _Worker:
 
     @property
     def _alive(self) -> bool:
-        return not self._passed_limit and not self._stopped.is_set() and self._family.child.poll() is None
+        return not self._passed_limit and not self._stopped.is_set() and self._tree.child.poll() is None
 
     def fork_afresh(self) -> bool:
         """Whether this worker could give a process in which no model has run, without starting anew."""
@@ -129,7 +129,7 @@ class _Worker:
         except _WorkerLost:
             return False
         self.allow(math.inf)
-        self._family.look_for_descendants()
+        self._tree.look_for_descendants()
         self.models, self.memory, self._needs_fork = 0, 0, False
         return True
 
@@ -164,7 +164,7 @@ class _Worker:
     def _lost(self) -> _WorkerLost:
         self.allow(math.inf)
         try:
-            cause = describe_exit(self._family.child.wait(5))
+            cause = describe_exit(self._tree.child.wait(5))
         except subprocess.TimeoutExpired:
             cause = "the worker closed its pipe"
         self.stop()
@@ -178,16 +178,16 @@ class _Worker:
             ticks = ticks + 1 if deadline == seen_deadline != math.inf else 0
             seen_deadline = deadline
             if ticks % 10 == 5:
-                self._family.look_for_descendants()
-            self.memory = self._family.memory()
+                self._tree.look_for_descendants()
+            self.memory = self._tree.memory()
             if self.memory > self._memory_limit_mb << 20:
                 message = f"exceeded the memory limit of {self._memory_limit_mb} MB"
                 self._passed_limit = _WorkerLost("crash", message, over_limit=True)
             elif now > deadline and not was_suspended:
                 self._passed_limit = _WorkerLost("timeout", f"no answer in {self._seconds:g} s", over_limit=True)
-            elif self._family.child.poll() is None:
+            elif self._tree.child.poll() is None:
                 continue
-            self._family.kill()  # also when the child is dead: a descendant may hold its pipe open
+            self._tree.kill()  # also when the child is dead: a descendant may hold its pipe open
             return
 
     def stop(self, grace: float = 0.0) -> None:
@@ -199,13 +199,13 @@ class _Worker:
             if threading.current_thread() is not self._watcher:  # the garbage collector may call from there
                 self._watcher.join()
             if grace:
-                self._family.look_for_descendants()
+                self._tree.look_for_descendants()
                 with contextlib.suppress(OSError, subprocess.TimeoutExpired):
                     self._requests.close()
-                    self._family.child.wait(grace)
+                    self._tree.child.wait(grace)
         finally:
-            self._family.kill()
-            self._family.release()
+            self._tree.kill()
+            self._tree.release()
 
 
 class Backend:
@@ -232,8 +232,8 @@ class Backend:
         """No model has run in the current worker."""
         return self._worker is None or self._worker.models == 0 or self._worn_out(self._worker)
 
-    def run(self, model: bytes, input_sets: Sequence[dict[str, np.ndarray]]) -> Outcome:
-        """Load the model once and call it on each input set, all within the time limit."""
+    def run(self, model: bytes, input_sets: Sequence[dict[str, np.ndarray]], timeout: float = math.inf) -> Outcome:
+        """Load the model once and call it on each input set, all within its own time limit and this one."""
         arrays = [np.frombuffer(model, np.uint8), *(array for inputs in input_sets for array in inputs.values())]
         request = worker.pack({"names": [list(inputs) for inputs in input_sets]}, arrays)
         process = self._ready_worker()
@@ -241,7 +241,7 @@ class Backend:
         outputs: list[list[np.ndarray]] = []
         stage, execution = "load", ""
         try:
-            process.allow(self.timeout)
+            process.allow(min(self.timeout, timeout))
             process.send(request)
             while True:
                 reply, arrays = process.receive()
@@ -294,3 +294,8 @@ class Backend:
             self._first_worker = self._first_worker or self._worker
             self._worker.fork_afresh()
         return self._worker
+
+
+def version_of(spec: BackendSpec) -> str:
+    with Backend(spec, timeout=1) as backend:
+        return backend.version

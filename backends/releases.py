@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from packaging.version import InvalidVersion, Version
 
 from backends.kinds import KINDS
-from backends.process import Backend
+from backends.process import version_of
 from backends.specs import resolve
 from generators.errors import InputError
 
@@ -27,9 +27,7 @@ def _release_of(name: str) -> tuple[str, Version]:
     kind, _, release = name.partition("@")
     if kind not in KINDS or not KINDS[kind].package:
         raise InputError(f"{name} has no releases to search; give one such as ort@1.26.0")
-    if not release:
-        with Backend(spec, timeout=1) as backend:
-            release = backend.version
+    release = release or version_of(spec)
     try:
         return kind, Version(release)
     except InvalidVersion:

@@ -7,8 +7,6 @@ from backends.config import find_config, read_config
 from backends.kinds import KINDS, BackendSpec, built_in
 from generators.errors import InputError, nearest
 
-__all__ = ["BackendSpec", "configured", "resolve"]
-
 
 def configured() -> dict[str, BackendSpec]:
     """The backends of the user's opconform.toml."""

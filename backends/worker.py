@@ -169,7 +169,10 @@ def run_case(
 
 
 def import_adapter(path: str, settings: dict[str, Any]) -> ModuleType:
-    spec = importlib.util.spec_from_file_location("opconform_adapter", path)
+    """Within a package of the built-in adapters' helpers, so that a user's copy of one finds them too."""
+    package = sys.modules["opconform_adapters"] = ModuleType("opconform_adapters")
+    package.__path__ = [str(Path(__file__).with_name("adapters"))]
+    spec = importlib.util.spec_from_file_location("opconform_adapters.adapter", path)
     if spec is None or spec.loader is None:
         raise RuntimeError("the adapter is not a .py file")
     adapter = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

@@ -16,8 +16,8 @@ def measured(*arguments: object) -> tuple[float, list[float]]:
     with psutil.Popen([*OPCONFORM, *map(str, arguments)], stdout=subprocess.DEVNULL) as process:
         while True:
             with contextlib.suppress(psutil.Error):
-                family = process, *process.children(recursive=True)
-                megabytes.append(sum(one.memory_info().rss for one in family) / 2**20)
+                tree = process, *process.children(recursive=True)
+                megabytes.append(sum(one.memory_info().rss for one in tree) / 2**20)
             with contextlib.suppress(psutil.TimeoutExpired):
                 process.wait(0.1)
                 return time.perf_counter() - began, megabytes

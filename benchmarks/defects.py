@@ -12,7 +12,9 @@ from unittest.mock import patch
 import numpy as np
 
 from backends.oracle.core import bounded
-from backends.oracle.core.evaluation import FORMULAS, Evaluation, evaluate
+from backends.oracle.core.context import Switch, ignored
+from backends.oracle.core.evaluation import FORMULAS, ROUNDED_INPUTS, Evaluation, evaluate
+from backends.oracle.core.quantization import ROUNDS_TIES_AWAY, TRUNCATES
 from generators.case import Case
 from generators.dtypes import Array, integer_range, is_float, is_integer
 from generators.schema import schemas
@@ -23,9 +25,9 @@ Wrong: TypeAlias = Callable[[Case, Evaluation], Sequence[Array] | None]
 _PAIRS = 3  # of conditions, for each op
 _WIDTHS = 8, 16, 32, 64, 128  # of vectors and tiles
 _SWITCHES = {
-    "truncates instead of rounding": "a wrong rounding",
-    "rounds ties away from zero": "a wrong rounding",
-    "inputs are rounded to float16": "a lower precision",
+    TRUNCATES: "a wrong rounding",
+    ROUNDS_TIES_AWAY: "a wrong rounding",
+    ROUNDED_INPUTS["float16"]: "a lower precision",
 }
 
 
@@ -42,7 +44,7 @@ def outputs_of(evaluation: Evaluation) -> list[Array]:
     return [output.rounded() for output in evaluation.outputs]
 
 
-def _switched(switch: str) -> Wrong:
+def _switched(switch: Switch) -> Wrong:
     return lambda case, spec: outputs_of(evaluate(case, frozenset([switch]))) if switch in spec.asked.defects else None
 
 
@@ -168,15 +170,15 @@ def _under_both(*conditions: Callable[[Case], bool]) -> Wrong:
     return wrong
 
 
-def defects_of(op: str, specs: Sequence[Evaluation]) -> Iterator[Defect]:
-    """`specs` are evaluations of some cases, which tell the defects that the op's formula can name."""
+def defects_of(op: str, expected: Sequence[Evaluation]) -> Iterator[Defect]:
+    """`expected` are evaluations of some cases, which tell the defects that the op's formula can name."""
     schema, parameters = schemas()[op], inspect.signature(FORMULAS[op]).parameters
-    for switch in dict.fromkeys(switch for spec in specs for switch in spec.asked.defects):
+    for switch in dict.fromkeys(switch for spec in expected for switch in spec.asked.defects):
         # `N` only repeats a weight's shape.
-        if switch.startswith("`") and switch.endswith("` is ignored") and switch != "`N` is ignored":
-            yield Defect("an attribute or input ignored", switch, _switched(switch))
+        if switch.ignores_a_part and not switch.form_of and switch is not ignored("N"):
+            yield Defect("an attribute or input ignored", switch.text, _switched(switch))
         elif switch in _SWITCHES:
-            yield Defect(_SWITCHES[switch], switch, _switched(switch))
+            yield Defect(_SWITCHES[switch], switch.text, _switched(switch))
     yield Defect("a lower precision", "sums are rounded to float16", _sums_in_float16)
     for name, stated in schema.attributes.items():
         default = parameters[name].default if name in parameters and stated.default is None else stated.default
@@ -203,7 +205,7 @@ def defects_of(op: str, specs: Sequence[Evaluation]) -> Iterator[Defect]:
             yield Defect("a wrong stride", f"each batch element reads the first of `{slot.name}`", first_row)
     yield Defect("a scale off by 0.1%", "the result", _scaled_result)
     yield Defect("a wrong tail", "past a multiple of 16", _wrong_tail)
-    yield from _tails(op, [spec.asked.case for spec in specs if spec.asked.case])
+    yield from _tails(op, [spec.asked.case for spec in expected if spec.asked.case])
     conditions = _conditions(op)
     pairs = list(combinations(conditions, 2))
     for pair in Random(op).sample(pairs, min(_PAIRS, len(pairs))):

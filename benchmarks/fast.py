@@ -17,10 +17,10 @@ import psutil
 from backends.oracle.core.evaluation import evaluate
 from backends.process import TELEMETRY_OFF, Backend, Outcome
 from benchmarks.command import measured
-from conformance.cell import judge_cell
-from conformance.job import Job
-from conformance.options import add_options
-from conformance.trial import model_of
+from conformance.check.execute import model_of
+from conformance.options import RunOptions
+from conformance.run.cell import judge_cell
+from conformance.run.job import Job
 from generators.drawing import draw_cases
 from generators.dtypes import Array
 
@@ -35,11 +35,11 @@ class _Stopwatch(Backend):
 
     replacing = 0.0
 
-    def run(self, model: bytes, input_sets: Sequence[dict[str, Array]]) -> Outcome:
+    def run(self, model: bytes, input_sets: Sequence[dict[str, Array]], timeout: float = math.inf) -> Outcome:
         began = time.perf_counter()
         self._ready_worker()
         self.replacing += time.perf_counter() - began
-        return super().run(model, input_sets)
+        return super().run(model, input_sets, timeout)
 
 
 def _ort_by_default() -> LoadAndRun:
@@ -96,9 +96,7 @@ def _floor(bare: Callable[[], LoadAndRun], op: str, examples: int) -> float:
 
 
 def per_model() -> None:
-    defaults = argparse.ArgumentParser()
-    add_options(defaults.add_argument)
-    job = Job(defaults.parse_args([]))
+    job = Job(RunOptions())
     print("| Backend | Floor | Floor, ms | Judged, ms | Times the floor |\n|---|---|---|---|---|")
     for name, examples in EXAMPLES.items():
         judged, floors = 0.0, dict.fromkeys(FLOORS[name], 0.0)

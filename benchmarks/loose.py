@@ -6,9 +6,9 @@ It needs no runtime, so it also covers the ops that none has.
 import argparse
 
 from backends.oracle.core.evaluation import evaluate
-from conformance.comparison import compare
+from conformance.check.compare import compare
+from conformance.ops import select_ops
 from conformance.options import add_options
-from conformance.selection import select_ops
 from generators.case import Case
 from generators.drawing import draw_cases, input_sets
 from generators.dtypes import is_float

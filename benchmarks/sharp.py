@@ -15,11 +15,11 @@ from backends.oracle.core.expected import Expected
 from backends.process import Backend
 from backends.specs import resolve
 from benchmarks.defects import Defect, Wrong, defects_of
-from conformance.judge import Judge
+from conformance.check.readings import Readings
+from conformance.check.verdict import Checker
+from conformance.ops import select_ops
 from conformance.options import DEFAULT_BACKENDS, add_options
-from conformance.readings import Readings
 from conformance.rules import rule_of
-from conformance.selection import select_ops
 from generators.case import Case
 from generators.drawing import draw_cases, input_sets
 from generators.dtypes import Array
@@ -32,7 +32,7 @@ REAL_MODELS = {"ort": 40, "openvino": 10}  # for each op, to count the false ala
 
 
 @dataclass
-class Trial:
+class Planting:
     op: str
     kind: str
     name: str
@@ -67,31 +67,31 @@ def _result(wrong: Wrong, case: Case, spec: Evaluation) -> tuple[Sequence[Array]
     return got, 0.0 if got is None else _largest_error(spec.outputs, got)
 
 
-def _try(defect: Defect, trial: Trial, case: Case, spec: Evaluation, counts: bool) -> None:
+def _try(defect: Defect, planting: Planting, case: Case, spec: Evaluation, counts: bool) -> None:
     got, error = _result(defect.wrong, case, spec)
-    trial.has_effect |= error > 0
-    if defect.unconditional and not trial.has_effect:
-        trial.has_effect = _result(defect.unconditional, case, spec)[1] > 0
+    planting.has_effect |= error > 0
+    if defect.unconditional and not planting.has_effect:
+        planting.has_effect = _result(defect.unconditional, case, spec)[1] > 0
     if got is not None and error and counts:
-        trial.caught_by |= {tolerance for tolerance in FLAT if error > tolerance}
+        planting.caught_by |= {tolerance for tolerance in FLAT if error > tolerance}
         readings = Readings(case, got, spec, rule_of(case.op).accepts)
-        if DERIVED not in trial.caught_by and all(one.use > 1 for one in chain(readings.tight(), readings.wide())):
-            trial.caught_by.add(DERIVED)
+        if DERIVED not in planting.caught_by and all(one.use > 1 for one in chain(readings.tight(), readings.wide())):
+            planting.caught_by.add(DERIVED)
 
 
-def plant(op: str, seed: int) -> list[Trial]:
-    specs = [evaluate(case) for _, case in draw_cases(op, seed, 60)]
-    trials = {defect: Trial(op, defect.kind, defect.name) for defect in defects_of(op, specs)}
+def plant(op: str, seed: int) -> list[Planting]:
+    expected = [evaluate(case) for _, case in draw_cases(op, seed, 60)]
+    plantings = {defect: Planting(op, defect.kind, defect.name) for defect in defects_of(op, expected)}
     for number, (recipe, first) in enumerate(draw_cases(op, seed, MODELS + FURTHER_MODELS)):
         counts = number < MODELS
-        pending = [d for d, t in trials.items() if (len(t.caught_by) <= len(FLAT) if counts else not t.has_effect)]
+        pending = [d for d, t in plantings.items() if (len(t.caught_by) <= len(FLAT) if counts else not t.has_effect)]
         if not pending:
             break
         for case in input_sets(recipe, first) if counts else [first]:
             spec = evaluate(case)
             for defect in pending:
-                _try(defect, trials[defect], case, spec, counts)
-    return [trial for trial in trials.values() if trial.has_effect]
+                _try(defect, plantings[defect], case, spec, counts)
+    return [planting for planting in plantings.values() if planting.has_effect]
 
 
 @cache
@@ -103,16 +103,14 @@ def false_alarms(op: str, seed: int) -> Counter[str | float]:
     """Of the real runtimes' right results, how many each flat tolerance would fail."""
     counts: Counter[str | float] = Counter()
     for name in DEFAULT_BACKENDS if not rule_of(op).random else ():
-        judge = Judge(op, _backend(name))
+        checker = Checker(_backend(name))
         for _, case in draw_cases(op, seed, REAL_MODELS[name]):
-            judgement = judge.examine([case])
-            if judgement.outcome.lacks_op:
+            result = checker.check([case])
+            if result.outcome.lacks_op:
                 break
-            if judgement.verdict == "pass" and judgement.readings:
-                expected = judgement.specs[0].outputs
-                error = _largest_error(
-                    expected, [one.fitted(got) for one, got in zip(expected, judgement.readings.got)]
-                )
+            if result.verdict == "pass" and result.readings:
+                expected = result.expected[0].outputs
+                error = _largest_error(expected, [one.fitted(got) for one, got in zip(expected, result.readings.got)])
                 counts.update(["right", *(tolerance for tolerance in FLAT if error > tolerance)])
     return counts
 
@@ -123,22 +121,22 @@ def main() -> None:
     options = parser.parse_args()
     ops = select_ops(options.op)
     with ProcessPoolExecutor() as pool:
-        trials = [trial for found in pool.map(partial(plant, seed=options.seed), ops) for trial in found]
+        plantings = [planting for found in pool.map(partial(plant, seed=options.seed), ops) for planting in found]
         alarms = sum(pool.map(partial(false_alarms, seed=options.seed), ops), Counter[str | float]())
 
-    print(f"{len(trials)} defects in {len(ops)} ops; the share caught within {MODELS} models:\n")
+    print(f"{len(plantings)} defects in {len(ops)} ops; the share caught within {MODELS} models:\n")
     print("| Defect | Planted | Derived bound |", " | ".join(f"Flat {tolerance:g}" for tolerance in FLAT), "|")
     print("|---" * (3 + len(FLAT)) + "|")
-    for kind in [*sorted({trial.kind for trial in trials}), "all"]:
-        group = [trial for trial in trials if kind in (trial.kind, "all")]
+    for kind in [*sorted({planting.kind for planting in plantings}), "all"]:
+        group = [planting for planting in plantings if kind in (planting.kind, "all")]
         shares = (f"{sum(judge in one.caught_by for one in group) / len(group):.1%}" for judge in (DERIVED, *FLAT))
         print(f"| {kind} | {len(group)} |", " | ".join(shares), "|")
     shares = (f"{alarms[tolerance] / max(alarms['right'], 1):.1%}" for tolerance in FLAT)
     print(f"| false alarms on {alarms['right']} right results | | |", " | ".join(shares), "|")
     print("\nSurvivors:")
-    for trial in trials:
-        if DERIVED not in trial.caught_by:
-            print(f"- {trial.op}, {trial.kind}: {trial.name}")
+    for planting in plantings:
+        if DERIVED not in planting.caught_by:
+            print(f"- {planting.op}, {planting.kind}: {planting.name}")
 
 
 if __name__ == "__main__":

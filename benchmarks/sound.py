@@ -13,13 +13,13 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
-from conformance.causes import without_particulars
-from conformance.describing import describe_node, describe_worst
-from conformance.dossier import plain_case
-from conformance.hearing import Hearing, Ruling
-from conformance.job import Job
-from conformance.options import add_options
-from conformance.trigger import learn_trigger
+from conformance.case_folders import plain_case
+from conformance.check.causes import without_particulars
+from conformance.check.describe import describe_node, describe_worst
+from conformance.options import RunOptions, add_options
+from conformance.run.job import Job
+from conformance.triage.classify import Classified, Classifier
+from conformance.triage.trigger import learn_trigger
 from generators.drawing import complexity, draw_cases
 from generators.traits import Traits
 from reports.store import write_files
@@ -31,7 +31,7 @@ _FLOAT32, _LOOSE_FLOAT32 = "float32: passes", "float32: loose passes"
 
 @dataclass
 class _Symptom:
-    simplest: tuple[tuple[int, int], Ruling]
+    simplest: tuple[tuple[int, int], Classified]
     cases: list[Traits] = field(default_factory=list)
 
 
@@ -46,51 +46,51 @@ def _options() -> argparse.Namespace:
 
 @cache
 def _job() -> Job:
-    return Job(_options())
+    return Job(RunOptions.of(_options()))
 
 
 def _described(op: str, backend: str, symptoms: dict[tuple[str, str], _Symptom], passes: list[Traits]) -> list[str]:
     lines = []
     for number, (key, symptom) in enumerate(symptoms.items()):
-        ruling = symptom.simplest[1]
+        classified = symptom.simplest[1]
         folder = Path(_options().out, f"{op}-{Path(backend).stem}-{_options().seed}-{number}")
-        write_files(folder, plain_case(ruling.judgement))
+        write_files(folder, plain_case(classified.result.cases, classified.result.expected))
         details = [
-            trigger_text(*learn_trigger(ruling.traits, [], symptom.cases, passes)),
-            describe_node(ruling.judgement.case),
-            *([describe_worst(ruling.judgement.attempt)] if ruling.judgement.attempt else []),
+            trigger_text(*learn_trigger(classified.traits, [], symptom.cases, passes)),
+            describe_node(classified.result.case),
+            *([describe_worst(classified.result.comparison)] if classified.result.comparison else []),
             str(folder),
         ]
-        lines.append(f"  {len(symptom.cases):5} NEW {next(cause for cause in ruling.new if cause.key == key)}")
+        lines.append(f"  {len(symptom.cases):5} NEW {next(cause for cause in classified.new if cause.key == key)}")
         lines += [f"          {line}" for line in details]
     return lines
 
 
 def survey(cell: tuple[str, str]) -> tuple[Counter[str], list[str]]:
     op, backend = cell[0], _job().backends[cell[1]]
-    hearing = Hearing(op, backend, [entry for entry in _job().known_for(backend) if entry.is_about(op)])
+    classifier = Classifier(backend, [entry for entry in _job().known_for(backend) if entry.is_about(op)])
     counts: Counter[str] = Counter()
     symptoms: dict[tuple[str, str], _Symptom] = {}
     passes: list[Traits] = []
     worst = 0.0
-    for recipe, _, ruling in hearing.hear(draw_cases(op, _options().seed, _options().examples)):
-        judgement = ruling.judgement
-        if judgement.outcome.lacks_op:
+    for recipe, _, classified in classifier.classify_drawn(draw_cases(op, _options().seed, _options().examples)):
+        result = classified.result
+        if result.outcome.lacks_op:
             return Counter(), []
-        counts["new" if ruling.new else "known" if ruling.excused else judgement.verdict] += 1
-        counts.update([*(f"known: {entry.id}" for entry in ruling.excused), *["unrepeated"] * ruling.unrepeated])
-        if judgement.verdict == "pass":
-            passes += [ruling.traits] * (len(passes) < _MOST_KEPT)
-            counts.update([f"reading: {judgement.reading}", *["loose"] * judgement.loose])
-            if judgement.specs[0].asked.storage == "float32":
-                counts.update([_FLOAT32, *[_LOOSE_FLOAT32] * judgement.loose])
-                worst = max(worst, judgement.use or 0)
-        elif judgement.verdict == "unsupported":
-            counts[f"refused: {without_particulars(judgement.outcome.message)[:150]}"] += 1
-        for cause in ruling.new:
-            symptom = symptoms.setdefault(cause.key, _Symptom((complexity(recipe), ruling)))
-            symptom.simplest = min(symptom.simplest, (complexity(recipe), ruling), key=lambda pair: pair[0])
-            symptom.cases.append(ruling.traits)
+        counts["new" if classified.new else "known" if classified.known else result.verdict] += 1
+        counts.update([*(f"known: {entry.id}" for entry in classified.known), *["flaky"] * classified.flaky])
+        if result.verdict == "pass":
+            passes += [classified.traits] * (len(passes) < _MOST_KEPT)
+            counts.update([f"reading: {result.reading}", *["loose"] * result.loose])
+            if result.expected[0].asked.storage == "float32":
+                counts.update([_FLOAT32, *[_LOOSE_FLOAT32] * result.loose])
+                worst = max(worst, result.use or 0)
+        elif result.verdict == "unsupported":
+            counts[f"refused: {without_particulars(result.outcome.message)[:150]}"] += 1
+        for cause in classified.new:
+            symptom = symptoms.setdefault(cause.key, _Symptom((complexity(recipe), classified)))
+            symptom.simplest = min(symptom.simplest, (complexity(recipe), classified), key=lambda pair: pair[0])
+            symptom.cases.append(classified.traits)
     loose = counts[_LOOSE_FLOAT32] / max(counts[_FLOAT32], 1)
     lines = [f"{op} on {cell[1]}: {_verdicts(counts)}; in float32 {loose:.1%} loose, worst use {worst:.2f}"]
     lines += [f"  {count:5} {name}" for name, count in sorted(counts.items()) if ":" in name and _options().v]

@@ -3,11 +3,27 @@
 import argparse
 import math
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 DEFAULT_BACKENDS = ("ort", "openvino")
-DEFAULT_EXAMPLES = 50
-DEFAULT_TIMEOUT = 30.0
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    op: list[str] | None = None
+    backend: list[str] | None = None
+    examples: int = 50
+    seed: int = 0
+    known: list[str] | None = None
+    no_known: bool = False
+    case_timeout: float = 30.0
+    ops_config: str | None = None
+    shard: tuple[int, int] | None = None
+
+    @classmethod
+    def of(cls, parsed: argparse.Namespace) -> Self:
+        return cls(**{name: value for name, value in vars(parsed).items() if name in cls.__annotations__})
 
 
 def positive_integer(text: str) -> int:
@@ -41,9 +57,9 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     },
     "--examples": {
         "type": positive_integer,
-        "default": DEFAULT_EXAMPLES,
+        "default": RunOptions.examples,
         "metavar": "N",
-        "help": f"generated models per op and backend (default: {DEFAULT_EXAMPLES})",
+        "help": f"generated models per op and backend (default: {RunOptions.examples})",
     },
     "--seed": {"type": int, "default": 0, "metavar": "N", "help": "picks the cases (default: 0)"},
     "--out": {"default": "opconform-out", "metavar": "DIR", "help": "for results and cases (default: opconform-out)"},
@@ -51,9 +67,9 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "--no-known": {"action": "store_true", "help": "ignore all known findings"},
     "--case-timeout": {
         "type": seconds,
-        "default": DEFAULT_TIMEOUT,
+        "default": RunOptions.case_timeout,
         "metavar": "S",
-        "help": f"seconds that one model may take (default: {DEFAULT_TIMEOUT:g})",
+        "help": f"seconds that one model may take (default: {RunOptions.case_timeout:g})",
     },
     "--ops-config": {
         "metavar": "FILE",

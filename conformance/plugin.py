@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from conformance.options import DEFAULT_BACKENDS, add_options
+from conformance.options import DEFAULT_BACKENDS, RunOptions, add_options
 from generators.errors import InputError
 
 SUITE = Path(__file__).resolve().with_name("test_ops.py")
@@ -40,12 +40,12 @@ def pytest_configure(config: pytest.Config) -> None:
         return
     # The oracle's matrices are small, and each core has a judging process of its own.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    from conformance.job import Job
-    from conformance.session import Judging, Recording
+    from conformance.run.job import Job
+    from conformance.run.pytest_hooks import Judging, Recording
     from reports.store import ResultsError
 
     try:
-        job = Job(config.option)
+        job = Job(RunOptions.of(config.option))
         config.add_cleanup(job.close)
         config.pluginmanager.register(Judging(job))
         if not hasattr(config, "workerinput") and not config.option.collectonly:

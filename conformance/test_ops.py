@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from conformance.cell import CellResult
+from conformance.run.cell import CellResult
 from reports.text import explain, printable
 
 

@@ -91,10 +91,10 @@ def _tile_beyond(high: int) -> int:
 
 
 class Choices:
-    def __init__(self, picker: Picker, seed: int, boldness: float = 1.0) -> None:
-        """`boldness` scales the odds of each unusual choice in this case."""
+    def __init__(self, picker: Picker, seed: int, feature_rate: float = 1.0) -> None:
+        """`feature_rate` scales the odds of each unusual choice in this case."""
         self._picker = picker
-        self._boldness = boldness
+        self._feature_rate = feature_rate
         self.seed = seed
         self._picks: dict[str, int] = {}
         self._offered: dict[str, int] = {}
@@ -120,8 +120,8 @@ class Choices:
         return name
 
     def _odds(self, name: str, p: float) -> float:
-        """A bold case has more features, but no more types that runtimes lack or values that loosen its bound."""
-        return (min(self._boldness, 1) if name in self._degrees else self._boldness) * p / (1 - p)
+        """A high rate gives more features, but no more types that runtimes lack or values that loosen a bound."""
+        return (min(self._feature_rate, 1) if name in self._degrees else self._feature_rate) * p / (1 - p)
 
     def one_of(self, name: str, *options: Option) -> Option:
         """Options that are all ordinary and equally likely, simplest first."""

@@ -4,21 +4,21 @@ from bisect import bisect
 from collections.abc import Callable, Iterator, Sequence
 from random import Random
 
+from generators.builder import NodeBuilder
 from generators.case import Case
 from generators.choices import Picker, Recipe
-from generators.node import Node
 from generators.ops import GENERATORS
 from generators.schema import schemas
 
 # Some cases are nearly ordinary, or one refusal would hide all behind it; some combine much, for faults that need that.
-_BOLDNESS = 0.3, 0.3, 1.0, 1.0, 1.0, 2.5
+_FEATURE_RATES = 0.3, 0.3, 1.0, 1.0, 1.0, 2.5
 # The first cases of a seed have shown what single features do, so a long run spends the rest on combinations.
-_FIRST_CASES, _LATER_BOLDNESS = 200, (0.3, 1.0, 1.0, 2.5, 2.5, 2.5)
+_FIRST_CASES, _LATER_FEATURE_RATES = 200, (0.3, 1.0, 1.0, 2.5, 2.5, 2.5)
 _SEEDS = 2**30
 
 
-def _build(op: str, picker: Picker, seed: int, boldness: float = 1.0, input_set: int = 0) -> tuple[Recipe, Case]:
-    node = Node(schemas()[op], picker, seed, boldness, input_set)
+def _build(op: str, picker: Picker, seed: int, feature_rate: float = 1.0, input_set: int = 0) -> tuple[Recipe, Case]:
+    node = NodeBuilder(schemas()[op], picker, seed, feature_rate, input_set)
     GENERATORS[op].fill(node)
     case = node.finish()
     return node.recipe(op), case
@@ -46,10 +46,10 @@ def input_sets(recipe: Recipe, case: Case) -> list[Case]:
     return [case]
 
 
-def draw_case(op: str, uniform: Callable[[], float], boldness: Sequence[float] = _BOLDNESS) -> tuple[Recipe, Case]:
+def draw_case(op: str, uniform: Callable[[], float], rates: Sequence[float] = _FEATURE_RATES) -> tuple[Recipe, Case]:
     """Each choice takes one number in [0, 1), where 0 gives its simplest option."""
-    seed, bold = int(uniform() * _SEEDS), boldness[int(uniform() * len(boldness))]
-    return _build(op, lambda _, edges: bisect(edges, edges[-1] * uniform()), seed, bold)
+    seed, rate = int(uniform() * _SEEDS), rates[int(uniform() * len(rates))]
+    return _build(op, lambda _, edges: bisect(edges, edges[-1] * uniform()), seed, rate)
 
 
 def draw_cases(op: str, seed: int, count: int, start: int = 0) -> Iterator[tuple[Recipe, Case]]:
@@ -57,7 +57,7 @@ def draw_cases(op: str, seed: int, count: int, start: int = 0) -> Iterator[tuple
     for number in range(start, start + count):
         # Of Random's methods, only random() is promised to give the same sequence in every Python.
         uniform = Random(f"{seed} {op} {number}").random
-        yield draw_case(op, uniform, _BOLDNESS if number < _FIRST_CASES else _LATER_BOLDNESS)
+        yield draw_case(op, uniform, _FEATURE_RATES if number < _FIRST_CASES else _LATER_FEATURE_RATES)
 
 
 def complexity(recipe: Recipe) -> tuple[int, int]:

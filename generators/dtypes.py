@@ -1,5 +1,6 @@
 """ONNX element types as NumPy dtypes, and the form in which adapters see those that NumPy lacks."""
 
+from functools import cache
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -26,13 +27,9 @@ def from_onnx_name(name: str) -> DType:
     return np.dtype(_NUMPY_NAMES.get(name, name))
 
 
-_NAMES: dict[DType, str] = {}  # dtype.name is computed in Python, and slow enough to show in a profile
-
-
+@cache  # dtype.name is computed in Python, and slow enough to show in a profile
 def name_of(dtype: DType) -> str:
-    if dtype not in _NAMES:
-        _NAMES[dtype] = "string" if dtype.kind in "OU" else dtype.name
-    return _NAMES[dtype]
+    return "string" if dtype.kind in "OU" else dtype.name
 
 
 def is_float(dtype: DType) -> bool:

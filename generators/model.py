@@ -77,13 +77,17 @@ def to_model(case: Case, output_types: Sequence[tuple[DType, int]]) -> bytes:
     return serialized
 
 
-def attribute_value(attribute: AttributeProto) -> Any:
+def _attribute_value(attribute: AttributeProto) -> Any:
     value = helper.get_attribute_value(attribute)
     if attribute.type == AttributeProto.STRING:
         return value.decode()
     if attribute.type == AttributeProto.STRINGS:
         return [text.decode() for text in value]
     return value
+
+
+def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
+    return {attribute.name: _attribute_value(attribute) for attribute in node.attribute}
 
 
 def schema_of(node: onnx.NodeProto) -> Schema:
@@ -158,7 +162,7 @@ def from_model(model: onnx.ModelProto, feeds: Mapping[str, Array]) -> Case:
         raise InputError("the graph's outputs must be outputs of its node")
     case = Case(
         node.op_type,
-        {attribute.name: attribute_value(attribute) for attribute in node.attribute},
+        attributes_of(node),
         tuple(inputs[name] if name else None for name in node.input),
         tuple(node.output),
         model.SerializeToString(),

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import DTypeLike
 
+from generators.builder import NodeBuilder
 from generators.dtypes import Array, integer_range
-from generators.node import Node
 from generators.values import Shape
 
 ACTIVATION_SCALE = 1 / 32  # the codes of an 8-bit type then span about -4 to 4
@@ -14,7 +14,7 @@ SMALL_CODES = 20
 class PerTensor:
     """The style of one node's scales and zero points."""
 
-    def __init__(self, node: Node, dtype: DTypeLike, *, vectors: bool = True) -> None:
+    def __init__(self, node: NodeBuilder, dtype: DTypeLike, *, vectors: bool = True) -> None:
         """With `vectors`, scalars are sometimes written with the shape [1], as many exporters do.
 
         That is for ops whose shape inference in ONNX Runtime lets it pass.

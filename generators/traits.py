@@ -16,6 +16,7 @@ from generators.registry import discover
 from generators.schema import Attribute, Schema
 
 Traits: TypeAlias = dict[str, str]
+Trigger: TypeAlias = dict[str, str]  # a trait's value, or "not " and a value
 TraitFunction: TypeAlias = Callable[[Case], Mapping[str, str | bool]]
 
 ABSENT = "absent"
@@ -133,3 +134,12 @@ def traits(case: Case) -> Traits:
         for key, value in function(case).items():
             found[key] = value if isinstance(value, str) else "yes" if value else "no"
     return found | details
+
+
+def holds(key: str, condition: str, traits: Traits) -> bool:
+    value = traits.get(key, ABSENT)
+    return value != condition[4:] if condition.startswith("not ") else value == condition
+
+
+def matches(trigger: Mapping[str, str], traits: Traits) -> bool:
+    return all(holds(key, condition, traits) for key, condition in trigger.items())

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from generators.builder import NodeBuilder
 from generators.choices import Free
-from generators.node import Node
 
 _LONGEST_SIDE = {1: 33, 2: 9, 3: 4}  # by the number of spatial axes
 
@@ -15,11 +15,11 @@ class Window:
     output: list[int]  # and of the output, without `ceil_mode`
 
 
-def spatial_rank(node: Node) -> int:
+def spatial_rank(node: NodeBuilder) -> int:
     return node.usually("spatial axes", 2, 1, 3, 1, p=0.35)
 
 
-def per_axis(node: Node, name: str, rank: int, *options: int, p: float) -> list[int]:
+def per_axis(node: NodeBuilder, name: str, rank: int, *options: int, p: float) -> list[int]:
     """Ordinarily the first option on every axis; else one option for all, or one for each."""
     form = node.usually(name, "ordinary", "alike", "unlike", p=p)
     if form == "unlike":
@@ -27,7 +27,7 @@ def per_axis(node: Node, name: str, rank: int, *options: int, p: float) -> list[
     return [options[0] if form == "ordinary" else node.one_of(f"{name} on all axes", *options[1:])] * rank
 
 
-def steps(node: Node, name: str, rank: int, p: float) -> list[int]:
+def steps(node: NodeBuilder, name: str, rank: int, p: float) -> list[int]:
     """Draw and set `strides` or `dilations`."""
     if name not in node.schema.attributes:
         return [1] * rank
@@ -36,7 +36,7 @@ def steps(node: Node, name: str, rank: int, p: float) -> list[int]:
     return values
 
 
-def draw_pads(node: Node, most: list[int]) -> list[int]:
+def draw_pads(node: NodeBuilder, most: list[int]) -> list[int]:
     """At the beginning of each axis, then at the end of each."""
     form = node.usually("pads", "none", "half", "half", "any", p=0.6)
     if form == "any":
@@ -44,7 +44,7 @@ def draw_pads(node: Node, most: list[int]) -> list[int]:
     return [(limit + 1) // 2 if form == "half" else 0 for limit in most] * 2
 
 
-def draw_window(node: Node, *, pooling: bool) -> Window:
+def draw_window(node: NodeBuilder, *, pooling: bool) -> Window:
     """Set `kernel_shape`, `strides`, `dilations`, `auto_pad` and `pads`."""
     rank = spatial_rank(node)
     sizes = (2, 3, 3, 1, 4) if pooling else (3, 1, 1, 2, *((5, 1, 2, 7) if rank < 3 else (2,)))

@@ -116,7 +116,7 @@ class _CellPair:
             return
         common = self._both_passed() if self.same_cases else {}
         if changed := [n for n in common if _reading(old, n) != _reading(new, n)]:
-            # A case that fits two readings is named after the one last needed, so it can follow another case's verdict.
+            # Older results name a case that fits two readings after the one that an earlier case needed.
             certain = old.passes == new.passes or len(changed) >= len(common) / 4
             first = changed[0]
             detail = f'{len(changed)} of {len(common)} cases, from "{_reading(old, first)}" to "{_reading(new, first)}"'

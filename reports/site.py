@@ -13,8 +13,6 @@ from reports.records import Run
 from reports.store import ResultsError, copy_cases, write_atomically
 from reports.summary import CSV_HEAD, markdown, matrix_csv
 
-__all__ = ["INDEX", "SUMMARY", "remove_pages", "write_report", "write_run_report"]
-
 SUMMARY, MATRIX = "summary.md", "matrix.csv"
 
 

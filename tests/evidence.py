@@ -8,11 +8,10 @@ import numpy as np
 
 from backends import oracle
 from backends.process import Backend
-from backends.processor import processor
 from backends.specs import resolve
-from conformance.hearing import Hearing
-from conformance.known_findings import load_known
-from conformance.status import KERNELS, STATUS_FILE, recorded_evidence
+from conformance.known.load import load_known
+from conformance.ops import KERNELS, STATUS_FILE, recorded_evidence
+from conformance.triage.classify import Classifier
 from generators.drawing import draw_cases
 from generators.folder import read_cases, read_outputs
 from generators.ops import GENERATORS
@@ -27,30 +26,26 @@ SHARED = os.environ.get("OPCONFORM_SHARED")
 VECTORS = sorted(path.parent for path in Path(SHARED).glob("vectors/*/about.json")) if SHARED else []
 
 
-def is_telling(judgement):
-    if judgement.verdict != "pass" or judgement.loose:
+def is_telling(result):
+    if result.verdict != "pass" or result.loose:
         return False
-    return any(one.expected.value.size and not np.all(one.expected.open) for one in judgement.attempt.outputs)
+    return any(one.expected.value.size and not np.all(one.expected.open) for one in result.comparison.outputs)
 
 
 def kernel_agrees(op, backend, known):
-    features = processor()[1]
-    known = [
-        k
-        for k in known
-        if k.backend == backend.spec.kind and k.is_about(op) and k.applies_to(backend.version, features)
-    ]
-    hearing, telling = Hearing(op, backend, known), 0
-    for _, _, ruling in hearing.hear(draw_cases(op, 0, MOST_CASES)):
-        telling += is_telling(ruling.judgement)
-        if ruling.new or ruling.judgement.outcome.lacks_op or telling == ENOUGH:
+    known = [k for k in known if k.backend == backend.spec.kind and k.applies_to(backend.version, backend.features)]
+    known = [k for k in known if k.is_about(op)]
+    classifier, telling = Classifier(backend, known), 0
+    for _, _, classified in classifier.classify_drawn(draw_cases(op, 0, MOST_CASES)):
+        telling += is_telling(classified.result)
+        if classified.new or classified.result.outcome.lacks_op or telling == ENOUGH:
             return telling == ENOUGH
     return False
 
 
 def composition_agrees(op):
-    judgements = judge_composition(op, 40)
-    return not any(one.causes for one in judgements) and sum(map(is_telling, judgements)) >= ENOUGH
+    results = judge_composition(op, 40)
+    return not any(one.causes for one in results) and sum(map(is_telling, results)) >= ENOUGH
 
 
 def vector_agrees(folder):

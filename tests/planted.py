@@ -5,9 +5,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from backends.kinds import BackendSpec
+from backends.oracle.core.context import switches_by_text
 from backends.oracle.core.evaluation import evaluate
 from backends.process import Outcome
-from backends.specs import BackendSpec
 from generators.dtypes import to_adapter
 from generators.model import from_model
 
@@ -18,7 +19,10 @@ class Crash(Exception):
 
 def right(case, *defects):
     """The oracle's outputs, with the named defects or readings on."""
-    return [output.rounded() for output in evaluate(case, frozenset(defects)).outputs]
+    return [
+        output.rounded()
+        for output in evaluate(case, frozenset(switches_by_text().get(one, one) for one in defects)).outputs
+    ]
 
 
 def scaled(outputs, factor):
@@ -46,7 +50,7 @@ class Planted:
     def restart(self):
         self.models = 0
 
-    def run(self, model, input_sets):
+    def run(self, model, input_sets, timeout=None):
         self.models += 1
         self.runs += 1
         proto, outputs = onnx.load_model_from_string(model), []

@@ -7,9 +7,9 @@ from backends.oracle.core import evaluation
 from backends.oracle.core.evaluation import evaluate, remembering
 from backends.oracle.core.expected import OracleError
 from conformance.audit.auditor import Auditor
-from conformance.audit.cutting import cut_down
+from conformance.audit.shrink import shrink_node
+from conformance.check.execute import model_of
 from conformance.cli import main
-from conformance.trial import model_of
 from generators.drawing import draw_cases
 from generators.folder import read_cases
 from reports.store import read_run
@@ -93,14 +93,14 @@ def test_cuts_without_a_referee_are_valid(op, runtimes):
         return sum(given.value.size for given in case.inputs if given)
 
     cases = [case for _, case in draw_cases(op, 0, 20) if status(case) == "ran"]
-    smallest = [cut_down(case, lambda _: True, 60, is_refereed=False) for case in cases]
+    smallest = [shrink_node(case, lambda _: True, 60, is_refereed=False) for case in cases]
     assert {status(case) for case in smallest} == {"ran"}
     assert sum(map(size, smallest)) < sum(map(size, cases))
 
 
 def test_cuts_keep_whole_groups_of_channels():
     for _, case in draw_cases("GroupNorm", 0, 8):
-        smallest = cut_down(case, lambda _: True, 60, is_refereed=False)
+        smallest = shrink_node(case, lambda _: True, 60, is_refereed=False)
         assert len(smallest["gamma"]) == len(smallest["beta"]) in smallest["X"].shape
         assert len(smallest["gamma"]) % smallest.attributes["groups"] == 0
 

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from backends.cpu import processor
 from backends.oracle.core.evaluation import evaluate
 from backends.oracle.core.quantization import FLOAT_ACTIVATIONS
 from backends.process import Backend
-from backends.processor import processor
-from conformance.replay import examine_alone
+from conformance.check.isolate import check_alone
 from generators.folder import read_cases, read_outputs
 
 every_case = pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_replay_blames_one_runtime_and_passes_the_other(folder, runtimes):
         name, version = spec.split("@")
         if runtimes[name].version != version:
             pytest.skip(f"the case is about {spec}")
-        assert examine_alone(read_cases(folder), runtimes[name]).verdict in verdicts
+        assert check_alone(read_cases(folder), runtimes[name]).verdict in verdicts
 
 
 def test_openvino_loses_the_error_on_a_stream_of_one_thread(runtimes):
@@ -64,4 +64,4 @@ def test_openvino_loses_the_error_on_a_stream_of_one_thread(runtimes):
         pytest.skip("the case is about another release")
     spec = runtimes["openvino"].spec
     with Backend(replace(spec, settings={"properties": {"NUM_STREAMS": 1}}), 60) as backend:
-        assert examine_alone(read_cases(folder), backend).verdict == about(folder)["how"]
+        assert check_alone(read_cases(folder), backend).verdict == about(folder)["how"]

@@ -13,7 +13,7 @@ import pytest
 from onnx import numpy_helper
 
 from conformance.cli import main
-from conformance.selection import select_ops
+from conformance.ops import select_ops
 from generators.folder import read_tensor
 from tests.command import adapter, opconform, results
 
@@ -182,3 +182,15 @@ def test_ops_shows_a_schema_that_the_suite_lacks_as_missing(monkeypatch, capsys)
     assert main(["ops", "--json"]) == 0
     statuses = {row["op"]: row["status"] for row in json.loads(capsys.readouterr().out)}
     assert [statuses[op] for op in ("Gelu", "Snpe", "Novelty")] == ["confirmed", "exempt", "missing"]
+
+
+def test_a_built_in_adapter_travels_with_its_helpers(tmp_path):
+    source = (ROOT / "backends/adapters/ort.py").read_text(encoding="utf-8")
+    wrapper = "load = lambda model, load=load: lambda x: [2 * y for y in load(model)(x)]"
+    (tmp_path / "doubled.py").write_text(f"{source}\n{wrapper}", encoding="utf-8")
+    assert (
+        opconform("run", "--op=Gelu", "--examples=2", "--backend=doubled.py", "--out=.", cwd=tmp_path).returncode == 1
+    )
+    case = tmp_path / results(tmp_path)["findings"][0]["case"]
+    done = subprocess.run([sys.executable, "-I", case / "repro.py"], capture_output=True, text=True)
+    assert (done.returncode, "are wrong" in done.stderr) == (1, True)

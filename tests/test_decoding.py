@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from backends.oracle.core.evaluation import evaluate
-from conformance.comparison import compare
+from conformance.check.compare import compare
 from generators.case import Case, Input
 from generators.drawing import draw_cases
 from tests.compositions.decoding import SpeculativePrefixCommit
@@ -14,7 +14,7 @@ from tests.compositions.decoding import SpeculativePrefixCommit
 
 def is_right(case, *outputs):
     judged = evaluate(case, backend_outputs=dict(enumerate(outputs)))
-    return not any(output.fault for output in compare(judged.outputs, outputs))
+    return not any(output.mismatch for output in compare(judged.outputs, outputs))
 
 
 def test_commits_agree_with_the_composition():

@@ -2,8 +2,8 @@ import os
 import subprocess
 import sys
 
+from generators.builder import NodeBuilder
 from generators.drawing import build, draw_cases, input_sets
-from generators.node import Node
 from generators.schema import schemas
 from generators.strategies import shrink
 
@@ -30,7 +30,7 @@ def test_neither_ci_nor_other_modules_change_the_cases(tmp_path):
 
 
 def test_a_narrow_float_is_the_same_with_every_release_of_ml_dtypes():
-    node = Node(schemas()["Gelu"], lambda name, edges: 0, seed=0)
+    node = NodeBuilder(schemas()["Gelu"], lambda name, edges: 0, seed=0)
     just_over_a_tie = 1 + 2**-8 + 2**-40  # releases that round once go up, and those that go by float32 go down
     assert node.input("X", [just_over_a_tie], dtype="bfloat16").tolist() == [1]
 

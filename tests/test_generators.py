@@ -10,9 +10,9 @@ from hypothesis import HealthCheck, given, settings
 
 from backends import oracle
 from backends.oracle.core.evaluation import FORMULAS, evaluate
-from conformance.comparison import compare, identical
+from conformance.check.compare import compare, identical
+from conformance.check.execute import model_of
 from conformance.rules import rule_of
-from conformance.trial import model_of
 from generators.coverage import parts_used, schema_parts
 from generators.drawing import build, draw_cases, input_sets
 from generators.model import from_model
@@ -67,7 +67,7 @@ def test_a_case_survives_its_recipe_and_its_model(op):
         outputs = oracle.load(model)(case.feeds())
         assert identical(outputs, [output.rounded() for output in spec.outputs])
         judged = evaluate(case, backend_outputs=dict(zip(case.output_positions, outputs)))
-        assert not any(output.fault for output in compare(judged.outputs, outputs))
+        assert not any(output.mismatch for output in compare(judged.outputs, outputs))
 
 
 @every_op

@@ -2,9 +2,10 @@ from pathlib import Path
 
 import pytest
 
-from conformance.causes import Cause
-from conformance.drafting import DRAFT_MARK
-from conformance.known_findings import BUILT_IN, check_against_witness, load_known, read_known
+from backends.oracle.core.context import switches_by_text
+from conformance.check.causes import WRONG_DTYPE, Cause
+from conformance.known.draft import DRAFT_MARK
+from conformance.known.load import BUILT_IN, check_against_witness, load_known, read_known
 from generators.errors import InputError
 from generators.folder import read_cases
 from generators.traits import traits
@@ -80,3 +81,8 @@ def test_a_bom_and_crlf_are_fine(tmp_path):
 def test_a_mistake_is_named(tmp_path, old, new, message):
     with pytest.raises(InputError, match=message):
         load_known([edited(tmp_path, old, new)])
+
+
+def test_each_built_in_diagnosis_is_one_that_the_suite_can_make():
+    texts = {text for entry in BUILT_IN_FINDINGS for text in entry.diagnosis}
+    assert {text for text in texts if not text.startswith(f"{WRONG_DTYPE.text} of `")} <= set(switches_by_text())

@@ -3,20 +3,13 @@
 import ml_dtypes
 import numpy as np
 
-from backends.process import Outcome
-from backends.specs import BackendSpec
-from conformance.judge import Judge
+from conformance.check.verdict import Checker
+from conformance.replay.replay import Recorded
 from generators.case import Case, Input
 
 
 def causes(case, *outputs):
-    class Backend:
-        spec = BackendSpec("fixed", "fixed", None)
-
-        def run(self, model, input_sets):
-            return Outcome("ran", [list(outputs) for _ in input_sets], "run")
-
-    return [str(cause) for cause in Judge(case.op, Backend()).examine([case]).causes]
+    return [str(cause) for cause in Checker(Recorded(list(outputs))).check([case]).causes]
 
 
 def gathered(data, constant=False):

@@ -7,7 +7,7 @@ import pytest
 
 from backends.oracle.core.evaluation import evaluate
 from backends.oracle.core.quantization import INT16_SATURATION
-from conformance.comparison import compare
+from conformance.check.compare import compare
 from generators.case import Case, Input
 from generators.folder import read_cases, read_outputs
 from generators.schema import schemas

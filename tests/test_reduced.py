@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from conformance.reduced.config import Entry, read_ops_config
-from conformance.reduced.promise import covered_ops, promised_cases
+from conformance.ops_config import Entry, read_ops_config
+from conformance.run.reduced_build import covered_ops, promised_cases
 from generators.errors import InputError
 from reports.store import read_run
 from tests.command import opconform

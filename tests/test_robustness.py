@@ -43,11 +43,11 @@ def test_a_stopped_run_keeps_the_results_so_far_and_leaves_no_process(signal_nam
         while not (tmp_path / "stuck").exists() and process.poll() is None:
             time.sleep(0.1)
         time.sleep(1)  # for the first cell's report to reach the recorder
-        family = psutil.Process(process.pid).children(recursive=True)
+        tree = psutil.Process(process.pid).children(recursive=True)
         os.killpg(process.pid, getattr(signal, signal_name))
         assert b"Traceback" not in process.communicate(timeout=60)[0]
-    _, alive = psutil.wait_procs(family, timeout=10)
-    assert family
+    _, alive = psutil.wait_procs(tree, timeout=10)
+    assert tree
     assert not [one for one in alive if one.status() != psutil.STATUS_ZOMBIE]
     run = results(tmp_path / "out")
     assert (run["complete"], len(run["cells"])) == (False, 1)

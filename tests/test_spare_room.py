@@ -5,7 +5,7 @@ import pytest
 
 from backends.oracle.core.bounded import Bounded
 from backends.oracle.core.expected import Output, expectation
-from conformance.comparison import compare_output
+from conformance.check.compare import compare_output
 
 ROWS = np.arange(1, 17, dtype=np.float32).reshape(8, 2)
 CACHE = Output(Bounded(ROWS[:5]), open=(np.arange(5) >= 3)[:, None], spare_from=(0, 3))
@@ -24,4 +24,4 @@ CACHE = Output(Bounded(ROWS[:5]), open=(np.arange(5) >= 3)[:, None], spare_from=
     ],
 )
 def test_only_the_spare_length_is_open(got, fault):
-    assert compare_output(expectation("present", ROWS.dtype, CACHE), got).fault == fault
+    assert compare_output(expectation("present", ROWS.dtype, CACHE), got).mismatch == fault

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from backends.processor import processor
-from conformance.known_findings import load_known
+from backends.cpu import processor
+from conformance.known.load import load_known
+from conformance.ops import recorded_evidence, status_of
 from conformance.rules import rule_of
-from conformance.status import recorded_evidence, status_of
 from generators.ops import GENERATORS
 from generators.schema import CONTRIB_DOMAIN, schemas
 from tests.compositions import COMPOSITIONS

@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 
 from backends.oracle.block_quantized import INT8_ACTIVATIONS
-from backends.oracle.core.quantization import ANY_QUANTIZATION
-from conformance.cell import judge_cell
-from conformance.drafting import draft_known
-from conformance.known_findings import read_known
+from backends.oracle.core.quantization import ANY_QUANTIZATION, FLOAT_ACTIVATIONS, TRUNCATES, WRAPS
+from conformance.known.draft import draft_known
+from conformance.known.load import read_known
+from conformance.run.cell import judge_cell
+from conformance.triage.classify import Classifier
+from generators.drawing import draw_cases
 from reports.records import BackendInfo, Run
 from reports.store import write_files, write_run
 from tests.planted import Crash, Planted, right, scaled, with_input
@@ -222,7 +224,7 @@ def test_the_oracle_is_the_suspect_only_if_all_backends_agree_against_it():
 def test_an_accepted_reading_passes_under_its_name():
     cell = judge(lambda case: right(case, INT8_ACTIVATIONS)).cell
     assert cell.counts["pass"] == 60
-    assert cell.readings[INT8_ACTIVATIONS] > 0
+    assert cell.readings[INT8_ACTIVATIONS.text] > 0
     assert 1e-4 < cell.noise < 0.5
 
 
@@ -232,9 +234,9 @@ def test_an_envelope_is_only_for_a_backend_that_was_granted_it():
         return right(with_input(case, "A", lambda a: a * np.float32(1.002)) if slightly_off else case)
 
     assert new_causes(judge(compute, examples=110)) == ["wrong values in `Y`"]
-    granted = judge(Planted(compute, grants={"MatMul*": (ANY_QUANTIZATION,)}), examples=110)
+    granted = judge(Planted(compute, grants={"MatMul*": (ANY_QUANTIZATION.text,)}), examples=110)
     assert not granted.findings
-    assert granted.cell.grants == [ANY_QUANTIZATION]
+    assert granted.cell.grants == [ANY_QUANTIZATION.text]
 
 
 @pytest.fixture(scope="module")
@@ -273,3 +275,13 @@ def test_a_known_finding_excuses_nothing_outside_its_traits(known):
 def test_a_witness_that_passes_is_fixed(known):
     result = judge(right, known=known)
     assert (result.cell.fixed, result.findings) == ([known[0].id], [])
+
+
+def test_a_cases_reading_and_causes_do_not_depend_on_the_cases_before_it():
+    def seen(op, defects, step):
+        classifier = Classifier(Planted(lambda case: right(case, *defects)), [])
+        drawn = classifier.classify_drawn(list(draw_cases(op, 0, 40))[::step])
+        return [(one.result.reading, one.result.causes) for _, _, one in drawn][::step]
+
+    for op, defects in [("DynamicQuantizeMatMul", [FLOAT_ACTIVATIONS]), ("QLinearAdd", [TRUNCATES, WRAPS])]:
+        assert seen(op, defects, 1) == seen(op, defects, -1)

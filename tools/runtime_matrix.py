@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from conformance.status import status_of
+from conformance.ops import status_of
 from reports.records import Cell, Run
 from reports.store import read_run
 

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import jinja2
 
-from conformance.known_findings import BUILT_IN, KnownFinding, load_known
-from conformance.rules import Rule, rule_of
-from conformance.status import recorded_evidence, status_of
+from conformance.known.entries import KnownFinding
+from conformance.known.load import BUILT_IN, load_known
+from conformance.ops import recorded_evidence, status_of
+from conformance.rules import ALWAYS_ACCEPTED, rule_of
 from generators.ops import GENERATORS
 from generators.schema import CONTRIB_DOMAIN, schemas
 
@@ -56,10 +57,10 @@ def pages() -> dict[str, str]:
         faults[entry.backend].append(entry)
     rules = {op: rule_of(op) for op in GENERATORS}
     readings = [
-        (op, f"**{name}**: {why}")
+        (op, f"**{name.text}**: {why}")
         for op, rule in rules.items()
         for name, why in rule.accepts.items()
-        if name not in Rule().accepts
+        if name not in ALWAYS_ACCEPTED
     ]
     contrib = [op for op, schema in schemas().items() if schema.domain == CONTRIB_DOMAIN]
     facts = {

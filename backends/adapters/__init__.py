@@ -1,1 +1,1 @@
-"""The built-in adapters. Each is one file in the form of a user's adapter, and imports nothing of ours."""
+"""One file per runtime. Those whose names begin with `_` are their helpers, which travel with a saved case."""

@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
+from ._common import COMMON_REFUSALS, MissingOp, matches
+from ._protobuf import find
+
 # A message that matches one of these is a clean refusal. Any other is an internal error on a valid model.
 REFUSALS = [
-    r"not (yet |currently )?(supported|implemented)",
-    r"unsupported|unimplemented",
-    r"(does not|doesn't|do not|don't) (yet |currently )?support",
-    r"only .{0,80}support|supports? only|supported only",
+    *COMMON_REFUSALS,
     r"can't accept input with|input (`value` )?must be constant",
     r"Wrong number of inputs provided",  # the parser knows an older schema
 ]
@@ -28,10 +28,6 @@ DTYPES = ["?", "f2", "f4", "f8", "u1", "i1", "u2", "i2", "i4", "i8", "u4", "u8",
 SETTINGS: dict[str, Any] = {"library": "libmigraphx_c.so.3", "target": "gpu" if Path("/dev/kfd").exists() else "ref"}
 api: Any = None
 first_dtype = 0  # the number of bool, which moved when fp4x2 was put before it
-
-
-class MissingOp(NotImplementedError):
-    lacks_op = True
 
 
 class Handle(c_void_p):
@@ -68,7 +64,7 @@ def load(model: bytes) -> Callable[[dict[str, np.ndarray]], list[np.ndarray]]:
         configure({})
     programs: dict[object, Handle] = {}
     # MIGraphX has no rank 0, and gives a scalar the shape [1]. These are the graph's outputs with an empty shape.
-    scalars = {index for index, output in enumerate(_find(model, 7, 12)) if _find(output, 2, 1, 2) == [b""]}
+    scalars = {index for index, output in enumerate(find(model, 7, 12)) if find(output, 2, 1, 2) == [b""]}
 
     def run(inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
         if any(array.dtype.kind == "c" for array in inputs.values()):
@@ -175,28 +171,4 @@ def _translated(text: str) -> Exception:
         message = re.sub(pattern, "", message)
     if "Unknown operator" in message:
         return MissingOp(message)
-    if any(re.search(pattern, message, re.IGNORECASE) for pattern in REFUSALS):
-        return NotImplementedError(message)
-    return RuntimeError(message)
-
-
-def _find(message: bytes, field: int, *deeper: int) -> list[Any]:
-    """The values at a path of field numbers in a protobuf message."""
-    found, position = [], 0
-
-    def varint() -> int:
-        nonlocal position
-        start = position
-        while message[position] & 0x80:
-            position += 1
-        position += 1
-        return sum((byte & 0x7F) << 7 * index for index, byte in enumerate(message[start:position]))
-
-    while position < len(message):
-        key = varint()
-        size = varint() if key & 7 == 2 else {1: 8, 5: 4}.get(key & 7, 0)
-        value: Any = message[position : position + size] if key & 7 else varint()
-        position += size
-        if key >> 3 == field:
-            found += _find(value, *deeper) if deeper else [value]
-    return found
+    return NotImplementedError(message) if matches(REFUSALS, message) else RuntimeError(message)

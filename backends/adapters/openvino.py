@@ -14,14 +14,13 @@ sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
 import numpy as np  # noqa: E402
 import openvino as ov  # noqa: E402
 
+from ._common import COMMON_REFUSALS, MissingOp, matches, nibbles  # noqa: E402
+
 # A failure to read the model is a clean refusal if it matches one of these, and none of INTERNAL_ERRORS.
 REFUSALS = [
-    r"not (yet |currently )?(supported|implemented)",
-    r"unsupported|unimplemented",
+    *COMMON_REFUSALS,
     r"limitation: accepting only|expected \d+ to \d+ inputs, got",
     r"GatherBlockQuantized: .*(must be a multiple of block_size|must differ|rank must be >= 2|must be the last dim)",
-    r"(does not|doesn't|do not|don't) (yet |currently )?support",
-    r"only .{0,80}support|supports? only|supported only",
     r"X and scale must be of same type",
     r"Cannot use both 'past' and 'extra_add'",
 ]
@@ -70,10 +69,6 @@ RAW_BITS = {"bf16": "uint16", "f8e4m3": "uint8", "f8e5m2": "uint8", "f8e8m0": "u
 
 SETTINGS: dict[str, Any] = {"device": "CPU", "properties": {}}
 core = ov.Core()
-
-
-class MissingOp(NotImplementedError):
-    lacks_op = True
 
 
 def version() -> str:
@@ -145,9 +140,8 @@ def _as_array(tensor: Any) -> np.ndarray:
     if name == "string":
         return np.array(tensor.str_data, dtype=object).reshape(shape)
     data: np.ndarray = np.array(tensor.data)
-    if name in ("i4", "u4"):  # low half first; shifting int8 to the right extends the sign
-        bits = data.ravel().view(name[0] + "1")
-        return np.reshape(np.stack([bits << 4, bits], axis=-1).ravel()[: tensor.get_size()] >> 4, shape)
+    if name in ("i4", "u4"):
+        return nibbles(data.ravel().view(name[0] + "1"), shape)
     return data.view(RAW_BITS[name]).reshape(shape) if name in RAW_BITS else data
 
 
@@ -164,9 +158,6 @@ def _translated(error: Exception, refusals: list[str]) -> Exception:
         r"(?:No conversion rule found for|does not support the following ONNX) operations: (\S+)", text
     ):
         return MissingOp(f"no conversion rule for {unknown[1].rstrip(',')}")
-    if any(re.search(pattern, message) for pattern in STATED_LIMITS):
-        return NotImplementedError(message)
-    internal = any(re.search(pattern, text) for pattern in INTERNAL_ERRORS)
-    if not internal and any(re.search(pattern, message, re.IGNORECASE) for pattern in refusals):
+    if matches(STATED_LIMITS, message) or (matches(refusals, message) and not matches(INTERNAL_ERRORS, text)):
         return NotImplementedError(message)
     return RuntimeError(message)

@@ -9,7 +9,6 @@ import os
 import re
 import sys
 import tempfile
-from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,67 +18,9 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import numpy as np
 import onnxruntime as ort
 
-# A message that matches one of these is a clean refusal. Any other is an internal error on a valid model.
-REFUSALS = [
-    r"not (yet |currently )?(supported|implemented)",
-    r"unsupported|unimplemented",
-    r"(does not|doesn't|do not|don't) (yet |currently )?support",
-    r"only .{0,80}support|supports? only|supported only",
-    r"Weight (zero point must be zero|point must be constant)|sequence_lens\. All values must be > 0",
-    r"model_type == IGenerationParameters::kModelTypeGpt was false",
-    # The schema of an older release, or a build without the type.
-    r"Unrecognized attribute|Invalid tensor data type \d+",
-    r"has (in|out)put size \d+ not in (range|allowed)|is marked single but has an empty string",
-    r"Type '\S+' of input parameter .* is invalid",
-    r"is under development and support for this is limited",
-    r"is not currently registered or supported",
-    # Limits of the normalizations and other elementwise kernels.
-    r"should have \d dimensions?(,| and) dimension size (is )?known",
-    r"Size of X\.shape\[axis:\] must be at least 1",
-    r"(branch and hidden dimensions|X last dimension) must be positive",
-    r"Input 0 is expected to have 1 or more dimensions, got 0",
-    r"Attribute border needs to be specified",
-    # Limits of the matrix products and of GatherBlockQuantized. FusedGemm needs an activation, with its parameters.
-    r"unknown kernel type|No attribute with name:'(alpha|beta|gamma)'is defined",
-    r"MatMulNBits block_size must not exceed|zero point and scale of input b should have same shape size",
-    r"data tensor must have rank > 1|For uint8_t data, quantize_axis must be the last dimension",
-    r"gather_axis and quantize_axis must not be the same",
-    r"Post-activation SwiGLU clipping currently requires CUDA|CPU bfloat16 QMoE requires a shared layout",
-    r"Shared CPU QMoE requires interleaved SwiGLU without sparse mixer",
-    r"Dynamic pads tensor is required",
-    r"q_norm_weight / k_norm_weight require do_rotary=1",
-    r"currently supports .{0,30} only|expert_weight_bits'? must be (4 or 8|2, 4, or 8)",
-    # Limits of the attention kernels with a cache.
-    r"head_size (\(\d+\) )?must be a multiple of \d+|block_size must be a power of two and at least 16",
-    r"batch_size must be 1 when sequence_length > 1 and past context is given",
-    r"present_key and present_value must (be provided for quantized KV cache|both be provided or both omitted)",
-    r"CPU GroupQueryAttention requires k_quant_type == v_quant_type",
-    r"seqlens_k\[\d+\] = \d+ is too small for sequence_length",  # a padded prompt into a windowed cache
-    r"'mask_index' with 4D data shall have is_unidirectional set to false",
-    r"Attention cannot have both past and attention_bias",
-    r"^past_present_share_buffer_ was false",
-    r"past_sequence_length must be non-negative and less than max_sequence_length \((\d+)\), got \1$",
-]
-# Internal errors that read like refusals. The first is an output that the kernel never made.
-INTERNAL_ERRORS = [r"Unsupported OrtValue type"]
-LEFT_TO_CPU = r"fallback to CPU EP has been explicitly disabled|Provider type for .* is not set"
-UNKNOWN_OP = r"is not a registered function/op|No Op registered for"
-# Cut from messages, in this order.
-CLUTTER = [
-    r"\[ONNXRuntimeError\] : \d+ : \w+ : ",
-    r"Non-zero status code returned while running \w+ node\. Name:'.*?' Status Message: ",
-    r"Error in execution: ",
-    r"Exception during (initialization|loading): |Failed to load model with error: |This is an invalid model\. ",
-    r"In Node, \(.*?\) , Error |(?<=Node)( ?\(\S*\))? with schema\(\S*\)| in node \(\S*\)",
-    r"Node ?(\(\S*\)|:\S*) (Op \(\w+\) )|Node:\S* |(?<=Node) ?\(\S*\)|\[\w+InferenceError\] ",
-    r"Exception while Loading Network for graph \S+ |Exception from \S+:\d+: |(Check '.*?' failed )at \S+:\d+: ",
-    # A source position, and the C++ signature or function name that follows it.
-    r"\S*[/\\]\S+\.(cc|h|cpp|cu|hpp):\d+ [^(]*\((?:[^()]|\([^()]*\))*\)( const)?"
-    r"(::<lambda\(.*?\)>)*( \[with [^\]]*\])? ?",
-    r"\S+\.(cc|h|cpp|cu|hpp):\d+ \S+ ?",
-    r"^.* was false\. (?=\S)",
-    r" (node )?with name '.*?'|\b0x[0-9a-f]{6,}| Stacktrace:.*",
-]
+from ._common import MissingOp, nibbles
+from ._ort_messages import translated
+from ._protobuf import fields, find
 
 # Kernels that update a cache in place need past and present in one buffer: op -> (input slot -> output slot).
 CACHE_SLOTS = {
@@ -124,10 +65,6 @@ class Node(NamedTuple):
     inputs: list[str]
     outputs: list[str]
     integers: dict[str, int]
-
-
-class MissingOp(NotImplementedError):
-    lacks_op = True
 
 
 def version() -> str:
@@ -291,64 +228,23 @@ def _as_array(value: Any, tensor_type: str) -> np.ndarray:
     packed = tensor_type.endswith("int4)")
     size = (count + 1) // 2 if packed else count * dtype.itemsize
     bits = np.frombuffer(ctypes.string_at(value.data_ptr(), size) if size else b"", dtype)
-    if packed:  # low half first; shifting int8 to the right extends the sign
-        bits = np.stack([bits << 4, bits], axis=-1).ravel()[:count] >> 4
-    return bits.reshape(value.shape())
+    return nibbles(bits, value.shape()) if packed else bits.reshape(value.shape())
 
 
 def _translated(error: Exception, nodes: list[Node]) -> Exception:
-    text = message = " ".join(str(error).split())
-    for pattern in CLUTTER:
-        message = re.sub(pattern, "", message)
-    message = message.strip() or text
     no_kernel = type(error).__name__ in ("NotImplemented", "NotImplementedError")
-    if re.search(UNKNOWN_OP, text):
-        return MissingOp(message)
-    if re.search(LEFT_TO_CPU, text) and SETTINGS["provider"] != CPU:
-        return NotImplementedError("the provider does not take this node")
-    if any(re.search(pattern, message) for pattern in INTERNAL_ERRORS):
-        return RuntimeError(message)
-    if no_kernel and SETTINGS["provider"] == CPU and _kernels():
-        for node in nodes:
-            if node.op not in _kernels() and re.search(rf"(implementation|kernel) for (\S+\.)?{node.op}\(", text):
-                return MissingOp(f"no CPU kernel for {node.op}")
-    if no_kernel or any(re.search(pattern, message, re.IGNORECASE) for pattern in REFUSALS):
-        return NotImplementedError(message)
-    return RuntimeError(message)
+    on_cpu = SETTINGS["provider"] == CPU
+    for node in nodes if no_kernel and on_cpu and _kernels() else ():
+        if node.op not in _kernels() and re.search(rf"(implementation|kernel) for (\S+\.)?{node.op}\(", str(error)):
+            return MissingOp(f"no CPU kernel for {node.op}")
+    return translated(str(error), is_refusal=no_kernel, on_cpu=on_cpu)
 
 
 def _nodes(model: bytes) -> list[Node]:
-    """Read without the onnx package, which is slow to import and may be absent beside a user's build."""
     nodes = []
-    for graph in _fields(memoryview(model))[7]:
-        for node in map(_fields, _fields(graph)[1]):
-            op, inputs, outputs = ([str(text, "utf-8") for text in node[number]] for number in (4, 1, 2))
-            attributes = map(_fields, node[5] if op[0] in CACHE_SLOTS else [])  # slow, and no other op's matter
-            integers = {str(each[1][0], "utf-8"): each[3][0] for each in attributes if each[3]}
-            nodes.append(Node(op[0], inputs, outputs, integers))
+    for node in map(fields, find(model, 7, 1)):
+        op, inputs, outputs = ([str(text, "utf-8") for text in node[number]] for number in (4, 1, 2))
+        attributes = map(fields, node[5] if op[0] in CACHE_SLOTS else [])  # slow, and no other op's matter
+        integers = {str(each[1][0], "utf-8"): each[3][0] for each in attributes if each[3]}
+        nodes.append(Node(op[0], inputs, outputs, integers))
     return nodes
-
-
-def _fields(message: memoryview) -> defaultdict[int, list[Any]]:
-    """A protobuf message's values by field number."""
-    fields: defaultdict[int, list[Any]] = defaultdict(list)
-    position = 0
-    while position < len(message):
-        key, position = _varint(message, position)
-        if key & 7 in (1, 5):
-            position += 8 if key & 7 == 1 else 4
-            continue
-        number, position = _varint(message, position)
-        if key & 7 == 2:
-            fields[key >> 3].append(message[position : position + number])
-            position += number
-        else:
-            fields[key >> 3].append(number)
-    return fields
-
-
-def _varint(data: memoryview, position: int) -> tuple[int, int]:
-    value = shift = 0
-    while (byte := data[position]) & 0x80:
-        value, shift, position = value | (byte & 0x7F) << shift, shift + 7, position + 1
-    return value | byte << shift, position + 1

@@ -4,7 +4,6 @@ import atexit
 import base64
 import json
 import os
-import re
 import shutil
 import subprocess
 from collections.abc import Callable
@@ -13,67 +12,16 @@ from typing import Any
 
 import numpy as np
 
-# A message that matches one of these is a clean refusal. Any other is an internal error on a valid model.
-# The first list is that of ort.py, since the kernels are the same.
-REFUSALS = [
-    r"not (yet |currently )?(supported|implemented)",
-    r"unsupported|unimplemented",
-    r"(does not|doesn't|do not|don't) (yet |currently )?support",
-    r"only .{0,80}support|supports? only|supported only",
-    r"Weight (zero point must be zero|point must be constant)|sequence_lens\. All values must be > 0",
-    r"model_type == IGenerationParameters::kModelTypeGpt was false",
-    # The schema of an older release, or a build without the type.
-    r"Unrecognized attribute|Invalid tensor data type \d+",
-    r"has (in|out)put size \d+ not in (range|allowed)|is marked single but has an empty string",
-    r"Type '\S+' of input parameter .* is invalid",
-    r"is under development and support for this is limited",
-    r"is not currently registered or supported",
-    # Limits of the normalizations and other elementwise kernels.
-    r"should have \d dimensions?(,| and) dimension size (is )?known",
-    r"Size of X\.shape\[axis:\] must be at least 1",
-    r"(branch and hidden dimensions|X last dimension) must be positive",
-    r"Input 0 is expected to have 1 or more dimensions, got 0",
-    r"Attribute border needs to be specified",
-    # Limits of the matrix products and of GatherBlockQuantized. FusedGemm needs an activation, with its parameters.
-    r"unknown kernel type|No attribute with name:'(alpha|beta|gamma)'is defined",
-    r"MatMulNBits block_size must not exceed|zero point and scale of input b should have same shape size",
-    r"data tensor must have rank > 1|For uint8_t data, quantize_axis must be the last dimension",
-    r"gather_axis and quantize_axis must not be the same",
-    r"Post-activation SwiGLU clipping currently requires CUDA|CPU bfloat16 QMoE requires a shared layout",
-    r"Shared CPU QMoE requires interleaved SwiGLU without sparse mixer",
-    r"Dynamic pads tensor is required",
-    r"q_norm_weight / k_norm_weight require do_rotary=1",
-    r"currently supports .{0,30} only|expert_weight_bits'? must be (4 or 8|2, 4, or 8)",
-    # Limits of the attention kernels with a cache.
-    r"head_size (\(\d+\) )?must be a multiple of \d+|block_size must be a power of two and at least 16",
-    r"batch_size must be 1 when sequence_length > 1 and past context is given",
-    r"present_key and present_value must (be provided for quantized KV cache|both be provided or both omitted)",
-    r"CPU GroupQueryAttention requires k_quant_type == v_quant_type",
-    r"seqlens_k\[\d+\] = \d+ is too small for sequence_length",  # a padded prompt into a windowed cache
-    r"'mask_index' with 4D data shall have is_unidirectional set to false",
-    r"Attention cannot have both past and attention_bias",
-    r"^past_present_share_buffer_ was false",
-    r"past_sequence_length must be non-negative and less than max_sequence_length \((\d+)\), got \1$",
-]
+from ._common import matches, nibbles
+from ._ort_messages import translated
+from ._protobuf import find
+
+# Clean refusals, besides those of every build.
 WEB_REFUSALS = [
-    r"Could not find an implementation|Failed to find kernel",
+    r"ERROR_CODE: 9,|Could not find an implementation|Failed to find kernel",
     r"Can not convert u?int(64|32) data to int32",
     # The JavaScript API has no sparse tensors, and cannot make an output share an input's buffer.
     r"expected to be of type: 4 but received a tensor|past_key->DataRaw\(\) == present_key->DataRaw",
-]
-LEFT_TO_CPU = r"fallback to CPU EP has been explicitly disabled|Provider type for .* is not set|fell back to wasm"
-UNKNOWN_OP = r"is not a registered function/op|No Op registered for"
-# Cut from messages, in this order.
-CLUTTER = [
-    r"^.*?ERROR_MESSAGE: |\[ONNXRuntimeError\] : \d+ : \w+ : ",
-    r"Non-zero status code returned while running \w+ node\. Name:'.*?' Status Message: ",
-    r"Exception during (initialization|loading): |Failed to load model with error: |This is an invalid model\. ",
-    r"In Node, \(.*?\) , Error |(?<=Node)( ?\(\S*\))? with schema\(\S*\)| in node \(\S*\)",
-    r"Node ?(\(\S*\)|:\S*) (Op \(\w+\) )|Node:\S* |(?<=Node) ?\(\S*\)|\[\w+InferenceError\] ",
-    r"\S*[/\\]\S+\.(cc|h|cpp):\d+ [^(]*\((?:[^()]|\([^()]*\))*\)( const)?( \[\w+ = [^\]]*\])? ?",
-    r"\S+\.(cc|h|cpp):\d+ \S+ ?",
-    r"^.* was false\. (?=\S)",
-    r" (node )?with name '.*?'|\b0x[0-9a-f]{6,}",
 ]
 
 # Runs beside onnxruntime-web, in Node or in the page. Tensors travel as {type, dims, data}, numbers in base64.
@@ -208,10 +156,6 @@ release = ""
 loaded: object = None  # which model and sizes the one session holds
 
 
-class MissingOp(NotImplementedError):
-    lacks_op = True
-
-
 def version() -> str:
     return release
 
@@ -263,9 +207,8 @@ def _encoded(array: np.ndarray) -> dict[str, Any]:
 def _decoded(type: str, dims: list[int], data: Any) -> np.ndarray:
     if type == "string":
         return np.array(data, dtype=object).reshape(dims)
-    if type in ("int4", "uint4"):  # low half first; shifting int8 to the right extends the sign
-        bits = np.frombuffer(base64.b64decode(data), type.replace("4", "8"))
-        return np.reshape(np.stack([bits << 4, bits], axis=-1).ravel()[: int(np.prod(dims))] >> 4, dims)
+    if type in ("int4", "uint4"):
+        return nibbles(np.frombuffer(base64.b64decode(data), type.replace("4", "8")), dims)
     return np.frombuffer(base64.b64decode(data), type).reshape(dims)
 
 
@@ -281,56 +224,18 @@ def _ask(**request: Any) -> Any:
     if "crash" in reply:
         raise SystemExit(reply["crash"])
     if "error" in reply:
-        raise _translated(reply["error"])
+        raise translated(reply["error"], is_refusal=matches(WEB_REFUSALS, reply["error"]), on_cpu=False)
     return reply
-
-
-def _translated(text: str) -> Exception:
-    message = text = " ".join(text.split())
-    for pattern in CLUTTER:
-        message = re.sub(pattern, "", message)
-    message = message.strip() or text
-    if re.search(UNKNOWN_OP, text):
-        return MissingOp(message)
-    if re.search(LEFT_TO_CPU, text):
-        return NotImplementedError("the provider does not take this node")
-    if "ERROR_CODE: 9," in text or any(
-        re.search(pattern, message, re.IGNORECASE) for pattern in REFUSALS + WEB_REFUSALS
-    ):
-        return NotImplementedError(message)
-    return RuntimeError(message)
 
 
 def _declared_inputs(model: bytes) -> list[tuple[str, int, str]]:
     """The name, axis and symbol of each symbolic size. Refuses the types that JavaScript cannot pass."""
     symbols = []
-    for value in (*_find(model, 7, 11), *_find(model, 7, 12)):  # the graph's inputs and outputs
-        for number in _find(value, 2, 1, 1):
+    for value in (*find(model, 7, 11), *find(model, 7, 12)):  # the graph's inputs and outputs
+        for number in find(value, 2, 1, 1):
             if number in ONNX_TYPES_BEYOND_JAVASCRIPT:
                 raise NotImplementedError(f"onnxruntime-web has no {ONNX_TYPES_BEYOND_JAVASCRIPT[number]} tensors")
-    for value in _find(model, 7, 11):
-        for axis, dimension in enumerate(_find(value, 2, 1, 2, 1)):
-            symbols += [(_find(value, 1)[0].decode(), axis, symbol.decode()) for symbol in _find(dimension, 2)]
+    for value in find(model, 7, 11):
+        for axis, dimension in enumerate(find(value, 2, 1, 2, 1)):
+            symbols += [(str(find(value, 1)[0], "utf-8"), axis, str(symbol, "utf-8")) for symbol in find(dimension, 2)]
     return symbols
-
-
-def _find(message: bytes, field: int, *deeper: int) -> list[Any]:
-    """The values at a path of field numbers in a protobuf message."""
-    found, position = [], 0
-
-    def varint() -> int:
-        nonlocal position
-        start = position
-        while message[position] & 0x80:
-            position += 1
-        position += 1
-        return sum((byte & 0x7F) << 7 * index for index, byte in enumerate(message[start:position]))
-
-    while position < len(message):
-        key = varint()
-        size = varint() if key & 7 == 2 else {1: 8, 5: 4}.get(key & 7, 0)
-        value: Any = message[position : position + size] if key & 7 else varint()
-        position += size
-        if key >> 3 == field:
-            found += _find(value, *deeper) if deeper else [value]
-    return found

@@ -3,7 +3,7 @@
 import numpy as np
 
 from backends.oracle.core.bounded import Bounded, bounded
-from backends.oracle.core.context import defect, dtype_of, envelope, reading
+from backends.oracle.core.context import Diagnosis, Reading, defect, dtype_of, envelope, reading
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.functions import concatenate, round_trip, stored, where, zeros
@@ -18,10 +18,13 @@ from backends.oracle.core.quantization import (
 from generators.dtypes import Array
 from generators.errors import InputError
 
-INT8_ACTIVATIONS = "int8 activations, symmetric per block"
-INT8_ACTIVATIONS_IN_PARTS = "int8 activations, symmetric per 256 features"
-FLOAT16_ACTIVATIONS = "float16 activations"
-BFLOAT16_ACTIVATIONS = "bfloat16 activations"
+INT8_ACTIVATIONS = Reading("int8 activations, symmetric per block", of_activations=True)
+INT8_ACTIVATIONS_IN_PARTS = Reading("int8 activations, symmetric per 256 features", of_activations=True)
+FLOAT16_ACTIVATIONS = Reading("float16 activations", of_activations=True)
+BFLOAT16_ACTIVATIONS = Reading("bfloat16 activations", of_activations=True)
+SCALES_AS_ZERO = Diagnosis("`scales` is taken as zero")
+TWO_BITS_AS_FOUR = Diagnosis("reads 2-bit weights as 4-bit ones")
+READS_OUT_OF_RANGE = Diagnosis("an index out of range does not give zeros")
 _WEIGHTS_AT_ONCE = 1 << 16  # a language model's head would take gigabytes as one bounded array
 
 
@@ -75,7 +78,7 @@ def block_product(
     bits: int = 4,
     accuracy_level: int = 0,
 ) -> Bounded:
-    if B.size and not (accuracy_level == 4 and defect("`scales` is taken as zero")):
+    if B.size and not (accuracy_level == 4 and defect(SCALES_AS_ZERO)):
         block_of = np.arange(K) // block_size if g_idx is None else g_idx[:K]
         A = at_accuracy_level(A, accuracy_level, block_size)
         step, columns = max(1, _WEIGHTS_AT_ONCE // K), []
@@ -108,7 +111,7 @@ def MatMulNBits(
 ) -> Bounded | Output:
     if weight_prepacked:
         raise InputError("prepacked weights have a layout of CUDA's own, which is not documented")
-    if bits == 2 and g_idx is not None and defect("reads 2-bit weights as 4-bit ones"):
+    if bits == 2 and g_idx is not None and defect(TWO_BITS_AS_FOUR):
         twice = np.tile(B.ravel(), 2)  # the second half stands for the memory behind `B`
         Y = block_product(A, twice, scales, None, g_idx, bias, K, N, block_size, 4, accuracy_level)
         return Output(Y, open=np.arange(N) >= N // 2)
@@ -148,4 +151,4 @@ def GatherBlockQuantized(
     before, after = table.shape[:axis], table.shape[axis + 1 :]
     valid = valid.reshape(valid.shape + (1,) * len(after))
     output = where(valid, output.reshape(*before, *indices.shape, *after), 0)
-    return Output(output, open=~valid if defect("an index out of range does not give zeros") else None)
+    return Output(output, open=~valid if defect(READS_OUT_OF_RANGE) else None)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from backends.oracle.core.bounded import Bounded, bilinear
-from backends.oracle.core.context import defect
+from backends.oracle.core.context import Diagnosis, defect
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.functions import clip, einsum, stored, tanh, where
@@ -18,6 +18,10 @@ from backends.oracle.core.requantization import scalar
 from backends.oracle.core.windows import Windows, same_padding, windows
 from generators.dtypes import Array
 from generators.errors import InputError
+
+RETURNS_Z = Diagnosis("returns `Z` unchanged")
+QUARTER_OFFSET = Diagnosis("reads channels at a quarter of their offset")
+UNSCALED_BIAS = Diagnosis("`B` is added without its scale")
 
 
 def _patches(x: Array, sliding: Windows, group: int) -> Array:
@@ -54,7 +58,7 @@ def _biased(Y: Bounded, B: Bounded | None, terms: int) -> Bounded:
 
 
 def _activated(Y: Bounded, Z: Bounded | None, W: Bounded, activation: str, parameters: Sequence[float]) -> Bounded:
-    if Z is not None and defect("returns `Z` unchanged"):
+    if Z is not None and defect(RETURNS_Z):
         return Z
     Y = _biased(Y, Z, W.size // max(len(W), 1))
     if not activation:
@@ -83,7 +87,7 @@ def FusedConv(
     **attributes: Any,
 ) -> Bounded:
     channels = np.arange(X.shape[1])
-    if len(channels) > 3 and len(channels) % 3 == 0 and defect("reads channels at a quarter of their offset"):
+    if len(channels) > 3 and len(channels) % 3 == 0 and defect(QUARTER_OFFSET):
         X = X[:, (channels - channels % 3) // 4 + channels % 3]
     return _activated(_convolve(X, W, B, **attributes).moveaxis(-1, 1), Z, W, activation, activation_params)
 
@@ -130,10 +134,7 @@ def QLinearConv(
     w_zero_points = np.broadcast_to(w_zero_point.ravel(), len(w)).reshape(group, 1, len(w) // group)
     sums = _ungrouped(integer_matmul(patches, scalar(x_zero_point), _filters(w, group), w_zero_points), sliding)
     scale = x_scale.reshape() * w_scale.reshape(-1)
-    if B is not None and defect("`B` is added without its scale"):
-        y = sums * scale + B
-    else:
-        y = (sums if B is None else sums + B) * scale
+    y = sums * scale + B if B is not None and defect(UNSCALED_BIAS) else (sums if B is None else sums + B) * scale
     y = quantize(y, y_scale.reshape(), scalar(y_zero_point), y_zero_point.dtype)
     return y if channels_last else y.moveaxis(-1, 1)
 

@@ -3,11 +3,13 @@
 import numpy as np
 
 from backends.oracle.core.bounded import Bounded, summation_error
-from backends.oracle.core.context import defect, observed
+from backends.oracle.core.context import Diagnosis, defect, observed
 from backends.oracle.core.evaluation import formula
 from generators.dtypes import Array
 
 Path = list[tuple[int, int]]
+UNIGRAMS_BY_DEFAULT = Diagnosis("`max_ngram_size` defaults to 1")
+LEFT_ON_TIES = Diagnosis("comes from the left when the other two ways tie, even if they are cheaper")
 
 
 def _agreeing(a: Array, b: Array) -> int:
@@ -31,7 +33,7 @@ def BifurcationDetector(
     max_ngram_size: int | None = None,
 ) -> tuple[Array, Array]:
     if max_ngram_size is None:
-        max_ngram_size = 1 if defect("`max_ngram_size` defaults to 1") else 3
+        max_ngram_size = 1 if defect(UNIGRAMS_BY_DEFAULT) else 3
     tokens = cur_tokens
     if pred_tokens is not None:
         bifurcation = _agreeing(pred_tokens, src_tokens[prev_suffix_match_idx.item() :])
@@ -61,7 +63,7 @@ _MOVES = (1, 1), (1, 0), (0, 1)
 
 
 def _cheapest_path(costs: Array) -> Path:
-    mishandles_ties = defect("comes from the left when the other two ways tie, even if they are cheaper")
+    mishandles_ties = defect(LEFT_ON_TIES)
     best: dict[tuple[int, int], tuple[float, tuple[int, int]]] = {(-1, -1): (0.0, (-1, -1))}
     for row, line in enumerate(costs.tolist()):
         for column, cost in enumerate(line):

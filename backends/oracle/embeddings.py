@@ -3,17 +3,17 @@
 import numpy as np
 
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.context import reading, wanted
+from backends.oracle.core.context import Reading, reading, wanted
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.functions import stored
 from backends.oracle.core.layers import layer_normalized, residual_sum
 from backends.oracle.core.quantization import dequantize
 from generators.dtypes import Array
 
-COUNTS_WORDS = "the mask index counts the ones"
-FIRST_ZERO = "the mask index is the first zero"
-SUM_WITH_SEGMENTS = "the sum has the segment embedding"
-SUM_WITHOUT_SEGMENTS = "the sum lacks the segment embedding"
+COUNTS_WORDS = Reading("the mask index counts the ones")
+FIRST_ZERO = Reading("the mask index is the first zero")
+SUM_WITH_SEGMENTS = Reading("the sum has the segment embedding")
+SUM_WITHOUT_SEGMENTS = Reading("the sum lacks the segment embedding")
 
 
 def _mask_index(mask: Array | None, batch: int) -> Array:

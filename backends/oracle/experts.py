@@ -9,7 +9,7 @@ import numpy as np
 from backends.oracle.block_quantized import INT8_ACTIVATIONS, int8_steps
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded, bounded
-from backends.oracle.core.context import current, defect, dtype_of, reading, the_case
+from backends.oracle.core.context import Diagnosis, Reading, current, defect, dtype_of, reading, the_case
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.layers import biased
@@ -19,10 +19,17 @@ from backends.oracle.weight_formats import E2M1, unpacked_rows
 from generators.dtypes import Array
 from generators.errors import InputError
 
-TANH_GELU = "Gelu by tanh"
-ERF_GELU = "Gelu by erf"
-EXCEPT_IN = {"fc1": "except in FC1", "fc2": "except in FC2"}  # of the layers whose inputs are quantized
-LOOKUP_TABLES = "2-bit products from int8 tables of sums of activations"
+TANH_GELU = Reading("Gelu by tanh")
+ERF_GELU = Reading("Gelu by erf")
+EVERY_LAYER = Reading("in every layer")  # has its input quantized
+EXCEPT_IN = {"fc1": Reading("except in FC1"), "fc2": Reading("except in FC2")}
+LOOKUP_TABLES = Reading("2-bit products from int8 tables of sums of activations", of_activations=True)
+INPUT_AS_ZERO = Diagnosis("`input` is taken as zero")
+QUANTIZES_TWICE = Diagnosis("quantizes weights without zero points a second time")
+UNASKED_LOOKUP_TABLES = Diagnosis("takes 2-bit products from int8 lookup tables")
+WEIGHTS_IN_BFLOAT16 = Diagnosis("the dequantized weights are rounded to bfloat16")
+RETURNS_ZEROS = Diagnosis("returns zeros")
+ALWAYS_NORMALIZES = Diagnosis("always normalizes the routing weights")
 _JITTER = 0.01  # of Phi-3.5-MoE's sparse mixer
 
 Layer: TypeAlias = Callable[[Bounded, int], Bounded]  # one expert's projection of some tokens
@@ -147,7 +154,7 @@ def MoE(
     use_sparse_mixer: int = 0,
     **activation: Any,
 ) -> Output:
-    if dtype_of("input") == np.float16 and defect("`input` is taken as zero"):
+    if dtype_of("input") == np.float16 and defect(INPUT_AS_ZERO):
         input = f.zeros(*input.shape)
 
     def layer(weights: Bounded, bias: Bounded | None) -> Layer:
@@ -179,7 +186,7 @@ def _quantized_again(codes: Array) -> Array:
 
 def _integer_weights(packed: Array, scales: Bounded, zero_points: Array | None, bits: int, k: int) -> Bounded:
     codes = _codes(packed.reshape(len(scales), -1), bits, k).reshape(*scales.shape, -1)
-    if bits == 4 and zero_points is None and defect("quantizes weights without zero points a second time"):
+    if bits == 4 and zero_points is None and defect(QUANTIZES_TWICE):
         codes = _quantized_again(codes)
     zero = 2 ** (bits - 1) if zero_points is None else _codes(zero_points, bits, scales.shape[-1])[..., None]
     return dequantized_weights(codes, Bounded(zero), scales[..., None]).reshape(len(scales), k)
@@ -201,14 +208,14 @@ def _lookup_error(x: Bounded, packed: Array, scales: Bounded) -> Bounded:
 def _looks_up(accuracy_level: int) -> bool:
     if accuracy_level == 4:
         return reading(FLOAT_ACTIVATIONS, LOOKUP_TABLES) == LOOKUP_TABLES
-    return defect("takes 2-bit products from int8 lookup tables")
+    return defect(UNASKED_LOOKUP_TABLES)
 
 
 def _fp4_weights(packed: Array, scales: Bounded, is_row_major: bool, k: int) -> Bounded:
     values = E2M1[unpack(packed, 4)]
     values = values.reshape(-1, k) if is_row_major else values.T
     scales = f.stored(scales).repeat(k // scales.shape[-1], -1)
-    if defect("the dequantized weights are rounded to bfloat16"):
+    if defect(WEIGHTS_IN_BFLOAT16):
         return f.round_trip(f.round_trip(scales, "bfloat16") * values, "bfloat16")
     return scales * values
 
@@ -260,7 +267,7 @@ def QMoE(
         quantizes = (
             (quant_type == "int" and block_size > 0 and (accuracy_level == 4 or bits == 8))
             and reading(FLOAT_ACTIVATIONS, INT8_ACTIVATIONS) == INT8_ACTIVATIONS
-            and reading("in every layer", *EXCEPT_IN.values()) != EXCEPT_IN.get(name)
+            and reading(EVERY_LAYER, *EXCEPT_IN.values()) != EXCEPT_IN.get(name)
         )
         return _layer(weights, given[f"{name}_experts_bias"], int8_blocks=block_size * quantizes)
 
@@ -268,9 +275,9 @@ def QMoE(
     expert = _feed_forward(
         layer("fc1", fc1_expert_weight_bits), layer("fc2", fc2_expert_weight_bits), fc3, **activation
     )
-    if input.size > input.shape[-1] and defect("returns zeros"):
+    if input.size > input.shape[-1] and defect(RETURNS_ZEROS):
         return Output(f.zeros(*input.shape))
-    if given["router_weights"] is None and defect("always normalizes the routing weights"):
+    if given["router_weights"] is None and defect(ALWAYS_NORMALIZES):
         normalize_routing_weights = 1
     if use_sparse_mixer:
         return _mixture(input, _sparse_mixer(router_probs), expert)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from backends.oracle.core.bounded import Bounded, rounded
-from backends.oracle.core.context import defect, reading, the_case
+from backends.oracle.core.context import Diagnosis, Reading, defect, reading, the_case
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.functions import stored
@@ -16,11 +16,14 @@ from backends.oracle.core.quantization import (
 )
 from generators.dtypes import Array
 
-MULTIPLIES_INTEGERS = "multiplies the integers"
-DEQUANTIZES_FIRST = "dequantizes the operands first"
-SCALES_A = "a 1-D `a_scale` scales the columns of A"
-SCALES_Y = "a 1-D `a_scale` scales the columns of Y"
-SCALED_BIAS = "the bias is added before a scale is applied"
+MULTIPLIES_INTEGERS = Reading("multiplies the integers")
+DEQUANTIZES_FIRST = Reading("dequantizes the operands first")
+SCALES_A = Reading("a 1-D `a_scale` scales the columns of A")
+SCALES_Y = Reading("a 1-D `a_scale` scales the columns of Y")
+SCALED_BIAS = Diagnosis("the bias is added before a scale is applied")
+_BY_SCALE = {"a_scale": SCALED_BIAS.in_another_form(), "b_scale": SCALED_BIAS}
+DROPS_128 = Diagnosis("a zero point of 128 is dropped")
+SUBTRACTS_BIAS = Diagnosis("`bias` is subtracted")
 
 
 def _scale(scale: Bounded) -> Bounded:
@@ -42,14 +45,14 @@ def _biased(product: Bounded, bias: Bounded | None, **scales: Bounded) -> Bounde
     if bias is None:
         return product
     for name, scale in scales.items():
-        if scale.size > 1 and defect(SCALED_BIAS, name):
+        if scale.size > 1 and defect(_BY_SCALE[name]):
             bias = bias * scale
     return stored(product) + bias
 
 
 def _is_dropped(zero_point: str) -> bool:
     given = the_case().inputs[the_case().schema.input_position(zero_point)]
-    return bool(given and given.constant and (given.value == 128).all() and defect("a zero point of 128 is dropped"))
+    return bool(given and given.constant and (given.value == 128).all() and defect(DROPS_128))
 
 
 @formula
@@ -75,7 +78,7 @@ def MatMulIntegerToFloat(
         a_zero_point = None
     if b_zero_point is not None and _is_dropped("b_zero_point"):
         b_zero_point = None
-    if bias is not None and defect("`bias` is subtracted"):
+    if bias is not None and defect(SUBTRACTS_BIAS):
         bias = -bias
     if a_scale.ndim == 1:  # a scale for each term cannot be taken out of the sum
         in_floats = len(a_scale) != B.shape[-1] or reading(SCALES_A, SCALES_Y) == SCALES_A

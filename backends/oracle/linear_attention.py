@@ -6,15 +6,16 @@ import numpy as np
 
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.context import defect, dtype_of, reading, the_case
+from backends.oracle.core.context import Diagnosis, Reading, defect, dtype_of, reading, the_case
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.layers import rms_normalized
 from backends.oracle.core.nonlinear import silu
 from generators.dtypes import Array
 
-EPSILON_BY_GATE = "the L2 norm's epsilon follows the gate"
-EPSILON_ALWAYS_LARGE = "the L2 norm's epsilon is 1e-6"
+EPSILON_BY_GATE = Reading("the L2 norm's epsilon follows the gate")
+EPSILON_ALWAYS_LARGE = Reading("the L2 norm's epsilon is 1e-6")
+HEADS_IN_TURN = Diagnosis("shares heads in turn instead of in groups")
 
 
 def _norm(x: Array, axis: int) -> Array:
@@ -62,7 +63,7 @@ def _read(query: Bounded, states: Bounded, scale: float) -> Bounded:
 
 
 def _shared(x: Bounded, heads: int) -> Bounded:
-    if x.shape[2] != heads and defect("shares heads in turn instead of in groups"):
+    if x.shape[2] != heads and defect(HEADS_IN_TURN):
         return x[:, :, np.arange(heads) % x.shape[2]]
     return x[:, :, np.arange(heads) * x.shape[2] // heads]
 

@@ -7,7 +7,7 @@ import numpy as np
 from onnx.helper import tensor_dtype_to_np_dtype
 
 from backends.oracle.core.bounded import Bounded, bounded
-from backends.oracle.core.context import defect, reading
+from backends.oracle.core.context import Diagnosis, Reading, defect, ignored, reading
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.functions import clip, round_trip, softmax, softplus, stored
@@ -16,8 +16,10 @@ from backends.oracle.core.nonlinear import BY_NAME, elu, fast_gelu, relu
 from generators.dtypes import Array
 from generators.errors import InputError
 
-NO_ACTIVATION = "applies no activation by default"
-RELU_BY_DEFAULT = "applies Relu by default"
+NO_ACTIVATION = Reading("applies no activation by default")
+RELU_BY_DEFAULT = Reading("applies Relu by default")
+TRANSPOSES_SHAPE_ONLY = ignored("transA").in_another_form()
+ALWAYS_RELU = Diagnosis("applies Relu for another activation")
 
 
 def _selu(x: Bounded, alpha: float = 1.67326319217681884765625, gamma: float = 1.05070102214813232421875) -> Bounded:
@@ -61,7 +63,7 @@ def FusedMatMul(
     transBatchB: int = 0,
 ) -> Bounded:
     a, b = _arranged(A, transA, transBatchA), _arranged(B, transB, transBatchB)
-    if transA and A.ndim > 1 and B.ndim == 1 and defect("`transA` is ignored", "except in the shape"):
+    if transA and A.ndim > 1 and B.ndim == 1 and defect(TRANSPOSES_SHAPE_ONLY):
         a = A.reshape(*a.shape)
     # Scaling an operand costs more accuracy than scaling the product, so this bound covers both.
     return a @ b if alpha == 1 else a @ stored(stored(Bounded(alpha)) * b)
@@ -116,7 +118,7 @@ def FusedGemm(
     Y = _gemm(a, b, c, alpha, beta, transA, transB)
     if not activation:
         return relu(Y) if reading(NO_ACTIVATION, RELU_BY_DEFAULT) == RELU_BY_DEFAULT else Y
-    if activation != "Relu" and defect("applies Relu for another activation"):
+    if activation != "Relu" and defect(ALWAYS_RELU):
         return relu(Y)
     return _activated(stored(Y), activation, alpha=activation_alpha, beta=activation_beta, gamma=activation_gamma)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.context import defect, dtype_of, the_case, wanted
+from backends.oracle.core.context import Diagnosis, defect, dtype_of, the_case, wanted
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.functions import maybe_truncated, stored
@@ -17,22 +17,32 @@ from generators.dtypes import DType
 _ONNX_FLOAT, _ONNX_DOUBLE = 1, 11
 _LARGEST_FLOAT16 = 65504.0
 _EPSILON = float(np.float32(1e-5))  # attributes are float32, which shows in a float64 model
+LARGE_EPSILON = Diagnosis("`epsilon` defaults to 1e-5")
+EPSILON_UNDERFLOWS = Diagnosis("`epsilon` becomes 0 in float16")
+SQUARES_SATURATE = Diagnosis("the mean square saturates in float16")
+NARROW_STATISTICS = Diagnosis("computes `inv_std_var` in the input's dtype")
+LATE_BIAS = Diagnosis("`bias` is added after normalizing")
+SMALL_EPSILON = Diagnosis("`epsilon` defaults to 1e-12")
+ONE_AXIS_ONLY = Diagnosis("normalizes along `axis` alone")
+RETURNS_MEAN_SQUARE = Diagnosis("`inv_std_var` holds the mean square")
+RETURNS_MEAN = Diagnosis("`inv_std_var` holds the mean")
+RESHAPES = Diagnosis("reshapes `X` instead of transposing it")
 
 
 def _skip_epsilon(epsilon: float) -> float:
-    if "epsilon" not in the_case().attributes and defect("`epsilon` defaults to 1e-5"):
+    if "epsilon" not in the_case().attributes and defect(LARGE_EPSILON):
         return _EPSILON
     underflows = dtype_of("input") == np.float16 and not np.float16(epsilon)
-    return 0.0 if underflows and defect("`epsilon` becomes 0 in float16") else epsilon
+    return 0.0 if underflows and defect(EPSILON_UNDERFLOWS) else epsilon
 
 
 def _saturates(mean_square: Bounded, dtype: DType) -> bool:
     overflows = dtype == np.float16 and (mean_square.value > _LARGEST_FLOAT16).any()
-    return bool(overflows) and defect("the mean square saturates in float16")
+    return bool(overflows) and defect(SQUARES_SATURATE)
 
 
 def _has_narrow_statistics() -> bool:
-    return dtype_of("input").itemsize == 2 and defect("computes `inv_std_var` in the input's dtype")
+    return dtype_of("input").itemsize == 2 and defect(NARROW_STATISTICS)
 
 
 def _stored_inverse_rms(x: Bounded, epsilon: float) -> Bounded:
@@ -63,7 +73,7 @@ def SkipSimplifiedLayerNormalization(
     input: Bounded, skip: Bounded, gamma: Bounded, bias: Bounded | None, *, epsilon: float = 1e-12
 ) -> tuple[Bounded, Output, Bounded, Bounded]:
     total, epsilon = residual_sum(input, skip, bias), _skip_epsilon(epsilon)
-    late_bias = bias if bias is not None and defect("`bias` is added after normalizing") else None
+    late_bias = bias if bias is not None and defect(LATE_BIAS) else None
     x = stored(total if late_bias is None else input + skip)
     inv_std_var = _stored_inverse_rms(x, epsilon) if _has_narrow_statistics() else inverse_rms(x, epsilon)
     # The schema names no type for the steps in between, and a runtime that decomposes the op stores each of them.
@@ -85,9 +95,9 @@ def SimplifiedLayerNormalization(
     axes = tuple(range(axis % X.ndim, X.ndim))
     if scale.ndim == 1 and scale.size == math.prod(X.shape[axis:]):  # flattened
         scale = scale.reshape(*X.shape[axis:])
-    if "epsilon" not in the_case().attributes and defect("`epsilon` defaults to 1e-12"):
+    if "epsilon" not in the_case().attributes and defect(SMALL_EPSILON):
         epsilon = 1e-12
-    if len(axes) > 1 and defect("normalizes along `axis` alone"):
+    if len(axes) > 1 and defect(ONE_AXIS_ONLY):
         axes = axes[:1]
     inv_std_var, mean_square = inverse_rms(X, epsilon, axes), f.square(X).mean(axes, keepdims=True)
     if _saturates(mean_square, dtype_of("X")):
@@ -95,9 +105,9 @@ def SimplifiedLayerNormalization(
         inv_std_var = 1 / f.sqrt(stored(mean_square) + epsilon)
     factor = maybe_truncated(maybe_truncated(inv_std_var))  # before the root, and after it
     normalized = stored(stored(X * factor), dtype_of("scale"))
-    if wanted("inv_std_var") and defect("`inv_std_var` holds the mean square"):
+    if wanted("inv_std_var") and defect(RETURNS_MEAN_SQUARE):
         inv_std_var = maybe_truncated(mean_square)
-    elif wanted("inv_std_var") and defect("`inv_std_var` holds the mean"):
+    elif wanted("inv_std_var") and defect(RETURNS_MEAN):
         inv_std_var = X.mean(axes, keepdims=True)
     stash_dtype = np.float64 if stash_type == _ONNX_DOUBLE else np.float32
     return maybe_truncated(normalized * scale), Output(inv_std_var, open=not X.size, dtype=stash_dtype)
@@ -133,7 +143,7 @@ def GroupNorm(
     epsilon: float = 1e-5,
 ) -> Bounded:
     x = X.moveaxis(-1, 1) if channels_last else X
-    if channels_last and defect("reshapes `X` instead of transposing it"):
+    if channels_last and defect(RESHAPES):
         x = X.reshape(*x.shape)
     grouped = x.reshape(len(x), groups, math.prod(x.shape[1:]) // groups)
     normalized = standardized(grouped, epsilon).values.reshape(*x.shape).moveaxis(1, -1)

@@ -7,12 +7,15 @@ from typing import Any
 import numpy as np
 
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.context import defect
+from backends.oracle.core.context import Diagnosis, defect
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.requantization import mean_of, real, requantized
 from backends.oracle.core.windows import windows
 from generators.dtypes import Array
+
+COUNTS_PAST_PADDING = Diagnosis("counts what lies past the padding")
+WRONG_MASK_OFFSET = Diagnosis("reads a channel's mask from the wrong offset")
 
 
 @formula
@@ -30,7 +33,7 @@ def QLinearAveragePool(
     x = real(np.moveaxis(X, -1, 1) if channels_last else X, x_scale, x_zero_point)
     sliding = windows(x.shape[2:], **geometry)
     counted = sliding.inside_padding if count_include_pad else sliding.inside
-    if count_include_pad and not counted.all() and defect("counts what lies past the padding"):
+    if count_include_pad and not counted.all() and defect(COUNTS_PAST_PADDING):
         counted = np.ones_like(counted)
     mean = mean_of(x.rearranged(sliding.gather), counted.sum(-1)).reshape(*x.shape[:2], *sliding.shape)
     Y = requantized(mean, y_scale, y_zero_point, X.dtype)
@@ -58,7 +61,7 @@ def NhwcMaxPool(x: Array, **geometry: Any) -> Output:
 def _mask_of_each_plane(M: Array, planes: int) -> Array:
     masks, pixels = math.prod(M.shape[:2]), math.prod(M.shape[2:])
     starts = np.arange(planes) * pixels
-    starts %= max(masks if defect("reads a channel's mask from the wrong offset") else masks * pixels, 1)
+    starts %= max(masks if defect(WRONG_MASK_OFFSET) else masks * pixels, 1)
     return np.asarray(M.ravel()[starts[:, None] + np.arange(pixels)] != 0)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.context import defect, dtype_of, reading
+from backends.oracle.core.context import Diagnosis, Reading, defect, dtype_of, reading
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.functions import concatenate, maximum, sigmoid, softmax, where
@@ -16,16 +16,22 @@ from backends.oracle.core.quantization import centered, dequantize, quantize
 from backends.oracle.core.requantization import mean_of, real, requantized, scalar
 from generators.dtypes import Array, integer_range
 
-SUBTRACTS_FIRST = "subtracts the zero point, then scales"
-SCALES_FIRST = "scales the code and the zero point apart"
-CODES_IN_FLOAT16 = "converts wide codes to float16 before subtracting"
-REDUCES_ALL = "an empty `axes` reduces all axes"
-REDUCES_NONE = "an empty `axes` reduces none"
+SUBTRACTS_FIRST = Reading("subtracts the zero point, then scales")
+SCALES_FIRST = Reading("scales the code and the zero point apart")
+CODES_IN_FLOAT16 = Diagnosis("converts wide codes to float16 before subtracting")
+ZERO_POINT_IN_FLOAT16 = CODES_IN_FLOAT16.in_another_form()
+REDUCES_ALL = Reading("an empty `axes` reduces all axes")
+REDUCES_NONE = Reading("an empty `axes` reduces none")
+ALONG_LAST_AXIS = Diagnosis("scales along the last axis instead of `axis`")
+SATURATES_AT_8_BITS = Diagnosis("saturates at 8 bits instead of 4")
+TIES_EITHER_WAY = Diagnosis("exact ties go either way")
+LEAKS_BY_MAX = Diagnosis("computes max(x, alpha * x)")
+FLOORS_INVERSE_SCALE = Diagnosis("multiplies by floor(1/y_scale)")
 
 
 def _along(axis: int | None, rank: int, scale: Bounded, zero_point: Array | None) -> tuple[Bounded, Array | None]:
     """Shaped to broadcast. Several scales without an `axis` go along axis 1, as in ONNX's own ops."""
-    if scale.size > 1 and defect("scales along the last axis instead of `axis`"):
+    if scale.size > 1 and defect(ALONG_LAST_AXIS):
         axis = -1
     shape = [] if scale.size == 1 else [-1, *[1] * (rank - 1 - (1 if axis is None else axis) % rank)]
     return scale.reshape(*shape), None if zero_point is None else zero_point.reshape(shape)
@@ -35,9 +41,9 @@ def _along(axis: int | None, rank: int, scale: Bounded, zero_point: Array | None
 def QuantizeLinear(x: Bounded, y_scale: Bounded, y_zero_point: Array | None, *, axis: int | None = None) -> Output:
     dtype = np.dtype(np.uint8) if y_zero_point is None else y_zero_point.dtype
     held = dtype
-    if dtype.name in ("int4", "uint4") and defect("saturates at 8 bits instead of 4"):
+    if dtype.name in ("int4", "uint4") and defect(SATURATES_AT_8_BITS):
         held = np.dtype(dtype.name.replace("4", "8"))
-    if dtype.itemsize == 2 and defect("exact ties go either way"):
+    if dtype.itemsize == 2 and defect(TIES_EITHER_WAY):
         x = x.widened(1e-9 * np.abs(x.value))
     return Output(quantize(x, *_along(axis, x.ndim, y_scale, y_zero_point), held), np.isnan(x.value), dtype)
 
@@ -48,8 +54,8 @@ def DequantizeLinear(x: Array, x_scale: Bounded, x_zero_point: Array | None, *, 
     low, high = integer_range(np.dtype(np.int32))
     overflows = (centered(x, zero_point) < low) | (centered(x, zero_point) > high)
     if x.itemsize > 1 and dtype_of("x_scale") == np.float16:
-        x = x.astype(np.float16) if defect(CODES_IN_FLOAT16, "x") else x
-        if zero_point is not None and defect(CODES_IN_FLOAT16, "zero point"):
+        x = x.astype(np.float16) if defect(CODES_IN_FLOAT16) else x
+        if zero_point is not None and defect(ZERO_POINT_IN_FLOAT16):
             zero_point = zero_point.astype(np.float16)
     if zero_point is not None and reading(SUBTRACTS_FIRST, SCALES_FIRST) == SCALES_FIRST:
         return Output(dequantize(x, scale, None) - dequantize(zero_point, scale, None), open=overflows)
@@ -109,7 +115,7 @@ def QLinearLeakyRelu(
     alpha: float = 0.01,
 ) -> Bounded:
     x = real(X, X_scale, X_zero_point)
-    y = maximum(x, alpha * x) if alpha > 1 and defect("computes max(x, alpha * x)") else leaky_relu(x, alpha)
+    y = maximum(x, alpha * x) if alpha > 1 and defect(LEAKS_BY_MAX) else leaky_relu(x, alpha)
     return requantized(y, Y_scale, Y_zero_point, X.dtype)
 
 
@@ -129,7 +135,7 @@ def QLinearSoftmax(
         y = softmax(x.reshape(math.prod(X.shape[:axis]), math.prod(X.shape[axis:]))).reshape(*X.shape)
     else:
         y = softmax(x, axis)
-    if defect("multiplies by floor(1/y_scale)"):
+    if defect(FLOORS_INVERSE_SCALE):
         y_scale = 1 / Bounded(np.floor(1 / y_scale.value.astype(np.float32)))
     return requantized(y, y_scale, y_zero_point, X.dtype)
 

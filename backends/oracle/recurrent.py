@@ -9,7 +9,7 @@ import numpy as np
 
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.context import defect, observed, reading, wanted
+from backends.oracle.core.context import Diagnosis, Reading, defect, observed, reading, wanted
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.nonlinear import BY_NAME
@@ -23,10 +23,12 @@ from backends.oracle.core.quantization import (
 from generators.dtypes import Array
 from generators.errors import InputError
 
-CLIPS_GATES = "clips the gates' inputs"
-CLIPS_CELL_TOO = "clips the cell state before its activation, too"
-RANGE_OF_RUNNING = "quantizes the running sequences' states together"
-RANGE_OF_ALL = "quantizes the finished sequences' states with the others"
+CLIPS_GATES = Reading("clips the gates' inputs")
+CLIPS_CELL_TOO = Reading("clips the cell state before its activation, too")
+RANGE_OF_RUNNING = Reading("quantizes the running sequences' states together")
+RANGE_OF_ALL = Reading("quantizes the finished sequences' states with the others")
+THRESHOLD_OF_0 = Diagnosis("ThresholdedRelu's `alpha` defaults to 0")
+FORWARD_ACTIVATIONS_TWICE = Diagnosis("uses the forward activations in both directions")
 
 Activation = Callable[[Bounded], Bounded]
 
@@ -39,7 +41,7 @@ def named_activations(names: Sequence[str], alphas: Sequence[float], betas: Sequ
     def bound(name: str) -> Activation:
         function, count = table[name.lower()]
         taken = {key: value for key, supply in zip(("alpha", "beta")[:count], supplies) for value in islice(supply, 1)}
-        if name.lower() == "thresholdedrelu" and not taken and defect("ThresholdedRelu's `alpha` defaults to 0"):
+        if name.lower() == "thresholdedrelu" and not taken and defect(THRESHOLD_OF_0):
             taken = {"alpha": 0.0}
         return lambda x: function(x, **taken)
 
@@ -93,7 +95,7 @@ def _lstm(
     lengths = np.full(batch, steps) if sequence_lens is None else sequence_lens
     names = activations or ["Sigmoid", "Tanh", "Tanh"] * directions
     functions = named_activations(names, activation_alpha, activation_beta)
-    if activations and directions == 2 and defect("uses the forward activations in both directions"):
+    if activations and directions == 2 and defect(FORWARD_ACTIVATIONS_TWICE):
         functions = functions[:3] * 2
     Y = f.zeros(steps, directions, batch, hidden)
     Y_h = f.zeros(directions, batch, hidden) if initial_h is None else initial_h

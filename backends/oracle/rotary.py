@@ -7,22 +7,24 @@ import numpy as np
 
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.context import defect, dtype_of, reading
+from backends.oracle.core.context import Diagnosis, Reading, defect, dtype_of, reading
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.layers import merge_heads, rms_normalized, split_heads
 from backends.oracle.core.rotary import rotate
 from generators.dtypes import Array
 
-SCALE_IS_UNUSED = "`scale` has no effect"
-SCALE_MULTIPLIES = "`scale` multiplies cosines and sines"
+SCALE_IS_UNUSED = Reading("`scale` has no effect")
+SCALE_MULTIPLIES = Reading("`scale` multiplies cosines and sines")
+START_FOR_ALL = Diagnosis("every token gets the start position")
+HEADS_AS_TOKENS = Diagnosis("takes the heads for tokens")
 
 
 def _positions(position_ids: Array, sequence: int) -> Array:
     """(batch or 1, sequence). A single position is that of the first token."""
     if position_ids.size != 1:
         return position_ids
-    step = 0 if defect("every token gets the start position") else 1
+    step = 0 if defect(START_FOR_ALL) else 1
     return position_ids.reshape(1, 1) + step * np.arange(sequence)
 
 
@@ -52,7 +54,7 @@ def RotaryEmbedding(
     cos, sin = cos_cache[positions], sin_cache[positions]
     if scale not in (0, 1) and reading(SCALE_IS_UNUSED, SCALE_MULTIPLIES) == SCALE_MULTIPLIES:
         cos, sin = f.stored(cos * scale), f.stored(sin * scale)
-    if x.ndim == 4 and min(x.shape[1:3]) > 1 and defect("takes the heads for tokens"):
+    if x.ndim == 4 and min(x.shape[1:3]) > 1 and defect(HEADS_AS_TOKENS):
         tokens_first = x.reshape(len(x), x.shape[2], x.shape[1], x.shape[3]).swapaxes(1, 2)
         output = _embedded(tokens_first, cos, sin, num_heads, rotary_embedding_dim, interleaved)
         return f.maybe_truncated(output.swapaxes(1, 2).reshape(*x.shape))

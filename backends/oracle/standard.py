@@ -4,16 +4,21 @@ import numpy as np
 from onnx import helper
 
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.context import defect, the_case
-from backends.oracle.core.evaluation import formula
+from backends.oracle.core.context import Diagnosis, defect, the_case
+from backends.oracle.core.evaluation import UINT32_NARROWED, formula
 from backends.oracle.core.expected import Output
 from generators.dtypes import Array, integer_range, is_integer
 from generators.errors import InputError
 
+SCALAR_AS_VECTOR = Diagnosis("a scalar has the shape [1]")
+LARGE_AS_FALSE = Diagnosis("magnitudes that int32 cannot hold become false")
+LOW_BYTE_ONLY = Diagnosis("only the low byte is tested")
+SATURATES = Diagnosis("saturates instead of discarding the high bits")
+
 
 def _as_held(values: Array) -> Array:
     """A runtime without uint32 may hold it in int32."""
-    if values.dtype == np.uint32 and defect("uint32 narrowed to int32"):
+    if values.dtype == np.uint32 and defect(UINT32_NARROWED):
         first = the_case().inputs[0]  # clamped if it is an initializer
         return np.asarray(np.minimum(values, 2**31 - 1) if first and first.constant else values).astype(np.int32)
     return values
@@ -21,7 +26,7 @@ def _as_held(values: Array) -> Array:
 
 @formula
 def Shape(data: Bounded | Array, *, start: int = 0, end: int | None = None) -> Array:
-    shape = (1,) if not data.ndim and defect("a scalar has the shape [1]") else data.shape
+    shape = (1,) if not data.ndim and defect(SCALAR_AS_VECTOR) else data.shape
     return np.array(shape[start:end], np.int64)
 
 
@@ -32,10 +37,10 @@ def Cast(input: Bounded | Array, *, to: int) -> Output:
     if "O" in (dtype.kind, values.dtype.kind):
         raise InputError("the suite does not judge Cast from or to strings, whose format the spec leaves open")
     if dtype == np.bool_:
-        if is_integer(values.dtype) and defect("magnitudes that int32 cannot hold become false"):
+        if is_integer(values.dtype) and defect(LARGE_AS_FALSE):
             held = values.astype(np.int32)
             return Output((held if values.dtype.kind == "u" else np.abs(held)) > 0, dtype=dtype)
-        if is_integer(values.dtype) and defect("only the low byte is tested"):
+        if is_integer(values.dtype) and defect(LOW_BYTE_ONLY):
             return Output(values.astype(np.uint8) != 0, dtype=dtype)
         return Output(values != 0, dtype=dtype)
     if not is_integer(dtype):
@@ -43,7 +48,7 @@ def Cast(input: Bounded | Array, *, to: int) -> Output:
     low, high = integer_range(dtype)
     if isinstance(input, Bounded):
         return Output(values.astype(dtype), open=~((low - 1 < values) & (values < high + 1)), dtype=dtype)
-    if defect("saturates instead of discarding the high bits"):
+    if defect(SATURATES):
         return Output(np.array(np.clip(values.astype(object), low, high), dtype), dtype=dtype)
     return Output(values.astype(dtype), dtype=dtype)
 

@@ -8,11 +8,13 @@ from functools import lru_cache
 import numpy as np
 
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.context import defect, the_case
+from backends.oracle.core.context import Diagnosis, defect, the_case
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from generators.dtypes import Array
 from generators.errors import InputError
+
+FIRST_ALTERNATIVE = Diagnosis("takes the first alternative instead of the longest match")
 
 
 @lru_cache(maxsize=4096)
@@ -31,7 +33,7 @@ def _matches(pattern: str, text: str) -> Iterator[tuple[int, int]]:
     position = 0
     while position < len(text) and (found := _compiled(pattern).search(text, position)):
         start, end = found.span()
-        if not defect("takes the first alternative instead of the longest match"):
+        if not defect(FIRST_ALTERNATIVE):
             longer = range(len(text), end, -1)
             end = next((stop for stop in longer if _compiled(pattern, len(text) - stop).match(text, start)), end)
         if end > start:

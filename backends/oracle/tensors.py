@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from backends.oracle.core.bounded import Bounded, rounded
-from backends.oracle.core.context import current, defect, observed
+from backends.oracle.core.context import Diagnosis, current, defect, observed
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.functions import where
 from generators.dtypes import Array
@@ -15,7 +15,11 @@ from generators.errors import InputError
 
 Tensor: TypeAlias = Bounded | Array
 
-_RUNS_AWAY = "counts the steps to a limit that lies behind the start"
+_RUNS_AWAY = Diagnosis("counts the steps to a limit that lies behind the start")
+COUNTS_IN_FLOAT64 = Diagnosis("counts the elements in float64")
+SPAN_OVERFLOWS = Diagnosis("a span beyond int32 gives an empty range")
+MASKS_BY_PRODUCT = Diagnosis("masks by multiplying with 0")
+STANDARD_UNIQUE = Diagnosis("computes the standard Unique")
 _LONGEST_RANGE = 10**7
 
 
@@ -71,9 +75,9 @@ def Range(start: Tensor, limit: Tensor, delta: Tensor | None) -> Tensor:
     count = -((first - last) // stride)
     if (last - first) * stride < 0 and defect(_RUNS_AWAY):
         count = -((last - first) // stride)
-    if max(abs(first), abs(last), abs(stride)) > 2**53 and defect("counts the elements in float64"):
+    if max(abs(first), abs(last), abs(stride)) > 2**53 and defect(COUNTS_IN_FLOAT64):
         count = math.ceil((float(last) - float(first)) / float(stride))
-    if abs(last - first) + abs(stride) > 2**31 and defect("a span beyond int32 gives an empty range"):
+    if abs(last - first) + abs(stride) > 2**31 and defect(SPAN_OVERFLOWS):
         count = 0
     return np.array([first + n * stride for n in _steps(count).tolist()], np.asarray(start).dtype)
 
@@ -83,7 +87,7 @@ def Trilu(X: Tensor, k: Array | None, *, upper: int = 1) -> Tensor:
     rows, columns = np.indices(X.shape[-2:])
     diagonal = 0 if k is None else k.item()
     kept = columns - rows >= diagonal if upper else columns - rows <= diagonal
-    if isinstance(X, Bounded) and not np.isfinite(X.value).all() and defect("masks by multiplying with 0"):
+    if isinstance(X, Bounded) and not np.isfinite(X.value).all() and defect(MASKS_BY_PRODUCT):
         return Bounded(X.value * kept)
     return _moved(X, lambda array: np.where(kept, array, np.zeros((), array.dtype)))
 
@@ -124,7 +128,7 @@ def SampleOp(X: Tensor) -> Tensor:
 def Unique(x: Tensor) -> tuple[Tensor, Array, Array]:
     values = x.value if isinstance(x, Bounded) else x
     _, firsts, idx, counts = np.unique(values, return_index=True, return_inverse=True, return_counts=True)
-    if defect("computes the standard Unique"):
+    if defect(STANDARD_UNIQUE):
         return x[firsts], firsts, idx
     by_occurrence = np.argsort(firsts)
     return x[firsts[by_occurrence]], np.argsort(by_occurrence)[idx], counts[by_occurrence]

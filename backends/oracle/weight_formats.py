@@ -5,7 +5,7 @@ import numpy as np
 from onnx.helper import tensor_dtype_to_np_dtype
 
 from backends.oracle.core.bounded import Bounded, bounded
-from backends.oracle.core.context import arithmetic_of, defect
+from backends.oracle.core.context import Diagnosis, arithmetic_of, defect
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.functions import square, stored
@@ -27,6 +27,7 @@ _BNB_NF4 = np.array(
     ]
 )
 _Q2_0 = 42
+WEIGHTS_TRANSPOSED = Diagnosis("reads the weights as transposed, in rows of K")
 
 
 def _linear(A: Bounded, weights: Bounded, bias: Bounded | None = None) -> Bounded:
@@ -53,7 +54,7 @@ def MatMulBnb4(
     codes = np.stack([B >> 4, B & 15], axis=-1).ravel()[: N * K]
     levels = stored(bounded(_BNB_NF4 if quant_type else _BNB_FP4))
     weights = (levels[codes] * _of_each_feature(absmax.reshape(-1), block_size, N * K)).reshape(N, K)
-    if not transB and defect("reads the weights as transposed, in rows of K"):
+    if not transB and defect(WEIGHTS_TRANSPOSED):
         places = K * np.arange(K)[:, None] + np.arange(N)
         return Output(_linear(A, weights.reshape(-1)[places % (N * K)]), open=places[:, -1] >= N * K)
     return _linear(A, weights if transB else weights.transpose())

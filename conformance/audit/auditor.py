@@ -13,26 +13,23 @@ from backends.oracle.core.expected import Expected, OracleError
 from backends.process import Backend
 from backends.specs import resolve
 from conformance.audit.control_flow import CONTROL_FLOW
-from conformance.audit.cutting import cut_down, form_of
 from conformance.audit.model_file import ModelFile, is_contrib, subgraphs, symbolic_axes
+from conformance.audit.shrink import form_of, shrink_node
 from conformance.audit.walk import Unavailable, Value
-from conformance.causes import Cause, without_particulars
-from conformance.dossier import dossier
-from conformance.findings import write_up
-from conformance.hearing import Hearing, Ruling
-from conformance.job import Job, rule_info
-from conformance.known_findings import excuse
-from conformance.picture import picture_of
-from conformance.readings import Readings
-from conformance.replay import checked_evaluation
+from conformance.check.causes import Cause, without_particulars
+from conformance.check.execute import checked_evaluation, model_of
+from conformance.check.readings import Readings
+from conformance.findings.build import build_finding
+from conformance.known.entries import excuse
+from conformance.ops import status_of
 from conformance.rules import rule_of
-from conformance.status import status_of
-from conformance.tally import Tally
-from conformance.trial import model_of
+from conformance.run.job import Job, rule_info
+from conformance.run.tally import Tally
+from conformance.triage.classify import Classified, Classifier
 from generators.case import Case, Input
 from generators.dtypes import Array, is_float
 from generators.errors import InputError
-from generators.model import attribute_value, check_dtypes, schema_of
+from generators.model import attributes_of, check_dtypes, schema_of
 from reports.records import AuditedNode, Finding, NodeVerdict, Run
 from reports.store import write_files
 
@@ -78,8 +75,7 @@ def _case(node: onnx.NodeProto, values: Mapping[str, Value], symbolic: Mapping[s
     if inputs[0] and all(given is None or given.constant for given in inputs):  # or the node is folded away
         inputs[0] = replace(inputs[0], constant=False)
     outputs = tuple(f"{slot.name}_out" if name else "" for slot, name in zip(schema.outputs, node.output))
-    attributes = {attribute.name: attribute_value(attribute) for attribute in node.attribute}
-    case = Case(node.op_type, attributes, tuple(inputs), outputs)
+    case = Case(node.op_type, attributes_of(node), tuple(inputs), outputs)
     check_dtypes(case)
     return case
 
@@ -106,7 +102,7 @@ class Auditor:
         }
         run.nodes = list(self._unvisited.values())
         self._symbolic = symbolic_axes(model.proto.graph)
-        self._hearings: dict[tuple[str, str], tuple[Hearing, Tally]] = {}
+        self._classifiers: dict[tuple[str, str], tuple[Classifier, Tally]] = {}
         self._findings: dict[tuple[object, object], Finding] = {}
         self._referee = Backend(resolve("ort"), 60)
 
@@ -143,39 +139,39 @@ class Auditor:
         """Returns ORT's outputs, if they are right."""
         outputs, record.skipped = None, _CUT_SHORT
         for backend in self._job.backends.values():
-            judgement = self._judge(case, record, backend).judgement
-            if judgement.readings and backend.spec.name == "ort" and judgement.verdict == "pass":
-                outputs = list(judgement.readings.got)
+            result = self._judge(case, record, backend).result
+            if result.readings and backend.spec.name == "ort" and result.verdict == "pass":
+                outputs = list(result.readings.got)
         if noise := Readings(case, [], evaluate(case), rule_of(case.op).accepts).noise():
             record.noise = noise[1]
         record.skipped = ""
         return outputs
 
-    def _judge(self, case: Case, record: AuditedNode, backend: Backend) -> Ruling:
+    def _judge(self, case: Case, record: AuditedNode, backend: Backend) -> Classified:
         key = case.op, backend.spec.name
-        if key not in self._hearings:
+        if key not in self._classifiers:
             known = [entry for entry in self._job.known_for(backend) if entry.is_about(case.op)]
-            self._hearings[key] = Hearing(case.op, backend, known), Tally(case.op, backend.spec)
-            self._run.cells.append(self._hearings[key][1].cell)
+            self._classifiers[key] = Classifier(backend, known), Tally(case.op, backend.spec)
+            self._run.cells.append(self._classifiers[key][1].cell)
             self._run.rules[case.op] = rule_info(case.op)
-        hearing, tally = self._hearings[key]
-        ruling = hearing.confirmed([case])
-        tally.add(case, ruling)
-        judgement = ruling.judgement
+        classifier, tally = self._classifiers[key]
+        classified = classifier.confirmed([case])
+        tally.add(case, classified)
+        result = classified.result
         verdict = record.verdicts[backend.spec.name] = NodeVerdict(
-            judgement.verdict,
-            judgement.use,
-            judgement.loose,
-            judgement.reading or "; ".join(map(str, judgement.causes)) or judgement.outcome.message,
-            known=bool(ruling.excused and not ruling.new),
+            result.verdict,
+            result.use,
+            result.loose,
+            result.reading or result.why,
+            known=bool(classified.known and not classified.new),
         )
-        for cause in judgement.causes:
-            verdict.case = self._write_up(hearing, ruling, cause).case
-        return ruling
+        for cause in result.causes:
+            verdict.case = self._write_up(classifier, classified, cause).case
+        return classified
 
-    def _smallest(self, hearing: Hearing, ruling: Ruling, cause: Cause, budget: int) -> Ruling:
-        backend, original = hearing.backend, ruling.judgement.case
-        entry = excuse(hearing.known, cause, ruling.traits)
+    def _smallest(self, classifier: Classifier, classified: Classified, cause: Cause, budget: int) -> Classified:
+        backend, original = classifier.backend, classified.result.case
+        entry = excuse(classifier.known, cause, classified.traits)
 
         def objection(case: Case) -> str:
             """ORT's checks guard against an invalid cut that the oracle overlooks."""
@@ -186,44 +182,36 @@ class Auditor:
 
         to_original = objection(original)  # if there is one, most checks are never reached
 
-        def shows(found: Ruling) -> bool:
+        def shows(found: Classified) -> bool:
             """A cut must not turn a new failure into a known one, nor the reverse."""
-            same = (one for one in found.judgement.causes if _symptom(one) == _symptom(cause))
-            return any(excuse(hearing.known, one, found.traits) is entry for one in same)
+            same = (one for one in found.result.causes if _symptom(one) == _symptom(cause))
+            return any(excuse(classifier.known, one, found.traits) is entry for one in same)
 
         def still_fails(case: Case) -> bool:
             with remembering(case):
-                return objection(case) in ("", to_original) and shows(hearing.rule_on([case]))
+                return objection(case) in ("", to_original) and shows(hasty.classify([case]))
 
-        timeout = backend.timeout
-        try:
-            if cause.kind == "timeout":
-                backend.timeout = min(timeout, _HANG_SECONDS)
-            budget //= 5 if cause.kind in ("crash", "timeout") else 1  # each costs a new process
-            case = cut_down(original, still_fails, budget, is_refereed=not to_original)
-        finally:
-            backend.timeout = timeout
+        hasty = replace(classifier, timeout=_HANG_SECONDS) if cause.kind == "timeout" else classifier
+        budget //= 5 if cause.kind in ("crash", "timeout") else 1  # each costs a new process
+        case = shrink_node(original, still_fails, budget, is_refereed=not to_original)
         if case is original:
-            return ruling
-        smallest = hearing.confirmed([case])
-        return smallest if shows(smallest) else ruling
+            return classified
+        smallest = classifier.confirmed([case])
+        return smallest if shows(smallest) else classified
 
-    def _write_up(self, hearing: Hearing, ruling: Ruling, cause: Cause) -> Finding:
+    def _write_up(self, classifier: Classifier, classified: Classified, cause: Cause) -> Finding:
         """Each node with a new failure gets a case folder. Nodes with one cause make one finding."""
-        backend, entry = hearing.backend, excuse(hearing.known, cause, ruling.traits)
-        symptom = ruling.judgement.case.op, backend.spec.name, entry, _symptom(cause)
+        backend, entry = classifier.backend, excuse(classifier.known, cause, classified.traits)
+        symptom = classified.result.case.op, backend.spec.name, entry, _symptom(cause)
         if entry and (finding := self._findings.get((symptom, None))):  # one case of a known fault is enough
             finding.count += 1
             return finding
         is_seen = any(seen == symptom for seen, _ in self._findings)
-        judgement = self._smallest(hearing, ruling, cause, _BUDGETS[is_seen]).judgement
-        others = [other for other in self._job.backends.values() if other is not backend]
-        finding = replace(write_up(judgement, cause, backend, others), picture=picture_of(judgement))
-        if entry:
-            finding = replace(finding, known=entry.id, reason=entry.reason, broad=entry.broad)
-        write_files(self._out, dossier(finding, judgement, backend, None))
+        result = self._smallest(classifier, classified, cause, _BUDGETS[is_seen]).result
+        finding, files = build_finding(result, cause, backend, self._job.others(backend), entry)
+        write_files(self._out, files)
         # A diagnosis or a message names a cause. Other failures are told apart by what their smallest cases need.
-        key = symptom, None if entry or cause.kind in ("diagnosis", "error") else form_of(judgement.case)
+        key = symptom, None if entry or cause.kind in ("diagnosis", "error") else form_of(result.case)
         if key not in self._findings:
             self._findings[key] = finding
             self._run.findings.append(finding)

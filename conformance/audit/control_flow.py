@@ -6,19 +6,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
-from onnx import helper
+
+from generators.model import attributes_of
 
 RunSubgraph: TypeAlias = Callable[[onnx.GraphProto, Sequence[Any]], list[Any]]
 
 _MOST_ITERATIONS = 10_000  # made-up inputs may never meet a loop's condition
 
 
-def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
-    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
-
-
 def _if(node: onnx.NodeProto, inputs: list[Any], run: RunSubgraph) -> list[Any]:
-    return run(_attributes(node)["then_branch" if inputs[0].item() else "else_branch"], [])
+    return run(attributes_of(node)["then_branch" if inputs[0].item() else "else_branch"], [])
 
 
 def _loop(node: onnx.NodeProto, inputs: list[Any], run: RunSubgraph) -> list[Any] | None:
@@ -30,14 +27,14 @@ def _loop(node: onnx.NodeProto, inputs: list[Any], run: RunSubgraph) -> list[Any
             break
         if iteration == _MOST_ITERATIONS:
             raise ValueError("the loop does not end")
-        condition, *results = run(_attributes(node)["body"], [np.array(iteration, np.int64), condition, *state])
+        condition, *results = run(attributes_of(node)["body"], [np.array(iteration, np.int64), condition, *state])
         state = results[: len(state)]
         steps.append(results[len(state) :])
     return [*state, *map(np.stack, zip(*steps))] if steps else None
 
 
 def _scan(node: onnx.NodeProto, inputs: list[Any], run: RunSubgraph) -> list[Any] | None:
-    attributes = _attributes(node)
+    attributes = attributes_of(node)
 
     def of(name: str, number: int) -> int:
         return int(attributes[name][number]) if name in attributes else 0

@@ -7,10 +7,10 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from backends.specs import BackendSpec
+from backends.kinds import BackendSpec
 from conformance.audit.model_file import ModelFile, is_contrib, nodes_within
-from conformance.known_findings import KnownFinding
-from conformance.status import KERNELS, recorded_evidence, status_of
+from conformance.known.entries import KnownFinding
+from conformance.ops import KERNELS, recorded_evidence, status_of
 from reports.records import Run
 from reports.text import cell_text, counted, printable
 

@@ -90,9 +90,7 @@ class ModelFile:
         if not location or "\0" in location or normal.anchor or ":" in location or normal.parts[:1] == ("..",):
             raise InputError(f"{subject} is at {location!r}, which leaves the model's folder")
         path = self.path.parent / normal
-        if not any(
-            path.resolve().is_relative_to(one) for one in (self.path.parent.resolve(), self.path.resolve().parent)
-        ):
+        if not any(map(path.resolve().is_relative_to, (self.path.parent.resolve(), self.path.resolve().parent))):
             raise InputError(f"{subject} is at {location!r}, a link that leaves the model's folder")
         if not path.is_file():
             raise InputError(f"{subject} is missing: there is no file {path}")

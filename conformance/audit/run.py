@@ -14,13 +14,13 @@ from backends.specs import resolve
 from conformance.audit.auditor import Auditor
 from conformance.audit.inputs import model_inputs
 from conformance.audit.listing import contrib_ops, listing
-from conformance.audit.model_file import ModelFile, open_model, optimized
+from conformance.audit.missing_kernels import lines_to_add
+from conformance.audit.model_file import open_model, optimized
 from conformance.audit.walk import Value, Walk
-from conformance.job import Job
-from conformance.known_findings import load_known
-from conformance.options import DEFAULT_BACKENDS
-from conformance.reduced.config import read_ops_config
-from conformance.reduced.needs import lines_to_add
+from conformance.known.load import load_known
+from conformance.ops_config import read_ops_config
+from conformance.options import DEFAULT_BACKENDS, RunOptions
+from conformance.run.job import Job
 from generators.errors import InputError
 from reports.nodes import node_table
 from reports.records import AuditedNode
@@ -36,11 +36,7 @@ def _console() -> Console:
     return console if console.is_terminal else Console(width=200)
 
 
-def _opened(path: Path, optimize: bool, scratch: Path) -> ModelFile:
-    return optimized(path, scratch) if optimize else open_model(path)
-
-
-def _list(options: argparse.Namespace, paths: list[Path]) -> int:
+def _list(options: argparse.Namespace, paths: list[Path]) -> None:
     results = read_run(options.results) if options.results else None
     names = options.backend or (list(results.backends) if results else DEFAULT_BACKENDS)
     specs = [resolve(name) for name in dict.fromkeys(names)]
@@ -50,7 +46,7 @@ def _list(options: argparse.Namespace, paths: list[Path]) -> int:
         try:
             with tempfile.TemporaryDirectory() as scratch:
                 name = str(path.relative_to(options.model) if options.model.is_dir() else path)
-                models[name] = contrib_ops(_opened(path, options.optimize, Path(scratch)))
+                models[name] = contrib_ops(optimized(path, Path(scratch)) if options.optimize else open_model(path))
         except InputError as error:
             problems.append(str(error))
     if any(models.values()):
@@ -59,15 +55,13 @@ def _list(options: argparse.Namespace, paths: list[Path]) -> int:
         print(printable(f"no contrib ops{'' if options.optimize else ' before --optimize'}: {', '.join(plain)}"))
     if problems:  # after the table, so that one bad file does not cost the rest
         raise InputError("; ".join(problems))
-    return 0
 
 
 def _check_config(options: argparse.Namespace, paths: list[Path]) -> int:
     config = read_ops_config(Path(options.ops_config))
     lines = lines_to_add(config, paths, warn=lambda text: print(printable(text)))
-    print(
-        printable("\n".join([f"add to {config.path}:", *lines] if lines else [f"{config.path} has all that is needed"]))
-    )
+    heading = f"add to {config.path}:" if lines else f"{config.path} has all that is needed"
+    print(printable("\n".join([heading, *lines])))
     return int(bool(lines))
 
 
@@ -77,7 +71,7 @@ def _judge(options: argparse.Namespace, scratch: Path) -> int:
     model.check_external_data()
     inputs = model_inputs(model.proto.graph, options.inputs, dict(options.dim or ()), options.seed)
     check_out(out)
-    with closing(Job(options)) as job:
+    with closing(Job(RunOptions.of(options))) as job:
         run = job.begin()
         if options.optimize:
             del model
@@ -134,8 +128,8 @@ def audit(options: argparse.Namespace) -> int:
         problem = "only --list and --ops-config take one" if paths else "it has no .onnx file"
         raise InputError(f"{options.model} is a folder, and {problem}")
     if options.list or options.ops_config:
-        return max(
-            _list(options, paths) if options.list else 0, _check_config(options, paths) if options.ops_config else 0
-        )
+        if options.list:
+            _list(options, paths)
+        return _check_config(options, paths) if options.ops_config else 0
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         return _judge(options, Path(scratch))

@@ -25,7 +25,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_options(add, "--seed", help="picks the made-up inputs (default: 0)")
     add_options(add, "--backend", "--out", "--known", "--no-known")
     add_options(add, "--case-timeout", default=300.0, help="seconds that one node may take (default: 300)")
-    parser.set_defaults(op=None, shard=None, examples=0)
 
 
 def main(options: argparse.Namespace) -> int:

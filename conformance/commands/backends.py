@@ -1,10 +1,6 @@
 """List the backends, each with its version or what it lacks; or install optional ones."""
 
 import argparse
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from backends.specs import BackendSpec
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,15 +9,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _version(spec: "BackendSpec") -> str:
-    from backends.process import Backend
-
-    with Backend(spec, timeout=1) as backend:
-        return backend.version or "ready"
-
-
 def _state(name: str) -> str:
     """Downloads nothing."""
+    from backends.process import version_of
     from backends.specs import resolve
     from generators.errors import InputError
 
@@ -29,7 +19,7 @@ def _state(name: str) -> str:
         spec = resolve(name)
         if spec.install and not spec.install.done and not spec.optional:
             return f"installs on first use, or now with: opconform backends --install {name}"
-        return _version(spec)
+        return version_of(spec) or "ready"
     except InputError as error:
         return str(error).removeprefix(f"backend {name}: ")
 
@@ -38,13 +28,14 @@ def main(options: argparse.Namespace) -> int:
     from concurrent.futures import ThreadPoolExecutor
 
     from backends.kinds import KINDS
+    from backends.process import version_of
     from backends.specs import configured, resolve
     from reports.text import printable
 
     for spec in [resolve(name) for name in options.install or ()]:
         if spec.install:
             spec.install.ensure()
-        print(spec.name, _version(resolve(spec.name)), flush=True)  # resolved again, now that its files are there
+        print(spec.name, version_of(resolve(spec.name)) or "ready", flush=True)  # anew, now that its files are there
     if not options.install:
         names = [*KINDS, *configured()]
         with ThreadPoolExecutor(4) as pool:

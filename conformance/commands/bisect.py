@@ -18,8 +18,8 @@ def main(options: argparse.Namespace) -> int:
     from backends.process import Backend
     from backends.releases import changes, releases_between
     from backends.specs import resolve
-    from conformance.numbered import case_folders
-    from conformance.replay import examine_alone, valid_cases
+    from conformance.case_folders import case_folders, valid_cases
+    from conformance.check.isolate import check_alone
     from generators.errors import InputError
     from reports.text import printable
 
@@ -31,13 +31,12 @@ def main(options: argparse.Namespace) -> int:
     def verdict_of(release: str) -> str | None:
         try:
             with Backend(resolve(release), options.case_timeout) as backend:
-                judgement = examine_alone(cases, backend)
+                result = check_alone(cases, backend)
         except InputError as error:
             print(printable(f"{release}: stepped over: {error}"), flush=True)
             return None
-        verdict = None if judgement.outcome.lacks_op else judgement.verdict
-        why = "; ".join(map(str, judgement.causes)) or judgement.outcome.message
-        print(printable(": ".join(filter(None, [release, verdict or "stepped over", why]))), flush=True)
+        verdict = None if result.outcome.lacks_op else result.verdict
+        print(printable(": ".join(filter(None, [release, verdict or "stepped over", result.why]))), flush=True)
         return verdict
 
     found = list(changes(releases, verdict_of))

@@ -10,7 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    from conformance.drafting import draft_known
+    from conformance.known.draft import draft_known
 
     added = draft_known(options.run, options.out)
     print(f"{len(added)} drafts added to {options.out}", *added, sep="\n  ")

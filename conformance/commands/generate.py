@@ -14,9 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    from conformance.export import export_cases
-    from conformance.selection import select_ops
-    from conformance.status import status_of
+    from conformance.case_folders import export_cases
+    from conformance.ops import select_ops, status_of
 
     for op in select_ops(options.op):
         export_cases(op, options.seed, options.examples, options.out)

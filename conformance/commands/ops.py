@@ -27,7 +27,7 @@ def _installed_contrib_ops() -> list[str]:
 
 
 def main(options: argparse.Namespace) -> int:
-    from conformance.status import status_of
+    from conformance.ops import status_of
     from generators.schema import CONTRIB_DOMAIN, schemas
 
     domains = dict.fromkeys(_installed_contrib_ops(), CONTRIB_DOMAIN)

@@ -14,21 +14,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    from conformance.numbered import case_folders
-    from conformance.replay import replay
-    from conformance.replay_text import describe_replay, triage_json
-    from generators.folder import read_cases
+    from conformance.replay.replay import replay
+    from conformance.replay.text import describe_replay, json_rows
 
-    rows, failed = [], False
-    with case_folders(options.folders) as folders:
-        judged = replay(folders, options.backend or DEFAULT_BACKENDS, options.case_timeout)
-        for replayed, name in zip(judged, map(str, options.folders)):
-            failed |= any(one.judgement.causes for one in replayed)
-            cases = read_cases(replayed[0].folder)
-            if options.json:
-                rows += [one.as_json() | {"case": name} | triage_json(one, cases) for one in replayed]
-            else:
-                print(describe_replay(name, replayed, cases))
+    rows, failed = list[object](), False
+    for replayed in replay(options.folders, options.backend or DEFAULT_BACKENDS, options.case_timeout):
+        failed |= any(result.causes for result in replayed.results.values())
+        if options.json:
+            rows += json_rows(replayed)
+        else:
+            print(describe_replay(replayed))
     if options.json:
         print(json.dumps(rows, indent=1))
     return int(failed)

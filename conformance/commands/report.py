@@ -11,7 +11,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     from reports.history import read_history
-    from reports.site import INDEX, write_report
+    from reports.pages import INDEX
+    from reports.site import write_report
     from reports.text import printable
 
     write_report(read_history(options.runs), options.out)

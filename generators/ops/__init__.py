@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from generators.node import Node
+from generators.builder import NodeBuilder
 from generators.registry import Registry
 
-Fill: TypeAlias = Callable[[Node], None]
+Fill: TypeAlias = Callable[[NodeBuilder], None]
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from generators.builder import NodeBuilder
 from generators.choices import Free
-from generators.node import Node
 
 
-def packed_requests(node: Node, name: str, longest: int = 5, shortest: int = 1) -> tuple[Free, Free]:
+def packed_requests(node: NodeBuilder, name: str, longest: int = 5, shortest: int = 1) -> tuple[Free, Free]:
     """Give the input that holds the requests' offsets. Returns the number of requests and of tokens."""
     batch = node.batch(empty=False)
     most = node.length("longest request", longest, tile=16)
@@ -16,7 +16,7 @@ def packed_requests(node: Node, name: str, longest: int = 5, shortest: int = 1) 
     return batch, Free(lengths.sum())
 
 
-def captured_prefix(node: Node, batch: int) -> int:
+def captured_prefix(node: NodeBuilder, batch: int) -> int:
     """Draw `state_update_capacity`, with counts that also need clamping at both ends."""
     capacity: int = node.option("state_update_capacity", 1, 3, 8)
     if capacity:

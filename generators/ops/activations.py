@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from generators.node import Node
+from generators.builder import NodeBuilder
 from generators.ops import generator, generator_except
 from generators.values import MODERATE
 
@@ -10,24 +10,24 @@ ANY_RANK = (1, 0, 2, 3, 4)
 _NO_DEFAULTS = {f"{name}=omitted": "the schema states no default" for name in ("alpha", "beta")}
 
 
-def _biased(node: Node, data: str, bias: str) -> None:
+def _biased(node: NodeBuilder, data: str, bias: str) -> None:
     shape = node.shape(data, last=513)
     node.floats(data, shape, scale=2)
     node.floats(bias, shape[-1:], weight=True, values=MODERATE)
 
 
 @generator
-def Gelu(node: Node) -> None:
+def Gelu(node: NodeBuilder) -> None:
     node.floats("X", node.shape("X", ANY_RANK, last=513), scale=2)
 
 
 @generator
-def BiasGelu(node: Node) -> None:
+def BiasGelu(node: NodeBuilder) -> None:
     _biased(node, "A", "B")
 
 
 @generator
-def FastGelu(node: Node) -> None:
+def FastGelu(node: NodeBuilder) -> None:
     if node.has("bias", p=0.5):
         _biased(node, "X", "bias")
     else:
@@ -35,13 +35,13 @@ def FastGelu(node: Node) -> None:
 
 
 @generator
-def QuickGelu(node: Node) -> None:
+def QuickGelu(node: NodeBuilder) -> None:
     node.option("alpha", 1.0, 0.5, 3.0, -1.5, 1.0, 0.0, p=0.5)
     Gelu(node)
 
 
 @generator
-def ScaledSiLU(node: Node) -> None:
+def ScaledSiLU(node: NodeBuilder) -> None:
     node.option("alpha", 0.25, 1.702, -0.7, p=0.5)
     node.floats("X", node.shape("X", ANY_RANK), scale=2)
     if node.has("scale"):
@@ -49,23 +49,23 @@ def ScaledSiLU(node: Node) -> None:
 
 
 @generator_except(_NO_DEFAULTS)
-def ParametricSoftplus(node: Node) -> None:
+def ParametricSoftplus(node: NodeBuilder) -> None:
     _with_alpha_and_beta(node, "X")
 
 
 @generator_except(_NO_DEFAULTS)
-def ScaledTanh(node: Node) -> None:
+def ScaledTanh(node: NodeBuilder) -> None:
     _with_alpha_and_beta(node, "input")
 
 
-def _with_alpha_and_beta(node: Node, data: str) -> None:
+def _with_alpha_and_beta(node: NodeBuilder, data: str) -> None:
     node.attribute("alpha", node.one_of("alpha", 1.0, 1.7159, 0.2, -2.0))
     node.attribute("beta", node.one_of("beta", 1.0, 0.6667, 5.0, -0.5))
     node.floats(data, node.shape(data, ANY_RANK), scale=2)
 
 
 @generator
-def BiasSplitGelu(node: Node) -> None:
+def BiasSplitGelu(node: NodeBuilder) -> None:
     # GPU kernels exist for the widths of Stable Diffusion alone.
     width = node.usually("diffusion width", 0, 2560, 5120, 2560, 10240, p=0.4) or 2 * node.size("half", 129)
     pixels = node.length("pixels", 2, tile=0) if width > 1000 else node.length("pixels")
@@ -74,7 +74,7 @@ def BiasSplitGelu(node: Node) -> None:
 
 
 @generator
-def SwiGLU(node: Node) -> None:
+def SwiGLU(node: NodeBuilder) -> None:
     node.option("activation_alpha", 1.702, 0.5, p=0.4)
     node.option("activation_beta", 1.0, -0.5, p=0.4)
     node.option("limit", 1.5, 7.0, 3.0, -1.0, p=0.5)
@@ -88,7 +88,7 @@ def SwiGLU(node: Node) -> None:
 
 
 @generator
-def BiasSoftmax(node: Node) -> None:
+def BiasSoftmax(node: NodeBuilder) -> None:
     shape = node.shape("data", (2, 1, 3, 4, 4), last=129)
     rank = len(shape)
     axis = rank - 1 if not node.sometimes("several axes", p=0.3) else node.one_of("axis", *range(rank))

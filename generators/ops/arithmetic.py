@@ -3,14 +3,14 @@
 import ml_dtypes
 import numpy as np
 
-from generators.node import Node
+from generators.builder import NodeBuilder
 from generators.ops import generator
 from generators.ops.activations import ANY_RANK
 from generators.values import MODERATE
 
 
 @generator
-def BiasAdd(node: Node) -> None:
+def BiasAdd(node: NodeBuilder) -> None:
     # GPU kernels exist for the widths of Stable Diffusion alone.
     channels = node.usually("diffusion width", 0, 320, 640, 1280, p=0.4) or node.size("channels", 129)
     shape = [node.batch(), node.length("pixels", 4, empty=True, tile=16), channels]
@@ -20,7 +20,7 @@ def BiasAdd(node: Node) -> None:
 
 
 @generator
-def GatedAdd(node: Node) -> None:
+def GatedAdd(node: NodeBuilder) -> None:
     *rows, channels = node.shape("X")
     gate_size = 1
     if node.has("gate_weight", p=0.15):
@@ -34,20 +34,20 @@ def GatedAdd(node: Node) -> None:
 
 
 @generator
-def Affine(node: Node) -> None:
+def Affine(node: NodeBuilder) -> None:
     node.option("alpha", 2.0, 0.3, -1.5, 0.0, p=0.7)
     node.option("beta", 1.0, -0.7, p=0.6)
     node.floats("X", node.shape("X", ANY_RANK))
 
 
 @generator
-def Scale(node: Node) -> None:
+def Scale(node: NodeBuilder) -> None:
     node.option("scale", 2.0, 0.3, -1.5, 1 / 255, p=0.75)
     node.floats("input", node.shape("input", ANY_RANK))
 
 
 @generator
-def ImageScaler(node: Node) -> None:
+def ImageScaler(node: NodeBuilder) -> None:
     channels = node.one_of("channels", 3, 1, 2, 4, 9)
     node.option("scale", 2.0, 1 / 255, -1.5, p=0.7)
     if not node.sometimes("lacks bias", p=0.1):
@@ -56,7 +56,7 @@ def ImageScaler(node: Node) -> None:
 
 
 @generator
-def IsAllFinite(node: Node) -> None:
+def IsAllFinite(node: NodeBuilder) -> None:
     only = node.one_of("looks for", "", "isinf_only", "isnan_only")
     for name in ("isinf_only", "isnan_only"):
         node.attribute(name, int(name == only))

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
+from generators.builder import NodeBuilder
 from generators.case import Case
 from generators.choices import TILE
 from generators.dtypes import Array, integer_range, is_float
-from generators.node import Node
 from generators.ops import generator, generator_except
 from generators.traits import op_traits
 
@@ -19,7 +19,7 @@ def pack(codes: Array, bits: int) -> Array:
 
 
 @generator_except({"weight_prepacked=other": "the prepacked layouts are CUDA's own and are not documented"})
-def MatMulNBits(node: Node) -> None:
+def MatMulNBits(node: NodeBuilder) -> None:
     bits = node.option("bits", 8, 2)
     node.option("accuracy_level", 4, 1, 2, 3, 4)
     node.attribute("weight_prepacked", 0)
@@ -61,14 +61,14 @@ def _block_traits(case: Case) -> dict[str, str | bool]:
     return {"short last block": k % block_size != 0, "blocks": "1" if blocks == 1 else "odd" if blocks % 2 else "even"}
 
 
-def _gather_indices(node: Node, size: int) -> None:
+def _gather_indices(node: NodeBuilder, size: int) -> None:
     shape = node.shape("indices", ranks=(1, 2, 2, 0, 3), last=8)
     low, high = node.usually("indices reach", (0, size - 1), (-size, size - 1), (-size - 2, size + 1), p=0.3)
     node.integers("indices", shape, low, high, dtype=node.dtype("indices", "int64", "int32"))
 
 
 @generator
-def GatherBlockQuantized(node: Node) -> None:
+def GatherBlockQuantized(node: NodeBuilder) -> None:
     floats = "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float4_e2m1fn"
     kind = node.one_of("kind of data", ["uint8"], ["int4"], ["uint4"], ["uint8"], floats)
     dtype = np.dtype(node.one_of("type of data", *kind))

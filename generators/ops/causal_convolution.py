@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from generators.node import Node
+from generators.builder import NodeBuilder
 from generators.ops import generator, generator_except
 from generators.ops._packing import captured_prefix, packed_requests
 
 
-def _kernel(node: Node, channels: int) -> int:
+def _kernel(node: NodeBuilder, channels: int) -> int:
     """Returns how many past samples it reads."""
     taps, dilation = node.one_of("taps", 2, 4, 3, 4, 1, 5, 9), node.option("dilation", 2, 3)
     node.option("activation", "silu", "swish", "silu", p=0.6)
@@ -20,7 +20,7 @@ def _kernel(node: Node, channels: int) -> int:
 
 
 @generator_except({"ndim=other": "the spec defines neither the padding of the other axes nor the state's shape"})
-def CausalConvWithState(node: Node) -> None:
+def CausalConvWithState(node: NodeBuilder) -> None:
     node.dtype("input", np.float32, np.float16, "bfloat16", p=0.3)
     node.option("ndim")
     batch, length, channel_axes = node.batch(), node.length("length", 33), [node.size("channels", 33)]
@@ -46,7 +46,7 @@ def CausalConvWithState(node: Node) -> None:
 
 
 @generator
-def VarlenCausalConvWithState(node: Node) -> None:
+def VarlenCausalConvWithState(node: NodeBuilder) -> None:
     batch, tokens = packed_requests(node, "cumulative_sequence_length", longest=17)
     channels = node.size("channels", 65)
     if node.sometimes("dynamic", p=0.1):
@@ -64,7 +64,7 @@ def VarlenCausalConvWithState(node: Node) -> None:
 
 
 @generator
-def ConvStateReplay(node: Node) -> None:
+def ConvStateReplay(node: NodeBuilder) -> None:
     batch, channels = node.size("batch", 3, empty=True), node.size("channels", 33)
     history, capacity = node.size("history", 5, empty=True), node.size("capacity", 8, empty=True)
     kept = min(node.size("kept", 8, empty=True), capacity)

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
+from generators.builder import NodeBuilder
 from generators.case import Case
 from generators.choices import TILE
-from generators.node import Node
 from generators.ops import generator
 from generators.quantizing import ACTIVATION_SCALE, SMALL_CODES, PerTensor
 from generators.traits import op_traits
@@ -21,7 +21,7 @@ _ACTIVATION_PARAMETERS = {
 }
 
 
-def _channels(node: Node, rank: int) -> tuple[int, int, int]:
+def _channels(node: NodeBuilder, rank: int) -> tuple[int, int, int]:
     """Set `group`, and return it with the numbers of input and output channels of one group."""
     widest, tile = (33, TILE) if rank < 3 else (9, 32)
     kind = node.usually("grouping", "none", "depthwise", "groups", p=0.4)
@@ -35,7 +35,7 @@ def _channels(node: Node, rank: int) -> tuple[int, int, int]:
     return sizes
 
 
-def _float_convolution(node: Node, *, channels_last: bool, filter_channels_last: bool = False) -> list[int]:
+def _float_convolution(node: NodeBuilder, *, channels_last: bool, filter_channels_last: bool = False) -> list[int]:
     """Give X, W and B, and return the shape of the output."""
     window = draw_window(node, pooling=False)
     groups, inputs, outputs = _channels(node, len(window.kernel))
@@ -49,7 +49,7 @@ def _float_convolution(node: Node, *, channels_last: bool, filter_channels_last:
     return laid_out(batch, groups * outputs, window.output, channels_last)
 
 
-def _fused(node: Node, *, channels_last: bool) -> None:
+def _fused(node: NodeBuilder, *, channels_last: bool) -> None:
     output = _float_convolution(node, channels_last=channels_last)
     if node.has("Z", p=0.3):
         node.floats("Z", output)
@@ -62,22 +62,22 @@ def _fused(node: Node, *, channels_last: bool) -> None:
 
 
 @generator
-def FusedConv(node: Node) -> None:
+def FusedConv(node: NodeBuilder) -> None:
     _fused(node, channels_last=False)
 
 
 @generator
-def NhwcFusedConv(node: Node) -> None:
+def NhwcFusedConv(node: NodeBuilder) -> None:
     _fused(node, channels_last=True)
 
 
 @generator
-def NhwcConv(node: Node) -> None:
+def NhwcConv(node: NodeBuilder) -> None:
     _float_convolution(node, channels_last=True, filter_channels_last=True)
 
 
 @generator
-def QLinearConv(node: Node) -> None:
+def QLinearConv(node: NodeBuilder) -> None:
     window = draw_window(node, pooling=False)
     groups, inputs, outputs = _channels(node, len(window.kernel))
     channels_last = node.option("channels_last", 1, p=0.5)
@@ -110,7 +110,7 @@ def QLinearConv(node: Node) -> None:
 
 
 @generator
-def ConvTransposeWithDynamicPads(node: Node) -> None:
+def ConvTransposeWithDynamicPads(node: NodeBuilder) -> None:
     rank = spatial_rank(node)
     kernel = per_axis(node, "kernel", rank, 3, 2, 1, 4 if rank < 3 else 2, p=0.6)
     node.attribute("kernel_shape", kernel, default=kernel)
@@ -131,7 +131,7 @@ def ConvTransposeWithDynamicPads(node: Node) -> None:
 
 
 @generator
-def WordConvEmbedding(node: Node) -> None:
+def WordConvEmbedding(node: NodeBuilder) -> None:
     filters, window, width = node.size("filters", 33), node.size("window", 4), node.size("char embedding", 17)
     for name, size in {"embedding_size": filters, "conv_window_size": window, "char_embedding_size": width}.items():
         node.attribute(name, size, default=size)

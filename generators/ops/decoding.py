@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from generators.builder import NodeBuilder
 from generators.choices import Free
-from generators.node import Node
 from generators.ops import generator
 
 
 @generator
-def BifurcationDetector(node: Node) -> None:
+def BifurcationDetector(node: NodeBuilder) -> None:
     shortest = node.option("min_ngram_size", 2, 3)
     node.option("max_ngram_size", shortest, shortest + 1, 5, p=0.6)
     # Few distinct tokens, so that n-grams recur.
@@ -33,7 +33,7 @@ def BifurcationDetector(node: Node) -> None:
 
 
 @generator
-def NGramRepeatBlock(node: Node) -> None:
+def NGramRepeatBlock(node: NodeBuilder) -> None:
     node.attribute("ngram_size", node.one_of("ngram_size", 2, 3, 1, 4))
     batch, vocabulary = node.batch(), node.size("vocabulary", 65)
     # Few distinct tokens, so that n-grams recur.
@@ -44,12 +44,12 @@ def NGramRepeatBlock(node: Node) -> None:
 
 
 @generator
-def DynamicTimeWarping(node: Node) -> None:
+def DynamicTimeWarping(node: NodeBuilder) -> None:
     node.floats("input", [*node.one_of("batch axis", [], [1]), node.length("rows", 17), node.length("columns", 33)])
 
 
 @generator
-def SpeculativePrefixCommit(node: Node) -> None:
+def SpeculativePrefixCommit(node: NodeBuilder) -> None:
     """A commit writes to the address in `ptrs`, which no model can own. So the ring is never valid here."""
     head_rows, batch = node.option("head_rows", 3, 4, 6, p=0.5), node.size("batch", 3)
     rows = node.usually("rows", head_rows, head_rows - 1, head_rows + 3)

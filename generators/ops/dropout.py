@@ -1,11 +1,11 @@
 """Dropout, with a bias and a residual fused in or with its mask packed into bits."""
 
-from generators.node import Node
+from generators.builder import NodeBuilder
 from generators.ops import generator
 from generators.values import MODERATE
 
 
-def _dropout(node: Node) -> list[int]:
+def _dropout(node: NodeBuilder) -> list[int]:
     shape = node.shape("data", (2, 1, 3), last=513)
     node.floats("data", shape, values=MODERATE)
     node.attribute("seed", node.one_of("seed", None, 0, 42))
@@ -18,12 +18,12 @@ def _dropout(node: Node) -> list[int]:
 
 
 @generator
-def BitmaskDropout(node: Node) -> None:
+def BitmaskDropout(node: NodeBuilder) -> None:
     _dropout(node)
 
 
 @generator
-def BiasDropout(node: Node) -> None:
+def BiasDropout(node: NodeBuilder) -> None:
     shape = _dropout(node)
     node.floats("bias", node.usually("bias shape", shape[-1:], shape, p=0.3), weight=True, values=MODERATE)
     if node.has("residual", p=0.5):
@@ -31,5 +31,5 @@ def BiasDropout(node: Node) -> None:
 
 
 @generator
-def BitmaskBiasDropout(node: Node) -> None:
+def BitmaskBiasDropout(node: NodeBuilder) -> None:
     BiasDropout(node)

@@ -2,14 +2,14 @@
 
 import numpy as np
 
+from generators.builder import NodeBuilder
 from generators.dtypes import integer_range
-from generators.node import Node
 from generators.ops import generator
 from generators.ops.normalization import draw_epsilon, hidden_size, normalized_sum
 from generators.ops.tensors import any_values
 
 
-def _tokens(node: Node) -> tuple[list[int], dict[str, int]]:
+def _tokens(node: NodeBuilder) -> tuple[list[int], dict[str, int]]:
     """Draw the ids and the mask. Returns their shape, and the number of rows in each table."""
     shape: list[int] = [node.batch(), node.length("sequence", 9, empty=True, p=0.08)]
     positions = max(9, int(shape[1])) + node.one_of("spare positions", 0, 3)
@@ -26,7 +26,7 @@ def _tokens(node: Node) -> tuple[list[int], dict[str, int]]:
 
 
 @generator
-def EmbedLayerNormalization(node: Node) -> None:
+def EmbedLayerNormalization(node: NodeBuilder) -> None:
     (batch, sequence), rows = _tokens(node)
     hidden = hidden_size(node, 129)
     tables = {f"{table}_embedding": [count, hidden] for table, count in rows.items()}
@@ -41,7 +41,7 @@ def EmbedLayerNormalization(node: Node) -> None:
 
 
 @generator
-def QEmbedLayerNormalization(node: Node) -> None:
+def QEmbedLayerNormalization(node: NodeBuilder) -> None:
     _, rows = _tokens(node)
     hidden = hidden_size(node, 129)
     epsilon = draw_epsilon(node)
@@ -55,7 +55,7 @@ def QEmbedLayerNormalization(node: Node) -> None:
 
 
 @generator
-def TorchEmbedding(node: Node) -> None:
+def TorchEmbedding(node: NodeBuilder) -> None:
     rows = node.size("rows", 33)
     any_values(node, "weight", [rows, node.size("width", 129)], weight=True)
     node.integers("indices", node.shape("indices", (1, 0, 2, 3), last=8), 0, rows - 1)

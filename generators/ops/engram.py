@@ -2,14 +2,14 @@
 
 import numpy as np
 
+from generators.builder import NodeBuilder
 from generators.dtypes import integer_range
-from generators.node import Node
 from generators.ops import generator
 from generators.ops._packing import captured_prefix, packed_requests
 from generators.values import Shape
 
 
-def _hash_mapping(node: Node, batch: int, tokens: Shape, *, offsets_wrap: bool = False) -> int:
+def _hash_mapping(node: NodeBuilder, batch: int, tokens: Shape, *, offsets_wrap: bool = False) -> int:
     """All that the two mappings share. Returns the length of the history."""
     order, heads = node.one_of("max_ngram_size", 2, 3, 4), node.size("heads", 4)
     node.attribute("max_ngram_size", order)
@@ -35,7 +35,7 @@ def _hash_mapping(node: Node, batch: int, tokens: Shape, *, offsets_wrap: bool =
 
 
 @generator
-def NGramHashMapping(node: Node) -> None:
+def NGramHashMapping(node: NodeBuilder) -> None:
     shape = [node.batch(), node.length("tokens", 17, empty=True)]
     _hash_mapping(node, shape[0], shape)
     if node.has("segment_ids", p=0.3):
@@ -44,7 +44,7 @@ def NGramHashMapping(node: Node) -> None:
 
 
 @generator
-def VarlenNGramHashMapping(node: Node) -> None:
+def VarlenNGramHashMapping(node: NodeBuilder) -> None:
     batch, tokens = packed_requests(node, "cumulative_sequence_length", longest=9)
     history = _hash_mapping(node, batch, [tokens], offsets_wrap=True)
     if node.has("segment_ids", p=0.35):
@@ -59,7 +59,7 @@ def VarlenNGramHashMapping(node: Node) -> None:
 
 
 @generator
-def EngramGate(node: Node) -> None:
+def EngramGate(node: NodeBuilder) -> None:
     node.option("epsilon", 1e-6, 0.1)
     tokens = [node.batch(), node.length("tokens", 4, empty=True)]
     streams, hidden = node.size("streams", 4), node.size("hidden", 129)

@@ -5,9 +5,9 @@ from math import prod
 
 import numpy as np
 
+from generators.builder import NodeBuilder
 from generators.case import Case
 from generators.choices import TILE
-from generators.node import Node
 from generators.ops import generator, generator_except
 from generators.ops.block_quantized import pack
 from generators.ops.weight_formats import PACKINGS, packed_rows
@@ -17,21 +17,21 @@ from generators.values import MODERATE
 _IQ2_XXS = 16
 
 
-def _tokens(node: Node, hidden: int) -> int:
+def _tokens(node: NodeBuilder, hidden: int) -> int:
     """Gives the input, and returns its number of tokens."""
     leading = [*node.one_of("batch axes", [], [node.batch(2, empty=False)]), node.length("tokens", 9, empty=True)]
     node.floats("input", [*leading, hidden], values=MODERATE)
     return prod(leading)
 
 
-def _scores(node: Node, tokens: int, experts: int, mean: float = 0.0, gap: float = 0.6) -> None:
+def _scores(node: NodeBuilder, tokens: int, experts: int, mean: float = 0.0, gap: float = 0.6) -> None:
     """Without ties, even in bfloat16, since the op does not say who wins them."""
     rng = node.rng("router_probs")
     ranks = rng.random((tokens, experts)).argsort(axis=-1) - experts / 2
     node.input("router_probs", mean + gap * (ranks + rng.uniform(0, 0.3, ranks.shape)), [tokens, experts])
 
 
-def _routing(node: Node, hidden: int, *, mixes_sparsely: bool) -> tuple[int, int]:
+def _routing(node: NodeBuilder, hidden: int, *, mixes_sparsely: bool) -> tuple[int, int]:
     """Returns the numbers of tokens and experts."""
     tokens = _tokens(node, hidden)
     if node.option("use_sparse_mixer", *[1] * mixes_sparsely, p=0.08):
@@ -45,7 +45,7 @@ def _routing(node: Node, hidden: int, *, mixes_sparsely: bool) -> tuple[int, int
     return tokens, experts
 
 
-def _layers(node: Node, hidden: int, inter: int, *, only_swiglu: bool = False) -> Iterator[tuple[str, int, int]]:
+def _layers(node: NodeBuilder, hidden: int, inter: int, *, only_swiglu: bool = False) -> Iterator[tuple[str, int, int]]:
     """Draws the activation, and yields each layer's name with its numbers of outputs and inputs."""
     others = *["relu", "gelu", "silu", "identity"] * 3, "relu2", "geglu"
     activation = "swiglu" if only_swiglu else node.usually("activation_type", "swiglu", *others, p=0.45)
@@ -65,13 +65,13 @@ def _layers(node: Node, hidden: int, inter: int, *, only_swiglu: bool = False) -
         yield "fc3", inter, hidden
 
 
-def _bias(node: Node, layer: str, experts: int, n: int) -> None:
+def _bias(node: NodeBuilder, layer: str, experts: int, n: int) -> None:
     if node.has(f"{layer}_experts_bias"):
         node.floats(f"{layer}_experts_bias", [experts, n], scale=0.5, weight=True, values=MODERATE)
 
 
 @generator
-def MoE(node: Node) -> None:
+def MoE(node: NodeBuilder) -> None:
     hidden, inter = node.size("hidden", 33), node.size("inter", 33)
     node.dtype("input", "float32", "float16", "bfloat16", p=0.2)
     _, experts = _routing(node, hidden, mixes_sparsely=True)
@@ -81,7 +81,7 @@ def MoE(node: Node) -> None:
 
 
 def _integer_weights(
-    node: Node, layer: str, shape: list[int], bits: int, block_size: int | None, asymmetric: bool
+    node: NodeBuilder, layer: str, shape: list[int], bits: int, block_size: int | None, asymmetric: bool
 ) -> None:
     experts, n, k = shape
     node.quantized(f"{layer}_experts_weights", [experts, n, k * bits // 8], weight=True, dtype=np.uint8)
@@ -93,7 +93,7 @@ def _integer_weights(
         node.input(f"{layer}_zero_points", pack(codes, bits), weight=True, dtype=np.uint8)
 
 
-def _float_weights(node: Node, layer: str, shape: list[int], quant_type: str, block_size: int | None) -> None:
+def _float_weights(node: NodeBuilder, layer: str, shape: list[int], quant_type: str, block_size: int | None) -> None:
     experts, n, k = shape
     if quant_type == "fp8":
         node.floats(f"{layer}_experts_weights", shape, 50, weight=True, values=["normal"], dtype="float8_e4m3fn")
@@ -116,7 +116,7 @@ _NO_FORMULA = "the schema does not say how `wfp4afp8` quantizes the activations"
 @generator_except(
     {f"fc{layer}_act_{scale}=present": _NO_FORMULA for layer in "12" for scale in ("scale", "block_scale")}
 )
-def QMoE(node: Node) -> None:
+def QMoE(node: NodeBuilder) -> None:
     quant_type = node.option("quant_type", "fp4", "nvfp4", "fp8", "nvfp4", "fp4", p=0.17)
     bits = {"fp4": 4, "nvfp4": 4, "fp8": 8}.get(quant_type) or node.usually("bits", 4, 8, 8, 8, 8, 2, 2, 3, p=0.45)
     node.attribute("expert_weight_bits", bits)
@@ -158,7 +158,7 @@ def QMoE(node: Node) -> None:
 
 
 @generator
-def MoEPacked(node: Node) -> None:
+def MoEPacked(node: NodeBuilder) -> None:
     node.dtype("input", "float16", "bfloat16", p=0.25)  # through three layers, bfloat16's bound is often loose
     small = [packed_type for packed_type, packing in PACKINGS.items() if packing.elements <= 64]
     types = dict.fromkeys(["gate", "down"], _IQ2_XXS)
@@ -184,7 +184,7 @@ def MoEPacked(node: Node) -> None:
 
 
 @generator
-def MoEGroupRouter(node: Node) -> None:
+def MoEGroupRouter(node: NodeBuilder) -> None:
     full_scores = node.sometimes("full scores", p=0.3)
     node.output("router_probs", not full_scores)
     node.output("selection_scores", full_scores)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from generators.node import Node
+from generators.builder import NodeBuilder
 from generators.ops import generator, generator_except
 from generators.values import MODERATE
 
@@ -13,7 +13,7 @@ _FIXED = {
 
 
 @generator
-def ComplexMul(node: Node) -> None:
+def ComplexMul(node: NodeBuilder) -> None:
     shape = node.shape("C", (1, 0, 2, 3), last=65)
     shapes = [shape, node.broadcast_from("an operand", shape)]
     for name, operand in zip(node.one_of("which broadcasts", "AB", "BA"), shapes):
@@ -21,11 +21,11 @@ def ComplexMul(node: Node) -> None:
 
 
 @generator
-def ComplexMulConj(node: Node) -> None:
+def ComplexMulConj(node: NodeBuilder) -> None:
     ComplexMul(node)
 
 
-def _signal(node: Node) -> tuple[list[int], int]:
+def _signal(node: NodeBuilder) -> tuple[list[int], int]:
     """The shape of a real signal, and how many of its last axes are transformed."""
     node.option("normalized")
     node.option("onesided")
@@ -37,12 +37,12 @@ def _signal(node: Node) -> tuple[list[int], int]:
 
 
 @generator_except(_FIXED)
-def Rfft(node: Node) -> None:
+def Rfft(node: NodeBuilder) -> None:
     node.floats("X", _signal(node)[0], values=MODERATE)
 
 
 @generator_except(_FIXED)
-def Irfft(node: Node) -> None:
+def Irfft(node: NodeBuilder) -> None:
     shape, signal_ndim = _signal(node)
     signal = node.floats("X", shape, values=MODERATE).astype(np.float64)
     # Only the spectrum of a real signal has an inverse.

@@ -1,17 +1,17 @@
 """Several projections of one input, fused with what surrounds them."""
 
-from generators.node import Node
+from generators.builder import NodeBuilder
 from generators.ops import generator, generator_except
 from generators.values import MODERATE
 
 
-def _projection(node: Node, codes: str, scales: str, n: int, k: int, bits: int, block_size: int) -> None:
+def _projection(node: NodeBuilder, codes: str, scales: str, n: int, k: int, bits: int, block_size: int) -> None:
     blocks = -(-k // block_size)
     node.quantized(codes, [n, blocks, block_size * bits // 8], weight=True)
     node.scales(scales, [n, blocks], 4 / 2**bits / k**0.5)
 
 
-def _normalized_projections(node: Node, widths: dict[str, int], *, normalized: bool) -> None:
+def _normalized_projections(node: NodeBuilder, widths: dict[str, int], *, normalized: bool) -> None:
     bits = node.option("bits", 8, 2, p=0.15)
     block_size = node.usually("block_size", 32, 16, 64, p=0.15)
     k = block_size * node.size("blocks", 4) - node.usually("last block is short by", 0, 8, 1, p=0.1)
@@ -35,7 +35,7 @@ def _normalized_projections(node: Node, widths: dict[str, int], *, normalized: b
 
 
 @generator
-def MatMulNBitsMlp(node: Node) -> None:
+def MatMulNBitsMlp(node: NodeBuilder) -> None:
     n = node.size("N", 33)
     node.attribute("N", n)
     node.attribute("activation", "silu")
@@ -43,7 +43,7 @@ def MatMulNBitsMlp(node: Node) -> None:
 
 
 @generator
-def MatMulNBitsQkv(node: Node) -> None:
+def MatMulNBitsQkv(node: NodeBuilder) -> None:
     n = node.size("Nkv", 16)
     widths = {"q": n * node.one_of("query heads per group", 1, 2, 4), "k": n, "v": n}
     node.attribute("Nq", widths["q"])
@@ -52,7 +52,7 @@ def MatMulNBitsQkv(node: Node) -> None:
 
 
 @generator
-def MatMulNBitsQLoRA(node: Node) -> None:
+def MatMulNBitsQLoRA(node: NodeBuilder) -> None:
     k, n, rank = node.size("K", 129), node.size("N", 33), node.size("rank", 33)
     node.attribute("K", k)
     node.attribute("N", n)
@@ -69,7 +69,7 @@ def MatMulNBitsQLoRA(node: Node) -> None:
 
 
 @generator_except({"activation=other": "only swiglu is defined"})
-def RouterGateUpProj(node: Node) -> None:
+def RouterGateUpProj(node: NodeBuilder) -> None:
     k, router_size, inter = node.size("K", 129), node.size("router_size", 17), node.size("inter", 33)
     node.attribute("router_size", router_size)
     node.option("activation")

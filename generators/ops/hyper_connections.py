@@ -1,16 +1,16 @@
 """Hyper-connections."""
 
-from generators.node import Node
+from generators.builder import NodeBuilder
 from generators.ops import generator
 from generators.values import MODERATE
 
 
-def _leading_axes(node: Node) -> list[int]:
+def _leading_axes(node: NodeBuilder) -> list[int]:
     axes: list[int] = [node.batch(), node.length("tokens", 4)]
     return axes[: node.usually("leading axes", 2, 1, 0, p=0.3)]
 
 
-def _streams(node: Node, gates: str, *, flat_gates: bool = False) -> tuple[list[int], int, int]:
+def _streams(node: NodeBuilder, gates: str, *, flat_gates: bool = False) -> tuple[list[int], int, int]:
     """Give the streams and their gates. Returns the leading axes, the number of branches and their width."""
     leading, branches, width = _leading_axes(node), node.size("branches", 5), node.size("width", 129)
     flattened = node.option("num_branches", branches, p=0.5)
@@ -24,19 +24,19 @@ def _streams(node: Node, gates: str, *, flat_gates: bool = False) -> tuple[list[
 
 
 @generator
-def HyperConnectionPreMix(node: Node) -> None:
+def HyperConnectionPreMix(node: NodeBuilder) -> None:
     node.option("reduction_scale", 0.25, 1.7, p=0.4)
     _streams(node, "pre_mix", flat_gates=True)
 
 
 @generator
-def HyperConnectionPostMix(node: Node) -> None:
+def HyperConnectionPostMix(node: NodeBuilder) -> None:
     leading, _, width = _streams(node, "post_mix")
     node.floats("block_output", [*leading, width])
 
 
 @generator
-def HyperConnectionLowRankMix(node: Node) -> None:
+def HyperConnectionLowRankMix(node: NodeBuilder) -> None:
     leading, branches, width = _leading_axes(node), node.size("branches", 4), node.size("width", 65)
     features, rank = branches * width, node.size("rank", 17)
     node.attribute("num_branches", branches)

@@ -2,17 +2,17 @@
 
 import numpy as np
 
+from generators.builder import NodeBuilder
 from generators.dtypes import Array, integer_range
-from generators.node import Node
 from generators.ops import generator
 from generators.ops.matmul import gemm_addend_shape, matmul_shapes, product_sizes, transposed
 
 
-def _per_tensor(node: Node, name: str) -> list[int]:
+def _per_tensor(node: NodeBuilder, name: str) -> list[int]:
     return node.usually(f"{name} shape", [], [1])
 
 
-def _weights(node: Node, shape: list[int], columns: int, *, needs_zero_point: bool = False) -> Array:
+def _weights(node: NodeBuilder, shape: list[int], columns: int, *, needs_zero_point: bool = False) -> Array:
     """B with its scale and zero point, per tensor or per column. Returns the scale."""
     node.quantized("B", shape, weight=True)
     parameters = [columns] if len(shape) > 1 and node.sometimes("per column", p=0.45) else _per_tensor(node, "b_scale")
@@ -24,13 +24,13 @@ def _weights(node: Node, shape: list[int], columns: int, *, needs_zero_point: bo
     return scale
 
 
-def _bias(node: Node, b_shape: list[int]) -> None:
+def _bias(node: NodeBuilder, b_shape: list[int]) -> None:
     if len(b_shape) > 1 and node.has("bias"):
         node.floats("bias", b_shape[-1:], weight=True)
 
 
 @generator
-def DynamicQuantizeMatMul(node: Node) -> None:
+def DynamicQuantizeMatMul(node: NodeBuilder) -> None:
     a_shape, b_shape = matmul_shapes(node, *product_sizes(node), batched_b=0.15)
     node.floats("A", a_shape)
     _weights(node, b_shape, b_shape[-1])
@@ -38,7 +38,7 @@ def DynamicQuantizeMatMul(node: Node) -> None:
 
 
 @generator
-def MatMulIntegerToFloat(node: Node) -> None:
+def MatMulIntegerToFloat(node: NodeBuilder) -> None:
     m, k, n = product_sizes(node)
     # With K = N, both readings of a 1-D a_scale are defined.
     per_column = node.sometimes("A is quantized per column", p=0.06)
@@ -58,7 +58,7 @@ def MatMulIntegerToFloat(node: Node) -> None:
 
 
 @generator
-def QGemm(node: Node) -> None:
+def QGemm(node: NodeBuilder) -> None:
     m, k, n = product_sizes(node)
     alpha = node.option("alpha", 0.5, 0.3, 2.0, -1.5)
     dtype = node.dtype("A", "uint8", "int8")
@@ -80,7 +80,7 @@ def QGemm(node: Node) -> None:
 
 
 @generator
-def MatMulInteger16(node: Node) -> None:
+def MatMulInteger16(node: NodeBuilder) -> None:
     m, k, n = product_sizes(node)
     overflows = node.sometimes("sums overflow", p=0.15)
     unsigned = node.usually("unsigned operands", "", "AB", "A", "B", p=0.25)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from generators.node import Node
+from generators.builder import NodeBuilder
 from generators.ops import generator
 from generators.values import MODERATE
 
@@ -10,7 +10,7 @@ _RARE_METRICS = ("cityblock", "chebyshev", "cosine", "correlation", "braycurtis"
 
 
 @generator
-def CDist(node: Node) -> None:
+def CDist(node: NodeBuilder) -> None:
     common = node.one_of("metric", "sqeuclidean", "euclidean")
     metric = node.usually("rare metric", common, *_RARE_METRICS, p=0.12)
     node.attribute("metric", metric)
@@ -26,7 +26,7 @@ def CDist(node: Node) -> None:
 
 
 @generator
-def Inverse(node: Node) -> None:
+def Inverse(node: NodeBuilder) -> None:
     *batch, size = node.shape("X", (1, 2, 3), last=17, tile=32)
     shape = [*batch, size, size]
     noise = node.floats("X", shape, values=("normal",)).astype(np.float64)

@@ -2,38 +2,38 @@
 
 import numpy as np
 
+from generators.builder import NodeBuilder
 from generators.choices import Free
-from generators.node import Node
 from generators.ops import generator, generator_except
 from generators.ops._packing import captured_prefix, packed_requests
 from generators.values import MODERATE, Shape
 
 
-def _tokens(node: Node) -> Free:
+def _tokens(node: NodeBuilder) -> Free:
     """One token to decode, a few to verify, or rarely enough to cross a chunk's end."""
     if node.sometimes("long", p=0.05):
         return node.length("tokens", 65, low=15, tile=64, p=0.25)
     return node.length("tokens", 5, tile=0)
 
 
-def _unit_vectors(node: Node, name: str, shape: Shape) -> np.ndarray:
+def _unit_vectors(node: NodeBuilder, name: str, shape: Shape) -> np.ndarray:
     """The delta rule diverges on keys that are not L2-normalized."""
     vectors = node.rng(name).standard_normal(shape)
     unit: np.ndarray = vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
     return unit
 
 
-def _log_decay(node: Node, shape: Shape, dtype: np.dtype | None = None) -> None:
+def _log_decay(node: NodeBuilder, shape: Shape, dtype: np.dtype | None = None) -> None:
     strength = node.usually("decay strength", 0.5, 0.01, 10.0, 100.0, 0.0, p=0.3)
     node.input("decay", -strength * node.rng("decay").random(shape), shape, dtype=dtype)
 
 
-def _update_rate(node: Node, shape: Shape, dtype: np.dtype | None = None) -> None:
+def _update_rate(node: NodeBuilder, shape: Shape, dtype: np.dtype | None = None) -> None:
     low, high = node.usually("update rates", (0, 1), (1, 1), (0, 2))
     node.input("beta", node.rng("beta").uniform(low, high, shape), shape, dtype=dtype)
 
 
-def _recurrence_attributes(node: Node) -> str:
+def _recurrence_attributes(node: NodeBuilder) -> str:
     node.option("scale", 1.0, 0.3)
     node.option("chunk_size", 16, 32, p=0.15)
     rule: str = node.option("update_rule", "linear", "gated", "delta", p=0.5)
@@ -41,7 +41,7 @@ def _recurrence_attributes(node: Node) -> str:
 
 
 @generator
-def LinearAttention(node: Node) -> None:
+def LinearAttention(node: NodeBuilder) -> None:
     dtype = node.dtype("query", np.float32, np.float16, "bfloat16", p=0.2)
     rule, window = _recurrence_attributes(node), node.option("state_window", 1, 2, 4, 8, p=0.1)
     batch, d_k, d_v = node.batch(), node.size("key size", 33), node.size("value size", 33)
@@ -65,7 +65,7 @@ def LinearAttention(node: Node) -> None:
 
 
 @generator
-def LinearAttentionGate(node: Node) -> None:
+def LinearAttentionGate(node: NodeBuilder) -> None:
     shape = [node.batch(), node.length("tokens", empty=True), node.size("heads", 65)]
     node.floats("a", shape, 3)
     node.floats("dt_bias", shape[-1:], weight=True)
@@ -74,7 +74,7 @@ def LinearAttentionGate(node: Node) -> None:
         node.floats("b", shape, 3)
 
 
-def _gated_delta_gates(node: Node, rule: str, shape: Shape, d_k: int) -> None:
+def _gated_delta_gates(node: NodeBuilder, rule: str, shape: Shape, d_k: int) -> None:
     heads = shape[-1]
     dtype = node.one_of("gate dtype", np.dtype(np.float32), node.dtype("query"))
     if "gated" in rule:
@@ -98,7 +98,7 @@ def _gated_delta_gates(node: Node, rule: str, shape: Shape, d_k: int) -> None:
 
 
 @generator
-def GatedDeltaNet(node: Node) -> None:
+def GatedDeltaNet(node: NodeBuilder) -> None:
     rule, normalizes = _recurrence_attributes(node), node.option("qk_l2_norm", 1, p=0.5)
     d_k, d_v = node.size("key size", 33), node.size("value size", 33)
     q_heads, heads = node.one_of("heads", (1, 1), (2, 2), (1, 2), (2, 4), (1, 3))
@@ -134,7 +134,7 @@ def GatedDeltaNet(node: Node) -> None:
 
 
 @generator
-def GatedDeltaNetStateReplay(node: Node) -> None:
+def GatedDeltaNetStateReplay(node: NodeBuilder) -> None:
     (Hk, Hv), Dv, Dk = node.one_of("heads", (1, 1), (2, 2), (1, 2), (2, 4)), node.size("Dv", 17), node.size("Dk", 33)
     capacity = node.size("capacity", 8)
     kept = min(node.size("kept", 8), capacity)
@@ -151,7 +151,7 @@ def GatedDeltaNetStateReplay(node: Node) -> None:
 
 
 @generator_except({f"{name}=other": "the spec allows only the default" for name in ("head_dim", "d_state")})
-def Mamba2Verify(node: Node) -> None:
+def Mamba2Verify(node: NodeBuilder) -> None:
     head_dim, d_state = node.option("head_dim"), node.option("d_state")
     heads, groups = node.usually("heads and groups", (1, 1), (2, 1), (2, 2), (4, 2), p=0.5)
     node.attribute("heads", heads)

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 
+from generators.builder import NodeBuilder
 from generators.case import Case
 from generators.dtypes import Array, integer_range, is_float
-from generators.node import Node
 from generators.ops import generator
 from generators.traits import op_traits
 
@@ -26,7 +26,7 @@ FUSED_ACTIVATIONS: Mapping[str, Sequence[str]] = {
 }
 
 
-def product_sizes(node: Node) -> tuple[int, int, int]:
+def product_sizes(node: NodeBuilder) -> tuple[int, int, int]:
     """M, K and N"""
     if node.sometimes("operands are square", p=0.07):  # a transposition that is ignored then fails no check of shapes
         size = node.size("side", 33, low=2, tile=0)
@@ -35,7 +35,7 @@ def product_sizes(node: Node) -> tuple[int, int, int]:
     return m, k, node.size("N", 65, empty=True, p=0.1)
 
 
-def matmul_shapes(node: Node, m: int, k: int, n: int, batched_b: float) -> tuple[list[int], list[int]]:
+def matmul_shapes(node: NodeBuilder, m: int, k: int, n: int, batched_b: float) -> tuple[list[int], list[int]]:
     """Operands of numpy.matmul. `batched_b` is the share of cases in which B may have batch axes too."""
     vectors = node.usually("vector operands", "", "A", "B", "AB", p=0.08)
     batch = [node.length(f"batch axis {axis}", 3, tile=4) for axis in range(node.one_of("batch axes", 0, 1, 1, 2))]
@@ -49,12 +49,12 @@ def transposed(shape: Sequence[int], wanted: int) -> list[int]:
     return [*shape[:-2], *reversed(shape[-2:])] if wanted else list(shape)
 
 
-def gemm_addend_shape(node: Node, m: int, n: int) -> Sequence[int]:
+def gemm_addend_shape(node: NodeBuilder, m: int, n: int) -> Sequence[int]:
     shapes: list[Sequence[int]] = [[m, n], [1, n], [m, 1], [], [1], [1, 1]]
     return node.usually("C shape", [n], *shapes, p=0.5)
 
 
-def _scaled_product(node: Node, *, transposes_batch: bool) -> int:
+def _scaled_product(node: NodeBuilder, *, transposes_batch: bool) -> int:
     """Returns the rank of the product."""
     m, k, n = product_sizes(node)
     node.option("alpha", 0.125, 0.3, -1.7, 2.0, 0.0, p=0.5)
@@ -68,7 +68,7 @@ def _scaled_product(node: Node, *, transposes_batch: bool) -> int:
     return max(ranks) - (1 in ranks)
 
 
-def _activation(node: Node, name: str) -> None:
+def _activation(node: NodeBuilder, name: str) -> None:
     node.attribute("activation", name)
     # These two were dropped from ONNX, so their parameters have no defaults.
     if name in ("ScaledTanh", "ParametricSoftplus") or not node.sometimes("default parameters", p=0.1):
@@ -77,17 +77,17 @@ def _activation(node: Node, name: str) -> None:
 
 
 @generator
-def FusedMatMul(node: Node) -> None:
+def FusedMatMul(node: NodeBuilder) -> None:
     _scaled_product(node, transposes_batch=True)
 
 
 @generator
-def TransposeMatMul(node: Node) -> None:
+def TransposeMatMul(node: NodeBuilder) -> None:
     _scaled_product(node, transposes_batch=False)
 
 
 @generator
-def FusedMatMulActivation(node: Node) -> None:
+def FusedMatMulActivation(node: NodeBuilder) -> None:
     rank = _scaled_product(node, transposes_batch=True)
     if rank and not node.sometimes("elementwise activation", p=0.6):
         node.attribute("activation", "Softmax")
@@ -97,7 +97,7 @@ def FusedMatMulActivation(node: Node) -> None:
 
 
 @generator
-def FusedGemm(node: Node) -> None:
+def FusedGemm(node: NodeBuilder) -> None:
     m, k, n = product_sizes(node)
     dtype = node.dtype("A", "float32", *["float16"] * 3, "float64", *node.schema.inputs[0].dtypes, p=0.35)
     shapes = {"A": transposed([m, k], node.option("transA", 1)), "B": transposed([k, n], node.option("transB", 1))}
@@ -119,7 +119,7 @@ def FusedGemm(node: Node) -> None:
 
 
 @generator
-def SparseToDenseMatMul(node: Node) -> None:
+def SparseToDenseMatMul(node: NodeBuilder) -> None:
     m, k, n = product_sizes(node)
     dtype = node.dtype("B")
     node.option("alpha", *([0.3, -1.7] if is_float(dtype) else [2.0]))
@@ -138,7 +138,7 @@ def SparseToDenseMatMul(node: Node) -> None:
 
 
 @generator
-def GemmFastGelu(node: Node) -> None:
+def GemmFastGelu(node: NodeBuilder) -> None:
     m, k, n = product_sizes(node)
     node.floats("X", [*node.one_of("batch axes", [], [node.batch()]), m, k])
     node.floats("W", [k, n], scale=max(k, 1) ** -0.5, weight=True)
@@ -147,7 +147,7 @@ def GemmFastGelu(node: Node) -> None:
 
 
 @generator
-def GemmFloat8(node: Node) -> None:
+def GemmFloat8(node: NodeBuilder) -> None:
     m, k, n = product_sizes(node)
     eight_bits, wide = ("float8_e4m3fn", "float8_e5m2"), ("float32", "float16", "bfloat16")
     if node.sometimes("operands are not float8", p=0.35):

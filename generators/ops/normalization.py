@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import numpy as np
 from onnx import TensorProto
 
+from generators.builder import NodeBuilder
 from generators.case import Case
-from generators.node import Node
 from generators.ops import generator
 from generators.traits import op_traits
 from generators.values import ANY, MODERATE, Shape
@@ -15,21 +15,23 @@ from generators.values import ANY, MODERATE, Shape
 _TELLING_ROWS = (*["variance near epsilon"] * 3, *["large mean"] * 3, "outlier", "zero")
 
 
-def hidden_size(node: Node, high: int = 513) -> int:
+def hidden_size(node: NodeBuilder, high: int = 513) -> int:
     """Rows of one or two elements are rare: their normalization says little."""
     rare: int | None = node.usually("rare hidden size", None, 1, 2, 768, 1025, p=0.08)
     node.weigh(rare or 1)
     return rare or node.size("hidden size", high, low=3)
 
 
-def draw_epsilon(node: Node) -> float:
+def draw_epsilon(node: NodeBuilder) -> float:
     default = node.schema.attributes["epsilon"].default
     epsilon: float = node.one_of("epsilon", 1e-5, default, 1e-6, 1e-5, default, 1e-3, 0.25)
     node.attribute("epsilon", epsilon)
     return epsilon
 
 
-def normalized_sum(node: Node, terms: Mapping[str, Shape], row_size: int, weights: tuple[str, ...] = ("bias",)) -> None:
+def normalized_sum(
+    node: NodeBuilder, terms: Mapping[str, Shape], row_size: int, weights: tuple[str, ...] = ("bias",)
+) -> None:
     """Draw `epsilon` and the inputs whose sum is normalized. They are drawn together, since the sum counts."""
     epsilon = draw_epsilon(node)
     first = next(iter(terms))
@@ -48,7 +50,7 @@ def normalized_sum(node: Node, terms: Mapping[str, Shape], row_size: int, weight
             node.input(name, np.where(values > 1.5, 500 * values, values), shape, weight=name in weights)
 
 
-def _skip_normalization(node: Node, flat_share: float, broadcast_share: float) -> int:
+def _skip_normalization(node: NodeBuilder, flat_share: float, broadcast_share: float) -> int:
     hidden = hidden_size(node)
     batch, sequence = node.batch(), node.length("sequence", 5, empty=True)
     if node.sometimes("tokens are flat", flat_share):
@@ -66,19 +68,19 @@ def _skip_normalization(node: Node, flat_share: float, broadcast_share: float) -
 
 
 @generator
-def SkipLayerNormalization(node: Node) -> None:
+def SkipLayerNormalization(node: NodeBuilder) -> None:
     hidden = _skip_normalization(node, flat_share=0.1, broadcast_share=0.3)
     if node.has("beta", p=0.7):
         node.floats("beta", [hidden], weight=True)
 
 
 @generator
-def SkipSimplifiedLayerNormalization(node: Node) -> None:
+def SkipSimplifiedLayerNormalization(node: NodeBuilder) -> None:
     _skip_normalization(node, flat_share=0.3, broadcast_share=0.1)
 
 
 @generator
-def SimplifiedLayerNormalization(node: Node) -> None:
+def SimplifiedLayerNormalization(node: NodeBuilder) -> None:
     shape = node.shape("X", (2, 1, 3, 3, 4), last=257)
     axis = node.axis("axis", len(shape)) if node.sometimes("another axis", p=0.35) else -1
     node.attribute("axis", axis)
@@ -97,7 +99,7 @@ def _axis_traits(case: Case) -> dict[str, bool]:
 
 
 @generator
-def GatedRMSNorm(node: Node) -> None:
+def GatedRMSNorm(node: NodeBuilder) -> None:
     node.option("activation", "sigmoid", "swish", p=0.5)
     size = node.size("head size", 129)
     shape = node.shape("X", (2, 1, 3), last=4)
@@ -108,7 +110,7 @@ def GatedRMSNorm(node: Node) -> None:
 
 
 @generator
-def BranchwiseRMSNorm(node: Node) -> None:
+def BranchwiseRMSNorm(node: NodeBuilder) -> None:
     *rows, branches = node.shape("X", (2, 1, 3), last=4)
     size = node.size("branch size", 129)
     flattened = branches > 0 and node.one_of("flattened", False, True)
@@ -118,7 +120,7 @@ def BranchwiseRMSNorm(node: Node) -> None:
         node.floats("scale", node.one_of("scale shape", [size], [branches, size], [branches * size]), weight=True)
 
 
-def _group_normalization(node: Node, has_skip: bool) -> None:
+def _group_normalization(node: NodeBuilder, has_skip: bool) -> None:
     groups, per_group = node.one_of("groups", 1, 2, 3, 4, 8, 32, 32), node.size("channels in a group", 17, tile=32)
     channels = groups * per_group
     node.weigh(groups)
@@ -140,10 +142,10 @@ def _group_normalization(node: Node, has_skip: bool) -> None:
 
 
 @generator
-def GroupNorm(node: Node) -> None:
+def GroupNorm(node: NodeBuilder) -> None:
     _group_normalization(node, has_skip=False)
 
 
 @generator
-def SkipGroupNorm(node: Node) -> None:
+def SkipGroupNorm(node: NodeBuilder) -> None:
     _group_normalization(node, has_skip=True)

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from generators.builder import NodeBuilder
 from generators.choices import TILE
-from generators.node import Node
 from generators.ops import generator, generator_except
 from generators.ops.attention import parts
 from generators.ops.attention.longformer import windowed_tokens
@@ -16,7 +16,7 @@ CODE = 74  # the deviation of uniform int8 codes
 STEP = 1 / 40  # holds values of deviation 1, and saturates a few
 
 
-def _matrices(node: Node, *orders: int, ranks: Sequence[int] = (2, 3, 1)) -> list[int]:
+def _matrices(node: NodeBuilder, *orders: int, ranks: Sequence[int] = (2, 3, 1)) -> list[int]:
     """A shape of whole tiles."""
     rows, columns = (max(TILES[order][axis] for order in orders) for axis in (0, 1))
     rank = max(node.one_of("rank", *ranks), 2 if rows > 1 else 1)
@@ -25,19 +25,19 @@ def _matrices(node: Node, *orders: int, ranks: Sequence[int] = (2, 3, 1)) -> lis
     return [node.batch(), height, width][-rank:]
 
 
-def _weights(node: Node, name: str, shape: Sequence[int], per_column: bool = False) -> None:
+def _weights(node: NodeBuilder, name: str, shape: Sequence[int], per_column: bool = False) -> None:
     """With a scale under which products have the deviation of the other operand."""
     node.integers(name, shape, -128, 127, weight=True)
     node.scales(f"scale_{name}", shape[-1:] if per_column else (), 1 / CODE / math.sqrt(shape[-2]))
 
 
-def _set(node: Node, **orders: int | None) -> None:
+def _set(node: NodeBuilder, **orders: int | None) -> None:
     for name, order in orders.items():
         node.attribute(name, order)
 
 
 @generator
-def QuantizeWithOrder(node: Node) -> None:
+def QuantizeWithOrder(node: NodeBuilder) -> None:
     given = node.usually("order_input", ROW, COL, COL32, p=0.1)
     made = node.one_of("order_output", ROW, COL32, COL, COL4_4R2_8C, COL32_2R_4R4)
     _set(node, order_input=given, order_output=made)
@@ -46,7 +46,7 @@ def QuantizeWithOrder(node: Node) -> None:
 
 
 @generator
-def DequantizeWithOrder(node: Node) -> None:
+def DequantizeWithOrder(node: NodeBuilder) -> None:
     given = node.usually("order_input", COL32, ROW, ROW, ROW, COL, COL4_4R2_8C, COL32_2R_4R4, p=0.6)
     made = node.usually("order_output", ROW, COL, COL32, p=0.1)
     _set(node, order_input=given, order_output=made)
@@ -56,7 +56,7 @@ def DequantizeWithOrder(node: Node) -> None:
 
 
 @generator
-def QOrderedGelu(node: Node) -> None:
+def QOrderedGelu(node: NodeBuilder) -> None:
     order = node.usually("order", ROW, COL32, COL, p=0.3)
     for name in ("order_X", "order_Y"):
         node.attribute(name, node.one_of(name, order, None))
@@ -66,7 +66,7 @@ def QOrderedGelu(node: Node) -> None:
 
 
 @generator
-def QOrderedLayerNormalization(node: Node) -> None:
+def QOrderedLayerNormalization(node: NodeBuilder) -> None:
     order = node.usually("order", ROW, COL32, COL, p=0.15)
     _set(node, order_X=order, order_Y=order)
     shape = _matrices(node, order, ranks=(3, 2))
@@ -82,7 +82,7 @@ def QOrderedLayerNormalization(node: Node) -> None:
 
 
 @generator
-def QOrderedMatMul(node: Node) -> None:
+def QOrderedMatMul(node: NodeBuilder) -> None:
     order_B = node.usually("order_B", COL, COL4_4R2_8C, COL32_2R_4R4)
     order = ROW if order_B == COL else COL32
     _set(node, order_A=order, order_B=order_B, order_Y=order)
@@ -102,7 +102,7 @@ def QOrderedMatMul(node: Node) -> None:
         node.scales("scale_C", (), 0.5 / CODE)
 
 
-def _attention_input(node: Node, tokens: Sequence[int], *weight_orders: str) -> tuple[int, int]:
+def _attention_input(node: NodeBuilder, tokens: Sequence[int], *weight_orders: str) -> tuple[int, int]:
     """Gives the orders and the input. Returns the hidden size and the head size."""
     heads = node.one_of("num_heads", 2, 1)
     node.attribute("num_heads", heads)
@@ -120,7 +120,7 @@ _NOT_YET = "the schema says that it is not supported, and gives it no scale or p
 
 
 @generator_except({"past=present": _NOT_YET, "attention_bias=present": _NOT_YET})
-def QOrderedAttention(node: Node) -> None:
+def QOrderedAttention(node: NodeBuilder) -> None:
     batch = node.batch(2)
     length = (
         node.length("sixteens", 2, tile=0) * 16
@@ -145,7 +145,7 @@ def QOrderedAttention(node: Node) -> None:
 
 
 @generator
-def QOrderedLongformerAttention(node: Node) -> None:
+def QOrderedLongformerAttention(node: NodeBuilder) -> None:
     hidden, _ = _attention_input(node, windowed_tokens(node), "order_weight", "order_global_weight")
     for prefix, step in (("", "scale_qkv_gemm"), ("global_", "scale_global_gemm")):
         _weights(node, f"{prefix}weight", (hidden, 3 * hidden))

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from generators.node import Node
+from generators.builder import NodeBuilder
 from generators.ops import generator, generator_except
 from generators.quantizing import ACTIVATION_SCALE, PerTensor
 from generators.windows import draw_window, laid_out, spatial_rank
 
 
-def _quantized_average(node: Node, style: PerTensor, image: list[int]) -> None:
+def _quantized_average(node: NodeBuilder, style: PerTensor, image: list[int]) -> None:
     channels_last = node.option("channels_last", 1, p=0.4)
     node.quantized("X", laid_out(node.batch(), node.size("channels", 33), image, channels_last))
     style.scale("x_scale")
@@ -18,14 +18,14 @@ def _quantized_average(node: Node, style: PerTensor, image: list[int]) -> None:
 
 
 @generator
-def QLinearAveragePool(node: Node) -> None:
+def QLinearAveragePool(node: NodeBuilder) -> None:
     node.option("ceil_mode", 1)
     node.option("count_include_pad", 1, p=0.4)
     _quantized_average(node, PerTensor(node, node.dtype("X"), vectors=False), draw_window(node, pooling=True).image)
 
 
 @generator
-def QLinearGlobalAveragePool(node: Node) -> None:
+def QLinearGlobalAveragePool(node: NodeBuilder) -> None:
     style, rank = PerTensor(node, node.dtype("X")), spatial_rank(node)
     image: list[int] = [2] * rank
     if not style.seeks_ties:
@@ -34,13 +34,13 @@ def QLinearGlobalAveragePool(node: Node) -> None:
 
 
 @generator
-def NhwcMaxPool(node: Node) -> None:
+def NhwcMaxPool(node: NodeBuilder) -> None:
     node.option("ceil_mode", 1)
     node.quantized("x", [node.batch(), *draw_window(node, pooling=True).image, node.size("channels", 65)])
 
 
 @generator_except({"kernel_shape=omitted": "the schema has it as optional, but no input tells the window's size"})
-def MaxpoolWithMask(node: Node) -> None:
+def MaxpoolWithMask(node: NodeBuilder) -> None:
     node.option("storage_order", 1, p=0.1)
     image = draw_window(node, pooling=True).image
     batch, channels = node.batch(), node.size("channels", 5, tile=16)

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from generators.builder import NodeBuilder
 from generators.case import Case
 from generators.choices import Free
 from generators.dtypes import Array, integer_range
-from generators.node import Node
 from generators.ops import EXEMPT, generator
 from generators.quantizing import ACTIVATION_SCALE, PerTensor
 from generators.traits import op_traits
@@ -18,7 +18,7 @@ for _op in ("QuantizeBFP", "DequantizeBFP"):
 RANKS = (1, 2, 3, 4, 2, 3, 4, 0, 5)
 
 
-def _scales_along_axis(node: Node, name: str, shape: list[int], typical: float) -> tuple[Array, Array]:
+def _scales_along_axis(node: NodeBuilder, name: str, shape: list[int], typical: float) -> tuple[Array, Array]:
     """The scales as given, and shaped to broadcast. An axis that has scales is no longer free."""
     if not shape or not node.sometimes("per axis", p=0.45):
         scale = node.scales(name, [], typical)
@@ -31,7 +31,7 @@ def _scales_along_axis(node: Node, name: str, shape: list[int], typical: float) 
 
 
 @generator
-def QuantizeLinear(node: Node) -> None:
+def QuantizeLinear(node: NodeBuilder) -> None:
     shape = node.shape("x", RANKS)
     has_zero_point = not node.sometimes("y_zero_point is absent")
     dtype = np.dtype("uint8")
@@ -52,7 +52,7 @@ def QuantizeLinear(node: Node) -> None:
 
 
 @generator
-def DequantizeLinear(node: Node) -> None:
+def DequantizeLinear(node: NodeBuilder) -> None:
     shape = node.shape("x", RANKS)
     dtype = node.dtype("x", "uint8", "int8", "int8", "uint16", "int16", "int32", "uint4", "int4", p=0.7)
     scales, _ = _scales_along_axis(node, "x_scale", shape, ACTIVATION_SCALE if dtype.itemsize == 1 else 2**-12)
@@ -69,12 +69,12 @@ def DequantizeLinear(node: Node) -> None:
             node.zero_points("x_zero_point", scales.shape)
 
 
-def _broadcast_together(node: Node, *names: str) -> list[list[int]]:
+def _broadcast_together(node: NodeBuilder, *names: str) -> list[list[int]]:
     shape = node.shape("output", RANKS)
     return [node.broadcast_from(name, shape) for name in names]
 
 
-def _operand(node: Node, style: PerTensor, name: str, shape: Sequence[int]) -> None:
+def _operand(node: NodeBuilder, style: PerTensor, name: str, shape: Sequence[int]) -> None:
     node.quantized(name, shape)
     style.zero_point(f"{name}_zero_point")
     style.scale(f"{name}_scale")
@@ -86,7 +86,7 @@ def _result(style: PerTensor, prefix: str, fitting: float) -> None:
 
 
 @generator
-def QLinearAdd(node: Node) -> None:
+def QLinearAdd(node: NodeBuilder) -> None:
     style = PerTensor(node, node.dtype("A"), vectors=False)
     for name, shape in zip("AB", _broadcast_together(node, "A", "B")):
         _operand(node, style, name, shape)
@@ -94,7 +94,7 @@ def QLinearAdd(node: Node) -> None:
 
 
 @generator
-def QLinearMul(node: Node) -> None:
+def QLinearMul(node: NodeBuilder) -> None:
     style = PerTensor(node, node.dtype("A"), vectors=False)
     for name, shape in zip("AB", _broadcast_together(node, "A", "B")):
         style.factor(name, shape, style.zero_point(f"{name}_zero_point"), node.dtype(name))
@@ -103,21 +103,21 @@ def QLinearMul(node: Node) -> None:
 
 
 @generator
-def MulInteger(node: Node) -> None:
+def MulInteger(node: NodeBuilder) -> None:
     style = PerTensor(node, node.dtype("A"), vectors=False)
     for name, shape in zip("AB", _broadcast_together(node, "A", "B")):
         node.quantized(name, shape)
         style.zero_point(f"{name}_zero_point")
 
 
-def _activation_input(node: Node) -> PerTensor:
+def _activation_input(node: NodeBuilder) -> PerTensor:
     shape = node.shape("X", RANKS, last=257)
     style = PerTensor(node, node.dtype("X"), vectors=bool(shape))
     _operand(node, style, "X", shape)
     return style
 
 
-def _probabilities(node: Node, style: PerTensor, scale: str, zero_point: str) -> None:
+def _probabilities(node: NodeBuilder, style: PerTensor, scale: str, zero_point: str) -> None:
     """Quantizers map 0 to 1 onto the whole range, so that a probability near 1 saturates."""
     dtype = node.dtype("X")
     steps = node.usually("steps from 0 to 1", 256, 255, 128, 1024, "any", "any", p=0.45)
@@ -132,18 +132,18 @@ def _probabilities(node: Node, style: PerTensor, scale: str, zero_point: str) ->
 
 
 @generator
-def QLinearSigmoid(node: Node) -> None:
+def QLinearSigmoid(node: NodeBuilder) -> None:
     _probabilities(node, _activation_input(node), "Y_scale", "Y_zero_point")
 
 
 @generator
-def QLinearLeakyRelu(node: Node) -> None:
+def QLinearLeakyRelu(node: NodeBuilder) -> None:
     node.option("alpha", 0.1, 0.2, 0.25, 0.5, 0.0, 1.5, -0.5, p=0.7)
     _result(_activation_input(node), "Y", 1.5 * ACTIVATION_SCALE)
 
 
 @generator
-def QLinearSoftmax(node: Node) -> None:
+def QLinearSoftmax(node: NodeBuilder) -> None:
     shape = node.shape("X", (1, 2, 2, 3, 4))
     node.attribute("opset", node.usually("opset", 13, 11, 12, 1, 17, p=0.45))
     node.attribute("axis", node.axis("axis", len(shape)) if node.sometimes("any axis", p=0.5) else -1)
@@ -154,7 +154,7 @@ def QLinearSoftmax(node: Node) -> None:
     _probabilities(node, style, "y_scale", "y_zero_point")
 
 
-def _like_output(node: Node, style: PerTensor, output: tuple[Array, Array], scale: str, zero_point: str) -> None:
+def _like_output(node: NodeBuilder, style: PerTensor, output: tuple[Array, Array], scale: str, zero_point: str) -> None:
     """Quantizers often give an input the parameters of the output, and kernels then only copy it."""
     shared = node.usually(f"{scale} shares with the output", "nothing", "both", "scale", "zero point", "both", p=0.4)
     if shared in ("both", "scale"):
@@ -174,7 +174,7 @@ def _merged_output(style: PerTensor, scale: str, zero_point: str) -> tuple[Array
 
 
 @generator
-def QLinearWhere(node: Node) -> None:
+def QLinearWhere(node: NodeBuilder) -> None:
     condition, x, y = _broadcast_together(node, "condition", "X", "Y")
     style = PerTensor(node, node.dtype("X"), vectors=bool(condition or x or y))
     output = _merged_output(style, "z_scale", "z_zero_point")
@@ -185,7 +185,7 @@ def QLinearWhere(node: Node) -> None:
 
 
 @generator
-def QLinearConcat(node: Node) -> None:
+def QLinearConcat(node: NodeBuilder) -> None:
     shape = node.shape("Y", last=65)
     axis = node.axis("axis", len(shape))
     node.attribute("axis", axis)
@@ -201,7 +201,7 @@ def QLinearConcat(node: Node) -> None:
         _like_output(node, style, output, scale, zero_point)
 
 
-def _reduction(node: Node, *, for_ties: bool = False) -> None:
+def _reduction(node: NodeBuilder, *, for_ties: bool = False) -> None:
     shape = node.shape("data")
     rank = len(shape)
     first = node.axis("axis", rank)
@@ -216,7 +216,7 @@ def _reduction(node: Node, *, for_ties: bool = False) -> None:
 
 
 @generator
-def QLinearReduceMean(node: Node) -> None:
+def QLinearReduceMean(node: NodeBuilder) -> None:
     style = PerTensor(node, node.dtype("data"), vectors=False)
     _reduction(node, for_ties=style.seeks_ties)
     style.scale("data_scale")
@@ -225,7 +225,7 @@ def QLinearReduceMean(node: Node) -> None:
 
 
 @generator
-def ReduceSumInteger(node: Node) -> None:
+def ReduceSumInteger(node: NodeBuilder) -> None:
     _reduction(node)
 
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from generators.builder import NodeBuilder
 from generators.case import Case
-from generators.node import Node
 from generators.ops import generator, generator_except
 from generators.traits import op_traits
 from generators.values import MODERATE
@@ -27,7 +27,7 @@ _REQUIRED_ACTIVATIONS = ("Relu", "Sigmoid", "Tanh")
 _UNBOUNDED = {"Relu", "Softplus", "LeakyRelu", "ThresholdedRelu", "Elu", "Affine"}
 
 
-def _activations(node: Node, directions: int) -> bool:
+def _activations(node: NodeBuilder, directions: int) -> bool:
     """Returns whether the gates are bounded. If not, the cell state must not feed back freely, or it overflows."""
     defaults = _DEFAULT_ACTIVATIONS * directions
     names = list(defaults)
@@ -47,7 +47,7 @@ def _activations(node: Node, directions: int) -> bool:
     return bounded_gates
 
 
-def _lstm(node: Node, batch: int, inputs: int, hidden: int) -> int:
+def _lstm(node: NodeBuilder, batch: int, inputs: int, hidden: int) -> int:
     """All that the LSTM ops share. Returns the number of directions."""
     directions = 2 if node.option("direction", "bidirectional", "reverse", p=0.4) == "bidirectional" else 1
     node.attribute("hidden_size", None if node.sometimes("hidden_size omitted", p=0.03) else hidden)
@@ -70,7 +70,7 @@ def _lstm(node: Node, batch: int, inputs: int, hidden: int) -> int:
 
 
 @generator
-def DynamicQuantizeLSTM(node: Node) -> None:
+def DynamicQuantizeLSTM(node: NodeBuilder) -> None:
     batch, inputs, hidden = node.batch(), node.size("input size", 33), node.size("hidden size", 17)
     directions = _lstm(node, batch, inputs, hidden)
     per_channel = node.sometimes("per channel", p=0.3)
@@ -86,7 +86,7 @@ def DynamicQuantizeLSTM(node: Node) -> None:
 
 
 @generator_except({f"{name}=absent": "the attention is not defined without it" for name in ("QW", "MW", "V", "M")})
-def AttnLSTM(node: Node) -> None:
+def AttnLSTM(node: NodeBuilder) -> None:
     node.dtype("X", np.float32, np.float64, p=0.05)
     batch, inputs, hidden = node.batch(), node.size("input size", 17), node.size("hidden size", 17)
     directions = _lstm(node, batch, inputs, hidden)

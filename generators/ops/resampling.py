@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from generators.builder import NodeBuilder
 from generators.dtypes import name_of
-from generators.node import Node
 from generators.ops import generator, generator_except
 from generators.schema import schemas
 
@@ -14,14 +14,14 @@ _NO_FLOATS = {
 }
 
 
-def _image(node: Node, batch: int) -> None:
+def _image(node: NodeBuilder, batch: int) -> None:
     node.floats(
         "X", [batch, node.size("channels", 9, tile=32), node.length("height", 9), node.length("width", 17, p=0.15)]
     )
 
 
 @generator_except(_NO_FLOATS)
-def GridSample(node: Node) -> None:
+def GridSample(node: NodeBuilder) -> None:
     node.dtype("X", "float32", "float16", "float64")
     node.option("mode", "nearest", "bicubic", p=0.55)
     node.option("padding_mode", "border", "reflection", p=0.55)
@@ -36,7 +36,7 @@ def GridSample(node: Node) -> None:
 
 
 @generator
-def CropAndResize(node: Node) -> None:
+def CropAndResize(node: NodeBuilder) -> None:
     node.option("mode", "nearest", p=0.4)
     node.option("extrapolation_value", 1.5, -7.0, p=0.5)
     batch, boxes = node.batch(empty=False), node.length("boxes", 5, empty=True)

@@ -4,10 +4,10 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
+from generators.builder import NodeBuilder
 from generators.case import Case
 from generators.choices import Free
 from generators.dtypes import Array
-from generators.node import Node
 from generators.ops import generator
 from generators.traits import op_traits
 from generators.values import MODERATE, Shape
@@ -19,7 +19,7 @@ def table_length(positions: int) -> int:
 
 
 def rotary_tables(
-    node: Node, shape: Shape, names: tuple[str, str] = ("cos_cache", "sin_cache"), dtype: DTypeLike | None = None
+    node: NodeBuilder, shape: Shape, names: tuple[str, str] = ("cos_cache", "sin_cache"), dtype: DTypeLike | None = None
 ) -> None:
     """Cosines and sines by position and pair. Random angles, since a model's own barely turn its last pairs."""
     angles = node.rng("angles").uniform(-np.pi, np.pi, shape)
@@ -28,7 +28,7 @@ def rotary_tables(
         node.input(name, magnitude * function(angles), weight=True, dtype=dtype)
 
 
-def token_positions(node: Node, shape: Shape, rows: int) -> Array:
+def token_positions(node: NodeBuilder, shape: Shape, rows: int) -> Array:
     """Ordinarily consecutive along the last axis, from a start of each sequence's own."""
     rng, length = node.rng("positions"), shape[-1]
     if length > rows or node.sometimes("scattered positions", p=0.3):
@@ -36,7 +36,7 @@ def token_positions(node: Node, shape: Shape, rows: int) -> Array:
     return rng.integers(0, rows - length + 1, [*shape[:-1], 1]) + np.arange(length)
 
 
-def _rotated_input(node: Node) -> tuple[Free, Free, int, int]:
+def _rotated_input(node: NodeBuilder) -> tuple[Free, Free, int, int]:
     """What RotaryEmbedding and MRotaryEmbedding share. Returns batch, sequence, the tables' rows and the pairs."""
     batch, sequence, heads = node.batch(), node.length("sequence", 17, empty=True), node.size("heads", 4, tile=8)
     pairs = node.size("pairs", 65, p=0.07)
@@ -62,7 +62,7 @@ def _rotated_input(node: Node) -> tuple[Free, Free, int, int]:
 
 
 @generator
-def RotaryEmbedding(node: Node) -> None:
+def RotaryEmbedding(node: NodeBuilder) -> None:
     batch, sequence, rows, _ = _rotated_input(node)
     if node.sometimes("one start position", p=0.25) and sequence <= rows:
         node.input("position_ids", [node.rng("start").integers(rows - max(sequence, 1) + 1)])
@@ -71,7 +71,7 @@ def RotaryEmbedding(node: Node) -> None:
 
 
 @generator
-def MRotaryEmbedding(node: Node) -> None:
+def MRotaryEmbedding(node: NodeBuilder) -> None:
     batch, sequence, rows, pairs = _rotated_input(node)
     node.option("mrope_layout", 1, default=0, p=0.5)
     cuts = np.sort(node.rng("sections").integers(0, pairs + 1, 2))
@@ -90,7 +90,7 @@ def _rotary_traits(case: Case) -> dict[str, str | bool]:
 
 
 @generator
-def GemmaRotaryEmbedding(node: Node) -> None:
+def GemmaRotaryEmbedding(node: NodeBuilder) -> None:
     batch, sequence = node.batch(), node.length("sequence", 9, empty=True)
     heads, size = node.size("heads", 4), node.size("head size", 65)
     node.floats("emb", [batch, sequence, size], scale=2)
@@ -99,7 +99,7 @@ def GemmaRotaryEmbedding(node: Node) -> None:
 
 
 @generator
-def RMSNormRotary(node: Node) -> None:
+def RMSNormRotary(node: NodeBuilder) -> None:
     batch, sequence, heads = node.batch(), node.length("sequence", 5, empty=True), node.size("heads", 4)
     pairs = node.size("pairs", 33)
     width = 2 * pairs + node.usually("unrotated width", 0, 6 * pairs, 3, p=0.5)

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from generators.builder import NodeBuilder
 from generators.choices import Free
-from generators.node import Node
 from generators.ops import generator
 from generators.ops.cached_attention.paged import Requests, draw_requests
 from generators.ops.rotary import rotary_tables, table_length
@@ -28,7 +28,7 @@ class Policy:
         return tokens % self.ratio + self.ratio * (tokens >= self.ratio and not self.pools_tokens)
 
 
-def _draw_policy(node: Node) -> Policy:
+def _draw_policy(node: NodeBuilder) -> Policy:
     mode, ratio = node.one_of("policy", "qsa", "csa"), node.one_of("ratio", 2, 1, 3, 4)
     most = node.one_of("most selected", 2, 1, 3, 8)
     node.attribute("policy_mode", mode)
@@ -47,13 +47,13 @@ def _draw_policy(node: Node) -> Policy:
     return Policy(mode == "qsa", ratio, width, node.size("heads", 4), size)
 
 
-def _draw_tables(node: Node, policy: Policy, batch: int, positions: int) -> None:
+def _draw_tables(node: NodeBuilder, policy: Policy, batch: int, positions: int) -> None:
     pairs = node.one_of("rotated pairs", policy.size // 2, max(policy.size // 4, 1))
     leading = [batch] * node.sometimes("tables for each sequence", p=0.3)
     rotary_tables(node, [*leading, table_length(positions), pairs * (2 if policy.pools_tokens else 1)])
 
 
-def _draw_projections(node: Node, policy: Policy, queries: Shape, keys: Shape) -> None:
+def _draw_projections(node: NodeBuilder, policy: Policy, queries: Shape, keys: Shape) -> None:
     packed = policy.pools_tokens and node.sometimes("packed QK", p=0.3)
     node.floats("query", [*queries, (policy.heads + packed) * policy.size], values=_VARIED)
     if not policy.pools_tokens:
@@ -66,7 +66,7 @@ def _draw_projections(node: Node, policy: Policy, queries: Shape, keys: Shape) -
 
 
 @generator
-def SparseAttentionIndexer(node: Node) -> None:
+def SparseAttentionIndexer(node: NodeBuilder) -> None:
     policy = _draw_policy(node)
     batch, sequence = node.batch(2), node.length("sequence", 5, tile=8)
     past = node.length("past", 33, tile=64) * policy.ratio + node.one_of(
@@ -88,7 +88,7 @@ def SparseAttentionIndexer(node: Node) -> None:
         node.input("mask", node.rng("mask").random([batch, past + sequence]) < 0.8, [batch, past + sequence])
 
 
-def _draw_state(node: Node, policy: Policy, requests: Requests) -> None:
+def _draw_state(node: NodeBuilder, policy: Policy, requests: Requests) -> None:
     batch, needed = Free(len(requests.past)), requests.longest // policy.ratio
     tight = max(int(requests.past.max()) // policy.ratio, 1)  # overflows if the longest request closes an entry
     capacity = node.usually("capacity", needed + 2, max(needed, 1), tight, p=0.35)
@@ -110,7 +110,7 @@ def _draw_state(node: Node, policy: Policy, requests: Requests) -> None:
             node.input("state_update_active", [node.usually("active", 1, 0)])
 
 
-def _draw_rows(node: Node, indices: str, counts: str, rows: int, width: int, unique: bool = False) -> None:
+def _draw_rows(node: NodeBuilder, indices: str, counts: str, rows: int, width: int, unique: bool = False) -> None:
     """Valid prefixes of small indices, so that they overlap."""
     rng = node.rng(indices)
     lengths = node.input(counts, rng.integers(0, width + 1, rows), [rows])
@@ -122,7 +122,7 @@ def _draw_rows(node: Node, indices: str, counts: str, rows: int, width: int, uni
 
 
 @generator
-def PackedSparseAttentionIndexer(node: Node) -> None:
+def PackedSparseAttentionIndexer(node: NodeBuilder) -> None:
     policy = _draw_policy(node)
     sharing = node.usually("index sharing", None, "refresh", "reuse", "reuse", p=0.3)
     requests = draw_requests(
@@ -149,7 +149,7 @@ def PackedSparseAttentionIndexer(node: Node) -> None:
 
 
 @generator
-def PackedSparseAttentionIndexerMerge(node: Node) -> None:
+def PackedSparseAttentionIndexerMerge(node: NodeBuilder) -> None:
     rows, queries, width = node.length("rows", 4), node.length("queries", 6, empty=True), node.size("width", 33)
     mode, rng = node.one_of("policy", "append_range", "append_indices"), node.rng("metadata")
     node.attribute("policy_mode", mode)

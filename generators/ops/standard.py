@@ -3,9 +3,9 @@
 import numpy as np
 from onnx import helper
 
+from generators.builder import NodeBuilder
 from generators.case import Case
 from generators.dtypes import DType, integer_range, name_of
-from generators.node import Node
 from generators.ops import generator_except
 from generators.traits import op_traits
 from generators.values import Shape as Sizes
@@ -19,13 +19,13 @@ def _not_drawn(parameter: str, *dtypes: str) -> dict[str, str]:
     return {f"{parameter}={dtype}": "this op is in the suite only to probe integer widths" for dtype in dtypes}
 
 
-def _range(node: Node, name: str, dtype: DType) -> tuple[int, int]:
+def _range(node: NodeBuilder, name: str, dtype: DType) -> tuple[int, int]:
     low, high = (0, 1) if dtype == np.bool_ else integer_range(dtype)
     limit = node.one_of(f"{name} limit", 100, 2**31, 2**64)
     return max(low, -limit), min(high, limit - 1)
 
 
-def _fill(node: Node, name: str, shape: Sizes, low: int, high: int) -> None:
+def _fill(node: NodeBuilder, name: str, shape: Sizes, low: int, high: int) -> None:
     if node.sometimes(f"{name} is at the edges of narrower types", p=0.3):
         edges = np.array([low, high, *(edge for edge in _EDGES if low < edge < high)], node.dtype(name))
         node.input(name, node.rng(name).choice(edges, shape), shape)
@@ -33,12 +33,12 @@ def _fill(node: Node, name: str, shape: Sizes, low: int, high: int) -> None:
         node.integers(name, shape, low, high)
 
 
-def _integers(node: Node, name: str, shape: Sizes) -> None:
+def _integers(node: NodeBuilder, name: str, shape: Sizes) -> None:
     _fill(node, name, shape, *_range(node, name, node.dtype(name, *_INTEGERS, "bool", p=0.65)))
 
 
 @generator_except(_not_drawn("T", *_FLOATS[1:], "string", "complex64", "complex128"))
-def Shape(node: Node) -> None:
+def Shape(node: NodeBuilder) -> None:
     shape = node.shape("data", ranks=(1, 0, 2, 3, 4, 3, 4), last=9)
     node.dtype("data", "float32", *_INTEGERS, "bool", p=0.6)
     node.integers("data", shape, 0, 1)
@@ -47,7 +47,7 @@ def Shape(node: Node) -> None:
 
 
 @generator_except(_not_drawn("T1", *_FLOATS, "string") | _not_drawn("T2", *_FLOATS, "string"))
-def Cast(node: Node) -> None:
+def Cast(node: NodeBuilder) -> None:
     _integers(node, "input", node.shape("input", ranks=(1, 0, 2), last=33))
     node.attribute("to", helper.np_dtype_to_tensor_dtype(np.dtype(node.one_of("to", *_INTEGERS, "bool"))))
 
@@ -60,7 +60,7 @@ def _cast_traits(case: Case) -> dict[str, str | bool]:
 
 
 @generator_except(_not_drawn("T", *_FLOATS, "string", "complex64", "complex128"))
-def Gather(node: Node) -> None:
+def Gather(node: NodeBuilder) -> None:
     shape = node.shape("data", ranks=(1, 2, 3), last=17, empty=False)
     _integers(node, "data", shape)
     size = shape[node.option("axis", *range(1, len(shape)), *range(-len(shape), 0))]
@@ -70,7 +70,7 @@ def Gather(node: Node) -> None:
 
 
 @generator_except(_not_drawn("T", *_FLOATS))
-def Add(node: Node) -> None:
+def Add(node: NodeBuilder) -> None:
     dtype = node.dtype("A", *_INTEGERS, p=0.65)
     shape = node.shape("A", ranks=(1, 0, 2, 3), last=33)
     # Operands that fit int32 may have a sum that does not. No sum overflows its own type.

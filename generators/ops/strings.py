@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
+from generators.builder import NodeBuilder
 from generators.dtypes import integer_range, is_float
-from generators.node import Node
 from generators.ops import generator
 from generators.values import Shape
 
@@ -16,7 +16,7 @@ _SEPARATORS = [" "], [" ", ","], ["[ ,;]"], [r"\s+"], ["a|ab", " "], [", ", "b"]
 _TOKENS = "[a-zA-Z0-9_]+", r"\b\w\w+\b", r"\S+", "a|ab|abc", r"\d+|[a-z]", "[^ ,]{1,3}", "..", "[a-c]*"
 
 
-def _texts(node: Node, shape: Shape) -> None:
+def _texts(node: NodeBuilder, shape: Shape) -> None:
     rng, pieces = node.rng("X"), node.one_of("alphabet", _ASCII, _BEYOND_ASCII)
     longest = node.usually("longest text", 10, 1, 0, p=0.1)
     texts = ["".join(rng.choice(pieces, rng.integers(longest + 1))) for _ in range(math.prod(shape))]
@@ -24,7 +24,7 @@ def _texts(node: Node, shape: Shape) -> None:
 
 
 @generator
-def Tokenizer(node: Node) -> None:
+def Tokenizer(node: NodeBuilder) -> None:
     mode = node.usually("mode", "separators", "tokenexp", "tokenexp", "characters", p=0.6)
     if mode == "characters":
         node.attribute(*node.one_of("spelling", ("separators", [""]), ("tokenexp", ".")))
@@ -38,7 +38,7 @@ def Tokenizer(node: Node) -> None:
 
 
 @generator
-def MurmurHash3(node: Node) -> None:
+def MurmurHash3(node: NodeBuilder) -> None:
     node.option("seed", 42, 2**31 - 1, 2**32 - 1, p=0.5)
     node.option("positive", 0, p=0.4)
     dtype = node.dtype("X", np.int32, object, np.int64, np.uint32, np.uint64, np.float32, np.float64, object, p=0.8)

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from generators.builder import NodeBuilder
 from generators.case import Case
 from generators.dtypes import Array, integer_range, is_float
-from generators.node import Node
 from generators.ops import generator
 from generators.traits import op_traits
 from generators.values import Shape
@@ -13,7 +13,7 @@ _WORDS = np.array(["", "a", "b", "word", "two words", "é", "日本語", "long e
 
 
 def any_values(
-    node: Node, name: str, shape: Shape, *, weight: bool = False, others: float = 0.5, finite: bool = False
+    node: NodeBuilder, name: str, shape: Shape, *, weight: bool = False, others: float = 0.5, finite: bool = False
 ) -> Array:
     """For an op that takes many dtypes and computes nothing. `others` is the share of those but float32."""
     dtypes = node.schema.input_slot(node.schema.input_position(name)).dtypes
@@ -35,7 +35,7 @@ def any_values(
 
 
 @generator
-def GatherND(node: Node) -> None:
+def GatherND(node: NodeBuilder) -> None:
     shape = node.shape("data", (2, 1, 3, 4), last=33, empty=False)
     depth = node.one_of("indexed axes", *range(1, len(shape) + 1))
     any_values(node, "data", shape)
@@ -47,7 +47,7 @@ def GatherND(node: Node) -> None:
 
 
 @generator
-def Pad(node: Node) -> None:
+def Pad(node: NodeBuilder) -> None:
     mode = node.option("mode", "reflect", "edge", p=0.6)
     shape = node.shape("data", (2, 1, 3, 4), last=33, empty=mode == "constant")
     any_values(node, "data", shape, others=0.2)
@@ -70,7 +70,7 @@ def Pad(node: Node) -> None:
 
 
 @generator
-def Range(node: Node) -> None:
+def Range(node: NodeBuilder) -> None:
     dtype = node.dtype("start", np.float32, np.int64, np.int32, np.int64, np.int16, np.float64, p=0.7)
     shape = node.usually("shape", (), (1,), p=0.1)
     has_delta, count = node.has("delta", p=0.7), node.size("count", 129, empty=True)
@@ -111,7 +111,7 @@ def _range_traits(case: Case) -> dict[str, bool]:
 
 
 @generator
-def Trilu(node: Node) -> None:
+def Trilu(node: NodeBuilder) -> None:
     node.option("upper", 0, p=0.5)
     *batch, columns = node.shape("X", (1, 2, 3), last=33)
     rows = node.length("rows", 17, empty=True)
@@ -124,7 +124,7 @@ def Trilu(node: Node) -> None:
 
 
 @generator
-def Crop(node: Node) -> None:
+def Crop(node: NodeBuilder) -> None:
     height, width = node.size("height", 9), node.size("width", 33)
     has_scale = node.sometimes("has scale", p=0.4)
     border = None
@@ -139,7 +139,7 @@ def Crop(node: Node) -> None:
 
 
 @generator
-def DynamicSlice(node: Node) -> None:
+def DynamicSlice(node: NodeBuilder) -> None:
     shape = node.shape("data", last=33)
     any_values(node, "data", shape)
     rank = len(shape)
@@ -159,14 +159,14 @@ def DynamicSlice(node: Node) -> None:
 
 
 @generator
-def ExpandDims(node: Node) -> None:
+def ExpandDims(node: NodeBuilder) -> None:
     shape = node.shape("X", (1, 0, 2, 3, 4), last=9)
     any_values(node, "X", shape)
     node.input("axis", node.axis("axis", len(shape) + 1), weight=True)
 
 
 @generator
-def UnfoldTensor(node: Node) -> None:
+def UnfoldTensor(node: NodeBuilder) -> None:
     shape = node.shape("input", last=17)
     dim = node.axis("dim", len(shape)) if node.sometimes("another dim", p=0.5) else -1
     size = node.size("size", 9)
@@ -178,12 +178,12 @@ def UnfoldTensor(node: Node) -> None:
 
 
 @generator
-def SampleOp(node: Node) -> None:
+def SampleOp(node: NodeBuilder) -> None:
     any_values(node, "X", node.shape("X", (1, 0, 2, 3, 4)), others=0.3)
 
 
 @generator
-def Unique(node: Node) -> None:
+def Unique(node: NodeBuilder) -> None:
     size = node.length("size", 129, empty=True)
     values = any_values(node, "x", [size], others=0.25, finite=True)
     distinct = min(node.size("distinct values", 65), size)

@@ -5,15 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from generators.builder import NodeBuilder
 from generators.dtypes import Array
-from generators.node import Node
 from generators.ops import generator
 from generators.values import MODERATE
 
 ONNX_TYPES = {"float32": 1, "float16": 10, "bfloat16": 16}
 
 
-def _activations(node: Node, k: int) -> None:
+def _activations(node: NodeBuilder, k: int) -> None:
     node.floats("A", [*node.shape("A", ranks=(1, 2, 1, 2, 0), last=17), k])
 
 
@@ -24,7 +24,7 @@ def _as_bytes(values: Array, dtype: str) -> Array:
 
 
 @generator
-def MatMulBnb4(node: Node) -> None:
+def MatMulBnb4(node: NodeBuilder) -> None:
     k, n = node.size("K", 129), node.size("N", 33)
     block_size = node.one_of("block_size", 16, 32, 64, 64, 128, 256)
     for name, value in {
@@ -41,7 +41,7 @@ def MatMulBnb4(node: Node) -> None:
 
 
 @generator
-def MatMulFpQ4(node: Node) -> None:
+def MatMulFpQ4(node: NodeBuilder) -> None:
     k, n = node.size("K", 257), node.size("N", 33)
     kind = node.option("blk_quant_type", 0, 0, 0, 2, p=0.5)
     block_size = 64 if kind == 2 else 32
@@ -55,7 +55,7 @@ def MatMulFpQ4(node: Node) -> None:
 
 
 @generator
-def MatMulBlockQuantizedFp4Weight(node: Node) -> None:
+def MatMulBlockQuantizedFp4Weight(node: NodeBuilder) -> None:
     k, n = 2 * node.size("K / 2", 65) * node.one_of("K is a multiple of", 8, 1), node.size("N", 17)
     block_size = node.option("block_size", 32, 8)
     _activations(node, k)
@@ -70,7 +70,7 @@ def MatMulBlockQuantizedFp4Weight(node: Node) -> None:
 
 
 @generator
-def MatMulBlockQuantizedFp8Weight(node: Node) -> None:
+def MatMulBlockQuantizedFp8Weight(node: NodeBuilder) -> None:
     k, n = node.size("K", 513), node.size("N", 17)
     block_size = node.option("block_size", 16, 32, 4, p=0.6)
     _activations(node, k)
@@ -109,7 +109,7 @@ PACKINGS = {
 }
 
 
-def packed_rows(node: Node, name: str, packed_type: int, rows: Sequence[int], k: int) -> None:
+def packed_rows(node: NodeBuilder, name: str, packed_type: int, rows: Sequence[int], k: int) -> None:
     """Rows of `k` weights whose deviation is about 1 / sqrt(k). Apart from the scales, any bytes are valid."""
     rng, deviation = node.rng(name), k**-0.5
     if packed_type in PLAIN_TYPES:
@@ -128,7 +128,7 @@ def packed_rows(node: Node, name: str, packed_type: int, rows: Sequence[int], k:
 
 
 @generator
-def GatherPacked(node: Node) -> None:
+def GatherPacked(node: NodeBuilder) -> None:
     packed_type = node.one_of("packed_type", *PACKINGS)
     elements = PACKINGS[packed_type].elements
     k, rows = elements * node.size("blocks", 65 if elements == 1 else 3), node.size("rows", 9)
@@ -141,7 +141,7 @@ def GatherPacked(node: Node) -> None:
 
 
 @generator
-def MatMulPacked(node: Node) -> None:
+def MatMulPacked(node: NodeBuilder) -> None:
     packed_type = node.usually("packed_type", 2, *PACKINGS, *[NVFP4] * 3, p=0.9)
     elements = 64 if packed_type == NVFP4 else max(PACKINGS[packed_type].elements, 32)
     k, n = elements * node.size("blocks", 2), node.size("N", 17)

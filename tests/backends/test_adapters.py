@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 from onnx import TensorProto as T
 
+from backends.adapters._ort_messages import translated
+from backends.cpu import KERNEL_FEATURES, parse_cpuinfo, parse_sysctl, processor
 from backends.process import Backend
-from backends.processor import KERNEL_FEATURES, parse_cpuinfo, parse_sysctl, processor
 from backends.specs import resolve
 from tests.backends.support import model_of
 
@@ -123,3 +124,9 @@ def test_processor_features_are_spelled_alike_on_every_system():
     assert parse_cpuinfo(graviton) == ("Arm, implementer 0x41, part 0xd40", {"asimd", "asimddp"})
     apple = "machdep.cpu.brand_string: Apple M2\nhw.optional.arm.FEAT_DotProd: 1\nhw.optional.arm.FEAT_I8MM: 1\n"
     assert parse_sysctl(apple + "hw.optional.arm.FEAT_SME: 0\n") == ("Apple M2", {"asimddp", "i8mm"})
+
+
+def test_every_build_of_ort_reads_a_message_alike():
+    internal = "Can't create a session. ERROR_CODE: 9, ERROR_MESSAGE: Unsupported OrtValue type."
+    assert type(translated(internal, is_refusal=True, on_cpu=False)) is RuntimeError
+    assert type(translated("bits must be 4: 3 is not supported", is_refusal=False, on_cpu=False)) is NotImplementedError

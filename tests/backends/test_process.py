@@ -13,8 +13,8 @@ import numpy as np
 import psutil
 import pytest
 
+from backends.cpu import processor
 from backends.process import Backend
-from backends.processor import processor
 from backends.specs import resolve
 from generators.errors import InputError
 from tests.backends.support import ROOT
@@ -221,7 +221,6 @@ def test_no_process_outlives_the_parent(scripted, signal_name):
     parent = f"""
 import signal
 from backends.process import Backend
-from backends.processor import processor
 from backends.specs import resolve
 signal.signal(signal.SIGINT, signal.default_int_handler)
 backend = Backend(resolve({str(scripted.adapter)!r}), 600)

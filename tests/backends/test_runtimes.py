@@ -1,7 +1,5 @@
 """A short real test of each optional runtime and example. They skip until .ci/runtimes has installed them."""
 
-import ast
-import re
 import shutil
 from dataclasses import replace
 
@@ -10,8 +8,9 @@ import psutil
 import pytest
 from onnx import TensorProto as T
 
-from conformance.cell import judge_cell
-from conformance.known_findings import borrowed_by, read_known
+from conformance.known.entries import borrowed_by
+from conformance.known.load import read_known
+from conformance.run.cell import judge_cell
 from generators.errors import InputError
 from tests.backends.support import EXAMPLES, FURTHER_RUNTIMES, PAST_CASES, ROOT, installed, model_of, started
 
@@ -89,16 +88,6 @@ def test_a_users_own_wasm_build_is_the_one_that_runs(tmp_path):
         (tmp_path / "ort-wasm-simd-threaded.wasm").write_bytes(b"damaged")
         with pytest.raises(InputError, match="WebAssembly"):
             backend.run(NORMALIZATION, [rows(1)])
-
-
-def test_the_web_adapter_knows_every_refusal_of_orts_kernels():
-    """Each adapter stands alone, so the list is written twice."""
-
-    def refusals(adapter):
-        source = (ROOT / "backends/adapters" / adapter).read_text(encoding="utf-8")
-        return ast.literal_eval(re.search(r"(?ms)^REFUSALS = (\[.*?^\])", source)[1])
-
-    assert refusals("ort_web.py") == refusals("ort.py"), "copy REFUSALS from ort.py to ort_web.py"
 
 
 def test_orts_known_findings_are_borrowed_as_far_as_its_code_is_shared():

@@ -15,10 +15,10 @@ import onnx
 import onnxruntime
 from onnx import helper
 
+from backends.kinds import BackendSpec
 from backends.oracle.core.evaluation import evaluate
 from backends.process import Outcome
-from backends.specs import BackendSpec
-from conformance.judge import Judge
+from conformance.check.verdict import Checker
 from generators.drawing import draw_cases
 from generators.dtypes import is_float, to_adapter
 from generators.registry import Registry
@@ -73,11 +73,12 @@ class _Composed:
     """A backend for one case."""
 
     spec = BackendSpec("composition", "composition", None)
+    fresh = True
 
     def __init__(self, case):
         self._case = case
 
-    def run(self, model, input_sets):
+    def run(self, model, input_sets, timeout):
         case = self._case
         values = [given and given.value for given in case.inputs]
         values += [None] * (len(case.schema.inputs) - len(values))
@@ -97,10 +98,10 @@ class _Composed:
 
 
 def judge_composition(op, examples, seed=0):
-    """The judgements of generated cases. Empty ones are left out: they test the standard ops, not the oracle."""
+    """The results of generated cases. Empty ones are left out: they test the standard ops, not the oracle."""
     cases = (case for _, case in draw_cases(op, seed, examples))
     return [
-        Judge(op, _Composed(case)).examine([case])
+        Checker(_Composed(case)).check([case])
         for case in cases
         if all(given.value.size for given in case.inputs if given)
     ]

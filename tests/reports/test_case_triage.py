@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from backends.oracle.core.evaluation import evaluate
-from conformance.cell import judge_cell
-from conformance.crosswise import difference
-from conformance.flat import flat_tolerance
-from conformance.judge import Judge
-from conformance.picture import picture_of
+from conformance.check.verdict import Checker
+from conformance.findings.error_map import error_map
+from conformance.replay.atol_rtol import flat_tolerance
+from conformance.run.cell import judge_cell
+from conformance.run.cross_backend import difference
 from generators.case import Case, Input
 from generators.drawing import draw_cases
 from tests.planted import Planted, right, scaled
@@ -73,10 +73,10 @@ def test_the_picture_shows_where_the_errors_lie():
         return [y]
 
     case = Case("Gelu", {}, (Input("X", np.ones((2, 16, 96), np.float32)),), ("Y",))
-    picture = picture_of(Judge("Gelu", Planted(spoilt)).examine([case]))
+    picture = error_map(Checker(Planted(spoilt)).check([case]))
     assert picture.rows == ["2" + "0" * 47, *["0" * 48] * 14, "0" * 47 + "3"]
     assert [(one.index, one.got[:6]) for one in picture.elements] == [([1, 15, 95], "nan"), ([0, 0, 1], "0.8414")]
-    assert picture_of(Judge("Gelu", Planted()).examine([case])) is None
+    assert error_map(Checker(Planted()).check([case])) is None
 
 
 def test_the_difference_between_two_backends():

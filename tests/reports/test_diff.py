@@ -4,7 +4,7 @@ from random import Random
 import pytest
 
 from backends.oracle.core.quantization import FLOAT_ACTIVATIONS
-from conformance.cell import judge_cell
+from conformance.run.cell import judge_cell
 from reports.diff import diff
 from reports.drift import drift
 from reports.records import BackendInfo, RuleInfo
@@ -46,7 +46,7 @@ def test_a_backend_that_stops_quantizing_activations_has_changed_its_reading():
     op = "DynamicQuantizeLSTM"
     found = diff(judged(op=op), judged(lambda case: right(case, FLOAT_ACTIVATIONS), op=op)).regressions
     assert [change.change for change in found] == ["reading changed"]
-    assert FLOAT_ACTIVATIONS in found[0].detail
+    assert FLOAT_ACTIVATIONS.text in found[0].detail
 
 
 def test_a_backend_that_lacks_the_op_now_has_lost_support():

@@ -6,12 +6,12 @@ import numpy as np
 
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.context import current, reading
+from backends.oracle.core.context import Reading, current, reading
 from backends.oracle.core.expected import Output
 from generators.dtypes import Array
 
-KEYS_IN_STRIPES = "cached keys are stored in stripes of 16 bytes"
-KEYS_IN_ROWS = "cached keys are stored row by row"
+KEYS_IN_STRIPES = Reading("cached keys are stored in stripes of 16 bytes")
+KEYS_IN_ROWS = Reading("cached keys are stored row by row")
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import onnx
 
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded, bounded
-from backends.oracle.core.context import current, defect, reading, the_case
+from backends.oracle.core.context import Diagnosis, Reading, current, defect, reading, the_case
 from backends.oracle.core.expected import Output
 from backends.oracle.core.layers import biased, merge_heads, split_heads
 from backends.oracle.core.rotary import rotate
@@ -17,14 +17,17 @@ FILTER_VALUE = -10000.0
 # A mask value or bias below this is meant to hide a key, not to weigh it.
 HIDING = -1000.0
 
-ALIGNS_BOTH = "queries count from the first new key, and the last sees all keys"
-ALIGNS_FIRST = "queries count from the first new key"
-ALIGNS_LAST = "queries count back from the last key"
-FUTURE_IS_FILTERED = "future keys count as padding"
-FUTURE_IS_FILTERED_AGAIN = "future keys get `mask_filter_value` on top of padding"
-FUTURE_IS_HIDDEN = "future keys have no weight"
-QK_IS_MASKED = "`qk` includes the mask and the bias"
-QK_IS_BARE = "`qk` is the scaled product alone"
+ALIGNS_BOTH = Reading("queries count from the first new key, and the last sees all keys")
+ALIGNS_FIRST = Reading("queries count from the first new key")
+ALIGNS_LAST = Reading("queries count back from the last key")
+FUTURE_IS_FILTERED = Reading("future keys count as padding")
+FUTURE_IS_FILTERED_AGAIN = Reading("future keys get `mask_filter_value` on top of padding")
+FUTURE_IS_HIDDEN = Reading("future keys have no weight")
+QK_IS_MASKED = Reading("`qk` includes the mask and the bias")
+QK_IS_BARE = Reading("`qk` is the scaled product alone")
+OVERWRITES_QUERIES = Diagnosis("writes results over queries not yet read")
+SCALES_MASK = Diagnosis("scales the mask along with the products")
+OFFSETS_AS_STARTS = Diagnosis("takes a mask's offsets for its starts")
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,7 @@ def attend(
         return Attended(f.stored(f.softmax(scores)) @ v, products, scores, hidden)
 
     heads = q.shape[1]
-    if heads == q.shape[2] and q.shape[3] == v.shape[3] and defect("writes results over queries not yet read"):
+    if heads == q.shape[2] and q.shape[3] == v.shape[3] and defect(OVERWRITES_QUERIES):
         q = q.copy()
         for head in range(heads - 1):  # the result is (sequence, heads) where the queries are (heads, sequence)
             q[:, head + 1 :, head] = attention_of(q).context[:, head, head + 1 :]
@@ -93,7 +96,7 @@ def _masked(
     products: Bounded, padding: Array | None, future: Array | None, filter_value: float, factor: Bounded
 ) -> Bounded:
     mask = np.zeros(()) if padding is None else np.where(padding, filter_value, 0)
-    if defect("scales the mask along with the products"):
+    if defect(SCALES_MASK):
         kept = products if future is None else f.where(future, filter_value * factor, products)
         return kept + mask * factor
     if future is not None:
@@ -119,7 +122,7 @@ def padded_keys(mask: Array | None, batch: int, queries: int, total: int) -> Arr
         return None
     if mask.ndim == 1:  # the ends; then perhaps the starts, or offsets that only repeat the shapes
         ends = mask[:batch].reshape(batch, 1, 1, 1)
-        has_starts = len(mask) == 2 * batch or (len(mask) > batch and defect("takes a mask's offsets for its starts"))
+        has_starts = len(mask) == 2 * batch or (len(mask) > batch and defect(OFFSETS_AS_STARTS))
         starts = mask[batch : 2 * batch].reshape(ends.shape) if has_starts else 0
         return (np.arange(total) >= ends) | (np.arange(total) < starts)
     if mask.ndim == 4:  # a square for the longest sequence

@@ -6,14 +6,16 @@ from backends.oracle.attention.caches import extended, extended_keys
 from backends.oracle.attention.dot_product import FILTER_VALUE, attend, future_keys, padded_keys, split_qkv
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.context import defect, reading, wanted
+from backends.oracle.core.context import Diagnosis, Reading, defect, reading, wanted
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.layers import split_heads
 from generators.dtypes import Array
 
-CACHE_HAS_ITS_BIAS = "a 4-D key and value have had their bias"
-CACHE_GETS_BIAS = "a 4-D key and value get their bias"
+CACHE_HAS_ITS_BIAS = Reading("a 4-D key and value have had their bias")
+CACHE_GETS_BIAS = Reading("a 4-D key and value get their bias")
+BIAS_BY_PROMPT = Diagnosis("indexes `attention_bias` by prompt instead of by beam")
+PRESENT_OF_ZEROS = Diagnosis("returns a present of zeros")
 
 
 def biased_heads(
@@ -36,7 +38,7 @@ def biased_heads(
 
 
 def _bias_of_beams(bias: Bounded | None, beams: Array | None) -> Bounded | None:
-    if bias is not None and beams is not None and defect("indexes `attention_bias` by prompt instead of by beam"):
+    if bias is not None and beams is not None and defect(BIAS_BY_PROMPT):
         return bias[np.arange(len(bias)) // beams.shape[1]]
     return bias
 
@@ -73,7 +75,7 @@ def MultiHeadAttention(
         future=future_keys(queries, total - k.shape[2], total) if unidirectional else None,
         filter_value=mask_filter_value,
     )
-    if past_key is None and wanted("present_key") and defect("returns a present of zeros"):
+    if past_key is None and wanted("present_key") and defect(PRESENT_OF_ZEROS):
         keys, values = (extended(None, f.zeros(*x.shape)) for x in (k, v))
     return attended.output(), keys.output(), values.output(), attended.qk() if wanted("qk") else None
 

@@ -6,11 +6,13 @@ from backends.oracle.attention.dot_product import linear
 from backends.oracle.attention.packed import padded
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded, bounded
-from backends.oracle.core.context import defect, observed
+from backends.oracle.core.context import Diagnosis, defect, observed
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.layers import split_heads
 from generators.dtypes import Array
+
+TABLE_BY_ROWS = Diagnosis("reads the table row by row")
 
 
 def _buckets(distance: Array, count: int, max_distance: int) -> list[Array]:
@@ -30,7 +32,7 @@ def RelativePositionBias(
     bias_table: Bounded, query_length: Array, key_length: Array, *, max_distance: int, is_bidirectional: int = 0
 ) -> Bounded:
     count, heads = bias_table.shape
-    table = bias_table.swapaxes(0, 1) if defect("reads the table row by row") else bias_table.reshape(heads, count)
+    table = bias_table.swapaxes(0, 1) if defect(TABLE_BY_ROWS) else bias_table.reshape(heads, count)
     ahead = np.arange(key_length.item()) - np.arange(query_length.item())[:, None]
     if is_bidirectional:  # keys ahead of the query have the upper half of the table
         choices = [b + count // 2 * (ahead > 0) for b in _buckets(np.abs(ahead), count // 2, max_distance)]

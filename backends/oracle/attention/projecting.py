@@ -15,12 +15,14 @@ from backends.oracle.attention.dot_product import (
 )
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.context import defect
+from backends.oracle.core.context import Diagnosis, defect
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.layers import split_heads
 from backends.oracle.core.quantization import centered, integer_matmul
 from generators.dtypes import Array
+
+SCALE_FOLLOWS_INPUT = Diagnosis("the default `scale` follows the input")
 
 
 def _self_attention(
@@ -76,7 +78,7 @@ def Attention(
 ) -> tuple[Output, Output]:
     qkv = split_qkv(linear(input, weights, bias), num_heads, qkv_hidden_sizes)
     size = input.shape[-1] // num_heads
-    if not options.get("scale") and size != qkv[0].shape[-1] and defect("the default `scale` follows the input"):
+    if not options.get("scale") and size != qkv[0].shape[-1] and defect(SCALE_FOLLOWS_INPUT):
         options["scale"] = size**-0.5 if size else math.nan
     filled = past_sequence_length if past_present_share_buffer else None
     return _self_attention(qkv, mask_index, past, attention_bias=attention_bias, filled=filled, **options)

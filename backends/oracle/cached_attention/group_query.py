@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from backends.oracle.attention.dot_product import OVERWRITES_QUERIES
 from backends.oracle.cached_attention.contiguous import Step, cache_format, step_to
 from backends.oracle.cached_attention.parts import (
     Attention,
@@ -14,16 +15,16 @@ from backends.oracle.cached_attention.parts import (
 )
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.context import defect, reading
+from backends.oracle.core.context import Reading, defect, reading
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.layers import merge_heads
 from generators.dtypes import Array
 
-FIRST_POSITION_ONLY = "a first prompt counts on from the first of `position_ids`"
-EVERY_POSITION = "a first prompt uses all of `position_ids`"
-READS_CACHE = "a first prompt reads its keys and values back from the quantized cache"
-READS_INPUTS = "a first prompt reads its keys and values before they are quantized"
+FIRST_POSITION_ONLY = Reading("a first prompt counts on from the first of `position_ids`")
+EVERY_POSITION = Reading("a first prompt uses all of `position_ids`")
+READS_CACHE = Reading("a first prompt reads its keys and values back from the quantized cache")
+READS_INPUTS = Reading("a first prompt reads its keys and values before they are quantized")
 
 
 def _evicted(tokens: Array, capacity: int, window: int) -> Array:
@@ -117,7 +118,7 @@ def GroupQueryAttention(
         columns = np.minimum(step.keys(rows), attention_bias.shape[-1] - 1)[:, None, None]
         return f.stored(scores + attention_bias.rearranged(lambda bias: np.take_along_axis(bias, columns, -1)))
 
-    if sequence == num_heads and defect("writes results over queries not yet read"):
+    if sequence == num_heads and defect(OVERWRITES_QUERIES):
         q = q.copy()
         for head in range(num_heads - 1):
             q[:, head + 1 :, head] = mixed(attention.weights(scores_of(q), visible), read[1])[:, head, head + 1 :]

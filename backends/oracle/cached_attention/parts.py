@@ -7,7 +7,7 @@ import numpy as np
 
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.context import defect, observed, wanted
+from backends.oracle.core.context import Diagnosis, defect, observed, wanted
 from backends.oracle.core.layers import rms_normalized, split_heads
 from backends.oracle.core.quantization import round_to_even, saturate, unpack
 from backends.oracle.core.rotary import rotate
@@ -15,6 +15,8 @@ from generators.dtypes import Array, DType, is_float
 
 # The 16 values of float4e2m1, by code.
 _FLOAT4 = np.arange(16, dtype=np.uint8).view("float4_e2m1fn").astype(np.float64)
+WINDOW_TOO_LONG = Diagnosis("the window is one token too long")
+WINDOW_TOO_SHORT = Diagnosis("the window is one token too short")
 
 
 def project_heads(
@@ -75,9 +77,9 @@ def in_window(keys: Array, queries: Array, window: int) -> Array:
     """A window counts the query's own token."""
     if window <= 0:
         return np.ones((), bool)
-    if defect("the window is one token too long"):
+    if defect(WINDOW_TOO_LONG):
         window += 1
-    elif defect("the window is one token too short"):
+    elif defect(WINDOW_TOO_SHORT):
         window -= 1
     return keys > queries - window
 

@@ -13,11 +13,14 @@ from backends.oracle.cached_attention.parts import (
 )
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.context import defect, dtype_of
+from backends.oracle.core.context import Diagnosis, defect, dtype_of
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.layers import merge_heads
 from generators.dtypes import Array
+
+FIRST_POSITIONS_FOR_ALL = Diagnosis("all sequences get the first one's positions")
+ONLY_LONGEST_RIGHT = Diagnosis("only the longest sequences are right")
 
 
 def _block_mask(row_starts: Array, columns: Array) -> Array:
@@ -52,7 +55,7 @@ def SparseAttention(
     q, k, v = project_heads(query, key, value, num_heads, kv_num_heads)
     step, rows = step_to(key_total_sequence_lengths, q.shape[2]), past_key.shape[2]
     if do_rotary:
-        positions = step.queries[:1] if defect("all sequences get the first one's positions") else step.queries
+        positions = step.queries[:1] if defect(FIRST_POSITIONS_FOR_ALL) else step.queries
         q, k = (rotated(x, cos_cache, sin_cache, positions, rotary_interleaved) for x in (q, k))
     keys, values = step.appended(past_key, k, rows), step.appended(past_value, v, rows)
 
@@ -65,7 +68,7 @@ def SparseAttention(
     k, v = (step.readable(cache[:, :, :used]) for cache in (keys, values))
     output = merge_heads(Attention(scale)(q, k, v, step.visible(used) & in_layout))
     unjudged, is_short = step.padding, (step.total < total_sequence_length.item())[..., None]
-    if is_short.any() and not is_short.all() and defect("only the longest sequences are right"):
+    if is_short.any() and not is_short.all() and defect(ONLY_LONGEST_RIGHT):
         unjudged = unjudged | is_short
     return Output(output, unjudged), Output(keys, step.unused(rows)), Output(values, step.unused(rows))
 

@@ -1,12 +1,12 @@
 """What a formula can ask while it is evaluated: the arithmetic, the reading, a defect, the backend's outputs.
 
-A formula only asks. The judge sees which questions came up in a case, and evaluates it again with other answers.
+A formula only asks. The checker sees which questions came up in a case, and evaluates it again with other answers.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import ml_dtypes
@@ -15,8 +15,65 @@ from numpy.typing import DTypeLike
 
 from generators.case import Case
 from generators.dtypes import Array, DType
+from generators.registry import discover
+from generators.schema import schemas
 
-_VARIANT = " // "
+_BY_TEXT: dict[str, "Switch"] = {}
+
+
+@dataclass(frozen=True, eq=False)
+class Switch:
+    """Each is a constant, whose name is its id. Users' files name its text, so that never changes; no code reads it."""
+
+    text: str
+    of_activations: bool = False  # its distance from the spec's own reading is activation-quantization noise
+    floats_only: bool = False  # on integer outputs it moves a few codes by one step, as nearly any small fault does
+    names_a_defect: bool = True  # or several faults can be behind it, which only their triggers tell apart
+    ignores_a_part: bool = False
+    form_of: "Switch | None" = None  # where one diagnosis can take several forms
+
+    def __post_init__(self) -> None:
+        if not self.form_of and _BY_TEXT.setdefault(self.text, self) is not self:
+            raise ValueError(f"{self.text!r} is defined twice")
+
+    @property
+    def diagnosis(self) -> "Switch":
+        return self.form_of or self
+
+
+class Reading(Switch):
+    """A way in which correct runtimes differ by design. Where the op's rule does not accept it, it is a diagnosis."""
+
+
+class Envelope(Reading):
+    """A reading that is a wide band of results. It reproduces nothing, so it is never a diagnosis."""
+
+
+class Diagnosis(Switch):
+    """A named way to be wrong."""
+
+    def in_another_form(self) -> "Diagnosis":
+        return replace(self, form_of=self)
+
+
+@cache
+def ignored(part: str) -> Diagnosis:
+    """An attribute is taken at its default, or an input as absent."""
+    return Diagnosis(f"`{part}` is ignored", ignores_a_part=True)
+
+
+@cache
+def switches_by_text() -> Mapping[str, Switch]:
+    discover("backends.oracle")
+    for schema in schemas().values():
+        for part in (*schema.attributes, *(slot.name for slot in schema.inputs)):
+            ignored(part)
+    return _BY_TEXT
+
+
+def named(texts: Iterable[str]) -> list[Switch]:
+    """Those that a user's file names."""
+    return [switches_by_text()[text] for text in texts if text in switches_by_text()]
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,12 +97,12 @@ class Context:
     case: Case | None = None
     arithmetic: Arithmetic = field(default_factory=lambda: arithmetic_of("float32"))
     storage: DType = field(default_factory=lambda: np.dtype("float32"))  # the case's float dtype
-    switches: frozenset[str] = frozenset()  # the readings, envelopes and defects that are on
+    switches: frozenset[Switch] = frozenset()  # the readings, envelopes and defects that are on
     backend_outputs: Mapping[int, Array] = field(default_factory=dict)
     # What the formula has asked about, in order.
-    readings: dict[tuple[str, ...], str] = field(default_factory=dict)
-    envelopes: dict[str, bool] = field(default_factory=dict)
-    defects: dict[str, bool] = field(default_factory=dict)
+    readings: dict[tuple[Reading, ...], Reading] = field(default_factory=dict)
+    envelopes: dict[Envelope, bool] = field(default_factory=dict)
+    defects: dict[Diagnosis, bool] = field(default_factory=dict)
     observes: bool = False
 
 
@@ -80,36 +137,24 @@ def wanted(name: str) -> bool:
     return any(slot.name == name and tensor for slot, tensor in zip(case.schema.outputs, case.outputs))
 
 
-def reading(*options: str) -> str:
-    """One of the ways in which correct runtimes differ by design. The first is the spec's own.
-
-    A backend passes under any that the op's rule accepts. The others serve as diagnoses.
-    """
+def reading(*options: Reading) -> Reading:
+    """The one that is on. The first is the spec's own."""
     context = current()
     context.readings[options] = next((option for option in options if option in context.switches), options[0])
     return context.readings[options]
 
 
-def envelope(name: str) -> bool:
-    """Whether to allow a wide band of results. Unlike a reading it reproduces nothing, so it is no diagnosis."""
+def envelope(band: Envelope) -> bool:
     context = current()
-    context.envelopes[name] = name in context.switches
-    return context.envelopes[name]
+    context.envelopes[band] = is_on = band in context.switches
+    return is_on
 
 
-def defect(cause: str, variant: str = "") -> bool:
-    """Whether to compute wrongly in the named way, to see if that explains a mismatch.
-
-    Known findings name the `cause`, so keep its wording. Variants are forms that one cause can take.
-    """
+def defect(diagnosis: Diagnosis) -> bool:
+    """Whether to compute wrongly in the named way, to see if that explains a mismatch."""
     context = current()
-    switch = f"{cause}{_VARIANT}{variant}" if variant else cause
-    context.defects[switch] = switch in context.switches
-    return context.defects[switch]
-
-
-def cause_of(switch: str) -> str:
-    return switch.partition(_VARIANT)[0]
+    context.defects[diagnosis] = is_on = diagnosis in context.switches
+    return is_on
 
 
 def observed(name: str, shape: tuple[int, ...]) -> Array | None:

@@ -9,7 +9,17 @@ from typing import Any, TypeVar
 import numpy as np
 
 from backends.oracle.core.bounded import Bounded, bounded
-from backends.oracle.core.context import Context, arithmetic_of, defect, envelope, evaluating
+from backends.oracle.core.context import (
+    Context,
+    Diagnosis,
+    Envelope,
+    Switch,
+    arithmetic_of,
+    defect,
+    envelope,
+    evaluating,
+    ignored,
+)
 from backends.oracle.core.expected import Expected, OracleError, Output, expectation
 from backends.oracle.core.functions import TRUNCATES_TO_BFLOAT16, stored
 from generators.case import Case
@@ -20,12 +30,13 @@ from generators.registry import Registry
 Formula = TypeVar("Formula", bound=Callable[..., Any])
 
 FORMULAS: Registry[Callable[..., Any]] = Registry("backends.oracle")
-FLOAT16_ARITHMETIC = "float16 arithmetic"
-ROUNDED_INPUTS = "inputs are rounded to"
-INT64_NARROWED = "int64 narrowed to 32 bits"
-FLOAT64_NARROWED = "float64 narrowed to 32 bits"
-UINT32_NARROWED = "uint32 narrowed to int32"
-_SATURATING = "infinities become the largest float32"
+FLOAT16_ARITHMETIC = Envelope("float16 arithmetic")
+ROUNDED_INPUTS = {to: Diagnosis(f"inputs are rounded to {to}", floats_only=True) for to in ("float16", "bfloat16")}
+INT64_NARROWED = Diagnosis("int64 narrowed to 32 bits")
+FLOAT64_NARROWED = Diagnosis("float64 narrowed to 32 bits")
+UINT32_NARROWED = Diagnosis("uint32 narrowed to int32")
+_CLAMPS, _CLAMPS_INITIALIZERS = INT64_NARROWED.in_another_form(), INT64_NARROWED.in_another_form()
+_INFINITIES_SATURATE = FLOAT64_NARROWED.in_another_form()
 
 
 def formula(function: Formula) -> Formula:
@@ -69,16 +80,16 @@ def _compute_dtype(storage: DType, precision: str | None) -> str:
         return "float16"
     if storage != np.float64:
         return "float32"
-    return "float32" if defect(FLOAT64_NARROWED) or defect(FLOAT64_NARROWED, _SATURATING) else "float64"
+    return "float32" if defect(FLOAT64_NARROWED) or defect(_INFINITIES_SATURATE) else "float64"
 
 
 def _maybe_narrowed(value: Array, constant: bool = False) -> Array:
     if value.dtype.kind not in "iu" or value.dtype.itemsize < 8:
         return value
-    by_source = defect(INT64_NARROWED, "initializers clamping, the rest wrapping")
-    if defect(INT64_NARROWED, "wrapping") or (by_source and not constant):
+    by_source = defect(_CLAMPS_INITIALIZERS)
+    if defect(INT64_NARROWED) or (by_source and not constant):
         return value.astype(np.int32).astype(value.dtype)
-    if defect(INT64_NARROWED, "clamping") or by_source:
+    if defect(_CLAMPS) or by_source:
         low, high = integer_range(np.dtype(np.int32))
         return np.clip(value, max(low, integer_range(value.dtype)[0]), high)
     return value
@@ -89,10 +100,10 @@ def _operand(value: Array, context: Context, constant: bool = False) -> Bounded 
         value = np.asarray(np.minimum(value, 2**31 - 1))
     if not is_float(value.dtype):
         return _maybe_narrowed(value, constant).copy()
-    if value.dtype == np.float64 and defect(FLOAT64_NARROWED, _SATURATING):
+    if value.dtype == np.float64 and defect(_INFINITIES_SATURATE):
         value = np.asarray(np.clip(value, np.finfo(np.float32).min, np.finfo(np.float32).max))
-    for narrow in ("float16", "bfloat16"):
-        if value.dtype.itemsize > 2 and defect(f"{ROUNDED_INPUTS} {narrow}"):
+    for narrow, rounds in ROUNDED_INPUTS.items():
+        if value.dtype.itemsize > 2 and defect(rounds):
             value = value.astype(narrow).astype(value.dtype)
     fits = value.dtype == context.arithmetic.dtype or value.dtype.itemsize < context.arithmetic.dtype.itemsize
     return Bounded(value.astype(np.float64)) if fits else bounded(value.astype(np.float64))
@@ -105,7 +116,7 @@ def _attributes(case: Case) -> dict[str, Any]:
         if stated is None:
             raise InputError(f"{case.op} has no attribute `{name}`{nearest(name, case.schema.attributes)}")
         is_switch = stated.required and stated.type == "INT" and value == 1
-        if value == stated.default or (stated.required and not is_switch) or not defect(f"`{name}` is ignored"):
+        if value == stated.default or (stated.required and not is_switch) or not defect(ignored(name)):
             attributes[name] = value
         elif is_switch:
             attributes[name] = 0
@@ -119,7 +130,7 @@ def _operands(case: Case, context: Context) -> list[Bounded | Array | None]:
         if given is None:
             continue
         name, optional = schema.input_name(position), schema.input_slot(position).optional
-        if not (optional or "zero_point" in name) or not defect(f"`{name}` is ignored"):
+        if not (optional or "zero_point" in name) or not defect(ignored(name)):
             operands[position] = _operand(given.value, context, given.constant)
         elif not optional:
             operands[position] = _operand(np.zeros_like(given.value), context)
@@ -140,7 +151,7 @@ def _output_dtype(case: Case, position: int, output: Output) -> DType:
 
 def evaluate(
     case: Case,
-    switches: frozenset[str] = frozenset(),
+    switches: frozenset[Switch] = frozenset(),
     backend_outputs: Mapping[int, Array] | None = None,
     precision: str | None = None,
 ) -> Evaluation:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from backends.oracle.core.bounded import Bounded, Operand, between, bilinear, bounded, summation_error
-from backends.oracle.core.context import arithmetic_of, current, defect
+from backends.oracle.core.context import Diagnosis, arithmetic_of, current, defect
 from generators.dtypes import Array
 
 # Vectorised kernels use polynomials and rational functions that are good to a few units of roundoff. For the
@@ -17,8 +17,8 @@ FUNCTION_UNITS = 6.0
 # Kernels take erf from formulas of Abramowitz and Stegun that cancel near 0. The worse is 7.1.28, 1 - (1 + p(x))^-16.
 # It is off by 5 units, the power makes 16 of the sum's rounding, and its four squarings add 15.
 ERF_ABSOLUTE_UNITS = 36.0
-TRUNCATES_TO_BFLOAT16 = "truncates to bfloat16"
-TRUNCATES_TO_FLOAT16 = "truncates to float16"
+TRUNCATES_TO_BFLOAT16 = Diagnosis("truncates to bfloat16")
+TRUNCATES_TO_FLOAT16 = Diagnosis("truncates to float16")
 
 
 def monotone(function: Callable[[Array], Array], x: Operand, relative: float = 0, absolute: float = 0) -> Bounded:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.context import defect
+from backends.oracle.core.context import Diagnosis, defect
 from backends.oracle.core.functions import (
     clip,
     either,
@@ -21,6 +21,9 @@ from backends.oracle.core.functions import (
     where,
 )
 
+GELU_APPROXIMATED = Diagnosis("uses the tanh approximation of Gelu")
+GELU_NOT_APPROXIMATED = Diagnosis("uses the exact Gelu for the tanh approximation")
+
 
 def _gelu_by_erf(x: Bounded) -> Bounded:
     return 0.5 * x * (1 + erf(x * math.sqrt(0.5)))
@@ -34,11 +37,11 @@ def _gelu_by_tanh(x: Bounded) -> Bounded:
 
 
 def gelu(x: Bounded) -> Bounded:
-    return _gelu_by_tanh(x) if defect("uses the tanh approximation of Gelu") else _gelu_by_erf(x)
+    return _gelu_by_tanh(x) if defect(GELU_APPROXIMATED) else _gelu_by_erf(x)
 
 
 def fast_gelu(x: Bounded) -> Bounded:
-    return _gelu_by_erf(x) if defect("uses the exact Gelu for the tanh approximation") else _gelu_by_tanh(x)
+    return _gelu_by_erf(x) if defect(GELU_NOT_APPROXIMATED) else _gelu_by_tanh(x)
 
 
 def silu(x: Bounded) -> Bounded:

@@ -6,34 +6,37 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from backends.oracle.core.bounded import Bounded, Operand, bounded, rounded
-from backends.oracle.core.context import arithmetic_of, current, defect, envelope, reading
+from backends.oracle.core.context import Diagnosis, Envelope, Reading, arithmetic_of, current, defect, envelope, reading
 from backends.oracle.core.functions import clip, monotone, stored, where
 from generators.dtypes import Array, integer_range
 
-QUANTIZED_ACTIVATIONS = "quantized activations"
-FLOAT_ACTIVATIONS = "float activations"
-ANY_QUANTIZATION = "half a step per activation"
-ROUNDS_BEFORE_ZERO_POINT = "rounds before adding the zero point"
-ROUNDS_AFTER_ZERO_POINT = "rounds after adding the zero point"
-INT16_SATURATION = "int16 saturation"
+QUANTIZED_ACTIVATIONS = Reading("quantized activations", of_activations=True)
+FLOAT_ACTIVATIONS = Reading("float activations", of_activations=True)
+ANY_QUANTIZATION = Envelope("half a step per activation")
+ROUNDS_BEFORE_ZERO_POINT = Reading("rounds before adding the zero point")
+ROUNDS_AFTER_ZERO_POINT = Reading("rounds after adding the zero point")
+INT16_SATURATION = Diagnosis("int16 saturation")
+ROUNDS_TIES_AWAY = Diagnosis("rounds ties away from zero")
+TRUNCATES = Diagnosis("truncates instead of rounding")
+WRAPS = Diagnosis("wraps instead of saturating")
 
-_WRONG_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
-    "rounds ties away from zero": lambda v: np.trunc(v + np.copysign(0.5, v)),
-    "rounds ties up": lambda v: np.floor(v + 0.5),
-    "truncates instead of rounding": np.trunc,
-    "rounds down instead of to nearest": np.floor,
+_WRONG_ROUNDINGS: dict[Diagnosis, Callable[[Array], Array]] = {
+    ROUNDS_TIES_AWAY: lambda v: np.trunc(v + np.copysign(0.5, v)),
+    Diagnosis("rounds ties up"): lambda v: np.floor(v + 0.5),
+    TRUNCATES: np.trunc,
+    Diagnosis("rounds down instead of to nearest"): np.floor,
 }
 
 
 def round_to_even(x: Operand) -> Bounded:
     """Exact away from a tie, and either neighbour near one."""
-    wrong = [function for cause, function in _WRONG_ROUNDINGS.items() if defect(cause)]
+    wrong = [function for way, function in _WRONG_ROUNDINGS.items() if defect(way)]
     return monotone(wrong[0] if wrong else np.rint, x)
 
 
 def saturate(x: Bounded, dtype: DTypeLike) -> Bounded:
     low, high = integer_range(np.dtype(dtype))
-    if defect("wraps instead of saturating"):
+    if defect(WRAPS):
         return monotone(lambda v: (v - low) % (high - low + 1) + low, x)
     return monotone(lambda v: np.clip(v, low, high), x)
 

@@ -3,10 +3,13 @@
 import numpy as np
 
 from backends.oracle.core.bounded import Bounded, bounded
-from backends.oracle.core.context import current, defect, the_case
+from backends.oracle.core.context import Diagnosis, current, defect, the_case
 from backends.oracle.core.functions import monotone
 from backends.oracle.core.quantization import dequantize, quantize
 from generators.dtypes import Array, DType, integer_range, is_float
+
+NARROWS_EARLY = Diagnosis("narrows to 8 bits before adding the zero point")
+SATURATES_UNSIGNED = Diagnosis("saturates to uint8 without a zero point")
 
 
 def scalar(zero_point: Array | None) -> Array | None:
@@ -36,10 +39,10 @@ def mean_of(x: Bounded, count: Array | int, axis: int | tuple[int, ...] = -1, ke
 
 def requantized(x: Bounded, scale: Bounded, zero_point: Array | None, dtype: DType) -> Bounded:
     scale, zero_point = scale.reshape(), scalar(zero_point)
-    if zero_point is not None and defect("narrows to 8 bits before adding the zero point"):
+    if zero_point is not None and defect(NARROWS_EARLY):
         return monotone(
             lambda codes: np.clip(codes + zero_point, *integer_range(dtype)), quantize(x, scale, None, dtype)
         )
-    if zero_point is None and dtype == np.int8 and defect("saturates to uint8 without a zero point"):
+    if zero_point is None and dtype == np.int8 and defect(SATURATES_UNSIGNED):
         dtype = np.dtype(np.uint8)
     return quantize(x, scale, zero_point, dtype)

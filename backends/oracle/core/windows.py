@@ -6,16 +6,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from backends.oracle.core.context import defect, reading
+from backends.oracle.core.context import Diagnosis, Reading, defect, reading
 from generators.dtypes import Array
 from generators.errors import InputError
 
-NO_NEGATIVE_PADDING = "SAME padding is at least 0"
-NEGATIVE_PADDING = "SAME padding can be negative"
-DROPS_OUTSIDE_WINDOW = "drops a last window that starts past the input"
-KEEPS_OUTSIDE_WINDOW = "keeps a last window that starts past the input"
-AUTO_PAD_ROUNDS_DOWN = "`auto_pad` overrides `ceil_mode`"
-AUTO_PAD_ROUNDS_UP = "`ceil_mode` applies under `auto_pad` too"
+NO_NEGATIVE_PADDING = Reading("SAME padding is at least 0")
+NEGATIVE_PADDING = Reading("SAME padding can be negative")
+DROPS_OUTSIDE_WINDOW = Reading("drops a last window that starts past the input")
+KEEPS_OUTSIDE_WINDOW = Reading("keeps a last window that starts past the input")
+AUTO_PAD_ROUNDS_DOWN = Reading("`auto_pad` overrides `ceil_mode`")
+AUTO_PAD_ROUNDS_UP = Reading("`ceil_mode` applies under `auto_pad` too")
+PADS_WITHOUT_DILATIONS = Diagnosis("SAME padding ignores `dilations`")
 
 
 @dataclass(frozen=True)
@@ -70,9 +71,7 @@ def windows(
         raise InputError(f"`auto_pad` cannot be {auto_pad!r}")
     is_auto = auto_pad not in ("", "NOTSET")
     pads = pads if len(pads) and not is_auto else [0] * 2 * rank
-    undilated = (
-        auto_pad.startswith("SAME") and max(dilations, default=1) > 1 and defect("SAME padding ignores `dilations`")
-    )
+    undilated = auto_pad.startswith("SAME") and max(dilations, default=1) > 1 and defect(PADS_WITHOUT_DILATIONS)
     shape: list[int] = []
     index, inside, inside_padding = np.zeros((1, 1), np.int64), np.ones((1, 1), bool), np.ones((1, 1), bool)
     for size, taps, stride, dilation, before, after in zip(

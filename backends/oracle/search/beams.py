@@ -7,7 +7,7 @@ import numpy as np
 
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.context import current, defect, observed, the_case, wanted
+from backends.oracle.core.context import Diagnosis, current, defect, observed, the_case, wanted
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.search.model import LanguageModel
@@ -15,6 +15,7 @@ from backends.oracle.search.scores import Constraints, log_softmax, may_be_equal
 from generators.dtypes import Array
 
 _AS_GOOD_AS_BANNED = -1e30
+STOPS_BY_OTHER_PROMPT = Diagnosis("stops by the scores of another prompt")
 
 
 @dataclass
@@ -118,7 +119,7 @@ def _beam_search(
 
 
 def _best_candidate(scores: Bounded, prompt: int) -> Bounded:
-    if prompt and defect("stops by the scores of another prompt"):
+    if prompt and defect(STOPS_BY_OTHER_PROMPT):
         batch, beams, _ = scores.shape
         flat = scores.reshape(batch, -1)
         candidates = flat[np.arange(batch)[:, None], np.argsort(-flat.value)[:, : 2 * beams]].reshape(-1)

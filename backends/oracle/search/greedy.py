@@ -7,7 +7,7 @@ import numpy as np
 
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.context import defect, observed
+from backends.oracle.core.context import Diagnosis, defect, observed
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.search.model import LanguageModel
@@ -16,6 +16,8 @@ from generators.dtypes import Array
 
 # A token whose logit is this far below the best has odds of 1e-13, and is held never to be drawn.
 _NEVER = 30.0
+STOPS_WRITING = Diagnosis("leaves the output unwritten after all sequences have ended")
+PENALIZES_FIRST = Diagnosis("takes all presence penalties off the first score")
 
 
 def _decode(
@@ -24,7 +26,7 @@ def _decode(
     eos, pad = (constraints.attributes[name] for name in ("eos_token_id", "pad_token_id"))
     batch, begun = model.sequences.shape
     theirs, rows, finished = observed("sequences", (batch, max_length)), np.arange(batch), np.zeros(batch, bool)
-    stops_writing = defect("leaves the output unwritten after all sequences have ended")
+    stops_writing = defect(STOPS_WRITING)
     for step in range(max_length - begun):
         scores = constraints.apply(model.logits(), model.sequences, step)
         right = right_tokens(scores)
@@ -102,7 +104,7 @@ def Sampling(
 
     def may_be_drawn(scores: Bounded) -> Array:
         scores = scores / temperature
-        if presence_mask is not None and defect("takes all presence penalties off the first score"):
+        if presence_mask is not None and defect(PENALIZES_FIRST):
             scores[0, 0] = scores[0, 0] - float(presence_mask.sum()) * presence_penalty
         elif presence_mask is not None:
             scores = scores - presence_mask * presence_penalty

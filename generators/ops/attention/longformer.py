@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from generators.builder import NodeBuilder
 from generators.choices import Free
-from generators.node import Node
 from generators.ops import generator
 from generators.ops.attention import parts
 
 
-def windowed_tokens(node: Node) -> tuple[int, int]:
+def windowed_tokens(node: NodeBuilder) -> tuple[int, int]:
     """Gives `window`, `mask` and `global`. Returns the batch and the sequence length."""
     batch, window = node.batch(), node.one_of("window", 2, 1, 3, 4, 8)
     node.attribute("window", window)
@@ -28,7 +28,7 @@ def windowed_tokens(node: Node) -> tuple[int, int]:
 
 
 @generator
-def LongformerAttention(node: Node) -> None:
+def LongformerAttention(node: NodeBuilder) -> None:
     hidden = parts.head_count(node) * node.size("head_size", 16, tile=32)
     parts.activations(node, "input", (*windowed_tokens(node), hidden))
     for prefix in ("", "global_"):

@@ -1,6 +1,6 @@
 """Attention on queries, keys and values that are already projected."""
 
-from generators.node import Node
+from generators.builder import NodeBuilder
 from generators.ops import generator
 from generators.ops.attention import parts
 
@@ -8,7 +8,7 @@ MASKS = "per key", "ends", "per query", "per key", "ends", "ends and offsets"
 
 
 def _operands(
-    node: Node, layout: str, batch: int, heads: int, lengths: tuple[int, int], sizes: tuple[int, int]
+    node: NodeBuilder, layout: str, batch: int, heads: int, lengths: tuple[int, int], sizes: tuple[int, int]
 ) -> None:
     (queries, keys), (size, value_size) = lengths, sizes
     if layout == "packed qkv":
@@ -25,13 +25,13 @@ def _operands(
         node.floats("value", (batch, keys, heads * value_size))
 
 
-def _past(node: Node, shape: tuple[int, int, int, int]) -> None:
+def _past(node: NodeBuilder, shape: tuple[int, int, int, int]) -> None:
     parts.activations(node, "past_key", shape)
     node.floats("past_value", shape)
 
 
 @generator
-def MultiHeadAttention(node: Node) -> None:
+def MultiHeadAttention(node: NodeBuilder) -> None:
     node.dtype("query", "float32", "float16", "float16", "bfloat16", p=0.28)
     layout = node.usually("layout", "separate", *["cached"] * 3, "packed kv", "packed qkv", p=0.25)
     cache = node.usually("cache", "none", *["grows"] * 3, "shared", "shared", p=0.5) if layout == "separate" else "none"
@@ -75,7 +75,7 @@ def MultiHeadAttention(node: Node) -> None:
 
 
 @generator
-def DecoderMaskedMultiHeadAttention(node: Node) -> None:
+def DecoderMaskedMultiHeadAttention(node: NodeBuilder) -> None:
     node.dtype("query", p=0.15)
     form = node.usually("form", "self", *["cross"] * 5, "packed qkv", p=0.33)
     shared = form != "cross" and not node.sometimes("cache grows", p=0.03)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
+from generators.builder import NodeBuilder
 from generators.choices import TILE, Free
-from generators.node import Node
 from generators.values import MODERATE
 
 LOWEST = float(np.finfo(np.float32).min)
@@ -20,13 +20,13 @@ class Past:
     rows: int = 0  # of its tensor, which has spare ones if it is shared with the present
 
 
-def head_count(node: Node) -> int:
+def head_count(node: NodeBuilder) -> int:
     heads = node.usually("num_heads", 2, 1, 3, 4, 1, 3, 8, p=0.6)
     node.attribute("num_heads", heads)
     return heads
 
 
-def head_size(node: Node, name: str = "head_size") -> int:
+def head_size(node: NodeBuilder, name: str = "head_size") -> int:
     """Half of the time a multiple of 8, as fused kernels demand."""
     size = node.usually(f"{name} of a model", 0, *[8, 16] * 5, *[32, 64] * 3, 80, 128, p=0.5)
     node.weigh(size // 8 or 1)
@@ -38,35 +38,35 @@ def attention_tile(planes: int) -> int:
     return {1: TILE, 2: TILE // 2}.get(planes, 0)
 
 
-def sequence(node: Node, planes: int) -> Free:
+def sequence(node: NodeBuilder, planes: int) -> Free:
     return node.length("sequence", 33, empty=True, tile=attention_tile(planes), p=0.3 / max(planes, 1))
 
 
-def scale(node: Node, size: int) -> None:
+def scale(node: NodeBuilder, size: int) -> None:
     usual = 1 / math.sqrt(size)
     node.option("scale", 0.6 * usual, 1.7 * usual, usual, 0.125, 1.0, default=None, p=0.3)
 
 
-def filter_value(node: Node, masked: bool) -> None:
+def filter_value(node: NodeBuilder, masked: bool) -> None:
     """A mild value leaves masked keys some weight, so it shows whether the attribute is read."""
     values = -2.0, LOWEST, -0.75, -4.0, -1.25, -math.inf
     node.option("mask_filter_value", *values, default=-10000.0, p=0.45 if masked else 0.05)
 
 
-def activations(node: Node, name: str, shape: Sequence[int]) -> None:
+def activations(node: NodeBuilder, name: str, shape: Sequence[int]) -> None:
     node.floats(name, shape, values=MODERATE)
 
 
-def projection(node: Node, name: str, inputs: int, outputs: int) -> None:
+def projection(node: NodeBuilder, name: str, inputs: int, outputs: int) -> None:
     """Weights that keep the deviation of ordinary activations."""
     node.floats(name, (inputs, outputs), 1 / math.sqrt(inputs), weight=True, values=("normal", "sparse", "ties"))
 
 
-def projection_bias(node: Node, name: str, size: int) -> None:
+def projection_bias(node: NodeBuilder, name: str, size: int) -> None:
     node.floats(name, (size,), 0.5, weight=True, values=MODERATE)
 
 
-def attention_bias(node: Node, batch: int, heads: int, queries: int, total: int, p: float = 0.3) -> None:
+def attention_bias(node: NodeBuilder, batch: int, heads: int, queries: int, total: int, p: float = 0.3) -> None:
     if not node.has("attention_bias", p):
         return
     shape = node.one_of("bias batch", batch, 1), node.one_of("bias heads", heads, 1), queries, total
@@ -80,7 +80,7 @@ def attention_bias(node: Node, batch: int, heads: int, queries: int, total: int,
         node.input("attention_bias", np.where(hidden, hiding, rng.standard_normal(shape)), shape)
 
 
-def key_mask(node: Node, name: str, forms: Sequence[str], batch: int, queries: int, total: int) -> None:
+def key_mask(node: NodeBuilder, name: str, forms: Sequence[str], batch: int, queries: int, total: int) -> None:
     form, rng = node.one_of(f"{name} form", *forms), node.rng(name)
     keys = np.arange(total)
     ends = rng.integers(min(1, total), total + 1, batch)
@@ -105,7 +105,7 @@ def key_mask(node: Node, name: str, forms: Sequence[str], batch: int, queries: i
         node.input(name, (rng.random(shape) < 0.7) | (np.arange(shape[-1]) == 0), shape)
 
 
-def past_of(node: Node, cache: str, new: int, *inputs: str) -> Past:
+def past_of(node: NodeBuilder, cache: str, new: int, *inputs: str) -> Past:
     """`cache` is "none", "grows" or "shared". A shared one has room for the new tokens, and is in `inputs`."""
     if cache == "none":
         return Past()
@@ -118,12 +118,12 @@ def past_of(node: Node, cache: str, new: int, *inputs: str) -> Past:
     return Past(length, length + new + node.one_of("spare rows", 3, 0, 1, 8))
 
 
-def beams(node: Node, p: float) -> tuple[int, int]:
+def beams(node: NodeBuilder, p: float) -> tuple[int, int]:
     """The batch, which holds all beams of each prompt, and the beam width; 0 if there is no beam search."""
     batch = node.batch()
     width = node.one_of("beam_width", 2, 3, 2, 1) if node.has("cache_indirection", p) else 0
     return batch * max(width, 1), width
 
 
-def cache_indirection(node: Node, batch: int, width: int, past: Past) -> None:
+def cache_indirection(node: NodeBuilder, batch: int, width: int, past: Past) -> None:
     node.integers("cache_indirection", (type(batch)(batch // width), width, past.rows), 0, width - 1)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from generators.node import Node
+from generators.builder import NodeBuilder
 from generators.ops import generator
 from generators.ops.attention import parts
 from generators.ops.attention.packed import packing, token_offset
@@ -10,7 +10,7 @@ from generators.values import MODERATE
 
 
 @generator
-def RelativePositionBias(node: Node) -> None:
+def RelativePositionBias(node: NodeBuilder) -> None:
     buckets = node.usually("num_buckets", 32, 4, 6, 8, 10, 16, p=0.6)
     node.floats("bias_table", (buckets, node.size("num_heads", 12)), weight=True)
     length, shape = node.size("sequence", 129, low=2, empty=True, tile=0), node.one_of("length shape", (1,), ())
@@ -23,7 +23,7 @@ def RelativePositionBias(node: Node) -> None:
 
 
 @generator
-def GatedRelativePositionBias(node: Node) -> None:
+def GatedRelativePositionBias(node: NodeBuilder) -> None:
     packed, heads, size = packing(node), parts.head_count(node), parts.head_size(node)
     tokens: tuple[int, ...] = packed.batch, packed.longest
     if node.has("token_offset", p=0.3):

@@ -4,26 +4,26 @@ import math
 
 import numpy as np
 
-from generators.node import Node
+from generators.builder import NodeBuilder
 from generators.ops import generator
 from generators.ops.attention import parts
 
 MASKS = (*["ends", "per key", "per query", "ends and starts"] * 2, "ends and offsets", "square")
 
 
-def _rotary_head_size(node: Node, p: float) -> tuple[int, bool]:
+def _rotary_head_size(node: NodeBuilder, p: float) -> tuple[int, bool]:
     """Rotary embeddings come in a few sizes only."""
     if node.option("do_rotary", 1, default=0, p=p):
         return node.one_of("rotary head size", 32, 64), True
     return parts.head_size(node), False
 
 
-def _input_size(node: Node, hidden: int) -> int:
+def _input_size(node: NodeBuilder, hidden: int) -> int:
     """Pruned models have a wider input. Keeping it narrow keeps the weights small."""
     return hidden if hidden <= 64 and not node.sometimes("pruned", p=0.3) else node.size("input_hidden_size", 33)
 
 
-def hidden_sizes(node: Node, heads: int, size: int, may_differ: bool = True) -> int:
+def hidden_sizes(node: NodeBuilder, heads: int, size: int, may_differ: bool = True) -> int:
     """Perhaps sets `qkv_hidden_sizes`. Returns their sum."""
     sizes = [heads * size] * 3
     if node.sometimes("has qkv_hidden_sizes", p=0.35):
@@ -33,7 +33,9 @@ def hidden_sizes(node: Node, heads: int, size: int, may_differ: bool = True) -> 
     return sum(sizes)
 
 
-def projected_input(node: Node, tokens: tuple[int, ...], hidden: int, outputs: int, has_bias: bool = True) -> None:
+def projected_input(
+    node: NodeBuilder, tokens: tuple[int, ...], hidden: int, outputs: int, has_bias: bool = True
+) -> None:
     inputs = _input_size(node, hidden)
     parts.activations(node, "input", (*tokens, inputs))
     parts.projection(node, "weights", inputs, outputs)
@@ -42,7 +44,7 @@ def projected_input(node: Node, tokens: tuple[int, ...], hidden: int, outputs: i
 
 
 @generator
-def Attention(node: Node) -> None:
+def Attention(node: NodeBuilder) -> None:
     node.dtype("input", "float32", "float16", "float16", "bfloat16", p=0.28)
     batch, heads = node.batch(), parts.head_count(node)
     size, rotary = _rotary_head_size(node, p=0.08)
@@ -69,7 +71,7 @@ def Attention(node: Node) -> None:
 
 
 @generator
-def QAttention(node: Node) -> None:
+def QAttention(node: NodeBuilder) -> None:
     node.dtype("input", "uint8", "int8", p=0.06)
     node.dtype("bias", p=0.12)
     batch, heads = node.batch(), parts.head_count(node)
@@ -104,7 +106,7 @@ def QAttention(node: Node) -> None:
 
 
 @generator
-def DecoderMaskedSelfAttention(node: Node) -> None:
+def DecoderMaskedSelfAttention(node: NodeBuilder) -> None:
     shared = not node.sometimes("cache grows", p=0.08)
     batch, width = parts.beams(node, p=0.45) if shared else (node.batch(), 0)
     heads = parts.head_count(node)
@@ -127,7 +129,7 @@ def DecoderMaskedSelfAttention(node: Node) -> None:
 
 
 @generator
-def DecoderAttention(node: Node) -> None:
+def DecoderAttention(node: NodeBuilder) -> None:
     batch, queries = node.batch(), node.length("sequence", 17, tile=32)
     heads, size = parts.head_count(node), node.size("head_size", 17, tile=32)
     hidden = heads * size

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
+from generators.builder import NodeBuilder
 from generators.case import Case
 from generators.choices import TILE, Free
 from generators.dtypes import Array, DType
-from generators.node import Node
 from generators.ops import generator, generator_except
 from generators.ops.attention.parts import attention_tile
 from generators.ops.cached_attention import parts
@@ -31,7 +31,13 @@ class Step:
 
 
 def draw_step(
-    node: Node, heads: Heads, reach: int = 0, *, batched_chunks: bool = False, padding: bool = True, ragged: float = 0.5
+    node: NodeBuilder,
+    heads: Heads,
+    reach: int = 0,
+    *,
+    batched_chunks: bool = False,
+    padding: bool = True,
+    ragged: float = 0.5,
 ) -> Step:
     """One token, a first prompt or a later chunk. The longest sequence has over `reach` tokens."""
     kind = node.one_of("step", "token", "prompt", "chunk")
@@ -52,18 +58,18 @@ def draw_step(
     return Step(batch, sequence, past, totals)
 
 
-def draw_total(node: Node, longest: int) -> None:
+def draw_total(node: NodeBuilder, longest: int) -> None:
     node.input("total_sequence_length", [longest] if node.sometimes("total is a vector", p=0.3) else longest)
 
 
-def draw_cache_rows(node: Node, before: int, after: int) -> int:
+def draw_cache_rows(node: NodeBuilder, before: int, after: int) -> int:
     """A cache that grows with each step, as symbolic models have, or a buffer of fixed length, as static ones."""
     if node.usually("cache grows", node.symbolic, not node.symbolic, p=0.1):
         return before
     return after + node.one_of("spare rows", 3, 0, 1, 16)
 
 
-def _gqa_cache_type(node: Node, heads: Heads) -> DType:
+def _gqa_cache_type(node: NodeBuilder, heads: Heads) -> DType:
     types = np.int8, np.uint8, np.int8, np.uint8, ml_dtypes.float8_e4m3fn
     quantized = node.usually("cache type", None, *types, p=node.share_using("k_scale", 0.25))
     mode = node.one_of("quantization", "PER_TENSOR", "PER_CHANNEL") if quantized else "NONE"
@@ -79,7 +85,7 @@ def _gqa_cache_type(node: Node, heads: Heads) -> DType:
     return np.dtype(quantized)
 
 
-def _gqa_scores(node: Node, heads: Heads, step: Step, longest: int) -> None:
+def _gqa_scores(node: NodeBuilder, heads: Heads, step: Step, longest: int) -> None:
     parts.draw_scale(node, heads)
     parts.draw_softcap(node)
     parts.draw_sink(node, heads)
@@ -90,7 +96,7 @@ def _gqa_scores(node: Node, heads: Heads, step: Step, longest: int) -> None:
 
 
 @generator
-def GroupQueryAttention(node: Node) -> None:
+def GroupQueryAttention(node: NodeBuilder) -> None:
     node.dtype("query", np.float32, *[np.float16] * 4, ml_dtypes.bfloat16, p=0.25)
     rotary = node.option("do_rotary", 1, default=0, p=0.45)
     heads = parts.draw_heads(node, rotary)
@@ -144,7 +150,7 @@ def GroupQueryAttention(node: Node) -> None:
     node.output("output_qk", node.option("qk_output", *(() if windowed else (1, 2)), p=0.12) > 0)
 
 
-def _layouts(node: Node, count: int, blocks: int) -> Array:
+def _layouts(node: NodeBuilder, count: int, blocks: int) -> Array:
     """Causal block masks. Phi-3-small's keep the nearest blocks and every n-th column."""
     row, column, layout = np.arange(blocks)[:, None], np.arange(blocks), np.arange(count)[:, None, None]
     kept = {
@@ -157,7 +163,7 @@ def _layouts(node: Node, count: int, blocks: int) -> Array:
 
 
 @generator
-def SparseAttention(node: Node) -> None:
+def SparseAttention(node: NodeBuilder) -> None:
     node.dtype("query", np.float32, *[np.float16] * 4, ml_dtypes.bfloat16)
     rotary = node.option("do_rotary", 1, default=0, p=0.4)
     heads = parts.draw_heads(node, rotary, wide=0)  # its sequences are long already
@@ -185,7 +191,7 @@ def SparseAttention(node: Node) -> None:
         parts.draw_rotation(node, heads.size, blocks * block)
 
 
-def _dynamic_types(node: Node) -> DType:
+def _dynamic_types(node: NodeBuilder) -> DType:
     """Real models mix the float types in a few ways only. Returns the cache's."""
     query = node.dtype("query", np.float32, np.float16, ml_dtypes.bfloat16, p=0.6)
     mixed = query == ml_dtypes.bfloat16 and node.sometimes("float16 cache", p=0.3)
@@ -196,7 +202,7 @@ def _dynamic_types(node: Node) -> DType:
 
 
 @generator_except({"is_causal=other": "The schema allows only 1."})
-def DynamicSparseAttention(node: Node) -> None:
+def DynamicSparseAttention(node: NodeBuilder) -> None:
     cache_type = _dynamic_types(node)
     rotary = node.option("do_rotary", 1, p=0.4)
     heads = parts.draw_heads(node, rotary)

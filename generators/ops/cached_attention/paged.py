@@ -7,9 +7,9 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
+from generators.builder import NodeBuilder
 from generators.choices import Free
 from generators.dtypes import Array, DType
-from generators.node import Node
 from generators.ops import generator, generator_except
 from generators.ops.cached_attention import parts
 from generators.ops.cached_attention.parts import Heads
@@ -40,7 +40,9 @@ class Requests:
         return np.concatenate([past + np.arange(new) for past, new in zip(self.past, self.new)])
 
 
-def draw_requests(node: Node, offsets: str, past_lengths: str, reach: int = 0, one_each: bool = False) -> Requests:
+def draw_requests(
+    node: NodeBuilder, offsets: str, past_lengths: str, reach: int = 0, one_each: bool = False
+) -> Requests:
     """Prompts, single tokens and idle requests in one batch. The first request has over `reach` tokens."""
     batch, rng = node.batch(empty=False), node.rng("lengths")
     most_new, most_past = node.length("most new tokens", 9, tile=16), node.length("longest past", 24) - 1 + reach
@@ -52,7 +54,7 @@ def draw_requests(node: Node, offsets: str, past_lengths: str, reach: int = 0, o
     return Requests(past, new)
 
 
-def _draw_pages(node: Node, requests: Requests) -> list[int]:
+def _draw_pages(node: NodeBuilder, requests: Requests) -> list[int]:
     """Each request's pages lie scattered in the pool. Returns the number of pages and their size."""
     size, rng = node.usually("page size", 16, 4, 32, 256, p=0.3), node.rng("pages")
     needed = -(-(requests.past + requests.new) // size)
@@ -69,7 +71,7 @@ def _draw_pages(node: Node, requests: Requests) -> list[int]:
     return [pages, size]
 
 
-def _draw_pools(node: Node, sides: str, pages: Sequence[int], heads: Heads, *quantized: DTypeLike) -> DType:
+def _draw_pools(node: NodeBuilder, sides: str, pages: Sequence[int], heads: Heads, *quantized: DTypeLike) -> DType:
     """`sides` has a `k` and, unless the keys serve as values too, a `v`."""
     dtype = np.dtype(node.usually("cache type", node.dtype("query"), *quantized, p=0.3))
     for side, name in zip(sides, ("key_cache", "value_cache")):
@@ -86,7 +88,7 @@ def _draw_pools(node: Node, sides: str, pages: Sequence[int], heads: Heads, *qua
     return dtype
 
 
-def _draw_prologue(node: Node, kv_heads: int | None = None) -> tuple[Heads, Requests, int, float]:
+def _draw_prologue(node: NodeBuilder, kv_heads: int | None = None) -> tuple[Heads, Requests, int, float]:
     """What the two ops share up to the cache. Returns the window too, and the deviation of queries and keys."""
     node.dtype("query", np.float16, ml_dtypes.bfloat16, p=0.45)
     rotary = node.option("do_rotary", 1, default=0, p=0.45)
@@ -104,7 +106,7 @@ def _draw_prologue(node: Node, kv_heads: int | None = None) -> tuple[Heads, Requ
 
 
 @generator
-def PagedAttention(node: Node) -> None:
+def PagedAttention(node: NodeBuilder) -> None:
     latent = node.option("kv_cache_layout", "LATENT", p=0.15) == "LATENT"
     heads, requests, _, deviation = _draw_prologue(node, 1 if latent else None)
     if latent:
@@ -127,7 +129,7 @@ def PagedAttention(node: Node) -> None:
 
 
 @generator_except({"auxiliary_cache_layout=other": "The schema allows only `contiguous`."})
-def SparsePagedAttention(node: Node) -> None:
+def SparsePagedAttention(node: NodeBuilder) -> None:
     heads, requests, window, deviation = _draw_prologue(node)
     parts.draw_qkv(node, [requests.tokens], heads, deviation)
     parts.draw_scale(node, heads)

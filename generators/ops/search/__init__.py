@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from generators.builder import NodeBuilder
 from generators.case import Case
 from generators.dtypes import DType
-from generators.node import Node
 from generators.ops import generator, generator_except
 from generators.ops.search.subgraphs import FEATURES, LanguageModel
 from generators.traits import op_traits
@@ -16,7 +16,7 @@ _EOS, _START = 6, 7
 _WHISPER_TOKENS = "translate", "transcribe", "start_of_lm", "no_speech", "no_timestamps", "beginning_timestamp"
 
 
-def _prompt(node: Node, model_type: int, batch: int, pad: int, dtype: DType) -> int:
+def _prompt(node: NodeBuilder, model_type: int, batch: int, pad: int, dtype: DType) -> int:
     """Returns the number of tokens with which the generated sequences begin."""
     shape = [batch, node.length("prompt", 4, tile=0)]
     if model_type == _WHISPER:
@@ -34,7 +34,7 @@ def _prompt(node: Node, model_type: int, batch: int, pad: int, dtype: DType) -> 
     return shape[1] if model_type == _GPT else 1
 
 
-def _search(node: Node, model_type: int, dtype: DType = _FLOAT32, least_vocabulary: int = 12) -> tuple[int, int]:
+def _search(node: NodeBuilder, model_type: int, dtype: DType = _FLOAT32, least_vocabulary: int = 12) -> tuple[int, int]:
     """All that the search ops share. Returns the batch size and that of the vocabulary."""
     batch, vocabulary = node.batch(empty=False, tile=0), least_vocabulary + node.one_of("more tokens", 0, 1, 4, 21)
     pad = node.one_of("pad_token_id", _EOS, 0)
@@ -70,12 +70,12 @@ def _search(node: Node, model_type: int, dtype: DType = _FLOAT32, least_vocabula
 
 
 @generator
-def GreedySearch(node: Node) -> None:
+def GreedySearch(node: NodeBuilder) -> None:
     _search(node, node.option("model_type", _T5, p=0.05))
 
 
 @generator
-def Sampling(node: Node) -> None:
+def Sampling(node: NodeBuilder) -> None:
     batch, vocabulary = _search(node, node.option("model_type", _T5, p=0.05))
     # The fewer tokens are kept, the more a drawn one proves.
     if node.option("top_p", 0.3, 0.05, 0.6, 0.9, 1.0, p=0.85):
@@ -91,7 +91,7 @@ def Sampling(node: Node) -> None:
     node.wants("filtered_logits", p=0.05)
 
 
-def _beam_search(node: Node, model_type: int, least_vocabulary: int = 12) -> DType:
+def _beam_search(node: NodeBuilder, model_type: int, least_vocabulary: int = 12) -> DType:
     dtype = node.dtype("length_penalty", np.float32, np.float16, p=0.05)
     _search(node, model_type, dtype, least_vocabulary)
     node.option("early_stopping", 1, p=0.4)
@@ -105,7 +105,7 @@ def _beam_search(node: Node, model_type: int, least_vocabulary: int = 12) -> DTy
 
 
 @generator
-def BeamSearch(node: Node) -> None:
+def BeamSearch(node: NodeBuilder) -> None:
     _beam_search(node, node.option("model_type", _T5, _T5, _WHISPER, p=0.4))
     if node.has("logits_processor", p=0.1):
         node.input("logits_processor", [0])
@@ -128,7 +128,7 @@ _NEEDS_FUSED_DECODER = "it needs a decoder of DecoderMaskedMultiHeadAttention no
         "extra_decoding_ids=present": _NEEDS_FUSED_DECODER,
     }
 )
-def WhisperBeamSearch(node: Node) -> None:
+def WhisperBeamSearch(node: NodeBuilder) -> None:
     dtype = _beam_search(node, node.option("model_type"), least_vocabulary=24)
     node.option("decoder_output_cross_qk", 0, p=0.1)
     node.output("cross_qk", False)

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto, helper, numpy_helper
 
+from generators.builder import NodeBuilder
 from generators.dtypes import Array, DType
-from generators.node import Node
 
 POSITIONS = 16
 FEATURES = 2  # of each frame of audio
@@ -49,7 +49,7 @@ class _Graph:
 
 @dataclass(frozen=True)
 class LanguageModel:
-    node: Node
+    node: NodeBuilder
     dtype: DType
     bias: Array  # of each token's logit
 

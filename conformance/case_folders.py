@@ -1,0 +1,81 @@
+"""Cases to and from folders. Wherever a command takes one, `Gelu:0:17` names case 17 of seed 0, counted from 0."""
+
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from onnx import numpy_helper
+
+from backends.oracle.core.evaluation import Evaluation, evaluate
+from backends.oracle.core.expected import Expected
+from conformance.check.execute import checked_evaluation, model_of
+from conformance.ops import select_ops
+from generators.case import Case
+from generators.drawing import draw_cases, input_sets
+from generators.dtypes import Array
+from generators.errors import InputError
+from generators.folder import case_files, read_cases
+from reports.store import write_files
+
+
+def plain_case(cases: Sequence[Case], expected: Sequence[Evaluation]) -> dict[str, bytes]:
+    outputs = [[output.rounded() for output in one.outputs] for one in expected]
+    return case_files(model_of(cases[0], expected[0]), cases, outputs)
+
+
+def _allowance_around_stored(output: Expected) -> Array:
+    """The stored output is itself rounded, so its allowance is that much wider. An open element's is infinite."""
+    allowance = np.zeros(output.value.shape)
+    if output.allowance is not None:
+        with np.errstate(invalid="ignore"):
+            rounding = np.abs(output.rounded().astype(np.float64) - output.value)
+        allowance = output.allowance + np.where(np.isfinite(rounding), rounding, 0)
+    return np.asarray(allowance if output.open is None else np.where(output.open, np.inf, allowance))
+
+
+def _files(case: Case) -> dict[str, bytes]:
+    expected = evaluate(case)
+    files = plain_case([case], [expected])
+    for n, output in enumerate(expected.outputs):
+        tensor = numpy_helper.from_array(_allowance_around_stored(output), output.name)
+        files[f"test_data_set_0/allowance_{n}.pb"] = tensor.SerializeToString()
+    return files
+
+
+def export_cases(op: str, seed: int, count: int, out: Path) -> None:
+    for number, (_, case) in enumerate(draw_cases(op, seed, count)):
+        folder, files = out / f"{op}-{seed}-{number:04}", _files(case)
+        for name, content in files.items():  # it may hold a user's recorded outputs by now
+            if (folder / name).is_file() and (folder / name).read_bytes() != content:
+                raise InputError(f"{folder / name} exists with other content; choose another --out")
+        write_files(folder, files)
+
+
+def valid_cases(folder: Path) -> list[Case]:
+    """A folder's cases, once the oracle is seen to make sense of them."""
+    cases = read_cases(folder)
+    try:
+        for case in cases:
+            checked_evaluation(case)
+    except InputError as error:
+        raise InputError(f"{folder}: {error}") from None
+    return cases
+
+
+def _folder(name: Path, scratch: Path) -> Path:
+    numbered = re.fullmatch(r"(\w+):(-?\d+):(\d+)", str(name))
+    if not numbered or name.exists():
+        return name
+    (op,) = select_ops([numbered[1]])
+    cases = input_sets(*next(draw_cases(op, int(numbered[2]), 1, start=int(numbered[3]))))
+    write_files(scratch, plain_case(cases, [evaluate(case) for case in cases]))
+    return scratch
+
+
+@contextmanager
+def case_folders(names: Sequence[Path]) -> Iterator[list[Path]]:
+    with tempfile.TemporaryDirectory() as scratch:
+        yield [_folder(name, Path(scratch, str(position))) for position, name in enumerate(names)]

@@ -1,0 +1,1 @@
+"""Gives one model its verdict and causes, from that model alone."""

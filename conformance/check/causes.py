@@ -1,0 +1,63 @@
+"""Why a case failed. Failures with one cause make one finding."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from backends.oracle.core.context import Diagnosis, Switch
+from conformance.check.compare import OutputComparison
+
+UNSTABLE = Diagnosis("differs from run to run", names_a_defect=False)
+STALE = Diagnosis("depends on an earlier run's inputs", names_a_defect=False)
+WRONG_DTYPE = Diagnosis("wrong dtype")  # its cause goes on to name the outputs
+EXTRA_OUTPUTS = Diagnosis("returns more outputs than the graph has")
+
+Kind = Literal["diagnosis", "wrong_values", "wrong_shape", "missing", "error", "crash", "timeout"]
+
+_SYMPTOMS = {"wrong_values": "wrong values in {}", "wrong_shape": "wrong shape of {}", "missing": "{} is missing"}
+
+
+@dataclass(frozen=True)
+class Cause:
+    kind: Kind
+    text: str
+    outputs: tuple[str, ...] = ()  # those that no diagnosis explains
+    stage: str = ""  # where an error, crash or timeout came
+    diagnosis: Switch | None = None
+
+    @property
+    def key(self) -> tuple[str, str]:
+        """What stays the same from one case of a fault to the next."""
+        if self.diagnosis:
+            return self.kind, self.diagnosis.text
+        return self.kind, without_particulars(self.text) if self.kind == "error" else "".join(self.outputs[:1])
+
+    @property
+    def ignores_a_part(self) -> bool:
+        return bool(self.diagnosis and self.diagnosis.ignores_a_part)
+
+    @property
+    def names_a_defect(self) -> bool:
+        return bool(self.diagnosis and self.diagnosis.names_a_defect)
+
+    def __str__(self) -> str:
+        return f"{self.kind} at {self.stage}: {self.text}" if self.stage else self.text
+
+
+def diagnosed(diagnosis: Switch, detail: str = "") -> Cause:
+    return Cause("diagnosis", diagnosis.text + detail, diagnosis=diagnosis)
+
+
+def without_particulars(message: str) -> str:
+    """A runtime's message without the shapes and numbers of one case."""
+    return re.sub(r"\[[-\d?.,\s]*\]|\{[-\d?.,\s]*\}|\([-\d?.,\s]*\)|0x[\da-f]+|-?\d+(\.\d+)?(e[-+]?\d+)?", "#", message)
+
+
+def unexplained(mismatches: Sequence[OutputComparison]) -> list[Cause]:
+    causes = []
+    for kind in dict.fromkeys(output.mismatch for output in mismatches):
+        assert kind
+        names = tuple(output.expected.name for output in mismatches if output.mismatch == kind)
+        causes.append(Cause(kind, _SYMPTOMS[kind].format(", ".join(f"`{name}`" for name in names)), names))
+    return causes

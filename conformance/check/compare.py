@@ -1,0 +1,98 @@
+"""Compares a backend's outputs with the expected ones, element by element."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import ml_dtypes
+import numpy as np
+
+from backends.oracle.core.expected import Expected, rounding_to
+from generators.dtypes import Array, is_float, is_integer
+
+# The `use` of an error that no allowance could cover: in an exact output, a NaN, a shape. JSON has no infinity.
+BEYOND = 1e9
+# A pass proves little if an allowance is over this share of its output's largest magnitude.
+LOOSE_SHARE = 0.1
+
+
+@dataclass(frozen=True, eq=False)
+class OutputComparison:
+    expected: Expected
+    got: Array | None
+    mismatch: Literal["", "wrong_values", "wrong_shape", "missing"]
+    use: float
+    uses: Array | None = None  # of each element, if the shapes agree
+
+    @property
+    def wrong_dtype(self) -> bool:
+        return self.got is not None and self.got.dtype != self.expected.dtype
+
+    def largest_error(self, beyond_use: float = 0) -> float | None:
+        """The largest finite one, if the output is of numbers and has the right shape."""
+        if self.got is None or self.uses is None or {self.expected.dtype.kind, self.got.dtype.kind} & {*"Oc"}:
+            return None
+        with np.errstate(all="ignore"):
+            error = np.abs(self.got.astype(float) - self.expected.value.astype(float))
+        return float(np.max(error, where=np.isfinite(error) & (self.uses > beyond_use), initial=0))
+
+    @property
+    def loose(self) -> bool:
+        expected = self.expected
+        if expected.allowance is None or not expected.allowance.size:
+            return False
+        judged = np.isfinite(expected.value) if expected.open is None else np.isfinite(expected.value) & ~expected.open
+        widest = expected.allowance.max(where=judged, initial=0)
+        # One step at a tie is all that an integer can be held to; a flushed subnormal is no error to speak of.
+        negligible = 1 if is_integer(expected.dtype) else 1e-30
+        return bool(widest > max(negligible, LOOSE_SHARE * np.abs(expected.value).max(where=judged, initial=0)))
+
+
+def _exact_uses(expected: Expected, got: Array) -> Array:
+    comparable = (got.dtype.kind == "O") == (expected.dtype.kind == "O")
+    return np.where(got == expected.value if comparable else np.zeros(got.shape, bool), 0.0, BEYOND)
+
+
+def _bounded_uses(expected: Expected, allowance: Array, got: Array) -> Array:
+    if got.dtype.kind in "Oc":
+        return np.full(got.shape, BEYOND)
+    value, numbers = expected.value, got.astype(np.float64)
+    if got.dtype != expected.dtype and is_float(got.dtype):  # a wrong dtype is a fault of its own
+        allowance = allowance + rounding_to(got.dtype, value, allowance)
+    error = np.abs(numbers - value)
+    uses: Array = error / allowance if np.count_nonzero(error) else error
+    if uses.max(initial=0) < BEYOND:
+        return uses
+    alike = (numbers == value) | (np.isnan(numbers) & np.isnan(value))
+    if is_float(got.dtype):
+        overflows = np.isfinite(value) & (np.abs(value) + allowance > float(ml_dtypes.finfo(got.dtype).max))
+        alike |= overflows & (numbers == np.copysign(np.inf, value))
+    return np.where(alike, 0, np.fmin(uses, BEYOND))
+
+
+def compare_output(expected: Expected, got: Array | None) -> OutputComparison:
+    if got is None:
+        return OutputComparison(expected, got, "missing", BEYOND)
+    fitted = expected.fitted(got)
+    if fitted.shape != expected.value.shape:
+        return OutputComparison(expected, got, "wrong_shape", BEYOND)
+    got = fitted
+    with np.errstate(all="ignore"):
+        allowance = expected.allowance
+        uses = _exact_uses(expected, got) if allowance is None else _bounded_uses(expected, allowance, got)
+    if expected.open is not None:
+        uses = np.where(expected.open, 0, uses)
+    use = float(uses.max(initial=0))
+    return OutputComparison(expected, got, "wrong_values" if use > 1 else "", use, np.asarray(uses))
+
+
+def compare(expected: Sequence[Expected], got: Sequence[Array]) -> list[OutputComparison]:
+    return [compare_output(output, got[n] if n < len(got) else None) for n, output in enumerate(expected)]
+
+
+def identical(first: Sequence[Array], second: Sequence[Array]) -> bool:
+    return len(first) == len(second) and all(
+        (a.dtype, a.shape) == (b.dtype, b.shape)
+        and (a.tolist() == b.tolist() if a.dtype.kind == "O" else a.tobytes() == b.tobytes())
+        for a, b in zip(first, second)
+    )

@@ -1,0 +1,93 @@
+"""Looks for named defects under which the oracle reproduces a backend's wrong outputs."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+
+from backends.oracle.core.context import Switch
+from conformance.check.compare import identical
+from conformance.check.readings import Comparison, Readings
+from generators.dtypes import is_float
+
+_MOST_EVALUATIONS = 300
+_MOST_ELEMENTS = 5 * 10**7  # over all evaluations, which matters for the nodes of real models
+
+
+@dataclass(frozen=True)
+class Hints:
+    likely: Collection[Switch] = ()  # tried first, and in larger combinations
+    barred: Collection[Switch] = ()
+    brief: bool = False  # a fault that no defect describes is expected, so the others are tried only one at a time
+
+
+class _Search:
+    def __init__(self, readings: Readings, bases: Sequence[Comparison]) -> None:
+        self._readings, self._bases = readings, bases
+        elements = sum(given.value.size for given in readings.case.inputs if given)
+        self._evaluations_left = max(12, min(_MOST_EVALUATIONS, _MOST_ELEMENTS // (elements + 1)))
+        self._effective: set[Switch] = set()  # defects that change the outputs all by themselves
+
+    def candidates(self) -> list[Switch]:
+        """The defects that the formula asked about, and the readings that the rule does not accept."""
+        found: list[Switch] = []
+        for base in self._bases:
+            asked = base.evaluation.asked
+            found += asked.defects
+            found += [option for options in asked.readings for option in options[1:]]
+        if not any(is_float(output.dtype) for output in self._readings.expected.outputs):
+            found = [switch for switch in found if not switch.floats_only]
+        return [switch for switch in dict.fromkeys(found) if switch not in self._readings.accepted]
+
+    def comparisons(self, defects: tuple[Switch, ...]) -> Iterator[Comparison]:
+        for base in self._bases:
+            if not self._evaluations_left:
+                return
+            self._evaluations_left -= 1
+            try:
+                comparison = self._readings.comparison(base.switches | set(defects))
+            except Exception:  # without this input or attribute the case makes no sense, so that is not the cause
+                continue
+            values = ([output.value for output in one.evaluation.outputs] for one in (comparison, base))
+            if len(defects) == 1 and not identical(*values):
+                self._effective.add(defects[0])
+            yield comparison
+
+    def combinations(
+        self, likely: Sequence[Switch], others: Sequence[Switch], brief: bool
+    ) -> Iterator[tuple[Switch, ...]]:
+        """From the likeliest on. Lazy, since trying the single defects tells which are worth combining."""
+        yield from ((switch,) for switch in likely)
+        # One defect can bring out another: an ignored zero point pushes values to where they wrap.
+        combinable = sorted(likely, key=lambda switch: switch not in self._effective)[:6]
+        groups = [group for size in range(1, 7) for group in combinations(combinable, size)]
+        yield from (group for group in groups if len(group) > 1)
+        groups = [group for group in groups if group[0] in self._effective]
+        yield from ((switch,) for switch in others)
+        if brief:
+            return
+        effective = [switch for switch in others if switch in self._effective]
+        yield from ((*group, switch) for group in groups for switch in effective)
+        yield from combinations(effective, 2)
+        yield from ((first, second) for first in effective for second in others if second not in effective)
+
+
+def diagnose(readings: Readings, hints: Hints) -> tuple[list[Switch], Comparison]:
+    """The fewest diagnoses that explain the outputs, and the comparison under them.
+
+    If nothing explains all the outputs, likely ones may still explain some, and the comparison keeps the rest.
+    """
+    bases = list(readings.tight())
+    search = _Search(readings, bases)
+    candidates = [switch for switch in search.candidates() if switch.diagnosis not in hints.barred]
+    likely = [switch for switch in candidates if switch.diagnosis in hints.likely]
+    best: tuple[list[Switch], Comparison] = [], min(bases, key=lambda base: (len(base.mismatches), base.use))
+    for defects in search.combinations(likely, [switch for switch in candidates if switch not in likely], hints.brief):
+        for comparison in search.comparisons(defects):
+            causes = list(dict.fromkeys(switch.diagnosis for switch in defects))
+            if comparison.loose and not any(base.loose for base in bases) and not set(defects) <= set(likely):
+                continue  # a bound that the defect has made this wide would fit any fault
+            if not comparison.mismatches:
+                return causes, comparison
+            if len(comparison.mismatches) < len(best[1].mismatches) and set(defects) <= set(likely):
+                best = causes, comparison
+    return best

@@ -1,0 +1,76 @@
+"""Builds a model beside its expected outputs, and runs its input sets."""
+
+import math
+from collections.abc import Sequence
+from typing import Protocol, Self
+
+from backends.kinds import BackendSpec
+from backends.oracle.core.evaluation import Evaluation, evaluate
+from backends.oracle.core.expected import OracleError
+from backends.process import Outcome
+from generators.case import Case
+from generators.dtypes import Array
+from generators.errors import InputError
+from generators.model import to_model
+
+# Outputs beyond this are dropped, since triage holds those of hundreds of runs at once.
+_SPARE_BYTES, _TIMES_EXPECTED = 4 << 20, 4
+
+
+class Runner(Protocol):
+    spec: BackendSpec
+
+    @property
+    def fresh(self) -> bool: ...
+
+    def restart(self) -> None: ...
+
+    def run(self, model: bytes, input_sets: Sequence[dict[str, Array]], timeout: float = ...) -> Outcome: ...
+
+
+def model_of(case: Case, expected: Evaluation) -> bytes:
+    return to_model(case, [(output.dtype, output.value.ndim) for output in expected.outputs])
+
+
+def checked_evaluation(case: Case) -> Evaluation:
+    """Of a case from elsewhere, which may be invalid."""
+    try:
+        return evaluate(case)
+    except (InputError, OracleError):
+        raise
+    except MemoryError:
+        raise InputError("the oracle ran out of memory") from None
+    except Exception as error:  # a formula takes its inputs for valid, and stumbles in its own way if they are not
+        raise InputError(f"the inputs and attributes do not fit {case.op}: {error}") from None
+
+
+class Execution:
+    """The input sets of one model. The first runs again at the end."""
+
+    outcome: Outcome
+    fresh: bool  # no other model had run in the process
+
+    def __init__(self, cases: Sequence[Case], backend: Runner) -> None:
+        self.cases, self._backend = cases, backend
+        self._expected: list[Evaluation] = []
+        self.model = model_of(cases[0], self.expected(0))
+
+    def run(self, timeout: float = math.inf) -> Self:
+        self.fresh = self._backend.fresh
+        self.outcome = self._backend.run(self.model, [case.feeds() for case in (*self.cases, self.cases[0])], timeout)
+        for number, outputs in enumerate(self.outcome.outputs):
+            size = sum(output.nbytes for output in outputs)
+            if size > _SPARE_BYTES and size > _TIMES_EXPECTED * self._expected_bytes(number % len(self.cases)):
+                message = f"the outputs take {size >> 20} MB, which is far more than they should"
+                self.outcome = Outcome("error", self.outcome.outputs[:number], "run", message, over_limit=True)
+                break
+        return self
+
+    def expected(self, number: int) -> Evaluation:
+        """Under the spec's own reading. Later input sets are evaluated only if the backend gets that far."""
+        for case in self.cases[len(self._expected) : number + 1]:
+            self._expected.append(evaluate(case, precision=self._backend.spec.precision))
+        return self._expected[number]
+
+    def _expected_bytes(self, number: int) -> int:
+        return sum(8 * output.value.size for output in self.expected(number).outputs)

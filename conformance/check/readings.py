@@ -1,0 +1,115 @@
+"""Holds one set of a backend's outputs against each reading that the op's rule accepts."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from backends.oracle.core.context import Envelope, Reading, Switch
+from backends.oracle.core.evaluation import Evaluation, evaluate
+from backends.oracle.core.expected import OracleError
+from conformance.check.compare import BEYOND, OutputComparison, compare
+from generators.case import Case
+from generators.dtypes import Array
+
+SPEC_READING = "spec"
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    """The outputs against the oracle under one choice of readings and defects."""
+
+    evaluation: Evaluation
+    outputs: list[OutputComparison]
+
+    @property
+    def switches(self) -> frozenset[Switch]:
+        return self.evaluation.asked.switches
+
+    @property
+    def mismatches(self) -> list[OutputComparison]:
+        return [output for output in self.outputs if output.mismatch]
+
+    @property
+    def wrong_elements(self) -> int:
+        return sum(int(np.count_nonzero(output.uses > 1)) for output in self.mismatches if output.uses is not None)
+
+    @property
+    def use(self) -> float:
+        return max(BEYOND if output.wrong_dtype else output.use for output in self.outputs)
+
+    @property
+    def loose(self) -> bool:
+        return any(output.loose for output in self.outputs)
+
+    @property
+    def envelopes(self) -> list[Envelope]:
+        return [name for name, is_on in self.evaluation.asked.envelopes.items() if is_on]
+
+
+@dataclass(eq=False)
+class Readings:
+    case: Case
+    got: Sequence[Array]
+    expected: Evaluation  # under the spec's own reading, made before the backend ran
+    accepted: Collection[Switch]
+    precision: str | None = None
+    _cache: dict[frozenset[Switch], Comparison] = field(default_factory=dict)
+
+    def comparison(self, switches: frozenset[Switch]) -> Comparison:
+        if switches not in self._cache:
+            evaluation = self.expected
+            if switches or self.expected.asked.observes:
+                by_position = dict(zip(self.case.output_positions, self.got))
+                evaluation = evaluate(self.case, switches, by_position, self.precision)
+            self._cache[switches] = Comparison(evaluation, compare(evaluation.outputs, self.got))
+        return self._cache[switches]
+
+    def _alternatives(self, evaluation: Evaluation) -> list[Reading]:
+        """The accepted readings of questions that are still answered the spec's way."""
+        open_questions = (options for options, chosen in evaluation.asked.readings.items() if chosen == options[0])
+        return [option for options in open_questions for option in options[1:] if option in self.accepted]
+
+    def tight(self) -> Iterator[Comparison]:
+        """Under each combination of accepted readings, from the spec's own on."""
+        queue: list[frozenset[Switch]] = [frozenset()]
+        for switches in queue:
+            comparison = self.comparison(switches)
+            yield comparison
+            further = (switches | {option} for option in self._alternatives(comparison.evaluation))
+            queue += [combination for combination in further if combination not in queue]
+
+    def wide(self) -> Iterator[Comparison]:
+        """Under the accepted envelopes: each alone, then all together."""
+        names = [name for name in self.expected.asked.envelopes if name in self.accepted]
+        for group in dict.fromkeys([*(frozenset([name]) for name in names), frozenset(names)] if names else []):
+            for comparison in self.tight():
+                try:
+                    wide = self.comparison(comparison.switches | group)
+                except OracleError:  # its bound has overflowed, so it vouches for nothing
+                    continue
+                yield wide
+
+    def name(self, comparison: Comparison) -> str:
+        """Only questions with several accepted answers are worth naming."""
+        readings = comparison.evaluation.asked.readings
+        chosen = [one for options, one in readings.items() if any(option in self.accepted for option in options[1:])]
+        return "; ".join(dict.fromkeys(one.text for one in (*chosen, *comparison.envelopes))) or SPEC_READING
+
+    def noise(self) -> tuple[float, float] | None:
+        """The activation-quantization noise: the largest distance between readings of the activations.
+
+        Absolute, and relative to the largest magnitude of its output.
+        """
+        distances = []
+        for option in self._alternatives(self.expected):
+            if option.of_activations:
+                other = evaluate(self.case, frozenset([option]), precision=self.precision)
+                for first, second in zip(self.expected.outputs, other.outputs):
+                    if first.allowance is not None:
+                        judged = np.isfinite(first.value) & np.isfinite(second.value)
+                        judged &= True if first.open is None else ~first.open
+                        distance = float(np.max(np.abs(first.value[judged] - second.value[judged]), initial=0))
+                        largest = float(np.max(np.abs(first.value[judged]), initial=0))
+                        distances.append((distance, distance / largest if largest else 0.0))
+        return max(distances, default=None)

@@ -1,0 +1,160 @@
+"""Gives one model its verdict, with the causes of a failure."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+
+from backends.kinds import BackendSpec
+from backends.oracle.core.context import Switch, named
+from backends.oracle.core.evaluation import Evaluation
+from backends.process import Outcome
+from conformance.check.causes import EXTRA_OUTPUTS, STALE, UNSTABLE, WRONG_DTYPE, Cause, diagnosed, unexplained
+from conformance.check.compare import BEYOND, identical
+from conformance.check.diagnose import Hints, diagnose
+from conformance.check.execute import Execution, Runner
+from conformance.check.readings import Comparison, Readings
+from conformance.rules import rule_of
+from generators.case import Case
+from generators.dtypes import Array, DType, from_adapter, is_float
+
+
+@dataclass(frozen=True, eq=False)
+class CheckResult:
+    verdict: str
+    execution: Execution
+    cases: Sequence[Case]  # the input sets that it takes to get this verdict; the last one decided
+    expected: Sequence[Evaluation]  # of each of them, under the spec's own reading
+    causes: list[Cause] = field(default_factory=list)
+    # If the backend gave outputs:
+    readings: Readings | None = None
+    comparison: Comparison | None = None  # under the accepted reading that it matched, or came nearest to
+    use: float | None = None
+    loose: bool = False
+
+    @property
+    def case(self) -> Case:
+        return self.cases[-1]
+
+    @property
+    def outcome(self) -> Outcome:
+        return self.execution.outcome
+
+    @property
+    def reading(self) -> str | None:
+        return self.readings.name(self.comparison) if self.readings and self.comparison and not self.causes else None
+
+    @property
+    def why(self) -> str:
+        """The causes of a failure, or the words of a refusal."""
+        return "; ".join(map(str, self.causes)) or self.outcome.message
+
+
+def granted(backend: BackendSpec, op: str) -> list[str]:
+    """The readings and envelopes that the user allows this backend beyond the op's rule."""
+    return [name for ops, names in backend.grants.items() if fnmatchcase(op.lower(), ops.lower()) for name in names]
+
+
+def accepted_readings(backend: BackendSpec, op: str) -> set[Switch]:
+    return {*rule_of(op).accepts, *named(granted(backend, op))}
+
+
+@dataclass(frozen=True)
+class Checker:
+    backend: Runner
+    hints: Callable[[Case], Hints] = lambda case: Hints()
+    thorough: bool = False  # tries every reading, even after a match
+    timeout: float = math.inf  # where less than the backend's own will do
+
+    def check(self, cases: Sequence[Case]) -> CheckResult:
+        """Run and judge the input sets of one model."""
+        return self.result_of(Execution(cases, self.backend).run(self.timeout))
+
+    def result_of(self, execution: Execution) -> CheckResult:
+        cases, outcome = execution.cases, execution.outcome
+
+        def check_run(run: int) -> CheckResult:
+            sets = [number % len(cases) for number in range(run + 1)]
+            base = CheckResult("pass", execution, [cases[n] for n in sets], [execution.expected(n) for n in sets])
+            return self._compared(base, outcome.outputs[run]) if run < len(outcome.outputs) else _stopped(base)
+
+        passes = []
+        for number in range(len(cases)):
+            result = check_run(number)
+            if result.verdict == "pass":
+                passes.append(result)
+            elif number and result.verdict != "unsupported":
+                alone = self.check([result.case])  # if it fails by itself too, that is the simpler account
+                return alone if alone.causes else replace(result, causes=result.causes or [diagnosed(STALE)])
+            else:
+                return self._explained(result)
+        if outcome.status != "ran" or not identical(outcome.outputs[0], outcome.outputs[-1]):
+            again = check_run(len(cases))
+            if again.verdict != "pass":
+                return replace(again, causes=[diagnosed(UNSTABLE)]) if again.verdict == "mismatch" else again
+        worst = max(passes, key=lambda one: one.use or 0)
+        return replace(worst, loose=True) if any(one.loose for one in passes) else worst
+
+    def _compared(self, base: CheckResult, outputs: Sequence[Array]) -> CheckResult:
+        expected, spec = base.expected[-1], self.backend.spec
+        if len(outputs) > len(expected.outputs):
+            return replace(base, verdict="mismatch", causes=[diagnosed(EXTRA_OUTPUTS)], use=BEYOND)
+        got = [
+            _decoded(output, right.dtype, expected.asked.storage) for output, right in zip(outputs, expected.outputs)
+        ]
+        readings = Readings(base.case, got, expected, accepted_readings(spec, base.case.op), spec.precision)
+        best = self._nearest(readings)
+        verdict, loose = ("mismatch", False) if best.use > 1 else ("pass", best.loose)
+        return replace(base, verdict=verdict, readings=readings, comparison=best, use=best.use, loose=loose)
+
+    def _nearest(self, readings: Readings) -> Comparison:
+        tried = []
+        for comparison in readings.tight():
+            tried.append(comparison)
+            if not comparison.mismatches and not self.thorough:
+                break
+        best = min(tried, key=lambda one: (len(one.mismatches), max(output.use for output in one.outputs)))
+        return next((wide for wide in readings.wide() if not wide.mismatches), best) if best.mismatches else best
+
+    def _explained(self, result: CheckResult) -> CheckResult:
+        readings, comparison = result.readings, result.comparison
+        if readings is None or comparison is None:
+            return result
+        wrong_dtypes = ", ".join(f"`{output.expected.name}`" for output in comparison.outputs if output.wrong_dtype)
+        causes = [diagnosed(WRONG_DTYPE, f" of {wrong_dtypes}")] if wrong_dtypes else []
+        if comparison.mismatches:
+            hints = self.hints(result.case)
+            brief = hints.brief or (UNSTABLE in hints.likely and _is_unstable(result, comparison))
+            diagnoses, best = diagnose(readings, replace(hints, brief=brief))
+            if best.mismatches and _is_unstable(result, best):
+                causes.append(diagnosed(UNSTABLE))
+            else:
+                causes += [*map(diagnosed, diagnoses), *unexplained(best.mismatches)]
+        return replace(result, causes=causes)
+
+
+def _is_unstable(result: CheckResult, comparison: Comparison) -> bool:
+    """Whether wrong elements came out otherwise when the first input set ran again."""
+    outcome = result.outcome
+    if rule_of(result.case.op).random or outcome.status != "ran" or len(result.cases) > 1:
+        return False
+    for output, first, again in zip(comparison.outputs, outcome.outputs[0], outcome.outputs[-1]):
+        if output.mismatch == "wrong_values" and output.uses is not None and first.shape == again.shape:
+            wrong = output.uses > 1
+            if not identical(*([output.expected.fitted(run)[wrong]] for run in (first, again))):
+                return True
+    return False
+
+
+def _decoded(output: Array, expected: DType, storage: DType) -> Array:
+    """A float output that wrongly has the inputs' dtype may arrive as raw bits, and its values still count."""
+    output = from_adapter(output, expected)
+    return from_adapter(output, storage) if is_float(expected) else output
+
+
+def _stopped(base: CheckResult) -> CheckResult:
+    outcome = base.outcome
+    assert outcome.status != "ran"
+    if outcome.status == "unsupported":
+        return replace(base, verdict="unsupported")
+    return replace(base, verdict=outcome.status, causes=[Cause(outcome.status, outcome.message, stage=outcome.stage)])

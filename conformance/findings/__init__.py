@@ -1,0 +1,1 @@
+"""Writes a fault up: its record, and the files of its folder."""

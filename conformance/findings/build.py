@@ -1,0 +1,94 @@
+"""Writes a fault up as a finding, with what the other backends say of its case."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from backends.process import Backend
+from conformance.case_folders import plain_case
+from conformance.check.causes import Cause, without_particulars
+from conformance.check.compare import compare_output
+from conformance.check.describe import describe_change, describe_node, describe_worst
+from conformance.check.isolate import check_alone
+from conformance.check.verdict import CheckResult
+from conformance.findings.error_map import error_map
+from conformance.findings.reproducer import finding_files
+from conformance.known.entries import KnownFinding
+from generators.traits import traits
+from reports.records import Finding
+
+
+def _symptom(cause: Cause) -> dict[str, Any]:
+    if cause.kind == "diagnosis":
+        return {"diagnosis": cause.text}
+    if cause.outputs:
+        return {cause.kind: list(cause.outputs)}
+    return {cause.kind: without_particulars(cause.text) if cause.kind == "error" else True, "stage": cause.stage}
+
+
+def _agree(first: CheckResult, second: CheckResult) -> bool:
+    """Whether two backends' outputs lie within twice the allowance of each other."""
+    if first.comparison is None or second.comparison is None or first.case is not second.case:
+        return False
+    for mine, theirs in zip(first.comparison.outputs, second.comparison.outputs):
+        if mine.got is None or theirs.got is None or mine.got.dtype != theirs.got.dtype:
+            return False
+        expected = replace(mine.expected, dtype=mine.got.dtype, value=mine.got, allowance=None, open=None)
+        if mine.uses is not None and mine.got.dtype.kind not in "Oc":
+            expected = replace(expected, open=mine.expected.open)
+            if mine.expected.allowance is not None:
+                expected = replace(expected, value=mine.got.astype(float), allowance=2 * mine.expected.allowance)
+        if compare_output(expected, theirs.got).mismatch:
+            return False
+    return True
+
+
+def _folder(result: CheckResult, cause: Cause, backend: Backend) -> str:
+    """Named after its content, so that a later run into the same folder leaves no case half overwritten."""
+    digest = hashlib.sha256(f"{backend.spec.name} {cause.key}".encode())
+    for content in plain_case(result.cases, result.expected).values():
+        digest.update(content)
+    backend_name = re.sub(r"[^\w@-]+", "_", backend.spec.name.removesuffix(".py"), flags=re.ASCII)[-40:].strip("_")
+    return f"cases/{result.case.op}-{backend_name}-{digest.hexdigest()[:8]}"
+
+
+def build_finding(
+    result: CheckResult,
+    cause: Cause,
+    backend: Backend,
+    others: Sequence[Backend],
+    entry: KnownFinding | None = None,
+    passing: CheckResult | None = None,
+    **learned: Any,
+) -> tuple[Finding, dict[str, bytes]]:
+    """The finding and its files. `learned` are the fields that one case does not tell, such as its trigger."""
+    opinions = {other.spec.name: check_alone(result.cases, other, thorough=False) for other in others}
+    with_outputs = [opinion for opinion in opinions.values() if opinion.comparison]
+    finding = Finding(
+        op=result.case.op,
+        backend=backend.spec.name,
+        verdict=result.verdict,
+        cause=str(cause),
+        known=entry.id if entry else None,
+        case=_folder(result, cause, backend),
+        symptom=_symptom(cause),
+        node=describe_node(result.case),
+        worst=describe_worst(result.comparison) if result.comparison else "",
+        others={name: _said(opinion) for name, opinion in opinions.items()},
+        oracle_suspect=bool(with_outputs)
+        and all(opinion.verdict == "mismatch" and _agree(result, opinion) for opinion in with_outputs),
+        nearest_pass=describe_change(traits(result.case), traits(passing.case)) if passing else None,
+        picture=error_map(result),
+        **learned,
+    )
+    if entry:
+        finding = replace(finding, reason=entry.reason, broad=entry.broad, intermittent=entry.intermittent)
+    return finding, finding_files(finding, result, backend, passing)
+
+
+def _said(opinion: CheckResult) -> str:
+    if opinion.verdict == "mismatch":
+        return f"mismatch ({', '.join(map(str, opinion.causes))})"
+    return "pass (loose)" if opinion.loose else opinion.verdict

@@ -1,0 +1,106 @@
+"""The files of a finding's folder: the case, a script that reproduces it, and a bug report."""
+
+import io
+import json
+import platform
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from backends.cpu import processor
+from backends.kinds import ADAPTERS
+from backends.oracle.core.expected import Expected
+from backends.process import TELEMETRY_OFF, Backend
+from conformance.case_folders import plain_case
+from conformance.check.readings import Readings
+from conformance.check.verdict import CheckResult, accepted_readings
+from generators.dtypes import Array, adapter_dtype, is_float
+from reports.records import Finding
+from reports.summary import inline_markdown
+from reports.text import others_text, printable, trigger_text
+
+_HERE = Path(__file__).parent
+
+
+def _without_objects(array: Array) -> Array:
+    """NumPy would need pickle for an object array."""
+    return array.astype(str) if array.dtype.kind == "O" else array
+
+
+def _expected_arrays(output: Expected) -> dict[str, Array]:
+    carrier = adapter_dtype(output.dtype)
+    arrays = {"open": np.asarray(False) if output.open is None else output.open}
+    if output.spare_from:
+        arrays["spare_from"] = np.array(output.spare_from)
+    if output.allowance is None:
+        return arrays | {"expected": _without_objects(output.value.astype(carrier))}
+    if is_float(output.dtype) and carrier != output.dtype:
+        with np.errstate(invalid="ignore"):
+            arrays["bits"] = np.arange(256**carrier.itemsize).astype(carrier).view(output.dtype).astype(np.float32)
+    return arrays | {"expected": output.value, "allowed": output.allowance}
+
+
+def _with_helpers(name: str, path: Path) -> dict[str, bytes]:
+    files = {name: path.read_bytes()}
+    for helper in ADAPTERS.glob("_[a-z]*.py"):
+        if f"from .{helper.stem} import".encode() in files[name]:
+            files |= _with_helpers(helper.name, helper)
+    return files
+
+
+def _repro_files(result: CheckResult, backend: Backend) -> dict[str, bytes]:
+    arrays: dict[str, Any] = {}
+    reading_names = []
+    for number, (case, expected) in enumerate(zip(result.cases, result.expected)):
+        arrays |= {f"{number}/input/{n}": _without_objects(value) for n, value in enumerate(case.feeds().values())}
+        # Without the backend's outputs, since these expectations must still hold once it is mended.
+        readings = Readings(case, [], expected, accepted_readings(backend.spec, case.op), backend.spec.precision)
+        comparisons = [*readings.tight(), *readings.wide()]
+        reading_names.append([readings.name(comparison) for comparison in comparisons])
+        for r, comparison in enumerate(comparisons):
+            for n, output in enumerate(comparison.evaluation.outputs):
+                arrays |= {f"{number}/{r}/{n}/{key}": array for key, array in _expected_arrays(output).items()}
+    archive = io.BytesIO()
+    np.savez_compressed(archive, **arrays)
+    facts = {
+        "inputs": list(result.case.fed()),
+        "outputs": [{"name": o.name, "dtype": str(adapter_dtype(o.dtype))} for o in result.expected[0].outputs],
+        "sets": reading_names,
+        "settings": backend.spec.settings,
+        "environment": TELEMETRY_OFF,
+        "timeout": backend.timeout,
+    }
+    return {
+        "repro.py": (_HERE / "repro.py").read_bytes(),
+        "repro.json": json.dumps(facts, indent=1).encode(),
+        "repro.npz": archive.getvalue(),
+        **_with_helpers("adapter.py", backend.spec.adapter),
+    }
+
+
+_JINJA = jinja2.Environment(loader=jinja2.FileSystemLoader(_HERE), trim_blocks=True, keep_trailing_newline=True)
+_JINJA.filters |= {"inline": inline_markdown, "block": lambda text: "    " + " ".join(printable(text).split())}
+
+
+def _bug_report(finding: Finding, result: CheckResult, backend: Backend) -> str:
+    return _JINJA.get_template("report.md.jinja").render(
+        finding=finding,
+        domain=result.case.schema.domain or "ai.onnx",
+        runtime=f"{backend.spec.kind} {backend.version}",
+        platform=f"{platform.system()} {platform.machine()}, {processor()[0]}",
+        trigger=trigger_text(finding.trigger, finding.exact_trigger),
+        others=others_text(finding),
+    )
+
+
+def finding_files(
+    finding: Finding, result: CheckResult, backend: Backend, passing: CheckResult | None
+) -> dict[str, bytes]:
+    """By path relative to the run's folder."""
+    files = plain_case(result.cases, result.expected) | _repro_files(result, backend)
+    files["report.md"] = _bug_report(finding, result, backend).encode()
+    if passing:
+        files |= {f"passing/{name}": content for name, content in plain_case(passing.cases, passing.expected).items()}
+    return {f"{finding.case}/{name}": content for name, content in files.items()}

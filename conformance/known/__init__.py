@@ -1,0 +1,1 @@
+"""Known findings: their format, and the built-in ones."""

@@ -1,0 +1,100 @@
+"""A known finding: a runtime's fault, which excuses the cases that show exactly it."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from conformance.check.causes import Cause, without_particulars
+from generators.traits import Traits, holds
+
+_ANY = "*"  # any message, or any output
+
+
+@dataclass(frozen=True, eq=False)
+class KnownFinding:
+    id: str
+    backend: str
+    op: tuple[str, ...]
+    reason: str
+    witness: Path
+    versions: SpecifierSet
+    traits: Sequence[Mapping[str, tuple[str, ...]]]  # alternatives
+    cpu: tuple[str, ...] = ()
+    report: str = ""
+    diagnosis: tuple[str, ...] = ()
+    error: tuple[str, ...] = ()
+    stage: str = ""
+    crash: bool = False
+    timeout: bool = False
+    wrong_values: tuple[str, ...] = ()
+    wrong_shape: tuple[str, ...] = ()
+    missing: tuple[str, ...] = ()
+    intermittent: bool = False  # it reads memory that it does not own, say, so a witness that passes proves nothing
+    borrowed: bool = False  # from a backend with the same code; only its errors hold, unless its witness fails alike
+
+    @property
+    def broad(self) -> bool:
+        """It excuses what no diagnosis or message pins down, so it could hide another fault within its traits."""
+        return bool(self.wrong_values or self.wrong_shape or self.missing or _ANY in self.error)
+
+    def errors_alone(self) -> "KnownFinding":
+        """A message identifies its fault on any backend, which a crash or a wrong output does not."""
+        return replace(self, diagnosis=(), wrong_values=(), wrong_shape=(), missing=(), crash=False, timeout=False)
+
+    def is_about(self, op: str) -> bool:
+        return any(fnmatchcase(op, pattern) for pattern in self.op)
+
+    def applies_to(self, version: str, processor_features: Collection[str]) -> bool:
+        release = release_of(version)
+        if self.versions and (release is None or release not in self.versions):
+            return False
+        return all((name.removeprefix("not ") in processor_features) != name.startswith("not ") for name in self.cpu)
+
+    def covers(self, traits: Traits) -> bool:
+        return any(
+            all(_any_of(key, values, traits) for key, values in conditions.items()) for conditions in self.traits
+        )
+
+    def shows(self, cause: Cause) -> bool:
+        if cause.kind == "diagnosis":
+            return cause.text in self.diagnosis
+        if cause.outputs:
+            return _ANY in getattr(self, cause.kind) or set(cause.outputs) <= set(getattr(self, cause.kind))
+        if self.stage not in ("", cause.stage):
+            return False
+        if cause.kind == "error":
+            messages = cause.text, without_particulars(cause.text)
+            return any(part == _ANY or part in message for part in self.error for message in messages)
+        return self.crash if cause.kind == "crash" else self.timeout
+
+
+def borrowed_by(kind: str, known: Iterable[KnownFinding]) -> list[KnownFinding]:
+    """ort-wasm is compiled from the CPU's kernels. ORT's other providers share its schemas and checks of inputs."""
+    lent = [entry for entry in known if kind.startswith("ort-") and entry.backend == "ort"]
+    lent = [entry.errors_alone() if entry.cpu else entry for entry in lent if entry.error or not entry.cpu]
+    if kind != "ort-wasm":
+        lent = [replace(entry.errors_alone(), crash=entry.crash and entry.stage == "load") for entry in lent]
+        lent = [entry for entry in lent if entry.error or entry.crash]
+    # WebNN loads a model with symbolic sizes only when it runs.
+    return [replace(entry, borrowed=True, stage="" if kind == "ort-webnn" else entry.stage) for entry in lent]
+
+
+def release_of(version: str) -> Version | None:
+    """The release in a runtime's version, such as 2026.5.1 in "2026.5.1-23000-abcdef"."""
+    numbers = re.search(r"\d+(\.\d+)*", version)
+    return Version(numbers[0]) if numbers else None
+
+
+def _any_of(key: str, values: Sequence[str], traits: Traits) -> bool:
+    """A list allows any of its values; a list of negations forbids all of them."""
+    combine = all if all(value.startswith("not ") for value in values) else any
+    return combine(holds(key, value, traits) for value in values)
+
+
+def excuse(known: Sequence[KnownFinding], cause: Cause, traits: Traits) -> KnownFinding | None:
+    return next((entry for entry in known if entry.shows(cause) and entry.covers(traits)), None)

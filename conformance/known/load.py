@@ -1,0 +1,112 @@
+"""Reads and checks files of known findings. docs/findings.md has the format."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
+from conformance.known.entries import KnownFinding
+from generators.documents import FilledText, Flag, Positive, Table, Text, checked, checked_value, listed, read_toml
+from generators.errors import InputError, nearest
+from generators.folder import read_cases
+from generators.schema import schemas
+from generators.traits import is_aspect
+from generators.traits import traits as traits_of
+
+FORMAT = 1
+BUILT_IN = Path(__file__).parent
+
+_Names = Annotated[
+    FilledText | Annotated[list[FilledText], msgspec.Meta(min_length=1)],
+    "a string that is not empty, or a list of such",
+]
+_Values = Annotated[
+    FilledText | int | Annotated[list[FilledText | int], msgspec.Meta(min_length=1)],
+    "a value that is not empty, or a list of such",
+]
+_LISTS = ("op", "cpu", "diagnosis", "error", "wrong_values", "wrong_shape", "missing")
+_KEYS: dict[str, Any] = {
+    **dict.fromkeys(("id", "backend", "reason", "witness", "versions", "report"), Text),
+    **dict.fromkeys(_LISTS, _Names),
+    **dict.fromkeys(("crash", "timeout", "intermittent"), Flag),
+    "stage": Literal["load", "run"],
+    "traits": Annotated[Table | Annotated[list[Table], msgspec.Meta(min_length=1)], "a table, or a list of tables"],
+}
+_REQUIRED = ("id", "backend", "op", "reason", "witness")
+_SYMPTOMS = ("diagnosis", "error", "crash", "timeout", "wrong_values", "wrong_shape", "missing")
+
+
+def _entry(table: dict[str, Any], folder: Path) -> KnownFinding:
+    fields = checked(table, _KEYS, "`{}`")
+    if missing := [key for key in _REQUIRED if not table.get(key)]:
+        raise InputError(f"`{missing[0]}` is missing or empty")
+    if not any(table.get(key) for key in _SYMPTOMS):
+        raise InputError(f"it needs a symptom: one of {', '.join(_SYMPTOMS)}")
+    fields |= {key: listed(table[key]) for key in _LISTS if key in table}
+    for number, op in enumerate(fields["op"]):
+        if op not in schemas() and not (number and any(fnmatchcase(name, op) for name in schemas())):
+            raise InputError(f"unknown op {op}{nearest(op, schemas())}")
+    try:
+        fields["versions"] = SpecifierSet(table.get("versions", ""))
+    except InvalidSpecifier:
+        raise InputError(f'`versions` must be a range such as ">=1.26,<1.28", not {table["versions"]!r}') from None
+    fields["traits"] = [dict(_conditions(one)) for one in listed(table.get("traits", {}))]
+    fields["witness"] = folder / table["witness"]
+    if not (fields["witness"] / "model.onnx").is_file():
+        raise InputError(f"its witness {fields['witness']} is not a case folder")
+    return KnownFinding(**fields)
+
+
+def _conditions(table: dict[str, Any], prefix: str = "") -> Iterable[tuple[str, tuple[str, ...]]]:
+    for key, value in table.items():
+        if isinstance(value, dict):  # TOML reads an unquoted A.rank as a table within a table
+            yield from _conditions(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, tuple(map(str, listed(checked_value(value, _Values, f"`{prefix}{key}`"))))
+
+
+def read_known(path: Path) -> list[KnownFinding]:
+    document = read_toml(path)
+    if document.get("format") != FORMAT:
+        raise InputError(f"{path} must begin with `format = {FORMAT}`; a higher format needs a newer opconform")
+    try:
+        checked(document, {"format": Positive, "finding": Annotated[list[Table], "[[finding]] tables"]}, "`{}`")
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    entries = []
+    for number, table in enumerate(document.get("finding", []), 1):
+        try:
+            entries.append(_entry(table, path.parent))
+        except InputError as error:
+            raise InputError(f"{path}, finding {table.get('id') or number}: {error}") from None
+    return entries
+
+
+def check_against_witness(entry: KnownFinding) -> None:
+    """A misspelt trait would count as absent, and so widen or void the entry in silence."""
+    case = read_cases(entry.witness)[0]
+    if case.op != entry.op[0]:
+        raise InputError(f"known finding {entry.id} is about {entry.op[0]}, but its witness is a case of {case.op}")
+    names = {*traits_of(case)}
+    for schema in (schema for op, schema in schemas().items() if entry.is_about(op)):
+        names |= {*schema.attributes, *(slot.name for slot in schema.inputs)}
+        names |= {f"output {slot.name}" for slot in schema.outputs}
+    for key in (key for conditions in entry.traits for key in conditions):
+        subject, _, aspect = key.partition(".")
+        if key not in names and not (subject.partition("[")[0] in names and is_aspect(aspect)):
+            raise InputError(f"known finding {entry.id}: {case.op} has no trait `{key}`{nearest(key, names)}")
+
+
+def load_known(own: Iterable[Path] = ()) -> list[KnownFinding]:
+    """The built-in known findings, and those in the user's own files."""
+    entries: dict[str, KnownFinding] = {}
+    for path in dict.fromkeys(path.resolve() for path in (*sorted(BUILT_IN.glob("*.toml")), *own)):
+        for entry in read_known(path):
+            if entries.setdefault(entry.id, entry) is not entry:
+                raise InputError(f"{path}: another known finding has the id {entry.id}")
+            if path.parent != BUILT_IN.resolve():  # the tests check those, which saves each run the time
+                check_against_witness(entry)
+    return list(entries.values())

@@ -1,0 +1,54 @@
+"""Which ops users have selected, and how far each one's oracle is confirmed. `tests.evidence` writes `status.json`."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cache
+from pathlib import Path
+
+from generators.errors import InputError, nearest
+from generators.ops import EXEMPT, GENERATORS
+from generators.schema import CONTRIB_DOMAIN, schemas
+
+STATUS_FILE = Path(__file__).with_name("status.json")
+KERNELS = {"ort": "ONNX Runtime's CPU kernel", "openvino": "OpenVINO's implementation"}
+
+
+@dataclass(frozen=True)
+class OpStatus:
+    status: str  # "confirmed", "unconfirmed", "exempt" or "missing"
+    reason: str
+
+
+@cache
+def recorded_evidence() -> dict[str, list[str]]:
+    evidence: dict[str, list[str]] = json.loads(STATUS_FILE.read_text(encoding="utf-8"))
+    return evidence
+
+
+def status_of(op: str) -> OpStatus:
+    if op in EXEMPT:
+        return OpStatus("exempt", EXEMPT[op])
+    if op not in GENERATORS:
+        return OpStatus("missing", "ONNX Runtime has its schema, but the suite has no generator and oracle for it")
+    if evidence := recorded_evidence().get(op):
+        return OpStatus("confirmed", f"agrees with {', '.join(evidence)}")
+    return OpStatus("unconfirmed", "no kernel, published vector or composition has checked the oracle")
+
+
+def _matching(pattern: str) -> list[str]:
+    name = pattern.strip().lower()
+    for domain in (CONTRIB_DOMAIN, "ai.onnx"):
+        name = name.removeprefix(f"{domain}::").removeprefix(f"{domain}.")
+    if ops := [op for op in GENERATORS if fnmatchcase(op.lower(), name)]:
+        return ops
+    for op in schemas():
+        if op.lower() == name:
+            standing = status_of(op)
+            raise InputError(f"{op} is {standing.status}: {standing.reason}")
+    raise InputError(f"unknown op {pattern}{nearest(name, GENERATORS)}")
+
+
+def select_ops(patterns: Sequence[str] | None) -> list[str]:
+    return sorted({op for pattern in patterns or ["*"] for op in _matching(pattern)})

@@ -1,0 +1,1 @@
+"""A replay: stored cases on each backend."""

@@ -1,0 +1,68 @@
+"""The flat `atol` and `rtol` for a test of one case, derived from its bound and not fitted to a runtime."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from backends.oracle.core.evaluation import Evaluation
+from conformance.check.readings import Comparison
+from generators.dtypes import Array
+
+_RTOLS = (0.0, *(float(f"{digit}e{power}") for power in range(-16, 0) for digit in (1, 2, 5)))
+
+
+@dataclass(frozen=True)
+class Flat:
+    """For `|got - expected| <= atol + rtol * |expected|`, as NumPy and ONNX's backend tests compare."""
+
+    atol: float
+    rtol: float
+
+    def __str__(self) -> str:
+        return f"atol={self.atol:g}, rtol={self.rtol:g}"
+
+    def accepts(self, comparison: Comparison, reference: Evaluation) -> bool:
+        for output, expected in zip(comparison.outputs, reference.outputs):
+            if output.got is None or output.uses is None or output.wrong_dtype:
+                return False
+            if expected.allowance is None:
+                if output.mismatch:
+                    return False
+                continue
+            got, stored = output.got.astype(float), expected.rounded().astype(float)
+            close = np.isclose(got, stored, self.rtol, self.atol, equal_nan=True)
+            if not np.all(close if expected.open is None else close | expected.open):
+                return False
+        return True
+
+
+def _rounded_up(value: float) -> float:
+    """To two digits."""
+    if value < 1e-30:  # all that is left is a flushed subnormal
+        return 1e-30 if value else 0.0
+    power = math.floor(math.log10(value)) - 1
+    return float(f"{math.ceil(value / 10.0**power)}e{power}")
+
+
+def flat_tolerance(pairs: Sequence[tuple[Evaluation, Evaluation]]) -> Flat:
+    """The tightest pair that admits every right result.
+
+    For each data set: the evaluation whose outputs the test stores, and that of the reading which the runtime has.
+    """
+    needs: list[Array] = [np.zeros(1)]
+    sizes: list[Array] = [np.zeros(1)]
+    for reference, reading in pairs:
+        for stored, own in zip(reference.outputs, reading.outputs):
+            if own.allowance is None or own.value.shape != stored.value.shape:
+                continue
+            with np.errstate(all="ignore"):
+                expected = stored.rounded().astype(float)
+                need = np.asarray(np.abs(own.value - expected) + own.allowance)
+            judged = np.isfinite(need) if own.open is None else np.isfinite(need) & ~own.open
+            needs.append(need[judged])
+            sizes.append(np.abs(expected[judged]))
+    need, size = np.concatenate(needs), np.concatenate(sizes)
+    candidates = [Flat(_rounded_up(float(np.max(need - rtol * size))), rtol) for rtol in _RTOLS]
+    return min(candidates, key=lambda flat: flat.atol + flat.rtol * float(size.mean()))

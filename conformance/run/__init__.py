@@ -1,0 +1,1 @@
+"""A run: generated cases of each op on each backend."""

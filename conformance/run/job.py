@@ -1,0 +1,131 @@
+"""What a run has to do, and the backends of one judging process."""
+
+import hashlib
+import platform
+from datetime import UTC, datetime
+from functools import cache, partial
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from backends.cpu import processor
+from backends.process import Backend
+from backends.specs import resolve
+from conformance.known.entries import KnownFinding, borrowed_by
+from conformance.known.load import load_known
+from conformance.ops import select_ops
+from conformance.ops_config import OpsConfig, read_ops_config
+from conformance.options import DEFAULT_BACKENDS, RunOptions
+from conformance.rules import rule_of
+from conformance.run.cell import CellResult, judge_cell
+from conformance.run.reduced_build import PromisedBackend, covered_ops, promised_cases, uncovered_ops
+from generators.drawing import draw_cases
+from generators.errors import InputError
+from reports.records import BackendInfo, RuleInfo, Run
+
+
+def _version(distribution: str) -> str:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _suite_digest() -> str:
+    """Of all that decides a verdict, so that two checkouts of one version are told apart."""
+    root, digest = Path(__file__).resolve().parents[2], hashlib.sha256()
+    files = (path for package in ("backends", "conformance", "generators") for path in (root / package).rglob("*"))
+    for name in sorted(path.relative_to(root).as_posix() for path in files if path.suffix in (".py", ".toml", ".json")):
+        digest.update(name.encode() + (root / name).read_bytes().replace(b"\r\n", b"\n"))
+    return digest.hexdigest()[:12]
+
+
+@cache
+def this_machine() -> dict[str, Any]:
+    """The `versions` and `processor` of a run."""
+    name, features = processor()
+    packages = {package: _version(package) for package in ("opconform", "numpy", "hypothesis", "onnx")}
+    system = f"{platform.system()} {platform.machine()}"
+    return {
+        "versions": {"python": platform.python_version(), **packages, "suite": _suite_digest()},
+        "processor": {"name": name, "platform": system, "features": sorted(features)},
+    }
+
+
+def rule_info(op: str) -> RuleInfo:
+    rule = rule_of(op)
+    return RuleInfo(
+        rule.reason, {switch.text: why for switch, why in rule.accepts.items()}, list(rule.gaps), rule.random
+    )
+
+
+class Job:
+    def __init__(self, options: RunOptions) -> None:
+        self._options = options
+        self.ops = select_ops(options.op)
+        self.notes: list[str] = []  # for the user, at the end
+        self._config = read_ops_config(Path(options.ops_config)) if options.ops_config else None
+        if self._config:
+            self._keep_listed_ops(self._config)
+        # By op, since the backends of one op are compared with each other.
+        index, count = options.shard or (1, 1)
+        self.shard_ops = self.ops[index - 1 :: count]
+        specs = [resolve(name) for name in dict.fromkeys(options.backend or DEFAULT_BACKENDS)]
+        make = PromisedBackend if self._config else Backend
+        self.backends = {spec.name: make(spec, options.case_timeout) for spec in specs}
+        self._own_known = [*map(Path, options.known or []), *(path for spec in specs for path in spec.known)]
+        self._known = [] if options.no_known else load_known(self._own_known)
+
+    def _keep_listed_ops(self, config: OpsConfig) -> None:
+        self.ops = sorted(set(self.ops) & set(covered_ops(config)))
+        if uncovered := uncovered_ops(config):
+            self.notes.append(f"{config.path} also lists ops that the suite does not cover: {', '.join(uncovered)}")
+        if not self.ops:
+            raise InputError("; ".join([f"{config.path} lists none of the selected contrib ops", *self.notes]))
+
+    def begin(self, remote: bool = False) -> Run:
+        """Check all that could stop the run later, and describe it. `remote` workers tell their own versions."""
+        options = self._options
+        return Run(
+            started=datetime.now(UTC).isoformat(timespec="seconds"),
+            complete=False,
+            shard=options.shard,
+            seed=options.seed,
+            settings={
+                "ops": self.ops,
+                "examples": options.examples,
+                "case_timeout": options.case_timeout,
+                **({"ops_config": self._config.path.name} if self._config else {}),
+                "no_known": options.no_known,
+                "known": [str(path) for path in self._own_known],
+            },
+            **this_machine(),
+            backends={
+                name: BackendInfo(one.spec.kind, "" if remote else one.version, one.spec.settings, one.spec.precision)
+                for name, one in self.backends.items()
+            },
+        )
+
+    def known_for(self, backend: Backend) -> list[KnownFinding]:
+        names, features = (backend.spec.kind, backend.spec.name), backend.features
+        own = [entry for entry in self._known if entry.backend in names and entry.applies_to(backend.version, features)]
+        return own + borrowed_by(backend.spec.kind, self._known)
+
+    def others(self, backend: Backend) -> list[Backend]:
+        return [other for other in self.backends.values() if other is not backend]
+
+    def judge(self, op: str, backend_name: str) -> CellResult:
+        backend = self.backends[backend_name]
+        return judge_cell(
+            op,
+            backend,
+            seed=self._options.seed,
+            examples=self._options.examples,
+            known=self.known_for(backend),
+            others=self.others(backend),
+            draw=partial(promised_cases, self._config) if self._config else draw_cases,
+        )
+
+    def close(self) -> None:
+        for backend in self.backends.values():
+            backend.close()

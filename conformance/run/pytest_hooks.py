@@ -1,0 +1,200 @@
+"""The two halves of a pytest session: judging, in each worker, and recording, in the process that the user started.
+
+A cell's record and files travel inside its test report, so workers need no disk in common with the recorder.
+"""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pytest
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+
+from conformance.run.cell import CellResult
+from conformance.run.cross_backend import CrossBackend, Sample
+from conformance.run.job import Job, rule_info, this_machine
+from generators.errors import InputError
+from reports.merge import disagreement
+from reports.records import Cell, Finding, processor_text
+from reports.site import write_run_report
+from reports.store import RESULTS, ResultsError, check_out, write_files, write_run
+from reports.text import matrix, printable, totals
+
+_PAYLOAD = pytest.StashKey[dict[str, Any]]()
+
+
+def _is_cell(nodeid: str) -> bool:
+    return "::test_op[" in nodeid
+
+
+class Judging:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        if "judge" in metafunc.fixturenames:
+            metafunc.parametrize(("op", "backend"), [(op, name) for op in self._job.ops for name in self._job.backends])
+
+    def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
+        elsewhere = set(self._job.ops) - set(self._job.shard_ops)
+        cells = (item for item in items if isinstance(item, pytest.Function) and _is_cell(item.nodeid))
+        if dropped := {item for item in cells if item.callspec.params["op"] in elsewhere}:
+            config.hook.pytest_deselected(items=list(dropped))
+            items[:] = [item for item in items if item not in dropped]
+
+    @pytest.fixture
+    def judge(self, request: pytest.FixtureRequest) -> Callable[[str, str], CellResult]:
+        def judge_and_keep(op: str, backend: str) -> CellResult:
+            try:
+                result = self._job.judge(op, backend)
+            except InputError as error:  # the runtime was removed during the run, say
+                problem = str(error)
+            else:
+                version = self._job.backends[backend].version
+                request.node.stash[_PAYLOAD] = asdict(result) | this_machine() | {"backend_version": version}
+                return result
+            pytest.fail(problem, pytrace=False)
+
+        return judge_and_keep
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if _PAYLOAD in item.stash:
+            report.__dict__["opconform"] = item.stash[_PAYLOAD]
+            del item.stash[_PAYLOAD]
+        return report
+
+
+class Recording:
+    def __init__(self, config: pytest.Config, job: Job) -> None:
+        self._config = config
+        self._out = Path(config.option.out)
+        check_out(self._out)
+        workers = getattr(config.option, "tx", None) or []
+        self._remote = bool(workers) and not any("popen" in worker.partition("//")[0] for worker in workers)
+        self._run = job.begin(self._remote)
+        self._no_ops = not job.shard_ops
+        self._cross_backend = CrossBackend(list(job.backends))
+        self._notes = job.notes
+        if getattr(config.option, "dist", "no") != "no":
+            job.close()  # the workers have backends of their own
+            config.option.maxschedchunk = config.option.maxschedchunk or 1  # cells differ much in length
+        self._began = time.monotonic()
+        self._planned = 0
+        self._problem = ""
+        self._progress: Progress | None = None
+
+    def _plan(self, nodeids: Sequence[str]) -> None:
+        self._planned = sum(map(_is_cell, nodeids))
+        if self._progress is None and sys.stderr.isatty() and self._config.option.verbose <= 0:
+            # On a copy of the stream, since pytest takes the stream itself over while a test runs.
+            console = Console(file=os.fdopen(os.dup(sys.stderr.fileno()), "w", encoding=sys.stderr.encoding))
+            columns = *Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn()
+            self._progress = Progress(
+                *columns, console=console, transient=True, redirect_stdout=False, redirect_stderr=False
+            )
+            self._task = self._progress.add_task("starting", total=self._planned)
+            self._progress.start()
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._plan([item.nodeid for item in session.items])
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_setupnodes(self, specs: Sequence[Any]) -> None:
+        """xdist refuses any path among the arguments that it has not copied over. Our workers have a checkout."""
+        if self._config.getoption("rsyncdir", None):
+            return
+        patch = pytest.MonkeyPatch()
+        self._config.add_cleanup(patch.undo)
+        patch.setattr("xdist.workermanage.make_reltoroot", lambda roots, args: args, raising=False)
+        for spec in specs:
+            if spec.chdir == "pyexecnetcache":  # xdist's default, which would be empty
+                spec.chdir = str(self._config.invocation_params.dir)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:
+        self._plan(ids)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_report_teststatus(self) -> Generator[None, tuple[str, str, Any], tuple[str, str, Any]]:
+        category, letter, word = yield
+        return category, "" if self._progress else letter, word if not self._progress else ""
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        payload = report.__dict__.pop("opconform", None)
+        if payload is None:
+            return
+        run = self._run
+        cell = msgspec.convert(payload["cell"], Cell)
+        if other := self._other_software(cell, payload):
+            self._problem = f"the worker that judged {cell.op} on {cell.backend} differs from the rest: {other}"
+            pytest.exit(self._problem, returncode=2)
+        if payload["processor"] != run.processor:
+            cell.processor = processor_text(payload["processor"])
+        run.cells.append(cell)
+        run.findings += msgspec.convert(payload["findings"], list[Finding])
+        run.rules[cell.op] = rule_info(cell.op)
+        if not run.rules[cell.op].random:
+            self._cross_backend.add(cell, Sample(**payload["sample"]))
+        if self._progress:
+            new = sum(not finding.known for finding in run.findings)
+            self._progress.update(self._task, advance=1, description=f"{run.cells[-1].op:<32} {new} new findings")
+        self._save(payload["files"])
+        if self._problem:
+            pytest.exit(self._problem, returncode=2)
+
+    def _other_software(self, cell: Cell, payload: dict[str, Any]) -> str:
+        """One run has one version of everything. Where all workers are remote, the first to answer sets them."""
+        if not getattr(self._config.option, "tx", None) or self._config.option.numprocesses:
+            return ""  # the workers are this very installation
+        run, backend = self._run, self._run.backends[cell.backend]
+        if self._remote and not run.cells:
+            run.versions, run.processor = payload["versions"], payload["processor"]
+        backend.version = backend.version or payload["backend_version"]
+        theirs = {cell.backend: payload["backend_version"], **payload["versions"]}
+        return disagreement(theirs, {cell.backend: backend.version, **run.versions})
+
+    def _save(self, files: dict[str, bytes]) -> None:
+        """After each cell, and its cases before the results that name them, since the run may be killed."""
+        self._run.sort()
+        self._run.seconds = round(time.monotonic() - self._began, 1)
+        try:
+            write_files(self._out, files)
+            write_run(self._out, self._run)
+        except ResultsError as error:
+            self._problem = str(error)
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if self._progress:
+            self._progress.stop()
+        self._run.complete = len(self._run.cells) == self._planned and not self._problem
+        if self._run.cells or self._no_ops:  # or the results of an earlier run would be lost for nothing
+            self._save({})
+            try:
+                self._notes += write_run_report(self._run, self._out)
+            except ResultsError as error:
+                self._problem = self._problem or str(error)
+        if self._no_ops and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
+            session.exitstatus = 0  # there are more shards than ops
+        if self._problem:
+            session.exitstatus = 2
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if not self._run.cells:
+            return
+        console = Console(force_terminal=terminalreporter.hasmarkup, width=None if terminalreporter.isatty() else 160)
+        with console.capture() as table:
+            console.print(matrix(self._run))
+        terminalreporter.section("conformance")
+        closing = f"error: {self._problem}" if self._problem else f"results: {self._out / RESULTS}"
+        for line in (*table.get().strip("\n").splitlines(), *totals(self._run)):
+            terminalreporter.write_line(line.rstrip())
+        for line in (*self._notes, closing):
+            terminalreporter.write_line(printable(line))

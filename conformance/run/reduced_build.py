@@ -1,0 +1,82 @@
+"""A run with `--ops-config`: the ops and types that a reduced build promises, and a backend held to that."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+
+import onnx
+
+from backends.kinds import KINDS, BackendSpec
+from backends.oracle.core.evaluation import evaluate
+from backends.process import Backend, Outcome
+from backends.specs import resolve
+from conformance.ops_config import Entry, OpsConfig, cpp_name
+from generators.case import Case
+from generators.choices import Recipe
+from generators.drawing import draw_cases
+from generators.dtypes import Array
+from generators.ops import GENERATORS
+from generators.schema import schemas
+
+_MOST_DRAWS = 100  # for each case that is wanted
+
+
+def _is_covered(domain: str, op: str) -> bool:
+    """Standard ops are not, since a build has them by opset and the suite's models have one opset."""
+    return op in GENERATORS and schemas()[op].domain == domain and not onnx.defs.has(op, domain)
+
+
+def covered_ops(config: OpsConfig) -> list[str]:
+    if config.has_every_op:
+        return [op for op in GENERATORS if _is_covered(schemas()[op].domain, op)]
+    return sorted({entry.op for entry in config.entries if _is_covered(entry.domain, entry.op)})
+
+
+def uncovered_ops(config: OpsConfig) -> list[str]:
+    names = {f"{e.domain}::{e.op}" if e.domain else e.op for e in config.entries if not _is_covered(e.domain, e.op)}
+    return sorted(names, key=lambda name: ("::" not in name, name))
+
+
+def promised_cases(config: OpsConfig, op: str, seed: int, count: int) -> Iterator[tuple[Recipe, Case]]:
+    """The first cases of the seed whose types the build has."""
+    entries: list[Entry] = [entry for entry in config.entries if entry.op == op and _is_covered(entry.domain, op)]
+    limits = config.type_limits(entries)
+    for recipe, case in draw_cases(op, seed, count * (_MOST_DRAWS if limits or config.global_types else 1)):
+        types = {("inputs", n): given.value.dtype for n, given in enumerate(case.inputs) if given}
+        if any(side == "outputs" for side, _ in limits):
+            types |= {("outputs", n): out.dtype for n, out in zip(case.output_positions, evaluate(case).outputs)}
+        # The global list limits the types that an op can have several of.
+        free = [
+            types["inputs", n] for side, n in types if side == "inputs" and len(case.schema.input_slot(n).dtypes) > 1
+        ]
+        if config.global_types is not None and not set(map(cpp_name, free)) <= config.global_types:
+            continue
+        if all(cpp_name(types[slot]) in names for slot, names in limits.items() if slot in types):
+            yield recipe, case
+            if not (count := count - 1):
+                return
+
+
+class PromisedBackend(Backend):
+    """To this backend a missing kernel is an error. A type that a full build lacks too was never promised."""
+
+    def __init__(self, spec: BackendSpec, timeout: float) -> None:
+        super().__init__(spec, timeout)
+        self._full_build = Backend(resolve("ort"), timeout)
+
+    def run(self, model: bytes, input_sets: Sequence[dict[str, Array]], timeout: float = math.inf) -> Outcome:
+        outcome = super().run(model, input_sets, timeout)
+        if outcome.status == "unsupported" and (outcome.lacks_op or self._lacks_kernel(outcome, model, input_sets)):
+            return Outcome("error", outcome.outputs, outcome.stage, f"a listed kernel is missing: {outcome.message}")
+        return outcome
+
+    def _lacks_kernel(self, outcome: Outcome, model: bytes, input_sets: Sequence[dict[str, Array]]) -> bool:
+        # The built-in runtimes refuse options too. Of an adapter file's words nothing is known.
+        if self.spec.kind in KINDS and not re.search(r"find (an implementation|kernel) for", outcome.message):
+            return False
+        full = self._full_build.run(model, input_sets[:1])
+        return full.status == "ran" and full.execution == "kernel"
+
+    def close(self) -> None:
+        super().close()
+        self._full_build.close()

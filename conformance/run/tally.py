@@ -1,0 +1,73 @@
+"""Adds verdicts up to a cell's record."""
+
+import hashlib
+
+from backends.kinds import BackendSpec
+from conformance.check.causes import without_particulars
+from conformance.check.verdict import CheckResult, granted
+from conformance.ops import status_of
+from conformance.run.cross_backend import Sample
+from conformance.triage.classify import Classified
+from generators.case import Case
+from generators.coverage import parts_used, schema_parts
+from generators.ops import GENERATORS
+from generators.schema import schemas
+from reports.records import EXCUSED, Cell
+
+_MOST_USES = 200  # recorded one by one
+_MOST_REFUSALS = 20  # distinct messages
+_NOISE_SAMPLE = 25  # passes on which the noise is measured, which takes an evaluation more
+
+
+def _add(counts: dict[str, int], key: str) -> None:
+    counts[key] = counts.get(key, 0) + 1
+
+
+class Tally:
+    def __init__(self, op: str, backend: BackendSpec) -> None:
+        self.cell = Cell(op, backend.name, GENERATORS[op].family, status_of(op).status, grants=granted(backend, op))
+        self._digest = hashlib.sha256()
+        self._refusals: dict[str, str] = {}  # the first message of each kind stands for the others
+        self._noises = 0
+        self.sample = Sample()
+        self.cell.coverage = {part: {} for part in schema_parts(schemas()[op])}
+
+    def add(self, case: Case, classified: Classified) -> None:
+        cell, result = self.cell, classified.result
+        verdict = result.verdict
+        cell.counts[verdict] += 1
+        excused = bool(classified.known and not classified.new)
+        cell.known += excused
+        cell.unrepeated += classified.flaky
+        self._digest.update(result.execution.model)
+        for value in case.fed().values():
+            self._digest.update(repr(value.tolist()).encode() if value.dtype.kind == "O" else value.tobytes())
+        cell.digest = self._digest.hexdigest()[:16]
+        for part in parts_used(case, [output.dtype for output in result.expected[0].outputs]):
+            _add(cell.coverage.setdefault(part, {}), "known" if excused else "loose" if result.loose else verdict)
+        if result.outcome.execution:
+            _add(cell.execution, result.outcome.execution)
+        if verdict == "pass":
+            self._add_pass(result)
+        elif verdict == "unsupported":
+            message = result.outcome.message
+            kind = without_particulars(message)
+            if kind in self._refusals or len(self._refusals) < _MOST_REFUSALS:
+                _add(cell.refusals, self._refusals.setdefault(kind, message))
+        if len(cell.uses) < _MOST_USES:
+            if verdict == "pass":
+                self.sample.add(len(cell.uses), result)
+            cell.uses.append(float(f"{result.use:.3g}") if verdict == "pass" else None)
+            cell.verdicts += EXCUSED if excused else verdict[0]
+            cell.matched.append(list(cell.readings).index(result.reading) if result.reading else 0)
+
+    def _add_pass(self, result: CheckResult) -> None:
+        cell = self.cell
+        assert result.readings and result.reading and result.use is not None
+        cell.loose += result.loose
+        if cell.worst_use is None or result.use > cell.worst_use:
+            cell.worst_use, cell.worst_case = result.use, sum(cell.counts.values()) - 1
+        _add(cell.readings, result.reading)
+        if self._noises < _NOISE_SAMPLE and (noise := result.readings.noise()):
+            self._noises += 1
+            cell.noise = max(cell.noise or 0.0, noise[1])

@@ -1,0 +1,1 @@
+"""Tells known failures from new ones, and groups the new ones into faults."""
