@@ -38,8 +38,13 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
 
 
 def write_run(folder: Path, run: Run) -> None:
-    document = {"format": FORMAT, **msgspec.to_builtins(run)}
-    write_atomically(folder / RESULTS, json.dumps(document, allow_nan=False, separators=(",", ":")).encode() + b"\n")
+    """A run does this after each cell. msgspec is far quicker than json, but cannot escape a damaged file name."""
+    document = {"format": FORMAT, **vars(run)}
+    try:
+        content = msgspec.json.encode(document)
+    except UnicodeEncodeError:
+        content = json.dumps(msgspec.to_builtins(document)).encode()
+    write_atomically(folder / RESULTS, content + b"\n")
 
 
 def check_replaceable(folder: Path) -> None:

@@ -33,4 +33,4 @@ def opconform(*arguments, cwd):
 
 
 def results(folder):
-    return json.loads((folder / "results.json").read_text())
+    return json.loads((folder / "results.json").read_bytes())
