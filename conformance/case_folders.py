@@ -11,7 +11,8 @@ from onnx import numpy_helper
 
 from backends.oracle.core.evaluation import Evaluation, evaluate
 from backends.oracle.core.expected import Expected
-from conformance.check.execute import checked_evaluation, model_of
+from backends.oracle.core.validity import checked_evaluation
+from conformance.check.execute import model_of
 from conformance.ops import select_ops
 from generators.case import Case
 from generators.drawing import draw_cases, input_sets

@@ -8,6 +8,10 @@ class InputError(Exception):
     """Bad usage or input. The message names the cause and, where it can, the cure."""
 
 
+class Invalid(InputError):
+    """A model or its inputs break a rule of their op, which the message names. That is no runtime's fault."""
+
+
 def nearest(word: str, candidates: Iterable[str]) -> str:
     """A hint to append to a message about an unknown name; empty if nothing is close."""
     by_lower_case = {candidate.lower(): candidate for candidate in candidates}

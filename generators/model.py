@@ -8,7 +8,7 @@ from onnx import AttributeProto, helper, numpy_helper
 
 from generators.case import Case, Input
 from generators.dtypes import Array, DType, from_adapter, name_of
-from generators.errors import InputError, nearest
+from generators.errors import InputError, Invalid, nearest
 from generators.schema import CONTRIB_DOMAIN, Schema, schemas
 
 # Old releases reject new versions, so a model gets the lowest that its types need: (IR version, opset).
@@ -102,14 +102,23 @@ def schema_of(node: onnx.NodeProto) -> Schema:
     if len(node.output) > len(schema.outputs) or (
         len(node.input) > len(schema.inputs) and not schema.inputs[-1].variadic
     ):
-        raise InputError(f"the node has more inputs or outputs than {node.op_type} takes")
+        raise Invalid(f"the node has more inputs or outputs than {node.op_type} takes")
     given = {slot.name for slot, name in zip(schema.inputs, node.input) if name}
     given |= {attribute.name for attribute in node.attribute}
     required = [slot.name for slot in schema.inputs if not slot.optional]
     required += [name for name, attribute in schema.attributes.items() if attribute.required]
     if missing := [name for name in required if name not in given]:
-        raise InputError(f"the node lacks `{missing[0]}`, which {node.op_type} requires")
+        raise Invalid(f"the node lacks `{missing[0]}`, which {node.op_type} requires")
+    for attribute in node.attribute:
+        kind, stated = AttributeProto.AttributeType.Name(attribute.type), schema.attributes.get(attribute.name)
+        if stated and kind != stated.type:
+            raise Invalid(f"`{attribute.name}` must be of the type {stated.type}, not {kind}")
     return schema
+
+
+def declared_outputs(model: bytes) -> list[DType | None]:
+    numbers = (info.type.tensor_type.elem_type for info in onnx.load_model_from_string(model).graph.output)
+    return [helper.tensor_dtype_to_np_dtype(number) if number else None for number in numbers]
 
 
 def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
@@ -129,13 +138,6 @@ def _fed(info: onnx.ValueInfoProto, value: Array) -> Input:
     if len(sizes) != value.ndim or any(size not in (None, actual) for size, actual in zip(sizes, value.shape)):
         raise InputError(f"input `{info.name}` has shape {list(value.shape)}, but the model declares {sizes}")
     return Input(info.name, value, symbolic_axes=tuple(axis for axis, size in enumerate(sizes) if size is None))
-
-
-def check_dtypes(case: Case) -> None:
-    for position, given in enumerate(case.inputs):
-        if given and given.value.dtype not in case.schema.input_slot(position).dtypes:
-            name = case.schema.input_name(position)
-            raise InputError(f"{case.op} does not take {name_of(given.value.dtype)} for `{name}`")
 
 
 def from_model(model: onnx.ModelProto, feeds: Mapping[str, Array]) -> Case:
@@ -160,7 +162,7 @@ def from_model(model: onnx.ModelProto, feeds: Mapping[str, Array]) -> Case:
             raise InputError(f"there is no value for input `{name}`")
     if not graph.output or any(not info.name or info.name not in node.output for info in graph.output):
         raise InputError("the graph's outputs must be outputs of its node")
-    case = Case(
+    return Case(
         node.op_type,
         attributes_of(node),
         tuple(inputs[name] if name else None for name in node.input),
@@ -168,5 +170,3 @@ def from_model(model: onnx.ModelProto, feeds: Mapping[str, Array]) -> Case:
         model.SerializeToString(),
         tuple(info.name for info in graph.output),
     )
-    check_dtypes(case)
-    return case

@@ -12,6 +12,7 @@ from backends.oracle.core.context import current, defect, dtype_of
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.functions import stored
 from backends.oracle.core.nonlinear import fast_gelu, gelu, scaled_tanh
+from backends.oracle.core.validity import Validity, validity_of
 
 
 def _maybe_stepwise(activation: Callable[[Bounded], Bounded], x: Bounded) -> Bounded:
@@ -21,9 +22,20 @@ def _maybe_stepwise(activation: Callable[[Bounded], Bounded], x: Bounded) -> Bou
     return activation(x)
 
 
+@validity_of("Gelu", "QuickGelu", "ParametricSoftplus", "ScaledTanh")
+def _elementwise(node: Validity) -> None:
+    """Any shape will do."""
+
+
 @formula
 def Gelu(X: Bounded) -> Bounded:
     return _maybe_stepwise(gelu, X)
+
+
+@validity_of("BiasGelu")
+def _bias_gelu(node: Validity) -> None:
+    node.shape("A", "..., hidden")
+    node.shape("B", "hidden")
 
 
 @formula

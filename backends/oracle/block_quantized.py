@@ -1,5 +1,7 @@
 """Ops whose weights are quantized in blocks."""
 
+import math
+
 import numpy as np
 
 from backends.oracle.core.bounded import Bounded, bounded
@@ -15,6 +17,7 @@ from backends.oracle.core.quantization import (
     round_to_even,
     unpack,
 )
+from backends.oracle.core.validity import Validity, validity_of
 from generators.dtypes import Array
 from generators.errors import InputError
 
@@ -91,6 +94,32 @@ def block_product(
     else:  # an omitted projection
         Y = zeros(*A.shape[:-1], N)
     return biased(Y, bias, K if B.size else 0)
+
+
+def check_block_weights(node: Validity, B: str, scales: str, zero_points: str | None, N: str, K: str) -> None:
+    """The names are those of the inputs and of their sizes. Older exporters flatten the scales and zero points."""
+    node.at_least(1, "block_size")
+    node.require("1 <= bits <= 8", "block_size >= 16", "block_size & (block_size - 1) == 0")
+    node.let(blocks=math.ceil(getattr(node, K) / node.block_size))
+    if not node[B].size:  # an omitted projection
+        return
+    node.shape(B, f"{N}, blocks, block_size * bits // 8")
+    node.shape(scales, f"{N}, blocks", f"{N} * blocks")
+    if zero_points and node.has(zero_points):
+        row = "ceil(blocks * bits / 8)" if node[zero_points].dtype == np.uint8 else "blocks"
+        node.shape(zero_points, f"{N}, {row}", f"{N} * {row}")
+
+
+@validity_of("MatMulNBits")
+def _matmul_nbits(node: Validity) -> None:
+    node.at_least(0, "K", "N")
+    node.one_of("accuracy_level", 0, 1, 2, 3, 4)
+    node.shape("A", "*rows, K")
+    check_block_weights(node, "B", "scales", "zero_points", "N", "K")
+    node.shape("g_idx", "K", "blocks * block_size")
+    node.within("g_idx", 0, node.blocks - 1)
+    node.shape("bias", "N")
+    node.computes(*node.rows, node.N)
 
 
 @formula

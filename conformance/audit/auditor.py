@@ -10,6 +10,7 @@ import onnx
 
 from backends.oracle.core.evaluation import evaluate, remembering
 from backends.oracle.core.expected import Expected, OracleError
+from backends.oracle.core.validity import checked_evaluation
 from backends.process import Backend
 from backends.specs import resolve
 from conformance.audit.control_flow import CONTROL_FLOW
@@ -17,7 +18,7 @@ from conformance.audit.model_file import ModelFile, is_contrib, subgraphs, symbo
 from conformance.audit.shrink import form_of, shrink_node
 from conformance.audit.walk import Unavailable, Value
 from conformance.check.causes import Cause, without_particulars
-from conformance.check.execute import checked_evaluation, model_of
+from conformance.check.execute import model_of
 from conformance.check.readings import Readings
 from conformance.findings.build import build_finding
 from conformance.known.entries import excuse
@@ -29,7 +30,7 @@ from conformance.triage.classify import Classified, Classifier
 from generators.case import Case, Input
 from generators.dtypes import Array, is_float
 from generators.errors import InputError
-from generators.model import attributes_of, check_dtypes, schema_of
+from generators.model import attributes_of, schema_of
 from reports.records import AuditedNode, Finding, NodeVerdict, Run
 from reports.store import write_files
 
@@ -75,9 +76,7 @@ def _case(node: onnx.NodeProto, values: Mapping[str, Value], symbolic: Mapping[s
     if inputs[0] and all(given is None or given.constant for given in inputs):  # or the node is folded away
         inputs[0] = replace(inputs[0], constant=False)
     outputs = tuple(f"{slot.name}_out" if name else "" for slot, name in zip(schema.outputs, node.output))
-    case = Case(node.op_type, attributes_of(node), tuple(inputs), outputs)
-    check_dtypes(case)
-    return case
+    return Case(node.op_type, attributes_of(node), tuple(inputs), outputs)
 
 
 def _symptom(cause: Cause) -> tuple[str, ...]:

@@ -6,11 +6,9 @@ from typing import Protocol, Self
 
 from backends.kinds import BackendSpec
 from backends.oracle.core.evaluation import Evaluation, evaluate
-from backends.oracle.core.expected import OracleError
 from backends.process import Outcome
 from generators.case import Case
 from generators.dtypes import Array
-from generators.errors import InputError
 from generators.model import to_model
 
 # Outputs beyond this are dropped, since triage holds those of hundreds of runs at once.
@@ -30,18 +28,6 @@ class Runner(Protocol):
 
 def model_of(case: Case, expected: Evaluation) -> bytes:
     return to_model(case, [(output.dtype, output.value.ndim) for output in expected.outputs])
-
-
-def checked_evaluation(case: Case) -> Evaluation:
-    """Of a case from elsewhere, which may be invalid."""
-    try:
-        return evaluate(case)
-    except (InputError, OracleError):
-        raise
-    except MemoryError:
-        raise InputError("the oracle ran out of memory") from None
-    except Exception as error:  # a formula takes its inputs for valid, and stumbles in its own way if they are not
-        raise InputError(f"the inputs and attributes do not fit {case.op}: {error}") from None
 
 
 class Execution:

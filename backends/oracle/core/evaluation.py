@@ -24,7 +24,7 @@ from backends.oracle.core.expected import Expected, OracleError, Output, expecta
 from backends.oracle.core.functions import TRUNCATES_TO_BFLOAT16, stored
 from generators.case import Case
 from generators.dtypes import Array, DType, integer_range, is_float, name_of
-from generators.errors import InputError, nearest
+from generators.errors import InputError, Invalid
 from generators.registry import Registry
 
 Formula = TypeVar("Formula", bound=Callable[..., Any])
@@ -112,9 +112,7 @@ def _operand(value: Array, context: Context, constant: bool = False) -> Bounded 
 def _attributes(case: Case) -> dict[str, Any]:
     attributes = {}
     for name, value in case.attributes.items():
-        stated = case.schema.attributes.get(name)
-        if stated is None:
-            raise InputError(f"{case.op} has no attribute `{name}`{nearest(name, case.schema.attributes)}")
+        stated = case.schema.attributes[name]
         is_switch = stated.required and stated.type == "INT" and value == 1
         if value == stated.default or (stated.required and not is_switch) or not defect(ignored(name)):
             attributes[name] = value
@@ -172,7 +170,7 @@ def evaluate(
         for position in case.output_positions:
             name, result = case.schema.outputs[position].name, results[position]
             if result is None:
-                raise InputError(f"`{name}` has no value in this form of {case.op}")
+                raise Invalid(f"`{name}` has no value in this form of {case.op}")
             if isinstance(result, np.ndarray):
                 result = _maybe_narrowed(result)
             output = result if isinstance(result, Output) else Output(result)
