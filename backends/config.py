@@ -29,7 +29,19 @@ def find_config() -> Path | None:
     if named := os.environ.get("OPCONFORM_CONFIG"):
         return Path(named).absolute()
     here = Path.cwd()
-    return next((folder / FILE_NAME for folder in (here, *here.parents) if (folder / FILE_NAME).is_file()), None)
+    path = next((folder / FILE_NAME for folder in (here, *here.parents) if (folder / FILE_NAME).is_file()), None)
+    if path and not _is_own(path):
+        cure = "if you trust it, name it in OPCONFORM_CONFIG"
+        raise InputError(f"{path} belongs to another user, and such a file can start programs; {cure}")
+    return path
+
+
+def _is_own(path: Path) -> bool:
+    """Under sudo, the files of the user who called it count as well."""
+    if sys.platform == "win32":
+        return True
+    users = {str(os.geteuid()), *[os.environ.get("SUDO_UID")] * (os.geteuid() == 0)}
+    return {str(path.lstat().st_uid), str(path.stat().st_uid)} <= users
 
 
 def read_config(path: Path) -> dict[str, BackendSpec]:
@@ -127,8 +139,9 @@ def _launched(spec: BackendSpec, table: dict[str, Any], folder: Path) -> Backend
     for key, value in table.get("env", {}).items():
         if type(value) not in (str, int) or not key or "=" in key or "\0" in f"{key}{value}":
             raise InputError(f"{at}.env.{key} must be a variable's name with a string, not {value!r}")
-    given = {key: _expanded(str(value)) for key, value in table.get("env", {}).items()}
-    return replace(spec, environment=spec.environment | given)
+    written = {key: str(value) for key, value in table.get("env", {}).items()}
+    given = {key: _expanded(value) for key, value in written.items()}
+    return replace(spec, environment=spec.environment | given, written_environment=written)
 
 
 def _kind_for_findings(kind: str, settings: dict[str, Any]) -> str:

@@ -33,6 +33,16 @@ class BackendSpec:
     recycle_after: int | None = None  # models per worker, for a runtime that leaks
     install: installs.Install | None = field(default=None, compare=False)  # where in the cache its runtime is
     optional: bool = False  # installed only when the user says so, not on first use
+    written_environment: dict[str, str] = field(default_factory=dict)  # the user's `env`, its variables not expanded
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.adapter.resolve().parent == ADAPTERS.resolve()
+
+    @property
+    def runtime(self) -> str:
+        """The same for all releases, builds and settings of one runtime."""
+        return self.kind.partition("-")[0] if self.is_built_in else str(self.adapter.resolve())
 
     def inside(self, environment: installs.Install) -> "BackendSpec":
         """The same backend in a cached Python environment, which no build on PYTHONPATH may shadow."""

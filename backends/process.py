@@ -24,6 +24,8 @@ from generators.errors import InputError
 START_SECONDS = 300.0
 WATCH_SECONDS = 0.05
 _FORK_SECONDS = 10.0
+# A process's models are kept, since they may be the cause of a later one's failure. Past this it is replaced.
+_HISTORY_BYTES, _LEAST_REQUEST_BYTES = 64 << 20, 16 << 10
 # Older OpenVINO telemetry packages know only CI.
 TELEMETRY_OFF = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1", "CI": "true"}
 
@@ -39,6 +41,15 @@ class Outcome:
     lacks_op: bool = False  # the runtime lacks the op itself, not just this dtype or option
     execution: str = ""  # "kernel", "cast" or "expansion", where the adapter can tell
     over_limit: bool = False  # of time, memory or the outputs' size, so it is dear to repeat
+
+
+@dataclass(eq=False)
+class Request:
+    """A model that a process has run."""
+
+    model: bytes
+    input_sets: Sequence[dict[str, np.ndarray]]
+    failure: str = ""  # its cause or known finding, once it has been checked
 
 
 class _WorkerLost(Exception):
@@ -62,7 +73,8 @@ class _Worker:
     """One process. Reads and writes block; a thread ends them by killing the process when it passes a limit."""
 
     def __init__(self, spec: BackendSpec) -> None:
-        self.models = 0
+        self.history: list[Request] = []
+        self.history_bytes = 0
         self.memory = 0
         self._memory_limit_mb = spec.memory_limit_mb
         self._deadline, self._seconds = math.inf, 0.0
@@ -109,7 +121,7 @@ class _Worker:
     @property
     def usable(self) -> bool:
         """A worker that has leaked half its allowance is replaced, so that no case is blamed for the rest."""
-        leaked = self.models >= 50 and self.memory >= (self._memory_limit_mb << 20) / 2
+        leaked = len(self.history) >= 50 and self.memory >= (self._memory_limit_mb << 20) / 2
         return self._alive and not self._needs_fork and not leaked
 
     @property
@@ -130,7 +142,7 @@ class _Worker:
             return False
         self.allow(math.inf)
         self._tree.look_for_descendants()
-        self.models, self.memory, self._needs_fork = 0, 0, False
+        self.history, self.history_bytes, self.memory, self._needs_fork = [], 0, 0, False
         return True
 
     def allow(self, seconds: float) -> None:
@@ -228,16 +240,17 @@ class Backend:
         return (self._first_worker or self._ready_worker()).features
 
     @property
-    def fresh(self) -> bool:
-        """No model has run in the current worker."""
-        return self._worker is None or self._worker.models == 0 or self._worn_out(self._worker)
+    def history(self) -> Sequence[Request]:
+        """The models that have run in the process that the next one will get."""
+        return [] if self._worker is None or self._worn_out(self._worker) else self._worker.history
 
     def run(self, model: bytes, input_sets: Sequence[dict[str, np.ndarray]], timeout: float = math.inf) -> Outcome:
         """Load the model once and call it on each input set, all within its own time limit and this one."""
         arrays = [np.frombuffer(model, np.uint8), *(array for inputs in input_sets for array in inputs.values())]
         request = worker.pack({"names": [list(inputs) for inputs in input_sets]}, arrays)
         process = self._ready_worker()
-        process.models += 1
+        process.history.append(Request(model, input_sets))
+        process.history_bytes += max(len(request), _LEAST_REQUEST_BYTES)
         outputs: list[list[np.ndarray]] = []
         stage, execution = "load", ""
         try:
@@ -263,7 +276,7 @@ class Backend:
 
     def restart(self) -> None:
         """The next run gets a process in which no model has run."""
-        if self._worker and not self.fresh and not self._worker.fork_afresh():
+        if self._worker and self.history and not self._worker.fork_afresh():
             self.close()
 
     def close(self) -> None:
@@ -278,7 +291,11 @@ class Backend:
         self.close()
 
     def _worn_out(self, process: _Worker) -> bool:
-        return not process.usable or process.models == self.spec.recycle_after
+        return (
+            not process.usable
+            or len(process.history) == self.spec.recycle_after
+            or process.history_bytes > _HISTORY_BYTES
+        )
 
     def _ready_worker(self) -> _Worker:
         if self._worker and self._worn_out(self._worker) and not self._worker.fork_afresh():

@@ -21,6 +21,7 @@ from conformance.check.execute import model_of
 from conformance.options import RunOptions
 from conformance.run.cell import judge_cell
 from conformance.run.job import Job
+from conformance.triage.witnesses import Witnesses
 from generators.drawing import draw_cases
 from generators.dtypes import Array
 
@@ -101,11 +102,11 @@ def per_model() -> None:
     for name, examples in EXAMPLES.items():
         judged, floors = 0.0, dict.fromkeys(FLOORS[name], 0.0)
         with _Stopwatch(job.backends[name].spec, 60) as backend:
-            known = job.known_for(backend)
-            judge_cell("Gelu", backend, seed=0, examples=1, known=known)  # imports the generators and formulas
+            witnesses = Witnesses(backend, job.known_for(backend))
+            judge_cell("Gelu", backend, seed=0, examples=1, witnesses=witnesses)  # imports the generators and formulas
             for op in OPS:
                 began, backend.replacing = time.perf_counter(), 0.0
-                judge_cell(op, backend, seed=0, examples=examples, known=known)
+                judge_cell(op, backend, seed=0, examples=examples, witnesses=witnesses)
                 judged += (time.perf_counter() - began - backend.replacing) / examples / len(OPS)
                 for kind, bare in FLOORS[name].items():
                     floors[kind] += _floor(bare, op, examples) / len(OPS)

@@ -78,7 +78,9 @@ def survey(cell: tuple[str, str]) -> tuple[Counter[str], list[str]]:
         if result.outcome.lacks_op:
             return Counter(), []
         counts["new" if classified.new else "known" if classified.known else result.verdict] += 1
-        counts.update([*(f"known: {entry.id}" for entry in classified.known), *["flaky"] * classified.flaky])
+        counts.update(
+            [*(f"known: {entry.id}" for entry in classified.known), *["after a fault"] * bool(result.corrupted_by)]
+        )
         if result.verdict == "pass":
             passes += [classified.traits] * (len(passes) < _MOST_KEPT)
             counts.update([f"reading: {result.reading}", *["loose"] * result.loose])

@@ -17,7 +17,7 @@ from conformance.ops import select_ops
 from generators.case import Case
 from generators.drawing import draw_cases, input_sets
 from generators.dtypes import Array
-from generators.errors import InputError
+from generators.errors import InputError, Invalid
 from generators.folder import case_files, read_cases
 from reports.store import write_files
 
@@ -56,27 +56,26 @@ def export_cases(op: str, seed: int, count: int, out: Path) -> None:
 
 
 def valid_cases(folder: Path) -> list[Case]:
-    """A folder's cases, once the oracle is seen to make sense of them."""
+    """A folder's cases, once they are seen to obey their op's rules."""
     cases = read_cases(folder)
     try:
         for case in cases:
             checked_evaluation(case)
+    except Invalid:
+        raise
     except InputError as error:
         raise InputError(f"{folder}: {error}") from None
     return cases
 
 
-def _folder(name: Path, scratch: Path) -> Path:
+@contextmanager
+def case_folder(name: Path) -> Iterator[Path]:
     numbered = re.fullmatch(r"(\w+):(-?\d+):(\d+)", str(name))
     if not numbered or name.exists():
-        return name
+        yield name
+        return
     (op,) = select_ops([numbered[1]])
     cases = input_sets(*next(draw_cases(op, int(numbered[2]), 1, start=int(numbered[3]))))
-    write_files(scratch, plain_case(cases, [evaluate(case) for case in cases]))
-    return scratch
-
-
-@contextmanager
-def case_folders(names: Sequence[Path]) -> Iterator[list[Path]]:
     with tempfile.TemporaryDirectory() as scratch:
-        yield [_folder(name, Path(scratch, str(position))) for position, name in enumerate(names)]
+        write_files(Path(scratch), plain_case(cases, [evaluate(case) for case in cases]))
+        yield Path(scratch)

@@ -20,6 +20,7 @@ class RunOptions:
     case_timeout: float = 30.0
     ops_config: str | None = None
     shard: tuple[int, int] | None = None
+    strict: bool = False
 
     @classmethod
     def of(cls, parsed: argparse.Namespace) -> Self:
@@ -48,7 +49,7 @@ def shard(text: str) -> tuple[int, int]:
     return int(index), int(count)
 
 
-_OPTIONS: dict[str, dict[str, Any]] = {
+OPTIONS: dict[str, dict[str, Any]] = {
     "--op": {"action": "append", "metavar": "NAME", "help": "an op's name or a glob; repeatable (default: all)"},
     "--backend": {
         "action": "append",
@@ -75,20 +76,24 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "metavar": "FILE",
         "help": "a reduced build's config: only its ops and types run, and a missing kernel is a failure",
     },
+    "--strict": {
+        "action": "store_true",
+        "help": "exit 1 also for a refused or inconclusive model, and for a cell without a tight pass",
+    },
     "--shard": {"type": shard, "metavar": "I/N", "help": "run the I-th of N parts, for `opconform merge`"},
 }
 
 
 def add_options(add: Callable[..., object], *names: str, **overrides: Any) -> None:
     """Add the named run options, or all of them, through argparse's or pytest's function for that."""
-    for name in names or _OPTIONS:
-        add(name, **_OPTIONS[name] | overrides)
+    for name in names or OPTIONS:
+        add(name, **OPTIONS[name] | overrides)
 
 
 def as_arguments(options: argparse.Namespace) -> list[str]:
     """Parsed run options as a command line again. Joined by `=`, or pytest takes a path for a place to collect."""
     arguments = []
-    for name in _OPTIONS:
+    for name in OPTIONS:
         value = getattr(options, name.removeprefix("--").replace("-", "_"))
         if isinstance(value, bool):
             arguments += [name] * value

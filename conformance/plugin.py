@@ -9,14 +9,15 @@ from pathlib import Path
 
 import pytest
 
-from conformance.options import DEFAULT_BACKENDS, RunOptions, add_options
+from conformance.options import DEFAULT_BACKENDS, OPTIONS, RunOptions, add_options
 from generators.errors import InputError
 
 SUITE = Path(__file__).resolve().with_name("test_ops.py")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    add_options(parser.getgroup("opconform").addoption)
+    """pytest has a `--strict` of its own, which serves as ours too."""
+    add_options(parser.getgroup("opconform").addoption, *(name for name in OPTIONS if name != "--strict"))
 
 
 def _collects_suite(config: pytest.Config) -> bool:

@@ -14,6 +14,8 @@ def test_op(op: str, backend: str, judge: Callable[[str, str], CellResult], pyte
     cell = result.cell
     if new := [finding for finding in result.findings if not finding.known]:
         pytest.fail("\n\n".join(explain(finding, Path(pytestconfig.option.out)) for finding in new), pytrace=False)
+    if pytestconfig.option.strict and cell.shortfall:
+        pytest.fail(f"--strict: {cell.shortfall}", pytrace=False)
     if not cell.counts["pass"]:
         if cell.known:
             excuses = ", ".join(finding.known for finding in result.findings if finding.known and finding.count)

@@ -38,6 +38,7 @@ class Recipe:
     offered: Mapping[str, int] = field(default_factory=dict, compare=False, repr=False)
     degrees: frozenset[str] = field(default=frozenset(), compare=False, repr=False)  # of sizes, types and values
     lengths: tuple[str, ...] = field(default=(), compare=False, repr=False)  # the choices that are Free sizes
+    name: str = field(default="", compare=False)  # the N of OP:SEED:N, if a seed drew it
 
     @property
     def features(self) -> frozenset[str]:

@@ -2,6 +2,7 @@
 
 from bisect import bisect
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from random import Random
 
 from generators.builder import NodeBuilder
@@ -57,7 +58,8 @@ def draw_cases(op: str, seed: int, count: int, start: int = 0) -> Iterator[tuple
     for number in range(start, start + count):
         # Of Random's methods, only random() is promised to give the same sequence in every Python.
         uniform = Random(f"{seed} {op} {number}").random
-        yield draw_case(op, uniform, _FEATURE_RATES if number < _FIRST_CASES else _LATER_FEATURE_RATES)
+        recipe, case = draw_case(op, uniform, _FEATURE_RATES if number < _FIRST_CASES else _LATER_FEATURE_RATES)
+        yield replace(recipe, name=str(number)), case
 
 
 def complexity(recipe: Recipe) -> tuple[int, int]:

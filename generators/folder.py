@@ -1,17 +1,25 @@
 """A case on disk, in the ONNX backend-test layout."""
 
+import warnings
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import count, takewhile
 from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
+from google.protobuf.text_format import ParseError
 from onnx import numpy_helper
 
 from generators.case import Case
+from generators.documents import read_text
 from generators.dtypes import Array
-from generators.errors import InputError
+from generators.errors import InputError, Invalid
 from generators.model import fed_inputs, from_model
+
+EARLIER = "earlier"
+_TEXT_FORMS = dict.fromkeys((".prototxt", ".textproto", ".txtpb", ".pbtxt"), "textproto") | {".onnxtxt": "onnxtxt"}
 
 
 def case_files(model: bytes, cases: Sequence[Case], outputs: Sequence[Sequence[Array]]) -> dict[str, bytes]:
@@ -35,15 +43,40 @@ def _reading(path: Path, what: str) -> Iterator[None]:
         raise InputError(f"{path} is missing") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except Invalid:
+        raise
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    except (DecodeError, onnx.checker.ValidationError, ValueError, TypeError, KeyError) as error:
+    except (
+        DecodeError,
+        ParseError,
+        onnx.parser.ParseError,
+        onnx.checker.ValidationError,
+        ValueError,
+        TypeError,
+        KeyError,
+    ) as error:
         raise InputError(f"{path} is damaged or is no {what}: {error}") from None
 
 
-def read_tensor(path: Path) -> Array:
+def _read_named(path: Path) -> tuple[str, Array]:
     with _reading(path, "ONNX tensor"):
-        return numpy_helper.to_array(onnx.load_tensor_from_string(path.read_bytes()), str(path.parent))
+        tensor = onnx.load_tensor_from_string(path.read_bytes())
+        return tensor.name, numpy_helper.to_array(tensor, str(path.parent))
+
+
+def read_tensor(path: Path) -> Array:
+    return _read_named(path)[1]
+
+
+def read_tensors(data_set: Path, stem: str, names: Sequence[str]) -> dict[str, Array]:
+    """Those that are numbered without a gap: under their own names where `names` has them, and the rest in order."""
+    tensors = [_read_named(path) for path in takewhile(Path.exists, (data_set / f"{stem}_{n}.pb" for n in count()))]
+    owners = Counter(name for name, _ in tensors if name in names)
+    if twice := [name for name, times in owners.items() if times > 1]:
+        raise InputError(f"{data_set} has more than one tensor that is called {twice[0]!r}")
+    free = iter([*(name for name in names if name not in owners), *(f"{stem} {n}" for n in range(len(tensors)))])
+    return {name if name in owners else next(free): value for name, value in tensors}
 
 
 def data_sets(folder: Path) -> list[Path]:
@@ -51,28 +84,46 @@ def data_sets(folder: Path) -> list[Path]:
     return sorted(found, key=lambda path: (len(path.name), path.name))
 
 
-def read_cases(folder: Path) -> list[Case]:
-    """One case for each data set of the folder. All have the same model."""
+def _read_model(folder: Path) -> tuple[Path, onnx.ModelProto]:
+    """`model.onnx`, or else the folder's one model, which may be in text form."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a case folder: {'it is a file' if folder.exists() else 'it does not exist'}")
-    model_path = folder / "model.onnx"
-    with _reading(model_path, "ONNX model"):
-        model = onnx.load_model(model_path)
+    path, found = folder / "model.onnx", [one for one in folder.iterdir() if one.suffix in (".onnx", *_TEXT_FORMS)]
+    if path not in found and len(found) > 1:
+        raise InputError(f"{folder} has {len(found)} models, and none is called model.onnx")
+    path = found[0] if len(found) == 1 else path
+    with _reading(path, "ONNX model"), warnings.catch_warnings(action="ignore"):  # that a text form is experimental
+        if path.suffix in _TEXT_FORMS:
+            return path, onnx.load_model_from_string(read_text(path).encode(), _TEXT_FORMS[path.suffix])
+        return path, onnx.load_model(path)
+
+
+def op_in(folder: Path) -> str:
+    return next((node.op_type for node in _read_model(folder)[1].graph.node if node.op_type != "Constant"), "")
+
+
+def read_cases(folder: Path) -> list[Case]:
+    """One case for each data set of the folder. All have the same model."""
+    path, model = _read_model(folder)
     names = [info.name for info in fed_inputs(model.graph)]
     cases = []
     for data_set in data_sets(folder) or [folder / "test_data_set_0"]:
-        feeds = {name: read_tensor(data_set / f"input_{n}.pb") for n, name in enumerate(names)}
-        with _reading(model_path, "ONNX model"):
+        # A tensor may also override an initializer that is listed among the inputs.
+        feeds = read_tensors(data_set, "input", list(dict.fromkeys([*names, *(one.name for one in model.graph.input)])))
+        if lacking := [name for name in names if name not in feeds]:
+            raise InputError(f"{data_set / f'input_{len(feeds)}.pb'} is missing, so `{lacking[0]}` has no value")
+        with _reading(path, "ONNX model"):
             cases.append(from_model(model, feeds))
     return cases
 
 
+def read_earlier(folder: Path) -> list[list[Case]]:
+    """The models that a case's fault needs to have run before it."""
+    return [read_cases(path) for path in sorted(folder.glob(f"{EARLIER}/*/"))]
+
+
 def read_outputs(folder: Path) -> list[list[Array]]:
-    """The stored outputs of each data set, as far as they are numbered without a gap."""
-    stored = []
-    for data_set in data_sets(folder):
-        outputs: list[Array] = []
-        while (path := data_set / f"output_{len(outputs)}.pb").exists():
-            outputs.append(read_tensor(path))
-        stored.append(outputs)
-    return stored
+    """The stored outputs of each data set, in the graph's order, up to the first that is missing."""
+    names = [info.name for info in _read_model(folder)[1].graph.output]
+    stored = [read_tensors(data_set, "output", names) for data_set in data_sets(folder)]
+    return [[one[name] for name in takewhile(one.__contains__, dict.fromkeys([*names, *one]))] for one in stored]

@@ -54,7 +54,7 @@ class Diff:
 
 class _CellPair:
     def __init__(self, old: Cell, new: Cell, old_run: Run, new_run: Run) -> None:
-        self.old, self.new, self._seed = old, new, new_run.seed
+        self.old, self.new, self._run = old, new, new_run
         # An audit's cases are a model's nodes, which `replay` cannot draw.
         self._nodes = [node.name for node in new_run.nodes if node.op == new.op and new.backend in node.verdicts]
         same_plan = old_run.seed == new_run.seed and sum(old.counts.values()) == sum(new.counts.values())
@@ -62,7 +62,7 @@ class _CellPair:
         self._random = new.op in new_run.rules and new_run.rules[new.op].random
 
     def _change(self, change: str, regression: bool, detail: str, number: int | None = None) -> Change:
-        numbered = "" if number is None or self._nodes else f"{self.new.op}:{self._seed}:{number}"
+        numbered = "" if number is None else self._run.case_name(self.new, number)
         if number is not None and number < len(self._nodes):
             detail += f" (node {self._nodes[number]})"
         return Change(self.new.op, self.new.backend, change, regression, detail, numbered)
@@ -202,6 +202,7 @@ def _differences(old: Run, new: Run, pairs: dict[str, str]) -> Iterator[str]:
         else:
             yield f"{key}: {'none' if was in (None, '') else was} -> {'none' if now in (None, '') else now}"
     for name, run in (("old", old), ("new", new)):
+        yield from (f"in the {name} run, nothing was judged on {backend}" for backend in run.unjudged)
         if not run.complete:
             yield f"the {name} run was cut short, so the cells that it lacks are not compared"
 
@@ -230,7 +231,7 @@ def diff(old: Run, new: Run) -> Diff:
         for op, backend in old_cells:
             vanished = Change(op, backend, "cell vanished", True, "the new run is complete, but did not run it")
             number = old_cells[op, backend].verdicts.find("p")
-            changes.append(replace(vanished, numbered="" if old.nodes else f"{op}:{old.seed}:{max(0, number)}"))
+            changes.append(replace(vanished, numbered=old.case_name(old_cells[op, backend], max(0, number))))
     if other := sum(change.change == "other cases" for change in changes):
         result.differences.append(f"the cases are not the same in {counted(other, 'cell')}: errors are not compared")
     changes.sort(key=lambda change: (not change.regression, not change.gain, change.op))

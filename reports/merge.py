@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from reports.records import Run, processor_text
-from reports.store import ResultsError, check_replaceable, copy_cases, folder_of, read_run, write_run
+from reports.store import ResultsError, check_replaceable, copy_cases, folder_of, read_run, write_run, writing_to
 
 
 def disagreement(first: Mapping[str, Any], second: Mapping[str, Any]) -> str:
@@ -84,7 +84,8 @@ def merge(places: Sequence[Path], out: Path) -> Run:
         elsewhere = processor_text(run.processor) if run.processor != whole.processor else ""
         whole.cells += [replace(cell, processor=cell.processor or elsewhere) for cell in run.cells]
     whole.sort()
-    for place, run in parts:
-        copy_cases(run, folder_of(place), out)
-    write_run(out, whole)
+    with writing_to(out):
+        for place, run in parts:
+            copy_cases(run, folder_of(place), out)
+        write_run(out, whole)
     return whole

@@ -36,11 +36,14 @@ class Cell:
     known: Count = 0  # failures that known findings excuse
     loose: Count = 0
     unrepeated: int = 0  # cases that failed once, but not in a fresh process
+    corrupted_by: dict[str, Count] = field(default_factory=dict)  # of those, by the earlier failure that was the cause
     worst_use: Size | None = None  # among the passes
     worst_case: Count | None = None  # its number, from 0
+    worst_name: str = ""  # its N in OP:SEED:N
     uses: list[Size | None] = field(default_factory=list)  # of the first cases in order; None unless a pass
     verdicts: str = ""  # of the same cases, a letter each
     matched: list[Count] = field(default_factory=list)  # of the same cases, a position in `readings`; empty if all 0
+    names: list[str] = field(default_factory=list)  # of the same cases, the N in OP:SEED:N; empty if 0, 1, 2, ...
     digest: str = ""  # of the models and inputs; empty if the backend lacks the op
     readings: dict[str, Count] = field(default_factory=dict)  # passes by the reading that they matched
     grants: list[str] = field(default_factory=list)
@@ -67,6 +70,17 @@ class Cell:
     @property
     def new(self) -> int:
         return max(0, self.failures - self.known)
+
+    @property
+    def judged(self) -> int:
+        return self.passes + self.failures
+
+    @property
+    def shortfall(self) -> str:
+        """What `--strict` holds against the cell."""
+        if self.unsupported:
+            return f"{self.unsupported} of {sum(self.counts.values())} models were refused"
+        return "" if self.passes > self.loose and self.status == "confirmed" else "it has no tight pass"
 
     @property
     def state(self) -> str:
@@ -127,6 +141,7 @@ class Finding:
     broad: bool = False
     intermittent: bool = False
     picture: Picture | None = None
+    recurrence: str = ""  # of a failure that does not come every time: after which models, or in how many tries
 
     @property
     def has_trigger(self) -> bool:
@@ -184,6 +199,27 @@ class Run:
     cells: list[Cell] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     nodes: list[AuditedNode] = field(default_factory=list)  # of an audit, in the model's order
+
+    @property
+    def unjudged(self) -> list[str]:
+        """The backends that were asked, and judged on nothing."""
+        asked, judged = ({cell.backend for cell in self.cells if cell.judged >= least} for least in (0, 1))
+        return [name for name in self.backends if name in asked - judged]
+
+    @property
+    def status(self) -> int:
+        """The exit status that it deserves."""
+        falls_short = self.settings.get("strict") and any(cell.shortfall for cell in self.cells)
+        return 2 if not self.complete else int(bool(falls_short) or any(not one.known for one in self.findings))
+
+    def case_name(self, cell: Cell, number: int) -> str:
+        """What `replay` draws again. Empty for an audit's nodes, and where the run did not record it."""
+        if number == cell.worst_case and cell.worst_name:
+            return f"{cell.op}:{self.seed}:{cell.worst_name}"
+        if cell.names:
+            return f"{cell.op}:{self.seed}:{cell.names[number]}" if number < len(cell.names) else ""
+        is_unrecorded = "ops_config" in self.settings and not cell.worst_name
+        return "" if self.nodes or is_unrecorded else f"{cell.op}:{self.seed}:{number}"
 
     def sort(self) -> None:
         """Into an order that does not depend on which worker or shard came first."""

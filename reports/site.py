@@ -10,7 +10,7 @@ from pathlib import Path
 from reports.history import History, single_run
 from reports.pages import INDEX, PAGES, render_pages
 from reports.records import Run
-from reports.store import ResultsError, copy_cases, write_atomically
+from reports.store import ResultsError, copy_cases, write_atomically, writing_to
 from reports.summary import CSV_HEAD, markdown, matrix_csv
 
 SUMMARY, MATRIX = "summary.md", "matrix.csv"
@@ -21,6 +21,8 @@ def _mark(name: str) -> str:
 
 
 def _is_foreign(out: Path, name: str) -> bool:
+    if (out / name).parent != out and (out / name).parent.is_symlink():
+        return True
     if not os.path.lexists(out / name):
         return False
     try:
@@ -31,7 +33,8 @@ def _is_foreign(out: Path, name: str) -> bool:
 
 
 def remove_pages(out: Path, but: Collection[str] = ()) -> None:
-    for name in (INDEX, *(f"{PAGES}/{path.name}" for path in (out / PAGES).glob("*.html"))):
+    pages = () if (out / PAGES).is_symlink() else (out / PAGES).glob("*.html")
+    for name in (INDEX, *(f"{PAGES}/{path.name}" for path in pages)):
         if name not in but and not _is_foreign(out, name):
             (out / name).unlink(missing_ok=True)
 
@@ -61,8 +64,9 @@ def _refuse(out: Path, taken: list[str]) -> None:
 def write_report(history: History, out: Path, links: Mapping[str, str] | None = None) -> None:
     """With the newest run's cases, so that the folder can be published as it is. `links` go in the index's head."""
     _refuse(out, [name for name in (INDEX, SUMMARY, MATRIX) if _is_foreign(out, name)])
-    copy_cases(history.run, history.folder, out)
-    _refuse(out, _write(history, out, links or {}))
+    with writing_to(out):
+        copy_cases(history.run, history.folder, out)
+        _refuse(out, _write(history, out, links or {}))
 
 
 def write_run_report(run: Run, out: Path) -> list[str]:

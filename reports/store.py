@@ -3,7 +3,8 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -12,6 +13,7 @@ import msgspec
 from reports.records import FORMAT, VERDICTS, BackendInfo, Run
 
 RESULTS = "results.json"
+_LOCK = ".opconform.lock"
 
 
 class ResultsError(Exception):
@@ -32,8 +34,23 @@ def write_atomically(path: Path, content: bytes) -> None:
         raise ResultsError(f"cannot write {path}: {error.strerror}") from None
 
 
+def _leaves_its_folder(name: str) -> bool:
+    path = PureWindowsPath(name)  # knows both separators
+    return bool(path.anchor) or ".." in path.parts or "\0" in name
+
+
+def inside(folder: Path, name: str) -> Path:
+    """A path that results name. They may come from anywhere, so it may lead through no link."""
+    path = folder / name
+    if _leaves_its_folder(name) or os.path.realpath(path) != os.path.normpath(Path(os.path.realpath(folder), name)):
+        raise ResultsError(f"{path} is reached through a link, and so may lie outside {folder}")
+    return path
+
+
 def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
     for name, content in files.items():
+        if _leaves_its_folder(name):
+            raise ResultsError(f"{name} lies outside {folder}")
         write_atomically(folder / name, content)
 
 
@@ -56,15 +73,26 @@ def check_replaceable(folder: Path) -> None:
             raise ResultsError(f"{error}; move it away, or choose another --out") from None
 
 
-def check_out(folder: Path) -> None:
-    """Before any long work, that its results can be written."""
-    check_replaceable(folder)
-    probe = folder / f".{os.getpid()}.probe"
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """Sees before any long work that results can be written, and keeps a second command from doing so meanwhile."""
+    from filelock import FileLock, Timeout  # slow to import
+
+    probe, lock = folder / f".{os.getpid()}.probe", FileLock(folder / _LOCK, timeout=0)
     try:
         write_atomically(probe, b"probe")
-    except ResultsError as error:
+        probe.unlink()
+        lock.acquire()
+    except Timeout:
+        raise ResultsError(f"another run is writing to --out {folder}; wait for it, or choose another") from None
+    except (ResultsError, OSError) as error:
         raise ResultsError(f"cannot write to --out {folder}: {str(error).rpartition(': ')[2]}") from None
-    probe.unlink()
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # Windows removes it on release
+            (folder / _LOCK).unlink()
+        lock.release()
 
 
 def folder_of(place: Path) -> Path:
@@ -104,10 +132,14 @@ def _check(run: Run) -> None:
             raise ValueError(f"{cell.op} on {cell.backend} has the unknown verdict {min(unknown)}")
         if any(cell.matched) and max(cell.matched) >= len(cell.readings):
             raise ValueError(f"{cell.op} on {cell.backend} matched a reading that it does not list")
-    for finding in run.findings:
-        case = PureWindowsPath(finding.case)  # knows both separators
-        if case.anchor or ".." in case.parts or "\0" in finding.case:
-            raise ValueError(f"the case {finding.case} lies outside the run's folder")
+    for case in _cases(run):
+        if _leaves_its_folder(case):
+            raise ValueError(f"the case {case} lies outside the run's folder")
+
+
+def _cases(run: Run) -> list[str]:
+    of_nodes = (verdict.case for node in run.nodes for verdict in node.verdicts.values() if verdict.case)
+    return list(dict.fromkeys([*(finding.case for finding in run.findings), *of_nodes]))
 
 
 def _fill_in(run: Run, stored_cells: list[dict[str, Any]]) -> None:
@@ -120,17 +152,22 @@ def _fill_in(run: Run, stored_cells: list[dict[str, Any]]) -> None:
             cell.known = cell.failures if known and all(known) else 0
 
 
-def copy_cases(run: Run, source: Path, target: Path) -> None:
-    """Case folders are named after their content, so a file that is there already stays."""
-    of_nodes = [verdict.case for node in run.nodes for verdict in node.verdicts.values() if verdict.case]
+def case_content(folder: Path, case: str) -> dict[str, bytes]:
+    """By path within the case. What lies behind a link is left out, and a folder without a model is no case."""
+    content = {}
     try:
-        for case in [*(finding.case for finding in run.findings), *of_nodes]:
-            folder = source / case
-            if not (folder / "model.onnx").is_file() or not folder.resolve().is_relative_to(source.resolve()):
-                continue
-            for path in list(folder.rglob("*")):
-                copy = target / path.relative_to(source)
-                if path.is_file() and not path.is_symlink() and not copy.exists():
-                    write_atomically(copy, path.read_bytes())
+        for path in (folder / case).rglob("*") if Path(case).parts and (folder / case / "model.onnx").is_file() else ():
+            with suppress(ResultsError):
+                if inside(folder, str(path.relative_to(folder))).is_file():
+                    content[path.relative_to(folder / case).as_posix()] = path.read_bytes()
     except OSError as error:
         raise ResultsError(f"cannot read {error.filename}: {error.strerror}") from None
+    return content
+
+
+def copy_cases(run: Run, source: Path, target: Path) -> None:
+    """Case folders are named after their content, so a file that is there already stays."""
+    for case in _cases(run):
+        for name, data in case_content(source, case).items():
+            if not (copy := inside(target, f"{case}/{name}")).exists():
+                write_atomically(copy, data)

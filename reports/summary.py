@@ -9,7 +9,7 @@ from pathlib import Path
 from reports.diff_text import sections, verdict_line
 from reports.history import History
 from reports.records import VERDICTS, Cell, Run
-from reports.text import counted, one_line
+from reports.text import counted, nothing_judged, one_line
 
 STATES = {"new": "✖", "known": "▲", "pass": "✔", "loose": "≈", "unconfirmed": "?", "unsupported": "⊘", "not run": "·"}
 CSV_HEAD = ",".join(["op", "family", "backend", "state", *VERDICTS, "known", "loose", "worst_use", "readings"])
@@ -51,6 +51,13 @@ def tally(run: Run) -> dict[str, Counter[str]]:
 
 
 def headline(history: History) -> str:
+    run = history.run
+    if nothing_judged(run) and not any(cell.judged for cell in run.cells) and not history.diff.changes:
+        return nothing_judged(run)
+    return ". ".join(filter(None, [nothing_judged(run), _news(history)]))
+
+
+def _news(history: History) -> str:
     new = sum(not finding.known for finding in history.run.findings)
     if history.baseline:
         standing = new - sum(change.change == "new finding" for change in history.diff.changes)

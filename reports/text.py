@@ -44,6 +44,7 @@ def explain(finding: Finding, folder: Path) -> str:
     """A new finding in a few lines."""
     rows = {
         "trigger": trigger_text(finding.trigger, finding.exact_trigger) * finding.has_trigger,
+        "when": finding.recurrence,
         "node": finding.node,
         "worst": finding.worst,
         "passes": finding.nearest_pass,
@@ -79,19 +80,31 @@ def matrix(run: Run) -> Table:
     return table
 
 
+def flaky_text(cell: Cell) -> str:
+    culprits = "".join(f"; {count} because of an earlier model's {name}" for name, count in cell.corrupted_by.items())
+    return f"{cell.unrepeated} failed once, but not in a fresh process{culprits}"
+
+
+def nothing_judged(run: Run) -> str:
+    """To lead a headline, where no findings would read as good news."""
+    if not run.unjudged:
+        return "Nothing was judged" * bool(run.nodes and not run.cells)
+    return "Nothing was judged" + (f" on {', '.join(run.unjudged)}" if any(cell.judged for cell in run.cells) else "")
+
+
 def totals(run: Run) -> list[str]:
     known = [finding for finding in run.findings if finding.known]
     models = sum(sum(cell.counts.values()) for cell in run.cells)
-    lines = [
-        f"{models} models; {len(run.findings) - len(known)} new findings, "
-        f"{len(known)} known ({sum(finding.broad for finding in known)} broad)"
-    ]
-    lines += [f"fixed: {name} no longer shows on {cell.backend}" for cell in run.cells for name in cell.fixed]
-    lines += [
-        f"{cell.op} on {cell.backend}: {cell.unrepeated} failed once, but not in a fresh process"
-        for cell in run.cells
-        if cell.unrepeated
-    ]
+    counts = (
+        f"{len(run.findings) - len(known)} new findings, {len(known)} known ({sum(one.broad for one in known)} broad)"
+    )
+    if run.cells and not run.findings and not any(cell.judged for cell in run.cells):
+        counts = f"{sum(cell.unsupported for cell in run.cells)} refused"
+    lines = [": ".join(filter(None, [nothing_judged(run), f"{models} models; {counts}"]))]
+    lines += dict.fromkeys(f"fixed: {name} no longer shows on {one.backend}" for one in run.cells for name in one.fixed)
+    lines += [f"{cell.op} on {cell.backend}: {flaky_text(cell)}" for cell in run.cells if cell.unrepeated]
+    if run.settings.get("strict") and (short := sum(bool(cell.shortfall) for cell in run.cells)):
+        lines.append(f"--strict: {counted(short, 'cell')} with a model that was not judged, or without a tight pass")
     if not run.complete:
         lines.append("the run was cut short: these are the results so far")
     return [printable(line) for line in lines]

@@ -8,7 +8,7 @@ import onnx
 from backends.kinds import BackendSpec
 from backends.oracle.core.context import switches_by_text
 from backends.oracle.core.evaluation import evaluate
-from backends.process import Outcome
+from backends.process import Outcome, Request
 from generators.dtypes import to_adapter
 from generators.model import from_model
 
@@ -41,17 +41,17 @@ class Planted:
     def __init__(self, compute=right, name="planted", **spec):
         self.spec = BackendSpec(name, name, Path(__file__), **spec)
         self._compute = compute
-        self.models = self.runs = 0
+        self.history, self.runs = [], 0
 
     @property
-    def fresh(self):
-        return self.models == 0
+    def models(self):
+        return len(self.history)
 
     def restart(self):
-        self.models = 0
+        self.history = []
 
     def run(self, model, input_sets, timeout=None):
-        self.models += 1
+        self.history.append(Request(model, input_sets))
         self.runs += 1
         proto, outputs = onnx.load_model_from_string(model), []
         try:

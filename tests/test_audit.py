@@ -11,6 +11,7 @@ from onnx import numpy_helper, parser
 
 from conformance.audit.inputs import model_inputs
 from conformance.audit.model_file import open_model
+from conformance.audit.segments import segment_backend
 from conformance.audit.walk import Value, Walk
 from conformance.cli import main
 from generators.folder import read_cases
@@ -161,7 +162,8 @@ def test_a_branch_on_an_unknown_condition_has_the_true_reason(tmp_path):
 def test_a_walk_computes_what_onnx_runtime_does(tmp_path):
     path, x = save(tmp_path, NESTED), np.random.default_rng(1).standard_normal((3, 4), np.float32)
     model = open_model(path)
-    (walked,) = Walk(model, model.proto.graph, {"x": Value(x)}, lambda node, values: None).run(["out"])
+    with segment_backend() as ort:
+        (walked,) = Walk(model, model.proto.graph, {"x": Value(x)}, lambda node, values: None, ort).run(["out"])
     np.testing.assert_allclose(walked, onnxruntime.InferenceSession(path).run(None, {"x": x})[0], rtol=1e-5, atol=1e-6)
 
 

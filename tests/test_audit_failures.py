@@ -85,7 +85,7 @@ def test_a_cut_case_is_valid_and_still_fails(tmp_path):
         *["FusedMatMul", "Crop", "GatedDeltaNet"],
     ],
 )
-def test_cuts_without_a_referee_are_valid(op, runtimes):
+def test_cuts_are_valid(op, runtimes):
     def status(case):
         return runtimes["ort"].run(model_of(case, evaluate(case)), [case.feeds()]).status
 
@@ -93,14 +93,14 @@ def test_cuts_without_a_referee_are_valid(op, runtimes):
         return sum(given.value.size for given in case.inputs if given)
 
     cases = [case for _, case in draw_cases(op, 0, 20) if status(case) == "ran"]
-    smallest = [shrink_node(case, lambda _: True, 60, is_refereed=False) for case in cases]
+    smallest = [shrink_node(case, lambda _: True, 60) for case in cases]
     assert {status(case) for case in smallest} == {"ran"}
     assert sum(map(size, smallest)) < sum(map(size, cases))
 
 
 def test_cuts_keep_whole_groups_of_channels():
     for _, case in draw_cases("GroupNorm", 0, 8):
-        smallest = shrink_node(case, lambda _: True, 60, is_refereed=False)
+        smallest = shrink_node(case, lambda _: True, 60)
         assert len(smallest["gamma"]) == len(smallest["beta"]) in smallest["X"].shape
         assert len(smallest["gamma"]) % smallest.attributes["groups"] == 0
 

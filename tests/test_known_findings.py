@@ -4,7 +4,7 @@ import pytest
 
 from backends.oracle.core.context import switches_by_text
 from conformance.check.causes import WRONG_DTYPE, Cause
-from conformance.known.draft import DRAFT_MARK
+from conformance.known.entries import DRAFT_MARK
 from conformance.known.load import BUILT_IN, check_against_witness, load_known, read_known
 from generators.errors import InputError
 from generators.folder import read_cases

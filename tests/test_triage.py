@@ -12,6 +12,7 @@ from conformance.known.draft import draft_known
 from conformance.known.load import read_known
 from conformance.run.cell import judge_cell
 from conformance.triage.classify import Classifier
+from conformance.triage.witnesses import Witnesses
 from generators.drawing import draw_cases
 from reports.records import BackendInfo, Run
 from reports.store import write_files, write_run
@@ -20,9 +21,9 @@ from tests.planted import Crash, Planted, right, scaled, with_input
 OP = "MatMulNBits"
 
 
-def judge(compute, op=OP, examples=60, **more):
+def judge(compute, op=OP, examples=60, known=(), **more):
     backend = compute if isinstance(compute, Planted) else Planted(compute)
-    return judge_cell(op, backend, seed=0, examples=examples, **more)
+    return judge_cell(op, backend, seed=0, examples=examples, witnesses=Witnesses(backend, known), **more)
 
 
 def new_causes(result):
@@ -181,17 +182,6 @@ def test_state_left_over_from_an_earlier_input_set():
 
     backend = Planted(compute)
     assert new_causes(judge(backend, "BiasGelu", examples=10)) == ["depends on an earlier run's inputs"]
-
-
-def test_a_crash_that_a_fresh_process_does_not_repeat_is_no_finding():
-    def compute(case):
-        if backend.models == 7:
-            raise Crash
-        return right(case)
-
-    backend = Planted(compute)
-    result = judge(backend, "Gelu", examples=20)
-    assert (result.findings, result.cell.counts["pass"], result.cell.unrepeated) == ([], 20, 2)
 
 
 def test_a_backend_that_lacks_the_op_is_asked_once():

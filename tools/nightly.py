@@ -6,6 +6,7 @@ Exit status: 0 nothing new, 1 a regression or a new finding, 2 something could n
 """
 
 import argparse
+import contextlib
 import os
 import shutil
 import subprocess
@@ -47,7 +48,7 @@ def judge(out: Path, seed: int, run_options: list[str]) -> bool:
 def slim_down(folder: Path) -> None:
     """Remove what every run writes again, and would be most of the history: pages, and cases of known findings."""
     from reports.site import remove_pages
-    from reports.store import ResultsError, read_run
+    from reports.store import ResultsError, inside, read_run
 
     remove_pages(folder)
     try:
@@ -56,14 +57,15 @@ def slim_down(folder: Path) -> None:
         return
     for case in {one.case for one in findings if one.known} - {one.case for one in findings if not one.known}:
         if Path(case).parent == Path("cases"):
-            shutil.rmtree(folder / case, ignore_errors=True)
+            with contextlib.suppress(ResultsError):
+                shutil.rmtree(inside(folder, case), ignore_errors=True)
 
 
 def night(folder: Path, today: date, run_options: list[str]) -> int:
     from reports.diff_text import describe_diff
     from reports.history import read_history
     from reports.site import write_report
-    from reports.store import RESULTS, write_atomically
+    from reports.store import RESULTS, ResultsError, write_atomically
     from reports.summary import inline_markdown, markdown
     from reports.text import printable
 
@@ -72,6 +74,9 @@ def night(folder: Path, today: date, run_options: list[str]) -> int:
         FIXED: (0, site, {"Tonight's other seed": f"{DISCOVERY}/index.html"}),
         DISCOVERY: (int(f"{today:%Y%m%d}"), site / DISCOVERY, {"The fixed seed": "../index.html"}),
     }
+    # The history may come from a branch that others can write to, and the job never makes a link in it.
+    for link in (path for path in history.rglob("*") if path.is_symlink()):
+        raise ResultsError(f"{link} is a link, which could lead out of the history; remove it")
     problems: list[str] = []
     summaries, alarm = [], False
     for kind, (seed, pages, links) in plans.items():
@@ -81,7 +86,9 @@ def night(folder: Path, today: date, run_options: list[str]) -> int:
             continue
         runs = [results.parent for results in sorted(history.glob(f"*/{kind}/{RESULTS}"))]
         found = read_history(runs, unreadable=problems)
-        alarm |= bool(found.diff.regressions)
+        alarm |= bool(found.diff.regressions) or ("--strict" in run_options and found.run.status == 1)
+        if not any(cell.judged for cell in found.run.cells):
+            problems.append(f"the {kind} run of {today} judged nothing")
         write_report(found, pages, links)
         summaries.append(markdown(found, f"{kind.capitalize()} seed", site=pages.relative_to(site)))
         print(f"\n{kind} seed\n{describe_diff(found.diff, found.folder)}\n", flush=True)

@@ -47,6 +47,11 @@ RAW_TYPES = {
 }
 LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
 CPU = "CPUExecutionProvider"
+# A model of one Identity node.
+IDENTITY = bytes.fromhex(
+    "08083a370a100a017812017922084964656e746974791201675a0f0a0178120a0a08080112040a02"
+    "0801620f0a0179120a0a08080112040a02080142040a001011"
+)
 
 SETTINGS: dict[str, Any] = {
     "provider": CPU,
@@ -89,6 +94,19 @@ def configure(settings: dict[str, Any]) -> None:
             raise RuntimeError(f"{provider} finds no device")
     elif provider not in ort.get_available_providers():
         raise RuntimeError(f"this build has no {provider}, only {', '.join(ort.get_available_providers())}")
+    elif provider != CPU:
+        _check_that_it_loads(provider)
+
+
+def _check_that_it_loads(provider: str) -> None:
+    """A build lists a provider even if its libraries are missing. Every model would then look unsupported."""
+    providers = [(provider, _as_text(SETTINGS["provider_options"]))]
+    try:
+        loaded = ort.InferenceSession(IDENTITY, providers=providers, enable_fallback=False).get_providers()
+    except Exception as error:
+        raise RuntimeError(f"{provider} does not start: {_translated(error, [])}") from None
+    if provider not in loaded:
+        raise RuntimeError(f"{provider} is listed, but its libraries do not load")
 
 
 def _survives_fork() -> bool:

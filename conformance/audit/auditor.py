@@ -1,5 +1,6 @@
 """Judges the nodes that a walk stops at, and keeps the records."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +18,7 @@ from conformance.audit.control_flow import CONTROL_FLOW
 from conformance.audit.model_file import ModelFile, is_contrib, subgraphs, symbolic_axes
 from conformance.audit.shrink import form_of, shrink_node
 from conformance.audit.walk import Unavailable, Value
-from conformance.check.causes import Cause, without_particulars
+from conformance.check.causes import FLAKY, Cause, without_particulars
 from conformance.check.execute import model_of
 from conformance.check.readings import Readings
 from conformance.findings.build import build_finding
@@ -29,7 +30,7 @@ from conformance.run.tally import Tally
 from conformance.triage.classify import Classified, Classifier
 from generators.case import Case, Input
 from generators.dtypes import Array, is_float
-from generators.errors import InputError
+from generators.errors import InputError, Invalid
 from generators.model import attributes_of, schema_of
 from reports.records import AuditedNode, Finding, NodeVerdict, Run
 from reports.store import write_files
@@ -127,6 +128,9 @@ class Auditor:
         except (InputError, OracleError) as error:
             if record:
                 record.skipped = f"the oracle failed: {error}" if isinstance(error, OracleError) else str(error)
+                if isinstance(error, Invalid):
+                    record.skipped = f"it is invalid: {error}"
+                    record.verdicts = {name: NodeVerdict("invalid", detail=str(error)) for name in self._job.backends}
             return None
         finally:
             if record:
@@ -149,12 +153,13 @@ class Auditor:
     def _judge(self, case: Case, record: AuditedNode, backend: Backend) -> Classified:
         key = case.op, backend.spec.name
         if key not in self._classifiers:
-            known = [entry for entry in self._job.known_for(backend) if entry.is_about(case.op)]
-            self._classifiers[key] = Classifier(backend, known), Tally(case.op, backend.spec)
+            witnessed, tally = self._job.witnesses(backend).of(case.op), Tally(case.op, backend.spec)
+            tally.cell.fixed = witnessed.fixed
+            self._classifiers[key] = Classifier(backend, witnessed.known), tally
             self._run.cells.append(self._classifiers[key][1].cell)
             self._run.rules[case.op] = rule_info(case.op)
         classifier, tally = self._classifiers[key]
-        classified = classifier.confirmed([case])
+        classified = classifier.classify([case], confirm=True)
         tally.add(case, classified)
         result = classified.result
         verdict = record.verdicts[backend.spec.name] = NodeVerdict(
@@ -173,13 +178,13 @@ class Auditor:
         entry = excuse(classifier.known, cause, classified.traits)
 
         def objection(case: Case) -> str:
-            """ORT's checks guard against an invalid cut that the oracle overlooks."""
+            """ORT's checks are a second guard against an invalid cut."""
             if backend.spec.name == "ort" and cause.stage:  # it stops, and `shows` holds it to the same words
                 return "stops"
             outcome = self._referee.run(model_of(case, evaluate(case)), [case.feeds()])
             return "" if outcome.status == "ran" else f"{outcome.status} {without_particulars(outcome.message)}"
 
-        to_original = objection(original)  # if there is one, most checks are never reached
+        to_original = objection(original)
 
         def shows(found: Classified) -> bool:
             """A cut must not turn a new failure into a known one, nor the reverse."""
@@ -190,12 +195,12 @@ class Auditor:
             with remembering(case):
                 return objection(case) in ("", to_original) and shows(hasty.classify([case]))
 
-        hasty = replace(classifier, timeout=_HANG_SECONDS) if cause.kind == "timeout" else classifier
+        hasty = replace(classifier, careful=True, timeout=_HANG_SECONDS if cause.kind == "timeout" else math.inf)
         budget //= 5 if cause.kind in ("crash", "timeout") else 1  # each costs a new process
-        case = shrink_node(original, still_fails, budget, is_refereed=not to_original)
+        case = shrink_node(original, still_fails, budget)
         if case is original:
             return classified
-        smallest = classifier.confirmed([case])
+        smallest = classifier.classify([case], confirm=True)
         return smallest if shows(smallest) else classified
 
     def _write_up(self, classifier: Classifier, classified: Classified, cause: Cause) -> Finding:
@@ -206,7 +211,8 @@ class Auditor:
             finding.count += 1
             return finding
         is_seen = any(seen == symptom for seen, _ in self._findings)
-        result = self._smallest(classifier, classified, cause, _BUDGETS[is_seen]).result
+        is_flaky = cause.diagnosis is FLAKY
+        result = (classified if is_flaky else self._smallest(classifier, classified, cause, _BUDGETS[is_seen])).result
         finding, files = build_finding(result, cause, backend, self._job.others(backend), entry)
         write_files(self._out, files)
         # A diagnosis or a message names a cause. Other failures are told apart by what their smallest cases need.

@@ -4,7 +4,6 @@ import math
 import re
 import zipfile
 from collections.abc import Mapping
-from itertools import count, takewhile
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +13,9 @@ from onnx import helper
 from conformance.audit.model_file import nodes_within
 from generators.dtypes import Array, from_adapter, is_float, name_of
 from generators.errors import InputError, nearest
-from generators.folder import data_sets, read_tensor
+from generators.folder import data_sets, read_tensors
 from generators.model import fed_inputs
+from reports.text import counted
 
 MOST_BYTES = 256 << 20  # of all made-up inputs together
 _SEQUENCE = 16
@@ -32,15 +32,12 @@ def _sizes(info: onnx.ValueInfoProto) -> list[int | str]:
 
 
 def _read_data_set(folder: Path, names: list[str]) -> dict[str, Array]:
-    """By the tensors' own names if the model has them all, else by position."""
-    files = list(takewhile(Path.exists, (folder / f"input_{n}.pb" for n in count())))
-    values = [read_tensor(file) for file in files or [folder / "input_0.pb"]]
-    own = [onnx.load_tensor_from_string(file.read_bytes()).name for file in files]
-    if len(set(own) & set(names)) == len(own):
-        return dict(zip(own, values))
-    if len(files) != len(names):
-        raise InputError(f"{folder} has the inputs {own}, but the model takes {names}")
-    return dict(zip(names, values))
+    values = read_tensors(folder, "input", names)
+    if not values or not set(values) <= set(names):
+        raise InputError(
+            f"{folder} has {counted(len(values), 'input')} from input_0.pb on, but the model takes {names}"
+        )
+    return values
 
 
 def _read_given(path: Path, names: list[str]) -> dict[str, Array]:

@@ -16,6 +16,7 @@ from conformance.audit.inputs import model_inputs
 from conformance.audit.listing import contrib_ops, listing
 from conformance.audit.missing_kernels import lines_to_add
 from conformance.audit.model_file import open_model, optimized
+from conformance.audit.segments import segment_backend
 from conformance.audit.walk import Value, Walk
 from conformance.known.load import load_known
 from conformance.ops_config import read_ops_config
@@ -25,8 +26,8 @@ from generators.errors import InputError
 from reports.nodes import node_table
 from reports.records import AuditedNode
 from reports.site import write_run_report
-from reports.store import RESULTS, check_out, read_run, write_run
-from reports.text import counted, explain, matrix, printable
+from reports.store import RESULTS, check_replaceable, read_run, write_run, writing_to
+from reports.text import counted, explain, matrix, nothing_judged, printable, totals
 
 _PLAIN_PROGRESS_SECONDS = 15
 
@@ -70,14 +71,16 @@ def _judge(options: argparse.Namespace, scratch: Path) -> int:
     model = open_model(options.model)
     model.check_external_data()
     inputs = model_inputs(model.proto.graph, options.inputs, dict(options.dim or ()), options.seed)
-    check_out(out)
-    with closing(Job(RunOptions.of(options))) as job:
+    check_replaceable(out)
+    with writing_to(out), closing(Job(RunOptions.of(options))) as job:
         run = job.begin()
         if options.optimize:
             del model
             model = optimized(options.model, scratch)
         run.settings = {
-            **{key: run.settings[key] for key in ("case_timeout", "no_known", "known")},
+            **{
+                key: run.settings[key] for key in ("case_timeout", "strict", "no_known", "known") if key in run.settings
+            },
             "model": str(options.model),
             "optimize": options.optimize,
             "inputs": {name: list(value.shape) for name, value in inputs.items()},
@@ -93,11 +96,11 @@ def _judge(options: argparse.Namespace, scratch: Path) -> int:
                 shown = time.monotonic()
                 errors.print(f"{progress.tasks[0].completed:.0f} of {len(run.nodes)} nodes")
 
-        with progress, closing(Auditor(model, job, run, out, on_node)) as auditor:
+        with progress, closing(Auditor(model, job, run, out, on_node)) as auditor, segment_backend() as segments:
             task = progress.add_task("judging nodes", total=len(run.nodes))
             try:
                 given = {name: Value(value) for name, value in inputs.items()}
-                Walk(model, model.proto.graph, given, auditor.visit).run()
+                Walk(model, model.proto.graph, given, auditor.visit, segments).run()
                 auditor.finish()
             except KeyboardInterrupt:
                 errors.print(printable(f"interrupted; the nodes so far are in {out / RESULTS}"), markup=False)
@@ -114,12 +117,16 @@ def _judge(options: argparse.Namespace, scratch: Path) -> int:
         print(explain(finding, out) + printable(known))
     skipped = sum(bool(node.skipped) for node in run.nodes)
     hint = "" if run.nodes or options.optimize else "; --optimize shows those that ONNX Runtime's fusions make"
-    print(f"{counted(len(run.nodes), 'contrib node')}, {skipped} not judged{hint}")
-    print(*map(printable, [*notes, f"results: {out / RESULTS}"]), sep="\n")
-    if run.nodes and not any(node.verdicts for node in run.nodes):  # status 0 would read as a clean bill
+    summary = f"{counted(len(run.nodes), 'contrib node')}, {skipped} not judged{hint}"
+    print(printable(": ".join(filter(None, [nothing_judged(run), summary]))))
+    print(*map(printable, [*job.notes, *totals(run)[1:], *notes, f"results: {out / RESULTS}"]), sep="\n")
+    if run.nodes and not any(cell.judged for cell in run.cells):  # status 0 would read as a clean bill
         first = run.nodes[0]
-        raise InputError(f"no node could be judged. The first is {first.name!r}: {first.skipped}")
-    return int(any(not finding.known for finding in run.findings))
+        why = first.skipped or "; ".join(
+            f"{one.verdict} on {name}: {one.detail}" for name, one in first.verdicts.items()
+        )
+        raise InputError(f"no node could be judged. The first is {first.name!r}: {why}")
+    return run.status or int(options.strict and skipped > 0)
 
 
 def audit(options: argparse.Namespace) -> int:

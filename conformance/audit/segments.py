@@ -1,17 +1,46 @@
-"""Runs a stretch of a model's nodes on ONNX Runtime, in this process, to get the activations that follow."""
+"""Runs a stretch of a model's nodes on ONNX Runtime, in a worker, to get the activations that follow."""
 
+import json
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from backends.adapters import ort
+from backends.kinds import ADAPTERS, built_in
+from backends.process import Backend
 from conformance.audit.model_file import ModelFile, nodes_within, tensors_within
-from generators.dtypes import Array, from_adapter, from_onnx_name, is_sub_byte, to_adapter
+from generators.dtypes import Array, adapter_dtype, from_adapter, from_onnx_name, is_sub_byte, to_adapter
 
+_SECONDS = 3600.0
 _EMBEDDED_BYTES = 1 << 16  # small constants go into the model, since shape inference and some kernels need them
+
+
+def segment_backend() -> Backend:
+    """It may take all the memory that a model needs."""
+    spec = replace(built_in("ort"), adapter=ADAPTERS / "ort_segment.py", memory_limit_mb=1 << 30)
+    return Backend(spec, _SECONDS)
+
+
+def _planned(value: Array | list[Array], arrays: dict[str, Array]) -> dict[str, Any]:
+    """Adds what must be sent to `arrays`. Weights on disk are mapped again, so a table costs only its used rows."""
+
+    def sent(array: Array) -> str:
+        arrays[key := str(len(arrays))] = to_adapter(array)
+        return key
+
+    if isinstance(value, list):
+        return {"sequence": [sent(array) for array in value]}
+    source = value
+    while not isinstance(source, np.memmap) and isinstance(source.base, np.ndarray):
+        source = source.base
+    if isinstance(source, np.memmap) and value.ndim and source.shape == value.shape and value.flags.c_contiguous:
+        dtype = adapter_dtype(value.dtype).str
+        return {"file": str(source.filename), "offset": source.offset, "dtype": dtype, "shape": value.shape}
+    return {"tensor": sent(value)}
 
 
 def _declared(name: str, value: Array | list[Array]) -> onnx.ValueInfoProto:
@@ -22,15 +51,16 @@ def _declared(name: str, value: Array | list[Array]) -> onnx.ValueInfoProto:
 
 
 def run_segment(
+    backend: Backend,
     model: ModelFile,
     nodes: Sequence[onnx.NodeProto],
     inputs: Mapping[str, Any],
     constants: Collection[str],
     outputs: Sequence[str],
 ) -> list[Any]:
-    """Raises what ONNX Runtime's adapter raises."""
+    """Raises RuntimeError if it does not run."""
     proto = onnx.ModelProto(ir_version=max(model.proto.ir_version, 4))
-    graph, feeds = proto.graph, {}
+    graph, plan, arrays = proto.graph, {}, dict[str, Array]()
     graph.name = "segment"
     graph.node.extend(nodes)
     for tensor in tensors_within(graph):
@@ -43,11 +73,18 @@ def run_segment(
             graph.initializer.append(numpy_helper.from_array(value, name))
         else:
             graph.input.append(_declared(name, value))
-            feeds[name] = to_adapter(value) if is_tensor else value
+            plan[name] = _planned(value, arrays)
     graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
-    run = ort.load(proto.SerializeToString())
-    types: dict[str, str] = run.types  # type: ignore[attr-defined]
+    outcome = backend.run(proto.SerializeToString(), [arrays | {"plan": np.array(json.dumps(plan), object)}])
+    if outcome.status != "ran":
+        raise RuntimeError(
+            outcome.message if outcome.status != "crash" else f"ONNX Runtime crashed ({outcome.message})"
+        )
+    flat = iter(outcome.outputs[0])
+    facts = json.loads(next(flat).item())
     return [
-        from_adapter(value, from_onnx_name(types[name][7:-1])) if types[name] in ort.RAW_TYPES else value
-        for name, value in zip(outputs, run(feeds))
+        from_adapter(next(flat), from_onnx_name(facts["types"][name].rstrip(")").rpartition("(")[2]))
+        if length is None
+        else list(islice(flat, length))
+        for name, length in zip(outputs, facts["lengths"])
     ]

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 import onnx
 from onnx import TensorProto
 
+from backends.process import Backend
 from conformance.audit.control_flow import CONTROL_FLOW
 from conformance.audit.model_file import ModelFile, is_contrib, nodes_within, subgraphs
 from conformance.audit.segments import run_segment
@@ -55,8 +56,10 @@ def _is_stop(node: onnx.NodeProto) -> bool:
 
 
 class Walk:
-    def __init__(self, model: ModelFile, graph: onnx.GraphProto, given: Mapping[str, Value], visit: Visitor) -> None:
-        self._model, self._visit = model, visit
+    def __init__(
+        self, model: ModelFile, graph: onnx.GraphProto, given: Mapping[str, Value], visit: Visitor, ort: Backend
+    ) -> None:
+        self._model, self._visit, self._ort = model, visit, ort
         self._nodes = list(graph.node)
         self._reads = [_reads(node) for node in self._nodes]
         self._stops = [_is_stop(node) for node in self._nodes]
@@ -113,7 +116,7 @@ class Walk:
 
         def run_subgraph(graph: onnx.GraphProto, arguments: Sequence[Any]) -> list[Any]:
             given = outer | {info.name: Value(argument) for info, argument in zip(graph.input, arguments)}
-            return Walk(self._model, graph, given, self._visit).run([info.name for info in graph.output])
+            return Walk(self._model, graph, given, self._visit, self._ort).run([info.name for info in graph.output])
 
         inputs = [self._value(name).content if name else None for name in node.input]
         if problem := next((one for one in inputs if isinstance(one, Unavailable)), None):
@@ -148,7 +151,7 @@ class Walk:
             contents = {name: value.content for name, value in inputs.items()}
             constants = {name for name, value in inputs.items() if value.constant}
             try:
-                results = run_segment(self._model, nodes, contents, constants, outputs)
+                results = run_segment(self._ort, self._model, nodes, contents, constants, outputs)
             except (RuntimeError, ValueError) as error:
                 problem = Unavailable(f"the {nodes[0].op_type} node {nodes[0].name!r} did not run: {error}")
         if problem and len(numbers) > 1:  # find the node at fault, and keep what does not depend on it

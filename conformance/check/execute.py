@@ -6,7 +6,7 @@ from typing import Protocol, Self
 
 from backends.kinds import BackendSpec
 from backends.oracle.core.evaluation import Evaluation, evaluate
-from backends.process import Outcome
+from backends.process import Outcome, Request
 from generators.case import Case
 from generators.dtypes import Array
 from generators.model import to_model
@@ -19,7 +19,7 @@ class Runner(Protocol):
     spec: BackendSpec
 
     @property
-    def fresh(self) -> bool: ...
+    def history(self) -> Sequence[Request]: ...
 
     def restart(self) -> None: ...
 
@@ -34,7 +34,8 @@ class Execution:
     """The input sets of one model. The first runs again at the end."""
 
     outcome: Outcome
-    fresh: bool  # no other model had run in the process
+    earlier: Sequence[Request]  # the models that had run in the process
+    request: Request | None  # itself among them, if the process lived on
 
     def __init__(self, cases: Sequence[Case], backend: Runner) -> None:
         self.cases, self._backend = cases, backend
@@ -42,8 +43,9 @@ class Execution:
         self.model = model_of(cases[0], self.expected(0))
 
     def run(self, timeout: float = math.inf) -> Self:
-        self.fresh = self._backend.fresh
+        self.earlier = tuple(self._backend.history)
         self.outcome = self._backend.run(self.model, [case.feeds() for case in (*self.cases, self.cases[0])], timeout)
+        self.request = next(iter(self._backend.history[-1:]), None)
         for number, outputs in enumerate(self.outcome.outputs):
             size = sum(output.nbytes for output in outputs)
             if size > _SPARE_BYTES and size > _TIMES_EXPECTED * self._expected_bytes(number % len(self.cases)):

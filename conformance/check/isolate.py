@@ -1,21 +1,54 @@
-"""The one rule for a rerun: a bad model can corrupt a worker, so a result in doubt must hold in a fresh process."""
+"""The one rule for a rerun. A bad model can corrupt a worker, so a result in doubt runs again in a fresh process.
 
-from collections.abc import Sequence
+If it fails there too, the case is the cause. If it fails after an earlier model that failed itself, that one is the
+cause. Otherwise it is flaky, and still a failure: a result that was wrong once was wrong.
+"""
 
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+from backends.process import Request
+from conformance.check.causes import FLAKY, diagnosed
 from conformance.check.execute import Runner
 from conformance.check.verdict import Checker, CheckResult
 from generators.case import Case
 
+InDoubt: TypeAlias = Callable[[CheckResult], bool]
 
-def isolated(checker: Checker, cases: Sequence[Case], result: CheckResult, in_doubt: bool) -> CheckResult:
-    if result.execution.fresh or not in_doubt:
-        return result
+_MOST_CULPRITS = 4  # kinds of earlier failures that are tried as the cause
+
+
+def has_failed(result: CheckResult) -> bool:
+    return bool(result.causes)
+
+
+def check_after(checker: Checker, earlier: Iterable[Request], cases: Sequence[Case]) -> CheckResult:
+    """In a process that has run only these models."""
     checker.backend.restart()
+    for request in earlier:
+        checker.backend.run(request.model, request.input_sets)
     return checker.check(cases)
+
+
+def isolated(checker: Checker, cases: Sequence[Case], first: CheckResult, in_doubt: InDoubt) -> CheckResult:
+    """After a result in doubt, the next model gets a fresh process too."""
+    if not in_doubt(first):
+        return first
+    try:
+        again = check_after(checker, [], cases) if first.execution.earlier else first
+        if not first.causes or (in_doubt(again) and again.causes):
+            return again
+        culprits = {request.failure: request for request in first.execution.earlier if request.failure}
+        for failure, request in list(culprits.items())[: -_MOST_CULPRITS - 1 : -1]:
+            if in_doubt(check_after(checker, [request], cases)):
+                return replace(again, corrupted_by=failure)
+        return replace(first, causes=[diagnosed(FLAKY)], symptom=first.why)
+    finally:
+        checker.backend.restart()
 
 
 def check_alone(cases: Sequence[Case], backend: Runner, thorough: bool = True) -> CheckResult:
     """Without known findings, every failure is in doubt."""
     checker = Checker(backend, thorough=thorough)
-    result = checker.check(cases)
-    return isolated(checker, cases, result, in_doubt=bool(result.causes))
+    return isolated(checker, cases, checker.check(cases), has_failed)

@@ -1,7 +1,7 @@
 """Gives one model its verdict, with the causes of a failure."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
@@ -31,6 +31,8 @@ class CheckResult:
     comparison: Comparison | None = None  # under the accepted reading that it matched, or came nearest to
     use: float | None = None
     loose: bool = False
+    symptom: str = ""  # of a flaky failure
+    corrupted_by: str = ""  # an earlier model's failure, after which this one had failed too
 
     @property
     def case(self) -> Case:
@@ -47,7 +49,8 @@ class CheckResult:
     @property
     def why(self) -> str:
         """The causes of a failure, or the words of a refusal."""
-        return "; ".join(map(str, self.causes)) or self.outcome.message
+        causes = "; ".join(map(str, self.causes))
+        return f"{causes} ({self.symptom})" if self.symptom else causes or self.outcome.message
 
 
 def granted(backend: BackendSpec, op: str) -> list[str]:
@@ -63,6 +66,7 @@ def accepted_readings(backend: BackendSpec, op: str) -> set[Switch]:
 class Checker:
     backend: Runner
     hints: Callable[[Case], Hints] = lambda case: Hints()
+    excuse: Callable[[CheckResult, CheckResult], str] = lambda result, first: ""  # the known finding of a failed run
     thorough: bool = False  # tries every reading, even after a match
     timeout: float = math.inf  # where less than the backend's own will do
 
@@ -71,29 +75,38 @@ class Checker:
         return self.result_of(Execution(cases, self.backend).run(self.timeout))
 
     def result_of(self, execution: Execution) -> CheckResult:
-        cases, outcome = execution.cases, execution.outcome
-
-        def check_run(run: int) -> CheckResult:
-            sets = [number % len(cases) for number in range(run + 1)]
-            base = CheckResult("pass", execution, [cases[n] for n in sets], [execution.expected(n) for n in sets])
-            return self._compared(base, outcome.outputs[run]) if run < len(outcome.outputs) else _stopped(base)
-
-        passes = []
-        for number in range(len(cases)):
-            result = check_run(number)
+        """The first run that does not pass decides, unless it is excused and a later one is not."""
+        passes, runs = [], self._runs(execution)
+        for result in runs:
             if result.verdict == "pass":
                 passes.append(result)
-            elif number and result.verdict != "unsupported":
-                alone = self.check([result.case])  # if it fails by itself too, that is the simpler account
-                return alone if alone.causes else replace(result, causes=result.causes or [diagnosed(STALE)])
-            else:
-                return self._explained(result)
-        if outcome.status != "ran" or not identical(outcome.outputs[0], outcome.outputs[-1]):
-            again = check_run(len(cases))
-            if again.verdict != "pass":
-                return replace(again, causes=[diagnosed(UNSTABLE)]) if again.verdict == "mismatch" else again
-        worst = max(passes, key=lambda one: one.use or 0)
+                continue
+            if result.verdict == "unsupported":
+                return result
+            first = self._after_passes(result) if passes else self._explained(result)
+            excuse = self.excuse(first, first)
+            if execution.request:
+                execution.request.failure = excuse or f"{first.case.op}: {first.why}"
+            later = (one for one in map(self._explained, runs if excuse else ()) if one.causes)
+            return next((one for one in later if not self.excuse(one, first)), first)
+        worst = max(passes[: len(execution.cases)], key=lambda one: one.use or 0)
         return replace(worst, loose=True) if any(one.loose for one in passes) else worst
+
+    def _runs(self, execution: Execution) -> Iterator[CheckResult]:
+        """The result of each run, without a diagnosis. The last is left out if it only repeats the first."""
+        cases, outputs = execution.cases, execution.outcome.outputs
+        for run in range(min(len(cases), len(outputs)) + 1):
+            sets = [number % len(cases) for number in range(run + 1)]
+            if run == len(cases) < len(outputs) and identical(outputs[0], outputs[-1]):
+                return
+            base = CheckResult("pass", execution, [cases[n] for n in sets], [execution.expected(n) for n in sets])
+            yield self._compared(base, outputs[run]) if run < len(outputs) else _stopped(base)
+
+    def _after_passes(self, result: CheckResult) -> CheckResult:
+        if len(result.cases) > len(result.execution.cases):
+            return replace(result, causes=[diagnosed(UNSTABLE)]) if result.verdict == "mismatch" else result
+        alone = self.check([result.case])  # if it fails by itself too, that is the simpler account
+        return alone if alone.causes else replace(result, causes=result.causes or [diagnosed(STALE)])
 
     def _compared(self, base: CheckResult, outputs: Sequence[Array]) -> CheckResult:
         expected, spec = base.expected[-1], self.backend.spec
@@ -118,7 +131,7 @@ class Checker:
 
     def _explained(self, result: CheckResult) -> CheckResult:
         readings, comparison = result.readings, result.comparison
-        if readings is None or comparison is None:
+        if readings is None or comparison is None or result.verdict == "pass":
             return result
         wrong_dtypes = ", ".join(f"`{output.expected.name}`" for output in comparison.outputs if output.wrong_dtype)
         causes = [diagnosed(WRONG_DTYPE, f" of {wrong_dtypes}")] if wrong_dtypes else []

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--results", type=Path, metavar="DIR", help="for --list, a run to take the standings from")
     add_options(add, "--ops-config", help="run nothing: name what the model needs that this reduced build lacks")
     add_options(add, "--seed", help="picks the made-up inputs (default: 0)")
-    add_options(add, "--backend", "--out", "--known", "--no-known")
+    add_options(add, "--backend", "--out", "--known", "--no-known", "--strict")
     add_options(add, "--case-timeout", default=300.0, help="seconds that one node may take (default: 300)")
 
 

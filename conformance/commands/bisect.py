@@ -18,13 +18,16 @@ def main(options: argparse.Namespace) -> int:
     from backends.process import Backend
     from backends.releases import changes, releases_between
     from backends.specs import resolve
-    from conformance.case_folders import case_folders, valid_cases
+    from conformance.case_folders import case_folder, valid_cases
     from conformance.check.isolate import check_alone
-    from generators.errors import InputError
+    from generators.errors import InputError, Invalid
     from reports.text import printable
 
-    with case_folders([options.folder]) as (folder,):
-        cases = valid_cases(folder)
+    try:
+        with case_folder(options.folder) as folder:
+            cases = valid_cases(folder)
+    except Invalid as error:
+        raise InputError(f"{options.folder} is invalid: {error}") from None
     releases = releases_between(options.good, options.bad)
 
     @cache

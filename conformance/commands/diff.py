@@ -9,16 +9,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("old", type=Path, metavar="OLD_DIR", help="the earlier run's folder")
     parser.add_argument("new", type=Path, metavar="NEW_DIR", help="the later run's folder")
     parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--strict", action="store_true", help="exit 2 if a run was cut short")
 
 
 def main(options: argparse.Namespace) -> int:
     from reports.diff import diff
     from reports.diff_text import describe_diff
-    from reports.store import folder_of, read_run
+    from reports.store import ResultsError, folder_of, read_run
 
-    found, folder = diff(read_run(options.old), read_run(options.new)), folder_of(options.new)
+    runs = {place: read_run(place) for place in (options.old, options.new)}
+    found, folder = diff(runs[options.old], runs[options.new]), folder_of(options.new)
     if options.json:
         print(json.dumps([change.as_json(folder) for change in found.changes], indent=1))
     else:
         print(describe_diff(found, folder))
+    for place in (place for place, run in runs.items() if options.strict and not run.complete):
+        raise ResultsError(f"the run in {place} was cut short, so not all was compared")
     return int(bool(found.regressions))

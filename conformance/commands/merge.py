@@ -1,4 +1,4 @@
-"""Join the shards of one run into its results and report. Exits 1 if they have a new finding."""
+"""Join the shards of one run into its results and report. Exits 1 for a new finding, and 2 if one was cut short."""
 
 import argparse
 from pathlib import Path
@@ -18,4 +18,4 @@ def main(options: argparse.Namespace) -> int:
     run = merge(options.shards, options.out)
     lines = [*totals(run), *write_run_report(run, options.out), f"results: {options.out / RESULTS}"]
     print(printable("\n".join(lines)))
-    return int(any(not finding.known for finding in run.findings))
+    return run.status

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from pathlib import Path
 
 from conformance.options import DEFAULT_BACKENDS, add_options
@@ -10,20 +11,37 @@ from conformance.options import DEFAULT_BACKENDS, add_options
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folders", nargs="+", type=Path, metavar="DIR", help="a case folder, or OP:SEED:NUMBER")
     add_options(parser.add_argument, "--backend", "--case-timeout")
+    add_options(parser.add_argument, "--strict", help="exit 1 also for a case that is refused or inconclusive")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def main(options: argparse.Namespace) -> int:
-    from conformance.replay.replay import replay
+    from backends.specs import resolve
+    from conformance.known.misspellings import of_grants
+    from conformance.replay.replay import RECORDED, replay
     from conformance.replay.text import describe_replay, json_rows
+    from generators.errors import Invalid
+    from reports.text import one_line
 
-    rows, failed = list[object](), False
-    for replayed in replay(options.folders, options.backend or DEFAULT_BACKENDS, options.case_timeout):
-        failed |= any(result.causes for result in replayed.results.values())
-        if options.json:
-            rows += json_rows(replayed)
+    def say(text: str) -> None:
+        print(f"opconform: {one_line(text)}", file=sys.stderr)
+
+    specs = {name: None if name == RECORDED else resolve(name) for name in options.backend or DEFAULT_BACKENDS}
+    for warning in (text for spec in specs.values() if spec for text in of_grants(spec)):
+        say(f"warning: {warning}")
+    rows, status, verdicts = list[object](), 0, set[str]()
+    for replayed in replay(options.folders, specs, options.case_timeout):
+        results = replayed.results.values()
+        verdicts |= {result.verdict for result in results}
+        status = max(status, 2 if replayed.problem else any(result.causes for result in results))
+        if replayed.problem and not isinstance(replayed.problem, Invalid):
+            say(str(replayed.problem))
+        elif options.json:
+            rows += json_rows(replayed, specs)
         else:
             print(describe_replay(replayed))
     if options.json:
         print(json.dumps(rows, indent=1))
-    return int(failed)
+    if verdicts == {"unsupported"}:
+        say("nothing was judged: every case was refused")
+    return max(status, int(options.strict and "unsupported" in verdicts))

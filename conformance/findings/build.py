@@ -14,6 +14,7 @@ from conformance.check.describe import describe_change, describe_node, describe_
 from conformance.check.isolate import check_alone
 from conformance.check.verdict import CheckResult
 from conformance.findings.error_map import error_map
+from conformance.findings.recurrence import recurrence
 from conformance.findings.reproducer import finding_files
 from conformance.known.entries import KnownFinding
 from generators.traits import traits
@@ -61,11 +62,20 @@ def build_finding(
     others: Sequence[Backend],
     entry: KnownFinding | None = None,
     passing: CheckResult | None = None,
+    rare: bool = False,
     **learned: Any,
 ) -> tuple[Finding, dict[str, bytes]]:
-    """The finding and its files. `learned` are the fields that one case does not tell, such as its trigger."""
+    """The finding and its files.
+
+    A `rare` failure does not come every time. `learned` are the fields that one case does not tell, such as a trigger.
+    """
+    again = recurrence(result, backend) if rare or result.symptom else None
     opinions = {other.spec.name: check_alone(result.cases, other, thorough=False) for other in others}
     with_outputs = [opinion for opinion in opinions.values() if opinion.comparison]
+    # Releases, builds and settings of one runtime share its faults.
+    is_independent = any(
+        opinions[one.spec.name].comparison and one.spec.runtime != backend.spec.runtime for one in others
+    )
     finding = Finding(
         op=result.case.op,
         backend=backend.spec.name,
@@ -77,15 +87,16 @@ def build_finding(
         node=describe_node(result.case),
         worst=describe_worst(result.comparison) if result.comparison else "",
         others={name: _said(opinion) for name, opinion in opinions.items()},
-        oracle_suspect=bool(with_outputs)
+        oracle_suspect=is_independent
         and all(opinion.verdict == "mismatch" and _agree(result, opinion) for opinion in with_outputs),
         nearest_pass=describe_change(traits(result.case), traits(passing.case)) if passing else None,
         picture=error_map(result),
+        recurrence=again.words if again else "",
         **learned,
     )
     if entry:
         finding = replace(finding, reason=entry.reason, broad=entry.broad, intermittent=entry.intermittent)
-    return finding, finding_files(finding, result, backend, passing)
+    return finding, finding_files(finding, result, backend, passing, again)
 
 
 def _said(opinion: CheckResult) -> str:

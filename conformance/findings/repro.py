@@ -3,10 +3,14 @@
 It exits with a status other than 0 while the fault stands. `adapter.py` shows how the runtime is called.
 """
 
+import contextlib
 import faulthandler
 import importlib
 import json
 import os
+import re
+import signal
+import subprocess
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -56,25 +60,57 @@ def check(run: Any, facts: Any, arrays: Any, number: int) -> None:
     sys.exit("\n".join(report))
 
 
-def main() -> None:
-    facts, arrays = json.loads((HERE / "repro.json").read_bytes()), np.load(HERE / "repro.npz")
-    os.environ.update(facts["environment"])
+def with_secrets(value: Any) -> Any:
+    """A secret has been replaced by a variable, such as `${API_KEY}`."""
+    if isinstance(value, dict):
+        return {key: with_secrets(one) for key, one in value.items()}
+    if isinstance(value, str) and (variable := re.fullmatch(r"\$\{(\w+)\}", value)):
+        return os.environ.get(variable[1], value)
+    return value
+
+
+def run_earlier_models(adapter: ModuleType, facts: Any, arrays: Any) -> None:
+    """For a fault that comes only after them."""
+    for number, input_sets in enumerate(facts["earlier"]):
+        with contextlib.suppress(Exception):  # some may be refused
+            run = adapter.load((HERE / f"earlier/{number:04}/model.onnx").read_bytes())
+            for n, names in enumerate(input_sets):
+                run({name: with_objects(arrays[f"earlier/{number}/{n}/{i}"]) for i, name in enumerate(names)})
+
+
+def reproduce(facts: Any, arrays: Any) -> None:
+    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != HERE]
     package = sys.modules["opconform_adapters"] = ModuleType("opconform_adapters")  # the adapter and its helpers
     package.__path__ = [str(HERE)]
-    sys.dont_write_bytecode = True
     adapter = importlib.import_module("opconform_adapters.adapter")
     if hasattr(adapter, "configure"):
-        adapter.configure(facts["settings"])
+        adapter.configure(with_secrets(facts["settings"]))
     faulthandler.enable()
-    faulthandler.dump_traceback_later(facts["timeout"], exit=True)
+    run_earlier_models(adapter, facts, arrays)
     try:
-        run = adapter.load((HERE / "model.onnx").read_bytes())
-        for number in [*range(len(facts["sets"])), 0]:  # the first again, in case it differs from run to run
-            check(run, facts, arrays, number)
+        for _ in range(facts["tries"]):
+            faulthandler.dump_traceback_later(facts["timeout"], exit=True)
+            run = adapter.load((HERE / "model.onnx").read_bytes())
+            for number in [*range(len(facts["sets"])), 0]:  # the first again, in case it differs from run to run
+                check(run, facts, arrays, number)
     except NotImplementedError as refusal:
         print(f"The runtime refuses the model cleanly: {refusal}")
     else:
         print("The outputs are right.")
+
+
+def main() -> None:
+    facts = json.loads((HERE / "repro.json").read_bytes())
+    if sys.argv[1:] == ["--as-it-is"]:
+        return reproduce(facts, np.load(HERE / "repro.npz"))
+    for name in re.findall(r'"\$\{?(\w+)\}?"', json.dumps(facts)):
+        if name not in os.environ:
+            print(f"The run had a value for {name}, which is not kept here. Set that variable.", file=sys.stderr)
+    # In a new process, since some variables are read only as one starts.
+    wanted = {key: os.path.expanduser(os.path.expandvars(value)) for key, value in facts["environment"].items()}  # noqa: PTH111
+    command = [sys.executable, "-B", __file__, "--as-it-is"]
+    status = subprocess.run(command, env={**os.environ, **wanted}, check=False).returncode
+    sys.exit(status if status >= 0 else f"The process died of {signal.Signals(-status).name}.")
 
 
 if __name__ == "__main__":

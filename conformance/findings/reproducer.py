@@ -8,15 +8,21 @@ from typing import Any
 
 import jinja2
 import numpy as np
+import onnx
+from onnx import numpy_helper
 
 from backends.cpu import processor
-from backends.kinds import ADAPTERS
+from backends.kinds import ADAPTERS, BackendSpec
 from backends.oracle.core.expected import Expected
 from backends.process import TELEMETRY_OFF, Backend
+from backends.secrets import without_secrets
 from conformance.case_folders import plain_case
 from conformance.check.readings import Readings
 from conformance.check.verdict import CheckResult, accepted_readings
+from conformance.findings.recurrence import Recurrence
 from generators.dtypes import Array, adapter_dtype, is_float
+from generators.folder import EARLIER, case_files
+from generators.model import from_model
 from reports.records import Finding
 from reports.summary import inline_markdown
 from reports.text import others_text, printable, trigger_text
@@ -50,7 +56,25 @@ def _with_helpers(name: str, path: Path) -> dict[str, bytes]:
     return files
 
 
-def _repro_files(result: CheckResult, backend: Backend) -> dict[str, bytes]:
+def _environment(spec: BackendSpec) -> dict[str, str]:
+    """As the user wrote it, since what a variable expands to may be a secret."""
+    return without_secrets({key: value for key, value in spec.environment.items() if value} | spec.written_environment)
+
+
+def _evidence(result: CheckResult, again: Recurrence) -> dict[str, bytes]:
+    """The models to run first, and the wrong outputs, which may not come again."""
+    files: dict[str, bytes] = {}
+    for number, request in enumerate(again.earlier):
+        model = onnx.load_model_from_string(request.model)
+        cases = [from_model(model, feeds) for feeds in request.input_sets]
+        content = case_files(request.model, cases, [[]] * len(cases))
+        files |= {f"{EARLIER}/{number:04}/{name}": data for name, data in content.items()}
+    for n, output in enumerate(result.readings.got if result.readings else ()):
+        files[f"test_data_set_{len(result.cases) - 1}/got_{n}.pb"] = numpy_helper.from_array(output).SerializeToString()
+    return files
+
+
+def _repro_files(result: CheckResult, backend: Backend, again: Recurrence) -> dict[str, bytes]:
     arrays: dict[str, Any] = {}
     reading_names = []
     for number, (case, expected) in enumerate(zip(result.cases, result.expected)):
@@ -62,14 +86,19 @@ def _repro_files(result: CheckResult, backend: Backend) -> dict[str, bytes]:
         for r, comparison in enumerate(comparisons):
             for n, output in enumerate(comparison.evaluation.outputs):
                 arrays |= {f"{number}/{r}/{n}/{key}": array for key, array in _expected_arrays(output).items()}
+    for number, request in enumerate(again.earlier):
+        for run, feeds in enumerate(request.input_sets):
+            arrays |= {f"{EARLIER}/{number}/{run}/{n}": _without_objects(one) for n, one in enumerate(feeds.values())}
     archive = io.BytesIO()
     np.savez_compressed(archive, **arrays)
     facts = {
         "inputs": list(result.case.fed()),
         "outputs": [{"name": o.name, "dtype": str(adapter_dtype(o.dtype))} for o in result.expected[0].outputs],
         "sets": reading_names,
-        "settings": backend.spec.settings,
-        "environment": TELEMETRY_OFF,
+        "earlier": [[list(feeds) for feeds in request.input_sets] for request in again.earlier],
+        "tries": again.tries,
+        "settings": without_secrets(backend.spec.settings),
+        "environment": _environment(backend.spec) | TELEMETRY_OFF,
         "timeout": backend.timeout,
     }
     return {
@@ -81,7 +110,11 @@ def _repro_files(result: CheckResult, backend: Backend) -> dict[str, bytes]:
 
 
 _JINJA = jinja2.Environment(loader=jinja2.FileSystemLoader(_HERE), trim_blocks=True, keep_trailing_newline=True)
-_JINJA.filters |= {"inline": inline_markdown, "block": lambda text: "    " + " ".join(printable(text).split())}
+_JINJA.filters |= {
+    "json": json.dumps,
+    "inline": inline_markdown,
+    "block": lambda text: "    " + " ".join(printable(text).split()),
+}
 
 
 def _bug_report(finding: Finding, result: CheckResult, backend: Backend) -> str:
@@ -92,14 +125,18 @@ def _bug_report(finding: Finding, result: CheckResult, backend: Backend) -> str:
         platform=f"{platform.system()} {platform.machine()}, {processor()[0]}",
         trigger=trigger_text(finding.trigger, finding.exact_trigger),
         others=others_text(finding),
+        settings=without_secrets(backend.spec.settings),
+        environment=_environment(backend.spec),
+        precision=backend.spec.precision,
     )
 
 
 def finding_files(
-    finding: Finding, result: CheckResult, backend: Backend, passing: CheckResult | None
+    finding: Finding, result: CheckResult, backend: Backend, passing: CheckResult | None, again: Recurrence | None
 ) -> dict[str, bytes]:
     """By path relative to the run's folder."""
-    files = plain_case(result.cases, result.expected) | _repro_files(result, backend)
+    files = plain_case(result.cases, result.expected) | _repro_files(result, backend, again or Recurrence(""))
+    files |= _evidence(result, again) if again else {}
     files["report.md"] = _bug_report(finding, result, backend).encode()
     if passing:
         files |= {f"passing/{name}": content for name, content in plain_case(passing.cases, passing.expected).items()}

@@ -7,13 +7,13 @@ from typing import Any
 
 import tomli_w
 
-from conformance.known.entries import release_of
+from conformance.known.entries import DRAFT_MARK, release_of
 from conformance.known.load import FORMAT, read_known
 from generators.errors import InputError
 from reports.records import BackendInfo, Finding
-from reports.store import folder_of, read_run, write_atomically, write_files
+from reports.store import case_content, folder_of, read_run, write_atomically, write_files
 
-DRAFT_MARK = "DRAFT"
+_WITNESS = re.compile(r"model\.onnx|test_data_set_\w+/\w+\.pb")
 
 
 def _entry(finding: Finding, backend: BackendInfo) -> dict[str, Any]:
@@ -26,6 +26,7 @@ def _entry(finding: Finding, backend: BackendInfo) -> dict[str, Any]:
         **({"versions": f">={release}"} if release else {}),
         "op": finding.op,
         **finding.symptom,
+        **({"intermittent": True} if finding.recurrence else {}),
         "reason": f"{DRAFT_MARK}: {finding.cause}",
         "witness": f"witnesses/{name}",
     }
@@ -53,11 +54,14 @@ def draft_known(run_folder: Path, path: Path) -> list[str]:
         entry = _entry(finding, run.backends[finding.backend])
         if finding.known or entry["id"] in taken:
             continue
-        case = run_folder / finding.case
-        if not (case / "model.onnx").is_file():
-            raise InputError(f"the case {case} is gone, and a known finding needs it as its witness")
-        files = [case / "model.onnx", *case.glob("test_data_set_*/*.pb")]
-        write_files(path.parent / entry["witness"], {str(f.relative_to(case)): f.read_bytes() for f in files})
+        files = {
+            name: data for name, data in case_content(run_folder, finding.case).items() if _WITNESS.fullmatch(name)
+        }
+        if "model.onnx" not in files:
+            raise InputError(
+                f"the case {run_folder / finding.case} is gone, and a known finding needs it as its witness"
+            )
+        write_files(path.parent / entry["witness"], files)
         content += _as_toml(entry, finding.trigger).encode()
         taken.add(entry["id"])
         added.append(entry["id"])

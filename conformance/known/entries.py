@@ -12,6 +12,7 @@ from packaging.version import Version
 from conformance.check.causes import Cause, without_particulars
 from generators.traits import Traits, holds
 
+DRAFT_MARK = "DRAFT"  # begins a reason that nobody has written yet
 _ANY = "*"  # any message, or any output
 
 
@@ -35,12 +36,20 @@ class KnownFinding:
     wrong_shape: tuple[str, ...] = ()
     missing: tuple[str, ...] = ()
     intermittent: bool = False  # it reads memory that it does not own, say, so a witness that passes proves nothing
+    built_in: bool = False
     borrowed: bool = False  # from a backend with the same code; only its errors hold, unless its witness fails alike
 
     @property
     def broad(self) -> bool:
         """It excuses what no diagnosis or message pins down, so it could hide another fault within its traits."""
-        return bool(self.wrong_values or self.wrong_shape or self.missing or _ANY in self.error)
+        return bool(
+            self.wrong_values or self.wrong_shape or self.missing or self.crash or self.timeout or _ANY in self.error
+        )
+
+    @property
+    def can_corrupt(self) -> bool:
+        """A fault that can kill a process can also leave it alive and damaged."""
+        return self.crash or self.intermittent
 
     def errors_alone(self) -> "KnownFinding":
         """A message identifies its fault on any backend, which a crash or a wrong output does not."""

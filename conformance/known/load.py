@@ -17,7 +17,7 @@ from generators.traits import is_aspect
 from generators.traits import traits as traits_of
 
 FORMAT = 1
-BUILT_IN = Path(__file__).parent
+BUILT_IN = Path(__file__).resolve().parent
 
 _Names = Annotated[
     FilledText | Annotated[list[FilledText], msgspec.Meta(min_length=1)],
@@ -57,7 +57,7 @@ def _entry(table: dict[str, Any], folder: Path) -> KnownFinding:
     fields["witness"] = folder / table["witness"]
     if not (fields["witness"] / "model.onnx").is_file():
         raise InputError(f"its witness {fields['witness']} is not a case folder")
-    return KnownFinding(**fields)
+    return KnownFinding(**fields, built_in=folder == BUILT_IN)
 
 
 def _conditions(table: dict[str, Any], prefix: str = "") -> Iterable[tuple[str, tuple[str, ...]]]:
@@ -107,6 +107,6 @@ def load_known(own: Iterable[Path] = ()) -> list[KnownFinding]:
         for entry in read_known(path):
             if entries.setdefault(entry.id, entry) is not entry:
                 raise InputError(f"{path}: another known finding has the id {entry.id}")
-            if path.parent != BUILT_IN.resolve():  # the tests check those, which saves each run the time
+            if not entry.built_in:  # the tests check those, which saves each run the time
                 check_against_witness(entry)
     return list(entries.values())

@@ -1,20 +1,20 @@
 """Judges case folders, without the known findings."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from backends.kinds import BackendSpec
-from backends.process import Backend, Outcome
-from backends.specs import resolve
-from conformance.case_folders import case_folders, valid_cases
-from conformance.check.isolate import check_alone
-from conformance.check.verdict import CheckResult
+from backends.process import Backend, Outcome, Request
+from conformance.case_folders import case_folder, valid_cases
+from conformance.check.isolate import check_after, check_alone, has_failed, isolated
+from conformance.check.verdict import Checker, CheckResult
 from generators.case import Case
 from generators.dtypes import Array
-from generators.folder import read_cases, read_outputs
+from generators.errors import InputError
+from generators.folder import op_in, read_earlier, read_outputs
 
 RECORDED = "recorded"
 
@@ -25,7 +25,7 @@ class Recorded:
 
     outputs: list[Array]
     spec = BackendSpec(RECORDED, RECORDED, Path())
-    fresh = True
+    history = ()
 
     def restart(self) -> None:
         """It has no process."""
@@ -37,29 +37,36 @@ class Recorded:
 @dataclass(frozen=True)
 class Replayed:
     name: str  # as the user gave it
-    cases: Sequence[Case]
-    results: dict[str, CheckResult]  # by backend
+    op: str = ""
+    cases: Sequence[Case] = ()
+    results: dict[str, CheckResult] = field(default_factory=dict)  # by backend
+    problem: InputError | None = None  # why it did not run
 
 
 def _check(folder: Path, cases: Sequence[Case], backend: Backend | None) -> CheckResult:
-    if backend:
-        return check_alone(cases, backend)
-    results = [check_alone([case], Recorded(outputs)) for case, outputs in zip(cases, read_outputs(folder) or [[]])]
-    return max(results, key=lambda result: result.use or 0)
+    if backend is None:
+        results = [check_alone([case], Recorded(outputs)) for case, outputs in zip(cases, read_outputs(folder) or [[]])]
+        return max(results, key=lambda result: result.use or 0)
+    if earlier := [Request(sets[0].model or b"", [case.feeds() for case in sets]) for sets in read_earlier(folder)]:
+        result = check_after(Checker(backend, thorough=True), earlier, cases)
+        return isolated(Checker(backend, thorough=True), cases, result, has_failed)
+    return check_alone(cases, backend)
 
 
-def replay(names: Sequence[Path], backend_names: Sequence[str], timeout: float) -> Iterator[Replayed]:
-    """All input is checked before anything runs."""
-    specs = {name: resolve(name) for name in backend_names if name != RECORDED}
-    with case_folders(names) as folders, ExitStack() as stack:
-        for folder in folders:
-            valid_cases(folder)
-            if RECORDED in backend_names:
-                read_outputs(folder)
-        backends = {name: stack.enter_context(Backend(spec, timeout)) for name, spec in specs.items()}
-        for backend in backends.values():
+def _replayed(name: Path, backends: Mapping[str, Backend | None]) -> Replayed:
+    op = ""
+    try:
+        with case_folder(name) as folder:
+            op, cases = op_in(folder), valid_cases(folder)
+            return Replayed(str(name), op, cases, {one: _check(folder, cases, backends[one]) for one in backends})
+    except InputError as error:
+        return Replayed(str(name), op, problem=error)
+
+
+def replay(names: Sequence[Path], specs: Mapping[str, BackendSpec | None], timeout: float) -> Iterator[Replayed]:
+    """A bad folder costs only itself. The backend without a spec is `recorded`."""
+    with ExitStack() as stack:
+        backends = {name: stack.enter_context(Backend(spec, timeout)) if spec else None for name, spec in specs.items()}
+        for backend in filter(None, backends.values()):
             backend.version  # noqa: B018 (raises if it does not start)
-        for name, folder in zip(names, folders):
-            cases = read_cases(folder)
-            results = {one: _check(folder, cases, backends.get(one)) for one in dict.fromkeys(backend_names)}
-            yield Replayed(str(name), cases, results)
+        yield from (_replayed(name, backends) for name in names)

@@ -1,6 +1,6 @@
 """What `opconform replay` tells about one case."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from backends.oracle.core.evaluation import Evaluation, evaluate
@@ -11,6 +11,7 @@ from conformance.check.verdict import CheckResult
 from conformance.replay.atol_rtol import Flat, flat_tolerance
 from conformance.replay.replay import Replayed
 from generators.case import Case
+from generators.errors import Invalid
 from reports.text import one_line
 
 
@@ -38,7 +39,11 @@ def _flats(result: CheckResult, cases: Sequence[Case]) -> tuple[Flat, Flat]:
     return flat_tolerance(list(zip(expected, own))), flat_tolerance(list(zip(own, own)))
 
 
-def json_rows(replayed: Replayed) -> Iterator[dict[str, Any]]:
+def json_rows(replayed: Replayed, backends: Iterable[str]) -> Iterator[dict[str, Any]]:
+    for backend in backends if isinstance(replayed.problem, Invalid) else ():
+        row: dict[str, Any] = {"case": replayed.name, "op": replayed.op, "backend": backend, "verdict": "invalid"}
+        unknown = dict.fromkeys(("use", "reading", "noise", "error", "atol", "rtol"))
+        yield row | unknown | {"loose": False, "cause": str(replayed.problem), "readings": {}}
     for backend, result in replayed.results.items():
         noise = result.readings.noise() if result.readings else None
         row = {"case": replayed.name, "op": result.case.op, "backend": backend}
@@ -78,6 +83,8 @@ def _head(backend: str, result: CheckResult) -> str:
 
 
 def describe_replay(replayed: Replayed) -> str:
+    if replayed.problem:
+        return f"{one_line(replayed.name)}\n  invalid: {one_line(str(replayed.problem))}"
     results = list(replayed.results.values())
     lines = [one_line(replayed.name), f"  {one_line(describe_node(results[0].case))}"]
     for backend, result in replayed.results.items():

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from backends.process import Backend
 from conformance.findings.build import build_finding
@@ -11,7 +12,7 @@ from conformance.run.cross_backend import Sample
 from conformance.run.tally import Tally
 from conformance.triage.classify import Classifier
 from conformance.triage.group import Grouper
-from conformance.triage.witnesses import try_witnesses
+from conformance.triage.witnesses import Witnessed, Witnesses
 from generators.case import Case
 from generators.choices import Recipe
 from generators.drawing import draw_cases
@@ -32,20 +33,20 @@ def judge_cell(
     *,
     seed: int,
     examples: int,
-    known: Sequence[KnownFinding] = (),
+    witnesses: Witnesses | None = None,
     others: Sequence[Backend] = (),
     draw: Callable[[str, int, int], Iterable[tuple[Recipe, Case]]] = draw_cases,
 ) -> CellResult:
-    """`known` are the known findings that apply to this backend. `others` give their view of each finding."""
+    """`witnesses` has the backend's known findings. `others` give their view of each finding."""
     tally = Tally(op, backend.spec)
     cell = tally.cell
-    witnessed = try_witnesses(op, backend, known)
+    witnessed = witnesses.of(op) if witnesses else Witnessed()
     cell.fixed = witnessed.fixed
     classifier = Classifier(backend, witnessed.known)
     grouper = Grouper(classifier)
     excused: Counter[KnownFinding] = Counter()
     for number, (recipe, case, classified) in enumerate(classifier.classify_drawn(draw(op, seed, examples)), 1):
-        tally.add(case, classified)
+        tally.add(case, classified, recipe.name)
         grouper.note(recipe, classified)
         excused.update(list(classified.known))
         for entry in classified.known:
@@ -59,12 +60,18 @@ def judge_cell(
             break
     if not any(cell.matched):
         cell.matched = []
+    if cell.names == [str(number) for number in range(len(cell.names))]:
+        cell.names = []
 
     built = []
     for fault in grouper.faults():
         passing = fault.nearest_pass.result if fault.nearest_pass else None
-        learned = {"count": fault.count, "trigger": fault.trigger, "exact_trigger": fault.exact}
-        built.append(build_finding(fault.classified.result, fault.cause, backend, others, None, passing, **learned))
+        learned: dict[str, Any] = {"count": fault.count, "trigger": fault.trigger, "exact_trigger": fault.exact}
+        result, rare = fault.classified.result, not fault.comes_each_time
+        built.append(build_finding(result, fault.cause, backend, others, None, passing, rare=rare, **learned))
+    for found in witnessed.new:
+        unseen = (cause for cause in found.new if all(finding.cause != str(cause) for finding, _ in built))
+        built += [build_finding(found.result, cause, backend, others) for cause in unseen]
     for entry, result in witnessed.shown.items():
         cause = next(filter(entry.shows, result.causes))
         trigger = {key: " or ".join(values) for key, values in entry.traits[0].items()}

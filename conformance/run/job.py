@@ -10,15 +10,18 @@ from typing import Any
 
 from backends.cpu import processor
 from backends.process import Backend
+from backends.secrets import without_secrets
 from backends.specs import resolve
 from conformance.known.entries import KnownFinding, borrowed_by
 from conformance.known.load import load_known
+from conformance.known.misspellings import of_grants, of_known
 from conformance.ops import select_ops
 from conformance.ops_config import OpsConfig, read_ops_config
 from conformance.options import DEFAULT_BACKENDS, RunOptions
 from conformance.rules import rule_of
 from conformance.run.cell import CellResult, judge_cell
 from conformance.run.reduced_build import PromisedBackend, covered_ops, promised_cases, uncovered_ops
+from conformance.triage.witnesses import Witnesses
 from generators.drawing import draw_cases
 from generators.errors import InputError
 from reports.records import BackendInfo, RuleInfo, Run
@@ -75,6 +78,18 @@ class Job:
         self.backends = {spec.name: make(spec, options.case_timeout) for spec in specs}
         self._own_known = [*map(Path, options.known or []), *(path for spec in specs for path in spec.known)]
         self._known = [] if options.no_known else load_known(self._own_known)
+        self._witnesses: dict[str, Witnesses] = {}
+
+    def _warnings(self) -> list[str]:
+        found = of_known(entry for entry in self._known if not entry.built_in)
+        listed = {entry.backend for entry in self._known if entry.built_in}
+        for spec in (backend.spec for backend in self.backends.values()):
+            found += of_grants(spec)
+            if spec.kind in listed and not spec.is_built_in:
+                found.append(
+                    f"{spec.name} is your own adapter, so the built-in known findings of {spec.kind} do not apply"
+                )
+        return [f"warning: {text}" for text in found]
 
     def _keep_listed_ops(self, config: OpsConfig) -> None:
         self.ops = sorted(set(self.ops) & set(covered_ops(config)))
@@ -86,6 +101,7 @@ class Job:
     def begin(self, remote: bool = False) -> Run:
         """Check all that could stop the run later, and describe it. `remote` workers tell their own versions."""
         options = self._options
+        self.notes += self._warnings()
         return Run(
             started=datetime.now(UTC).isoformat(timespec="seconds"),
             complete=False,
@@ -96,20 +112,29 @@ class Job:
                 "examples": options.examples,
                 "case_timeout": options.case_timeout,
                 **({"ops_config": self._config.path.name} if self._config else {}),
+                **({"strict": True} if options.strict else {}),
                 "no_known": options.no_known,
                 "known": [str(path) for path in self._own_known],
             },
             **this_machine(),
             backends={
-                name: BackendInfo(one.spec.kind, "" if remote else one.version, one.spec.settings, one.spec.precision)
+                name: BackendInfo(
+                    one.spec.kind, "" if remote else one.version, without_secrets(one.spec.settings), one.spec.precision
+                )
                 for name, one in self.backends.items()
             },
         )
 
     def known_for(self, backend: Backend) -> list[KnownFinding]:
         names, features = (backend.spec.kind, backend.spec.name), backend.features
-        own = [entry for entry in self._known if entry.backend in names and entry.applies_to(backend.version, features)]
-        return own + borrowed_by(backend.spec.kind, self._known)
+        known = [entry for entry in self._known if backend.spec.is_built_in or not entry.built_in]
+        own = [entry for entry in known if entry.backend in names and entry.applies_to(backend.version, features)]
+        return own + borrowed_by(backend.spec.kind, known)
+
+    def witnesses(self, backend: Backend) -> Witnesses:
+        if backend.spec.name not in self._witnesses:
+            self._witnesses[backend.spec.name] = Witnesses(backend, self.known_for(backend))
+        return self._witnesses[backend.spec.name]
 
     def others(self, backend: Backend) -> list[Backend]:
         return [other for other in self.backends.values() if other is not backend]
@@ -121,7 +146,7 @@ class Job:
             backend,
             seed=self._options.seed,
             examples=self._options.examples,
-            known=self.known_for(backend),
+            witnesses=self.witnesses(backend),
             others=self.others(backend),
             draw=partial(promised_cases, self._config) if self._config else draw_cases,
         )

@@ -7,6 +7,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Generator, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -23,10 +24,15 @@ from generators.errors import InputError
 from reports.merge import disagreement
 from reports.records import Cell, Finding, processor_text
 from reports.site import write_run_report
-from reports.store import RESULTS, ResultsError, check_out, write_files, write_run
+from reports.store import RESULTS, ResultsError, check_replaceable, write_files, write_run, writing_to
 from reports.text import matrix, printable, totals
 
 _PAYLOAD = pytest.StashKey[dict[str, Any]]()
+
+
+def _id(op: str, backend: str) -> str:
+    """As pytest would write it."""
+    return f"{op}-{backend}".encode("unicode_escape").decode()
 
 
 def _is_cell(nodeid: str) -> bool:
@@ -76,7 +82,10 @@ class Recording:
     def __init__(self, config: pytest.Config, job: Job) -> None:
         self._config = config
         self._out = Path(config.option.out)
-        check_out(self._out)
+        check_replaceable(self._out)
+        held = ExitStack()
+        config.add_cleanup(held.close)
+        held.enter_context(writing_to(self._out))
         workers = getattr(config.option, "tx", None) or []
         self._remote = bool(workers) and not any("popen" in worker.partition("//")[0] for worker in workers)
         self._run = job.begin(self._remote)
@@ -88,6 +97,9 @@ class Recording:
             config.option.maxschedchunk = config.option.maxschedchunk or 1  # cells differ much in length
         self._began = time.monotonic()
         self._planned = 0
+        self._cells = {f"test_op[{_id(op, name)}]": (op, name) for op in job.ops for name in job.backends}
+        self._lost: list[Cell] = []
+        self._retried: set[str] = set()
         self._problem = ""
         self._progress: Progress | None = None
 
@@ -127,9 +139,20 @@ class Recording:
         category, letter, word = yield
         return category, "" if self._progress else letter, word if not self._progress else ""
 
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_handlecrashitem(self, crashitem: str, report: pytest.TestReport, sched: Any) -> None:
+        """A judging process was killed. That is no runtime's fault, so its cell gets one more try."""
+        if _is_cell(crashitem) and crashitem not in self._retried:
+            self._retried.add(crashitem)
+            sched.mark_test_pending(crashitem)
+            report.outcome = "rerun"  # type: ignore[assignment]
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         payload = report.__dict__.pop("opconform", None)
         if payload is None:
+            if report.failed and (lost := self._cells.get(report.nodeid.partition("::")[2])):
+                self._notes.append(f"{lost[0]} on {lost[1]} was not judged to its end: {report.longreprtext[-200:]}")
+                self._lost.append(Cell(*lost))
             return
         run = self._run
         cell = msgspec.convert(payload["cell"], Cell)
@@ -175,6 +198,7 @@ class Recording:
         if self._progress:
             self._progress.stop()
         self._run.complete = len(self._run.cells) == self._planned and not self._problem
+        self._run.cells += self._lost
         if self._run.cells or self._no_ops:  # or the results of an earlier run would be lost for nothing
             self._save({})
             try:
@@ -183,7 +207,7 @@ class Recording:
                 self._problem = self._problem or str(error)
         if self._no_ops and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
             session.exitstatus = 0  # there are more shards than ops
-        if self._problem:
+        if self._problem or self._lost:
             session.exitstatus = 2
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:

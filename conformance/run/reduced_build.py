@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import onnx
 
-from backends.kinds import KINDS, BackendSpec
+from backends.kinds import BackendSpec
 from backends.oracle.core.evaluation import evaluate
 from backends.process import Backend, Outcome
 from backends.specs import resolve
@@ -72,7 +72,7 @@ class PromisedBackend(Backend):
 
     def _lacks_kernel(self, outcome: Outcome, model: bytes, input_sets: Sequence[dict[str, Array]]) -> bool:
         # The built-in runtimes refuse options too. Of an adapter file's words nothing is known.
-        if self.spec.kind in KINDS and not re.search(r"find (an implementation|kernel) for", outcome.message):
+        if self.spec.is_built_in and not re.search(r"find (an implementation|kernel) for", outcome.message):
             return False
         full = self._full_build.run(model, input_sets[:1])
         return full.status == "ran" and full.execution == "kernel"

@@ -32,13 +32,16 @@ class Tally:
         self.sample = Sample()
         self.cell.coverage = {part: {} for part in schema_parts(schemas()[op])}
 
-    def add(self, case: Case, classified: Classified) -> None:
+    def add(self, case: Case, classified: Classified, name: str = "") -> None:
+        """`name` tells the case from the others of its op and seed."""
         cell, result = self.cell, classified.result
         verdict = result.verdict
         cell.counts[verdict] += 1
         excused = bool(classified.known and not classified.new)
         cell.known += excused
-        cell.unrepeated += classified.flaky
+        cell.unrepeated += bool(result.symptom or result.corrupted_by)
+        if result.corrupted_by:
+            _add(cell.corrupted_by, result.corrupted_by)
         self._digest.update(result.execution.model)
         for value in case.fed().values():
             self._digest.update(repr(value.tolist()).encode() if value.dtype.kind == "O" else value.tobytes())
@@ -48,7 +51,7 @@ class Tally:
         if result.outcome.execution:
             _add(cell.execution, result.outcome.execution)
         if verdict == "pass":
-            self._add_pass(result)
+            self._add_pass(result, name)
         elif verdict == "unsupported":
             message = result.outcome.message
             kind = without_particulars(message)
@@ -58,15 +61,16 @@ class Tally:
             if verdict == "pass":
                 self.sample.add(len(cell.uses), result)
             cell.uses.append(float(f"{result.use:.3g}") if verdict == "pass" else None)
+            cell.names.append(name)
             cell.verdicts += EXCUSED if excused else verdict[0]
             cell.matched.append(list(cell.readings).index(result.reading) if result.reading else 0)
 
-    def _add_pass(self, result: CheckResult) -> None:
+    def _add_pass(self, result: CheckResult, name: str) -> None:
         cell = self.cell
         assert result.readings and result.reading and result.use is not None
         cell.loose += result.loose
         if cell.worst_use is None or result.use > cell.worst_use:
-            cell.worst_use, cell.worst_case = result.use, sum(cell.counts.values()) - 1
+            cell.worst_use, cell.worst_case, cell.worst_name = result.use, sum(cell.counts.values()) - 1, name
         _add(cell.readings, result.reading)
         if self._noises < _NOISE_SAMPLE and (noise := result.readings.noise()):
             self._noises += 1

@@ -8,7 +8,7 @@ from itertools import islice
 
 from backends.oracle.core.context import Switch, named
 from backends.process import Backend
-from conformance.check.causes import Cause
+from conformance.check.causes import UNSTABLE, Cause
 from conformance.check.diagnose import Hints
 from conformance.check.execute import Execution
 from conformance.check.isolate import isolated
@@ -28,7 +28,6 @@ class Classified:
     result: CheckResult
     known: dict[KnownFinding, Cause]
     new: list[Cause]
-    flaky: bool = False  # it failed at first, but not in a fresh process
 
     @cached_property
     def traits(self) -> Traits:
@@ -47,10 +46,11 @@ class Classifier:
     likely: Collection[Switch] = ()  # diagnoses, besides those of the known findings
     barred: Collection[Switch] = ()
     timeout: float = math.inf
+    careful: bool = False  # a failure may spoil the process, so even an experiment's is confirmed
 
     @property
     def checker(self) -> Checker:
-        return Checker(self.backend, self._hints, timeout=self.timeout)
+        return Checker(self.backend, self._hints, self._excused, timeout=self.timeout)
 
     def _hints(self, case: Case) -> Hints:
         case_traits = traits(case)
@@ -58,33 +58,58 @@ class Classifier:
         likely = {*self.likely, *named(text for entry in entries for text in entry.diagnosis)}
         return Hints(likely, self.barred, brief=any(entry.wrong_values for entry in entries))
 
-    def classified(self, result: CheckResult) -> Classified:
+    def _split(self, result: CheckResult) -> Classified:
         case_traits = traits(result.case) if result.causes else {}
         excuses = {cause: excuse(self.known, cause, case_traits) for cause in result.causes}
         known = {entry: cause for cause, entry in excuses.items() if entry}
         return Classified(result, known, [cause for cause, entry in excuses.items() if not entry])
 
-    def classify(self, cases: Sequence[Case]) -> Classified:
-        return self.classified(self.checker.check(cases))
+    def _excused(self, result: CheckResult, first: CheckResult) -> str:
+        """The known finding that excuses a run, given the first that failed."""
+        found, known = self._split(result), self._split(first).known
+        # Garbage can be told only from a repeat, which a later input set does not have.
+        garbage = (entry for entry, cause in known.items() if cause.diagnosis is UNSTABLE and result is not first)
+        if result.verdict == "mismatch" and (entry := next((one for one in garbage if one.covers(found.traits)), None)):
+            return entry.id
+        return "" if found.new else next(iter(found.known)).id
+
+    def _classified(self, execution: Execution, confirm: bool, awaited: KnownFinding | None = None) -> Classified:
+        def in_doubt(result: CheckResult) -> bool:
+            return bool(self._split(result).new or (awaited and not any(map(awaited.shows, result.causes))))
+
+        result = self.checker.result_of(execution)
+        return self._split(isolated(self.checker, execution.cases, result, in_doubt) if confirm else result)
+
+    def _run(self, execution: Execution) -> Execution:
+        execution.run(self.timeout)
+        fragile = [entry for entry in self.known if entry.can_corrupt]
+        if fragile and any(entry.covers(found) for found in map(traits, execution.cases) for entry in fragile):
+            self.backend.restart()
+        return execution
+
+    def classify(self, cases: Sequence[Case], confirm: bool = False, awaited: KnownFinding | None = None) -> Classified:
+        """To `confirm` is to doubt a new cause, or the absence of the `awaited` fault."""
+        return self._classified(self._run(Execution(cases, self.backend)), confirm or self.careful, awaited)
 
     def classify_recipe(self, recipe: Recipe) -> Classified:
         return self.classify(input_sets(*build(recipe)))
 
-    def confirmed(self, cases: Sequence[Case], first: Classified | None = None) -> Classified:
-        """A cause that is new must hold in a fresh process."""
-        first = first or self.classify(cases)
-        result = isolated(self.checker, cases, first.result, in_doubt=bool(first.new))
-        return first if result is first.result else replace(self.classified(result), flaky=not result.causes)
-
     def classify_drawn(self, drawn: Iterable[tuple[Recipe, Case]]) -> Iterator[tuple[Recipe, Case, Classified]]:
         drawn, size = iter(drawn), 1  # the first alone, since the backend may lack the op
-        while group := list(islice(drawn, size)):
-            models = [input_sets(recipe, case) for recipe, case in group]
-            executions = [Execution(cases, self.backend) for cases in models]
-            results = [self.checker.result_of(one) for one in [execution.run() for execution in executions]]
-            for (recipe, case), cases, result in zip(group, models, results):
-                yield recipe, case, self._without_coincidences(recipe, self.confirmed(cases, self.classified(result)))
-            size = _GROUP
+        waiting: list[tuple[Recipe, Execution]] = []
+        while True:
+            models = [(recipe, input_sets(recipe, case)) for recipe, case in islice(drawn, max(size - len(waiting), 0))]
+            waiting += [(recipe, Execution(cases, self.backend)) for recipe, cases in models]
+            if not waiting:
+                return
+            for execution in [self._run(execution) for _, execution in waiting[:size]]:
+                recipe, _ = waiting.pop(0)
+                found = self._classified(execution, confirm=True)
+                yield recipe, execution.cases[0], self._without_coincidences(recipe, found)
+                size = min(size + 1, _GROUP)
+                if found.new or found.result.corrupted_by:  # the rest ran in a process that may have been spoilt
+                    size = 1
+                    break
 
     def _without_coincidences(self, recipe: Recipe, found: Classified) -> Classified:
         """On a small case, a diagnosis can fit by chance. Then it does not explain failures on other values."""
@@ -93,11 +118,12 @@ class Classifier:
         if not doubtful or comparison is None or comparison.wrong_elements >= _BEYOND_CHANCE:
             return found
         failures = [causes for other in reseeded(recipe) if (causes := self.classify_recipe(other).result.causes)]
+        self.backend.restart()
         undiagnosed = [causes for causes in failures if any(cause.outputs for cause in causes)]
         for cause in doubtful:
             if cause.diagnosis and sum(cause not in one for one in undiagnosed) > sum(cause in one for one in failures):
                 wiser = replace(self, barred=[*self.barred, cause.diagnosis])
                 return wiser._without_coincidences(
-                    recipe, wiser.classified(wiser.checker.result_of(found.result.execution))
+                    recipe, wiser._split(wiser.checker.result_of(found.result.execution))
                 )
         return found

@@ -26,6 +26,7 @@ class Fault:
     clean: list[Traits] = field(default_factory=list)  # cases that are free of it
     cases: list[Traits] = field(default_factory=list)  # the generated cases that are put down to it
     count: int = 0
+    comes_each_time: bool = True
 
     @property
     def relative_error(self) -> float:

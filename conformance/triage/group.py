@@ -5,7 +5,7 @@ from functools import cached_property
 
 from backends.oracle.core.context import Switch
 from backends.oracle.core.evaluation import evaluate
-from conformance.check.causes import Cause
+from conformance.check.causes import FLAKY, Cause
 from conformance.triage.classify import Classified, Classifier
 from conformance.triage.deduplicate import Fault, same_fault, same_fault_other_symptom
 from conformance.triage.shrink import Shrinker
@@ -58,7 +58,7 @@ class Symptom:
 
     def ruled_out_by(self, causes: list[Cause]) -> bool:
         """Of a case that ran. Outputs that are wrong for no known reason could hide any wrong result."""
-        hidden = not self.cause.stage and any(cause.outputs for cause in causes)
+        hidden = any(cause.diagnosis is FLAKY or (cause.outputs and not self.cause.stage) for cause in causes)
         return not hidden and not any(self.includes(cause) for cause in causes)
 
 
@@ -88,7 +88,8 @@ class Grouper:
         if _ran(classified) and len(self._noted) < _MOST_KEPT:
             self._noted.append((recipe, classified.traits if causes else None, causes))
         for cause in classified.new:
-            symptom = next((symptom for symptom in self._symptoms if symptom.includes(cause)), None)
+            alike = (one for one in self._symptoms if one.first.result.verdict == classified.result.verdict)
+            symptom = next((symptom for symptom in alike if symptom.includes(cause)), None)
             if symptom is None:
                 self._symptoms.append(symptom := Symptom(cause, classified))
             symptom.count += 1
@@ -98,7 +99,10 @@ class Grouper:
     def faults(self) -> list[Fault]:
         # A case's cause came from that case alone. Now the diagnoses of all may help to explain the others.
         likely = [symptom.cause.diagnosis for symptom in self._symptoms if symptom.cause.diagnosis]
-        self._classifier = replace(self._classifier, likely=likely)
+        flaky = [symptom for symptom in self._symptoms if symptom.cause.diagnosis is FLAKY]
+        self._symptoms = [symptom for symptom in self._symptoms if symptom not in flaky]
+        careful = bool(flaky) or any(map(self._spoils_the_process, self._symptoms))
+        self._classifier = replace(self._classifier, likely=likely, careful=careful)
         for symptom in sorted(self._symptoms, key=lambda symptom: symptom.count):
             if heir := self._other_explanation(symptom):
                 heir.count += symptom.count
@@ -113,7 +117,17 @@ class Grouper:
             if same := next((one for one in found if one is not other and same_fault_other_symptom(other, one)), None):
                 same.count += other.count
                 found = [one for one in found if one is not other]
-        return found
+        if self._symptoms:
+            self._classifier.backend.restart()
+        return found + [Fault(one.cause, one.first, count=one.count, comes_each_time=False) for one in flaky]
+
+    def _spoils_the_process(self, symptom: Symptom) -> bool:
+        """As an illegal access does on a GPU. Then every experiment after the first would seem to show the fault."""
+        passing = next((recipe for recipe, _, causes in self._noted if not causes), None)
+        if passing is None or symptom.cause.kind in ("crash", "timeout"):
+            return False
+        self._classifier.classify_recipe(symptom.failures[0][0])
+        return bool(self._classifier.classify_recipe(passing).new)
 
     def _other_explanation(self, symptom: Symptom) -> Symptom | None:
         """Cases can fit two diagnoses, or come before those that explain them are known. Then the others take over."""
@@ -152,7 +166,7 @@ class Grouper:
         for fault in widened:
             fault.trigger, fault.exact = learn_trigger(fault.classified.traits, fault.cases, [], fault.clean)
         if not faults:  # it was confirmed in a fresh process once, so it is real, though it does not come every time
-            faults.append(Fault(symptom.cause, symptom.first, cases=[symptom.first.traits]))
+            faults.append(Fault(symptom.cause, symptom.first, cases=[symptom.first.traits], comes_each_time=False))
         faults[0].count += symptom.count - sum(fault.count for fault in faults)
         return faults
 

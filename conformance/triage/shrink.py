@@ -58,9 +58,7 @@ class Shrinker:
             return self.depends_on_values or all(self._fails(other) for other in reseeded(recipe, self._copies))
 
         for recipe in (shrink(self._start, still_fails), self._start):
-            if self._shows_fault(
-                classified := self._classifier.confirmed(self._cases(recipe), self._classified(recipe))
-            ):
+            if self._shows_fault(classified := self._classifier.classify(self._cases(recipe), confirm=True)):
                 return recipe, classified
         return None
 

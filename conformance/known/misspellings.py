@@ -1,0 +1,56 @@
+"""Warnings about what users' files name and the suite lacks. Such a name would widen or void an entry in silence."""
+
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
+
+from backends.cpu import KERNEL_FEATURES
+from backends.kinds import BackendSpec
+from backends.oracle.core.context import Reading, switches_by_text
+from conformance.check.causes import WRONG_DTYPE
+from conformance.known.entries import DRAFT_MARK, KnownFinding
+from generators.errors import nearest
+from generators.folder import read_cases
+from generators.schema import schemas
+from generators.trait_values import can_be, values_of
+from generators.traits import ABSENT
+from generators.traits import traits as traits_of
+
+
+def _unknown(what: str, word: str, candidates: Iterable[str]) -> str:
+    names = sorted(candidates)
+    return (
+        f"{what} {word!r}{nearest(word, names) or '; there are ' + ', '.join(names[:12]) + ', ...' * (len(names) > 12)}"
+    )
+
+
+def _of_entry(entry: KnownFinding) -> Iterator[str]:
+    if entry.reason.startswith(DRAFT_MARK):
+        yield "it is a draft that nobody has edited; make sure that the runtime is at fault, and write its reason"
+    for feature in {name.removeprefix("not ") for name in entry.cpu} - KERNEL_FEATURES:
+        yield _unknown("no processor feature is called", feature, KERNEL_FEATURES)
+    for text in entry.diagnosis:
+        if text not in switches_by_text() and not text.startswith(f"{WRONG_DTYPE.text} of `"):
+            yield _unknown("no diagnosis is called", text, switches_by_text())
+    ops = [op for op in schemas() if entry.is_about(op)]
+    outputs = {"*", *(slot.name for op in ops for slot in schemas()[op].outputs)}
+    for name in {*entry.wrong_values, *entry.wrong_shape, *entry.missing} - outputs:
+        yield _unknown("no output is called", name, outputs)
+    of_witness = [traits_of(case) for case in read_cases(entry.witness)]
+    for key, values in (pair for conditions in entry.traits for pair in conditions.items()):
+        for value in (value.removeprefix("not ") for value in values):
+            is_seen = any(found.get(key, ABSENT) == value for found in of_witness)
+            if not is_seen and not any(can_be(op, key, value) for op in (entry.op[0], *ops)):
+                yield _unknown(f"`{key}` is never", value, values_of(entry.op[0], key))
+
+
+def of_known(entries: Iterable[KnownFinding]) -> list[str]:
+    return [f"known finding {entry.id}: {text}" for entry in entries for text in _of_entry(entry)]
+
+
+def of_grants(spec: BackendSpec) -> Iterator[str]:
+    for pattern, names in spec.grants.items():
+        at = f"backends.{spec.name}.grants:"
+        if not any(fnmatchcase(op.lower(), pattern.lower()) for op in schemas()):
+            yield _unknown(f"{at} no op matches", pattern, schemas())
+        readings = [text for text, switch in switches_by_text().items() if isinstance(switch, Reading)]
+        yield from (_unknown(f"{at} no reading is called", name, readings) for name in names if name not in readings)

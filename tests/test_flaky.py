@@ -1,0 +1,117 @@
+"""A result that was wrong once was wrong, and a model that only ran after a fault is not to blame."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from conformance.cli import main
+from conformance.known.draft import draft_known
+from conformance.known.load import read_known
+from generators.drawing import draw_cases
+from generators.folder import read_tensor
+from reports.records import BackendInfo, Run
+from reports.store import read_run, write_files, write_run
+from tests.command import GELU, opconform
+from tests.planted import Crash, Planted, right, scaled
+from tests.test_triage import judge
+
+COUNTING = """
+models = []
+
+def load(model, load=load):
+    models.append(model)
+    return load(model)
+"""
+
+
+def drafted(result, folder):
+    write_files(folder, result.files)
+    write_run(folder, Run(backends={"planted": BackendInfo("planted", "1.0")}, findings=result.findings))
+    draft_known(folder, folder / "known.toml")
+    return read_known(folder / "known.toml")
+
+
+def repro(case):
+    return subprocess.run([sys.executable, "-I", case / "repro.py"], capture_output=True).returncode
+
+
+@pytest.mark.parametrize(
+    ("defect", "verdict"),
+    [("y = y + np.float32(len(models) > 4)", "mismatch"), ("len(models) > 4 and os.abort()", "crash")],
+)
+def test_a_fault_that_needs_earlier_models_is_saved_with_them(defect, verdict, tmp_path):
+    (tmp_path / "ageing.py").write_text(GELU.format(defect) + COUNTING)
+    done = opconform("run", "--op=Gelu", "--examples=9", "--backend=ageing.py", "--out=.", cwd=tmp_path)
+    (finding,) = read_run(tmp_path).findings
+    assert (done.returncode, finding.verdict) == (1, verdict)
+    assert finding.recurrence.endswith("each time after the 4 models in `earlier`")
+    assert finding.recurrence in done.stdout
+    case = tmp_path / finding.case
+    assert repro(case) != 0
+    assert main(["replay", str(case), "--backend", str(tmp_path / "ageing.py")]) == 1
+    (case / "adapter.py").write_text(GELU.format("pass"))
+    assert repro(case) == 0
+
+
+def test_the_one_earlier_model_that_matters_is_found():
+    def compute(case):
+        stale = any(next(iter(one.input_sets[0].values())).ndim == 4 for one in backend.history[:-1])
+        return scaled(right(case), 2 if stale else 1)
+
+    backend = Planted(compute)
+    (finding,) = judge(backend, "Gelu", examples=20).findings
+    assert "after the 1 model in" in finding.recurrence
+
+
+def test_a_result_that_is_wrong_once_keeps_its_output_and_its_tries(tmp_path):
+    def compute(case):
+        return [np.full_like(right(case)[0], 7)] if backend.runs == 6 else right(case)
+
+    backend = Planted(compute)
+    result = judge(backend, "Gelu", examples=10)
+    (finding,) = result.findings
+    assert (result.cell.new, finding.recurrence) == (1, "wrong values in `Y`, in 1 of 100 tries")
+    known = drafted(result, tmp_path)
+    assert set(read_tensor(tmp_path / finding.case / "test_data_set_0/got_0.pb").flat) == {7}
+    backend.runs = 0
+    assert [one.known for one in judge(backend, "Gelu", examples=10, known=known).findings] == [known[0].id]
+
+
+def spoilt_by_rank_4(fail):
+    def compute(case):
+        if case["X"].ndim == 4 or any(next(iter(one.input_sets[0].values())).ndim == 4 for one in backend.history):
+            return fail(case)
+        return right(case)
+
+    backend = Planted(compute)
+    return backend
+
+
+def illegal_access(case):
+    raise RuntimeError("an illegal access")
+
+
+@pytest.mark.parametrize("fail", [illegal_access, lambda case: [right(case)[0][None]]])
+def test_only_the_models_that_spoil_the_process_are_blamed(fail, tmp_path):
+    guilty = sum(case["X"].ndim == 4 for _, case in draw_cases("QuickGelu", 0, 60))
+    result = judge(spoilt_by_rank_4(fail), "QuickGelu")
+    assert [(one.count, one.trigger) for one in result.findings] == [(guilty, {"X.rank": "4"})]
+    assert result.cell.passes == 60 - guilty
+
+    known = drafted(result, tmp_path)
+    result = judge(spoilt_by_rank_4(fail), "QuickGelu", known=known)
+    assert (result.cell.known, result.cell.passes, result.cell.new) == (guilty, 60 - guilty, 0)
+    assert list(result.cell.corrupted_by) == [known[0].id]
+
+
+def test_a_flaky_crash_is_not_laid_to_a_known_finding_that_is_innocent(tmp_path):
+    def compute(case):
+        if backend.models == ageing:
+            raise Crash
+        return illegal_access(case) if case["X"].ndim == 4 else right(case)
+
+    backend, ageing = Planted(compute), None
+    known, ageing = drafted(judge(backend, "Gelu"), tmp_path), 12
+    assert [one.verdict for one in judge(backend, "Gelu", known=known).findings if not one.known] == ["crash"]
