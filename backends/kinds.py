@@ -42,7 +42,7 @@ class BackendSpec:
     @property
     def runtime(self) -> str:
         """The same for all releases, builds and settings of one runtime."""
-        return self.kind.partition("-")[0] if self.is_built_in else str(self.adapter.resolve())
+        return self.kind.partition("-")[0] if self.is_built_in else f"{self.kind}.py"
 
     def inside(self, environment: installs.Install) -> "BackendSpec":
         """The same backend in a cached Python environment, which no build on PYTHONPATH may shadow."""

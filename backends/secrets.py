@@ -11,7 +11,8 @@ _SECRET_NAME = re.compile(
 )
 # A password or a key within an address, and the forms of well-known tokens.
 _SECRET_VALUE = re.compile(
-    r"://[^/\s]*@|(?i:(token|key|sig|secret|password)=)|Bearer |PRIVATE KEY|\b(sk-|gh[pousr]_|hf_|xox[a-z]-|AKIA|eyJ)[\w-]{12}"
+    r"://[^/\s]*@|(?i:(token|key|sig|secret|password)=)|Bearer |PRIVATE KEY"
+    r"|\b(sk-|gh[pousr]_|hf_|xox[a-z]-|AKIA|eyJ)[\w-]{12}"
 )
 
 

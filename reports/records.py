@@ -214,12 +214,14 @@ class Run:
 
     def case_name(self, cell: Cell, number: int) -> str:
         """What `replay` draws again. Empty for an audit's nodes, and where the run did not record it."""
+        if self.nodes:
+            return ""
         if number == cell.worst_case and cell.worst_name:
             return f"{cell.op}:{self.seed}:{cell.worst_name}"
         if cell.names:
             return f"{cell.op}:{self.seed}:{cell.names[number]}" if number < len(cell.names) else ""
         is_unrecorded = "ops_config" in self.settings and not cell.worst_name
-        return "" if self.nodes or is_unrecorded else f"{cell.op}:{self.seed}:{number}"
+        return "" if is_unrecorded else f"{cell.op}:{self.seed}:{number}"
 
     def sort(self) -> None:
         """Into an order that does not depend on which worker or shard came first."""

@@ -166,7 +166,7 @@ def test_a_node_is_evaluated_once_for_each_reading(tmp_path, monkeypatch):
     monkeypatch.setattr(
         evaluation, "_attributes", lambda case, own=evaluation._attributes: calls.append(case.op) or own(case)
     )
-    audit(save(tmp_path, ENCODER), "--backend", spoiled(tmp_path, "pass"))
+    audit(save(tmp_path, ENCODER), "--no-known", "--backend", spoiled(tmp_path, "pass"))
     assert calls == ["BiasGelu", "DynamicQuantizeMatMul", "DynamicQuantizeMatMul", "GroupNorm", "BiasGelu"]
 
 

@@ -139,7 +139,7 @@ def test_a_damaged_case_folder_is_one_line(damage, message, tmp_path, capsys):
     printed = capsys.readouterr()
     (line,) = printed.err.splitlines()
     assert message in line
-    assert not printed.out
+    assert "ort: pass" in printed.out  # the good folder is judged all the same
 
 
 def replayed(capsys, *arguments):

@@ -99,7 +99,7 @@ def warnings_of(path):
     ("old", "new", "warning"),
     [
         ('"not absent"', '"not absnet"', "`scale` is never 'absnet'; did you mean absent?"),
-        ("not bfloat16", "not bflaot16", "`dtype` is never 'bflaot16'; did you mean bfloat16?"),
+        ("float16", "flaot16", "`dtype` is never 'flaot16'; did you mean float16?"),
         ("avx512_vnni", "avx512vnni", "did you mean avx512_vnni?"),
         ("`scale` is ignored", "scale is ignored", "did you mean `scale` is ignored?"),
         ('wrong_values = ["present"]', 'wrong_values = ["presnt"]', "did you mean present?"),

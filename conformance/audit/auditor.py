@@ -160,7 +160,7 @@ class Auditor:
             self._run.rules[case.op] = rule_info(case.op)
         classifier, tally = self._classifiers[key]
         classified = classifier.classify([case], confirm=True)
-        tally.add(case, classified)
+        tally.add(case, classified, record.name)
         result = classified.result
         verdict = record.verdicts[backend.spec.name] = NodeVerdict(
             result.verdict,

@@ -33,9 +33,11 @@ def _sizes(info: onnx.ValueInfoProto) -> list[int | str]:
 
 def _read_data_set(folder: Path, names: list[str]) -> dict[str, Array]:
     values = read_tensors(folder, "input", names)
-    if not values or not set(values) <= set(names):
+    if not values:
+        raise InputError(f"{folder / 'input_0.pb'} is missing")
+    if not set(values) <= set(names):
         raise InputError(
-            f"{folder} has {counted(len(values), 'input')} from input_0.pb on, but the model takes {names}"
+            f"{folder} has {counted(len(values), 'input')}, but the model takes {names}"
         )
     return values
 

@@ -10,7 +10,7 @@ from conformance.check.compare import OutputComparison
 
 UNSTABLE = Diagnosis("differs from run to run", names_a_defect=False)
 STALE = Diagnosis("depends on an earlier run's inputs", names_a_defect=False)
-FLAKY = Diagnosis("fails, but not in a fresh process", names_a_defect=False)
+FLAKY = Diagnosis("fails, but not again in a fresh process", names_a_defect=False)
 WRONG_DTYPE = Diagnosis("wrong dtype")  # its cause goes on to name the outputs
 EXTRA_OUTPUTS = Diagnosis("returns more outputs than the graph has")
 

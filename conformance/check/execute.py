@@ -1,5 +1,6 @@
 """Builds a model beside its expected outputs, and runs its input sets."""
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Protocol, Self
@@ -7,6 +8,7 @@ from typing import Protocol, Self
 from backends.kinds import BackendSpec
 from backends.oracle.core.evaluation import Evaluation, evaluate
 from backends.process import Outcome, Request
+from conformance.check.compare import identical
 from generators.case import Case
 from generators.dtypes import Array
 from generators.model import to_model
@@ -53,6 +55,12 @@ class Execution:
                 self.outcome = Outcome("error", self.outcome.outputs[:number], "run", message, over_limit=True)
                 break
         return self
+
+    def repeats(self, timeout: float) -> bool:
+        """Whether it ends in the very same way when it runs again."""
+        first, again = self.outcome, copy.copy(self).run(timeout).outcome
+        ends = [(outcome.status, outcome.message, len(outcome.outputs)) for outcome in (first, again)]
+        return ends[0] == ends[1] and all(map(identical, first.outputs, again.outputs))
 
     def expected(self, number: int) -> Evaluation:
         """Under the spec's own reading. Later input sets are evaluated only if the backend gets that far."""

@@ -36,7 +36,11 @@ def isolated(checker: Checker, cases: Sequence[Case], first: CheckResult, in_dou
     if not in_doubt(first):
         return first
     try:
-        again = check_after(checker, [], cases) if first.execution.earlier else first
+        if first.execution.earlier:
+            checker.backend.restart()
+        if first.execution.repeats(checker.timeout):  # which spares a second diagnosis
+            return first
+        again = check_after(checker, [], cases)
         if not first.causes or (in_doubt(again) and again.causes):
             return again
         culprits = {request.failure: request for request in first.execution.earlier if request.failure}

@@ -9,7 +9,7 @@ from pathlib import Path
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from conformance.check.causes import Cause, without_particulars
+from conformance.check.causes import FLAKY, Cause, without_particulars
 from generators.traits import Traits, holds
 
 DRAFT_MARK = "DRAFT"  # begins a reason that nobody has written yet
@@ -49,7 +49,7 @@ class KnownFinding:
     @property
     def can_corrupt(self) -> bool:
         """A fault that can kill a process can also leave it alive and damaged."""
-        return self.crash or self.intermittent
+        return self.crash or (self.intermittent and FLAKY.text not in self.diagnosis)
 
     def errors_alone(self) -> "KnownFinding":
         """A message identifies its fault on any backend, which a crash or a wrong output does not."""
