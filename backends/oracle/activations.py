@@ -43,6 +43,13 @@ def BiasGelu(A: Bounded, B: Bounded) -> Bounded:
     return _maybe_stepwise(gelu, stored(A + B))
 
 
+@validity_of("FastGelu")
+def _fast_gelu(node: Validity) -> None:
+    """The schema gives `bias` no shape. Runtimes take that of the last axis, and some that of `X`."""
+    node.let(last_axis=node["X"].shape[-1:], all_axes=node["X"].shape)
+    node.shape("bias", "*last_axis", "*all_axes")
+
+
 @formula
 def FastGelu(X: Bounded, bias: Bounded | None) -> Bounded:
     return _maybe_stepwise(fast_gelu, X if bias is None else stored(X + bias))
@@ -51,6 +58,11 @@ def FastGelu(X: Bounded, bias: Bounded | None) -> Bounded:
 @formula
 def QuickGelu(X: Bounded, *, alpha: float = 1.7020000219345093) -> Bounded:
     return _maybe_stepwise(lambda x: x * stored(f.sigmoid(stored(alpha * x))), X)
+
+
+@validity_of("ScaledSiLU")
+def _scaled_silu(node: Validity) -> None:
+    node.scalar("scale")
 
 
 @formula
@@ -69,10 +81,27 @@ def ScaledTanh(input: Bounded, *, alpha: float = 1.0, beta: float = 1.0) -> Boun
     return scaled_tanh(input, alpha, beta)
 
 
+@validity_of("BiasSplitGelu")
+def _bias_split_gelu(node: Validity) -> None:
+    node.shape("X", "batch, pixels, hidden")
+    node.shape("bias", "hidden")
+    node.require("hidden % 2 == 0")
+
+
 @formula
 def BiasSplitGelu(X: Bounded, bias: Bounded) -> Bounded:
     left, right = f.split(stored(X + bias), 2)
     return left * stored(gelu(right))
+
+
+@validity_of("SwiGLU")
+def _swiglu(node: Validity) -> None:
+    if node.has("up"):
+        node.shape("gate", "*gate_shape")
+        node.shape("up", "*gate_shape")
+    else:
+        node.shape("gate", "..., both_halves")
+        node.require("both_halves % 2 == 0")
 
 
 @formula
@@ -93,6 +122,22 @@ def SwiGLU(
     if round_activation:
         activated = f.round_trip(activated, dtype_of("gate"))
     return activated * (up + activation_beta)
+
+
+@validity_of("BiasSoftmax")
+def _bias_softmax(node: Validity) -> None:
+    """Of the axes before `axis`, the bias has size 1 in a run at their end (inner) or at their start."""
+    data, bias = node["data"].shape, node["bias"].shape
+    axis = node.axis("axis", len(data))
+    if node.is_inner_broadcast:
+        forms = [data[:split] + (1,) * (axis - split) + data[axis:] for split in range(axis + 1)]
+    else:
+        forms = [(1,) * split + data[split:] for split in range(axis + 1)]
+    wanted = " or ".join(str(list(form)) for form in dict.fromkeys(forms))
+    node.check(
+        (1,) * (len(data) - len(bias)) + bias in forms,
+        f"`bias` must have the shape {wanted}, not {list(bias)}, with is_inner_broadcast={node.is_inner_broadcast}",
+    )
 
 
 @formula

@@ -10,12 +10,28 @@ from backends.oracle.core.evaluation import formula
 from backends.oracle.core.functions import maybe_truncated, round_trip, sigmoid
 from backends.oracle.core.layers import residual_sum
 from backends.oracle.core.nonlinear import affine
+from backends.oracle.core.validity import Validity, validity_of
 from generators.dtypes import Array
+
+
+@validity_of("BiasAdd")
+def _bias_add(node: Validity) -> None:
+    node.shape("X", "batch, pixels, channels")
+    node.shape("bias", "channels")
+    node.shape("skip", "batch, pixels, channels")
 
 
 @formula
 def BiasAdd(X: Bounded, bias: Bounded, skip: Bounded) -> Bounded:
     return maybe_truncated(residual_sum(X, bias, skip))
+
+
+@validity_of("GatedAdd")
+def _gated_add(node: Validity) -> None:
+    node.shape("X", "*rows, channels")
+    node.shape("Y", "*rows, channels")
+    node.shape("gate", "*rows, K" if node.has("gate_weight") else "*rows, 1")
+    node.shape("gate_weight", "K, 1")
 
 
 @formula
@@ -24,6 +40,11 @@ def GatedAdd(X: Bounded, Y: Bounded, gate: Bounded, gate_weight: Bounded | None)
     if gate_weight is not None:
         gate = round_trip(sigmoid(round_trip(gate @ gate_weight, dtype)), dtype)
     return X + round_trip(Y * gate, dtype)
+
+
+@validity_of("Affine", "Scale")
+def _elementwise(node: Validity) -> None:
+    """Any shape will do."""
 
 
 @formula
@@ -36,10 +57,25 @@ def Scale(input: Bounded, *, scale: float = 1.0) -> Bounded:
     return scale * input
 
 
+@validity_of("ImageScaler")
+def _image_scaler(node: Validity) -> None:
+    node.shape("input", "batch, channels, height, width")
+    if "bias" in node.case.attributes:
+        node.require("len(bias) == channels")
+
+
 @formula
 def ImageScaler(input: Bounded, *, scale: float = 1.0, bias: Sequence[float] = (0.0,)) -> Bounded:
     factor, offset = maybe_truncated(bounded(scale)), maybe_truncated(bounded(np.reshape(bias, (-1, 1, 1))))
     return maybe_truncated(maybe_truncated(factor * input) + offset)
+
+
+@validity_of("IsAllFinite")
+def _is_all_finite(node: Validity) -> None:
+    node.check(not (node.isinf_only and node.isnan_only), "`isinf_only` and `isnan_only` exclude each other")
+    node.check(all(node.case.inputs), "no tensor of `input` may have an empty name")
+    dtypes = {given.value.dtype for given in node.case.inputs if given}
+    node.check(len(dtypes) == 1, "the tensors of `input` must have one type")
 
 
 @formula

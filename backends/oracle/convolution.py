@@ -15,7 +15,17 @@ from backends.oracle.core.layers import biased
 from backends.oracle.core.nonlinear import BY_NAME, hard_sigmoid, silu
 from backends.oracle.core.quantization import centered, integer_matmul, quantize
 from backends.oracle.core.requantization import scalar
-from backends.oracle.core.windows import Windows, same_padding, windows
+from backends.oracle.core.validity import Validity, validity_of
+from backends.oracle.core.windows import (
+    Windows,
+    check_image,
+    check_spans,
+    check_windows,
+    per_axis,
+    same_padding,
+    windows,
+)
+from backends.oracle.quantized import check_per_tensor
 from generators.dtypes import Array
 from generators.errors import InputError
 
@@ -75,6 +85,41 @@ def _activated(Y: Bounded, Z: Bounded | None, W: Bounded, activation: str, param
     return function(Y, *parameters[:count])
 
 
+def _check_kernel(node: Validity) -> None:
+    node.require("len(kernel) == spatial_axes")
+    if "kernel_shape" in node.case.attributes:
+        stated, kernel = list(node.kernel_shape), list(node.kernel)
+        node.check(stated == kernel, f"`kernel_shape` must be that of the weights, {kernel}, not {stated}")
+
+
+def _check_convolution(
+    node: Validity, x: str, w: str, *, channels_last: bool, filter_channels_last: bool = False
+) -> None:
+    check_image(node, x, channels_last)
+    node.require("group >= 1", "channels % group == 0")
+    node.shape(
+        w, "filters, *kernel, channels // group" if filter_channels_last else "filters, channels // group, *kernel"
+    )
+    node.require("filters % group == 0")
+    _check_kernel(node)
+    node.shape("B", "filters")
+    check_windows(node, node.kernel)
+    node.computes(node.batch, node.filters, *node.output)
+
+
+@validity_of("FusedConv", "NhwcFusedConv")
+def _fused_conv(node: Validity) -> None:
+    channels_last = node.case.op == "NhwcFusedConv"
+    _check_convolution(node, "X", "W", channels_last=channels_last)
+    node.shape("Z", "batch, *output, filters" if channels_last else "batch, filters, *output")
+    count, given = 0, len(node.activation_params)
+    if node.activation == "Clip":
+        count = 2
+    elif node.activation in BY_NAME and "activation_params" in node.case.attributes:  # or their defaults apply
+        count = BY_NAME[node.activation][1]
+    node.check(count in (0, given), f"`activation_params` of {node.activation} must be {count} long, not {given}")
+
+
 @formula
 def FusedConv(
     X: Bounded,
@@ -106,9 +151,23 @@ def NhwcFusedConv(
     return _activated(_convolve(X.moveaxis(-1, 1), W, B, **attributes), Z, W, activation, activation_params)
 
 
+@validity_of("NhwcConv")
+def _nhwc_conv(node: Validity) -> None:
+    _check_convolution(node, "X", "W", channels_last=True, filter_channels_last=True)
+
+
 @formula
 def NhwcConv(X: Bounded, W: Bounded, B: Bounded | None, **attributes: Any) -> Bounded:
     return _convolve(X.moveaxis(-1, 1), W.moveaxis(-1, 1), B, **attributes)
+
+
+@validity_of("QLinearConv")
+def _qlinear_conv(node: Validity) -> None:
+    _check_convolution(node, "x", "w", channels_last=node.channels_last)
+    check_per_tensor(node, "x", "y")
+    node.shape("w_scale", "", "1", "filters")
+    node.shape("w_zero_point", "", "1", "filters")
+    node.computes(node["w"].size)
 
 
 @formula
@@ -139,6 +198,31 @@ def QLinearConv(
     return y if channels_last else y.moveaxis(-1, 1)
 
 
+@validity_of("ConvTransposeWithDynamicPads")
+def _conv_transpose(node: Validity) -> None:
+    check_image(node, "X", channels_last=False)
+    node.require("min(image) >= 1", "group >= 1", "channels % group == 0")
+    node.shape("W", "channels, filters_of_a_group, *kernel")
+    _check_kernel(node)
+    node.shape("B", "group * filters_of_a_group")
+    node.shape("Pads", "2 * spatial_axes")
+    node.within("Pads", 0)
+    spans, strides = check_spans(node, node.kernel), per_axis(node, "strides", 1)
+    extras, dilations = per_axis(node, "output_padding", 0), per_axis(node, "dilations", 1)
+    node.check(
+        all(extra < max(steps) for extra, *steps in zip(extras, strides, dilations)),
+        f"`output_padding` must be less than the stride or the dilation, not {extras}",
+    )
+    full = [(n - 1) * stride + span + extra for n, stride, span, extra in zip(node.image, strides, spans, extras)]
+    if node.has("Pads") and not node.auto_pad.startswith("SAME"):
+        pads = node["Pads"].tolist()
+        node.check(node.auto_pad != "VALID" or not any(pads), f"`Pads` must be 0 if `auto_pad` is VALID, not {pads}")
+        remains = all(before + after < size for before, after, size in zip(pads, pads[len(full) :], full))
+        node.check(remains, f"`Pads` must leave some of the output of {full}, and holds {pads}")
+    node.computes(max(node.batch * node.group * node.filters_of_a_group, 1), *full)
+    node.computes(*(size - span + 1 for size, span in zip(full, spans)), *node.kernel)
+
+
 @formula
 def ConvTransposeWithDynamicPads(
     X: Bounded,
@@ -158,7 +242,7 @@ def ConvTransposeWithDynamicPads(
     rank, kernel = len(image), kernel_shape or W.shape[2:]
     stride, dilation = (np.array(steps or [1] * rank) for steps in (strides, dilations))
     size = (np.array(image) - 1) * stride + (np.array(kernel) - 1) * dilation + 1 + (output_padding or 0)
-    pads = np.zeros((2, rank), int) if Pads is None or auto_pad != "NOTSET" else Pads.reshape(2, rank)
+    pads = np.zeros((2, rank), int) if Pads is None or auto_pad not in ("", "NOTSET") else Pads.reshape(2, rank)
     if auto_pad.startswith("SAME"):
         pads = np.transpose([same_padding(max(total, 0), auto_pad) for total in size - image * stride])
     sliding = windows(size.tolist(), kernel, strides=strides, dilations=dilations)
@@ -175,6 +259,20 @@ def ConvTransposeWithDynamicPads(
     terms = channels // group * math.prod(kernel)
     Y = bilinear(spread, X, W, terms)[(..., *map(slice, pads[0], size - pads[1]))]
     return _biased(Y.moveaxis(1, -1), B, terms).moveaxis(-1, 1)
+
+
+@validity_of("WordConvEmbedding")
+def _word_conv_embedding(node: Validity) -> None:
+    # ONNX Runtime takes a size of -1 as not stated.
+    node.let(**{name: None for name, size in node.case.attributes.items() if size == -1})
+    node.shape("Sequence", "words, word_length")
+    node.shape("W", "embedding_size, 1, conv_window_size, char_embedding_size")
+    node.shape("B", "embedding_size")
+    node.shape("C", "alphabet, char_embedding_size")
+    node.require("1 <= conv_window_size <= word_length")
+    node.within("Sequence", 0, node.alphabet - 1)
+    windows_of_a_word = node.word_length - node.conv_window_size + 1
+    node.computes(node.words, windows_of_a_word, node.conv_window_size * node.char_embedding_size + node.embedding_size)
 
 
 @formula

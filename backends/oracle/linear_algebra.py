@@ -5,7 +5,12 @@ import numpy as np
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded, bounded, summation_error
 from backends.oracle.core.evaluation import formula
+from backends.oracle.core.validity import Validity, validity_of
 from generators.errors import InputError
+
+_METRICS = """braycurtis canberra chebyshev cityblock correlation cosine dice euclidean hamming jaccard jensenshannon
+kulsinski mahalanobis matching minkowski rogerstanimoto russellrao seuclidean sokalmichener sokalsneath sqeuclidean
+wminkowski yule"""
 
 
 def _squared_distances(A: Bounded, B: Bounded) -> Bounded:
@@ -17,6 +22,14 @@ def _squared_distances(A: Bounded, B: Bounded) -> Bounded:
 
 def _cosine_distances(A: Bounded, B: Bounded) -> Bounded:
     return 1 - (A @ B.transpose()) / f.sqrt(f.square(A).sum(-1)[:, None] * f.square(B).sum(-1))
+
+
+@validity_of("CDist")
+def _cdist(node: Validity) -> None:
+    node.one_of("metric", *_METRICS.split())
+    node.shape("A", "M, N")
+    node.shape("B", "K, N")
+    node.computes(node.M, node.K, max(node.N, 1))
 
 
 @formula
@@ -45,14 +58,19 @@ def CDist(A: Bounded, B: Bounded, *, metric: str = "sqeuclidean") -> Bounded:
     raise InputError(f"the oracle has no formula for CDist's metric {metric!r}")
 
 
+@validity_of("Inverse")
+def _inverse(node: Validity) -> None:
+    node.shape("X", "..., side, side")
+    with np.errstate(all="ignore"):
+        signs = np.linalg.slogdet(node["X"].astype(np.float64)).sign
+    node.check(np.all(signs != 0), "each matrix of `X` must be invertible")
+
+
 @formula
 def Inverse(X: Bounded) -> Bounded:
     if not X.size:
         return X
-    try:
-        Y = np.linalg.inv(X.value)
-    except np.linalg.LinAlgError:
-        raise InputError("Inverse needs matrices that are invertible") from None
+    Y = np.linalg.inv(X.value)
     # Elimination with pivoting inverts a nearby X + E, which moves the result by Y E Y. It mixes rows, so each
     # element of E is in proportion to the largest of X: once for the factors, and once for each of two solves.
     E = X.radius + 3 * sum(summation_error(X.shape[-1])) * np.abs(X.value).max((-2, -1), keepdims=True)

@@ -11,11 +11,26 @@ from backends.oracle.core.context import Diagnosis, defect
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.requantization import mean_of, real, requantized
-from backends.oracle.core.windows import windows
+from backends.oracle.core.validity import Validity, validity_of
+from backends.oracle.core.windows import check_image, check_windows, per_axis, windows
+from backends.oracle.quantized import check_per_tensor
 from generators.dtypes import Array
 
 COUNTS_PAST_PADDING = Diagnosis("counts what lies past the padding")
 WRONG_MASK_OFFSET = Diagnosis("reads a channel's mask from the wrong offset")
+
+
+def _check_pooling(node: Validity, name: str, channels_last: bool) -> None:
+    check_image(node, name, channels_last)
+    node.check(node.kernel_shape, "`kernel_shape` must be given")
+    check_windows(node, per_axis(node, "kernel_shape", 1))
+
+
+@validity_of("QLinearAveragePool")
+def _qlinear_average_pool(node: Validity) -> None:
+    check_per_tensor(node, "x", "y")
+    _check_pooling(node, "X", node.channels_last)
+    node.computes(node["X"].size)
 
 
 @formula
@@ -40,6 +55,13 @@ def QLinearAveragePool(
     return Output(Y.moveaxis(1, -1), open=sliding.empty[..., None]) if channels_last else Output(Y, open=sliding.empty)
 
 
+@validity_of("QLinearGlobalAveragePool")
+def _qlinear_global_average_pool(node: Validity) -> None:
+    check_per_tensor(node, "x", "y")
+    check_image(node, "X", node.channels_last)
+    node.computes(node["X"].size)
+
+
 @formula
 def QLinearGlobalAveragePool(
     X: Array, x_scale: Bounded, x_zero_point: Array, y_scale: Bounded, y_zero_point: Array, *, channels_last: int = 0
@@ -48,6 +70,11 @@ def QLinearGlobalAveragePool(
     count = math.prod(X.shape[axis] for axis in axes)
     mean = mean_of(real(X, x_scale, x_zero_point), count, axes, keepdims=True)
     return Output(requantized(mean, y_scale, y_zero_point, X.dtype), open=count == 0)
+
+
+@validity_of("NhwcMaxPool")
+def _nhwc_max_pool(node: Validity) -> None:
+    _check_pooling(node, "x", channels_last=True)
 
 
 @formula
@@ -63,6 +90,14 @@ def _mask_of_each_plane(M: Array, planes: int) -> Array:
     starts = np.arange(planes) * pixels
     starts %= max(masks if defect(WRONG_MASK_OFFSET) else masks * pixels, 1)
     return np.asarray(M.ravel()[starts[:, None] + np.arange(pixels)] != 0)
+
+
+@validity_of("MaxpoolWithMask")
+def _maxpool_with_mask(node: Validity) -> None:
+    node.one_of("storage_order", 0, 1)
+    _check_pooling(node, "X", channels_last=False)
+    node.shape("M", "_, _, *image")
+    node.check(node["M"].size or not node["X"].size, "`M` must hold a mask")
 
 
 @formula

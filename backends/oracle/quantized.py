@@ -14,7 +14,8 @@ from backends.oracle.core.functions import concatenate, maximum, sigmoid, softma
 from backends.oracle.core.nonlinear import leaky_relu
 from backends.oracle.core.quantization import centered, dequantize, quantize
 from backends.oracle.core.requantization import mean_of, real, requantized, scalar
-from generators.dtypes import Array, integer_range
+from backends.oracle.core.validity import Validity, validity_of
+from generators.dtypes import Array, integer_range, name_of
 
 SUBTRACTS_FIRST = Reading("subtracts the zero point, then scales")
 SCALES_FIRST = Reading("scales the code and the zero point apart")
@@ -29,12 +30,38 @@ LEAKS_BY_MAX = Diagnosis("computes max(x, alpha * x)")
 FLOORS_INVERSE_SCALE = Diagnosis("multiplies by floor(1/y_scale)")
 
 
+def check_per_tensor(node: Validity, *quantized: str) -> None:
+    """Each of these has one scale and one zero point. The last is the output."""
+    node.scalar(*(f"{name}_{part}" for name in quantized for part in ("scale", "zero_point")))
+    check_divisor(node, f"{quantized[-1]}_scale")
+
+
+def check_divisor(node: Validity, scale: str) -> None:
+    node.check(not node.has(scale) or node[scale].all(), f"`{scale}` must not be 0, since the op divides by it")
+
+
+def _check_per_axis(node: Validity, scale: str, zero_point: str) -> None:
+    if node.shape(scale, "", "1", "scales") != 2:  # quantizers state an `axis` even where it plays no part
+        node.scalar(zero_point)
+        return
+    node.let(axis=node.case.attributes.get("axis", 1))
+    node.let(size_of_axis=node["x"].shape[node.axis("axis", node["x"].ndim)])
+    node.shape(scale, "size_of_axis")
+    node.shape(zero_point, "size_of_axis")
+
+
 def _along(axis: int | None, rank: int, scale: Bounded, zero_point: Array | None) -> tuple[Bounded, Array | None]:
     """Shaped to broadcast. Several scales without an `axis` go along axis 1, as in ONNX's own ops."""
     if scale.size > 1 and defect(ALONG_LAST_AXIS):
         axis = -1
     shape = [] if scale.size == 1 else [-1, *[1] * (rank - 1 - (1 if axis is None else axis) % rank)]
     return scale.reshape(*shape), None if zero_point is None else zero_point.reshape(shape)
+
+
+@validity_of("QuantizeLinear")
+def _quantize_linear(node: Validity) -> None:
+    _check_per_axis(node, "y_scale", "y_zero_point")
+    check_divisor(node, "y_scale")
 
 
 @formula
@@ -46,6 +73,12 @@ def QuantizeLinear(x: Bounded, y_scale: Bounded, y_zero_point: Array | None, *, 
     if dtype.itemsize == 2 and defect(TIES_EITHER_WAY):
         x = x.widened(1e-9 * np.abs(x.value))
     return Output(quantize(x, *_along(axis, x.ndim, y_scale, y_zero_point), held), np.isnan(x.value), dtype)
+
+
+@validity_of("DequantizeLinear")
+def _dequantize_linear(node: Validity) -> None:
+    _check_per_axis(node, "x_scale", "x_zero_point")
+    node.computes(node["x"].size)
 
 
 @formula
@@ -60,6 +93,12 @@ def DequantizeLinear(x: Array, x_scale: Bounded, x_zero_point: Array | None, *, 
     if zero_point is not None and reading(SUBTRACTS_FIRST, SCALES_FIRST) == SCALES_FIRST:
         return Output(dequantize(x, scale, None) - dequantize(zero_point, scale, None), open=overflows)
     return Output(dequantize(x, scale, zero_point), open=overflows)
+
+
+@validity_of("QLinearAdd", "QLinearMul")
+def _qlinear_binary(node: Validity) -> None:
+    check_per_tensor(node, "A", "B", "C")
+    node.computes(*node.broadcast("`A` and `B`", node["A"].shape, node["B"].shape))
 
 
 @formula
@@ -92,9 +131,21 @@ def QLinearMul(
     return requantized(C, C_scale, C_zero_point, A.dtype)
 
 
+@validity_of("MulInteger")
+def _mul_integer(node: Validity) -> None:
+    node.scalar("A_zero_point", "B_zero_point")
+    node.computes(*node.broadcast("`A` and `B`", node["A"].shape, node["B"].shape))
+
+
 @formula
 def MulInteger(A: Array, A_zero_point: Array | None, B: Array, B_zero_point: Array | None) -> Array:
     return np.asarray(centered(A, scalar(A_zero_point)) * centered(B, scalar(B_zero_point)))
+
+
+@validity_of("QLinearSigmoid", "QLinearLeakyRelu")
+def _qlinear_unary(node: Validity) -> None:
+    check_per_tensor(node, "X", "Y")
+    node.computes(node["X"].size)
 
 
 @formula
@@ -119,6 +170,15 @@ def QLinearLeakyRelu(
     return requantized(y, Y_scale, Y_zero_point, X.dtype)
 
 
+@validity_of("QLinearSoftmax")
+def _qlinear_softmax(node: Validity) -> None:
+    node.scalar("X_scale", "x_zero_point")
+    check_per_tensor(node, "y")
+    node.at_least(1, "opset")
+    node.axis("axis", node["X"].ndim)
+    node.computes(node["X"].size)
+
+
 @formula
 def QLinearSoftmax(
     X: Array,
@@ -140,6 +200,12 @@ def QLinearSoftmax(
     return requantized(y, y_scale, y_zero_point, X.dtype)
 
 
+@validity_of("QLinearWhere")
+def _qlinear_where(node: Validity) -> None:
+    check_per_tensor(node, "x", "y", "z")
+    node.computes(*node.broadcast("`condition`, `X` and `Y`", *(node[name].shape for name in ("condition", "X", "Y"))))
+
+
 @formula
 def QLinearWhere(
     condition: Array,
@@ -156,14 +222,46 @@ def QLinearWhere(
     return requantized(Z, z_scale, z_zero_point, X.dtype)
 
 
+@validity_of("QLinearConcat")
+def _qlinear_concat(node: Validity) -> None:
+    check_per_tensor(node, "Y")
+    names = [f"inputs[{number}]" for number in range(len(node.case.inputs) - 2)]
+    complete = names and len(names) % 3 == 0 and all(map(node.has, names))
+    node.check(complete, "`inputs` must be triples of a tensor, its scale and its zero point")
+    for number, name in enumerate(names):
+        wanted, dtype = (name_of(node[one].dtype) for one in ("Y_scale" if number % 3 == 1 else "Y_zero_point", name))
+        node.check(dtype == wanted, f"`{name}` must be {wanted}, not {dtype}")
+    node.scalar(*names[1::3], *names[2::3])
+    shape = node[names[0]].shape
+    axis = node.axis("axis", len(shape))
+    for name in names[::3]:
+        node.shape(name, ", ".join("_" if n == axis else str(size) for n, size in enumerate(shape)))
+        node.computes(node[name].size)
+
+
 @formula
 def QLinearConcat(Y_scale: Bounded, Y_zero_point: Array, *inputs: Any, axis: int) -> Bounded:
     parts = [real(*triple) for triple in zip(inputs[::3], inputs[1::3], inputs[2::3], strict=True)]
     return requantized(concatenate(parts, axis), Y_scale, Y_zero_point, Y_zero_point.dtype)
 
 
+@validity_of("ReduceSumInteger")
+def _check_reduction(node: Validity) -> None:
+    rank = node["data"].ndim
+    node.one_of("keepdims", 0, 1)
+    node.check(all(-rank <= axis < rank for axis in node.axes), f"`axes` must be among {rank} axes, not {node.axes}")
+    node.check(len({axis % rank for axis in node.axes}) == len(node.axes), f"`axes` must differ, and are {node.axes}")
+
+
 def _reduced_axes(axes: Sequence[int], rank: int) -> tuple[int, ...]:
     return tuple(range(rank) if not axes and reading(REDUCES_ALL, REDUCES_NONE) == REDUCES_ALL else axes)
+
+
+@validity_of("QLinearReduceMean")
+def _qlinear_reduce_mean(node: Validity) -> None:
+    check_per_tensor(node, "data", "reduced")
+    _check_reduction(node)
+    node.computes(node["data"].size)
 
 
 @formula

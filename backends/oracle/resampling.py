@@ -11,8 +11,8 @@ from backends.oracle.core.context import current, dtype_of
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.functions import either, where
-from generators.dtypes import Array
-from generators.errors import InputError
+from backends.oracle.core.validity import Validity, validity_of
+from generators.dtypes import Array, is_float
 
 Pixels: TypeAlias = Callable[[Array, Array], Bounded]  # from whole rows and columns; the channels come first
 
@@ -42,8 +42,6 @@ def _taps(position: Bounded, mode: str) -> tuple[Array, Bounded]:
 
 
 def _interpolated(pixels: Pixels, y: Bounded, x: Bounded, mode: str) -> Bounded:
-    if mode not in _KERNELS:
-        raise InputError(f"`mode` cannot be {mode!r}")
     (rows, row_weights), (columns, column_weights) = _taps(y, mode), _taps(x, mode)
     around = pixels(rows[..., :, None], columns[..., None, :])
     return ((around * column_weights[..., None, :]).sum(-1) * row_weights).sum(-1)
@@ -66,12 +64,27 @@ def _padded(index: Array, size: int, padding_mode: str, align_corners: int) -> A
     return np.clip(index, 0, size - 1)
 
 
+def _check_samples(node: Validity, mode: str, *positions: int) -> None:
+    node.check(node.height * node.width or 0 in positions, "the images of `X` must have a pixel to sample")
+    taps = (2 * _KERNELS[mode][1] + 2) ** 2 if mode in _KERNELS else 1
+    node.computes(max(node.channels, 1), *(max(size, 1) for size in positions), taps)
+
+
+@validity_of("GridSample")
+def _grid_sample(node: Validity) -> None:
+    node.check(is_float(node["X"].dtype), "`X` must be a float, since the output takes its type")
+    node.one_of("mode", "bilinear", "nearest", "bicubic")
+    node.one_of("padding_mode", "zeros", "border", "reflection")
+    node.one_of("align_corners", 0, 1)
+    node.shape("X", "batch, channels, height, width")
+    node.shape("Grid", "batch, rows, columns, 2")
+    _check_samples(node, node.mode, node.batch, node.rows, node.columns)
+
+
 @formula
 def GridSample(
     X: Bounded, Grid: Bounded, *, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: int = 0
 ) -> Output:
-    if not isinstance(X, Bounded):
-        raise InputError("GridSample's output takes the type of `X`, so that must be a float")
     batch, _, height, width = X.shape
 
     def position(grid: Bounded, size: int) -> Bounded:
@@ -106,6 +119,19 @@ def _within(position: Bounded, size: int) -> tuple[Array, Array]:
     """Whether a position is in the image, and whether rounding could decide otherwise."""
     low, inside, high = ((end >= 0) & (end <= size - 1) for end in position.ends())
     return inside, (low != inside) | (high != inside)
+
+
+@validity_of("CropAndResize")
+def _crop_and_resize(node: Validity) -> None:
+    node.let(mode=node.mode.lower())  # as in ONNX Runtime
+    node.one_of("mode", "bilinear", "nearest")
+    node.shape("X", "batch, channels, height, width")
+    node.shape("rois", "boxes, 4")
+    node.shape("batch_indices", "boxes")
+    node.within("batch_indices", 0, node.batch - 1)
+    node.shape("crop_size", "2")
+    node.within("crop_size", 1)
+    _check_samples(node, node.mode, node.boxes, *node["crop_size"].tolist())
 
 
 @formula

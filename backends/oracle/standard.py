@@ -7,6 +7,7 @@ from backends.oracle.core.bounded import Bounded
 from backends.oracle.core.context import Diagnosis, defect, the_case
 from backends.oracle.core.evaluation import UINT32_NARROWED, formula
 from backends.oracle.core.expected import Output
+from backends.oracle.core.validity import Validity, validity_of
 from generators.dtypes import Array, integer_range, is_integer
 from generators.errors import InputError
 
@@ -24,10 +25,21 @@ def _as_held(values: Array) -> Array:
     return values
 
 
+@validity_of("Shape")
+def _shape(node: Validity) -> None:
+    """`start` and `end` are clamped, so any will do."""
+
+
 @formula
 def Shape(data: Bounded | Array, *, start: int = 0, end: int | None = None) -> Array:
     shape = (1,) if not data.ndim and defect(SCALAR_AS_VECTOR) else data.shape
     return np.array(shape[start:end], np.int64)
+
+
+@validity_of("Cast")
+def _cast(node: Validity) -> None:
+    node.check(node.to in helper.get_all_tensor_dtypes(), f"`to` must be the number of a data type, not {node.to}")
+    node.check(helper.tensor_dtype_to_np_dtype(node.to).kind != "c", "`to` must not be a complex type")
 
 
 @formula
@@ -53,11 +65,24 @@ def Cast(input: Bounded | Array, *, to: int) -> Output:
     return Output(values.astype(dtype), dtype=dtype)
 
 
+@validity_of("Gather")
+def _gather(node: Validity) -> None:
+    shape = node["data"].shape
+    axis = node.axis("axis", len(shape))
+    node.within("indices", -shape[axis], shape[axis] - 1)
+    node.computes(*shape[:axis], node["indices"].size, *shape[axis + 1 :])
+
+
 @formula
 def Gather(data: Bounded | Array, indices: Array, *, axis: int = 0) -> Bounded | Array:
     if isinstance(data, Bounded):
         return Bounded(np.take(data.value, indices, axis), np.take(data.radius, indices, axis))
     return np.asarray(np.take(_as_held(data), indices, axis)).astype(data.dtype)
+
+
+@validity_of("Add")
+def _add(node: Validity) -> None:
+    node.computes(*node.broadcast("`A` and `B`", node["A"].shape, node["B"].shape))
 
 
 @formula

@@ -11,6 +11,7 @@ from backends.oracle.core.bounded import Bounded
 from backends.oracle.core.context import Diagnosis, defect, the_case
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
+from backends.oracle.core.validity import Validity, validity_of
 from generators.dtypes import Array
 from generators.errors import InputError
 
@@ -44,6 +45,17 @@ def _matches(pattern: str, text: str) -> Iterator[tuple[int, int]]:
 def _split(pattern: str, text: str) -> list[str]:
     edges = [0, *(edge for span in _matches(pattern, text) for edge in span), len(text)]
     return [text[start:end] for start, end in zip(edges[::2], edges[1::2])]
+
+
+@validity_of("Tokenizer")
+def _tokenizer(node: Validity) -> None:
+    node.shape("X", "C", "N, C")
+    node.at_least(0, "mincharnum")
+    has_one = (node.separators is None) != (node.tokenexp is None)
+    node.check(has_one, "exactly one of `separators` and `tokenexp` must be given")
+    node.check(node.tokenexp or node.separators, "`separators` or `tokenexp` must not be empty")
+    # Each text is padded to the most tokens, in a list and then in an array of pointers.
+    node.bytes += 16 * node["X"].size * max(map(len, node["X"].flat), default=0)
 
 
 @formula
@@ -96,6 +108,11 @@ def _murmur3(data: bytes, seed: int) -> int:
     return state ^ state >> 16
 
 
+@validity_of("MurmurHash3")
+def _murmur_hash3(node: Validity) -> None:
+    node.require("0 <= seed < 2**32")
+
+
 @formula
 def MurmurHash3(X: Bounded | Array, *, seed: int = 0, positive: int = 1) -> Output:
     keys = the_case()["X"] if isinstance(X, Bounded) else X  # a float is hashed by its bits
@@ -104,4 +121,4 @@ def MurmurHash3(X: Bounded | Array, *, seed: int = 0, positive: int = 1) -> Outp
     else:
         data = [key.tobytes() for key in keys.astype(keys.dtype.newbyteorder("<")).reshape(-1, 1)]
     hashes = np.array([_murmur3(key, seed) for key in data], np.uint32).reshape(keys.shape)
-    return Output(hashes, dtype=np.uint32 if positive else np.int32)
+    return Output(hashes, dtype=np.uint32 if positive == 1 else np.int32)

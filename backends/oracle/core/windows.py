@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from backends.oracle.core.context import Diagnosis, Reading, defect, reading
+from backends.oracle.core.validity import Validity
 from generators.dtypes import Array
-from generators.errors import InputError
 
 NO_NEGATIVE_PADDING = Reading("SAME padding is at least 0")
 NEGATIVE_PADDING = Reading("SAME padding can be negative")
@@ -17,6 +17,7 @@ KEEPS_OUTSIDE_WINDOW = Reading("keeps a last window that starts past the input")
 AUTO_PAD_ROUNDS_DOWN = Reading("`auto_pad` overrides `ceil_mode`")
 AUTO_PAD_ROUNDS_UP = Reading("`ceil_mode` applies under `auto_pad` too")
 PADS_WITHOUT_DILATIONS = Diagnosis("SAME padding ignores `dilations`")
+_BYTES_PER_TAP = 32  # less than for a result, since taps are only copied
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Windows:
     def gather(self, x: Array, fill: Array | float = 0) -> Array:
         """(batch, channels, *image) to (batch, channels, windows, taps)"""
         flat = x.reshape(*x.shape[:2], math.prod(x.shape[2:]))
+        if not flat.shape[-1]:  # the windows hold only padding
+            flat = np.zeros((*x.shape[:2], 1), x.dtype)
         return np.where(self.inside, flat[..., self.index], fill)
 
 
@@ -67,8 +70,6 @@ def windows(
     ceil_mode: int = 0,
 ) -> Windows:
     rank = len(image)
-    if auto_pad not in ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
-        raise InputError(f"`auto_pad` cannot be {auto_pad!r}")
     is_auto = auto_pad not in ("", "NOTSET")
     pads = pads if len(pads) and not is_auto else [0] * 2 * rank
     undilated = auto_pad.startswith("SAME") and max(dilations, default=1) > 1 and defect(PADS_WITHOUT_DILATIONS)
@@ -95,3 +96,52 @@ def _crossed(combine: np.ufunc, earlier: Array, this: Array) -> Array:
     """The windows and taps of the earlier axes, each with each of this axis."""
     both: Array = combine(earlier[:, None, :, None], this[None, :, None, :])
     return both.reshape(len(earlier) * len(this), earlier.shape[1] * this.shape[1])
+
+
+def check_image(node: Validity, name: str, channels_last: bool) -> None:
+    """Names `batch`, `channels`, the sizes of the `image` and their number, `spatial_axes`."""
+    node.check(node[name].ndim > 2, f"`{name}` must have at least 3 axes, and has the shape {list(node[name].shape)}")
+    node.shape(name, "batch, *image, channels" if channels_last else "batch, channels, *image")
+    node.let(spatial_axes=len(node.image))
+
+
+def per_axis(node: Validity, attribute: str, default: int) -> list[int]:
+    """A list with a value for each spatial axis, of which the default is also the least."""
+    if attribute not in node.case.attributes:
+        return [default] * len(node.image)
+    node.require(f"len({attribute}) == spatial_axes")
+    node.at_least(default, attribute)
+    return list(node.case.attributes[attribute])
+
+
+def check_spans(node: Validity, kernel: Sequence[int]) -> list[int]:
+    """Returns how far a window reaches along each axis."""
+    if node.auto_pad:
+        node.one_of("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+    node.check(min(kernel) > 0, f"the kernel's sizes must be at least 1, not {list(kernel)}")
+    return [(taps - 1) * dilation + 1 for taps, dilation in zip(kernel, per_axis(node, "dilations", 1))]
+
+
+def check_windows(node: Validity, kernel: Sequence[int]) -> None:
+    """Of the image that `check_image` has named. Names the spatial sizes of the `output`."""
+    spans, strides = check_spans(node, kernel), per_axis(node, "strides", 1)
+    is_auto, rank = node.auto_pad not in ("", "NOTSET"), node.spatial_axes
+    if "pads" in node.case.attributes:
+        node.check(not is_auto, "`pads` and `auto_pad` exclude each other")
+        node.require("len(pads) == 2 * spatial_axes")
+        node.at_least(0, "pads")
+    if node.auto_pad.startswith("SAME"):
+        output = [-(-size // stride) for size, stride in zip(node.image, strides)]
+    else:
+        pads = node.pads or [0] * 2 * rank
+        padded = [before + size + after for before, size, after in zip(pads, node.image, pads[rank:])]
+        rounds_up = bool(node.case.attributes.get("ceil_mode"))
+        output = [
+            (size - span + (stride - 1) * rounds_up) // stride + 1 for size, span, stride in zip(padded, spans, strides)
+        ]
+        node.check(min(output) > 0, f"the window, which spans {spans}, must fit into the padded image of {padded}")
+    node.let(output=tuple(output))
+    # Each channel's taps are gathered, and their index is built even for an empty tensor.
+    taps = math.prod(max(size, 1) for size in (*output, *kernel))
+    node.bytes += _BYTES_PER_TAP * taps * (node.batch * node.channels + 1)
+    node.computes(node.batch, node.channels, *output)
