@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import ml_dtypes
 import numpy as np
 
+from backends.oracle.attention import rules
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
 from backends.oracle.core.context import Diagnosis, Reading, defect, dtype_of, reading
@@ -12,6 +13,7 @@ from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.layers import merge_heads, rms_normalized, split_heads
 from backends.oracle.core.rotary import rotate
+from backends.oracle.core.validity import Validity, validity_of
 from generators.dtypes import Array
 
 SCALE_IS_UNUSED = Reading("`scale` has no effect")
@@ -37,6 +39,37 @@ def _embedded(x: Bounded, cos: Bounded, sin: Bounded, num_heads: int, width: int
     return merge_heads(rotate(split_heads(x, num_heads or x.shape[-1] // width), cos, sin, interleaved))
 
 
+def _check_rotated_input(node: Validity) -> None:
+    """The input, its attributes and the tables."""
+    rules.check_switches(node, "interleaved", "is_packed_batching")
+    node.at_least(0, "num_heads", "rotary_embedding_dim")
+    node.check(node.num_heads or not node.rotary_embedding_dim, "`rotary_embedding_dim` needs `num_heads`")
+    for name in ("cos_cache", "sin_cache"):
+        node.shape(name, "table_rows, table_columns")
+    if node.shape("input", "batch, sequence, hidden", "batch, heads, sequence, head_size"):
+        node.require("num_heads in (0, heads)")
+    elif node.num_heads:
+        node.let(head_size=rules.per_head(node, "hidden"))
+    else:
+        node.require("table_columns > 0", "hidden % (2 * table_columns) == 0")
+        node.let(head_size=2 * node.table_columns)
+    node.let(rotary_dim=node.rotary_embedding_dim or node.head_size)
+    node.require("0 < rotary_dim <= head_size", "rotary_dim % 2 == 0")
+    node.shape("cos_cache", "table_rows, rotary_dim // 2", "table_rows, head_size // 2")
+
+
+def _check_positions(node: Validity, sequence: int, *forms: str) -> None:
+    """Of one of these forms, or a single position, from which `sequence` tokens count on."""
+    is_start = node.shape("position_ids", "", "1", *forms) in (0, 1)
+    node.within("position_ids", 0, node.table_rows - (sequence if is_start else 1))
+
+
+@validity_of("RotaryEmbedding")
+def _rotary_embedding(node: Validity) -> None:
+    _check_rotated_input(node)
+    _check_positions(node, node.sequence, "batch, sequence")
+
+
 @formula
 def RotaryEmbedding(
     x: Bounded,
@@ -59,6 +92,16 @@ def RotaryEmbedding(
         output = _embedded(tokens_first, cos, sin, num_heads, rotary_embedding_dim, interleaved)
         return f.maybe_truncated(output.swapaxes(1, 2).reshape(*x.shape))
     return f.maybe_truncated(_embedded(x, cos, sin, num_heads, rotary_embedding_dim, interleaved))
+
+
+@validity_of("MRotaryEmbedding")
+def _m_rotary_embedding(node: Validity) -> None:
+    _check_rotated_input(node)
+    node.one_of("mrope_layout", 0, 1)
+    node.at_least(0, "mrope_section")
+    node.require("len(mrope_section) == 3", "2 * sum(mrope_section) == rotary_dim")
+    node.shape("position_ids", "3, batch, sequence")
+    node.within("position_ids", 0, node.table_rows - 1)
 
 
 @formula
@@ -86,6 +129,13 @@ def MRotaryEmbedding(
     return _embedded(x, cos, sin, num_heads, rotary_embedding_dim, interleaved)
 
 
+@validity_of("GemmaRotaryEmbedding")
+def _gemma_rotary_embedding(node: Validity) -> None:
+    node.shape("emb", "batch, sequence, dim")
+    for name in ("q", "q_rot", "k", "k_rot"):
+        node.shape(name, "batch, num_heads, sequence, dim")
+
+
 @formula
 def GemmaRotaryEmbedding(
     emb: Bounded, q: Bounded, q_rot: Bounded, k: Bounded, k_rot: Bounded
@@ -95,6 +145,25 @@ def GemmaRotaryEmbedding(
 
     cos, sin = half(f.cos(emb))[:, None], half(f.sin(emb))[:, None]
     return half(q * cos) + half(q_rot * sin), half(k * cos) + half(k_rot * sin)
+
+
+@validity_of("RMSNormRotary")
+def _rms_norm_rotary(node: Validity) -> None:
+    rules.check_switches(node, "flatten_batch", "output_fp16", "use_fp32_arithmetic")
+    node.at_least(0, "input_start", "input_width", "epsilon")
+    node.check(np.isfinite(node.epsilon), "`epsilon` must be finite")
+    node.shape("X", "batch, sequence, heads, stride")
+    node.let(width=node.input_width or node.stride)
+    node.require("input_start + width <= stride", "0 < rotary_embedding_dim <= width", "rotary_embedding_dim % 2 == 0")
+    node.shape("scale", "width")
+    for name in ("cosine", "sine"):
+        node.shape(name, "table_rows, rotary_embedding_dim // 2")
+    if node.flatten_batch:
+        _check_positions(node, node.batch * node.sequence, "batch, sequence", "1, batch * sequence")
+    else:
+        _check_positions(node, node.sequence, "batch, sequence")
+    node.scalar("prefill_numerics")
+    node.within("prefill_numerics", 0, 1)
 
 
 @formula
@@ -120,7 +189,9 @@ def RMSNormRotary(
     if dtype_of("X") == dtype_of("cosine") == ml_dtypes.bfloat16 and not output_fp16:
         normalized = f.round_trip(normalized, ml_dtypes.bfloat16)
     tokens = (1, batch * sequence) if flatten_batch else (batch, sequence)
-    positions = _positions(position_ids, tokens[1])[..., None]
+    positions = _positions(position_ids if position_ids.size == 1 else position_ids.reshape(tokens), tokens[1])[
+        ..., None
+    ]
     # `rotate` allows for 16-bit products, so one bound covers each of the rotary arithmetics.
     Y = rotate(normalized.reshape(*tokens, heads, width), cosine[positions], sine[positions])
     return Output(Y.reshape(*tokens, heads * width), dtype="float16" if output_fp16 else "bfloat16"), normalized

@@ -2,12 +2,14 @@
 
 import numpy as np
 
+from backends.oracle.attention import rules
 from backends.oracle.attention.dot_product import attend, linear, split_qkv
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.layers import merge_heads
+from backends.oracle.core.validity import Validity, validity_of
 from generators.dtypes import Array
 
 
@@ -24,6 +26,27 @@ def local_and_global(
         context = f.where(is_global[:, None, :, None], of_global, context)
     is_masked = mask.value[..., None] != 0
     return f.where(is_masked, 0, merge_heads(context)), is_masked
+
+
+def check_windowed_tokens(node: Validity) -> None:
+    node.shape("input", "batch, sequence, hidden")
+    size = rules.per_head(node, "hidden")
+    node.let(head_size=size, v_head_size=size, total=node.sequence)
+    node.require("window > 0", "sequence % (2 * window) == 0")
+    for name in ("mask", "global"):
+        node.shape(name, "batch, sequence")
+    node.within("global", 0, 1)
+    rules.computes_attention(node)
+
+
+@validity_of("LongformerAttention")
+def _longformer_attention(node: Validity) -> None:
+    check_windowed_tokens(node)
+    node.within("mask", high=0)
+    stacked = node.shape("weight", "hidden, 3 * hidden", "3, hidden, hidden")
+    node.shape("global_weight", "3, hidden, hidden" if stacked else "hidden, 3 * hidden")
+    node.shape("bias", "5 * hidden" if stacked else "3 * hidden")
+    node.shape("global_bias", "hidden" if stacked else "3 * hidden")
 
 
 @formula

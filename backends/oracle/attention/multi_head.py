@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from backends.oracle.attention import rules
 from backends.oracle.attention.caches import extended, extended_keys
 from backends.oracle.attention.dot_product import FILTER_VALUE, attend, future_keys, padded_keys, split_qkv
 from backends.oracle.core import functions as f
@@ -10,6 +11,7 @@ from backends.oracle.core.context import Diagnosis, Reading, defect, reading, wa
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.layers import split_heads
+from backends.oracle.core.validity import Validity, validity_of
 from generators.dtypes import Array
 
 CACHE_HAS_ITS_BIAS = Reading("a 4-D key and value have had their bias")
@@ -41,6 +43,52 @@ def _bias_of_beams(bias: Bounded | None, beams: Array | None) -> Bounded | None:
     if bias is not None and beams is not None and defect(BIAS_BY_PROMPT):
         return bias[np.arange(len(bias)) // beams.shape[1]]
     return bias
+
+
+def _check_operands(node: Validity, packed_qkv: str) -> None:
+    """`query`, `key`, `value` and `bias` in any of their layouts. `packed_qkv` is the form of a `query` alone."""
+    node.at_least(1, "num_heads")
+    if not node.has("key"):
+        rules.check_absent(node, "without `key`", "value")
+        node.shape("query", packed_qkv)
+        if node["query"].ndim == 3:
+            node.let(packed_heads=3 * node.num_heads)
+            node.let(head_size=rules.per_head(node, "qkv_hidden", "packed_heads"))
+        node.let(keys=node.sequence, v_head_size=node.head_size)
+    else:
+        node.shape("query", "batch, sequence, hidden")
+        node.let(head_size=rules.per_head(node, "hidden"))
+        if not node.has("value"):
+            node.check(node["key"].ndim == 5, "`value` must be given unless `key` holds keys and values packed")
+            node.shape("key", "batch, keys, num_heads, 2, head_size")
+            node.let(v_head_size=node.head_size)
+        elif node.shape("key", "batch, keys, hidden", "batch, num_heads, keys, head_size"):
+            node.shape("value", "batch, num_heads, keys, v_head_size")
+        else:
+            node.shape("value", "batch, keys, v_hidden")
+            node.let(v_head_size=rules.per_head(node, "v_hidden"))
+    node.require("head_size > 0")
+    node.shape("bias", "num_heads * (2 * head_size + v_head_size)")
+
+
+def _check_past_and_scores(node: Validity, shared: bool) -> None:
+    node.together("past_key", "past_value")
+    node.let(total=node.keys)
+    if node.shape("past_key", "batch, num_heads, past_rows, head_size") is not None:
+        node.shape("past_value", "batch, num_heads, past_rows, v_head_size")
+        node.let(total=rules.checked_past_length(node, shared, node.keys) + node.keys)
+        rules.check_beams(node, shared)
+    rules.check_attention_bias(node)
+    rules.computes_attention(node)
+
+
+@validity_of("MultiHeadAttention")
+def _multi_head_attention(node: Validity) -> None:
+    rules.check_switches(node, "unidirectional")
+    _check_operands(node, "batch, sequence, num_heads, 3, head_size")
+    _check_past_and_scores(node, shared=node.has("past_sequence_length"))
+    forms = rules.ENDS, rules.ENDS_AND_OFFSETS, rules.PER_KEY, "batch, keys", rules.PER_QUERY
+    rules.check_mask(node, "key_padding_mask", *forms)
 
 
 @formula
@@ -78,6 +126,18 @@ def MultiHeadAttention(
     if past_key is None and wanted("present_key") and defect(PRESENT_OF_ZEROS):
         keys, values = (extended(None, f.zeros(*x.shape)) for x in (k, v))
     return attended.output(), keys.output(), values.output(), attended.qk() if wanted("qk") else None
+
+
+@validity_of("DecoderMaskedMultiHeadAttention")
+def _decoder_masked_multi_head_attention(node: Validity) -> None:
+    rules.check_switches(node, "past_present_share_buffer", "output_qk")
+    node.shape("query", "batch, 1, _")
+    if node.has("key"):
+        rules.check_given(node, "with `key`", "value")
+        node.shape("key", "batch, 1, _", "batch, _, _, _")
+    _check_operands(node, "batch, sequence, qkv_hidden")
+    _check_past_and_scores(node, shared=node.past_present_share_buffer)
+    rules.check_mask(node, "mask_index", rules.PER_KEY, "batch, keys")
 
 
 @formula

@@ -2,14 +2,16 @@
 
 import numpy as np
 
+from backends.oracle.attention import rules
 from backends.oracle.attention.dot_product import linear
-from backends.oracle.attention.packed import padded
+from backends.oracle.attention.packed import check_token_offset, padded
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded, bounded
 from backends.oracle.core.context import Diagnosis, defect, observed
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.layers import split_heads
+from backends.oracle.core.validity import Validity, validity_of
 from generators.dtypes import Array
 
 TABLE_BY_ROWS = Diagnosis("reads the table row by row")
@@ -25,6 +27,20 @@ def _buckets(distance: Array, count: int, max_distance: int) -> list[Array]:
     low, middle, high = steps.ends()
     far = (exact + np.clip(np.nan_to_num(end), 0, count - 1 - exact).astype(int) for end in (middle + 1e-12, low, high))
     return [np.where(distance < exact, distance, buckets) for buckets in far]
+
+
+@validity_of("RelativePositionBias")
+def _relative_position_bias(node: Validity) -> None:
+    rules.check_switches(node, "is_bidirectional")
+    node.shape("bias_table", "num_buckets, num_heads")
+    # The other buckets divide the logarithm of `max_distance` over this number.
+    node.let(exact_buckets=node.num_buckets // (4 if node.is_bidirectional else 2))
+    node.require("num_buckets >= 2 + 2 * is_bidirectional", "max_distance > exact_buckets")
+    for name in ("query_length", "key_length"):
+        node.scalar(name)
+        node.within(name, 0)
+    # The distances have a row and a column even where the result is empty.
+    node.computes(node.num_heads + 1, node["query_length"].item() + 1, node["key_length"].item() + 1)
 
 
 @formula
@@ -43,6 +59,22 @@ def RelativePositionBias(
         for neighbour in neighbours:
             output = f.where(neighbour.value == chosen, neighbour, output)
     return output
+
+
+@validity_of("GatedRelativePositionBias")
+def _gated_relative_position_bias(node: Validity) -> None:
+    if node.shape("query_layer", "batch, sequence, hidden", "tokens, hidden"):
+        rules.check_given(node, "for a packed `query_layer`", "token_offset")
+        check_token_offset(node)
+    node.shape("token_offset", "batch, sequence")
+    node.let(head_size=rules.per_head(node, "hidden"))
+    node.shape("query_bias", "hidden")
+    node.shape("rel_pos", "1, num_heads, sequence, sequence")
+    node.shape("weight", "head_size, D")
+    node.require("D % 2 == 0")
+    node.shape("bias", "D")
+    node.shape("eco_a", "1, num_heads, 1, 1")
+    node.computes(node.batch, node.num_heads, node.sequence, node.sequence + node.head_size + node.D)
 
 
 @formula

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from backends.oracle.attention import rules
 from backends.oracle.attention.caches import extended, extended_keys, stacked
 from backends.oracle.attention.dot_product import (
     FILTER_VALUE,
@@ -20,9 +21,29 @@ from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.layers import split_heads
 from backends.oracle.core.quantization import centered, integer_matmul
+from backends.oracle.core.validity import Validity, validity_of
 from generators.dtypes import Array
 
 SCALE_FOLLOWS_INPUT = Diagnosis("the default `scale` follows the input")
+_MASKS = (
+    *(rules.ENDS, rules.ENDS_AND_STARTS, rules.ENDS_AND_OFFSETS),
+    *(rules.PER_KEY, rules.ALL_KEYS_ALIKE, rules.PER_QUERY, rules.SQUARE),
+)
+
+
+def _check_self_attention(node: Validity, weights: str, *mask_forms: str) -> None:
+    rules.check_switches(node, "unidirectional", "do_rotary", "past_present_share_buffer")
+    node.shape("input", "batch, sequence, input_hidden")
+    rules.check_projection(node, weights)
+    if node.do_rotary:
+        partly = node.case.attributes.get("rotary_embedding_dim")
+        node.require("rotary_embedding_dim <= head_size" if partly else "head_size % 2 == 0")
+    node.let(total=node.sequence)
+    if node.shape("past", "2, batch, num_heads, past_rows, head_size") is not None:
+        node.check(node.hidden == node.v_hidden, "with `past`, the three `qkv_hidden_sizes` must be equal")
+        node.let(total=rules.checked_past_length(node, node.past_present_share_buffer, node.sequence) + node.sequence)
+    rules.check_mask(node, "mask_index", *mask_forms)
+    rules.computes_attention(node)
 
 
 def _self_attention(
@@ -61,6 +82,14 @@ def _self_attention(
     return attended.output(), stacked(keys, values)
 
 
+@validity_of("Attention")
+def _attention(node: Validity) -> None:
+    node.one_of("rotary_embedding_dim", 0, 32, 64, 128)
+    _check_self_attention(node, "weights", *_MASKS)
+    rules.check_attention_bias(node)
+    node.check(node.wants("present") or not node.has("past"), "`past` needs the output `present`")
+
+
 @formula
 def Attention(
     input: Bounded,
@@ -84,6 +113,16 @@ def Attention(
     return _self_attention(qkv, mask_index, past, attention_bias=attention_bias, filled=filled, **options)
 
 
+@validity_of("QAttention")
+def _q_attention(node: Validity) -> None:
+    shared = node.has("past") and node.past_present_share_buffer
+    node.check(not shared, "`past_present_share_buffer` must be 0, since no input tells how much of `past` is filled")
+    _check_self_attention(node, "weight", *_MASKS)
+    node.scalar("input_scale", "input_zero_point")
+    for name in ("weight_scale", "weight_zero_point"):
+        node.shape(name, "", "1", "qkv_hidden")
+
+
 @formula
 def QAttention(
     input: Array,
@@ -103,6 +142,14 @@ def QAttention(
     product = integer_matmul(Bounded(centered(input, input_zero_point)), input_zero_point, weight, weight_zero_point)
     qkv = f.stored(f.stored(product * f.stored(input_scale * weight_scale)) + bias)
     return _self_attention(split_qkv(qkv, num_heads), mask_index, past, **options)
+
+
+@validity_of("DecoderMaskedSelfAttention")
+def _decoder_masked_self_attention(node: Validity) -> None:
+    node.shape("input", "batch, 1, input_hidden")
+    _check_self_attention(node, "weights", rules.PER_KEY, rules.ALL_KEYS_ALIKE)
+    rules.check_attention_bias(node)
+    rules.check_beams(node, node.past_present_share_buffer)
 
 
 @formula
@@ -131,6 +178,30 @@ def DecoderMaskedSelfAttention(
         decoder_layout=True,
         **options,
     )
+
+
+@validity_of("DecoderAttention")
+def _decoder_attention(node: Validity) -> None:
+    """One graph serves all steps, so an input that the flags switch off may have any shape."""
+    node.shape("query", "sequence, batch, hidden")
+    node.shape("key", "keys, batch, hidden")
+    size = rules.per_head(node, "hidden")
+    node.let(head_size=size, v_head_size=size)
+    node.shape("q_weight", "hidden, hidden")
+    node.shape("kv_weight", "hidden, 2 * hidden")
+    node.shape("bias", "3 * hidden")
+    node.scalar("static_kv", "use_past", "has_layer_state", "has_key_padding_mask")
+    is_cross = node["static_kv"].item()
+    node.let(total=node.keys if is_cross else node.sequence)
+    if node["use_past"].item() and node["has_layer_state"].item():
+        rules.check_given(node, "when `use_past` and `has_layer_state` are true", "key_cache", "value_cache")
+        for name in ("key_cache", "value_cache"):
+            node.shape(name, "batch, num_heads, past_rows, head_size")
+        node.let(total=node.past_rows + (0 if is_cross else node.sequence))
+    if node["has_key_padding_mask"].item():
+        rules.check_given(node, "when `has_key_padding_mask` is true", "key_padding_mask")
+        node.shape("key_padding_mask", rules.PER_KEY)
+    rules.computes_attention(node)
 
 
 @formula

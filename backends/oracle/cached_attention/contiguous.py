@@ -69,8 +69,9 @@ def step_to(totals: Array, sequence: int, new: Array | None = None) -> Step:
     return Step(total, np.minimum(sequence, total) if new is None else new.reshape(-1, 1), sequence, 0 * total)
 
 
-def cache_format(past: str, scale: Bounded | None, heads: int) -> CacheFormat:
-    """A scale is one number, or one for each head and channel."""
-    if scale is not None and scale.size > 1 and scale.ndim < 4:
-        scale = scale.reshape(heads, 1, -1)
+def cache_format(past: str, scale: Bounded | None, shape: tuple[int, ...]) -> CacheFormat:
+    """A scale broadcasts to keys of this shape, or has one number for each head and channel in fewer axes."""
+    _, heads, _, size = shape
+    if scale is not None and scale.size == heads * size and scale.ndim < 4:
+        scale = scale.reshape(heads, 1, size)
     return CacheFormat(dtype_of(past), scale)

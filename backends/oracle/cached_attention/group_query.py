@@ -3,6 +3,8 @@
 import numpy as np
 
 from backends.oracle.attention.dot_product import OVERWRITES_QUERIES
+from backends.oracle.attention.rules import check_given, check_switches, check_values
+from backends.oracle.cached_attention import rules
 from backends.oracle.cached_attention.contiguous import Step, cache_format, step_to
 from backends.oracle.cached_attention.parts import (
     Attention,
@@ -19,6 +21,7 @@ from backends.oracle.core.context import Reading, defect, reading
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.layers import merge_heads
+from backends.oracle.core.validity import Validity, validity_of
 from generators.dtypes import Array
 
 FIRST_POSITION_ONLY = Reading("a first prompt counts on from the first of `position_ids`")
@@ -32,6 +35,82 @@ def _evicted(tokens: Array, capacity: int, window: int) -> Array:
     stride = capacity - window + 1
     evictions: Array = np.maximum(0, -((capacity - tokens) // stride))
     return stride * evictions
+
+
+def _check_caches(node: Validity) -> None:
+    node.together("past_key", "past_value")
+    node.one_of("kv_cache_bit_width", 0, 4, 8)
+    packed = node.has("past_key") and node["past_key"].dtype == np.uint8
+    node.check(node.kv_cache_bit_width != (8 if packed else 4), "`kv_cache_bit_width` is 4 exactly for a uint8 cache")
+    for side, name in (("k", "past_key"), ("v", "past_value")):
+        node.shape(name, f"batch, kv_num_heads, past_rows, {'head_size / 2' if packed else 'head_size'}")
+        rules.check_quantization(node, side, name)
+        if getattr(node, f"{side}_quant_type") == "PER_CHANNEL":
+            flat = "kv_num_heads * head_size", "kv_num_heads, head_size"
+            broadcast = "head_size", "kv_num_heads | 1, 1, head_size", "batch | 1, kv_num_heads | 1, 1, head_size"
+            node.shape(f"{side}_scale", *broadcast, *flat)
+    if not node.has("past_key"):
+        node.let(past_rows=0)
+
+
+def _checked_step(node: Validity) -> Step:
+    node.shape("seqlens_k", "batch", "batch, 1")  # ONNX Runtime's model builder has written both
+    totals, new = node["seqlens_k"].ravel().astype(np.int64) + 1, node.case.value("query_seqlens")
+    node.shape("query_seqlens", "batch")
+    step = rules.checked_step(node, totals, "the lengths `seqlens_k` + 1", new)
+    if new is not None:
+        check_given(node, "with `query_seqlens`", "past_key")
+        node.require("causal == 1", "kv_sequence == sequence")
+        node.within("query_seqlens", 0, np.minimum(node.sequence, totals))
+    if node.sliding_window_cache:
+        node.require("0 < local_window_size <= past_rows")
+        return step
+    cached = step.total - (step.new if node.kv_sequence else 0)
+    check_values(node, "the tokens that `seqlens_k` counts in `past_key`", cached, 0, node.past_rows)
+    if new is None:
+        node.require("total_sequence_length <= past_rows + sequence")
+    else:
+        node.require("total_sequence_length >= sequence")
+        rows = max(node.past_rows, node.total_sequence_length)
+        check_values(node, "the ends of the padded chunks in `present_key`", cached + node.sequence, 0, rows)
+    return step
+
+
+def _check_positions(node: Validity, step: Step) -> None:
+    if not (node.do_rotary and node.has("position_ids")):
+        rules.check_rotation(node, rules.real_tokens(step, step.queries))
+        return
+    given, first_prompt = node["position_ids"], (step.total == step.new).all()
+    positions = []
+    if not (first_prompt and given.size == 1):
+        node.shape("position_ids", "batch, given_positions")
+        node.require("given_positions >= sequence")
+        positions.append(rules.real_tokens(step, given[:, : node.sequence]))
+    if first_prompt and given.size:
+        positions.append(rules.real_tokens(step, given.flat[0] + step.queries))
+    rules.check_rotation(node, np.concatenate(positions), "the positions that `position_ids` gives in `cos_cache`")
+
+
+@validity_of("GroupQueryAttention")
+def _group_query_attention(node: Validity) -> None:
+    check_switches(node, "causal", "sliding_window_cache")
+    node.one_of("smooth_softmax", -1, 0, 1)
+    node.one_of("qk_output", 0, 1, 2)
+    node.check(node.qk_output or not node.wants("output_qk"), "the output `output_qk` needs `qk_output` 1 or 2")
+    rules.check_heads(node, "batch, sequence", "batch, kv_sequence")
+    if not node.has("key"):
+        node.let(kv_sequence=node.sequence)
+    node.require("kv_sequence in (sequence, 0)")  # a layer that shares another's cache has no keys of its own
+    rules.check_scoring(node)
+    node.require("causal == 1 or local_window_size == -1")
+    for name in ("q_norm_epsilon", "k_norm_epsilon"):
+        node.check(0 < node.case.attributes.get(name, 1) < np.inf, f"`{name}` must be finite and positive")
+    _check_caches(node)
+    step = _checked_step(node)
+    _check_positions(node, step)
+    node.shape("attention_bias", "batch | 1, num_heads | 1, sequence, total_sequence_length")
+    rows = node.past_rows + node.sequence if node.sliding_window_cache else node.total_sequence_length
+    rules.computes_grouped(node, max(node.batch, 1), node.sequence, max(rows, node.past_rows))
 
 
 @formula
@@ -95,7 +174,7 @@ def GroupQueryAttention(
         ("value", v, past_value, v_quant_type, v_scale),
     ):
         quantized = quantization != "NONE"
-        form = cache_format("query" if past is None else f"past_{name}", cache_scale if quantized else None, k.shape[1])
+        form = cache_format("query" if past is None else f"past_{name}", cache_scale if quantized else None, new.shape)
         cache = step.appended(None if past is None else form.unpacked(past), form.encoded(new), rows)
         if sliding_window_cache:
             present = _after_eviction(cache, form, f"present_{name}", step, capacity, local_window_size)

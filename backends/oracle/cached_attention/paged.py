@@ -6,6 +6,16 @@ from functools import cached_property
 
 import numpy as np
 
+from backends.oracle.attention.rules import (
+    check_absent,
+    check_distinct,
+    check_given,
+    check_switches,
+    check_values,
+    checked_lengths,
+    per_head,
+)
+from backends.oracle.cached_attention import rules
 from backends.oracle.cached_attention.parts import (
     Attention,
     CacheFormat,
@@ -20,7 +30,8 @@ from backends.oracle.core.bounded import Bounded
 from backends.oracle.core.context import dtype_of
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.layers import merge_heads, split_heads
-from generators.dtypes import Array
+from backends.oracle.core.validity import Validity, validity_of
+from generators.dtypes import Array, name_of
 
 
 @dataclass(frozen=True)
@@ -52,6 +63,11 @@ class Paging:
         positions: Array = np.arange(len(self.owners)) + (self.past_lengths - self.offsets[:-1])[self.owners]
         return positions
 
+    @property
+    def new_slots(self) -> Array:
+        """Where this step's tokens are written; negative for those that are not."""
+        return self._slots(self.owners, self.positions) if self.slot_mapping is None else self.slot_mapping
+
     def _slots(self, request: Array | int, positions: Array) -> Array:
         """Negative where the page is not mapped."""
         page, row = np.divmod(positions, self.page_size)
@@ -61,8 +77,7 @@ class Paging:
     def written(self, pool: Bounded | Array, new: Bounded, form: CacheFormat, output: str) -> tuple[Bounded, Bounded]:
         """The pool with this step's tokens in it, and its rows as numbers: (heads, slots, size)."""
         heads, _, size = new.shape
-        slots = self._slots(self.owners, self.positions) if self.slot_mapping is None else self.slot_mapping
-        codes = form.unpacked(pool)
+        slots, codes = self.new_slots, form.unpacked(pool)
         page, row = np.divmod(slots[slots >= 0], self.page_size)
         codes[page, row, :, :size] = form.encoded(new.swapaxes(0, 1))[slots >= 0]
         codes = form.settled(codes, output)
@@ -80,6 +95,78 @@ def _format(cache: str, quantization: str, scale: Bounded | None, heads: int, lo
     if scale is None or quantization == "NONE":
         return CacheFormat(dtype_of(cache))
     return CacheFormat(dtype_of(cache), scale.reshape(heads if scale.size > 1 else 1, -1), logical_type == "float4e2m1")
+
+
+def _check_pool(node: Validity, side: str, name: str) -> None:
+    packed = node[name].dtype == np.uint8
+    node.shape(name, f"pages, page_size, kv_num_heads, {'(head_size + 1) // 2' if packed else 'head_size'}")
+    rules.check_quantization(node, side, name)
+    if getattr(node, f"{side}_quant_type") == "PER_CHANNEL":
+        node.shape(f"{side}_scale", "kv_num_heads, 1, head_size")
+    if node[name].itemsize == 1:
+        node.computes(node.pages, node.page_size, node.kv_num_heads, node.head_size)
+
+
+def _checked_paging(node: Validity) -> Paging:
+    """Also names `most_new` and `longest`: the most tokens that one request brings, and then has."""
+    node.require("page_size > 0")
+    node.shape("past_seqlens", "batch")
+    node.shape("cumulative_sequence_length", "batch + 1")
+    node.shape("block_table", "batch, most_pages")
+    node.shape("slot_mapping", "tokens")
+    new, past = checked_lengths(node, "cumulative_sequence_length", node.tokens), node["past_seqlens"]
+    node.within("past_seqlens", 0)
+    totals = np.where(new > 0, past + new, 0)  # nothing of an idle request is read
+    room = node.most_pages * node.page_size
+    check_values(node, "the tokens of a request, which `block_table` has to map,", totals, 0, room)
+    node.within("block_table", -1, node.pages - 1, np.arange(node.most_pages) * node.page_size < totals[:, None])
+    node.within("slot_mapping", -1, node.pages * node.page_size - 1)
+    offsets, mapping = node["cumulative_sequence_length"], node.case.value("slot_mapping")
+    paging = Paging(offsets, past, node["block_table"], node.page_size, mapping)
+    source = "block_table" if mapping is None else "slot_mapping"
+    check_distinct(node, f"the slots that `{source}` gives the new tokens", paging.new_slots)
+    rules.check_rotation(node, paging.positions)
+    node.let(most_new=int(new.max(initial=0)), longest=int(totals.max(initial=0)))
+    node.within("attention_metadata", 0)
+    return paging
+
+
+def _check_latent_heads(node: Validity) -> None:
+    check_absent(node, "when `kv_cache_layout` is LATENT", "value", "value_cache")
+    node.check(not node.wants("value_cache_out"), "`value_cache_out` must be absent when `kv_cache_layout` is LATENT")
+    node.require("num_heads > 0", "kv_num_heads == 1")
+    node.shape("query", "tokens, hidden")
+    node.let(packed_heads=node.num_heads + 1)
+    node.let(head_size=per_head(node, "hidden", "num_heads" if node.has("key") else "packed_heads"))
+    node.shape("key", "tokens, head_size")
+    node.require("0 <= v_head_size <= head_size")
+    node.check(
+        node.v_head_size in (0, node.head_size) or node.scale is not None, "a narrower `v_head_size` needs `scale`"
+    )
+
+
+@validity_of("PagedAttention")
+def _paged_attention(node: Validity) -> None:
+    check_switches(node, "is_causal")
+    node.one_of("kv_cache_layout", "SEPARATE", "LATENT")
+    if node.kv_cache_layout == "LATENT":
+        _check_latent_heads(node)
+    else:
+        check_given(node, "unless `kv_cache_layout` is LATENT", "value_cache")
+        rules.check_heads(node, "tokens")
+        node.require("v_head_size in (0, head_size)")
+    rules.check_scoring(node)
+    for side, name in (("k", "key_cache"), ("v", "value_cache")):
+        if node.has(name):
+            own = name_of(node[name].dtype).replace("_", "")
+            node.one_of(f"{side}_cache_dtype", *(("int4", "float4e2m1") if own == "uint8" else ("", own)))
+            _check_pool(node, side, name)
+    node.require("rotary_offset >= 0", "rotary_offset % 8 == 0")
+    _checked_paging(node)
+    if node.shape("attention_metadata", "2", "3") is not None:  # 0 stands for an unknown bound
+        node.let(attention_metadata=node["attention_metadata"].tolist())
+        node.require("not 0 < attention_metadata[0] < most_new", "not 0 < attention_metadata[1] < longest")
+    rules.computes_grouped(node, 1, node.most_new, node.longest)
 
 
 @formula
@@ -142,6 +229,31 @@ def PagedAttention(
         visible = one.visible(is_causal, local_window_size)
         output[:, one.tokens] = attention(q[:, one.tokens], keys[:, one.slots], values[:, one.slots], visible)
     return merge_heads(output), key_cache_out, value_cache_out
+
+
+@validity_of("SparsePagedAttention")
+def _sparse_paged_attention(node: Validity) -> None:
+    check_switches(node, "is_causal")
+    node.one_of("auxiliary_cache_layout", "contiguous")
+    rules.check_heads(node, "tokens")
+    rules.check_scoring(node)
+    _check_pool(node, "k", "key_cache")
+    _check_pool(node, "v", "value_cache")
+    paging = _checked_paging(node)
+    node.shape("attention_metadata", "5")
+    rules.check_auxiliary(node, "batch, auxiliary_rows, auxiliary_heads, head_size")
+    keys, lengths = node.longest, paging.past_lengths + np.diff(paging.offsets)
+    if node.selected_kv_source == "auxiliary":
+        node.require("auxiliary_heads in (1, kv_num_heads)")
+        node.shape("auxiliary_lengths", "batch")
+        node.within("auxiliary_lengths", 0, node.auxiliary_rows)
+        keys += node.auxiliary_rows
+        lengths = (
+            node["auxiliary_lengths"] if node.has("auxiliary_lengths") else np.full(node.batch, node.auxiliary_rows)
+        )
+    rules.check_selection(node, lengths[paging.owners])
+    rules.computes_booleans(node, node.most_new, node.most_selected, keys)
+    rules.computes_grouped(node, 1, node.most_new, keys)
 
 
 @formula

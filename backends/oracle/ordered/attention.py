@@ -4,16 +4,18 @@ from dataclasses import replace
 
 import numpy as np
 
+from backends.oracle.attention import rules
 from backends.oracle.attention.dot_product import future_keys, padded_keys
-from backends.oracle.attention.longformer import local_and_global
+from backends.oracle.attention.longformer import check_windowed_tokens, local_and_global
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
 from backends.oracle.core.context import current, evaluating
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.layers import merge_heads, split_heads
-from backends.oracle.ordered.layouts import from_order, to_order, weights_from_order
-from backends.oracle.ordered.matrices import product_in_steps, to_int8
+from backends.oracle.core.validity import Validity, validity_of
+from backends.oracle.ordered.layouts import check_order, from_order, to_order, weights_from_order
+from backends.oracle.ordered.matrices import check_steps, product_in_steps, to_int8
 from generators.dtypes import Array
 from generators.errors import InputError
 
@@ -25,6 +27,30 @@ def _through_int8(x: Bounded, scale: Bounded | None) -> Bounded:
 def _in_order(codes: Bounded, is_open: Array, order: int) -> Output:
     is_open = np.broadcast_to(is_open, codes.shape)
     return Output(to_order(f.where(is_open, 0, codes), order), open=to_order(Bounded(is_open), order).value > 0)
+
+
+@validity_of("QOrderedAttention")
+def _q_ordered_attention(node: Validity) -> None:
+    rules.check_switches(node, "unidirectional")
+    node.shape("input", "batch, sequence, input_hidden")
+    for part, width in (("Q", "hidden"), ("K", "hidden"), ("V", "v_hidden")):
+        node.shape(f"{part}_weight", f"input_hidden, {width}")
+        node.shape(f"scale_{part}_weight", "", "1", width)
+        node.shape(f"{part}_bias", width)
+        check_order(node, "order_weight", node[f"{part}_weight"].shape, weights=True)
+        check_steps(node, f"scale_{part}_gemm")
+    node.require("qkv_hidden_sizes == [hidden, hidden, v_hidden]" if node.qkv_hidden_sizes else "v_hidden == hidden")
+    node.let(head_size=rules.per_head(node, "hidden"), v_head_size=rules.per_head(node, "v_hidden"))
+    check_order(node, "order_input", node["input"].shape)
+    check_order(node, "order_output", (node.sequence, node.v_hidden))
+    node.scalar("scale_input")
+    check_steps(node, "scale_QKT_gemm", "scale_QKT_softmax", "scale_values_gemm")
+    node.shape("past", "2, batch, num_heads, past_rows, head_size")
+    node.let(total=node.sequence + (node.past_rows if node.has("past") else 0))
+    forms = rules.ENDS, rules.ENDS_AND_STARTS, rules.PER_KEY, rules.PER_QUERY, rules.SQUARE
+    rules.check_mask(node, "mask_index", *forms)
+    rules.check_attention_bias(node)
+    rules.computes_attention(node)
 
 
 @formula
@@ -81,6 +107,20 @@ def QOrderedAttention(
         np.asarray(hidden[:, 0].all(-1, keepdims=True)),
         order_output,
     )
+
+
+@validity_of("QOrderedLongformerAttention")
+def _q_ordered_longformer_attention(node: Validity) -> None:
+    check_windowed_tokens(node)
+    for attribute in ("order_input", "order_output"):
+        check_order(node, attribute, node["input"].shape)
+    for prefix in ("", "global_"):
+        node.shape(f"{prefix}weight", "hidden, 3 * hidden")
+        node.shape(f"scale_{prefix}weight", "", "1", "3 * hidden")
+        node.shape(f"{prefix}bias", "3 * hidden")
+        check_order(node, f"order_{prefix}weight", node[f"{prefix}weight"].shape, weights=True)
+    node.scalar("scale_input")
+    check_steps(node, "scale_qkv_gemm", "scale_global_gemm", "scale_output")
 
 
 @formula

@@ -1,11 +1,27 @@
 """A tensor has the shape of its matrices, while its elements lie in the order that an attribute names."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from backends.oracle.core.bounded import Bounded
+from backends.oracle.core.validity import Validity
 from generators.dtypes import Array
 
 COL, ROW, COL32, COL4_4R2_8C, COL32_2R_4R4 = range(5)
+_TILES = {COL: (1, 1), ROW: (1, 1), COL32: (1, 32), COL4_4R2_8C: (8, 32), COL32_2R_4R4: (32, 32)}
+
+
+def check_order(node: Validity, attribute: str, shape: Sequence[int], weights: bool = False) -> None:
+    """A tensor has no room for padding, so in a tiled order its matrices consist of whole tiles."""
+    node.one_of(attribute, *_TILES)
+    order = getattr(node, attribute)
+    rows, columns = (1, 1, *shape)[-2:]
+    high, wide = _TILES[order][:: -1 if weights and order in (COL4_4R2_8C, COL32_2R_4R4) else 1]
+    node.check(
+        rows % high == 0 and columns % wide == 0,
+        f"`{attribute}` {order} needs whole tiles of {high} by {wide}, and the matrix is {rows} by {columns}",
+    )
 
 
 def _offsets(order: int, rows: int, columns: int) -> Array:

@@ -6,8 +6,40 @@ from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
+from backends.oracle.core.validity import Validity, validity_of
+from backends.oracle.sparse_indexers import rules
 from backends.oracle.sparse_indexers.indexer import Indexer, padded
 from generators.dtypes import Array
+
+
+@validity_of("SparseAttentionIndexer")
+def _sparse_attention_indexer(node: Validity) -> None:
+    rules.check_policy(node, of_qsa=("mask",), of_csa=("past_proj_buffer",))
+    rules.check_projections(node, "batch, sequence", "batch, sequence")
+    node.shape("past_key", "batch, past_rows, head_size")
+    node.scalar("past_sequence_length")
+    node.within("past_sequence_length", 0)
+    shared, ratio = node.has("past_sequence_length"), node.compress_ratio
+    cached = node["past_sequence_length"].item() if shared else node.past_rows
+    if node.policy_mode == "qsa":
+        new = node.sequence
+        node.let(total=cached + new)
+        node.shape("mask", "batch, total")
+        node.check(not node.wants("present_proj_buffer"), "only the policy csa has the output `present_proj_buffer`")
+        last_position, queries, entries = node.total - 1, 1, node.total // ratio
+    else:
+        if node.shape("past_proj_buffer", "2, batch, buffered, key_size") is None:
+            node.let(buffered=0)
+        node.require("buffered < 2 * compress_ratio")
+        new = (node.buffered % ratio + node.sequence) // ratio
+        last_position, queries, entries = (cached + new - 1) * ratio, node.sequence, cached + new
+    if shared:
+        node.let(past_sequence_length=cached, new_keys=new)
+        node.require("past_sequence_length + new_keys <= past_rows")
+    rules.check_tables(node, np.array([last_position] if new else [], int))
+    rules.computes_ranking(node, queries, entries)
+    node.computes(node.batch, node.sequence, node.width)
+    node.computes(ratio, node.head_size)
 
 
 @formula

@@ -4,10 +4,13 @@ from itertools import pairwise
 
 import numpy as np
 
+from backends.oracle.attention.rules import check_absent, check_given, checked_lengths
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
+from backends.oracle.core.validity import Validity, validity_of
+from backends.oracle.sparse_indexers import rules
 from backends.oracle.sparse_indexers.indexer import Indexer, Selection, padded
 from generators.dtypes import Array
 
@@ -15,18 +18,76 @@ _INVALID, _OVERFLOW = 1, 2
 _NOTHING = Selection(np.zeros(0, int))
 
 
-def _state_status(indexer: Indexer, lengths: Array, past: Array, new: Array, capacity: int) -> Array:
+def _state_status(pools_tokens: bool, ratio: int, lengths: Array, past: Array, new: Array, capacity: int) -> Array:
     entries, buffered = lengths.T
-    valid = (past >= 0) & (entries >= 0) & (entries <= capacity) & (buffered >= 0) & (buffered < 2 * indexer.ratio)
-    if indexer.pools_tokens:
-        valid &= (entries == past // indexer.ratio) & (buffered == past % indexer.ratio)
-    return np.select(
-        [~valid, entries + (buffered % indexer.ratio + new) // indexer.ratio > capacity], [_INVALID, _OVERFLOW]
-    )
+    valid = (past >= 0) & (entries >= 0) & (entries <= capacity) & (buffered >= 0) & (buffered < 2 * ratio)
+    if pools_tokens:
+        valid &= (entries == past // ratio) & (buffered == past % ratio)
+    return np.select([~valid, entries + (buffered % ratio + new) // ratio > capacity], [_INVALID, _OVERFLOW])
 
 
 def _filled(state: Bounded, lengths: Array, unchanged: Array) -> Output:
     return Output(state, open=((np.arange(state.shape[1]) >= lengths[:, None]) & ~unchanged[:, None])[..., None])
+
+
+def _holds_state(reuses: bool, state_policy: str, pools_tokens: bool) -> bool:
+    return reuses and (state_policy == "hold" or (state_policy == "default" and pools_tokens))
+
+
+def _check_state(node: Validity) -> None:
+    node.require("state_capacity > 0", "0 <= state_update_capacity <= 8")
+    node.shape("past_key_state", "batch, state_capacity, head_size")
+    for name in ("past_kv_buffer", "past_gate_buffer"):
+        node.shape(name, "batch, 2 * compress_ratio - 1, key_size")
+    node.shape("past_state_lengths", "batch, 2")
+    node.shape("past_sequence_lengths", "batch")
+    node.shape("cumulative_sequence_lengths", "batch + 1")
+    node.shape("state_update_capture_count", "batch")
+    node.scalar("state_update_active")
+    if node.policy_mode == "csa":
+        check_given(node, "when `policy_mode` is csa", "past_gate_buffer")
+        node.check(not node.state_update_capacity, "only the policy qsa has a `state_update_capacity`")
+    else:
+        node.check(not node.wants("present_gate_buffer"), "only the policy csa has the output `present_gate_buffer`")
+    if node.state_update_capacity:
+        check_given(node, "when `state_update_capacity` is positive", "state_update_capture_count")
+
+
+def _checked_reuse(node: Validity) -> bool:
+    node.one_of("indexshare_state_policy", "default", "hold", "advance")
+    node.scalar("indexshare_mode")
+    node.within("indexshare_mode", 0, 1)
+    if not (node.has("indexshare_mode") and node["indexshare_mode"].item()):
+        node.require("max_output_entries == 0 or max_output_entries >= width")
+        return False
+    check_given(node, "when `indexshare_mode` is 1", "merged_indices", "merged_counts", "merged_status")
+    node.at_least(1, "max_output_entries")
+    node.shape("merged_indices", "batch, max_output_entries")
+    for name in ("merged_counts", "merged_status"):
+        node.shape(name, "batch")
+    node.within("merged_counts", 0, node.max_output_entries, node["merged_status"] == 0)
+    return True
+
+
+@validity_of("PackedSparseAttentionIndexer")
+def _packed_sparse_attention_indexer(node: Validity) -> None:
+    """Lengths of the past and of the state may be anything: the op answers wrong ones with a status."""
+    rules.check_policy(node, ("state_update_capture_count", "state_update_active"), of_csa=("past_gate_buffer",))
+    node.shape("past_sequence_lengths", "batch")
+    reuses, pools_tokens, ratio = _checked_reuse(node), node.policy_mode == "qsa", node.compress_ratio
+    # A selection that is reused needs no queries, and a state that is held no keys.
+    rules.check_projections(node, "queries" if reuses and node.has("key") else "tokens", "tokens")
+    _check_state(node)
+    holds = _holds_state(reuses, node.indexshare_state_policy, pools_tokens)
+    new = checked_lengths(node, "cumulative_sequence_lengths", None if holds else node.tokens) * (not holds)
+    past, lengths = node["past_sequence_lengths"], node["past_state_lengths"].astype(np.int64)
+    advances = (new > 0) & (_state_status(pools_tokens, ratio, lengths, past, new, node.state_capacity) == 0)
+    closed = (lengths[:, 1] % ratio + new) // ratio
+    entries = lengths[:, 0] + closed
+    last_positions = (past + new - 1)[advances] if pools_tokens else (entries - 1)[advances & (closed > 0)] * ratio
+    rules.check_tables(node, last_positions)
+    rules.computes_ranking(node, new.max(initial=0), entries[advances].max(initial=0))
+    node.computes(node.batch if reuses else node.tokens, node.max_output_entries or node.width)
 
 
 @formula
@@ -74,11 +135,11 @@ def PackedSparseAttentionIndexer(
     if key is None:
         query, key = query[..., :-size], query[..., -size:]
     reuses = indexshare_mode is not None and bool(indexshare_mode.item())
-    holds = reuses and (
-        indexshare_state_policy == "hold" or (indexshare_state_policy == "default" and indexer.pools_tokens)
-    )
+    holds = _holds_state(reuses, indexshare_state_policy, indexer.pools_tokens)
     new = np.diff(cumulative_sequence_lengths) * (not holds)
-    status = _state_status(indexer, state_lengths, past_sequence_lengths, new, state_capacity)
+    status = _state_status(
+        indexer.pools_tokens, compress_ratio, state_lengths, past_sequence_lengths, new, state_capacity
+    )
     if reuses and not holds and merged_status is not None:
         status = np.where(merged_status != 0, _INVALID, status)
     unchanged = (status != 0) | holds
@@ -133,6 +194,24 @@ def PackedSparseAttentionIndexer(
         selection_status,
         status,
     )
+
+
+@validity_of("PackedSparseAttentionIndexerMerge")
+def _merge(node: Validity) -> None:
+    """The values may be anything: the op answers wrong ones with a status."""
+    node.one_of("policy_mode", "append_range", "append_indices")
+    node.require("1 <= max_output_entries <= 2**30")
+    node.shape("base_indices", "rows, _")
+    node.shape("base_counts", "rows")
+    node.shape("base_row_indices", "queries")
+    ranges, indices = ("range_starts", "range_ends"), ("additional_indices", "additional_counts")
+    needed, unused = (ranges, indices) if node.policy_mode == "append_range" else (indices, ranges)
+    check_given(node, f"when `policy_mode` is {node.policy_mode}", *needed)
+    check_absent(node, f"when `policy_mode` is {node.policy_mode}", *unused)
+    node.shape("additional_indices", "queries, _")
+    for name in (*ranges, "additional_counts"):
+        node.shape(name, "queries")
+    node.computes(node.queries, node.max_output_entries)
 
 
 @formula
