@@ -51,7 +51,7 @@ def _check_rotated_input(node: Validity) -> None:
     elif node.num_heads:
         node.let(head_size=rules.per_head(node, "hidden"))
     else:
-        node.require("table_columns > 0", "hidden % (2 * table_columns) == 0")
+        node.require("hidden > 0", "table_columns > 0", "hidden % (2 * table_columns) == 0")
         node.let(head_size=2 * node.table_columns)
     node.let(rotary_dim=node.rotary_embedding_dim or node.head_size)
     node.require("0 < rotary_dim <= head_size", "rotary_dim % 2 == 0")

@@ -63,7 +63,8 @@ def _check_operands(node: Validity, packed_qkv: str) -> None:
             node.shape("key", "batch, keys, num_heads, 2, head_size")
             node.let(v_head_size=node.head_size)
         elif node.shape("key", "batch, keys, hidden", "batch, num_heads, keys, head_size"):
-            node.shape("value", "batch, num_heads, keys, v_head_size")
+            node.shape("value", "batch, num_heads, keys, head_size")
+            node.let(v_head_size=node.head_size)
         else:
             node.shape("value", "batch, keys, v_hidden")
             node.let(v_head_size=rules.per_head(node, "v_hidden"))
@@ -131,6 +132,9 @@ def MultiHeadAttention(
 @validity_of("DecoderMaskedMultiHeadAttention")
 def _decoder_masked_multi_head_attention(node: Validity) -> None:
     rules.check_switches(node, "past_present_share_buffer", "output_qk")
+    node.check(node.output_qk or not node.wants("qk"), "the output `qk` needs `output_qk` 1")
+    node.scalar("past_sequence_length", "beam_width")
+    node.within("beam_width", 1)
     node.shape("query", "batch, 1, _")
     if node.has("key"):
         rules.check_given(node, "with `key`", "value")

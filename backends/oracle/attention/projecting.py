@@ -146,6 +146,8 @@ def QAttention(
 
 @validity_of("DecoderMaskedSelfAttention")
 def _decoder_masked_self_attention(node: Validity) -> None:
+    node.scalar("past_sequence_length", "beam_width")
+    node.within("beam_width", 1)
     node.shape("input", "batch, 1, input_hidden")
     _check_self_attention(node, "weights", rules.PER_KEY, rules.ALL_KEYS_ALIKE)
     rules.check_attention_bias(node)

@@ -89,10 +89,8 @@ def checked_past_length(node: Validity, shared: bool, new: int) -> int:
 
 
 def check_beams(node: Validity, shared: bool) -> None:
-    """Of an op that has a past."""
+    """Of an op that has a past, and whose `beam_width`, if any, is a positive scalar."""
     if node.case.schema.has_input("beam_width"):
-        node.scalar("beam_width")
-        node.within("beam_width", 1)
         node.let(beam_width=node["beam_width"].item() if node.has("beam_width") else 1)
         if node.beam_width > 1:
             check_given(node, "for more than one beam", "cache_indirection")

@@ -23,6 +23,7 @@ from backends.oracle.core.expected import Output
 from backends.oracle.core.layers import merge_heads
 from backends.oracle.core.validity import Validity, validity_of
 from generators.dtypes import Array
+from generators.errors import InputError
 
 FIRST_POSITION_ONLY = Reading("a first prompt counts on from the first of `position_ids`")
 EVERY_POSITION = Reading("a first prompt uses all of `position_ids`")
@@ -54,21 +55,17 @@ def _check_caches(node: Validity) -> None:
 
 
 def _checked_step(node: Validity) -> Step:
-    node.shape("seqlens_k", "batch", "batch, 1")  # ONNX Runtime's model builder has written both
     totals, new = node["seqlens_k"].ravel().astype(np.int64) + 1, node.case.value("query_seqlens")
-    node.shape("query_seqlens", "batch")
     step = rules.checked_step(node, totals, "the lengths `seqlens_k` + 1", new)
     if new is not None:
-        check_given(node, "with `query_seqlens`", "past_key")
-        node.require("causal == 1", "kv_sequence == sequence")
         node.within("query_seqlens", 0, np.minimum(node.sequence, totals))
     if node.sliding_window_cache:
         node.require("0 < local_window_size <= past_rows")
         return step
-    cached = step.total - (step.new if node.kv_sequence else 0)
+    cached = step.total - (step.new if node.kv_sequence else 0)  # a layer that shares another's cache brings no keys
     check_values(node, "the tokens that `seqlens_k` counts in `past_key`", cached, 0, node.past_rows)
     if new is None:
-        node.require("total_sequence_length <= past_rows + sequence")
+        node.require("total_sequence_length <= past_rows or total_sequence_length == past_rows + kv_sequence")
     else:
         node.require("total_sequence_length >= sequence")
         rows = max(node.past_rows, node.total_sequence_length)
@@ -80,14 +77,12 @@ def _check_positions(node: Validity, step: Step) -> None:
     if not (node.do_rotary and node.has("position_ids")):
         rules.check_rotation(node, rules.real_tokens(step, step.queries))
         return
-    given, first_prompt = node["position_ids"], (step.total == step.new).all()
-    positions = []
-    if not (first_prompt and given.size == 1):
-        node.shape("position_ids", "batch, given_positions")
-        node.require("given_positions >= sequence")
-        positions.append(rules.real_tokens(step, given[:, : node.sequence]))
-    if first_prompt and given.size:
-        positions.append(rules.real_tokens(step, given.flat[0] + step.queries))
+    node.shape("position_ids", "batch, given_positions")
+    node.require("given_positions >= sequence")
+    given = node["position_ids"][:, : node.sequence]
+    positions = [rules.real_tokens(step, given)]
+    if (step.total == step.new).all():  # a first prompt counts on from the first one
+        positions.append(rules.real_tokens(step, given[:1, :1] + step.queries))
     rules.check_rotation(node, np.concatenate(positions), "the positions that `position_ids` gives in `cos_cache`")
 
 
@@ -100,14 +95,19 @@ def _group_query_attention(node: Validity) -> None:
     rules.check_heads(node, "batch, sequence", "batch, kv_sequence")
     if not node.has("key"):
         node.let(kv_sequence=node.sequence)
-    node.require("kv_sequence in (sequence, 0)")  # a layer that shares another's cache has no keys of its own
     rules.check_scoring(node)
     node.require("causal == 1 or local_window_size == -1")
     for name in ("q_norm_epsilon", "k_norm_epsilon"):
         node.check(0 < node.case.attributes.get(name, 1) < np.inf, f"`{name}` must be finite and positive")
     _check_caches(node)
-    step = _checked_step(node)
-    _check_positions(node, step)
+    node.shape("seqlens_k", "batch", "batch, 1")  # ONNX Runtime's own tests have both
+    node.shape("query_seqlens", "batch")
+    if node.has("query_seqlens"):
+        check_given(node, "with `query_seqlens`", "past_key")
+        node.require("causal == 1", "kv_sequence == sequence")
+    if node.kv_sequence not in (node.sequence, 0):  # which the formula refuses
+        return
+    _check_positions(node, _checked_step(node))
     node.shape("attention_bias", "batch | 1, num_heads | 1, sequence, total_sequence_length")
     rows = node.past_rows + node.sequence if node.sliding_window_cache else node.total_sequence_length
     rules.computes_grouped(node, max(node.batch, 1), node.sequence, max(rows, node.past_rows))
@@ -152,6 +152,8 @@ def GroupQueryAttention(
     k_norm_epsilon: float | None = None,
 ) -> tuple[Output, Output, Output, Output]:
     q, k, v = project_heads(query, key, value, num_heads, kv_num_heads)
+    if k.shape[2] not in (q.shape[2], 0):
+        raise InputError("the oracle cannot judge GroupQueryAttention with other numbers of new keys and of queries")
     sequence, longest = q.shape[2], int(total_sequence_length.item())
     step = step_to(seqlens_k + 1, sequence, query_seqlens)
     first_prompt = bool((step.total == step.new).all())

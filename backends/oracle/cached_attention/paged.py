@@ -134,6 +134,7 @@ def _checked_paging(node: Validity) -> Paging:
 def _check_latent_heads(node: Validity) -> None:
     check_absent(node, "when `kv_cache_layout` is LATENT", "value", "value_cache")
     node.check(not node.wants("value_cache_out"), "`value_cache_out` must be absent when `kv_cache_layout` is LATENT")
+    node.one_of("v_quant_type", "NONE", "PER_TENSOR", "PER_CHANNEL")
     node.require("num_heads > 0", "kv_num_heads == 1")
     node.shape("query", "tokens, hidden")
     node.let(packed_heads=node.num_heads + 1)
@@ -161,7 +162,7 @@ def _paged_attention(node: Validity) -> None:
             own = name_of(node[name].dtype).replace("_", "")
             node.one_of(f"{side}_cache_dtype", *(("int4", "float4e2m1") if own == "uint8" else ("", own)))
             _check_pool(node, side, name)
-    node.require("rotary_offset >= 0", "rotary_offset % 8 == 0")
+    node.require("rotary_offset % 8 == 0")
     _checked_paging(node)
     if node.shape("attention_metadata", "2", "3") is not None:  # 0 stands for an unknown bound
         node.let(attention_metadata=node["attention_metadata"].tolist())

@@ -38,15 +38,16 @@ def check_rotation(node: Validity, positions: Array, what: str = "the tokens' po
     """`positions` are those of the tokens that are not padding."""
     rules.check_switches(node, "do_rotary", "rotary_interleaved")
     node.together("cos_cache", "sin_cache")
+    has_offset = "rotary_offset" in node.case.attributes
+    if has_offset:
+        node.require("0 <= rotary_offset <= head_size")
     if not node.do_rotary:
         return
     rules.check_given(node, "when `do_rotary` is 1", "cos_cache")
     for name in ("cos_cache", "sin_cache"):
         node.shape(name, "table_rows, rotary_pairs")
     node.require("table_rows > 0")
-    if "rotary_offset" in node.case.attributes:
-        node.require("rotary_offset >= 0", "rotary_offset + 2 * rotary_pairs <= head_size")
-    node.require("2 * rotary_pairs <= head_size")
+    node.require("rotary_offset + 2 * rotary_pairs <= head_size" if has_offset else "2 * rotary_pairs <= head_size")
     rules.check_values(node, what, positions, 0, node.table_rows - 1)
 
 

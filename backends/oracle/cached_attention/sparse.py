@@ -40,6 +40,7 @@ def _check_layouts(node: Validity) -> None:
     node.shape("block_col_indices", "layouts, most_blocks")
     node.let(max_blocks=node.row_starts - 1)
     node.require("layouts > 0", "num_heads % layouts == 0", "total_sequence_length <= max_blocks * sparse_block_size")
+    node.require("most_blocks <= max_blocks * max_blocks")
     counts = checked_lengths(node, "block_row_indices")
     node.within("block_row_indices", 0, node.most_blocks)
     used = np.arange(node.most_blocks) < node["block_row_indices"][:, -1:]
@@ -138,7 +139,7 @@ def _dynamic_sparse_attention(node: Validity) -> None:
     if not node.wants("validation_status"):  # which has a code for it
         node.within("committed_length", cached, cached)
 
-    node.require("rotary_offset >= 0", "rotary_offset % 8 == 0")
+    node.require("rotary_offset % 8 == 0")
     if node.shape("position_ids", "batch, sequence") is None:
         rules.check_rotation(node, rules.real_tokens(step, step.queries))
     else:

@@ -65,7 +65,12 @@ def _checked_reuse(node: Validity) -> bool:
     node.shape("merged_indices", "batch, max_output_entries")
     for name in ("merged_counts", "merged_status"):
         node.shape(name, "batch")
-    node.within("merged_counts", 0, node.max_output_entries, node["merged_status"] == 0)
+    node.within("merged_status", 0, _OVERFLOW)
+    merged = node["merged_status"] == 0
+    node.within("merged_counts", 0, node.max_output_entries, merged)
+    node.within(
+        "merged_indices", 0, where=np.arange(node.max_output_entries) < (node["merged_counts"] * merged)[:, None]
+    )
     return True
 
 
