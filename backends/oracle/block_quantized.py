@@ -1,7 +1,5 @@
 """Ops whose weights are quantized in blocks."""
 
-import math
-
 import numpy as np
 
 from backends.oracle.core.bounded import Bounded, bounded
@@ -18,7 +16,7 @@ from backends.oracle.core.quantization import (
     unpack,
 )
 from backends.oracle.core.validity import Validity, validity_of
-from generators.dtypes import Array
+from generators.dtypes import Array, is_float, name_of
 from generators.errors import InputError
 
 INT8_ACTIVATIONS = Reading("int8 activations, symmetric per block", of_activations=True)
@@ -81,6 +79,8 @@ def block_product(
     bits: int = 4,
     accuracy_level: int = 0,
 ) -> Bounded:
+    if B.size and 8 % bits:
+        raise InputError(f"the schema does not say how weights of {bits} bits lie across bytes")
     if B.size and not (accuracy_level == 4 and defect(SCALES_AS_ZERO)):
         block_of = np.arange(K) // block_size if g_idx is None else g_idx[:K]
         A = at_accuracy_level(A, accuracy_level, block_size)
@@ -96,30 +96,49 @@ def block_product(
     return biased(Y, bias, K if B.size else 0)
 
 
-def check_block_weights(node: Validity, B: str, scales: str, zero_points: str | None, N: str, K: str) -> None:
-    """The names are those of the inputs and of their sizes. Older exporters flatten the scales and zero points."""
-    node.at_least(1, "block_size")
-    node.require("1 <= bits <= 8", "block_size >= 16", "block_size & (block_size - 1) == 0")
-    node.let(blocks=math.ceil(getattr(node, K) / node.block_size))
-    if not node[B].size:  # an omitted projection
-        return
-    node.shape(B, f"{N}, blocks, block_size * bits // 8")
-    node.shape(scales, f"{N}, blocks", f"{N} * blocks")
-    if zero_points and node.has(zero_points):
-        row = "ceil(blocks * bits / 8)" if node[zero_points].dtype == np.uint8 else "blocks"
-        node.shape(zero_points, f"{N}, {row}", f"{N} * {row}")
+def check_block_size(node: Validity, attribute: str = "block_size") -> None:
+    size = getattr(node, attribute)
+    node.check(size >= 16 and size.bit_count() == 1, f"`{attribute}` must be a power of 2 from 16 on, not {size}")
+
+
+def check_quantization(node: Validity) -> None:
+    """The attributes of MatMulNBits that its fusions have too. Names `blocks`, the number in a row."""
+    node.at_least(0, "K")
+    node.require("2 <= bits <= 8")
+    node.one_of("accuracy_level", 0, 1, 2, 3, 4)
+    check_block_size(node)
+    node.let(blocks=-(-node.K // node.block_size))
+
+
+def check_block_weights(node: Validity, B: str, scales: str, N: str) -> None:
+    """The names are those of two inputs and of an attribute. Older exporters flatten the scales."""
+    node.at_least(0, N)
+    is_omitted = not node[B].size
+    sizes = N, "blocks", "block_size * bits // 8"
+    node.shape(B, ", ".join(f"{size} | 0" if is_omitted else size for size in sizes))
+    if node[scales].size or not is_omitted:
+        node.shape(scales, f"{N}, blocks", f"{N} * blocks")
+    node.computes(*node.rows, getattr(node, N))
 
 
 @validity_of("MatMulNBits")
 def _matmul_nbits(node: Validity) -> None:
-    node.at_least(0, "K", "N")
-    node.one_of("accuracy_level", 0, 1, 2, 3, 4)
+    check_quantization(node)
+    node.one_of("weight_prepacked", 0, 1, 2)
     node.shape("A", "*rows, K")
-    check_block_weights(node, "B", "scales", "zero_points", "N", "K")
-    node.shape("g_idx", "K", "blocks * block_size")
-    node.within("g_idx", 0, node.blocks - 1)
+    check_block_weights(node, "B", "scales", "N")
     node.shape("bias", "N")
-    node.computes(*node.rows, node.N)
+    is_omitted = not node["B"].size  # then the other inputs of the quantization are not read, and may be empty
+    if is_omitted and node.K and node.N:
+        node.check(not node.weight_prepacked, "a prepacked `B` must not be empty")
+    if node.has("zero_points") and (node["zero_points"].size or not is_omitted):
+        dtype = node["zero_points"].dtype
+        rule = f"`zero_points` must be uint8 or of the type of `A`, not {name_of(dtype)}"
+        node.check(dtype in (np.uint8, node["A"].dtype), rule)
+        row = "ceil(blocks * bits / 8)" if dtype == np.uint8 else "blocks"
+        node.shape("zero_points", f"N, {row}", f"N * {row}")
+    node.shape("g_idx", "K", "blocks * block_size", *["0"] * is_omitted)
+    node.within("g_idx", 0, node.blocks - 1, where=not is_omitted)
 
 
 @formula
@@ -145,6 +164,32 @@ def MatMulNBits(
         Y = block_product(A, twice, scales, None, g_idx, bias, K, N, block_size, 4, accuracy_level)
         return Output(Y, open=np.arange(N) >= N // 2)
     return block_product(A, B, scales, zero_points, g_idx, bias, K, N, block_size, bits, accuracy_level)
+
+
+@validity_of("GatherBlockQuantized")
+def _gather_block_quantized(node: Validity) -> None:
+    """An index out of range is valid: it gives zeros."""
+    data, shape = node["data"], list(node["data"].shape)
+    gather_axis, quantize_axis = node.axis("gather_axis", data.ndim), node.axis("quantize_axis", data.ndim)
+    of_floats, per_byte = is_float(data.dtype), 1
+    if node.block_size or not of_floats:
+        check_block_size(node)
+    if of_floats:
+        node.check(not node.has("zero_points"), f"`zero_points` must be absent for {name_of(data.dtype)}")
+    elif data.dtype == np.uint8:
+        node.one_of("bits", 2, 4, 8)
+        node.check(gather_axis == 0, "`gather_axis` must be 0 for uint8")
+        node.check(node.bits == 8 or quantize_axis, "`quantize_axis` must not be `gather_axis` for packed codes")
+        per_byte = 8 // node.bits
+    else:
+        node.one_of("bits", 4)
+    shape[-1] *= per_byte
+    blocks = shape.copy()
+    blocks[quantize_axis] = -(-shape[quantize_axis] // node.block_size) if node.block_size else 1
+    sizes = (f"{size} | 1" if of_floats and axis != quantize_axis else str(size) for axis, size in enumerate(blocks))
+    node.shape("scales", ", ".join(sizes))
+    node.shape("zero_points", ", ".join(map(str, [*blocks[:-1], -(-blocks[-1] // per_byte)])))
+    node.computes(node["indices"].size, *shape[:gather_axis], *shape[gather_axis + 1 :])
 
 
 @formula

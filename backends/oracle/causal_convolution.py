@@ -10,6 +10,8 @@ from backends.oracle.core.bounded import Bounded
 from backends.oracle.core.context import dtype_of
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.nonlinear import silu
+from backends.oracle.core.validity import Validity, validity_of
+from backends.oracle.stateful import MOST_STEPS, check_capture, check_requests, read_metadata
 from generators.dtypes import Array
 from generators.errors import InputError
 
@@ -31,6 +33,61 @@ def _convolved(windows: Bounded, weight: Bounded, bias: Bounded | None, activati
 def _first_rows(x: Bounded, count: int, capacity: int) -> Bounded:
     """The first `count` rows, padded with zeros to `capacity`."""
     return f.concatenate([x[: max(count, 0)], f.zeros(capacity, *x.shape[1:])])[:capacity]
+
+
+def _check_kernel(node: Validity, taps: str = "taps") -> None:
+    """Names `channels`, and `history`: how many past samples it reads."""
+    node.one_of("activation", "none", "silu", "swish")
+    node.at_least(1, "dilation")
+    node.shape("weight", f"channels, 1, {taps}")
+    node.shape("bias", "channels")
+    node.require("taps > 0")
+    node.let(history=(node.taps - 1) * node.dilation)
+
+
+def _check_extensions(node: Validity) -> None:
+    """Of the attributes that select channels, lay out the state or capture inputs."""
+    node.at_least(0, "state_length", "input_channel_offset", "input_channels")
+    node.one_of("state_channels_last", -1, 0, 1)
+    node.require(f"0 <= state_update_capacity <= {MOST_STEPS}", "state_length == 0 or state_length >= history")
+    of_rows = [
+        name for name in ("input_channel_offset", "input_channels", "state_update_capacity") if getattr(node, name)
+    ]
+    for name in of_rows:
+        node.check(node.channels_last, f"`{name}` needs `channels_last`")
+    for name in (
+        of_rows + ["state_length"] * (node.state_length > 0) + ["state_channels_last"] * (node.state_channels_last >= 0)
+    ):
+        node.check(
+            node["input"].ndim == 3 and not node.state_window,
+            f"`{name}` needs an `input` of 3 axes, and no `state_window`",
+        )
+
+
+@validity_of("CausalConvWithState")
+def _causal_conv(node: Validity) -> None:
+    node.one_of("ndim", 1, 2, 3)
+    node.one_of("channels_last", 0, 1)
+    node.require(f"0 <= state_window <= {MOST_STEPS}", "ndim == 1 or channels_last == 0")
+    other_axes = "_, " * (node.ndim - 1)
+    _check_kernel(node, f"{other_axes}taps")
+    _check_extensions(node)
+    node.let(history=node.state_length or node.history, channel_axes=(node.channels,))
+    if not node.channels_last:
+        node.shape("input", f"batch, channels, {other_axes}length")
+    elif node.input_channel_offset or node.input_channels:
+        node.shape("input", "batch, length, width")
+        node.require("input_channels in (0, channels)")
+        node.require(f"input_channel_offset + channels {'<=' if node.input_channels else '=='} width")
+    else:
+        node.shape("input", "batch, length, _, ...")
+        node.let(channel_axes=node["input"].shape[2:])
+        node.require("prod(channel_axes) == channels")
+    if node.ndim == 1:  # or the schema gives the state no shape
+        is_last = node.channels_last if node.state_channels_last < 0 else node.state_channels_last
+        slot = "batch, history, *channel_axes" if is_last else "batch, channels, history"
+        node.shape("past_state", f"state_window, {slot}" if node.state_window else slot)
+    node.computes(node.batch, node.channels, node.length * node.taps + node.history * max(node.state_window, 1))
 
 
 @formula
@@ -93,6 +150,24 @@ def _dynamically_convolved(windows: Bounded, weight: Bounded, deltas: Bounded, p
     return products[..., 1] + rounded(products[..., 0] * previous_mask.reshape(-1))
 
 
+@validity_of("VarlenCausalConvWithState")
+def _varlen_causal_conv(node: Validity) -> None:
+    _check_kernel(node)
+    node.shape("input", "tokens, channels")
+    check_requests(node, "cumulative_sequence_length", node.tokens, shortest=1)
+    node.shape("initial_state", "batch, channels, history")
+    check_capture(node)
+    node.together("kernel_delta", "previous_mask")
+    if node.has("kernel_delta"):
+        is_plain = (node.taps, node.dilation, node.activation) == (2, 1, "none") and not node.has("bias")
+        node.check(is_plain, "`kernel_delta` needs 2 taps, and no `dilation`, `activation` or `bias`")
+        node.require("group_size > 0", "channels % group_size == 0")
+        node.shape("kernel_delta", "tokens, projected_taps, channels // group_size")
+        node.require("0 <= delta_offset <= projected_taps - 2")
+        node.shape("previous_mask", "tokens, 1")
+    node.computes(node.tokens, node.channels, node.taps)
+
+
 @formula
 def VarlenCausalConvWithState(
     input: Bounded,
@@ -123,6 +198,17 @@ def VarlenCausalConvWithState(
         deltas = kernel_delta[:, [delta_offset + 1, delta_offset]].repeat(group_size, 2).moveaxis(2, 0)
         output = _dynamically_convolved(f.concatenate(windows, 1), weight, deltas, previous_mask)
     return output.transpose(), f.stack(states), f.stack(updates)
+
+
+@validity_of("ConvStateReplay")
+def _conv_state_replay(node: Validity) -> None:
+    read_metadata(node, "source_offset destination_offset capture_offset batch channels history capacity kept_count")
+    node.require("channels > 0", "kept_count <= capacity")
+    node.let(element_bytes=node["source_backing"].itemsize)
+    for name, rows in (("source", "history"), ("destination", "history"), ("capture", "capacity")):
+        node.shape(f"{name}_backing", f"{name}_size")
+        node.require(f"{name}_offset % element_bytes == 0")
+        node.require(f"{name}_offset // element_bytes + batch * channels * {rows} <= {name}_size")
 
 
 @formula

@@ -5,6 +5,7 @@ import numpy as np
 from backends.oracle.core.bounded import Bounded, summation_error
 from backends.oracle.core.context import Diagnosis, defect, observed
 from backends.oracle.core.evaluation import formula
+from backends.oracle.core.validity import Validity, validity_of
 from generators.dtypes import Array
 
 Path = list[tuple[int, int]]
@@ -20,6 +21,18 @@ def _agreeing(a: Array, b: Array) -> int:
 def _ends_of(ngram: list[int], tokens: list[int]) -> list[int]:
     """The index after each occurrence."""
     return [end for end in range(len(ngram), len(tokens) + 1) if tokens[end - len(ngram) : end] == ngram]
+
+
+@validity_of("BifurcationDetector")
+def _bifurcation_detector(node: Validity) -> None:
+    node.require("1 <= min_ngram_size <= max_ngram_size")
+    node.shape("src_tokens", "source")
+    node.shape("cur_tokens", "_")
+    node.scalar("prev_suffix_match_idx")
+    node.within("prev_suffix_match_idx", 0 if node.has("pred_tokens") else -1, node.source)
+    # One prediction follows the current tokens, and one each token of the source that was offered as a draft.
+    node.let(prev_suffix_match_idx=node["prev_suffix_match_idx"].item())
+    node.shape("pred_tokens", "source + 1 - prev_suffix_match_idx")
 
 
 @formula
@@ -50,6 +63,14 @@ def repeating(tokens: list[int], ngram_size: int) -> list[int]:
     if not 0 < ngram_size <= len(tokens):
         return []
     return [tokens[end] for end in _ends_of(tokens[len(tokens) - ngram_size + 1 :], tokens[:-1])]
+
+
+@validity_of("NGramRepeatBlock")
+def _ngram_repeat_block(node: Validity) -> None:
+    node.at_least(1, "ngram_size")
+    node.shape("input_ids", "batch, _")
+    node.shape("scores", "batch, vocabulary")
+    node.within("input_ids", 0, node.vocabulary - 1)
 
 
 @formula
@@ -87,6 +108,13 @@ def _is_path(points: Array, shape: tuple[int, ...]) -> bool:
     return moves <= set(_MOVES) and not points[:, 0].any() and tuple(points[:, -1] + 1) == shape
 
 
+@validity_of("DynamicTimeWarping")
+def _dynamic_time_warping(node: Validity) -> None:
+    node.shape("input", "rows, columns", "1, rows, columns")
+    node.require("rows > 0", "columns > 0")
+    node.computes(3, node.rows, node.columns)  # each point's sum and source are Python objects
+
+
 @formula
 def DynamicTimeWarping(input: Bounded) -> Array:
     costs = input.reshape(*input.shape[-2:])
@@ -106,6 +134,21 @@ def DynamicTimeWarping(input: Bounded) -> Array:
 _PENDING, _LENGTH, _MUTED, _SEQUENCE, _ERRORS, _ACCEPTED, _CACHED = 0, 1, 3, 4, 5, 6, 7
 _BAD_STATUS, _BAD_STATE, _BAD_RING = 2, 4, 16
 _RECORD_BYTES = 64
+
+
+@validity_of("SpeculativePrefixCommit")
+def _speculative_prefix_commit(node: Validity) -> None:
+    """The schema counts words and leaves the shapes open. Bad values are valid: they set error flags."""
+    node.require("3 <= head_rows <= 8")
+    if node.shape("next_tokens", "batch, rows", "rows"):
+        node.let(batch=1)
+    node.require("batch > 0")
+    for name, least in (("input_ids", node.rows), ("prefixes", 2 * node.head_rows)):
+        words, spare = divmod(node[name].size, node.batch)
+        rule = f"`{name}` must hold equally many words for each of {node.batch} requests, and at least {least}"
+        node.check(words >= least and not spare, rule)
+    for name, words in (("ctl", 16 * node.batch), ("ctx_commit", 2 * node.batch), ("ptrs", 2)):
+        node.check(node[name].size == words, f"`{name}` must hold {words} words, not {node[name].size}")
 
 
 @formula

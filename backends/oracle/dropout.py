@@ -8,6 +8,7 @@ from backends.oracle.core.bounded import Bounded, bounded
 from backends.oracle.core.context import observed
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.functions import stored, where
+from backends.oracle.core.validity import Validity, validity_of
 from generators.dtypes import Array
 
 # A fair draw is called unfair less often than this.
@@ -60,6 +61,22 @@ def _bitmask_dropout(
     output, kept = _dropout(x, residual, ratio, training_mode, mask)
     bits[: x.size] = kept.ravel()
     return output, (bits.reshape(word_count, _WORD_BITS) << shifts).sum(-1).astype(np.uint32)
+
+
+@validity_of("BitmaskDropout")
+def _check_dropout(node: Validity) -> None:
+    node.scalar("ratio", "training_mode")
+    if node.has("ratio"):
+        node.let(ratio=float(node["ratio"].item()))
+        node.require("0 <= ratio < 1")
+
+
+@validity_of("BiasDropout", "BitmaskBiasDropout")
+def _check_bias_dropout(node: Validity) -> None:
+    _check_dropout(node)
+    node.shape("data", "*data_shape")
+    node.shape("bias", "*data_shape", *["data_shape[-1]"] * bool(node.data_shape))
+    node.shape("residual", "*data_shape")
 
 
 @formula

@@ -8,6 +8,7 @@ from backends.oracle.core.evaluation import formula
 from backends.oracle.core.functions import stored
 from backends.oracle.core.layers import layer_normalized, residual_sum
 from backends.oracle.core.quantization import dequantize
+from backends.oracle.core.validity import Validity, validity_of
 from generators.dtypes import Array
 
 COUNTS_WORDS = Reading("the mask index counts the ones")
@@ -22,6 +23,35 @@ def _mask_index(mask: Array | None, batch: int) -> Array:
     ones, leading_ones = (mask != 0).sum(-1), np.cumprod(mask != 0, -1).sum(-1)
     has_holes = (ones != leading_ones).any()
     return np.asarray(leading_ones if has_holes and reading(COUNTS_WORDS, FIRST_ZERO) == FIRST_ZERO else ones)
+
+
+def _check_embeddings(node: Validity, suffix: str = "", has_position_ids: bool = False) -> None:
+    """`suffix` ends the names of the required weights."""
+    node.at_least(0, "epsilon")
+    for name in ("input_ids", "segment_ids", "mask"):
+        node.shape(name, "batch, sequence")
+    node.shape(f"word_embedding{suffix}", "words, hidden")
+    node.shape(f"position_embedding{suffix}", "positions, hidden")
+    node.shape(f"gamma{suffix}", "hidden")
+    node.shape(f"beta{suffix}", "hidden")
+    node.within("input_ids", 0, node.words - 1)
+    node.within("mask", 0, 1)
+    node.together("segment_ids", "segment_embedding")
+    if node.has("segment_ids"):
+        node.shape("segment_embedding", "segments, hidden")
+        node.within("segment_ids", 0, node.segments - 1)
+    if has_position_ids:
+        node.shape("position_ids", "batch | 1, sequence")
+        node.within("position_ids", 0, node.positions - 1)
+    else:
+        node.require("sequence <= positions")
+    node.computes(node.batch, node.sequence, node.hidden)
+
+
+@validity_of("EmbedLayerNormalization")
+def _embed_layer_normalization(node: Validity) -> None:
+    node.one_of("mask_index_type", 0, 1)
+    _check_embeddings(node, has_position_ids=node.has("position_ids"))
 
 
 @formula
@@ -52,6 +82,15 @@ def EmbedLayerNormalization(
     ):
         total = words + positions
     return output, _mask_index(mask, batch), total
+
+
+@validity_of("QEmbedLayerNormalization")
+def _quantized_embed_layer_normalization(node: Validity) -> None:
+    _check_embeddings(node, "_quant")
+    node.together("segment_embedding", "segment_embedding_scale", "segment_embedding_zero_point")
+    for name in ("word_embedding", "position_embedding", "segment_embedding", "gamma", "beta"):
+        node.scalar(f"{name}_scale", f"{name}_zero_point")
+    node.computes(node.words + node.positions, node.hidden)  # the tables are dequantized whole
 
 
 @formula
@@ -93,6 +132,15 @@ def QEmbedLayerNormalization(
         epsilon=epsilon,
     )
     return output, mask_index
+
+
+@validity_of("TorchEmbedding")
+def _torch_embedding(node: Validity) -> None:
+    node.shape("weight", "rows, width")
+    node.within("indices", 0, node.rows - 1)
+    node.scalar("padding_idx", "scale_grad_by_freq")
+    node.within("padding_idx", min(-node.rows, -1), node.rows - 1)  # -1 also stands for none
+    node.computes(node["indices"].size, node.width)
 
 
 @formula

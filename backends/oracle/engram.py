@@ -10,6 +10,8 @@ from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.layers import rms_normalized
+from backends.oracle.core.validity import Validity, validity_of
+from backends.oracle.stateful import check_capture, check_requests
 from generators.dtypes import Array
 
 
@@ -48,6 +50,28 @@ def _history(past_ids: Array | None, batch: int, eos_token_id: Array | None, att
     return np.full((batch, attributes["max_ngram_size"] - 1), filler) if past_ids is None else past_ids
 
 
+def _check_hashing(node: Validity) -> None:
+    node.at_least(2, "max_ngram_size")
+    node.at_least(1, "n_head_per_ngram")
+    limits = np.iinfo(node["input_ids"].dtype)
+    node.check(limits.min <= node.pad_id <= limits.max, f"`pad_id` must fit {limits.dtype}, and is {node.pad_id}")
+    node.shape("multipliers", "multiplier_count")
+    node.require("multiplier_count >= max_ngram_size")
+    for name in ("vocab_sizes", "head_offsets"):
+        node.shape(name, "(max_ngram_size - 1) * n_head_per_ngram")
+    node.within("vocab_sizes", 1)
+    node.shape("past_ids", "batch, max_ngram_size - 1")
+    node.scalar("eos_token_id")
+    node.computes(node["input_ids"].size + node.batch, node["vocab_sizes"].size)
+
+
+@validity_of("NGramHashMapping")
+def _ngram_hash_mapping(node: Validity) -> None:
+    node.shape("input_ids", "batch, tokens")
+    node.shape("segment_ids", "batch, tokens")
+    _check_hashing(node)
+
+
 @formula
 def NGramHashMapping(
     input_ids: Array,
@@ -65,6 +89,18 @@ def NGramHashMapping(
         segment_ids = np.concatenate([segment_ids[:, :1].repeat(past.shape[1], 1), segment_ids], 1)
     hashes = _hashes(ids, segment_ids, multipliers, vocab_sizes, head_offsets, eos_token_id, **attributes)
     return hashes, ids[:, input_ids.shape[1] :]
+
+
+@validity_of("VarlenNGramHashMapping")
+def _varlen_ngram_hash_mapping(node: Validity) -> None:
+    node.shape("input_ids", "tokens")
+    node.shape("segment_ids", "tokens")
+    check_requests(node, "cumulative_sequence_length", node.tokens, shortest=1)
+    _check_hashing(node)
+    node.shape("past_segment_ids", "batch, max_ngram_size - 1")
+    if node.has("past_segment_ids") or node.wants("present_segment_ids"):
+        node.check(node.has("segment_ids"), "`past_segment_ids` and `present_segment_ids` need `segment_ids`")
+    check_capture(node)
 
 
 @formula
@@ -98,6 +134,18 @@ def VarlenNGramHashMapping(
         for token in range(0 if capture_count is None else min(capture_count[request], len(updates[0]), end - start)):
             updates[request, token] = ids[token + 1 : token + 1 + history]
     return np.concatenate(hashes), np.stack(present), np.stack(present_segments) if present_segments else None, updates
+
+
+@validity_of("EngramGate")
+def _engram_gate(node: Validity) -> None:
+    node.at_least(0, "epsilon")
+    node.shape("key", "batch, tokens, branches, hidden")
+    node.shape("query", "batch, tokens, branches, hidden")
+    node.shape("value", "batch, tokens, hidden")
+    for name in ("key_norm_scale", "query_norm_scale", "conv_norm_scale"):
+        node.shape(name, "branches, hidden")
+    if node.wants("gated_value_normed"):
+        node.check(node.has("conv_norm_scale"), "the output `gated_value_normed` needs `conv_norm_scale`")
 
 
 @formula

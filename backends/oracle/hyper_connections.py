@@ -4,6 +4,9 @@ from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.layers import rms_normalized
+from backends.oracle.core.validity import Validity, validity_of
+
+_GATE_SHAPES = "*rows, branches", "*rows, branches, width | 1"
 
 
 def _grouped(streams: Bounded, num_branches: int) -> Bounded:
@@ -13,9 +16,26 @@ def _grouped(streams: Bounded, num_branches: int) -> Bounded:
     return streams.reshape(*streams.shape[:-1], num_branches, streams.shape[-1] // num_branches)
 
 
+def check_streams(node: Validity, name: str) -> None:
+    """Names `rows`, `branches` and `width`."""
+    node.at_least(0, "num_branches")
+    if node.num_branches:
+        node.shape(name, "*rows, features")
+        node.require("features % num_branches == 0")
+        node.let(branches=node.num_branches, width=node.features // node.num_branches)
+    else:
+        node.shape(name, "*rows, branches, width")
+
+
 def _gates(gates: Bounded, streams: Bounded) -> Bounded:
     """Gates of each feature or of each branch, in a shape that broadcasts to the grouped streams."""
     return gates.reshape(*streams.shape[:-1], streams.shape[-1] if gates.size == streams.size else 1)
+
+
+@validity_of("HyperConnectionPreMix")
+def _pre_mix(node: Validity) -> None:
+    check_streams(node, "streams")
+    node.shape("pre_mix", *_GATE_SHAPES, *["*rows, features"] * bool(node.num_branches))
 
 
 @formula
@@ -26,6 +46,14 @@ def HyperConnectionPreMix(
     return reduction_scale * (streams * _gates(pre_mix, streams)).sum(-2)
 
 
+@validity_of("HyperConnectionPostMix")
+def _post_mix(node: Validity) -> None:
+    check_streams(node, "streams")
+    node.shape("block_output", "*rows, width")
+    node.shape("post_mix", *_GATE_SHAPES)
+    node.shape("stream_mix", "*rows, branches, branches")
+
+
 @formula
 def HyperConnectionPostMix(
     streams: Bounded, block_output: Bounded, post_mix: Bounded, stream_mix: Bounded | None, *, num_branches: int = 0
@@ -34,6 +62,20 @@ def HyperConnectionPostMix(
     if stream_mix is not None:
         mixed = stream_mix.swapaxes(-1, -2) @ mixed
     return (mixed + _gates(post_mix, mixed) * block_output[..., None, :]).reshape(*streams.shape)
+
+
+@validity_of("HyperConnectionLowRankMix")
+def _low_rank_mix(node: Validity) -> None:
+    node.require("num_branches > 0", "epsilon >= 0", "gate_div != 0")
+    check_streams(node, "streams")
+    node.shape("norm_scale", "features")
+    node.shape("down_weight", "features, rank")
+    node.shape("up_weight", "rank, features")
+    node.shape("inject_weight", "features, branches")
+    node.together("prev_block_output", "prev_post_gate")
+    node.shape("prev_block_output", "*rows, width")
+    node.shape("prev_post_gate", "*rows, branches")
+    node.computes(*node.rows, node.rank)
 
 
 @formula

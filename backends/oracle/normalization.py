@@ -12,6 +12,8 @@ from backends.oracle.core.expected import Output
 from backends.oracle.core.functions import maybe_truncated, stored
 from backends.oracle.core.layers import inverse_rms, residual_sum, rms_normalized, standardized
 from backends.oracle.core.nonlinear import silu
+from backends.oracle.core.validity import Validity, validity_of
+from backends.oracle.hyper_connections import check_streams
 from generators.dtypes import DType
 
 _ONNX_FLOAT, _ONNX_DOUBLE = 1, 11
@@ -47,6 +49,25 @@ def _has_narrow_statistics() -> bool:
 
 def _stored_inverse_rms(x: Bounded, epsilon: float) -> Bounded:
     return stored(1 / stored(f.sqrt(stored(stored(stored(f.square(x)).mean(-1, keepdims=True)) + epsilon))))
+
+
+def check_skip(node: Validity, input: str) -> None:
+    """A batch of sequences may share one `skip`."""
+    node.let(input_shape=node[input].shape)
+    if node[input].ndim == 3:
+        node.shape(input, "batch, sequence, hidden")
+        node.shape("skip", "batch | 1, sequence, hidden", "sequence, hidden")
+    else:
+        node.shape("skip", "*input_shape")
+
+
+@validity_of("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
+def _skip_layer_normalization(node: Validity) -> None:
+    node.at_least(0, "epsilon")
+    node.shape("input", "batch, sequence, hidden", "tokens, hidden")
+    check_skip(node, "input")
+    for name in filter(node.case.schema.has_input, ("gamma", "beta", "bias")):
+        node.shape(name, "hidden")
 
 
 @formula
@@ -88,6 +109,17 @@ def SkipSimplifiedLayerNormalization(
     return maybe_truncated(output), mean, maybe_truncated(inv_std_var), maybe_truncated(total)
 
 
+@validity_of("SimplifiedLayerNormalization")
+def _simplified_layer_normalization(node: Validity) -> None:
+    node.at_least(0, "epsilon")
+    shape = node["X"].shape
+    flattened = (math.prod(shape[node.axis("axis", len(shape)) :]),)
+    if node["scale"].shape != flattened:
+        node.broadcasts("scale", shape)
+    if node.wants("inv_std_var"):  # which has that type
+        node.one_of("stash_type", _ONNX_FLOAT, _ONNX_DOUBLE)
+
+
 @formula
 def SimplifiedLayerNormalization(
     X: Bounded, scale: Bounded, *, axis: int = -1, epsilon: float = _EPSILON, stash_type: int = _ONNX_FLOAT
@@ -113,6 +145,16 @@ def SimplifiedLayerNormalization(
     return maybe_truncated(normalized * scale), Output(inv_std_var, open=not X.size, dtype=stash_dtype)
 
 
+@validity_of("GatedRMSNorm")
+def _gated_rms_norm(node: Validity) -> None:
+    node.one_of("activation", "silu", "swish", "sigmoid")
+    node.at_least(0, "epsilon")
+    node.shape("X", "*rows, width")
+    node.shape("gate", "*rows, width")
+    node.shape("scale", "head_size")
+    node.require("head_size > 0", "width % head_size == 0")
+
+
 @formula
 def GatedRMSNorm(
     X: Bounded, scale: Bounded, gate: Bounded, *, activation: str = "silu", epsilon: float = 1e-5
@@ -122,6 +164,13 @@ def GatedRMSNorm(
     return (rms_normalized(heads, epsilon) * scale).reshape(*X.shape) * gated
 
 
+@validity_of("BranchwiseRMSNorm")
+def _branchwise_rms_norm(node: Validity) -> None:
+    node.at_least(0, "epsilon")
+    check_streams(node, "X")
+    node.shape("scale", "branches * width", "branches, width", "width")
+
+
 @formula
 def BranchwiseRMSNorm(X: Bounded, scale: Bounded | None, *, num_branches: int = 0, epsilon: float = 1e-5) -> Bounded:
     grouped = X.reshape(*X.shape[:-1], num_branches, X.shape[-1] // num_branches) if num_branches else X
@@ -129,6 +178,18 @@ def BranchwiseRMSNorm(X: Bounded, scale: Bounded | None, *, num_branches: int = 
     if scale is not None:
         Y = Y * scale.reshape(-1, grouped.shape[-1])
     return Y.reshape(*X.shape)
+
+
+@validity_of("GroupNorm")
+def _group_norm(node: Validity) -> None:
+    node.one_of("activation", 0, 1)
+    node.one_of("channels_last", 0, 1)
+    node.at_least(0, "epsilon")
+    # The schema speaks of images, but models also have other numbers of spatial axes.
+    node.shape("X", "batch, ..., channels" if node.channels_last else "batch, channels, ...")
+    node.require("groups > 0", "channels % groups == 0")
+    node.shape("gamma", "channels")
+    node.shape("beta", "channels")
 
 
 @formula
@@ -150,6 +211,16 @@ def GroupNorm(
     y = stored(stored(normalized) * gamma.reshape(-1)) + beta.reshape(-1)
     y = silu(stored(y)) if activation else y
     return y if channels_last else y.moveaxis(-1, 1)
+
+
+@validity_of("SkipGroupNorm")
+def _skip_group_norm(node: Validity) -> None:
+    _group_norm(node)
+    channels_first = [] if node.channels_last else ["batch, channels, 1, 1"]
+    whole = "batch, height, width, channels" if node.channels_last else "batch, channels, height, width"
+    node.shape("X", whole)
+    node.shape("skip", whole, "batch, 1, 1, channels", *channels_first, "batch, channels")
+    node.shape("bias", "channels")
 
 
 @formula

@@ -20,6 +20,7 @@ from backends.oracle.core.quantization import (
     dequantize,
     dynamic_quantized_matmul,
 )
+from backends.oracle.core.validity import Validity, validity_of
 from generators.dtypes import Array
 from generators.errors import InputError
 
@@ -125,6 +126,36 @@ def _lstm(
     return Y, Output(Y_h, open=never_ran), Output(Y_c, open=never_ran)
 
 
+def _check_lstm(node: Validity, recurrence: str, *more_activations: str) -> None:
+    """All but `W`. `recurrence` is the shape of `R` in one direction."""
+    node.one_of("direction", "forward", "reverse", "bidirectional")
+    node.one_of("input_forget", 0, 1)
+    node.at_least(0, "clip")
+    node.let(directions=2 if node.direction == "bidirectional" else 1)
+    names, known = node.activations or (), [*BY_NAME, *more_activations]
+    node.check(len(names) in (0, 3 * node.directions), "`activations` must name 3 functions for each direction")
+    for name in names:
+        node.check(name.lower() in map(str.lower, known), f"`activations` must be among {known}, and has {name!r}")
+    node.shape("X", "steps, batch, input_size")
+    node.shape("R", f"directions, {recurrence}")
+    node.at_least(1, "hidden_size")
+    node.shape("B", "directions, 8 * hidden_size")
+    node.shape("P", "directions, 3 * hidden_size")
+    node.shape("sequence_lens", "batch")
+    node.within("sequence_lens", 0, node.steps)
+    for name in ("initial_h", "initial_c"):
+        node.shape(name, "directions, batch, hidden_size")
+    node.computes(node.steps + 1, node.batch, 4 * node.hidden_size)
+
+
+@validity_of("DynamicQuantizeLSTM")
+def _dynamic_quantize_lstm(node: Validity) -> None:
+    _check_lstm(node, "hidden_size, 4 * hidden_size")
+    node.shape("W", "directions, input_size, 4 * hidden_size")
+    for name in ("W_scale", "W_zero_point", "R_scale", "R_zero_point"):
+        node.shape(name, "directions", "directions, 4 * hidden_size")
+
+
 @formula
 def DynamicQuantizeLSTM(
     X: Bounded,
@@ -159,6 +190,23 @@ def DynamicQuantizeLSTM(
     return _lstm(X, B, sequence_lens, initial_h, initial_c, P, from_input, from_state, **attributes)
 
 
+@validity_of("AttnLSTM")
+def _attention_lstm(node: Validity) -> None:
+    _check_lstm(node, "4 * hidden_size, hidden_size", "Softmax")
+    for name in ("QW", "MW", "V", "M"):
+        node.check(node.has(name), f"the attention is not defined without `{name}`")
+    node.shape("M", "batch, memories, depth")
+    node.require("memories > 0")
+    node.shape("memory_seq_lens", "batch")
+    node.within("memory_seq_lens", 1, node.memories)
+    node.shape("QW", "directions, hidden_size, key_size")
+    node.shape("MW", "directions, depth, key_size")
+    node.shape("V", "directions, key_size")
+    node.shape("AW", "directions, depth + hidden_size, attention_size")
+    node.shape("W", f"directions, 4 * hidden_size, input_size + {'attention_size' if node.has('AW') else 'depth'}")
+    node.computes(node.directions, node.batch, node.memories, node.key_size)
+
+
 @formula
 def AttnLSTM(
     X: Bounded,
@@ -177,8 +225,9 @@ def AttnLSTM(
     AW: Bounded | None,
     **attributes: Any,
 ) -> tuple[Bounded, Output, Output]:
-    if QW is None or MW is None or V is None or M is None:
-        raise InputError("AttnLSTM has no defined result without `QW`, `MW`, `V` and `M`")
+    assert QW is not None and MW is not None and V is not None and M is not None
+    if "softmax" in map(str.lower, attributes.get("activations", ())):
+        raise InputError("the schema lists Softmax among the activations, but does not say over which axis")
     keys = M @ MW[:, None]
     remembered = True if memory_seq_lens is None else np.arange(M.shape[1]) < memory_seq_lens[:, None]
     of_input, of_attention = f.split(W.swapaxes(1, 2), [X.shape[2]], axis=1)

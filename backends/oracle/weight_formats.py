@@ -2,8 +2,10 @@
 
 import ml_dtypes
 import numpy as np
+from onnx import TensorProto
 from onnx.helper import tensor_dtype_to_np_dtype
 
+from backends.oracle.block_quantized import check_block_size
 from backends.oracle.core.bounded import Bounded, bounded
 from backends.oracle.core.context import Diagnosis, arithmetic_of, defect
 from backends.oracle.core.evaluation import formula
@@ -12,6 +14,7 @@ from backends.oracle.core.functions import square, stored
 from backends.oracle.core.layers import biased
 from backends.oracle.core.nonlinear import relu, silu
 from backends.oracle.core.quantization import unpack
+from backends.oracle.core.validity import Validity, validity_of
 from backends.oracle.matmul import saturating_cast
 from generators.dtypes import Array
 
@@ -26,7 +29,13 @@ _BNB_NF4 = np.array(
         *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
     ]
 )
-_Q2_0 = 42
+_NVFP4, _Q2_0 = 40, 42
+# The elements and the bytes of a block, by the ids of ONNX Runtime's packed-weight format contract.
+_PACKED_BLOCKS = {
+    0: (1, 4), 1: (1, 2), 30: (1, 2),
+    2: (32, 18), 6: (32, 22), 8: (32, 34), 20: (32, 18), _NVFP4: (64, 36), _Q2_0: (64, 18),
+    13: (256, 176), 14: (256, 210), 16: (256, 66), 17: (256, 74), 18: (256, 98), 22: (256, 82), 23: (256, 136),
+}  # fmt: skip
 WEIGHTS_TRANSPOSED = Diagnosis("reads the weights as transposed, in rows of K")
 
 
@@ -36,6 +45,24 @@ def _linear(A: Bounded, weights: Bounded, bias: Bounded | None = None) -> Bounde
 
 def _of_each_feature(scales: Bounded, block_size: int, k: int) -> Bounded:
     return scales[..., np.arange(k) // block_size]
+
+
+def _count_product(node: Validity) -> None:
+    """The weights are dequantized whole."""
+    node.computes(node.N, node.K)
+    node.computes(*node.rows, node.N)
+
+
+@validity_of("MatMulBnb4")
+def _matmul_bnb4(node: Validity) -> None:
+    node.at_least(0, "K", "N")
+    node.one_of("quant_type", 0, 1)
+    check_block_size(node)
+    node.shape("A", "*rows, K" if node.transB else "*rows, N")
+    node.shape("B", "(N * K + 1) // 2", "(N * K + 1) // 2, 1")  # bitsandbytes itself keeps a column
+    node.shape("absmax", "ceil(N * K / block_size)")
+    node.computes(node.N, node.K)
+    node.computes(*node.rows, node.N if node.transB else node.K)
 
 
 @formula
@@ -60,6 +87,18 @@ def MatMulBnb4(
     return _linear(A, weights if transB else weights.transpose())
 
 
+@validity_of("MatMulFpQ4")
+def _matmul_fp_q4(node: Validity) -> None:
+    node.one_of("blk_quant_type", 0, 1, 2)
+    node.shape("B_shape", "2")
+    node.within("B_shape", 0)
+    (k, n), (block_size, block_bytes) = node["B_shape"].tolist(), [(32, 20), (32, 21), (64, 36)][node.blk_quant_type]
+    node.let(K=k, N=n, block_size=block_size, block_bytes=block_bytes)
+    node.shape("A", "*rows, K")
+    node.shape("B", "N * ceil(K / block_size) * block_bytes")
+    _count_product(node)
+
+
 @formula
 def MatMulFpQ4(A: Bounded, B: Array, B_shape: Array, *, blk_quant_type: int = 1) -> Bounded:
     """A block is a float32 scale, a zero point if it has one, and runs of 16 bytes that hold 32 codes each."""
@@ -71,6 +110,22 @@ def MatMulFpQ4(A: Bounded, B: Array, B_shape: Array, *, blk_quant_type: int = 1)
     codes = np.concatenate([runs & 15, runs >> 4], axis=-1).reshape(n, -1, block_size).astype(np.float64)
     weights = Bounded(codes - (blocks[..., 4:5] if has_zero_point else 8)) * Bounded(scales)
     return _linear(A, weights.reshape(n, -1)[:, :k])
+
+
+def _check_scaled_blocks(node: Validity, scales: str) -> None:
+    node.at_least(1, "block_size")
+    node.shape("A", "*rows, K")
+    node.shape(scales, "N, ceil(K / block_size)")
+    node.shape("bias", "N")
+    _count_product(node)
+
+
+@validity_of("MatMulBlockQuantizedFp4Weight")
+def _matmul_fp4(node: Validity) -> None:
+    node.shape("B", "N, row_bytes")
+    node.let(K=2 * node.row_bytes)
+    _check_scaled_blocks(node, "weight_scale")
+    node.scalar("weight_scale_2", "input_scale")
 
 
 @formula
@@ -86,6 +141,13 @@ def MatMulBlockQuantizedFp4Weight(
 ) -> Bounded:
     scales = Bounded(weight_scale.view(ml_dtypes.float8_e4m3fn).astype(np.float64)) * weight_scale_2.reshape()
     return _linear(A, E2M1[unpack(B, 4)] * _of_each_feature(stored(scales), block_size, A.shape[-1]), bias)
+
+
+@validity_of("MatMulBlockQuantizedFp8Weight")
+def _matmul_fp8(node: Validity) -> None:
+    node.shape("B", "N, K")
+    _check_scaled_blocks(node, "b_scale")
+    node.scalar("a_scale")
 
 
 @formula
@@ -111,12 +173,43 @@ def unpacked_rows(rows: Array, packed_type: int) -> Bounded:
     return Bounded(weights, 0 if is_plain else 2 * arithmetic_of("float32").unit * np.abs(weights))
 
 
+def packed_row_bytes(node: Validity, packed_type: str, features: str, takes_nvfp4: bool = False) -> str:
+    """The length of a row, for a shape. The names are those of an attribute and of a size, which must fill blocks."""
+    node.one_of(packed_type, *sorted(_PACKED_BLOCKS.keys() - (set() if takes_nvfp4 else {_NVFP4})))
+    elements, size = _PACKED_BLOCKS[getattr(node, packed_type)]
+    node.require(f"{features} > 0", f"{features} % {elements} == 0")
+    return f"{features} // {elements} * {size}"
+
+
+@validity_of("GatherPacked")
+def _gather_packed(node: Validity) -> None:
+    """An index out of range is valid: it selects the first row."""
+    node.one_of("output_dtype", TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
+    node.shape("data", f"rows, {packed_row_bytes(node, 'packed_type', 'K')}")
+    node.check(node.rows, "`data` must have at least one row")
+    node.computes(node["indices"].size, node.K)
+
+
 @formula
 def GatherPacked(data: Array, indices: Array, *, K: int, packed_type: int, output_dtype: int = 16) -> Output:
     rows = np.where((indices >= 0) & (indices < len(data)), indices, 0)
     # Row 0 is decoded too, since the decoder needs at least one.
     output = unpacked_rows(data[np.append(rows, 0)], packed_type)[:-1]
     return Output(output.reshape(*indices.shape, K), dtype=tensor_dtype_to_np_dtype(output_dtype))
+
+
+@validity_of("MatMulPacked")
+def _matmul_packed(node: Validity) -> None:
+    node.one_of("activation_type", "none", "relu2", "relu_squared", "silu")
+    node.shape("B", f"N, {packed_row_bytes(node, 'packed_type', 'K', takes_nvfp4=True)}")
+    node.shape("A", "*rows, K")
+    node.scalar("global_scale")
+    if node.packed_type == _NVFP4:
+        scales = node["B"].reshape(-1, _PACKED_BLOCKS[_NVFP4][1])[:, :4]
+        node.check(scales.max(initial=0) < 0x80, "the scales in `B` must have their highest bit clear")
+    else:
+        node.check(not node.has("global_scale"), f"`global_scale` is only for NVFP4, the `packed_type` {_NVFP4}")
+    _count_product(node)
 
 
 @formula

@@ -13,6 +13,7 @@ from backends.oracle.core.expected import Output
 from backends.oracle.search.model import LanguageModel
 from backends.oracle.search.scores import Constraints, log_softmax, may_be_equal, with_timestamp_rules
 from generators.dtypes import Array
+from generators.errors import InputError
 
 _AS_GOOD_AS_BANNED = -1e30
 STOPS_BY_OTHER_PROMPT = Diagnosis("stops by the scores of another prompt")
@@ -152,6 +153,8 @@ def BeamSearch(*inputs: Any, **attributes: Any) -> tuple[Output, ...]:
 
 @formula
 def WhisperBeamSearch(*inputs: Any, **attributes: Any) -> tuple[Output | None, ...]:
+    if wanted("cross_qk"):
+        raise InputError("the oracle does not gather `cross_qk` from the decoder")
     sequences, sequences_scores, scores, logits = _beam_search(*inputs, **attributes)
     silence = f.softmax(logits)[:, attributes.get("no_speech_token_id", -1)]
     return sequences, sequences_scores, scores, None, Output(silence, dtype=current().storage)
