@@ -50,18 +50,12 @@ def _check_extensions(node: Validity) -> None:
     node.at_least(0, "state_length", "input_channel_offset", "input_channels")
     node.one_of("state_channels_last", -1, 0, 1)
     node.require(f"0 <= state_update_capacity <= {MOST_STEPS}", "state_length == 0 or state_length >= history")
-    of_rows = [
-        name for name in ("input_channel_offset", "input_channels", "state_update_capacity") if getattr(node, name)
-    ]
-    for name in of_rows:
-        node.check(node.channels_last, f"`{name}` needs `channels_last`")
-    for name in (
-        of_rows + ["state_length"] * (node.state_length > 0) + ["state_channels_last"] * (node.state_channels_last >= 0)
-    ):
-        node.check(
-            node["input"].ndim == 3 and not node.state_window,
-            f"`{name}` needs an `input` of 3 axes, and no `state_window`",
-        )
+    for name in ("input_channel_offset", "input_channels", "state_update_capacity"):
+        node.check(node.channels_last or not getattr(node, name), f"`{name}` needs `channels_last`")
+    selects = node.input_channel_offset or node.input_channels
+    if selects or node.state_update_capacity or node.state_length or node.state_channels_last >= 0:
+        rule = "to select channels, lay out the state or capture, `input` must have 3 axes and `state_window` be 0"
+        node.check(node["input"].ndim == 3 and not node.state_window, rule)
 
 
 @validity_of("CausalConvWithState")
@@ -165,6 +159,10 @@ def _varlen_causal_conv(node: Validity) -> None:
         node.shape("kernel_delta", "tokens, projected_taps, channels // group_size")
         node.require("0 <= delta_offset <= projected_taps - 2")
         node.shape("previous_mask", "tokens, 1")
+    else:
+        node.check(
+            (node.group_size, node.delta_offset) == (1, 0), "`group_size` and `delta_offset` need `kernel_delta`"
+        )
     node.computes(node.tokens, node.channels, node.taps)
 
 

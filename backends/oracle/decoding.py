@@ -29,7 +29,7 @@ def _bifurcation_detector(node: Validity) -> None:
     node.shape("src_tokens", "source")
     node.shape("cur_tokens", "_")
     node.scalar("prev_suffix_match_idx")
-    node.within("prev_suffix_match_idx", 0 if node.has("pred_tokens") else -1, node.source)
+    node.within("prev_suffix_match_idx", 0, node.source, where=node.has("pred_tokens"))
     # One prediction follows the current tokens, and one each token of the source that was offered as a draft.
     node.let(prev_suffix_match_idx=node["prev_suffix_match_idx"].item())
     node.shape("pred_tokens", "source + 1 - prev_suffix_match_idx")

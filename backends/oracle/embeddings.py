@@ -36,9 +36,9 @@ def _check_embeddings(node: Validity, suffix: str = "", has_position_ids: bool =
     node.shape(f"beta{suffix}", "hidden")
     node.within("input_ids", 0, node.words - 1)
     node.within("mask", 0, 1)
-    node.together("segment_ids", "segment_embedding")
+    node.shape("segment_embedding", "segments, hidden")
     if node.has("segment_ids"):
-        node.shape("segment_embedding", "segments, hidden")
+        node.check(node.has("segment_embedding"), "`segment_ids` needs `segment_embedding`")
         node.within("segment_ids", 0, node.segments - 1)
     if has_position_ids:
         node.shape("position_ids", "batch | 1, sequence")
@@ -87,7 +87,7 @@ def EmbedLayerNormalization(
 @validity_of("QEmbedLayerNormalization")
 def _quantized_embed_layer_normalization(node: Validity) -> None:
     _check_embeddings(node, "_quant")
-    node.together("segment_embedding", "segment_embedding_scale", "segment_embedding_zero_point")
+    node.together("segment_ids", "segment_embedding", "segment_embedding_scale", "segment_embedding_zero_point")
     for name in ("word_embedding", "position_embedding", "segment_embedding", "gamma", "beta"):
         node.scalar(f"{name}_scale", f"{name}_zero_point")
     node.computes(node.words + node.positions, node.hidden)  # the tables are dequantized whole

@@ -70,6 +70,7 @@ def _ngram_hash_mapping(node: Validity) -> None:
     node.shape("input_ids", "batch, tokens")
     node.shape("segment_ids", "batch, tokens")
     _check_hashing(node)
+    node.within("head_offsets", 0)  # into a shared table; only the packed op defines a sum that wraps
 
 
 @formula

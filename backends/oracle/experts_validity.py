@@ -167,8 +167,9 @@ def _quantized_moe(node: Validity) -> None:
     node.one_of("quant_type", "int", "fp8", *_FP4_BLOCKS)
     node.one_of("weights_prepacked", -1, 0, 1)
     overrides = {layer: f"{layer}_expert_weight_bits" for layer in ("fc1", "fc2", "fc3")}
+    widths = [4] if node.quant_type in _FP4_BLOCKS else [2, 3, 4, 8]
     for name in ("expert_weight_bits", *overrides.values()):
-        node.one_of(name, *[4] if node.quant_type in _FP4_BLOCKS else [2, 3, 4, 8])
+        node.one_of(name, *widths)
     bits = {layer: getattr(node, name) or node.expert_weight_bits for layer, name in overrides.items()}
     layers = _check_layers(node, 8 if node.quant_type == "fp8" else bits["fc2"])
     if _is_fused(node):

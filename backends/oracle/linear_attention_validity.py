@@ -98,12 +98,13 @@ def _check_delta_gates(node: Validity) -> None:
 def _gated_delta_net(node: Validity) -> None:
     _check_update_rule(node)
     node.one_of("qk_l2_norm", 0, 1)
+    node.at_least(1, "chunk_size")
     _check_delta_heads(node)
     longest = _check_delta_requests(node)
     node.shape("initial_state", "batch, heads, d_v, d_k")
     _check_delta_gates(node)
     check_capture(node)
-    node.scalar("state_update_active")
+    node.shape("state_update_active", "1")
     node.computes(node.batch, longest + 1, node.heads, node.d_k, node.d_v)
 
 

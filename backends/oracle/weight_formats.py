@@ -170,7 +170,7 @@ def unpacked_rows(rows: Array, packed_type: int) -> Bounded:
     weights = gguf.quants.dequantize(np.ascontiguousarray(rows), gguf.GGMLQuantizationType(packed_type))
     # Every format's products fit float32 until the last operation, which both the decoder and a kernel round.
     is_plain = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType(packed_type)][0] == 1
-    return Bounded(weights, 0 if is_plain else 2 * arithmetic_of("float32").unit * np.abs(weights))
+    return Bounded(weights, 0 if is_plain else 2 * arithmetic_of("float32").unit * np.fmax(np.abs(weights), 0))
 
 
 def packed_row_bytes(node: Validity, packed_type: str, features: str, takes_nvfp4: bool = False) -> str:

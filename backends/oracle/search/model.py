@@ -54,6 +54,8 @@ class LanguageModel:
         beams: int = 1,
         decoder_input_ids: Array | None = None,
     ) -> None:
+        if not len(input_ids):
+            raise InputError("the oracle cannot search without a prompt")
         self._decoder: GraphProto = attributes["decoder"]
         self._vocabulary = attributes.get("vocab_size", -1)
         source, is_token = input_ids.repeat(beams, 0), input_ids.repeat(beams, 0) != attributes["pad_token_id"]
@@ -64,7 +66,7 @@ class LanguageModel:
             given = {"attention_mask": mask, "position_ids": (is_token.cumsum(1) - 1) * is_token, "input_ids": source}
             self._known = {name: value.astype(np.int32) for name, value in given.items()}
             return
-        start = np.full((len(input_ids), 1), attributes["decoder_start_token_id"])
+        start = np.full((len(input_ids), 1), attributes.get("decoder_start_token_id", -1))
         self.sequences = (start if decoder_input_ids is None else decoder_input_ids).repeat(beams, 0).astype(np.int32)
         # Only padding on the left is masked: on the right the same token may end the text.
         mask = is_token.cumsum(1) > 0 if attention_mask is None else attention_mask.repeat(beams, 0)

@@ -2,7 +2,7 @@
 
 import math
 
-from onnx import GraphProto, TensorProto, helper
+from onnx import GraphProto, TensorProto, TypeProto, helper
 
 from backends.oracle.core.validity import Validity, validity_of
 
@@ -10,11 +10,19 @@ _GPT, _T5, _WHISPER = range(3)
 _WHISPER_TOKENS = "translate", "transcribe", "start_of_lm", "no_speech", "no_timestamps", "beginning_timestamp"
 
 
+def _logits(node: Validity) -> TypeProto.Tensor:
+    found: list[TypeProto.Tensor] = [info.type.tensor_type for info in node.decoder.output if info.name == "logits"]
+    node.check(found, "`decoder` must have an output `logits`")
+    return found[0]
+
+
+def _has_type(node: Validity, name: str, declared: TypeProto.Tensor) -> bool:
+    return declared.elem_type in (TensorProto.UNDEFINED, helper.np_dtype_to_tensor_dtype(node[name].dtype))
+
+
 def _logits_width(node: Validity) -> float:
     """Infinite where the decoder does not declare it."""
-    logits = [info for info in node.decoder.output if info.name == "logits"]
-    node.check(logits, "`decoder` must have an output `logits`")
-    sizes = logits[0].type.tensor_type.shape.dim
+    sizes = _logits(node).shape.dim
     return sizes[-1].dim_value if sizes and sizes[-1].dim_value > 0 else math.inf
 
 
@@ -31,9 +39,9 @@ def _check_source(node: Validity, subgraph: str) -> None:
     graph = getattr(node, subgraph)
     node.check(graph.input, f"`{subgraph}` must have an input for `input_ids`")
     declared = graph.input[0].type.tensor_type
-    same_type = declared.elem_type in (TensorProto.UNDEFINED, helper.np_dtype_to_tensor_dtype(node["input_ids"].dtype))
     if node.model_type == _WHISPER:
-        node.check(same_type, f"`input_ids` must have the type of the first input of `{subgraph}`")
+        rule = f"`input_ids` must have the type of the first input of `{subgraph}`"
+        node.check(_has_type(node, "input_ids", declared), rule)
         node.shape("input_ids", "batch, features, source")
         node.shape("attention_mask", "batch, source", "batch, features, source")
     else:
@@ -67,6 +75,7 @@ def _check_search(node: Validity, forced: bool = False) -> None:
         node.shape("decoder_input_ids", "batch, begun")
         node.check(node.begun, "`decoder_input_ids` must hold at least one token")
         node.within("decoder_input_ids", 0, node.vocabulary - 1)
+        node.require("-1 <= decoder_start_token_id < vocabulary")
     else:
         node.require("0 <= decoder_start_token_id < vocabulary")
         node.let(begun=1)
@@ -105,8 +114,7 @@ def _greedy_search(node: Validity) -> None:
 @validity_of("Sampling")
 def _sampling(node: Validity) -> None:
     _greedy_search(node)
-    node.require("temperature > 0")
-    node.at_least(0, "top_p", "min_tokens_to_keep")
+    node.require("temperature > 0", "top_p >= 0", "0 <= min_tokens_to_keep <= vocabulary")
     node.one_of("custom", 0, 1)
     _check_vocabulary_mask(node, "presence_mask", "batch")
     node.scalar("seed")
@@ -122,6 +130,10 @@ def _beam_search(node: Validity) -> None:
     node.let(num_beams=node["num_beams"].item(), num_return_sequences=node["num_return_sequences"].item())
     node.require("1 <= num_return_sequences <= num_beams")
     node.within("logits_processor", 0)
+    if any(map(node.wants, ("sequences_scores", "scores", "non_speech_probs"))):
+        for name in filter(node.has, ("length_penalty", "repetition_penalty")):
+            rule = f"`{name}` sets the type of the scores, and so must have that of the logits"
+            node.check(_has_type(node, name, _logits(node)), rule)
     _count_steps(node, node.num_beams)
 
 
@@ -143,6 +155,9 @@ def _whisper_beam_search(node: Validity) -> None:
         )
     if node.wants("cross_qk"):
         node.check(node.decoder_output_cross_qk, "the output `cross_qk` needs `decoder_output_cross_qk`")
+    if node.decoder_output_cross_qk:
+        others = [info for info in node.decoder.output[1:] if not info.name.startswith("present")]
+        node.check(others, "with `decoder_output_cross_qk`, `decoder` must have outputs beside its logits and caches")
     node.shape("cross_qk_layer_head", "_, 2")
     node.within("cross_qk_layer_head", 0)
     node.shape("extra_decoding_ids", "batch, _")
