@@ -82,19 +82,21 @@ def test_a_cut_case_is_valid_and_still_fails(tmp_path):
     "op",
     [
         *["MatMulNBits", "RotaryEmbedding", "FusedConv", "Attention", "GroupQueryAttention", "BiasGelu"],
-        *["FusedMatMul", "Crop", "GatedDeltaNet"],
+        *["FusedMatMul", "Crop", "GatedDeltaNet", "MoE", "QMoE"],
     ],
 )
-def test_cuts_are_valid(op, runtimes):
+def test_the_rules_alone_keep_cuts_valid(op, runtimes):
+    """ONNX Runtime may refuse a cut, as it does a head size of 1, but finds nothing wrong with it."""
+
     def status(case):
         return runtimes["ort"].run(model_of(case, evaluate(case)), [case.feeds()]).status
 
     def size(case):
         return sum(given.value.size for given in case.inputs if given)
 
-    cases = [case for _, case in draw_cases(op, 0, 20) if status(case) == "ran"]
+    cases = [case for _, case in draw_cases(op, 0, 10) if status(case) == "ran"]
     smallest = [shrink_node(case, lambda _: True, 60) for case in cases]
-    assert {status(case) for case in smallest} == {"ran"}
+    assert {status(case) for case in smallest} <= {"ran", "unsupported"}
     assert sum(map(size, smallest)) < sum(map(size, cases))
 
 

@@ -59,3 +59,8 @@ def test_a_model_with_symbolic_shapes_gets_inputs_of_another_size():
     pairs = [sets for recipe, case in draw_cases("BiasGelu", 0, 60) if len(sets := input_sets(recipe, case)) == 2]
     assert len(pairs) > 50
     assert any(first["A"].shape != second["A"].shape for first, second in pairs)
+
+
+def test_an_empty_batch_of_long_sequences_can_be_drawn():
+    ((_, case),) = draw_cases("RMSNormRotary", 0, 1, start=1056)
+    assert case["X"].shape[0] == 0

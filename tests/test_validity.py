@@ -8,6 +8,7 @@ import pytest
 
 from backends.oracle.core.validity import VALIDITY, validate
 from benchmarks.invalid import survey
+from conformance.case_folders import valid_cases
 from conformance.known.load import BUILT_IN
 from generators.case import Case, Input
 from generators.drawing import draw_cases, input_sets
@@ -69,3 +70,9 @@ def test_the_broken_rule_is_named(case, rule):
     with pytest.raises(Invalid) as raised:
         validate(case)
     assert str(raised.value) == rule
+
+
+def test_the_samples_of_invalid_models_are_invalid(shared):
+    for folder in (*shared.glob("cases/invalid/*/"), *shared.glob("peer-tests/rejected/*/")):
+        with pytest.raises(Invalid):
+            valid_cases(folder)

@@ -6,7 +6,7 @@ import numpy as np
 
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.context import Diagnosis, Reading, defect, dtype_of, reading, the_case
+from backends.oracle.core.context import Diagnosis, Reading, declared_dtype, defect, dtype_of, reading, the_case
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.layers import rms_normalized
@@ -104,7 +104,12 @@ def LinearAttention(
         present = f.concatenate([f.zeros(state_window, *state.shape), states[:, 1:].swapaxes(0, 1)])[-state_window:]
     return (
         output.reshape(batch, tokens, output.shape[2] * d_v),
-        Output(present, dtype=dtype_of("query" if the_case().value("past_state") is None else "past_state")),
+        Output(
+            present,
+            dtype=declared_dtype("present_state", dtype_of("query"))
+            if the_case().value("past_state") is None
+            else None,
+        ),
     )
 
 

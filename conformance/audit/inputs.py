@@ -36,9 +36,7 @@ def _read_data_set(folder: Path, names: list[str]) -> dict[str, Array]:
     if not values:
         raise InputError(f"{folder / 'input_0.pb'} is missing")
     if not set(values) <= set(names):
-        raise InputError(
-            f"{folder} has {counted(len(values), 'input')}, but the model takes {names}"
-        )
+        raise InputError(f"{folder} has {counted(len(values), 'input')}, but the model takes {names}")
     return values
 
 

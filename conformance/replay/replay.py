@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from backends.kinds import BackendSpec
+from backends.oracle.core.expected import OracleError
 from backends.process import Backend, Outcome, Request
 from conformance.case_folders import case_folder, valid_cases
 from conformance.check.isolate import check_after, check_alone, has_failed, isolated
@@ -61,6 +62,8 @@ def _replayed(name: Path, backends: Mapping[str, Backend | None]) -> Replayed:
             return Replayed(str(name), op, cases, {one: _check(folder, cases, backends[one]) for one in backends})
     except InputError as error:
         return Replayed(str(name), op, problem=error)
+    except OracleError as error:
+        return Replayed(str(name), op, problem=InputError(f"{name}: the oracle failed: {error}"))
 
 
 def replay(names: Sequence[Path], specs: Mapping[str, BackendSpec | None], timeout: float) -> Iterator[Replayed]:

@@ -26,7 +26,7 @@ rule(
     "ConvTransposeWithDynamicPads",
     gaps=[
         "The schema has no text. It is ONNX's ConvTranspose with `pads` as an input, which is 0 if absent.",
-        "As in ONNX Runtime, `auto_pad` overrides `Pads`, and SAME never pads by less than 0.",
+        "As in ONNX Runtime, SAME overrides `Pads` and never pads by less than 0. Under VALID, `Pads` must be 0.",
     ],
 )
 rule(

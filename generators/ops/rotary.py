@@ -113,7 +113,7 @@ def RMSNormRotary(node: NodeBuilder) -> None:
     node.dtype("X", ml_dtypes.bfloat16, np.float16)
     node.floats("X", [batch, sequence, heads, start + width + after])
     node.floats("scale", [width], weight=True, values=MODERATE)
-    rows = table_length(batch * sequence)
+    rows = max(table_length(batch * sequence), sequence)  # the batch may be empty
     rotary_tables(node, [rows, pairs], ("cosine", "sine"), node.dtype("cosine", ml_dtypes.bfloat16, np.float32))
     tokens = [1, batch * sequence] if node.option("flatten_batch", 1) else [batch, sequence]
     if node.sometimes("one start position", p=0.3):

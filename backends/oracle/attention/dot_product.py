@@ -3,15 +3,14 @@
 from dataclasses import dataclass
 
 import numpy as np
-import onnx
 
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded, bounded
-from backends.oracle.core.context import Diagnosis, Reading, current, defect, reading, the_case
+from backends.oracle.core.context import Diagnosis, Reading, current, declared_dtype, defect, reading
 from backends.oracle.core.expected import Output
 from backends.oracle.core.layers import biased, merge_heads, split_heads
 from backends.oracle.core.rotary import rotate
-from generators.dtypes import Array, DType
+from generators.dtypes import Array
 
 FILTER_VALUE = -10000.0
 # A mask value or bias below this is meant to hide a key, not to weigh it.
@@ -44,19 +43,10 @@ class Attended:
         return Output(values, open=is_open.value > 0)
 
     def qk(self) -> Output:
-        dtype = _qk_dtype()
+        dtype = declared_dtype("qk", current().storage)
         if self.scores is self.products or reading(QK_IS_MASKED, QK_IS_BARE) == QK_IS_BARE:
             return Output(self.products, dtype=dtype)
         return Output(self.scores, open=self.hidden, dtype=dtype)
-
-
-def _qk_dtype() -> DType:
-    """No input has this type parameter. A model that was read declares it; in a generated one it is the query's."""
-    case = the_case()
-    for output in onnx.load_model_from_string(case.model).graph.output if case.model else ():
-        if output.name == case.outputs[3] and output.type.tensor_type.elem_type:
-            return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(output.type.tensor_type.elem_type))
-    return current().storage
 
 
 def attend(

@@ -15,6 +15,7 @@ from numpy.typing import DTypeLike
 
 from generators.case import Case
 from generators.dtypes import Array, DType
+from generators.model import declared_outputs
 from generators.registry import discover
 from generators.schema import schemas
 
@@ -129,6 +130,15 @@ def the_case() -> Case:
 def dtype_of(name: str) -> DType:
     """The dtype that an input has in the model."""
     return the_case()[name].dtype
+
+
+def declared_dtype(output: str, otherwise: DType) -> DType:
+    """Of an output whose type nothing else settles. A model that was read declares it."""
+    case = the_case()
+    names = [case.schema.outputs[position].name for position in case.output_positions]
+    declared = dict(zip(names, declared_outputs(case.model))).get(output) if case.model else None
+    allowed = next(slot.dtypes for slot in case.schema.outputs if slot.name == output)
+    return declared if declared is not None and declared in allowed else otherwise
 
 
 def wanted(name: str) -> bool:

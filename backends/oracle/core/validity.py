@@ -12,6 +12,7 @@ from types import CodeType
 from typing import Any, TypeAlias
 
 import numpy as np
+import onnx
 
 from backends.oracle.core.evaluation import FORMULAS, Evaluation, evaluate
 from backends.oracle.core.expected import OracleError
@@ -194,6 +195,8 @@ def _check_types(case: Case) -> None:
     for position, given in enumerate(case.inputs):
         if given:
             slot, name, dtype = case.schema.input_slot(position), case.schema.input_name(position), given.value.dtype
+            if dtype not in slot.dtypes and not case.schema.domain and onnx.defs.has(case.op):  # a later opset may
+                raise InputError(f"the suite's {case.op} does not take {name_of(dtype)} for `{name}`")
             if dtype not in slot.dtypes:
                 raise Invalid(f"{case.op} does not take {name_of(dtype)} for `{name}`")
             other, its_dtype = first.setdefault(slot.type, (name, name_of(dtype)))
@@ -209,7 +212,7 @@ def validate(case: Case) -> None:
     if case.op not in FORMULAS:
         raise InputError(f"the oracle has no formula for {case.op}")
     node = Validity(case)
-    VALIDITY.get(case.op, lambda node: None)(node)
+    VALIDITY[case.op](node)
     if node.bytes > MOST_BYTES:
         needs = f"about {node.bytes / 2**30:.3g} GB, and its limit is {MOST_BYTES >> 30} GB"
         raise InputError(f"the case is too large to judge: the oracle would need {needs}")
