@@ -33,6 +33,7 @@ REFUSALS = [
     r"currently supports .{0,30} only|expert_weight_bits'? must be (4 or 8|2, 4, or 8)",
     # Limits of the attention kernels with a cache.
     r"head_size (\(\d+\) )?must be a multiple of \d+|block_size must be a power of two and at least 16",
+    r"cos_cache dimension 1 must be <= head_size / 2 and a multiple of 8",
     r"batch_size must be 1 when sequence_length > 1 and past context is given",
     r"present_key and present_value must (be provided for quantized KV cache|both be provided or both omitted)",
     r"CPU GroupQueryAttention requires k_quant_type == v_quant_type",
