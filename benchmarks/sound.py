@@ -31,7 +31,7 @@ _FLOAT32, _LOOSE_FLOAT32 = "float32: passes", "float32: loose passes"
 
 @dataclass
 class _Symptom:
-    simplest: tuple[tuple[int, int], Classified]
+    simplest: tuple[tuple[bool, int, int], Classified]
     cases: list[Traits] = field(default_factory=list)
 
 

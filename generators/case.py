@@ -1,10 +1,10 @@
 """A case: one node with its attributes and input values."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from generators.dtypes import Array, to_adapter
+from generators.dtypes import Array, from_adapter, to_adapter
 from generators.schema import Schema, schemas
 
 
@@ -33,6 +33,8 @@ class Case:
     # A case that was read runs as the very model that was read, whose graph may order the outputs otherwise.
     model: bytes | None = field(default=None, repr=False)
     graph_outputs: tuple[str, ...] | None = None
+    # As a later input set of its model: the inputs that take an output of the set before, by the output's position.
+    fed_back: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def schema(self) -> Schema:
@@ -61,6 +63,16 @@ class Case:
         position, inputs = self.schema.input_position(name), list(self.inputs)
         inputs[position] = replace(inputs[position] or Input(name, value), value=value)
         return replace(self, inputs=tuple(inputs), model=None)
+
+    def after(self, outputs: Sequence[Array]) -> "Case":
+        """With the outputs of the input set before it in place, where they fit."""
+        inputs = list(self.inputs)
+        for position, given in enumerate(inputs):
+            if given and self.fed_back.get(given.name, len(outputs)) < len(outputs):
+                value = from_adapter(outputs[self.fed_back[given.name]], given.value.dtype)
+                if (value.dtype, value.shape) == (given.value.dtype, given.value.shape):
+                    inputs[position] = replace(given, value=value)
+        return replace(self, inputs=tuple(inputs)) if self.fed_back else self
 
     def has_model_of(self, other: "Case") -> bool:
         mine, theirs = ([given and given.declaration() for given in case.inputs] for case in (self, other))

@@ -38,6 +38,9 @@ class Recipe:
     offered: Mapping[str, int] = field(default_factory=dict, compare=False, repr=False)
     degrees: frozenset[str] = field(default=frozenset(), compare=False, repr=False)  # of sizes, types and values
     lengths: tuple[str, ...] = field(default=(), compare=False, repr=False)  # the choices that are Free sizes
+    real: bool = False  # a node of a published architecture
+    extents: Mapping[str, range] = field(default_factory=dict, compare=False, repr=False)  # of a real node's sizes
+    steps: int = field(default=1, compare=False, repr=False)  # of decoding, which are its input sets
     name: str = field(default="", compare=False)  # the N of OP:SEED:N, if a seed drew it
 
     @property

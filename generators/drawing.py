@@ -8,7 +8,11 @@ from random import Random
 from generators.builder import NodeBuilder
 from generators.case import Case
 from generators.choices import Picker, Recipe
+from generators.errors import InputError
 from generators.ops import GENERATORS
+from generators.real import fill as fill_real
+from generators.real import forms_of
+from generators.real_builder import RealBuilder
 from generators.schema import schemas
 
 # Some cases are nearly ordinary, or one refusal would hide all behind it; some combine much, for faults that need that.
@@ -16,11 +20,18 @@ _FEATURE_RATES = 0.3, 0.3, 1.0, 1.0, 1.0, 2.5
 # The first cases of a seed have shown what single features do, so a long run spends the rest on combinations.
 _FIRST_CASES, _LATER_FEATURE_RATES = 200, (0.3, 1.0, 1.0, 2.5, 2.5, 2.5)
 _SEEDS = 2**30
+REAL = "real"
+_FIRST_REAL = 15, 31, 47
 
 
-def _build(op: str, picker: Picker, seed: int, feature_rate: float = 1.0, input_set: int = 0) -> tuple[Recipe, Case]:
-    node = NodeBuilder(schemas()[op], picker, seed, feature_rate, input_set)
-    GENERATORS[op].fill(node)
+def _build(
+    op: str, picker: Picker, seed: int, feature_rate: float = 1.0, input_set: int = 0, real: bool = False
+) -> tuple[Recipe, Case]:
+    if real:
+        fill_real(real_node := RealBuilder(schemas()[op], picker, seed, input_set=input_set))
+        node: NodeBuilder = real_node
+    else:
+        GENERATORS[op].fill(node := NodeBuilder(schemas()[op], picker, seed, feature_rate, input_set))
     case = node.finish()
     return node.recipe(op), case
 
@@ -31,11 +42,13 @@ def build(recipe: Recipe, input_set: int = 0) -> tuple[Recipe, Case]:
     def picker(name: str, edges: Sequence[float]) -> int:
         return min(recipe.picks[name], len(edges) - 1) if name in recipe.picks else 0
 
-    return _build(recipe.op, picker, recipe.seed, input_set=input_set)
+    return _build(recipe.op, picker, recipe.seed, input_set=input_set, real=recipe.real)
 
 
 def input_sets(recipe: Recipe, case: Case) -> list[Case]:
     """The case, and if its model takes them, other inputs: of other sizes too, where its shapes are symbolic."""
+    if recipe.real:
+        return [case, *(build(recipe, input_set=step)[1] for step in range(1, recipe.steps))]
     variants = [recipe]
     if recipe.lengths and any(given and given.symbolic_axes and not given.constant for given in case.inputs):
         resized = {name: (recipe.picks.get(name, 0) + 1) % recipe.offered[name] for name in recipe.lengths}
@@ -62,5 +75,37 @@ def draw_cases(op: str, seed: int, count: int, start: int = 0) -> Iterator[tuple
         yield replace(recipe, name=str(number)), case
 
 
-def complexity(recipe: Recipe) -> tuple[int, int]:
-    return len(recipe.picks), sum(recipe.picks.values())
+def draw_real(op: str, seed: int, number: int) -> tuple[Recipe, Case]:
+    """The architectures take turns, from one that the seed picks."""
+    uniform, count = Random(f"{seed} {op} real {number}").random, len(forms_of(op))
+    order = sorted(range(count), key=lambda n: Random(f"{seed} {op} architecture {n}").random())
+
+    def picker(name: str, edges: Sequence[float]) -> int:
+        return order[number % count] if name == "architecture" else bisect(edges, edges[-1] * uniform())
+
+    recipe, case = _build(op, picker, int(uniform() * _SEEDS), real=True)
+    return replace(recipe, name=f"{REAL}{number}"), case
+
+
+def draw_named(op: str, seed: int, name: str) -> tuple[Recipe, Case]:
+    """`name` is the N of OP:SEED:N, such as `17` or `real2`."""
+    if not name.startswith(REAL):
+        return next(draw_cases(op, seed, 1, start=int(name)))
+    if not forms_of(op):
+        raise InputError(f"no published architecture in the suite has {op}")
+    return draw_real(op, seed, int(name.removeprefix(REAL)))
+
+
+def draw_profile(profile: str, op: str, seed: int, count: int) -> Iterator[tuple[Recipe, Case]]:
+    """In `mixed`, real cases take the places of small ones: three of the first 50, and then one in 100."""
+    has_real, reals = bool(forms_of(op)) and profile != "small", 0
+    for number in range(count):
+        if has_real and (profile == REAL or number in _FIRST_REAL or (number > 100 and number % 100 == 49)):
+            yield draw_real(op, seed, reals)
+            reals += 1
+        else:
+            yield from draw_cases(op, seed, 1, start=number)
+
+
+def complexity(recipe: Recipe) -> tuple[bool, int, int]:
+    return recipe.real, len(recipe.picks), sum(recipe.picks.values())

@@ -6,6 +6,7 @@ repeats examples, and takes four times as long for a case as ONNX Runtime does. 
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import hypothesis
@@ -65,7 +66,7 @@ def shrink(recipe: Recipe, still_fails: Callable[[Recipe, Case], bool], budget: 
     @hypothesis.given(st.tuples(*(st.integers(0, pick) for pick in recipe.picks.values())))
     def attempt(picks: tuple[int, ...]) -> None:
         nonlocal smallest
-        candidate, case = build(Recipe(recipe.op, recipe.seed, dict(zip(recipe.picks, picks))))
+        candidate, case = build(replace(recipe, picks=dict(zip(recipe.picks, picks))))
         key = tuple(candidate.picks.items())
         if key not in verdicts:
             verdicts[key] = len(verdicts) <= budget and still_fails(candidate, case)

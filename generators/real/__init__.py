@@ -1,0 +1,49 @@
+"""Nodes of published architectures, at their real sizes. `architectures.toml` has the sizes and their sources.
+
+A form is a function that writes a node as an exporter or a quantizer does, for one kind of architecture.
+"""
+
+import tomllib
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+from typing import TypeAlias
+
+from generators.real_builder import RealBuilder
+from generators.registry import discover
+
+Architecture: TypeAlias = SimpleNamespace
+Form: TypeAlias = Callable[[RealBuilder, Architecture], None]
+
+_FORMS: dict[str, list[tuple[Form, str]]] = {}
+
+
+@cache
+def architectures() -> dict[str, Architecture]:
+    tables = tomllib.loads(Path(__file__).with_name("architectures.toml").read_text(encoding="utf-8"))
+    return {name: Architecture(name=name, **table) for name, table in tables.items()}
+
+
+def form(op: str, *needs: str) -> Callable[[Form], Form]:
+    """Register a form of an op, for each architecture that has one of these words in its `has`."""
+
+    def register(function: Form) -> Form:
+        _FORMS.setdefault(op, []).extend((function, word) for word in needs)
+        return function
+
+    return register
+
+
+@cache
+def forms_of(op: str) -> list[tuple[Form, Architecture]]:
+    discover(__name__)
+    pairs = (
+        (function, one) for one in architectures().values() for function, word in _FORMS.get(op, []) if word in one.has
+    )
+    return list({(function, one.name): (function, one) for function, one in pairs}.values())
+
+
+def fill(node: RealBuilder) -> None:
+    function, architecture = node.one_of("architecture", *forms_of(node.schema.op))
+    function(node, architecture)
