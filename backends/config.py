@@ -5,21 +5,22 @@ import os
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from backends import installs
-from backends.kinds import KINDS, BackendSpec, built_in
+from backends.kinds import KINDS, VARIANTS, BackendSpec, built_in
 from generators.documents import FilledText, PathText, Positive, Table, Texts, checked, checked_value, listed, read_toml
 from generators.errors import InputError
 
 FILE_NAME = "opconform.toml"
+_Dtype = Literal["float32", "float16", "bfloat16"]
 COMMON_KEYS: dict[str, Any] = {
     "kind": FilledText,
     "adapter": PathText,
     "python": PathText,
     **dict.fromkeys(("command", "packages", "known"), Texts),
     **dict.fromkeys(("env", "grants"), Table),
-    "precision": Literal["float32", "float16", "bfloat16"],
+    "precision": Annotated[str | dict[str, Any], "a dtype or a table"],
     "memory_limit_mb": Positive,
 }
 
@@ -68,7 +69,7 @@ def _program(text: str, folder: Path) -> str:
 
 def _backend(name: str, table: Any, folder: Path) -> BackendSpec:
     at = f"backends.{name}"
-    if name in (*KINDS, "recorded") or "@" in name or name.endswith(".py"):
+    if (name in KINDS and name not in VARIANTS) or name == "recorded" or "@" in name or name.endswith(".py"):
         raise InputError(f"{at}: the name {name} already has a meaning; choose another")
     spec, own_keys = _base(name, checked_value(table, Table, at), folder)
     checked(table, COMMON_KEYS | own_keys, at + ".{}")
@@ -76,9 +77,11 @@ def _backend(name: str, table: Any, folder: Path) -> BackendSpec:
     own |= {key: str(_path(own[key], folder)) for key in own if own_keys[key] == PathText}
     spec = _launched(replace(spec, name=name), table, folder)
     settings = spec.settings | own.get("settings", own)
-    precision = table["precision"] if table.get("precision", "float32") != "float32" else None
+    if "session_options" in spec.settings:
+        settings["session_options"] = spec.settings["session_options"] | own.get("session_options", {})
+    precision = _precision(table.get("precision", "float32"), f"{at}.precision")
     if precision and "properties" in own_keys:
-        hint = {"INFERENCE_PRECISION_HINT": {"float16": "f16", "bfloat16": "bf16"}[precision]}
+        hint = {"INFERENCE_PRECISION_HINT": {"float16": "f16", "bfloat16": "bf16"}[precision.split()[0]]}
         settings["properties"] = hint | settings.get("properties", {})
     try:
         json.dumps(settings)
@@ -95,6 +98,17 @@ def _backend(name: str, table: Any, folder: Path) -> BackendSpec:
         },
         memory_limit_mb=table.get("memory_limit_mb", spec.memory_limit_mb),
     )
+
+
+def _precision(value: Any, key: str) -> str | None:
+    """A dtype is that of storage and of accumulation. A table tells them apart."""
+    if isinstance(value, str):
+        return None if checked_value(value, _Dtype, key) == "float32" else value
+    parts = checked(value, {"storage": _Dtype, "accumulation": _Dtype}, key + ".{}")
+    storage, accumulation = parts.get("storage", "float32"), parts.get("accumulation", "float32")
+    if accumulation != "float32":
+        return str(accumulation) if storage in ("float32", accumulation) else "bfloat16"
+    return None if storage == "float32" else f"{storage} storage"
 
 
 def _base(name: str, table: dict[str, Any], folder: Path) -> tuple[BackendSpec, dict[str, Any]]:
@@ -146,6 +160,7 @@ def _launched(spec: BackendSpec, table: dict[str, Any], folder: Path) -> Backend
 
 def _kind_for_findings(kind: str, settings: dict[str, Any]) -> str:
     """Another provider or device runs other kernels, to which the CPU's known findings do not apply."""
-    where = {"ort": settings.get("provider"), "openvino": settings.get("device")}.get(kind) or "CPU"
+    runtime = VARIANTS.get(kind, kind)
+    where = {"ort": settings.get("provider"), "openvino": settings.get("device")}.get(runtime) or "CPU"
     where = where.removesuffix("ExecutionProvider").partition(".")[0].lower()
-    return kind if where == "cpu" else f"{kind}-{where}"
+    return kind if where == "cpu" else f"{runtime}-{where}"

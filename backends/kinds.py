@@ -16,6 +16,12 @@ ADAPTERS = Path(__file__).with_name("adapters")
 WEB_RELEASE = "1.31.1"
 WEBGPU_PACKAGES = ("onnxruntime-ep-webgpu==0.4.0", "onnxruntime==1.32.0")
 PLAYWRIGHT = "playwright-core@1.66.1"
+# Other settings of a runtime on the CPU, each with the kind whose known findings apply to it too.
+VARIANTS = {"ort-default": "ort", "ort-opt-in": "ort", "openvino-default": "openvino"}
+# ONNX Runtime's CPU kernels that only a session option turns on.
+_OPT_IN = dict.fromkeys(
+    ("mlas.use_lut_gemm", "session.x64quantprecision", "mlas.enable_gemm_fastmath_arm64_bfloat16"), 1
+)
 
 
 @dataclass(frozen=True)
@@ -24,7 +30,7 @@ class BackendSpec:
     kind: str  # what known findings name: "ort", "openvino", ..., or an adapter file's stem
     adapter: Path
     settings: dict[str, Any] = field(default_factory=dict)  # for the adapter's configure()
-    precision: str | None = None  # "float16" or "bfloat16", if the backend computes in less than float32
+    precision: str | None = None  # such as "float16" or "bfloat16 storage", if it computes in less than float32
     known: tuple[Path, ...] = ()  # the backend's own known-findings files
     grants: dict[str, tuple[str, ...]] = field(default_factory=dict)  # op or glob -> extra readings and envelopes
     command: tuple[str, ...] = (sys.executable,)  # starts a Python; the worker's path is appended
@@ -73,6 +79,10 @@ def _openvino(release: str) -> BackendSpec:
     return _from_wheel(spec, "openvino", release)
 
 
+def _variant(build: Callable[[str], BackendSpec], name: str, **settings: Any) -> Callable[[str], BackendSpec]:
+    return lambda release: replace(build(release), kind=name, settings=settings)
+
+
 def _web(provider: str, release: str, *more: str) -> BackendSpec:
     install = installs.node_modules([f"onnxruntime-web@{release or WEB_RELEASE}", *more])
     settings = {"provider": provider, "node_modules": str(install.folder / "node_modules")}
@@ -104,12 +114,21 @@ def _migraphx(release: str) -> BackendSpec:
 
 _ORT: dict[str, Any] = {"optimization": Literal["none", "basic", "extended", "all"], "session_options": Table}
 _NATIVE_ORT = _ORT | {"provider_options": Table, "device": FilledText, "threads": Positive}
+_ANY_ORT = _NATIVE_ORT | {"provider": FilledText, "plugin": FilledText}
+_OPENVINO = {"device": FilledText, "properties": Table}
 _WEB = _ORT | {"node_modules": PathText, "wasm": PathText}
 _WEBNN = _WEB | {"browser": PathText, "device": Literal["cpu", "gpu", "npu"], "force_int32": Flag}
 
 KINDS = {
-    "ort": Kind(_ort, _NATIVE_ORT | {"provider": FilledText, "plugin": FilledText}, "onnxruntime"),
-    "openvino": Kind(_openvino, {"device": FilledText, "properties": Table}, "openvino"),
+    "ort": Kind(_ort, _ANY_ORT, "onnxruntime"),
+    "openvino": Kind(_openvino, _OPENVINO, "openvino"),
+    "ort-default": Kind(
+        _variant(_ort, "ort-default", optimization="all", threads=0, arenas=True), _ANY_ORT, "onnxruntime"
+    ),
+    "openvino-default": Kind(_variant(_openvino, "openvino-default", defaults=True), _OPENVINO, "openvino"),
+    "ort-opt-in": Kind(
+        _variant(_ort, "ort-opt-in", optimization="all", session_options=_OPT_IN), _ANY_ORT, "onnxruntime"
+    ),
     "ort-wasm": Kind(lambda release: _web("wasm", release), _WEB, "onnxruntime-web", installs.npm_releases),
     "ort-webgpu": Kind(_webgpu, _NATIVE_ORT),
     "ort-webnn": Kind(

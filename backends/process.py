@@ -8,7 +8,7 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -104,6 +104,7 @@ class _Worker:
             raise InputError(f"backend {spec.name}: {reply['problem']}")
         self.version: str = reply["version"]
         self.features = features_of_worker(reply["features"])
+        self.trades: dict[str, list[str]] = reply["trades"]
         self._forks: bool = reply["forks"]
         self._needs_fork = self._forks
 
@@ -240,6 +241,11 @@ class Backend:
         return (self._first_worker or self._ready_worker()).features
 
     @property
+    def trades(self) -> Mapping[str, Sequence[str]]:
+        """By op or glob, the readings by which a built-in adapter states that it trades accuracy for speed."""
+        return (self._first_worker or self._ready_worker()).trades
+
+    @property
     def history(self) -> Sequence[Request]:
         """The models that have run in the process that the next one will get."""
         return [] if self._worker is None or self._worn_out(self._worker) else self._worker.history
@@ -247,7 +253,10 @@ class Backend:
     def run(self, model: bytes, input_sets: Sequence[dict[str, np.ndarray]], timeout: float = math.inf) -> Outcome:
         """Load the model once and call it on each input set, all within its own time limit and this one."""
         arrays = [np.frombuffer(model, np.uint8), *(array for inputs in input_sets for array in inputs.values())]
-        request = worker.pack({"names": [list(inputs) for inputs in input_sets]}, arrays)
+        # The first input set, and its repeat at the end, follow no step.
+        last = len(input_sets) - 1
+        fed_back = [getattr(inputs, "fed_back", {}) if 0 < n < last else {} for n, inputs in enumerate(input_sets)]
+        request = worker.pack({"names": [list(inputs) for inputs in input_sets], "fed_back": fed_back}, arrays)
         process = self._ready_worker()
         process.history.append(Request(model, input_sets))
         process.history_bytes += max(len(request), _LEAST_REQUEST_BYTES)

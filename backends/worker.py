@@ -133,8 +133,16 @@ def features_seen_by_numpy() -> dict[str, bool]:
     return dict(getattr(module, "__cpu_features__", {}))
 
 
+def _has_form_of(output: Any, given: np.ndarray) -> bool:
+    return isinstance(output, np.ndarray) and (output.dtype, output.shape) == (given.dtype, given.shape)
+
+
 def run_case(
-    adapter: ModuleType, model: bytes, input_sets: list[dict[str, np.ndarray]], mallopt: Callable[[int, int], object]
+    adapter: ModuleType,
+    model: bytes,
+    input_sets: list[dict[str, np.ndarray]],
+    fed_back: list[dict[str, int]],
+    mallopt: Callable[[int, int], object],
 ) -> Iterator[bytes]:
     """A frame after the load and after each input set, so that a crash has a stage. The last has the status."""
     try:
@@ -142,8 +150,13 @@ def run_case(
         if not callable(run):
             raise BadOutputs(f"load() returned {_kind_of(run)}, not a function")
         frame = pack({"execution": str(getattr(run, "execution", "")), "status": None if input_sets else "ran"})
+        outputs: Any = []
         for index, inputs in enumerate(input_sets):
             yield frame
+            for name, position in fed_back[index].items():
+                if position < len(outputs) and _has_form_of(outputs[position], inputs[name]):
+                    inputs[name] = outputs[position]  # the very array, as a decoding loop passes it on
+            del outputs
             mallopt(M_PERTURB, FILL_BYTES[index % len(FILL_BYTES)] ^ 0xFF)
             try:
                 outputs = run(inputs)
@@ -151,8 +164,7 @@ def run_case(
                 mallopt(M_PERTURB, 0)
             last = index == len(input_sets) - 1
             frame = pack({"outputs": True, "status": "ran" if last else None}, checked_outputs(outputs))
-            del outputs
-        del run  # before the last frame: a crash in freeing a damaged heap belongs to this case
+        del outputs, run  # before the last frame: a crash in freeing a damaged heap belongs to this case
         yield frame
     except NotImplementedError as refusal:
         lacks_op = getattr(refusal, "lacks_op", False) is True
@@ -245,11 +257,12 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
     try:
         adapter = import_adapter(setup["adapter"], setup["settings"])
         version = " ".join(str(adapter.version()).split()) if hasattr(adapter, "version") else ""
+        trades: dict[str, list[str]] = getattr(adapter, "_trades", dict)()
     except BaseException as error:
         send(pack({"problem": describe(error)}))
         return
     mallopt, forks = find_mallopt(), can_fork(adapter)
-    send(pack({"version": version, "features": features_seen_by_numpy(), "forks": forks}))
+    send(pack({"version": version, "features": features_seen_by_numpy(), "forks": forks, "trades": trades}))
     if forks:
         fork_on_request(requests, send)
     keep_from_forks(requests, replies)
@@ -259,7 +272,7 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
             os._exit(0)
         model, tensors = arrays[0].tobytes(), iter(arrays[1:])
         input_sets = [{name: next(tensors) for name in names} for names in request["names"]]
-        for frame in run_case(adapter, model, input_sets, mallopt):
+        for frame in run_case(adapter, model, input_sets, request["fed_back"], mallopt):
             send(frame)
 
 

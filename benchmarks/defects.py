@@ -130,12 +130,12 @@ def _first_row_for_all(array: Array) -> Array | None:
 
 
 def _sums_in_float16(case: Case, _: Evaluation) -> list[Array]:
-    accumulated = bounded._accumulated
+    stored_sum = bounded._stored_sum
 
     def narrow(total: Array, *rest: Any) -> bounded.Bounded:  # where it overflowed, any suite would notice
-        return accumulated(np.where(np.abs(total) < 6e4, np.asarray(total).astype(np.float16), total), *rest)
+        return stored_sum(np.where(np.abs(total) < 6e4, np.asarray(total).astype(np.float16), total), *rest)
 
-    with patch.object(bounded, "_accumulated", narrow), np.errstate(over="ignore"):
+    with patch.object(bounded, "_stored_sum", narrow), np.errstate(over="ignore"):
         return outputs_of(evaluate(case))
 
 

@@ -20,7 +20,7 @@ from conformance.options import RunOptions, add_options
 from conformance.run.job import Job
 from conformance.triage.classify import Classified, Classifier
 from conformance.triage.trigger import learn_trigger
-from generators.drawing import complexity, draw_cases
+from generators.drawing import complexity, draw_profile
 from generators.traits import Traits
 from reports.store import write_files
 from reports.text import trigger_text
@@ -68,12 +68,14 @@ def _described(op: str, backend: str, symptoms: dict[tuple[str, str], _Symptom],
 
 def survey(cell: tuple[str, str]) -> tuple[Counter[str], list[str]]:
     op, backend = cell[0], _job().backends[cell[1]]
-    classifier = Classifier(backend, [entry for entry in _job().known_for(backend) if entry.is_about(op)])
+    classifier = Classifier(backend, _job().witnesses(backend).of(op).known)
     counts: Counter[str] = Counter()
     symptoms: dict[tuple[str, str], _Symptom] = {}
     passes: list[Traits] = []
     worst = 0.0
-    for recipe, _, classified in classifier.classify_drawn(draw_cases(op, _options().seed, _options().examples)):
+    for recipe, _, classified in classifier.classify_drawn(
+        draw_profile(_options().profile, op, _options().seed, _options().examples)
+    ):
         result = classified.result
         if result.outcome.lacks_op:
             return Counter(), []

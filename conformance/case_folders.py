@@ -1,4 +1,8 @@
-"""Cases to and from folders. Wherever a command takes one, `Gelu:0:17` names case 17 of seed 0, counted from 0."""
+"""Cases to and from folders.
+
+Wherever a command takes one, `Gelu:0:17` names case 17 of seed 0, counted from 0,
+and `Gelu:0:real2` its third real one.
+"""
 
 import re
 import tempfile
@@ -15,7 +19,7 @@ from backends.oracle.core.validity import checked_evaluation
 from conformance.check.execute import model_of
 from conformance.ops import select_ops
 from generators.case import Case
-from generators.drawing import draw_cases, input_sets
+from generators.drawing import draw_cases, draw_named, input_sets
 from generators.dtypes import Array
 from generators.errors import InputError, Invalid
 from generators.folder import case_files, read_cases
@@ -70,12 +74,15 @@ def valid_cases(folder: Path) -> list[Case]:
 
 @contextmanager
 def case_folder(name: Path) -> Iterator[Path]:
-    numbered = re.fullmatch(r"(\w+):(-?\d+):(\d+)", str(name))
+    numbered = re.fullmatch(r"(\w+):(-?\d+):((?:real)?\d+)", str(name))
     if not numbered or name.exists():
         yield name
         return
     (op,) = select_ops([numbered[1]])
-    cases = input_sets(*next(draw_cases(op, int(numbered[2]), 1, start=int(numbered[3]))))
+    cases, expected = input_sets(*draw_named(op, int(numbered[2]), numbered[3])), list[Evaluation]()
+    for number, case in enumerate(cases):
+        cases[number] = case.after([output.rounded() for output in expected[-1].outputs]) if expected else case
+        expected.append(evaluate(cases[number]))
     with tempfile.TemporaryDirectory() as scratch:
-        write_files(Path(scratch), plain_case(cases, [evaluate(case) for case in cases]))
+        write_files(Path(scratch), plain_case(cases, expected))
         yield Path(scratch)

@@ -21,6 +21,8 @@ class RunOptions:
     ops_config: str | None = None
     shard: tuple[int, int] | None = None
     strict: bool = False
+    profile: str = "mixed"
+    no_shrink: bool = False
 
     @classmethod
     def of(cls, parsed: argparse.Namespace) -> Self:
@@ -76,6 +78,12 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "metavar": "FILE",
         "help": "a reduced build's config: only its ops and types run, and a missing kernel is a failure",
     },
+    "--profile": {
+        "choices": ("mixed", "small", "real"),
+        "default": RunOptions.profile,
+        "help": "the models' sizes: real takes nodes of published architectures, and the default, mixed, has a few",
+    },
+    "--no-shrink": {"action": "store_true", "help": "verdicts and causes only, without smallest cases and triggers"},
     "--strict": {
         "action": "store_true",
         "help": "exit 1 also for a refused or inconclusive model, and for a cell without a tight pass",

@@ -19,7 +19,7 @@ from generators import values as distributions
 from generators.case import Case, Input
 from generators.choices import Choices, Free, Picker
 from generators.dtypes import Array, DType, integer_range, is_float, is_sub_byte
-from generators.schema import Schema, Slot
+from generators.schema import CONTRIB_DOMAIN, Schema, Slot
 from generators.values import Shape
 
 _FROM_SCHEMA: Any = object()
@@ -275,4 +275,7 @@ class NodeBuilder(Choices):
         return tuple(names[: count + self._empty_names("outputs", slots[count:])])
 
     def finish(self) -> Case:
-        return Case(self.schema.op, self._attributes, self._finished_inputs(), self._finished_outputs())
+        inputs, outputs = self._finished_inputs(), self._finished_outputs()
+        # An old opset lacks `allowzero`, so the ops of the default domain get none.
+        consumer = self.schema.domain == CONTRIB_DOMAIN and bool(outputs[0]) and self.sometimes("consumer", p=0.08)
+        return Case(self.schema.op, self._attributes, inputs, outputs, consumer=consumer)

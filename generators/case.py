@@ -24,6 +24,10 @@ class Input:
         return self.name, self.value.dtype, sizes
 
 
+class Feeds(dict[str, Array]):
+    fed_back: Mapping[str, int]  # a worker replaces these with the outputs of the run before, if there is one
+
+
 @dataclass(frozen=True, eq=False)
 class Case:
     op: str
@@ -35,6 +39,8 @@ class Case:
     graph_outputs: tuple[str, ...] | None = None
     # As a later input set of its model: the inputs that take an output of the set before, by the output's position.
     fed_back: Mapping[str, int] = field(default_factory=dict)
+    # The first output goes on into Reshape(y, Shape(y)), which changes nothing unless its shape was inferred wrongly.
+    consumer: bool = False
 
     @property
     def schema(self) -> Schema:
@@ -83,4 +89,6 @@ class Case:
 
     def feeds(self) -> dict[str, Array]:
         """The fed inputs, in the form that adapters take."""
-        return {name: to_adapter(value) for name, value in self.fed().items()}
+        feeds = Feeds((name, to_adapter(value)) for name, value in self.fed().items())
+        feeds.fed_back = self.fed_back
+        return feeds

@@ -20,7 +20,7 @@ _FEATURE_RATES = 0.3, 0.3, 1.0, 1.0, 1.0, 2.5
 # The first cases of a seed have shown what single features do, so a long run spends the rest on combinations.
 _FIRST_CASES, _LATER_FEATURE_RATES = 200, (0.3, 1.0, 1.0, 2.5, 2.5, 2.5)
 _SEEDS = 2**30
-REAL = "real"
+REAL, ARCHITECTURE = "real", "architecture"  # the prefix of a real case's name, and its first choice
 _FIRST_REAL = 15, 31, 47
 
 
@@ -81,7 +81,7 @@ def draw_real(op: str, seed: int, number: int) -> tuple[Recipe, Case]:
     order = sorted(range(count), key=lambda n: Random(f"{seed} {op} architecture {n}").random())
 
     def picker(name: str, edges: Sequence[float]) -> int:
-        return order[number % count] if name == "architecture" else bisect(edges, edges[-1] * uniform())
+        return order[number % count] if name == ARCHITECTURE else bisect(edges, edges[-1] * uniform())
 
     recipe, case = _build(op, picker, int(uniform() * _SEEDS), real=True)
     return replace(recipe, name=f"{REAL}{number}"), case

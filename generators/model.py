@@ -14,6 +14,7 @@ from generators.schema import CONTRIB_DOMAIN, Schema, schemas
 # Old releases reject new versions, so a model gets the lowest that its types need: (IR version, opset).
 _BASE_VERSIONS = (8, 17)
 _VERSIONS_BY_TYPE_PREFIX = {"float8": (9, 19), "int4": (10, 21), "uint4": (10, 21), "float4": (11, 23)}
+CONSUMED = "consumed"
 # Apart from this op, the contrib ops of the default domain are deprecated from opset 10 on.
 _STILL_CURRENT = "SimplifiedLayerNormalization"
 _LAST_OPSET_OF_THE_DEPRECATED = 9
@@ -44,6 +45,20 @@ def _declare(
             declared.shape.dim.add(dim_value=size)
 
 
+def add_consumer(graph: onnx.GraphProto, node: onnx.NodeProto) -> None:
+    output, node.output[0] = node.output[0], CONSUMED
+    graph.node.append(helper.make_node("Shape", [CONSUMED], [f"{CONSUMED}_shape"]))
+    graph.node.append(helper.make_node("Reshape", [CONSUMED, f"{CONSUMED}_shape"], [output], allowzero=1))
+
+
+def _is_consumer(nodes: Sequence[onnx.NodeProto]) -> bool:
+    if [(node.op_type, node.domain) for node in nodes[1:]] != [("Shape", ""), ("Reshape", "")]:
+        return False
+    node, shape, reshape = nodes
+    is_plain = not shape.attribute and attributes_of(reshape) == {"allowzero": 1}
+    return is_plain and shape.input == node.output[:1] and reshape.input == [*shape.input, *shape.output]
+
+
 def to_model(case: Case, output_types: Sequence[tuple[DType, int]]) -> bytes:
     """`output_types` has the dtype and rank of each graph output. Their sizes are left to the runtime."""
     if case.model is not None:
@@ -63,6 +78,8 @@ def to_model(case: Case, output_types: Sequence[tuple[DType, int]]) -> bytes:
     for name, value in sorted(case.attributes.items()):
         kind = getattr(AttributeProto, schema.attributes[name].type)
         node.attribute.append(helper.make_attribute(name, value, attr_type=kind))
+    if case.consumer:
+        add_consumer(graph, node)
     sparse = [name for slot, name in zip(schema.inputs, node.input) if slot.sparse]
     for name, given in inputs.items():
         if given.constant:
@@ -150,23 +167,38 @@ def from_model(model: onnx.ModelProto, feeds: Mapping[str, Array]) -> Case:
             constants[node.output[0]] = node.attribute[0].t
         else:
             nodes.append(node)
-    if len(nodes) != 1:
+    consumer = _is_consumer(nodes)
+    if len(nodes) != 1 and not consumer:
         raise InputError(f"a case has one node, and this model has {len(nodes)}")
     node = nodes[0]
     schema_of(node)
+    outputs = (*nodes[-1].output[:1], *node.output[1:])
 
     inputs = {name: Input(name, numpy_helper.to_array(tensor), constant=True) for name, tensor in constants.items()}
     inputs |= {info.name: _fed(info, feeds[info.name]) for info in graph.input if info.name in feeds}
     for name in node.input:
         if name and name not in inputs:
             raise InputError(f"there is no value for input `{name}`")
-    if not graph.output or any(not info.name or info.name not in node.output for info in graph.output):
+    if not graph.output or any(not info.name or info.name not in outputs for info in graph.output):
         raise InputError("the graph's outputs must be outputs of its node")
     return Case(
         node.op_type,
         attributes_of(node),
         tuple(inputs[name] if name else None for name in node.input),
-        tuple(node.output),
+        outputs,
         model.SerializeToString(),
         tuple(info.name for info in graph.output),
+        consumer=consumer,
     )
+
+
+def consumer_alone(value: Array) -> bytes:
+    """A model in which the consumer takes a fed tensor like this one, of symbolic shape."""
+    ir_version, opset = _versions(schemas()["Shape"], {value.dtype})
+    model = onnx.ModelProto(ir_version=ir_version, opset_import=[helper.make_opsetid("", opset)])
+    model.graph.name = "consumer"
+    add_consumer(model.graph, onnx.NodeProto(output=["same"]))
+    for infos, name in ((model.graph.input, CONSUMED), (model.graph.output, "same")):
+        _declare(infos.add(), name, value.dtype, [f"{name}_{axis}" for axis in range(value.ndim)])
+    serialized: bytes = model.SerializeToString()
+    return serialized

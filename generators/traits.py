@@ -124,6 +124,8 @@ def traits(case: Case) -> Traits:
                 found[prefix + slot.name], details[f"{prefix}{slot.name}.slot"] = _presence(filled, position)
     found["empty"] = "yes" if any(not given.value.size for given in inputs.values()) else "no"
     found["empty initializer"] = "yes" if any(one.constant and not one.value.size for one in inputs.values()) else "no"
+    found["sizes"] = "large" if any(max(one.value.shape, default=0) > 1024 for one in inputs.values()) else "small"
+    found["consumer"] = "yes" if case.consumer else "no"
     found["shapes"] = _shapes(list(inputs.values()))
     for name, given in inputs.items():
         found.setdefault("dtype", name_of(given.value.dtype))

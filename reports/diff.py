@@ -56,9 +56,10 @@ class _CellPair:
     def __init__(self, old: Cell, new: Cell, old_run: Run, new_run: Run) -> None:
         self.old, self.new, self._run = old, new, new_run
         # An audit's cases are a model's nodes, which `replay` cannot draw.
-        self._nodes = [node.name for node in new_run.nodes if node.op == new.op and new.backend in node.verdicts]
+        self._nodes = [node.name for node in new_run.nodes if node.op == new.op and not node.skipped]
         same_plan = old_run.seed == new_run.seed and sum(old.counts.values()) == sum(new.counts.values())
         self.same_cases = old.digest == new.digest if old.digest and new.digest else same_plan
+        self.same_bounds = old_run.versions.get("bounds") == new_run.versions.get("bounds")
         self._random = new.op in new_run.rules and new_run.rules[new.op].random
 
     def _change(self, change: str, regression: bool, detail: str, number: int | None = None) -> Change:
@@ -105,6 +106,13 @@ class _CellPair:
             yield self._change("passes lost", True, detail, next(iter(self.turned("p", "kmect")), None))
         if count := self.mended():
             yield self._change("passes gained", False, f"{counted(count, 'case')} that failed before now passed")
+
+    def inconclusive(self) -> Iterator[Change]:
+        """Under the same bounds, a case turns so only if it needs a wider reading. A loose pass had proved little."""
+        if turned := self.turned("p", "i"):
+            were_tight = len(turned) > self.old.loose
+            detail = f"{counted(len(turned), 'case')} that passed before now inconclusive"
+            yield self._change("passes lost" if were_tight else "drift", were_tight, detail, turned[0])
 
     def _both_passed(self) -> dict[int, tuple[float, float]]:
         pairs = enumerate(zip(self.old.uses, self.new.uses))
@@ -201,6 +209,8 @@ def _differences(old: Run, new: Run, pairs: dict[str, str]) -> Iterator[str]:
             yield f"{key}: {', '.join(moves[:8]) or 'another order'}{', ...' * (len(moves) > 8)}"
         else:
             yield f"{key}: {'none' if was in (None, '') else was} -> {'none' if now in (None, '') else now}"
+    if before.get("bounds") != after.get("bounds"):
+        yield "the allowances are derived otherwise, so errors and readings are not compared"
     for name, run in (("old", old), ("new", new)):
         yield from (f"in the {name} run, nothing was judged on {backend}" for backend in run.unjudged)
         if not run.complete:
@@ -223,7 +233,8 @@ def diff(old: Run, new: Run) -> Diff:
             continue
         pair = _CellPair(before, cell, old, new)
         changes += _finding_changes(pair, old_findings.get(old_key, []), findings)
-        changes += [*pair.support(), *pair.readings(), *pair.errors()]
+        changes += pair.support()
+        changes += [*pair.readings(), *pair.errors(), *pair.inconclusive()] if pair.same_bounds else []
         if not pair.same_cases and before.passes and cell.passes:
             detail = "the cases are not the same, so their errors are not compared"
             changes.append(Change(cell.op, cell.backend, "other cases", False, detail))

@@ -7,7 +7,7 @@ from msgspec import Meta
 
 FORMAT = 1
 FAILURES = ("mismatch", "error", "crash", "timeout")
-VERDICTS = ("pass", "unsupported", *FAILURES)
+VERDICTS = ("pass", "unsupported", *FAILURES, "inconclusive", "invalid")
 # In `Cell.verdicts`, each case has its verdict's first letter, or this if known findings excuse it.
 EXCUSED = "k"
 
@@ -48,6 +48,7 @@ class Cell:
     readings: dict[str, Count] = field(default_factory=dict)  # passes by the reading that they matched
     grants: list[str] = field(default_factory=list)
     noise: Size | None = None  # activation-quantization noise, relative to the output's largest magnitude
+    traded: dict[str, Size] = field(default_factory=dict)  # by envelope, the largest error under it, relative likewise
     execution: dict[str, int] = field(default_factory=dict)
     refusals: dict[str, int] = field(default_factory=dict)
     coverage: dict[str, dict[str, int]] = field(default_factory=dict)  # schema part -> verdict, known or loose -> cases
@@ -64,6 +65,10 @@ class Cell:
         return self.counts.get("unsupported", 0)
 
     @property
+    def inconclusive(self) -> int:
+        return self.counts.get("inconclusive", 0)
+
+    @property
     def failures(self) -> int:
         return sum(self.counts.get(verdict, 0) for verdict in FAILURES)
 
@@ -78,17 +83,18 @@ class Cell:
     @property
     def shortfall(self) -> str:
         """What `--strict` holds against the cell."""
-        if self.unsupported:
-            return f"{self.unsupported} of {sum(self.counts.values())} models were refused"
+        for count, what in ((self.unsupported, "refused"), (self.inconclusive, "inconclusive")):
+            if count:
+                return f"{count} of {sum(self.counts.values())} models were {what}"
         return "" if self.passes > self.loose and self.status == "confirmed" else "it has no tight pass"
 
     @property
     def state(self) -> str:
-        """What matters most about the cell: new, known, unsupported, unconfirmed, loose or pass."""
+        """What matters most about the cell: new, known, inconclusive, unsupported, unconfirmed, loose or pass."""
         if self.failures:
             return "new" if self.new else "known"
         if not self.passes:
-            return "unsupported" if self.unsupported else "not run"
+            return "inconclusive" if self.inconclusive else "unsupported" if self.unsupported else "not run"
         if self.status != "confirmed":
             return "unconfirmed"
         return "loose" if self.loose >= self.passes else "pass"
@@ -141,6 +147,7 @@ class Finding:
     broad: bool = False
     intermittent: bool = False
     picture: Picture | None = None
+    onset: str = ""  # of a fault that needs a real node: the architecture, and the sizes at which it starts
     recurrence: str = ""  # of a failure that does not come every time: after which models, or in how many tries
 
     @property

@@ -9,10 +9,13 @@ from pathlib import Path
 from reports.diff_text import sections, verdict_line
 from reports.history import History
 from reports.records import VERDICTS, Cell, Run
-from reports.text import counted, nothing_judged, one_line
+from reports.text import counted, nothing_judged, one_line, trades_text
 
-STATES = {"new": "✖", "known": "▲", "pass": "✔", "loose": "≈", "unconfirmed": "?", "unsupported": "⊘", "not run": "·"}
-CSV_HEAD = ",".join(["op", "family", "backend", "state", *VERDICTS, "known", "loose", "worst_use", "readings"])
+STATES = {"new": "✖", "known": "▲", "pass": "✔", "loose": "≈", "inconclusive": "○", "unconfirmed": "?"}
+STATES |= {"unsupported": "⊘", "not run": "·"}
+# Further columns come after these, by which an earlier release's file is known as ours.
+_COUNTED, _LATER = VERDICTS[:6], VERDICTS[6:]
+CSV_HEAD = ",".join(["op", "family", "backend", "state", *_COUNTED, "known", "loose", "worst_use", "readings"])
 _MOST_LISTED, _MOST_CHARACTERS = 20, 200  # keeps a summary within the 64 KB of a pull-request comment
 
 
@@ -99,6 +102,9 @@ def markdown(history: History, title: str = "opconform", site: Path = Path()) ->
     for name in run.backends:
         if grants := sorted({grant for cell in run.cells if cell.backend == name for grant in cell.grants}):
             lines += ["", _clipped(f"{name} is judged with grants: {', '.join(grants)}")]
+    for name in run.backends:
+        if traded := trades_text(cell for cell in run.cells if cell.backend == name):
+            lines += ["", inline_markdown(f"{name} passes some models only with {traded}")]
     return "\n".join(lines) + "\n"
 
 
@@ -111,10 +117,10 @@ def _no_formula(text: str) -> str:
 def matrix_csv(run: Run) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(CSV_HEAD.split(","))
+    writer.writerow([*CSV_HEAD.split(","), *_LATER])
     for cell in (cell for row in grid(run).values() for cell in row):
         names = map(_no_formula, (cell.op, cell.family, cell.backend, cell.state))
-        counts = (cell.counts.get(verdict, 0) for verdict in VERDICTS)
+        counts, later = ([cell.counts.get(verdict, 0) for verdict in some] for some in (_COUNTED, _LATER))
         use = "" if cell.worst_use is None else f"{cell.worst_use:.3g}"
-        writer.writerow([*names, *counts, cell.known, cell.loose, use, _no_formula(" / ".join(cell.readings))])
+        writer.writerow([*names, *counts, cell.known, cell.loose, use, _no_formula(" / ".join(cell.readings)), *later])
     return text.getvalue()

@@ -3,7 +3,7 @@
 import os
 import shlex
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from rich import box
@@ -44,6 +44,7 @@ def explain(finding: Finding, folder: Path) -> str:
     """A new finding in a few lines."""
     rows = {
         "trigger": trigger_text(finding.trigger, finding.exact_trigger) * finding.has_trigger,
+        "size": finding.onset,
         "when": finding.recurrence,
         "node": finding.node,
         "worst": finding.worst,
@@ -63,6 +64,7 @@ def cell_text(cell: Cell) -> Text:
         (cell.new, f"{cell.new} NEW", "bold red"),
         (passes, passed + (f" ({cell.loose} loose)" if cell.loose else ""), "green" * (cell.status == "confirmed")),
         (cell.known, f"{cell.known} known", "yellow"),
+        (cell.inconclusive, f"{cell.inconclusive} inconclusive", "magenta"),
         (cell.counts.get("unsupported"), f"{cell.counts.get('unsupported')} unsupported", "dim"),
         (cell.grants, "with grants", "magenta"),
     ]
@@ -85,6 +87,13 @@ def flaky_text(cell: Cell) -> str:
     return f"{cell.unrepeated} failed once, but not in a fresh process{culprits}"
 
 
+def trades_text(cells: Iterable[Cell]) -> str:
+    errors: dict[str, float] = {}
+    for reading, error in (pair for cell in cells for pair in cell.traded.items()):
+        errors[reading] = max(error, errors.get(reading, 0))
+    return "; ".join(f"{reading} (off by up to {100 * error:.2g}% of an output)" for reading, error in errors.items())
+
+
 def nothing_judged(run: Run) -> str:
     """To lead a headline, where no findings would read as good news."""
     if not run.unjudged:
@@ -99,10 +108,13 @@ def totals(run: Run) -> list[str]:
         f"{len(run.findings) - len(known)} new findings, {len(known)} known ({sum(one.broad for one in known)} broad)"
     )
     if run.cells and not run.findings and not any(cell.judged for cell in run.cells):
-        counts = f"{sum(cell.unsupported for cell in run.cells)} refused"
+        counts = f"{(refused := sum(cell.unsupported for cell in run.cells))} refused, {models - refused} inconclusive"
     lines = [": ".join(filter(None, [nothing_judged(run), f"{models} models; {counts}"]))]
     lines += dict.fromkeys(f"fixed: {name} no longer shows on {one.backend}" for one in run.cells for name in one.fixed)
     lines += [f"{cell.op} on {cell.backend}: {flaky_text(cell)}" for cell in run.cells if cell.unrepeated]
+    for name in run.backends:
+        if traded := trades_text(cell for cell in run.cells if cell.backend == name):
+            lines.append(f"{name} passes some models only with {traded}")
     if run.settings.get("strict") and (short := sum(bool(cell.shortfall) for cell in run.cells)):
         lines.append(f"--strict: {counted(short, 'cell')} with a model that was not judged, or without a tight pass")
     if not run.complete:

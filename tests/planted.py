@@ -36,7 +36,7 @@ def with_input(case, name, change):
 class Planted:
     """`compute(case)` gives the outputs. `models` counts those that the present process has run."""
 
-    version, timeout = "1.0", 5
+    version, timeout, trades = "1.0", 5, {}
 
     def __init__(self, compute=right, name="planted", **spec):
         self.spec = BackendSpec(name, name, Path(__file__), **spec)
@@ -54,6 +54,8 @@ class Planted:
         self.history.append(Request(model, input_sets))
         self.runs += 1
         proto, outputs = onnx.load_model_from_string(model), []
+        if proto.graph.name == "consumer":
+            return Outcome("ran", [list(feeds.values()) for feeds in input_sets], "run")
         try:
             for feeds in input_sets:
                 outputs.append([to_adapter(output) for output in self._compute(from_model(proto, feeds))])

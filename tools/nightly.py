@@ -16,6 +16,7 @@ from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 RUNTIMES = ("onnxruntime", "openvino")
+BACKENDS = ("ort", "openvino", "ort-default", "openvino-default", "ort-opt-in")
 FIXED, DISCOVERY = "fixed", "discovery"
 # Not `-m`, which would put the working directory, with whatever backends/ it has, on the path.
 OPCONFORM = [sys.executable, "-P", "-c", "import sys; from conformance.cli import main; sys.exit(main())"]
@@ -69,6 +70,8 @@ def night(folder: Path, today: date, run_options: list[str]) -> int:
     from reports.summary import inline_markdown, markdown
     from reports.text import printable
 
+    if not any(option.partition("=")[0] == "--backend" for option in run_options):
+        run_options = [*run_options, *(f"--backend={name}" for name in BACKENDS)]
     history, site = folder / "history", folder / "site"
     plans = {
         FIXED: (0, site, {"Tonight's other seed": f"{DISCOVERY}/index.html"}),

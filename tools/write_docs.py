@@ -8,7 +8,7 @@ import jinja2
 from conformance.known.entries import KnownFinding
 from conformance.known.load import BUILT_IN, load_known
 from conformance.ops import recorded_evidence, status_of
-from conformance.rules import ALWAYS_ACCEPTED, rule_of
+from conformance.rules import rule_of
 from generators.ops import GENERATORS
 from generators.schema import CONTRIB_DOMAIN, schemas
 
@@ -56,12 +56,7 @@ def pages() -> dict[str, str]:
     for entry in sorted(load_known(), key=lambda entry: (entry.backend, entry.op, entry.id)):
         faults[entry.backend].append(entry)
     rules = {op: rule_of(op) for op in GENERATORS}
-    readings = [
-        (op, f"**{name.text}**: {why}")
-        for op, rule in rules.items()
-        for name, why in rule.accepts.items()
-        if name not in ALWAYS_ACCEPTED
-    ]
+    readings = [(op, f"**{name.text}**: {why}") for op, rule in rules.items() for name, why in rule.accepts.items()]
     contrib = [op for op, schema in schemas().items() if schema.domain == CONTRIB_DOMAIN]
     facts = {
         "schemas": dict(sorted(schemas().items())),

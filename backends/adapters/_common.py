@@ -1,17 +1,26 @@
 """What several adapters need."""
 
 import math
+import platform
 import re
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+ON_ARM = platform.machine().lower() in ("arm64", "aarch64")
 COMMON_REFUSALS = [
     r"not (yet |currently )?(supported|implemented)",
     r"unsupported|unimplemented",
     r"(does not|doesn't|do not|don't) (yet |currently )?support",
     r"only .{0,80}support|supports? only|supported only",
 ]
+# What an adapter's `_trades()` gives for a runtime that computes a float16 model in float16, as GPUs do.
+IN_FLOAT16 = {"*": ["float16 arithmetic"]}
+# ONNX Runtime's CPU code expands these into float16 nodes, or computes them in that type.
+ORT_IN_FLOAT16 = {
+    **{op: ["float16 between the steps"] for op in ("Gelu", "FastGelu", "QuickGelu", "MatMulIntegerToFloat", "QMoE")},
+    "Inverse": ["float16 arithmetic"],
+}
 
 
 class MissingOp(NotImplementedError):

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ._common import COMMON_REFUSALS, MissingOp, matches
+from ._common import COMMON_REFUSALS, IN_FLOAT16, MissingOp, matches
 from ._protobuf import find
 
 # A message that matches one of these is a clean refusal. Any other is an internal error on a valid model.
@@ -47,6 +47,10 @@ def version() -> str:
     """The C API has no call for it, but the core library's name holds it: libmigraphx.so.2014000 is 2.14.0."""
     found = re.search(r"libmigraphx\.so\.(\d+)(\d{3})(\d{3})", Path("/proc/self/maps").read_text(encoding="utf-8"))
     return ".".join(str(int(part)) for part in found.groups()) if found else ""
+
+
+def _trades() -> dict[str, list[str]]:
+    return IN_FLOAT16
 
 
 def configure(settings: dict[str, Any]) -> None:

@@ -67,7 +67,7 @@ CPU_PROPERTIES = {
 }
 RAW_BITS = {"bf16": "uint16", "f8e4m3": "uint8", "f8e5m2": "uint8", "f8e8m0": "uint8"}
 
-SETTINGS: dict[str, Any] = {"device": "CPU", "properties": {}}
+SETTINGS: dict[str, Any] = {"device": "CPU", "properties": {}, "defaults": False}
 core = ov.Core()
 
 
@@ -82,6 +82,25 @@ def configure(settings: dict[str, Any]) -> None:
         core.get_property(SETTINGS["device"], "SUPPORTED_PROPERTIES")  # loads the plugin, outside any case's time
     except RuntimeError as error:
         raise RuntimeError(_point_of(error)) from None
+
+
+def _trades() -> dict[str, list[str]]:
+    """As the device reports its settings. It folds a float16 model's constants in float16, whatever they are."""
+
+    def setting(name: str) -> str:
+        known = name in core.get_property(SETTINGS["device"], "SUPPORTED_PROPERTIES")
+        return str(core.get_property(SETTINGS["device"], name)) if known else ""
+
+    precision = setting("INFERENCE_PRECISION_HINT")
+    traded = {
+        "float16 between the steps": True,
+        "float16 arithmetic": SETTINGS["device"] != "CPU",
+        "bfloat16 storage": "bfloat16" in precision,
+        "float16 in place of float32": "'float16" in precision,
+        "activations quantized to 8 bits in groups": setting("DYNAMIC_QUANTIZATION_GROUP_SIZE") not in ("", "0"),
+        "a cache of 8 bits": "int8" in setting("KV_CACHE_PRECISION"),
+    }
+    return {"*": [reading for reading, is_traded in traded.items() if is_traded]}
 
 
 def _survives_fork() -> bool:
@@ -113,7 +132,7 @@ def load(model: bytes) -> Callable[[dict[str, np.ndarray]], list[np.ndarray]]:
 
 def _properties() -> dict[str, str]:
     pinned = {"INFERENCE_PRECISION_HINT": "f32", **(CPU_PROPERTIES if SETTINGS["device"] == "CPU" else {})}
-    chosen = {**pinned, **SETTINGS["properties"]}
+    chosen = {**({} if SETTINGS["defaults"] else pinned), **SETTINGS["properties"]}
     return {key: ("NO", "YES")[value] if isinstance(value, bool) else str(value) for key, value in chosen.items()}
 
 

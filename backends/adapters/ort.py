@@ -18,7 +18,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import numpy as np
 import onnxruntime as ort
 
-from ._common import MissingOp, nibbles
+from ._common import IN_FLOAT16, ON_ARM, ORT_IN_FLOAT16, MissingOp, nibbles
 from ._ort_messages import translated
 from ._protobuf import fields, find
 
@@ -60,7 +60,8 @@ SETTINGS: dict[str, Any] = {
     "device": "cpu",  # where a buffer that past and present share is placed
     "optimization": "none",
     "session_options": {},
-    "threads": 1,
+    "threads": 1,  # 0 leaves them to the runtime
+    "arenas": False,  # reused memory hides unwritten outputs
 }
 _executions: dict[tuple[str, frozenset[str]], str] = {}
 
@@ -109,19 +110,29 @@ def _check_that_it_loads(provider: str) -> None:
         raise RuntimeError(f"{provider} is listed, but its libraries do not load")
 
 
+def _trades() -> dict[str, list[str]]:
+    """Arm processors and other providers have kernels in float16."""
+    trades = ORT_IN_FLOAT16 if SETTINGS["provider"] == CPU and not ON_ARM else IN_FLOAT16
+    options = _as_text(SETTINGS["session_options"])
+    if options.get("mlas.enable_gemm_fastmath_arm64_bfloat16") == "1" and ON_ARM:
+        return {"*": [*trades["*"], "bfloat16 storage"]}
+    return trades
+
+
 def _survives_fork() -> bool:
     return bool(SETTINGS["provider"] == CPU)
 
 
 def load(model: bytes) -> Callable[[dict[str, np.ndarray]], list[np.ndarray]]:
     nodes = _nodes(model)
+    is_alone = [node.op for node in nodes[1:]] in ([], ["Shape", "Reshape"])  # but for a consumer of its output
     try:
         session = _session(model)
     except Exception as error:
         raise _translated(error, nodes) from None
     types = {value.name: value.type for value in (*session.get_inputs(), *session.get_outputs())}
     names = [value.name for value in session.get_outputs()]
-    shared = _shared_buffers(nodes[0], types) if len(nodes) == 1 else {}
+    shared = _shared_buffers(nodes[0], types) if nodes and is_alone else {}
     sparse = [name for name, declared in types.items() if declared.startswith("sparse_")]
     plain = not shared and RAW_TYPES.keys().isdisjoint(types.values())
 
@@ -136,7 +147,7 @@ def load(model: bytes) -> Callable[[dict[str, np.ndarray]], list[np.ndarray]]:
         return outputs
 
     run.types = types  # type: ignore[attr-defined]
-    if len(nodes) == 1 and SETTINGS["provider"] == CPU:
+    if nodes and is_alone and SETTINGS["provider"] == CPU:
         run.execution = _execution(model, nodes[0].op, frozenset(types.values()))  # type: ignore[attr-defined]
     return run
 
@@ -154,7 +165,7 @@ def _session(model: bytes, save_to: str = "") -> Any:
     options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, "ORT_" + LEVELS[SETTINGS["optimization"]])
     options.intra_op_num_threads = SETTINGS["threads"]
     options.log_severity_level = 4
-    options.enable_cpu_mem_arena = options.enable_mem_pattern = False  # reused memory hides unwritten outputs
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = SETTINGS["arenas"]
     if save_to:
         options.optimized_model_filepath = save_to
     for key, value in _as_text(SETTINGS["session_options"]).items():
@@ -181,7 +192,9 @@ def _execution(model: bytes, op: str, types: frozenset[str]) -> str:
                 ops = [node.op for node in _nodes(Path(folder, "model.onnx").read_bytes())]
         except Exception:
             return ""
-        _executions[op, types] = "expansion" if op not in ops else "cast" if len(ops) > 1 else "kernel"
+        _executions[op, types] = (
+            "expansion" if op not in ops else "cast" if "Cast" in ops and op != "Cast" else "kernel"
+        )
     return _executions[op, types]
 
 

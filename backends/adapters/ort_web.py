@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ._common import matches, nibbles
+from ._common import IN_FLOAT16, ORT_IN_FLOAT16, matches, nibbles
 from ._ort_messages import translated
 from ._protobuf import find
 
@@ -158,6 +158,10 @@ loaded: object = None  # which model and sizes the one session holds
 
 def version() -> str:
     return release
+
+
+def _trades() -> dict[str, list[str]]:
+    return ORT_IN_FLOAT16 if SETTINGS["provider"] == "wasm" else IN_FLOAT16
 
 
 def configure(settings: dict[str, Any]) -> None:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from backends.oracle.core.bounded import Bounded, bounded
+from backends.oracle.core.bounded import Bounded
 from backends.oracle.core.context import Diagnosis, Reading, defect, dtype_of, envelope, reading
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
@@ -12,6 +12,8 @@ from backends.oracle.core.quantization import (
     ANY_QUANTIZATION,
     FLOAT_ACTIVATIONS,
     dequantized_weights,
+    int8_steps,
+    maybe_in_groups,
     round_to_even,
     unpack,
 )
@@ -30,24 +32,19 @@ _WEIGHTS_AT_ONCE = 1 << 16  # a language model's head would take gigabytes as on
 
 
 def block_weights(
-    B: Array, scales: Bounded, zero_points: Bounded | Array | None, block_of: Array, N: int, bits: int
+    B: Array, scales: Bounded, zero_points: Bounded | Array | None, g_idx: Array | None, K: int, size: int, bits: int
 ) -> Bounded:
-    """The (N, K) weights. `block_of` has the block of each of the K input features."""
-    codes = unpack(B.reshape(N, -1), bits)[:, : len(block_of)]
+    """The (N, K) weights, from inputs that have a row for each of the N. A block has `size` of the K features."""
+    N, blocks = scales.shape
+    codes = unpack(B, bits)[:, : blocks * size]
     if zero_points is None:
-        zero = bounded(2 ** (bits - 1))
-    elif isinstance(zero_points, Bounded):
-        zero = zero_points.reshape(N, -1)[:, block_of]
+        zero = Bounded(np.full((N, blocks), 2 ** (bits - 1)))
     else:
-        zero = Bounded(unpack(zero_points.reshape(N, -1), bits)[:, block_of])
-    return stored(dequantized_weights(codes, zero, scales.reshape(N, -1)[:, block_of]))
-
-
-def int8_steps(A: Bounded, block_size: int) -> Bounded:
-    """For each activation, the step that maps the largest of its block to 127."""
-    starts = np.arange(0, A.shape[-1], block_size)
-    largest = abs(A).rearranged(lambda array: np.maximum.reduceat(array, starts, axis=-1))
-    return where(largest.value > 0, largest / 127, 1)[..., np.arange(A.shape[-1]) // block_size]
+        zero = zero_points if isinstance(zero_points, Bounded) else Bounded(unpack(zero_points, bits)[:, :blocks])
+    if g_idx is not None:
+        return stored(dequantized_weights(codes[:, :K], zero[:, g_idx[:K]], scales[:, g_idx[:K]]))
+    weights = dequantized_weights(codes.reshape(N, blocks, size), zero[..., None], scales[..., None])
+    return stored(weights).reshape(N, blocks * size)[:, :K]
 
 
 def at_accuracy_level(A: Bounded, accuracy_level: int, block_size: int) -> Bounded:
@@ -82,14 +79,17 @@ def block_product(
     if B.size and 8 % bits:
         raise InputError(f"the schema does not say how weights of {bits} bits lie across bytes")
     if B.size and not (accuracy_level == 4 and defect(SCALES_AS_ZERO)):
-        block_of = np.arange(K) // block_size if g_idx is None else g_idx[:K]
-        A = at_accuracy_level(A, accuracy_level, block_size)
-        step, columns = max(1, _WEIGHTS_AT_ONCE // K), []
-        for start in range(0, N, step):
-            part, count = slice(start, start + step), min(step, N - start)
-            zero = None if zero_points is None else zero_points.reshape(N, -1)[part]
-            weights = block_weights(B.reshape(N, -1)[part], scales.reshape(N, -1)[part], zero, block_of, count, bits)
-            columns.append(A @ weights.transpose())
+        A = maybe_in_groups(at_accuracy_level(A, accuracy_level, block_size))
+        B, scales, zero_points = (
+            B.reshape(N, -1),
+            scales.reshape(N, -1),
+            None if zero_points is None else zero_points.reshape(N, -1),
+        )
+        # With many rows, a longer stretch of columns makes up for going through `A` each time.
+        step, columns = max(1, _WEIGHTS_AT_ONCE // K, min(8 * A.size // K, 256)), []
+        for part in (slice(start, start + step) for start in range(0, N, step)):
+            zero = None if zero_points is None else zero_points[part]
+            columns.append(A @ block_weights(B[part], scales[part], zero, g_idx, K, block_size, bits).transpose())
         Y = concatenate(columns, axis=-1)
     else:  # an omitted projection
         Y = zeros(*A.shape[:-1], N)

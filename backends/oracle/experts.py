@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from backends.oracle.block_quantized import INT8_ACTIVATIONS, int8_steps
+from backends.oracle.block_quantized import INT8_ACTIVATIONS
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded, bounded
 from backends.oracle.core.context import Diagnosis, Reading, current, defect, dtype_of, reading, the_case
@@ -14,7 +14,7 @@ from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.layers import biased
 from backends.oracle.core.nonlinear import fast_gelu, gelu, relu, silu, swiglu
-from backends.oracle.core.quantization import FLOAT_ACTIVATIONS, dequantized_weights, unpack
+from backends.oracle.core.quantization import FLOAT_ACTIVATIONS, dequantized_weights, int8_steps, unpack
 from backends.oracle.weight_formats import E2M1, unpacked_rows
 from generators.dtypes import Array
 from generators.errors import InputError

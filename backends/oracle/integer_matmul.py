@@ -12,6 +12,7 @@ from backends.oracle.core.quantization import (
     dequantized_weights,
     dynamic_quantized_matmul,
     integer_matmul,
+    maybe_in_groups,
     quantize,
 )
 from backends.oracle.core.validity import Validity, validity_of
@@ -130,7 +131,9 @@ def MatMulIntegerToFloat(
     else:
         in_floats = reading(MULTIPLIES_INTEGERS, DEQUANTIZES_FIRST) == DEQUANTIZES_FIRST
     if in_floats:
-        return _biased(_dequantized(A, a_scale, a_zero_point) @ _dequantized(B, b_scale, b_zero_point), bias)
+        return _biased(
+            maybe_in_groups(_dequantized(A, a_scale, a_zero_point)) @ _dequantized(B, b_scale, b_zero_point), bias
+        )
     product = integer_matmul(Bounded(centered(A, a_zero_point)), a_zero_point, B, b_zero_point)
     return _biased(product * (a_scale * b_scale), bias, a_scale=a_scale, b_scale=b_scale)
 

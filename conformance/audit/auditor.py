@@ -32,6 +32,7 @@ from generators.case import Case, Input
 from generators.dtypes import Array, is_float
 from generators.errors import InputError, Invalid
 from generators.model import attributes_of, schema_of
+from generators.ops import GENERATORS
 from reports.records import AuditedNode, Finding, NodeVerdict, Run
 from reports.store import write_files
 
@@ -131,6 +132,8 @@ class Auditor:
                 if isinstance(error, Invalid):
                     record.skipped = f"it is invalid: {error}"
                     record.verdicts = {name: NodeVerdict("invalid", detail=str(error)) for name in self._job.backends}
+                    for backend in self._job.backends.values() if node.op_type in GENERATORS else ():
+                        self._cell(node.op_type, backend)[1].cell.counts["invalid"] += 1
             return None
         finally:
             if record:
@@ -150,15 +153,18 @@ class Auditor:
         record.skipped = ""
         return outputs
 
-    def _judge(self, case: Case, record: AuditedNode, backend: Backend) -> Classified:
-        key = case.op, backend.spec.name
+    def _cell(self, op: str, backend: Backend) -> tuple[Classifier, Tally]:
+        key = op, backend.spec.name
         if key not in self._classifiers:
-            witnessed, tally = self._job.witnesses(backend).of(case.op), Tally(case.op, backend.spec)
+            witnessed, tally = self._job.witnesses(backend).of(op), Tally(op, backend.spec)
             tally.cell.fixed = witnessed.fixed
             self._classifiers[key] = Classifier(backend, witnessed.known), tally
             self._run.cells.append(self._classifiers[key][1].cell)
-            self._run.rules[case.op] = rule_info(case.op)
-        classifier, tally = self._classifiers[key]
+            self._run.rules[op] = rule_info(op)
+        return self._classifiers[key]
+
+    def _judge(self, case: Case, record: AuditedNode, backend: Backend) -> Classified:
+        classifier, tally = self._cell(case.op, backend)
         classified = classifier.classify([case], confirm=True)
         tally.add(case, classified, record.name)
         result = classified.result

@@ -2,18 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import ml_dtypes
 import numpy as np
 
 from backends.oracle.core.expected import Expected, rounding_to
+from conformance.check.whole import whole_of
 from generators.dtypes import Array, is_float, is_integer
 
 # The `use` of an error that no allowance could cover: in an exact output, a NaN, a shape. JSON has no infinity.
 BEYOND = 1e9
 # A pass proves little if an allowance is over this share of its output's largest magnitude.
 LOOSE_SHARE = 0.1
+# Zeros are as good as right for an output of floats that all lie below this, or of integers within one step of 0.
+NEAR_ZERO = 1e-4
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,20 +27,21 @@ class OutputComparison:
     mismatch: Literal["", "wrong_values", "wrong_shape", "missing"]
     use: float
     uses: Array | None = None  # of each element, if the shapes agree
+    as_a_whole: str = ""  # what is wrong with it, where no single element is
 
     @property
     def wrong_dtype(self) -> bool:
         return self.got is not None and self.got.dtype != self.expected.dtype
 
-    def largest_error(self, beyond_use: float = 0) -> float | None:
+    def largest_error(self) -> float | None:
         """The largest finite one, if the output is of numbers and has the right shape."""
         if self.got is None or self.uses is None or {self.expected.dtype.kind, self.got.dtype.kind} & {*"Oc"}:
             return None
         with np.errstate(all="ignore"):
             error = np.abs(self.got.astype(float) - self.expected.value.astype(float))
-        return float(np.max(error, where=np.isfinite(error) & (self.uses > beyond_use), initial=0))
+        return float(np.max(error, where=np.isfinite(error) & (self.uses > 0), initial=0))
 
-    @property
+    @cached_property
     def loose(self) -> bool:
         expected = self.expected
         if expected.allowance is None or not expected.allowance.size:
@@ -46,6 +51,24 @@ class OutputComparison:
         # One step at a tie is all that an integer can be held to; a flushed subnormal is no error to speak of.
         negligible = 1 if is_integer(expected.dtype) else 1e-30
         return bool(widest > max(negligible, LOOSE_SHARE * np.abs(expected.value).max(where=judged, initial=0)))
+
+    @property
+    def inconclusive(self) -> bool:
+        """Zeros would pass too, though they are far from right."""
+        expected = self.expected
+        if not self.loose or compare_output(expected, np.zeros(expected.value.shape, expected.dtype)).mismatch:
+            return False
+        largest = np.abs(expected.value).max(where=True if expected.open is None else ~expected.open, initial=0)
+        return bool(largest > (1 if is_integer(expected.dtype) else NEAR_ZERO))
+
+    def relative_error(self) -> float:
+        """The largest, as a share of the output's largest magnitude."""
+        error = self.largest_error()
+        return (
+            error / float(np.abs(self.expected.value).max(where=np.isfinite(self.expected.value), initial=1e-300))
+            if error
+            else 0.0
+        )
 
 
 def _exact_uses(expected: Expected, got: Array) -> Array:
@@ -83,7 +106,14 @@ def compare_output(expected: Expected, got: Array | None) -> OutputComparison:
     if expected.open is not None:
         uses = np.where(expected.open, 0, uses)
     use = float(uses.max(initial=0))
-    return OutputComparison(expected, got, "wrong_values" if use > 1 else "", use, np.asarray(uses))
+    words = ""
+    if 0 < use <= 1 and got.dtype == expected.dtype and (whole := whole_of(expected)):
+        with np.errstate(all="ignore"):
+            use_as_a_whole, words = whole.worst(
+                np.nan_to_num(got.astype(np.float64) - expected.value, posinf=0, neginf=0)
+            )
+        use, words = (use_as_a_whole, words) if use_as_a_whole > 1 else (use, "")
+    return OutputComparison(expected, got, "wrong_values" if use > 1 else "", use, np.asarray(uses), words)
 
 
 def compare(expected: Sequence[Expected], got: Sequence[Array]) -> list[OutputComparison]:

@@ -61,6 +61,8 @@ def describe_worst(comparison: Comparison) -> str:
         return f"`{expected.name}`: expected {name_of(expected.dtype)}, got {name_of(got.dtype)}"
     if not uses.size:
         return f"`{expected.name}` is empty"
+    if output.as_a_whole:
+        return f"`{expected.name}` as a whole: {output.as_a_whole}"
     worst = describe_element(expected, got, np.argmax(uses))
     wrong = f" ({np.count_nonzero(uses > 1)} of {uses.size} elements are wrong)" if output.mismatch else ""
     values = f"expected {worst.expected}, got {worst.got}, allowed error {worst.allowed}"

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol, Self
 
 from backends.kinds import BackendSpec
@@ -23,6 +23,9 @@ class Runner(Protocol):
     @property
     def history(self) -> Sequence[Request]: ...
 
+    @property
+    def trades(self) -> Mapping[str, Sequence[str]]: ...
+
     def restart(self) -> None: ...
 
     def run(self, model: bytes, input_sets: Sequence[dict[str, Array]], timeout: float = ...) -> Outcome: ...
@@ -30,6 +33,11 @@ class Runner(Protocol):
 
 def model_of(case: Case, expected: Evaluation) -> bytes:
     return to_model(case, [(output.dtype, output.value.ndim) for output in expected.outputs])
+
+
+def fed_back(cases: Sequence[Case], outputs: Sequence[Sequence[Array]]) -> list[Case]:
+    """The steps of a decoding as they ran, each on the caches that the one before gave."""
+    return [cases[0], *(case.after(before) for case, before in zip(cases[1:], outputs)), *cases[len(outputs) + 1 :]]
 
 
 class Execution:
@@ -47,6 +55,8 @@ class Execution:
     def run(self, timeout: float = math.inf) -> Self:
         self.earlier = tuple(self._backend.history)
         self.outcome = self._backend.run(self.model, [case.feeds() for case in (*self.cases, self.cases[0])], timeout)
+        if any(case.fed_back for case in self.cases[1:]):
+            self.cases, self._expected = fed_back(self.cases, self.outcome.outputs), self._expected[:1]
         self.request = next(iter(self._backend.history[-1:]), None)
         for number, outputs in enumerate(self.outcome.outputs):
             size = sum(output.nbytes for output in outputs)

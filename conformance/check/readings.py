@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import combinations
 
 import numpy as np
 
@@ -43,6 +44,10 @@ class Comparison:
         return any(output.loose for output in self.outputs)
 
     @property
+    def inconclusive(self) -> bool:
+        return any(output.inconclusive for output in self.outputs)
+
+    @property
     def envelopes(self) -> list[Envelope]:
         return [name for name, is_on in self.evaluation.asked.envelopes.items() if is_on]
 
@@ -80,9 +85,10 @@ class Readings:
             queue += [combination for combination in further if combination not in queue]
 
     def wide(self) -> Iterator[Comparison]:
-        """Under the accepted envelopes: each alone, then all together."""
-        names = [name for name in self.expected.asked.envelopes if name in self.accepted]
-        for group in dict.fromkeys([*(frozenset([name]) for name in names), frozenset(names)] if names else []):
+        """Under the accepted envelopes: each alone, and then together."""
+        asked = (name for comparison in self.tight() for name in comparison.evaluation.asked.envelopes)
+        names = [name for name in dict.fromkeys(asked) if name in self.accepted]
+        for group in (frozenset(some) for count in range(len(names)) for some in combinations(names, count + 1)):
             for comparison in self.tight():
                 try:
                     wide = self.comparison(comparison.switches | group)
@@ -104,7 +110,10 @@ class Readings:
         distances = []
         for option in self._alternatives(self.expected):
             if option.of_activations:
-                other = evaluate(self.case, frozenset([option]), precision=self.precision)
+                tried = None if self.expected.asked.observes else self._cache.get(frozenset([option]))
+                other = (
+                    tried.evaluation if tried else evaluate(self.case, frozenset([option]), precision=self.precision)
+                )
                 for first, second in zip(self.expected.outputs, other.outputs):
                     if first.allowance is not None:
                         judged = np.isfinite(first.value) & np.isfinite(second.value)

@@ -1,11 +1,10 @@
 """Gives one model its verdict, with the causes of a failure."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
-from backends.kinds import BackendSpec
 from backends.oracle.core.context import Switch, named
 from backends.oracle.core.evaluation import Evaluation
 from backends.process import Outcome
@@ -16,7 +15,8 @@ from conformance.check.execute import Execution, Runner
 from conformance.check.readings import Comparison, Readings
 from conformance.rules import rule_of
 from generators.case import Case
-from generators.dtypes import Array, DType, from_adapter, is_float
+from generators.dtypes import Array, DType, from_adapter, is_float, is_sub_byte, to_adapter
+from generators.model import CONSUMED, consumer_alone
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,13 +53,13 @@ class CheckResult:
         return f"{causes} ({self.symptom})" if self.symptom else causes or self.outcome.message
 
 
-def granted(backend: BackendSpec, op: str) -> list[str]:
-    """The readings and envelopes that the user allows this backend beyond the op's rule."""
-    return [name for ops, names in backend.grants.items() if fnmatchcase(op.lower(), ops.lower()) for name in names]
+def granted(grants: Mapping[str, Sequence[str]], op: str) -> list[str]:
+    return [name for ops, names in grants.items() if fnmatchcase(op.lower(), ops.lower()) for name in names]
 
 
-def accepted_readings(backend: BackendSpec, op: str) -> set[Switch]:
-    return {*rule_of(op).accepts, *named(granted(backend, op))}
+def accepted_readings(backend: Runner, op: str) -> set[Switch]:
+    """Those of the op's rule, those that the user grants, and those that a built-in backend states."""
+    return {*rule_of(op).accepts, *named([*granted(backend.spec.grants, op), *granted(backend.trades, op)])}
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,26 @@ class Checker:
         return self.result_of(Execution(cases, self.backend).run(self.timeout))
 
     def result_of(self, execution: Execution) -> CheckResult:
+        """A backend that lacks the consumer of a model's output is judged without it."""
+        result = self._decided(execution)
+        case = execution.cases[0]
+        if not case.consumer or result.reading:
+            return result
+        if result.causes and (self.excuse(result, result) or self._has_consumer(execution)):
+            return result
+        if result.causes:
+            self.backend.restart()
+        return self.check([replace(one, consumer=False, model=None) for one in execution.cases])
+
+    def _has_consumer(self, execution: Execution) -> bool:
+        """Whether the consumer alone hands the right output on unchanged."""
+        output = execution.expected(0).outputs[0].rounded()
+        if is_sub_byte(output.dtype):  # which cannot be fed
+            return False
+        outcome = self.backend.run(consumer_alone(output), [{CONSUMED: to_adapter(output)}])
+        return outcome.status == "ran" and identical(outcome.outputs[0], [to_adapter(output)])
+
+    def _decided(self, execution: Execution) -> CheckResult:
         """The first run that does not pass decides, unless it is excused and a later one is not."""
         passes, runs = [], self._runs(execution)
         for result in runs:
@@ -90,6 +110,8 @@ class Checker:
             later = (one for one in map(self._explained, runs if excuse else ()) if one.causes)
             return next((one for one in later if not self.excuse(one, first)), first)
         worst = max(passes[: len(execution.cases)], key=lambda one: one.use or 0)
+        if any(one.loose and one.comparison and one.comparison.inconclusive for one in passes):
+            return replace(worst, verdict="inconclusive", loose=False)
         return replace(worst, loose=True) if any(one.loose for one in passes) else worst
 
     def _runs(self, execution: Execution) -> Iterator[CheckResult]:
@@ -115,7 +137,7 @@ class Checker:
         got = [
             _decoded(output, right.dtype, expected.asked.storage) for output, right in zip(outputs, expected.outputs)
         ]
-        readings = Readings(base.case, got, expected, accepted_readings(spec, base.case.op), spec.precision)
+        readings = Readings(base.case, got, expected, accepted_readings(self.backend, base.case.op), spec.precision)
         best = self._nearest(readings)
         verdict, loose = ("mismatch", False) if best.use > 1 else ("pass", best.loose)
         return replace(base, verdict=verdict, readings=readings, comparison=best, use=best.use, loose=loose)

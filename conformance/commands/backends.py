@@ -37,7 +37,7 @@ def main(options: argparse.Namespace) -> int:
             spec.install.ensure()
         print(spec.name, version_of(resolve(spec.name)) or "ready", flush=True)  # anew, now that its files are there
     if not options.install:
-        names = [*KINDS, *configured()]
+        names = list(dict.fromkeys([*KINDS, *configured()]))
         with ThreadPoolExecutor(4) as pool:
             for name, state in zip(names, pool.map(_state, names)):
                 print(printable(f"{name:<{max(map(len, names))}}  {state}"), flush=True)

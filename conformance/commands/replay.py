@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from conformance.options import DEFAULT_BACKENDS, add_options
@@ -12,13 +13,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folders", nargs="+", type=Path, metavar="DIR", help="a case folder, or OP:SEED:NUMBER")
     add_options(parser.add_argument, "--backend", "--case-timeout")
     add_options(parser.add_argument, "--strict", help="exit 1 also for a case that is refused or inconclusive")
+    parser.add_argument(
+        "--precision",
+        choices=("float32", "float16", "bfloat16", "float16-storage", "bfloat16-storage"),
+        help="what the outputs were computed in; with -storage, sums were taken in float32",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def main(options: argparse.Namespace) -> int:
     from backends.specs import resolve
     from conformance.known.misspellings import of_grants
-    from conformance.replay.replay import RECORDED, replay
+    from conformance.replay.replay import RECORDED, RECORDED_SPEC, replay
     from conformance.replay.text import describe_replay, json_rows
     from generators.errors import Invalid
     from reports.text import one_line
@@ -26,8 +32,11 @@ def main(options: argparse.Namespace) -> int:
     def say(text: str) -> None:
         print(f"opconform: {one_line(text)}", file=sys.stderr)
 
-    specs = {name: None if name == RECORDED else resolve(name) for name in options.backend or DEFAULT_BACKENDS}
-    for warning in (text for spec in specs.values() if spec for text in of_grants(spec)):
+    specs = {name: RECORDED_SPEC if name == RECORDED else resolve(name) for name in options.backend or DEFAULT_BACKENDS}
+    if options.precision:
+        precision = None if options.precision == "float32" else options.precision.replace("-", " ")
+        specs = {name: replace(spec, precision=precision) for name, spec in specs.items()}
+    for warning in (text for spec in specs.values() for text in of_grants(spec)):
         say(f"warning: {warning}")
     rows, status, verdicts = list[object](), 0, set[str]()
     for replayed in replay(options.folders, specs, options.case_timeout):
@@ -42,6 +51,8 @@ def main(options: argparse.Namespace) -> int:
             print(describe_replay(replayed))
     if options.json:
         print(json.dumps(rows, indent=1))
-    if verdicts == {"unsupported"}:
-        say("nothing was judged: every case was refused")
-    return max(status, int(options.strict and "unsupported" in verdicts))
+    unjudged = verdicts & {"unsupported", "inconclusive"}
+    if verdicts and verdicts == unjudged:
+        say(f"nothing was judged: every case was {' or '.join(sorted(verdicts))}")
+        status = 2 if "inconclusive" in verdicts else status
+    return max(status, int(options.strict and bool(unjudged)))

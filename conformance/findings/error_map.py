@@ -13,7 +13,7 @@ def error_map(result: CheckResult) -> Picture | None:
     """Of the output with the worst values, if one has the right shape and wrong values."""
     outputs = result.comparison.mismatches if result.comparison else []
     output = max((one for one in outputs if one.mismatch == "wrong_values"), key=lambda one: one.use, default=None)
-    if output is None or output.uses is None or output.got is None:
+    if output is None or output.uses is None or output.got is None or output.as_a_whole:
         return None
     expected, uses = output.expected, output.uses
     levels = np.digitize(uses, [1, 10, 1000], right=True)

@@ -25,6 +25,19 @@ def with_objects(array: Any) -> Any:
     return array.astype(object) if array.dtype.kind == "U" else array
 
 
+def problem_as_a_whole(arrays: Any, key: str, errors: Any) -> str:
+    """Rounding noise averages out. An error that does not is too large, though each element is allowed it."""
+    weights = arrays[f"{key}/spread_weights"]
+    errors = np.nan_to_num(np.where(weights > 0, errors, 0), posinf=0, neginf=0)
+    slope = np.sum(errors * arrays[f"{key}/slope_weights"])
+    spread = np.sqrt(np.nansum(weights * np.maximum(np.abs(errors) - arrays[f"{key}/bias"], 0) ** 2))
+    if abs(slope) > arrays[f"{key}/slope_limit"]:
+        return f"it is scaled by 1{slope:+.2g}"
+    return (
+        f"its errors have {spread:.2g} times the spread of rounding" if spread > arrays[f"{key}/spread_limit"] else ""
+    )
+
+
 def problem(arrays: Any, key: str, dtype: str, got: Any) -> str:
     """What is wrong with one output, if anything. Elements that the spec leaves open are not looked at."""
     expected, got = with_objects(arrays[f"{key}/expected"]), with_objects(np.asarray(got))
@@ -42,7 +55,7 @@ def problem(arrays: Any, key: str, dtype: str, got: Any) -> str:
             right |= np.abs(got - expected) <= arrays[f"{key}/allowed"]
             right |= (np.isnan(got) & np.isnan(expected)) | (got == expected.astype(got.dtype))
     if right.all():
-        return ""
+        return problem_as_a_whole(arrays, key, got - expected) if f"{key}/bias" in arrays else ""
     index = tuple(int(n) for n in np.argwhere(~right)[0])
     return f"{(~right).sum()} of {right.size} are wrong; at {list(index)} expected {expected[index]}, got {got[index]}"
 

@@ -19,6 +19,7 @@ from backends.secrets import without_secrets
 from conformance.case_folders import plain_case
 from conformance.check.readings import Readings
 from conformance.check.verdict import CheckResult, accepted_readings
+from conformance.check.whole import whole_of
 from conformance.findings.recurrence import Recurrence
 from generators.dtypes import Array, adapter_dtype, is_float
 from generators.folder import EARLIER, case_files
@@ -45,6 +46,8 @@ def _expected_arrays(output: Expected) -> dict[str, Array]:
     if is_float(output.dtype) and carrier != output.dtype:
         with np.errstate(invalid="ignore"):
             arrays["bits"] = np.arange(256**carrier.itemsize).astype(carrier).view(output.dtype).astype(np.float32)
+    if whole := whole_of(output):
+        arrays |= {name: np.asarray(value) for name, value in vars(whole).items()}
     return arrays | {"expected": output.value, "allowed": output.allowance}
 
 
@@ -80,7 +83,7 @@ def _repro_files(result: CheckResult, backend: Backend, again: Recurrence) -> di
     for number, (case, expected) in enumerate(zip(result.cases, result.expected)):
         arrays |= {f"{number}/input/{n}": _without_objects(value) for n, value in enumerate(case.feeds().values())}
         # Without the backend's outputs, since these expectations must still hold once it is mended.
-        readings = Readings(case, [], expected, accepted_readings(backend.spec, case.op), backend.spec.precision)
+        readings = Readings(case, [], expected, accepted_readings(backend, case.op), backend.spec.precision)
         comparisons = [*readings.tight(), *readings.wide()]
         reading_names.append([readings.name(comparison) for comparison in comparisons])
         for r, comparison in enumerate(comparisons):

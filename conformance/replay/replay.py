@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from backends.kinds import BackendSpec
+from backends.oracle.core.evaluation import remembering
 from backends.oracle.core.expected import OracleError
 from backends.process import Backend, Outcome, Request
 from conformance.case_folders import case_folder, valid_cases
@@ -18,6 +19,7 @@ from generators.errors import InputError
 from generators.folder import op_in, read_earlier, read_outputs
 
 RECORDED = "recorded"
+RECORDED_SPEC = BackendSpec(RECORDED, RECORDED, Path())
 
 
 @dataclass
@@ -25,7 +27,8 @@ class Recorded:
     """The backend that answers any inputs with the outputs that are stored in one data set."""
 
     outputs: list[Array]
-    spec = BackendSpec(RECORDED, RECORDED, Path())
+    spec: BackendSpec = RECORDED_SPEC
+    trades: Mapping[str, Sequence[str]] = field(default_factory=dict)
     history = ()
 
     def restart(self) -> None:
@@ -44,17 +47,20 @@ class Replayed:
     problem: InputError | None = None  # why it did not run
 
 
-def _check(folder: Path, cases: Sequence[Case], backend: Backend | None) -> CheckResult:
-    if backend is None:
-        results = [check_alone([case], Recorded(outputs)) for case, outputs in zip(cases, read_outputs(folder) or [[]])]
-        return max(results, key=lambda result: result.use or 0)
+def _check(folder: Path, cases: Sequence[Case], backend: Backend | BackendSpec) -> CheckResult:
+    if isinstance(backend, BackendSpec):
+        results = [
+            check_alone([case], Recorded(outputs, backend))
+            for case, outputs in zip(cases, read_outputs(folder) or [[]])
+        ]
+        return max(results, key=lambda result: (bool(result.causes), result.verdict == "inconclusive", result.use or 0))
     if earlier := [Request(sets[0].model or b"", [case.feeds() for case in sets]) for sets in read_earlier(folder)]:
         result = check_after(Checker(backend, thorough=True), earlier, cases)
         return isolated(Checker(backend, thorough=True), cases, result, has_failed)
     return check_alone(cases, backend)
 
 
-def _replayed(name: Path, backends: Mapping[str, Backend | None]) -> Replayed:
+def _replayed(name: Path, backends: Mapping[str, Backend | BackendSpec]) -> Replayed:
     op = ""
     try:
         with case_folder(name) as folder:
@@ -66,10 +72,15 @@ def _replayed(name: Path, backends: Mapping[str, Backend | None]) -> Replayed:
         return Replayed(str(name), op, problem=InputError(f"{name}: the oracle failed: {error}"))
 
 
-def replay(names: Sequence[Path], specs: Mapping[str, BackendSpec | None], timeout: float) -> Iterator[Replayed]:
-    """A bad folder costs only itself. The backend without a spec is `recorded`."""
+def replay(names: Sequence[Path], specs: Mapping[str, BackendSpec], timeout: float) -> Iterator[Replayed]:
+    """A bad folder costs only itself."""
     with ExitStack() as stack:
-        backends = {name: stack.enter_context(Backend(spec, timeout)) if spec else None for name, spec in specs.items()}
-        for backend in filter(None, backends.values()):
+        backends = {
+            name: spec if name == RECORDED else stack.enter_context(Backend(spec, timeout))
+            for name, spec in specs.items()
+        }
+        for backend in (one for one in backends.values() if isinstance(one, Backend)):
             backend.version  # noqa: B018 (raises if it does not start)
-        yield from (_replayed(name, backends) for name in names)
+        for name in names:
+            with remembering():
+                yield _replayed(name, backends)

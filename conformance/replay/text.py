@@ -79,6 +79,8 @@ def _rows(result: CheckResult, cases: Sequence[Case]) -> list[tuple[str, str]]:
 
 def _head(backend: str, result: CheckResult) -> str:
     detail = f"reading: {result.reading}; {result.use:.2g} of the allowance used" if result.reading else result.why
+    if result.verdict == "inconclusive":
+        detail = f"since zeros would pass too; {detail}"
     return f"{backend}: {result.verdict}{' (loose)' * result.loose}, {detail}"
 
 

@@ -9,13 +9,9 @@ from functools import cache
 from typing import Any
 
 from backends.oracle.core.context import Reading
-from backends.oracle.core.evaluation import FLOAT16_ARITHMETIC
 from generators.registry import Registry
 
 _DERIVED = "Each element's allowance is the rounding error that the op's formula can gather on that input."
-ALWAYS_ACCEPTED: dict[Reading, str] = {
-    FLOAT16_ARITHMETIC: "A float16 model may be computed in float16 throughout, as GPUs and Arm processors do.",
-}
 
 
 @dataclass(frozen=True)
@@ -39,4 +35,4 @@ def rule(*ops: str, **fields: Any) -> None:
 @cache
 def rule_of(op: str) -> Rule:
     own = _RULES.get(op, Rule())
-    return replace(own, reason=f"{_DERIVED} {own.reason}".strip(), accepts={**own.accepts, **ALWAYS_ACCEPTED})
+    return replace(own, reason=f"{_DERIVED} {own.reason}".strip())

@@ -36,6 +36,7 @@ def judge_cell(
     witnesses: Witnesses | None = None,
     others: Sequence[Backend] = (),
     draw: Callable[[str, int, int], Iterable[tuple[Recipe, Case]]] = draw_cases,
+    shrink: bool = True,
 ) -> CellResult:
     """`witnesses` has the backend's known findings. `others` give their view of each finding."""
     tally = Tally(op, backend.spec)
@@ -64,9 +65,14 @@ def judge_cell(
         cell.names = []
 
     built = []
-    for fault in grouper.faults():
+    for fault in grouper.faults() if shrink else grouper.symptoms():
         passing = fault.nearest_pass.result if fault.nearest_pass else None
-        learned: dict[str, Any] = {"count": fault.count, "trigger": fault.trigger, "exact_trigger": fault.exact}
+        learned: dict[str, Any] = {
+            "count": fault.count,
+            "trigger": fault.trigger,
+            "exact_trigger": fault.exact,
+            "onset": fault.onset,
+        }
         result, rare = fault.classified.result, not fault.comes_each_time
         built.append(build_finding(result, fault.cause, backend, others, None, passing, rare=rare, **learned))
     for found in witnessed.new:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from backends.cpu import processor
+from backends.kinds import VARIANTS
 from backends.process import Backend
 from backends.secrets import without_secrets
 from backends.specs import resolve
@@ -22,9 +23,13 @@ from conformance.rules import rule_of
 from conformance.run.cell import CellResult, judge_cell
 from conformance.run.reduced_build import PromisedBackend, covered_ops, promised_cases, uncovered_ops
 from conformance.triage.witnesses import Witnesses
-from generators.drawing import draw_cases
+from generators.drawing import draw_profile
 from generators.errors import InputError
+from generators.ops import GENERATORS
+from generators.real import forms_of
 from reports.records import BackendInfo, RuleInfo, Run
+
+_BOUNDS = "2"  # raise it when allowances change, since a diff must not compare their uses across that
 
 
 def _version(distribution: str) -> str:
@@ -50,7 +55,7 @@ def this_machine() -> dict[str, Any]:
     packages = {package: _version(package) for package in ("opconform", "numpy", "hypothesis", "onnx")}
     system = f"{platform.system()} {platform.machine()}"
     return {
-        "versions": {"python": platform.python_version(), **packages, "suite": _suite_digest()},
+        "versions": {"python": platform.python_version(), **packages, "suite": _suite_digest(), "bounds": _BOUNDS},
         "processor": {"name": name, "platform": system, "features": sorted(features)},
     }
 
@@ -70,6 +75,8 @@ class Job:
         self._config = read_ops_config(Path(options.ops_config)) if options.ops_config else None
         if self._config:
             self._keep_listed_ops(self._config)
+        if options.profile == "real":
+            self._keep_real_ops()
         # By op, since the backends of one op are compared with each other.
         index, count = options.shard or (1, 1)
         self.shard_ops = self.ops[index - 1 :: count]
@@ -98,6 +105,16 @@ class Job:
         if not self.ops:
             raise InputError("; ".join([f"{config.path} lists none of the selected contrib ops", *self.notes]))
 
+    def _keep_real_ops(self) -> None:
+        if self._config:
+            raise InputError(
+                "--ops-config draws small cases of the listed types, so it does not go with --profile real"
+            )
+        self.ops = [op for op in self.ops if forms_of(op)]
+        if not self.ops:
+            real = ", ".join(op for op in GENERATORS if forms_of(op))
+            raise InputError(f"no published architecture in the suite has the selected ops; --profile real has {real}")
+
     def begin(self, remote: bool = False) -> Run:
         """Check all that could stop the run later, and describe it. `remote` workers tell their own versions."""
         options = self._options
@@ -110,6 +127,8 @@ class Job:
             settings={
                 "ops": self.ops,
                 "examples": options.examples,
+                "profile": options.profile,
+                **({"no_shrink": True} if options.no_shrink else {}),
                 "case_timeout": options.case_timeout,
                 **({"ops_config": self._config.path.name} if self._config else {}),
                 **({"strict": True} if options.strict else {}),
@@ -126,10 +145,11 @@ class Job:
         )
 
     def known_for(self, backend: Backend) -> list[KnownFinding]:
-        names, features = (backend.spec.kind, backend.spec.name), backend.features
+        kind, features = backend.spec.kind, backend.features
+        names = kind, backend.spec.name, VARIANTS.get(kind) if backend.spec.is_built_in else None
         known = [entry for entry in self._known if backend.spec.is_built_in or not entry.built_in]
         own = [entry for entry in known if entry.backend in names and entry.applies_to(backend.version, features)]
-        return own + borrowed_by(backend.spec.kind, known)
+        return own + ([] if kind in VARIANTS else borrowed_by(kind, known))
 
     def witnesses(self, backend: Backend) -> Witnesses:
         if backend.spec.name not in self._witnesses:
@@ -148,7 +168,10 @@ class Job:
             examples=self._options.examples,
             witnesses=self.witnesses(backend),
             others=self.others(backend),
-            draw=partial(promised_cases, self._config) if self._config else draw_cases,
+            draw=partial(promised_cases, self._config)
+            if self._config
+            else partial(draw_profile, self._options.profile),
+            shrink=not self._options.no_shrink,
         )
 
     def close(self) -> None:

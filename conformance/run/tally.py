@@ -4,6 +4,7 @@ import hashlib
 
 from backends.kinds import BackendSpec
 from conformance.check.causes import without_particulars
+from conformance.check.execute import model_of
 from conformance.check.verdict import CheckResult, granted
 from conformance.ops import status_of
 from conformance.run.cross_backend import Sample
@@ -25,7 +26,9 @@ def _add(counts: dict[str, int], key: str) -> None:
 
 class Tally:
     def __init__(self, op: str, backend: BackendSpec) -> None:
-        self.cell = Cell(op, backend.name, GENERATORS[op].family, status_of(op).status, grants=granted(backend, op))
+        self.cell = Cell(
+            op, backend.name, GENERATORS[op].family, status_of(op).status, grants=granted(backend.grants, op)
+        )
         self._digest = hashlib.sha256()
         self._refusals: dict[str, str] = {}  # the first message of each kind stands for the others
         self._noises = 0
@@ -42,12 +45,18 @@ class Tally:
         cell.unrepeated += bool(result.symptom or result.corrupted_by)
         if result.corrupted_by:
             _add(cell.corrupted_by, result.corrupted_by)
-        self._digest.update(result.execution.model)
+        self._digest.update(
+            result.execution.model if case is result.execution.cases[0] else model_of(case, result.expected[0])
+        )
         for value in case.fed().values():
             self._digest.update(repr(value.tolist()).encode() if value.dtype.kind == "O" else value.tobytes())
         cell.digest = self._digest.hexdigest()[:16]
         for part in parts_used(case, [output.dtype for output in result.expected[0].outputs]):
             _add(cell.coverage.setdefault(part, {}), "known" if excused else "loose" if result.loose else verdict)
+        if result.comparison and not result.causes:
+            for envelope in result.comparison.envelopes:
+                error = max(output.relative_error() for output in result.comparison.outputs)
+                cell.traded[envelope.text] = max(cell.traded.get(envelope.text, 0.0), float(f"{min(error, 1e9):.3g}"))
         if result.outcome.execution:
             _add(cell.execution, result.outcome.execution)
         if verdict == "pass":
@@ -63,7 +72,7 @@ class Tally:
             cell.uses.append(float(f"{result.use:.3g}") if verdict == "pass" else None)
             cell.names.append(name)
             cell.verdicts += EXCUSED if excused else verdict[0]
-            cell.matched.append(list(cell.readings).index(result.reading) if result.reading else 0)
+            cell.matched.append(list(cell.readings).index(result.reading or "") if verdict == "pass" else 0)
 
     def _add_pass(self, result: CheckResult, name: str) -> None:
         cell = self.cell

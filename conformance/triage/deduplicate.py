@@ -27,15 +27,14 @@ class Fault:
     cases: list[Traits] = field(default_factory=list)  # the generated cases that are put down to it
     count: int = 0
     comes_each_time: bool = True
+    onset: str = ""  # the sizes at which it starts, if it needs a real node
 
     @property
     def relative_error(self) -> float:
         """Of its smallest case; infinite unless that has wrong values."""
         comparison = self.classified.result.comparison
         output = comparison.mismatches[0] if comparison and comparison.mismatches else None
-        if output is None or output.expected.allowance is None or not (error := output.largest_error(beyond_use=1)):
-            return np.inf
-        return error / float(np.abs(output.expected.value[np.isfinite(output.expected.value)]).max(initial=1e-300))
+        return (output.relative_error() or np.inf) if output and output.expected.allowance is not None else np.inf
 
 
 def same_fault(later: Fault, first: Fault) -> bool:

@@ -86,7 +86,7 @@ class Grouper:
     def note(self, recipe: Recipe, classified: Classified) -> None:
         causes = classified.result.causes
         if _ran(classified) and len(self._noted) < _MOST_KEPT:
-            self._noted.append((recipe, classified.traits if causes else None, causes))
+            self._noted.append((recipe, classified.traits if causes or recipe.real else None, causes))
         for cause in classified.new:
             alike = (one for one in self._symptoms if one.first.result.verdict == classified.result.verdict)
             symptom = next((symptom for symptom in alike if symptom.includes(cause)), None)
@@ -95,6 +95,10 @@ class Grouper:
             symptom.count += 1
             if len(symptom.failures) < _MOST_KEPT:
                 symptom.failures.append((recipe, classified.traits))
+
+    def symptoms(self) -> list[Fault]:
+        """Without any experiment: one for each symptom, with its first case."""
+        return [Fault(one.cause, one.first, count=one.count) for one in self._symptoms]
 
     def faults(self) -> list[Fault]:
         # A case's cause came from that case alone. Now the diagnoses of all may help to explain the others.
@@ -123,7 +127,7 @@ class Grouper:
 
     def _spoils_the_process(self, symptom: Symptom) -> bool:
         """As an illegal access does on a GPU. Then every experiment after the first would seem to show the fault."""
-        passing = next((recipe for recipe, _, causes in self._noted if not causes), None)
+        passing = next((recipe for recipe, _, causes in self._noted if not causes and not recipe.real), None)
         if passing is None or symptom.cause.kind in ("crash", "timeout"):
             return False
         self._classifier.classify_recipe(symptom.failures[0][0])
@@ -134,7 +138,8 @@ class Grouper:
         others = [one for one in self._symptoms if one is not symptom and one.cause.names_a_defect]
         heirs: list[Symptom | None] = []
         without = replace(self._classifier, barred=[symptom.cause.diagnosis] if symptom.cause.diagnosis else [])
-        for recipe, _ in symptom.failures[:_MOST_RETRIED] if others and not symptom.cause.stage else []:
+        small = [failure for failure in symptom.failures if not failure[0].real] or symptom.failures[:1]
+        for recipe, _ in small[:_MOST_RETRIED] if others and not symptom.cause.stage else []:
             causes = without.classify_recipe(recipe).new
             heirs += [next((one for one in others if one.includes(cause)), None) for cause in causes] or [None]
             if None in heirs:
@@ -148,6 +153,8 @@ class Grouper:
         fruitless = 0
         for _ in range(_MOST_SHRUNK):
             if not unsorted or fruitless == (2 if symptom.cause.kind in ("crash", "timeout") else 5):
+                break
+            if faults and unsorted[0][0].real and any(one.onset for one in faults):  # it would take minutes again
                 break
             fruitless += 1  # cases in a row that found no other fault; those that kill workers are dear
             form = self._shrunk(symptom, unsorted, faults)
@@ -208,6 +215,7 @@ class Grouper:
             depends_on_values=shrinker.depends_on_values,
             nearest_pass=self._nearest_pass(classified, neighbours),
             clean=clean,
+            onset=shrinker.onset,
         )
 
     def _nearest_pass(self, smallest: Classified, neighbours: list[Classified]) -> Classified | None:

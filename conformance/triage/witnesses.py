@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from backends.kinds import VARIANTS
 from backends.process import Backend
 from conformance.check.verdict import CheckResult
 from conformance.known.entries import KnownFinding
@@ -41,9 +42,9 @@ class Witnesses:
             result = tried.result
             found.new += [tried] * bool(is_own and tried.new and not entry.borrowed)
             # A refusal shows nothing, and nor does a pass by luck or under a wider bound.
-            passes = result.verdict == "pass" and not (
-                result.loose or entry.intermittent or self._backend.spec.precision
-            )
+            # A variant of a backend may not reach the witness's kernel.
+            is_exact = not self._backend.spec.precision and entry.backend != VARIANTS.get(self._backend.spec.kind)
+            passes = is_exact and result.verdict == "pass" and not (result.loose or entry.intermittent)
             if any(map(entry.shows, result.causes)):
                 found.shown |= {entry: result} if is_own else {}
             elif entry.borrowed and (is_own or passes):

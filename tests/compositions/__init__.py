@@ -73,7 +73,7 @@ class _Composed:
     """A backend for one case."""
 
     spec = BackendSpec("composition", "composition", None)
-    history = ()
+    history, trades = (), {}
 
     def __init__(self, case):
         self._case = case

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from backends.oracle.core import functions as f
+from backends.oracle.core.attending import in_parts, is_large, part_of
 from backends.oracle.core.bounded import Bounded, bounded
-from backends.oracle.core.context import Diagnosis, Reading, current, declared_dtype, defect, reading
+from backends.oracle.core.context import Diagnosis, Reading, current, declared_dtype, defect, reading, wanted
 from backends.oracle.core.expected import Output
 from backends.oracle.core.layers import biased, merge_heads, split_heads
 from backends.oracle.core.rotary import rotate
@@ -62,9 +63,24 @@ def attend(
 ) -> Attended:
     """`padding` and `future` are true for masked keys. They and `bias` broadcast to the scores."""
     factor = f.stored(bounded(scale) if scale else 1 / f.sqrt(q.shape[-1]))
-    masks = [mask for mask in (padding, future) if mask is not None]
 
     def attention_of(q: Bounded) -> Attended:
+        if not is_large(q, k.shape[2]) or wanted("qk"):
+            return whole(q, k, v, bias, padding, future)
+        blind = np.zeros((*q.shape[:3], 1), bool)
+
+        def part(heads: slice, queries: slice) -> Bounded:
+            masks = (part_of(one, heads, queries) for one in (bias, padding, future))
+            attended = whole(q[:, heads, queries], k[:, heads], v[:, heads], *masks)
+            blind[:, heads, queries] = attended.hidden.all(-1, keepdims=True)
+            return attended.context
+
+        return Attended(in_parts(q, k.shape[2], 1, part), f.zeros(), f.zeros(), blind)
+
+    def whole(
+        q: Bounded, k: Bounded, v: Bounded, bias: Bounded | None, padding: Array | None, future: Array | None
+    ) -> Attended:
+        masks = [mask for mask in (padding, future) if mask is not None]
         # Kernels scale the queries, the keys or the products, and may round before and after.
         products = f.stored(f.stored(q * factor) @ k.swapaxes(-1, -2))
         scores, hidden = products, sum(masks, np.zeros(products.shape)) > 0

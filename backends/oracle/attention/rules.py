@@ -120,5 +120,5 @@ def check_attention_bias(node: Validity) -> None:
 
 def computes_attention(node: Validity) -> None:
     """The scores, and the queries, keys, values and results by head."""
-    node.computes(node.batch, node.num_heads, node.sequence, node.total)
+    node.attends(node.batch, node.num_heads, node.sequence, node.total)
     node.computes(node.batch, node.num_heads, node.sequence + node.total, max(node.head_size, node.v_head_size))

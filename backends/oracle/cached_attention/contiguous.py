@@ -61,7 +61,8 @@ class Step:
 
     def readable(self, cache: Bounded) -> Bounded:
         """Unused rows may hold anything, even NaN."""
-        return f.where(self.unused(cache.shape[2]), 0, cache)
+        unused = self.unused(cache.shape[2])
+        return f.where(unused, 0, cache) if unused.any() else cache
 
 
 def step_to(totals: Array, sequence: int, new: Array | None = None) -> Step:

@@ -9,6 +9,7 @@ from backends.oracle.cached_attention.contiguous import Step, cache_format, step
 from backends.oracle.cached_attention.parts import (
     Attention,
     CacheFormat,
+    maybe_in_8_bits,
     mixed,
     normed,
     project_heads,
@@ -17,7 +18,7 @@ from backends.oracle.cached_attention.parts import (
 )
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.context import Reading, defect, reading
+from backends.oracle.core.context import Reading, defect, reading, wanted
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.layers import merge_heads
@@ -150,7 +151,7 @@ def GroupQueryAttention(
     qk_norm_epsilon: float = 1e-6,
     q_norm_epsilon: float | None = None,
     k_norm_epsilon: float | None = None,
-) -> tuple[Output, Output, Output, Output]:
+) -> tuple[Output | None, ...]:
     q, k, v = project_heads(query, key, value, num_heads, kv_num_heads)
     if k.shape[2] not in (q.shape[2], 0):
         raise InputError("the oracle cannot judge GroupQueryAttention with other numbers of new keys and of queries")
@@ -192,21 +193,20 @@ def GroupQueryAttention(
     attention = Attention(scale, softcap, sink_logits(head_sink, smooth_softmax))
     visible = step.visible(rows, causal, local_window_size)
 
-    def scores_of(q: Bounded) -> Bounded:
-        scores = attention.scores(q, read[0])
-        if attention_bias is None:
-            return scores
+    bias = None
+    if attention_bias is not None:
         columns = np.minimum(step.keys(rows), attention_bias.shape[-1] - 1)[:, None, None]
-        return f.stored(scores + attention_bias.rearranged(lambda bias: np.take_along_axis(bias, columns, -1)))
-
+        bias = attention_bias.rearranged(lambda array: np.take_along_axis(array, columns, -1))
+    keys, values = map(maybe_in_8_bits, read)
     if sequence == num_heads and defect(OVERWRITES_QUERIES):
         q = q.copy()
         for head in range(num_heads - 1):
-            q[:, head + 1 :, head] = mixed(attention.weights(scores_of(q), visible), read[1])[:, head, head + 1 :]
-    scores = scores_of(q)
+            q[:, head + 1 :, head] = attention(q, keys, values, visible, bias)[:, head, head + 1 :]
+    if not wanted("output_qk"):
+        return Output(merge_heads(attention(q, keys, values, visible, bias)), step.padding), *presents, None
+    scores = attention.scores(q, keys, bias)
     weights = attention.weights(scores, visible)
-    output = Output(merge_heads(mixed(weights, read[1])), open=step.padding)
-
+    output = Output(merge_heads(mixed(weights, values)), open=step.padding)
     open_qk = step.padding[:, None] | (~visible & (qk_output == 1))
     qk = weights if qk_output == 2 else f.where(visible, scores, 0)
     return output, presents[0], presents[1], Output(qk[..., :longest], open=open_qk[..., :longest])

@@ -1,13 +1,14 @@
 """The steps that these ops share. Heads are (..., heads, tokens, size) throughout."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from backends.oracle.core import functions as f
+from backends.oracle.core.attending import in_parts, is_large, part_of
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.context import Diagnosis, defect, observed, wanted
+from backends.oracle.core.context import Diagnosis, Envelope, defect, envelope, observed, wanted
 from backends.oracle.core.layers import rms_normalized, split_heads
 from backends.oracle.core.quantization import round_to_even, saturate, unpack
 from backends.oracle.core.rotary import rotate
@@ -15,6 +16,7 @@ from generators.dtypes import Array, DType, is_float
 
 # The 16 values of float4e2m1, by code.
 _FLOAT4 = np.arange(16, dtype=np.uint8).view("float4_e2m1fn").astype(np.float64)
+CACHE_IN_8_BITS = Envelope("a cache of 8 bits")
 WINDOW_TOO_LONG = Diagnosis("the window is one token too long")
 WINDOW_TOO_SHORT = Diagnosis("the window is one token too short")
 
@@ -48,10 +50,11 @@ class Attention:
     softcap: float = 0.0
     sink: Bounded | None = None  # a logit for each head, which takes weight and has no value
 
-    def scores(self, q: Bounded, k: Bounded) -> Bounded:
-        products = f.stored(q @ k.repeat(q.shape[-3] // k.shape[-3], axis=-3).swapaxes(-1, -2))
+    def scores(self, q: Bounded, k: Bounded, bias: Bounded | None = None) -> Bounded:
+        products = f.stored(_by_shared_heads(q, k.swapaxes(-1, -2)))
         scores = f.stored(products * (self.scale or 1 / math.sqrt(q.shape[-1])))
-        return f.stored(self.softcap * f.tanh(scores / self.softcap)) if self.softcap else scores
+        scores = f.stored(self.softcap * f.tanh(scores / self.softcap)) if self.softcap else scores
+        return scores if bias is None else f.stored(scores + bias)
 
     def weights(self, scores: Bounded, visible: Array) -> Bounded:
         """A query that sees nothing has no weights."""
@@ -61,12 +64,41 @@ class Attention:
             logits = f.concatenate([logits, sinks], axis=-1)
         return f.where(visible, f.stored(f.softmax(logits)[..., : scores.shape[-1]]), 0)
 
-    def __call__(self, q: Bounded, k: Bounded, v: Bounded, visible: Array) -> Bounded:
-        return mixed(self.weights(self.scores(q, k), visible), v)
+    def __call__(self, q: Bounded, k: Bounded, v: Bounded, visible: Array, bias: Bounded | None = None) -> Bounded:
+        if not is_large(q, k.shape[-2]):
+            return mixed(self.weights(self.scores(q, k, bias), visible), v)
+        group = q.shape[-3] // k.shape[-3]
+
+        def part(heads: slice, queries: slice) -> Bounded:
+            seen, its_bias = part_of(visible, heads, queries), part_of(bias, heads, queries)
+            seen = np.broadcast_to(seen, (*seen.shape[:-1], k.shape[-2]))
+            used = np.flatnonzero(seen.reshape(-1, k.shape[-2]).any(0))
+            keys = slice(used[0], used[-1] + 1) if used.size else slice(1)
+            shared = ..., slice(heads.start // group, heads.stop // group), keys, slice(None)
+            own = self if self.sink is None or self.sink.size == 1 else replace(self, sink=self.sink.reshape(-1)[heads])
+            scores = own.scores(q[..., heads, queries, :], k[shared], None if its_bias is None else its_bias[..., keys])
+            return mixed(own.weights(scores, seen[..., keys]), v[shared])
+
+        return in_parts(q, k.shape[-2], group, part)
+
+
+def _by_shared_heads(x: Bounded, shared: Bounded) -> Bounded:
+    """x @ shared, where each head of `shared` serves a group of those of `x`."""
+    *batch, heads, rows, size = x.shape
+    grouped = x.reshape(*batch, shared.shape[-3], heads // shared.shape[-3] * rows, size)
+    return (grouped @ shared).reshape(*batch, heads, rows, shared.shape[-1])
 
 
 def mixed(weights: Bounded, v: Bounded) -> Bounded:
-    return weights @ v.repeat(weights.shape[-3] // v.shape[-3], axis=-3)
+    return _by_shared_heads(weights, v)
+
+
+def maybe_in_8_bits(cache: Bounded) -> Bounded:
+    """For a backend that quantizes its cache unasked, by token or by channel: half a step of the wider range."""
+    if not (envelope(CACHE_IN_8_BITS) and cache.size):
+        return cache
+    by_token, by_channel = (np.ptp(cache.value, axis, keepdims=True) for axis in (-1, -2))
+    return cache.widened(np.maximum(by_token, by_channel) / 255 / 2)
 
 
 def sink_logits(head_sink: Bounded | None, smooth_softmax: int) -> Bounded | None:

@@ -114,5 +114,8 @@ def computes_booleans(node: Validity, *sizes: int) -> None:
 
 
 def computes_grouped(node: Validity, batch: int, queries: int, keys: int) -> None:
-    """The scores, and the keys or values repeated for each head of a group."""
-    node.computes(batch, node.num_heads, queries + node.head_size, keys)
+    """The scores, the results, and the cache as the queries read it."""
+    node.attends(batch, node.num_heads, queries, keys)
+    node.computes(batch, node.num_heads, queries, node.head_size)
+    node.computes(batch, node.kv_num_heads, node.head_size, keys)
+    node.bytes += 4 * batch * queries * int(keys)  # the masks

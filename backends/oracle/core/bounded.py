@@ -10,7 +10,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from backends.oracle.core import long_sums
 from backends.oracle.core.context import Arithmetic, current
+from backends.oracle.core.long_sums import LONG
 from generators.dtypes import Array
 
 Operand: TypeAlias = "Bounded | Array | float | np.number[Any]"
@@ -21,11 +23,16 @@ UNBOUNDED = 1e100
 
 
 class Bounded:
-    __slots__ = ("radius", "value")
+    __slots__ = ("noise", "radius", "value")
     __array_ufunc__ = None  # makes `ndarray * Bounded` come here
 
-    def __init__(self, value: Any, radius: Any = None) -> None:
-        """Exact, unless a radius is given."""
+    def __init__(self, value: Any, radius: Any = None, noise: Array | None = None) -> None:
+        """Exact, unless a radius is given.
+
+        `noise` is the part of the radius that is random, and independent from one element to the next. Only long
+        sums have it, and a step that does not know how to carry it leaves it out, which is always safe.
+        """
+        self.noise = noise
         self.value: Array = np.asarray(value, np.float64)
         self.radius: Array = np.zeros(self.value.shape) if radius is None else np.asarray(radius, np.float64)
         if self.radius.shape != self.value.shape:
@@ -41,7 +48,9 @@ class Bounded:
 
     def widened(self, extra: Array | float) -> "Bounded":
         radius = self.radius + extra
-        return Bounded(self.value, radius if is_moderate(self.value) else np.where(np.isfinite(self.value), radius, 0))
+        if is_moderate(self.value):
+            return Bounded(self.value, radius, self.noise)
+        return Bounded(self.value, np.where(np.isfinite(self.value), radius, 0))
 
     # Moving elements around costs no accuracy.
 
@@ -61,17 +70,20 @@ class Bounded:
         """Apply a NumPy function that only moves, copies or drops elements, or pads with zeros."""
         return Bounded(move(self.value), move(self.radius))
 
+    def _permuted(self, move: Callable[[Array], Array]) -> "Bounded":
+        return Bounded(move(self.value), move(self.radius), None if self.noise is None else move(self.noise))
+
     def reshape(self, *shape: int) -> "Bounded":
-        return Bounded(self.value.reshape(shape), self.radius.reshape(shape))
+        return self._permuted(lambda array: array.reshape(shape))
 
     def transpose(self, *axes: int) -> "Bounded":
-        return Bounded(self.value.transpose(*axes), self.radius.transpose(*axes))
+        return self._permuted(lambda array: array.transpose(*axes))
 
     def swapaxes(self, first: int, second: int) -> "Bounded":
-        return Bounded(self.value.swapaxes(first, second), self.radius.swapaxes(first, second))
+        return self._permuted(lambda array: array.swapaxes(first, second))
 
     def moveaxis(self, source: int, destination: int) -> "Bounded":
-        return self.rearranged(lambda array: np.moveaxis(array, source, destination))
+        return self._permuted(lambda array: np.moveaxis(array, source, destination))
 
     def repeat(self, count: int, axis: int) -> "Bounded":
         return Bounded(self.value.repeat(count, axis), self.radius.repeat(count, axis))
@@ -90,7 +102,7 @@ class Bounded:
 
     def __setitem__(self, index: Any, other: Operand) -> None:
         other = bounded(other)
-        self.value[index], self.radius[index] = other.value, other.radius
+        self.value[index], self.radius[index], self.noise = other.value, other.radius, None
 
     # Arithmetic carries the operands' radii along, then adds its own rounding.
 
@@ -102,7 +114,7 @@ class Bounded:
 
     def __add__(self, other: Operand) -> "Bounded":
         other = bounded(other)
-        return rounded(self.value + other.value, self.radius + other.radius)
+        return _with_noise(rounded(self.value + other.value, self.radius + other.radius), self, other)
 
     def __sub__(self, other: Operand) -> "Bounded":
         other = bounded(other)
@@ -113,7 +125,8 @@ class Bounded:
 
     def __mul__(self, other: Operand) -> "Bounded":
         other = bounded(other)
-        return rounded(self.value * other.value, _carried_through(np.multiply, self, other))
+        product = rounded(self.value * other.value, _carried_through(np.multiply, self, other))
+        return _with_noise(product, self, other, multiplies=True)
 
     def __truediv__(self, other: Operand) -> "Bounded":
         other = bounded(other)
@@ -140,7 +153,13 @@ class Bounded:
         total, carried, magnitude = (
             array.sum(axis, keepdims=keepdims) for array in (self.value, self.radius, np.abs(self.value))
         )
-        return _accumulated(total, carried, magnitude, self._count(axis))
+        terms = self._count(axis)
+        if terms < LONG or not total.size or not is_moderate(magnitude):
+            return _accumulated(total, carried, magnitude, terms)
+        axes = np.arange(self.ndim) if axis is None else np.atleast_1d(axis)
+        rows = np.moveaxis(self.value, axes.tolist(), range(-len(axes), 0)).reshape(-1, terms)
+        errors = long_sums.of_terms(rows, magnitude.reshape(-1), current().arithmetic.inner)
+        return _stored_sum(total, carried + errors.reshape(total.shape))
 
     def mean(self, axis: Axes = None, keepdims: bool = False) -> "Bounded":
         return self.sum(axis, keepdims) / self._count(axis)
@@ -214,15 +233,31 @@ def summation_error(terms: int) -> tuple[float, float]:
     The first is for roundings that add up like a random walk. The second is for terms that are alike, whose
     roundings all go the same way.
     """
-    unit = current().arithmetic.unit
+    unit = current().arithmetic.inner.unit
     return 2 * (1 + math.sqrt(terms)) * unit, terms * unit / 2
 
 
 def _accumulated(total: Array, carried: Array | float, magnitude: Array, terms: int) -> Bounded:
     of_magnitudes, of_total = summation_error(terms)
-    flushed = terms * current().arithmetic.tiny * (magnitude > 0)
+    flushed = terms * current().arithmetic.inner.tiny * (magnitude > 0)
     radius = of_magnitudes * magnitude + of_total * np.abs(total) + flushed + (1 + of_magnitudes) * carried
-    return _settled(total, radius)
+    return _stored_sum(total, radius)
+
+
+def _stored_sum(total: Array, radius: Array, noise: Array | None = None) -> Bounded:
+    """A sum that was taken in a wider type is rounded once more."""
+    result = rounded(total, radius) if current().arithmetic.wide else _settled(total, radius)
+    result.noise = noise if noise is not None and is_moderate(radius) else None
+    return result
+
+
+def _with_noise(result: Bounded, a: Bounded, b: Bounded, multiplies: bool = False) -> Bounded:
+    """An operand that is broadcast shares its errors among the elements, so they are no longer independent."""
+    for noisy, other in ((a, b), (b, a)):
+        if noisy.noise is not None and noisy.shape == result.shape and is_moderate(result.radius):
+            noise = noisy.noise * np.abs(other.value) if multiplies else noisy.noise
+            result.noise = np.minimum(noise if result.noise is None else result.noise + noise, result.radius)
+    return result
 
 
 def _carried_through(product: Callable[[Array, Array], Array], a: Bounded, b: Bounded) -> Array | float:
@@ -236,4 +271,11 @@ def _carried_through(product: Callable[[Array, Array], Array], a: Bounded, b: Bo
 def bilinear(product: Callable[[Array, Array], Array], a: Bounded, b: Bounded, terms: int) -> Bounded:
     """Any `product` whose elements are sums of `terms` products of one element of `a` and one of `b`."""
     magnitude = product(np.abs(a.value), np.abs(b.value))
-    return _accumulated(product(a.value, b.value), _carried_through(product, a, b), magnitude, terms)
+    total = product(a.value, b.value)
+    if terms < LONG or not is_moderate(magnitude):
+        return _accumulated(total, _carried_through(product, a, b), magnitude, terms)
+    factors = [long_sums.Factor(one.value, None if one.is_exact else one.radius) for one in (a, b)]
+    bias, noise = long_sums.of_products(
+        product, factors[0], factors[1], total, magnitude, terms, current().arithmetic.inner
+    )
+    return _stored_sum(total, bias + noise, noise)

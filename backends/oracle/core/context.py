@@ -77,20 +77,32 @@ def named(texts: Iterable[str]) -> list[Switch]:
     return [switches_by_text()[text] for text in texts if text in switches_by_text()]
 
 
+STORAGE = " storage"  # after a dtype's name, for a precision that stores each step in it but sums in float32
+
+
 @dataclass(frozen=True, eq=False)
 class Arithmetic:
     dtype: DType
-    unit: float  # the unit roundoff
-    tiny: float  # the smallest normal number; what is below may be flushed to zero
+    unit: float  # the unit roundoff of a step's result
+    tiny: float  # what is below this may be flushed to zero
     smallest: float  # subnormal
+    wide: "Arithmetic | None" = None
+
+    @property
+    def inner(self) -> "Arithmetic":
+        """That within a sum or a function."""
+        return self.wide or self
 
 
 @cache
-def arithmetic_of(dtype: DTypeLike) -> Arithmetic:
-    limits = ml_dtypes.finfo(dtype)
+def arithmetic_of(precision: DTypeLike) -> Arithmetic:
+    if isinstance(precision, str) and precision.endswith(STORAGE):
+        narrow, wide = arithmetic_of(precision.removesuffix(STORAGE)), arithmetic_of("float32")
+        return replace(narrow, tiny=max(narrow.smallest, wide.tiny), wide=wide)
+    limits = ml_dtypes.finfo(precision)
     # In float64 the oracle's own roundings are as large as the backend's, so both are counted.
-    unit = float(limits.eps) if np.dtype(dtype) == np.float64 else float(limits.eps) / 2
-    return Arithmetic(np.dtype(dtype), unit, float(limits.smallest_normal), float(limits.smallest_subnormal))
+    unit = float(limits.eps) if np.dtype(precision) == np.float64 else float(limits.eps) / 2
+    return Arithmetic(np.dtype(precision), unit, float(limits.smallest_normal), float(limits.smallest_subnormal))
 
 
 @dataclass

@@ -10,9 +10,11 @@ import numpy as np
 
 from backends.oracle.core.bounded import Bounded, bounded
 from backends.oracle.core.context import (
+    STORAGE,
     Context,
     Diagnosis,
     Envelope,
+    Reading,
     Switch,
     arithmetic_of,
     defect,
@@ -31,6 +33,16 @@ Formula = TypeVar("Formula", bound=Callable[..., Any])
 
 FORMULAS: Registry[Callable[..., Any]] = Registry("backends.oracle")
 FLOAT16_ARITHMETIC = Envelope("float16 arithmetic")
+FLOAT16_STEPS = Envelope("float16 between the steps")
+BFLOAT16_STORAGE = Envelope("bfloat16 storage")
+ALL_IN_FLOAT16 = Envelope("float16 in place of float32")
+_OF_ANY_MODEL = BFLOAT16_STORAGE, ALL_IN_FLOAT16  # the others are of float16 models alone
+_NARROWER = {
+    FLOAT16_STEPS: "float16" + STORAGE,
+    FLOAT16_ARITHMETIC: "float16",
+    BFLOAT16_STORAGE: "bfloat16" + STORAGE,
+    ALL_IN_FLOAT16: "float16",
+}
 ROUNDED_INPUTS = {to: Diagnosis(f"inputs are rounded to {to}", floats_only=True) for to in ("float16", "bfloat16")}
 INT64_NARROWED = Diagnosis("int64 narrowed to 32 bits")
 FLOAT64_NARROWED = Diagnosis("float64 narrowed to 32 bits")
@@ -55,17 +67,19 @@ class Evaluation:
     asked: Context
 
 
-_remembered: ContextVar[tuple[Case, dict[object, Evaluation]] | None] = ContextVar("remembered", default=None)
+_remembered: ContextVar[dict[object, Evaluation] | None] = ContextVar("remembered", default=None)
+_only: ContextVar[tuple[Case, ...]] = ContextVar("only", default=())
 
 
 @contextmanager
-def remembering(case: Case) -> Iterator[None]:
-    """Meanwhile each form of this case is evaluated once, however many backends are held against it."""
-    token = _remembered.set((case, {}))
+def remembering(*cases: Case) -> Iterator[None]:
+    """A cache. Meanwhile each form of these cases, or else of any, is evaluated once, however often it is needed."""
+    tokens = _remembered.set({}), _only.set(cases)
     try:
         yield
     finally:
-        _remembered.reset(token)
+        _remembered.reset(tokens[0])
+        _only.reset(tokens[1])
 
 
 def _storage_dtype(case: Case) -> DType:
@@ -76,8 +90,11 @@ def _storage_dtype(case: Case) -> DType:
 def _compute_dtype(storage: DType, precision: str | None) -> str:
     if precision:
         return precision
-    if storage == np.float16 and envelope(FLOAT16_ARITHMETIC):
-        return "float16"
+    wanted = [
+        to for band, to in _NARROWER.items() if (storage == np.float16 or band in _OF_ANY_MODEL) and envelope(band)
+    ]
+    if wanted:
+        return wanted[-1]
     if storage != np.float64:
         return "float32"
     return "float32" if defect(FLOAT64_NARROWED) or defect(_INFINITIES_SATURATE) else "float64"
@@ -157,8 +174,8 @@ def evaluate(
     if case.op not in FORMULAS:
         raise InputError(f"the oracle has no formula for {case.op}")
     remembered = _remembered.get()
-    memory = remembered[1] if remembered and remembered[0] is case else {}
-    if (known := memory.get((switches, precision))) and not (known.asked.observes and backend_outputs):
+    memory = remembered if remembered is not None and case in (_only.get() or [case]) else {}
+    if (known := memory.get((case, switches, precision))) and not (known.asked.observes and backend_outputs):
         return known
     context = Context(case, storage=_storage_dtype(case), switches=switches, backend_outputs=backend_outputs or {})
     with evaluating(context):
@@ -179,6 +196,7 @@ def evaluate(
                 output = replace(output, values=stored(output.values, dtype))
             outputs.append(expectation(name, dtype, output))
     evaluation = Evaluation(outputs, context)
-    if not (context.observes and backend_outputs):  # or it depends on one backend's outputs
-        memory[switches, precision] = evaluation
+    # Not what depends on one backend's outputs, nor the many defects that a diagnosis tries.
+    if not (context.observes and backend_outputs) and all(isinstance(switch, Reading) for switch in switches):
+        memory[case, switches, precision] = evaluation
     return evaluation

@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 
 from backends.oracle.core.bounded import Bounded, Operand, between, bilinear, bounded, summation_error
 from backends.oracle.core.context import Diagnosis, arithmetic_of, current, defect
+from backends.oracle.core.long_sums import LONG
 from generators.dtypes import Array
 
 # Vectorised kernels use polynomials and rational functions that are good to a few units of roundoff. For the
@@ -29,8 +30,14 @@ def monotone(function: Callable[[Array], Array], x: Operand, relative: float = 0
 
 
 def _approximated(y: Bounded, relative: float, absolute: float) -> Bounded:
-    unit, tiny = current().arithmetic.unit, current().arithmetic.tiny
-    return y.widened(unit * relative * (np.abs(y.value) + y.radius) + (unit * absolute + tiny))
+    arithmetic = current().arithmetic
+    unit, storing = arithmetic.inner.unit, arithmetic.unit if arithmetic.wide else 0
+    return y.widened((unit * relative + storing) * (np.abs(y.value) + y.radius) + (unit * absolute + arithmetic.tiny))
+
+
+def _function_error() -> float:
+    arithmetic = current().arithmetic
+    return FUNCTION_UNITS * arithmetic.inner.unit + (arithmetic.unit if arithmetic.wide else 0)
 
 
 def _erf(x: Array) -> Array:
@@ -59,7 +66,7 @@ def softplus(x: Operand) -> Bounded:
 def _range_reduced(x: Operand) -> Bounded:
     """Kernels first reduce the argument by a rounded constant, which costs accuracy in proportion to it."""
     x = bounded(x)
-    return x.widened(current().arithmetic.unit * np.abs(x.value))
+    return x.widened(current().arithmetic.inner.unit * np.abs(x.value))
 
 
 def exp(x: Operand) -> Bounded:
@@ -81,7 +88,7 @@ def square(x: Operand) -> Bounded:
 
 def sin(x: Operand) -> Bounded:
     x = _range_reduced(x)
-    return Bounded(np.sin(x.value), np.minimum(x.radius, 2) + FUNCTION_UNITS * current().arithmetic.unit)
+    return Bounded(np.sin(x.value), np.minimum(x.radius, 2) + _function_error())
 
 
 def cos(x: Operand) -> Bounded:
@@ -130,16 +137,19 @@ def softmax(x: Bounded, axis: int = -1) -> Bounded:
     """Bounded as a whole, since numerator and denominator err together. A row of -inf gives NaN."""
     arithmetic = current().arithmetic
     shifted = x.value - x.value.max(axis, keepdims=True, initial=-np.inf)
-    shift_and_exp = arithmetic.unit * (2 * np.abs(shifted) + FUNCTION_UNITS)
+    shift_and_exp = (arithmetic.unit + arithmetic.inner.unit) * np.abs(shifted) + _function_error()
     slack = np.where(np.isfinite(shifted), x.radius + shift_and_exp, 0)
     low, terms, high = np.exp(shifted - slack), np.exp(shifted), np.exp(np.minimum(shifted + slack, 200))
     # A weight is lowest when its own term is low and all the others are high.
     lowest = low / (low + np.maximum(high.sum(axis, keepdims=True) - high, 0))
     highest = high / (high + np.maximum(low.sum(axis, keepdims=True) - low, 0))
-    weights = terms / terms.sum(axis, keepdims=True)
+    total = terms.sum(axis, keepdims=True)
+    weights = terms / total
     result = between(np.fmax(lowest, 0), weights, np.fmin(highest, np.where(high > 0, 1, 0)))
-    normalising = sum(summation_error(x.shape[axis])) + 2 * arithmetic.unit
-    return result.widened(normalising * (weights + result.radius) + 4 * arithmetic.tiny)
+    summing: Array | float = sum(summation_error(x.shape[axis])) + (arithmetic.unit if arithmetic.wide else 0)
+    if x.shape[axis] >= LONG:
+        summing = np.fmin(Bounded(terms).sum(axis, keepdims=True).radius / total, summing)
+    return result.widened((summing + 2 * arithmetic.unit) * (weights + result.radius) + 4 * arithmetic.tiny)
 
 
 def einsum(subscripts: str, a: Operand, b: Operand) -> Bounded:
@@ -167,7 +177,10 @@ def either(a: Operand, b: Operand, where: Array | bool = True) -> Bounded:
 
 
 def concatenate(parts: Sequence[Bounded], axis: int = 0) -> Bounded:
-    return Bounded(np.concatenate([p.value for p in parts], axis), np.concatenate([p.radius for p in parts], axis))
+    noises = [part.noise for part in parts if part.noise is not None]
+    noise = np.concatenate(noises, axis) if len(noises) == len(parts) else None
+    value, radius = np.concatenate([p.value for p in parts], axis), np.concatenate([p.radius for p in parts], axis)
+    return Bounded(value, radius, noise)
 
 
 def stack(parts: Sequence[Bounded], axis: int = 0) -> Bounded:

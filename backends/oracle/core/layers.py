@@ -58,7 +58,14 @@ def biased(product: Bounded, bias: Bounded | None, terms: int) -> Bounded:
     """product + bias. A kernel may start its sum from the bias, and then rounds at that magnitude with each term."""
     if bias is None:
         return product
-    return stored(product) + bias.widened(sum(summation_error(terms)) * np.abs(bias.value))
+    wandering, alike = summation_error(terms)
+    if product.noise is None:
+        return stored(product) + bias.widened((wandering + alike) * np.abs(bias.value))
+    # The terms of a long sum are no more alike beside a bias than they are without it.
+    alike_here = np.fmin((product.radius - product.noise) / np.abs(product.value), alike)
+    noise = np.broadcast_to(wandering * np.abs(bias.value), product.shape)
+    started = Bounded(product.value, product.radius + noise + alike_here * np.abs(bias.value), product.noise + noise)
+    return stored(started) + bias
 
 
 def split_heads(x: Bounded, heads: int) -> Bounded:

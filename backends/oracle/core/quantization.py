@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import DTypeLike
 
-from backends.oracle.core.bounded import Bounded, Operand, bounded, rounded
+from backends.oracle.core.bounded import Bounded, Operand, bounded, is_moderate, rounded
 from backends.oracle.core.context import Diagnosis, Envelope, Reading, arithmetic_of, current, defect, envelope, reading
 from backends.oracle.core.functions import clip, monotone, stored, where
 from generators.dtypes import Array, integer_range
@@ -13,6 +13,9 @@ from generators.dtypes import Array, integer_range
 QUANTIZED_ACTIVATIONS = Reading("quantized activations", of_activations=True)
 FLOAT_ACTIVATIONS = Reading("float activations", of_activations=True)
 ANY_QUANTIZATION = Envelope("half a step per activation")
+GROUPED_ACTIVATIONS = Envelope("activations quantized to 8 bits in groups")
+_GROUP = 32
+_MANY_WEIGHTS = 1 << 13
 ROUNDS_BEFORE_ZERO_POINT = Reading("rounds before adding the zero point")
 ROUNDS_AFTER_ZERO_POINT = Reading("rounds after adding the zero point")
 INT16_SATURATION = Diagnosis("int16 saturation")
@@ -72,8 +75,32 @@ def dequantize(codes: Array, scale: Operand, zero_point: Array | None) -> Bounde
 
 def dequantized_weights(codes: Array, zero: Bounded, scale: Bounded) -> Bounded:
     """(codes - zero) * scale. Kernels may also scale the two apart, and subtract the products."""
-    apart = current().arithmetic.unit * (np.abs(codes) + np.abs(zero.value)) * np.abs(scale.value)
-    return (stored(Bounded(codes) - zero) * scale).widened(2 * apart)
+    context = current()
+    unit, size = context.arithmetic.unit, np.abs(scale.value)
+    is_plain = codes.size >= _MANY_WEIGHTS and scale.is_exact and zero.is_exact and not np.any(zero.value % 1)
+    if not (
+        is_plain and is_moderate(scale.value) and np.abs(zero.value).max() <= 256 and context.storage != "bfloat16"
+    ):
+        apart = context.arithmetic.inner.unit * (np.abs(codes) + np.abs(zero.value)) * size
+        return (stored(Bounded(codes) - zero) * scale).widened(2 * apart)
+    # The same in a third of the passes: the difference is exact, and so is its product with a power of two.
+    rounds = np.frexp(size)[0] != 0.5
+    apart_unit = np.where(rounds, context.arithmetic.inner.unit, min(unit, arithmetic_of("float32").unit))
+    steps = codes - zero.value
+    radius = np.abs(steps) * (unit * rounds * size) + (np.abs(codes) + np.abs(zero.value)) * (2 * apart_unit * size)
+    return Bounded(steps * scale.value, radius + context.arithmetic.tiny * (size < context.arithmetic.tiny))
+
+
+def maybe_in_groups(a: Bounded) -> Bounded:
+    """The activations of a product with quantized weights, for a backend that quantizes them unasked."""
+    return a.widened(int8_steps(a, _GROUP).value / 2) if envelope(GROUPED_ACTIVATIONS) and a.size else a
+
+
+def int8_steps(A: Bounded, block_size: int) -> Bounded:
+    """For each activation, the step that maps the largest of its block to 127."""
+    starts = np.arange(0, A.shape[-1], block_size)
+    largest = abs(A).rearranged(lambda array: np.maximum.reduceat(array, starts, axis=-1))
+    return where(largest.value > 0, largest / 127, 1)[..., np.arange(A.shape[-1]) // block_size]
 
 
 def unpack(packed: Array, bits: int) -> Array:
@@ -118,7 +145,7 @@ def dynamic_quantized_matmul(a: Bounded, b: Array, b_scale: Bounded, b_zero_poin
         weights = dequantized_weights(
             b.astype(np.float64), Bounded(0 if b_zero_point is None else b_zero_point), b_scale
         )
-        return (a.widened(step.value / 2) if any_quantization else a) @ weights
+        return (a.widened(step.value / 2) if any_quantization else maybe_in_groups(a)) @ weights
     zero_point = round_to_even(-low / step)
     codes = clip(round_to_even(a / step), -zero_point, 255 - zero_point)
     return integer_matmul(codes, zero_point.value, b, b_zero_point) * (step * b_scale)

@@ -27,6 +27,7 @@ Rules: TypeAlias = Callable[["Validity"], None]
 
 VALIDITY: Registry[Rules] = Registry("backends.oracle")
 MOST_BYTES = 8 << 30  # that the oracle may need for one case
+MOST_KEYS, MOST_SCORES = 1 << 20, 1 << 32
 _BYTES_PER_INPUT, _BYTES_PER_RESULT = 16, 96  # for each element, with the temporaries of a step
 _FUNCTIONS = {"ceil": math.ceil, "prod": math.prod, "len": len, "sum": sum, "min": min, "max": max, "abs": abs}
 
@@ -163,6 +164,15 @@ class Validity:
     def computes(self, *sizes: int) -> None:
         """The formula holds a result of this shape, which can be far larger than its inputs."""
         self.bytes += _BYTES_PER_RESULT * math.prod(map(int, sizes))
+
+    def attends(self, *sizes: int) -> None:
+        """The formula goes through scores of this shape a part at a time, which takes time rather than memory."""
+        if sizes[-1] > MOST_KEYS or math.prod(map(int, sizes)) > MOST_SCORES:
+            limits = f"{MOST_KEYS:,} keys and {MOST_SCORES:,} scores"
+            scores = f"its scores have the shape {list(map(int, sizes))}"
+            raise InputError(f"the case is too large to judge: {scores}, and the limits are {limits}")
+        if self.wants("qk") or self.wants("output_qk"):
+            self.computes(*sizes)
 
     def _value(self, expression: str, names: dict[str, Any]) -> Any:
         return eval(_compiled(expression), {"__builtins__": _FUNCTIONS}, names)  # a rule's own text, never a user's

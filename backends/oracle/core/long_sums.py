@@ -1,0 +1,120 @@
+"""The error of a sum of many terms, for which the worst case would prove nothing. docs/tolerances.md has the method.
+
+Roundings that are independent add in quadrature: that is noise. Those of terms that are alike all go one way: bias.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import TypeAlias
+
+import numpy as np
+
+from backends.oracle.core.context import Arithmetic, arithmetic_of
+from generators.dtypes import Array
+
+Product: TypeAlias = Callable[[Array, Array], Array]
+
+LONG = 128  # terms, from which these rules apply
+SIGMAS = 6.0  # standard deviations in a radius of noise
+_SAMPLE = 64  # elements that show nearly always that a tensor does not hold whole numbers
+
+
+@dataclass
+class Factor:
+    value: Array
+    radius: Array | None  # None if it is exact
+
+    @cached_property
+    def squares(self) -> Array:
+        return np.square(self.value)
+
+    @cached_property
+    def signs(self) -> Array:
+        return np.sign(self.value)
+
+
+def _rounding_noise(total: Array, squares: Array, magnitude: Array, terms: int, unit: float) -> Array:
+    """A running sum moves towards its total, and wanders about that way by the root of its terms' squares."""
+    quadrature = SIGMAS * np.sqrt(terms / 3 * (np.square(total) + squares))
+    noise: Array = unit * np.minimum(quadrature, 2 * (1 + math.sqrt(terms)) * magnitude)
+    return noise
+
+
+@lru_cache(maxsize=64)
+def _partners(terms: int) -> Array:
+    """For each position another, in no pattern that data would follow."""
+    order, partners = np.random.default_rng(0).permutation(terms), np.empty(terms, np.intp)
+    partners[order] = np.roll(order, 1)
+    return partners
+
+
+def of_terms(rows: Array, magnitude: Array, arithmetic: Arithmetic) -> Array:
+    """The radius of each row's sum.
+
+    The terms are at hand, so it can be seen which are alike: those so small that the sum may swallow them, and
+    those within one rounding of a partner. Groups of equal terms err apart, and the share that meets an equal
+    partner is the sum of the groups' squared shares.
+    """
+    terms, unit, sizes = rows.shape[-1], arithmetic.unit, np.abs(rows)
+    rounding = np.maximum(unit * magnitude[:, None], arithmetic.tiny)
+    is_kept = sizes > rounding
+    swallowed = np.where(is_kept, 0, sizes).sum(-1)
+    pairs = np.count_nonzero((np.abs(rows - rows.take(_partners(terms), -1)) <= rounding) & is_kept, -1)
+    total = rows.sum(-1)
+    worst = terms * unit / 2 * np.abs(total)
+    bias = np.minimum(worst * 2 * np.sqrt(pairs / terms) + swallowed, worst + terms * arithmetic.tiny * (magnitude > 0))
+    radius: Array = bias + _rounding_noise(total, np.einsum("ij,ij->i", rows, rows), magnitude, terms, unit)
+    return radius
+
+
+def _grain(factor: Factor) -> float:
+    """The power of two of which all elements are whole multiples, or 0 if they are not as plain as that."""
+    for values in (factor.value.flat[:_SAMPLE], factor.value):
+        sizes = np.abs(values)
+        grain = 2.0 ** np.floor(np.log2(sizes.min(where=sizes > 0, initial=2.0**60)))
+        if np.count_nonzero(values / grain % 1) or sizes.max(initial=0) > 256 * grain:
+            return 0.0
+    return float(grain) if factor.radius is None or factor.radius.max() < grain * 2.0**-12 else 0.0
+
+
+def _carried(product: Product, inexact: Factor, other: Factor) -> tuple[Array, Array]:
+    """The bias and the noise that one factor's radii bring into the sums.
+
+    Its errors may all go one way, or each with its element's sign, and are otherwise independent of the other factor.
+    """
+    assert inexact.radius is not None
+    radius = inexact.radius
+    worst = product(radius, np.abs(other.value))
+    alike = np.maximum(np.abs(product(radius, other.value)), np.abs(product(radius * inexact.signs, other.value)))
+    noise = np.clip(worst - alike, 0, SIGMAS * np.sqrt(product(np.square(radius), other.squares)))
+    # Where there are more sums than errors, the sums share them.
+    return (alike, noise) if radius.size >= worst.size else (alike + noise, np.zeros(worst.shape))
+
+
+def of_products(
+    product: Product, a: Factor, b: Factor, total: Array, magnitude: Array, terms: int, arithmetic: Arithmetic
+) -> tuple[Array, Array]:
+    """The bias and the noise of sums of products."""
+    unit, tiny = arithmetic.unit, arithmetic.tiny
+    single = arithmetic_of("float32")
+    grain = _grain(a) if unit > single.unit else 0.0
+    grain = grain and grain * _grain(b)
+    if grain >= tiny and magnitude.max(initial=0) <= grain / unit:  # no partial sum is rounded, in any order
+        unit, tiny = single.unit, single.tiny
+    # The terms are not at hand. They can be alike only as far as their signs agree, by number and by weight.
+    by_weight = np.abs(total) / np.maximum(magnitude, 1e-300)
+    agreement = np.abs(product(a.signs, b.signs)) / terms
+    bias = terms * unit / 2 * np.abs(total) * agreement * np.minimum(2 * by_weight, 1)
+    noise = _rounding_noise(total, product(a.squares, b.squares), magnitude, terms, unit)
+    # A subnormal term may be flushed, which takes it towards 0.
+    bias += np.minimum(terms * tiny * np.maximum(agreement, by_weight * (magnitude < terms * tiny)), magnitude)
+    noise += np.minimum(SIGMAS * math.sqrt(terms) * tiny, magnitude)
+    for its_product, inexact, other in ((product, a, b), (lambda y, x: product(x, y), b, a)):
+        if inexact.radius is not None:
+            its_bias, its_noise = _carried(its_product, inexact, other)
+            bias, noise = bias + its_bias, noise + its_noise
+    if a.radius is not None and b.radius is not None:
+        bias = bias + product(a.radius, b.radius)
+    return bias, noise

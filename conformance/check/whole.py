@@ -1,0 +1,68 @@
+"""Judges an output as a whole. Noise averages out, so an error that each element could hide shows in all together."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from backends.oracle.core.expected import Expected
+from backends.oracle.core.long_sums import SIGMAS
+from generators.dtypes import Array
+
+_FEWEST = 32  # independent elements
+_RESOLUTION = 1e-3
+
+
+@dataclass(frozen=True, eq=False)
+class Whole:
+    """The two tests, as arrays and limits that `repro.py` can apply too. Elements that are not tested weigh 0."""
+
+    slope_weights: Array  # the errors times these add up to the slope
+    slope_limit: float
+    bias: Array  # what an error may have besides noise
+    spread_weights: Array  # the squares of the errors beyond their bias, times these, add up to the spread's square
+    spread_limit: float
+
+    def slope(self, errors: Array) -> float:
+        return float(np.sum(errors * self.slope_weights, where=self.spread_weights > 0))
+
+    def spread(self, errors: Array) -> float:
+        beyond = np.maximum(np.abs(errors) - self.bias, 0)
+        return float(np.sqrt(np.sum(np.square(beyond) * self.spread_weights, where=self.spread_weights > 0)))
+
+    def worst(self, errors: Array) -> tuple[float, str]:
+        """The larger use, and what it means."""
+        slope, spread = self.slope(errors), self.spread(errors)
+        return max(
+            (abs(slope) / self.slope_limit, f"it is scaled by 1{slope:+.2g}, where ±{self.slope_limit:.2g} is allowed"),
+            (
+                spread / self.spread_limit,
+                f"its errors spread {spread / self.spread_limit:.2g} times as widely as allowed",
+            ),
+        )
+
+
+def _independent(values: Array, deviations: Array) -> float:
+    """Equal rows, or columns that are multiples of each other, err alike. They are also alike in this ratio."""
+    _, counts = np.unique(np.rint(np.log(np.abs(values) / deviations + _RESOLUTION) / _RESOLUTION), return_counts=True)
+    return float(counts.sum() ** 2 / np.square(counts).sum())
+
+
+def whole_of(expected: Expected) -> Whole | None:
+    """None for an output that has no noise, or too little to average."""
+    if expected.noise is None or expected.allowance is None:
+        return None
+    tested = (expected.noise > 0) & np.isfinite(expected.value) & (True if expected.open is None else ~expected.open)
+    values, deviations = expected.value[tested], expected.noise[tested] / SIGMAS
+    count = _independent(values, deviations) if values.any() else 0
+    if count < _FEWEST:
+        return None
+    bias = np.maximum(expected.allowance - expected.noise, 0)
+    slope_weights, spread_weights = np.zeros((2, *tested.shape))
+    # Least squares, in which an element counts for less the wider its allowance is.
+    weights = values / np.square(expected.allowance[tested])
+    slope_weights[tested] = weights = weights / (weights @ values)
+    spread_weights[tested] = 1 / np.square(deviations) / values.size
+    standard_error = math.sqrt(np.square(weights * deviations).sum() * values.size / count)
+    slope_limit = float(np.abs(weights) @ bias[tested]) + SIGMAS * standard_error
+    return Whole(slope_weights, slope_limit, bias, spread_weights, 1 + SIGMAS / math.sqrt(2 * count))
