@@ -16,6 +16,9 @@ from generators.registry import discover
 Architecture: TypeAlias = SimpleNamespace
 Form: TypeAlias = Callable[[RealBuilder, Architecture], None]
 
+# What one case may cost the oracle. Forms keep their widths, and take as many tokens or pixels as these allow.
+ELEMENTS, SCORES, MULTIPLY_ADDS = 1_000_000, 2_000_000, 300_000_000
+
 _FORMS: dict[str, list[tuple[Form, str]]] = {}
 
 
