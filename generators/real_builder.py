@@ -18,7 +18,7 @@ from generators.values import Shape
 _OUTLIERS, _OUTLIER_FACTOR = 0.002, 40.0  # the share of channels, and how much larger they are
 _EXACT_TERMS = 48  # that are not 0 in a row, so that even a folded zero point of 8 keeps sums below 2048
 _WIDE, _WIDE_SHARE = 1024, 0.9  # small cases stay below this size, so most real ones must pass it
-_VOCABULARY = 5000  # the rows that are kept of one
+VOCABULARY_ROWS = 5000  # that are kept
 
 
 @cache
@@ -53,7 +53,7 @@ class RealBuilder(NodeBuilder):
         return self.extent(name, min(published, most))
 
     def vocabulary(self, published: int) -> int:
-        return self.cut("vocabulary", published, _VOCABULARY)
+        return self.cut("vocabulary", published, VOCABULARY_ROWS)
 
     def layer(self, *layers: Sequence[int]) -> Sequence[int]:
         """The sizes of one of an architecture's layers. Those with a wide one come most often."""

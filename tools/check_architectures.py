@@ -16,7 +16,7 @@ from typing import Any
 import onnx
 
 from conformance.audit.model_file import is_contrib, nodes_within, open_model, subgraphs
-from generators.case import Case
+from generators.case import Case, Input
 from generators.dtypes import DType
 from generators.errors import InputError
 from generators.model import attributes_of
@@ -98,15 +98,11 @@ def nodes_of(graph: onnx.GraphProto) -> Iterator[Node]:
 
 
 def _of_case(case: Case) -> Node:
-    inputs = [
-        given
-        and Tensor(
-            given.value.dtype,
-            tuple(None if axis in given.symbolic_axes else size for axis, size in enumerate(given.value.shape)),
-        )
-        for given in case.inputs
-    ]
-    return _node(case.op, inputs, case.outputs, case.attributes)
+    def tensor(given: Input) -> Tensor:
+        shape = (None if axis in given.symbolic_axes else size for axis, size in enumerate(given.value.shape))
+        return Tensor(given.value.dtype, tuple(shape))
+
+    return _node(case.op, [tensor(given) if given else None for given in case.inputs], case.outputs, case.attributes)
 
 
 def _variants(op: str, form: Form, model: Architecture, fixed: dict[str, int]) -> Iterator[tuple[Node, dict[int, int]]]:

@@ -9,7 +9,7 @@ from generators.real import ELEMENTS, SCORES, Architecture, form
 from generators.real_builder import RealBuilder
 
 KEY_SCALE = 1.5  # of queries and keys, so that the highest of thousands of scores is near 10
-_CACHE_ELEMENTS = 1_500_000  # of the keys, over all steps
+_CACHE_ELEMENTS = 3_000_000  # of the keys, over all steps
 _FEWEST_CACHED = 1100  # whatever that costs
 _TABLE_ROWS = 40960
 _STEPS = 3
@@ -34,7 +34,7 @@ def draw_turn(node: RealBuilder, model: Architecture, kv_heads: int, cached: int
     kind = node.one_of("turn", "token", "chunk", *["steps"] * 2 * (affordable >= fewest))
     steps = _STEPS if kind == "steps" else 1
     cached = min(cached or max(affordable // steps, fewest), model.context * 7 // 8) | 1
-    chunk = min(SCORES // (model.heads * cached), model.context // 8)
+    chunk = min(SCORES // (2 * model.heads * cached), model.context // 8)
     tokens = node.extent("tokens", (chunk - 1) | 1) if kind == "chunk" else 1
     step = node.step(steps, past_key="present_key", past_value="present_value") if steps > 1 else 0
     return Turn(Free(tokens), Free(node.extent("cached tokens", cached) + step), step)
@@ -69,9 +69,10 @@ def grouped_attention(node: RealBuilder, model: Architecture) -> None:
     past_the_window = max(model.window + 70, _FEWEST_CACHED) if is_local else None
     turn = draw_turn(node, model, model.kv_heads, past_the_window)
     longest = turn.total - turn.step + _STEPS  # the same in every step
+    rows: int
     if is_local and provider in ("cpu", "cuda"):
         node.attribute("sliding_window_cache", 1)
-        rows = window + turn.tokens + 15
+        rows = turn.tokens + window + node.size_of("slack", 0, 15)  # without any, three steps evict
     elif node.one_of("past and present share a buffer", False, True):
         rows = longest + node.extent("spare rows", min(200, model.context // 16), least=0)
     else:
@@ -86,7 +87,7 @@ def grouped_attention(node: RealBuilder, model: Architecture) -> None:
         for name, count in {"query": heads, "key": kv_heads, "value": kv_heads}.items():
             node.activations(name, [Free(1), turn.tokens, count * size], KEY_SCALE)
     if rotates:
-        _give_tables(node, model, size, max(node.cut("table rows", model.context, _TABLE_ROWS), longest, window + 15))
+        _give_tables(node, model, size, max(node.cut("table rows", model.context, _TABLE_ROWS), longest))
     if "sinks" in model.has:
         node.weights("head_sink", [heads], 2.0, mean=4.0)
     if "normed heads" in model.has and provider in ("cuda", "webgpu"):

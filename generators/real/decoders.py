@@ -5,20 +5,21 @@ from math import ceil
 import numpy as np
 
 from generators.real import ELEMENTS, MULTIPLY_ADDS, Architecture, form
-from generators.real_builder import RealBuilder
+from generators.real_builder import VOCABULARY_ROWS, RealBuilder
 
 # The builder's own blocks, and those of ONNX Runtime's MatMulNBitsQuantizer when it runs alone.
 _BUILDER_BLOCK, _QUANTIZER_BLOCK = 32, 128
 
 
-def _projection(node: RealBuilder, model: Architecture) -> tuple[int, int]:
-    """K and N."""
+def _projection(node: RealBuilder, model: Architecture) -> tuple[int, int, int]:
+    """K, N and the most tokens, which must not grow when those two shrink."""
     queries = model.heads * model.head_size
     layers = [(queries, model.hidden), (model.hidden, queries + 2 * model.kv_heads * model.head_size)]
     if "quantized experts" not in model.has:
         layers += [(model.hidden, model.intermediate), (model.intermediate, model.hidden)]
     k, n = node.layer(*layers, (model.hidden, model.vocabulary))
-    return node.extent("K", k), node.vocabulary(n) if n == model.vocabulary else node.extent("N", n)
+    kept = min(n, VOCABULARY_ROWS) if n == model.vocabulary else n
+    return node.extent("K", k), node.cut("N", n, kept), MULTIPLY_ADDS // (k * kept)
 
 
 @form("MatMulNBits", "decoder")
@@ -31,10 +32,10 @@ def quantized_projection(node: RealBuilder, model: Architecture) -> None:
     node.precision("A")
     node.can_be_exact = not accuracy_level and (bits < 8 or node.dtype("A") == np.float32)
 
-    k, n = _projection(node, model)
+    k, n, tokens = _projection(node, model)
     blocks = ceil(k / block_size)
     node.attributes(K=k, N=n, bits=bits, block_size=block_size, accuracy_level=accuracy_level)
-    node.activations("A", [*node.prompt_or_token(MULTIPLY_ADDS // (k * n)), k])
+    node.activations("A", [*node.prompt_or_token(tokens), k])
     node.packed("B", [n, blocks, block_size * bits // 8])
     node.block_scales("scales", [n, blocks], bits, signed=symmetric)
     if not symmetric:

@@ -1,5 +1,6 @@
 """Stable Diffusion's UNet after ONNX Runtime's transformer optimiser, which puts the channels last."""
 
+from itertools import pairwise
 from math import isqrt
 
 import numpy as np
@@ -45,10 +46,11 @@ def group_norm(node: RealBuilder, model: Architecture) -> None:
 
 @form("NhwcConv", "unet")
 def convolution(node: RealBuilder, model: Architecture) -> None:
-    (first, largest), joins = model.levels[0], zip(model.joined_levels, model.levels)
+    first, largest = model.levels[0]
     layers = [(model.latent_channels, first, largest), (first, model.latent_channels, largest)]
     layers += [(width, width, side) for width, side in model.levels]
-    layers += [(joined, width, side) for (joined, side), (width, _) in joins]
+    layers += [(joined, width, side) for (joined, side), (width, _) in zip(model.joined_levels, model.levels)]
+    layers += [(narrow, wide, side) for (narrow, _), (wide, side) in pairwise(model.levels)]
     inputs, outputs, side = node.layer(*layers)
     kernel, stride = node.one_of("window", (3, 1), (1, 1), *[(3, 2)] * (inputs == outputs))
     pixels = min(MULTIPLY_ADDS // (inputs * outputs * kernel**2) * stride**2, ELEMENTS // (inputs + outputs))

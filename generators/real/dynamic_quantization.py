@@ -4,7 +4,7 @@ import numpy as np
 
 from generators.choices import Free
 from generators.real import ELEMENTS, MULTIPLY_ADDS, Architecture, form
-from generators.real.fusions import fused_attention
+from generators.real.fusions import fused_attention, padding_mask
 from generators.real_builder import RealBuilder
 
 _LSTM_STEPS = 41
@@ -62,6 +62,28 @@ def attention(node: RealBuilder, model: Architecture) -> None:
     channels = [3 * hidden] if node.one_of("per channel", False, True) else []
     scales = node.int8_weights("weight", "weight_scale", "weight_zero_point", [hidden, 3 * hidden], channels)
     node.input("weight_scale", 2 * scales, weight=True)  # so that the scores pass 1
+
+
+@form("QEmbedLayerNormalization", "encoder")
+def embedding(node: RealBuilder, model: Architecture) -> None:
+    shape = node.sequences(ELEMENTS // model.hidden, model.context)
+    words, hidden = node.vocabulary(model.vocabulary), node.extent("hidden", model.hidden)
+    node.attribute("epsilon", model.epsilon)
+    node.integers("input_ids", shape, 0, words - 1)
+    node.integers("segment_ids", shape, 0, 1)
+    node.input("mask", padding_mask(*shape), shape)
+    node.output("mask_index_out", True)
+    tables = {  # the axes before the last, the scale and the zero point
+        "word_embedding_quant": ([words], 1e-3, 140),
+        "position_embedding_quant": ([max(node.extent("positions", model.context), shape[1])], 3e-4, 120),
+        "segment_embedding": ([2], 3e-4, 130),
+        "gamma_quant": ([], 5e-3, 0),
+        "beta_quant": ([], 2e-3, 110),
+    }
+    for name, (rows, scale, zero_point) in tables.items():
+        node.packed(name, [*rows, hidden])
+        node.input(f"{name.removesuffix('_quant')}_scale", scale, weight=True, dtype=np.float32)
+        node.input(f"{name.removesuffix('_quant')}_zero_point", zero_point, weight=True, dtype=np.uint8)
 
 
 @form("DynamicQuantizeLSTM", "speech")

@@ -119,3 +119,14 @@ def scores(node: RealBuilder, model: Architecture) -> None:
         node.activations("B", [batch, heads, keys, size])
     else:
         node.activations("B", [batch, heads, size, keys], axis=-2)
+
+
+@form("FusedMatMul", "speech")
+def alignment(node: RealBuilder, model: Architecture) -> None:
+    """Kokoro repeats each token's features for its frames, by a product with zeros and ones."""
+    node.dtype("A", np.float32)
+    node.can_be_exact = True
+    tokens, frames = Free(node.extent("tokens", 401)), Free(node.extent("frames", 1203))
+    node.attributes(alpha=1.0, transA=1, transB=0, transBatchA=0, transBatchB=0)
+    node.activations("A", [Free(1), tokens, node.extent("features", max(model.lstm_inputs))])
+    node.input("B", np.arange(frames) * tokens // frames == np.arange(tokens)[:, None], [tokens, frames])
