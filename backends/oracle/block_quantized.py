@@ -86,7 +86,7 @@ def block_product(
             None if zero_points is None else zero_points.reshape(N, -1),
         )
         # With many rows, a longer stretch of columns makes up for going through `A` each time.
-        step, columns = max(1, _WEIGHTS_AT_ONCE // K, min(8 * A.size // K, 256)), []
+        step, columns = max(1, _WEIGHTS_AT_ONCE // K, min(A.size // K, 256)), []
         for part in (slice(start, start + step) for start in range(0, N, step)):
             zero = None if zero_points is None else zero_points[part]
             columns.append(A @ block_weights(B[part], scales[part], zero, g_idx, K, block_size, bits).transpose())

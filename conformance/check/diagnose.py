@@ -17,14 +17,15 @@ _MOST_ELEMENTS = 5 * 10**7  # over all evaluations, which matters for the nodes 
 class Hints:
     likely: Collection[Switch] = ()  # tried first, and in larger combinations
     barred: Collection[Switch] = ()
+    evaluations: int = _MOST_EVALUATIONS
     brief: bool = False  # a fault that no defect describes is expected, so the others are tried only one at a time
 
 
 class _Search:
-    def __init__(self, readings: Readings, bases: Sequence[Comparison]) -> None:
+    def __init__(self, readings: Readings, bases: Sequence[Comparison], most: int) -> None:
         self._readings, self._bases = readings, bases
         elements = sum(given.value.size for given in readings.case.inputs if given)
-        self._evaluations_left = max(12, min(_MOST_EVALUATIONS, _MOST_ELEMENTS // (elements + 1)))
+        self._evaluations_left = min(most, max(12, _MOST_ELEMENTS // (elements + 1)))
         self._effective: set[Switch] = set()  # defects that change the outputs all by themselves
 
     def candidates(self) -> list[Switch]:
@@ -77,7 +78,7 @@ def diagnose(readings: Readings, hints: Hints) -> tuple[list[Switch], Comparison
     If nothing explains all the outputs, likely ones may still explain some, and the comparison keeps the rest.
     """
     bases = list(readings.tight())
-    search = _Search(readings, bases)
+    search = _Search(readings, bases, hints.evaluations)
     candidates = [switch for switch in search.candidates() if switch.diagnosis not in hints.barred]
     likely = [switch for switch in candidates if switch.diagnosis in hints.likely]
     best: tuple[list[Switch], Comparison] = [], min(bases, key=lambda base: (len(base.mismatches), base.use))

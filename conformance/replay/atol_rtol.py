@@ -46,6 +46,14 @@ def _rounded_up(value: float) -> float:
     return float(f"{math.ceil(value / 10.0**power)}e{power}")
 
 
+def _deciding(need: Array, size: Array) -> tuple[Array, Array]:
+    """Without the elements that need less than one of a smaller power of two does."""
+    powers, most = size.view(np.int64) >> 52, np.zeros(2050)
+    np.maximum.at(most, powers + 1, need)
+    kept = need >= np.maximum.accumulate(most)[powers]
+    return need[kept], size[kept]
+
+
 def flat_tolerance(pairs: Sequence[tuple[Evaluation, Evaluation]]) -> Flat:
     """The tightest pair that admits every right result.
 
@@ -53,16 +61,18 @@ def flat_tolerance(pairs: Sequence[tuple[Evaluation, Evaluation]]) -> Flat:
     """
     needs: list[Array] = [np.zeros(1)]
     sizes: list[Array] = [np.zeros(1)]
+    total, count = 0.0, 1
     for reference, reading in pairs:
         for stored, own in zip(reference.outputs, reading.outputs):
             if own.allowance is None or own.value.shape != stored.value.shape:
                 continue
             with np.errstate(all="ignore"):
                 expected = stored.rounded().astype(float)
-                need = np.asarray(np.abs(own.value - expected) + own.allowance)
+                need, size = np.asarray(np.abs(own.value - expected) + own.allowance), np.abs(expected)
             judged = np.isfinite(need) if own.open is None else np.isfinite(need) & ~own.open
-            needs.append(need[judged])
-            sizes.append(np.abs(expected[judged]))
-    need, size = np.concatenate(needs), np.concatenate(sizes)
+            total, count = total + float(np.sum(size, where=judged)), count + int(np.count_nonzero(judged))
+            needs.append(need[judged := judged & (need > 0)])
+            sizes.append(size[judged])
+    need, size = _deciding(np.concatenate(needs), np.concatenate(sizes))
     candidates = [Flat(_rounded_up(float(np.max(need - rtol * size))), rtol) for rtol in _RTOLS]
-    return min(candidates, key=lambda flat: flat.atol + flat.rtol * float(size.mean()))
+    return min(candidates, key=lambda flat: flat.atol + flat.rtol * total / count)

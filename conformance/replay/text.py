@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from backends.oracle.core.evaluation import Evaluation, evaluate
+from backends.oracle.core.evaluation import evaluate
 from conformance.check.compare import BEYOND
 from conformance.check.describe import describe_node, describe_worst
 from conformance.check.readings import Comparison
@@ -33,9 +33,9 @@ def _flats(result: CheckResult, cases: Sequence[Case]) -> tuple[Flat, Flat]:
     """Against the oracle's outputs, and against those of the backend's own reading. They hold for every data set."""
     comparison, readings = result.comparison, result.readings
     expected = [evaluate(case) for case in cases]
-    own: list[Evaluation] = expected
-    if comparison and readings:
-        own = [evaluate(case, comparison.switches, precision=readings.precision) for case in cases]
+    if not (comparison and readings and (comparison.switches or readings.precision)):
+        return (flat := flat_tolerance(list(zip(expected, expected)))), flat
+    own = [evaluate(case, comparison.switches, precision=readings.precision) for case in cases]
     return flat_tolerance(list(zip(expected, own))), flat_tolerance(list(zip(own, own)))
 
 

@@ -63,8 +63,8 @@ def of_terms(rows: Array, magnitude: Array, arithmetic: Arithmetic) -> Array:
     swallowed = np.where(is_kept, 0, sizes).sum(-1)
     pairs = np.count_nonzero((np.abs(rows - rows.take(_partners(terms), -1)) <= rounding) & is_kept, -1)
     total = rows.sum(-1)
-    worst = terms * unit / 2 * np.abs(total)
-    bias = np.minimum(worst * 2 * np.sqrt(pairs / terms) + swallowed, worst + terms * arithmetic.tiny * (magnitude > 0))
+    lost = np.minimum(swallowed, terms * (unit * np.abs(total) + arithmetic.tiny))
+    bias = terms * unit / 2 * np.abs(total) * np.minimum(2 * np.sqrt(pairs / terms), 1) + lost
     radius: Array = bias + _rounding_noise(total, np.einsum("ij,ij->i", rows, rows), magnitude, terms, unit)
     return radius
 
@@ -106,8 +106,11 @@ def of_products(
     # The terms are not at hand. They can be alike only as far as their signs agree, by number and by weight.
     by_weight = np.abs(total) / np.maximum(magnitude, 1e-300)
     agreement = np.abs(product(a.signs, b.signs)) / terms
-    bias = terms * unit / 2 * np.abs(total) * agreement * np.minimum(2 * by_weight, 1)
-    noise = _rounding_noise(total, product(a.squares, b.squares), magnitude, terms, unit)
+    squares = product(a.squares, b.squares)
+    # A running sum is half its total on average, unless a few terms make it up and may come first.
+    running = np.abs(total) * np.clip(2 * np.sqrt(squares) / np.maximum(magnitude, 1e-300), 0.5, 1)
+    bias = terms * unit * running * agreement * np.minimum(2 * by_weight, 1)
+    noise = _rounding_noise(total, squares, magnitude, terms, unit)
     # A subnormal term may be flushed, which takes it towards 0.
     bias += np.minimum(terms * tiny * np.maximum(agreement, by_weight * (magnitude < terms * tiny)), magnitude)
     noise += np.minimum(SIGMAS * math.sqrt(terms) * tiny, magnitude)

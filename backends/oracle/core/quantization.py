@@ -86,9 +86,11 @@ def dequantized_weights(codes: Array, zero: Bounded, scale: Bounded) -> Bounded:
     # The same in a third of the passes: the difference is exact, and so is its product with a power of two.
     rounds = np.frexp(size)[0] != 0.5
     apart_unit = np.where(rounds, context.arithmetic.inner.unit, min(unit, arithmetic_of("float32").unit))
-    steps = codes - zero.value
-    radius = np.abs(steps) * (unit * rounds * size) + (np.abs(codes) + np.abs(zero.value)) * (2 * apart_unit * size)
-    return Bounded(steps * scale.value, radius + context.arithmetic.tiny * (size < context.arithmetic.tiny))
+    apart, tiny = 2 * apart_unit * size, context.arithmetic.tiny
+    weights = (codes - zero.value) * scale.value
+    radius = np.abs(codes) * apart + (np.abs(zero.value) * apart + tiny * (size < tiny))
+    radius += np.abs(weights) * (unit * rounds)
+    return Bounded(weights, radius)
 
 
 def maybe_in_groups(a: Bounded) -> Bounded:
@@ -105,7 +107,7 @@ def int8_steps(A: Bounded, block_size: int) -> Bounded:
 
 def unpack(packed: Array, bits: int) -> Array:
     """The codes of each byte along the last axis, low bits first."""
-    codes: Array = (packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & (2**bits - 1)
+    codes = np.stack([(packed >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], axis=-1)
     return codes.reshape(*packed.shape[:-1], packed.shape[-1] * (8 // bits))
 
 
