@@ -160,7 +160,7 @@ def test_rubbish_is_an_error(backend, returned, message):
 def test_failures_get_their_status(backend, model, status, stage, message):
     outcome = backend.run(model.encode(), [X])
     assert (outcome.status, outcome.stage, outcome.message, outcome.lacks_op) == (status, stage, message, False)
-    assert backend.fresh == (status == "crash")
+    assert bool(backend.history) != (status == "crash")
     assert_works(backend)
 
 
@@ -236,13 +236,13 @@ backend.run(b"os.kill(os.getppid(), {getattr(signal, signal_name):d}); 10 ** 10*
 
 def test_workers_persist_until_restarted_or_recycled(scripted):
     with Backend(replace(scripted, recycle_after=2), timeout=60) as backend:
-        assert backend.version == "" and backend.fresh
+        assert backend.version == "" and not backend.history
         first = value_of(backend, "os.getpid()")
-        assert not backend.fresh
+        assert backend.history
         assert value_of(backend, "os.getpid()") == first
         recycled = value_of(backend, "os.getpid()")
         backend.restart()
-        assert backend.fresh
+        assert not backend.history
         restarted = value_of(backend, "os.getpid()")
     assert len({first, recycled, restarted}) == 3
     assert all(map(is_gone, (first, recycled, restarted)))

@@ -60,7 +60,7 @@ def test_text_stays_text_in_markdown(tmp_path):
     ours = {"h2", "h3", "p", "ul", "li", "strong", "code", "table", "thead", "tbody", "tr", "th", "td"}
     assert set(re.findall(r"<(\w+)", html)) == ours
     assert "[a](http://b.invalid) \\x1b[2J # *x*" in html
-    assert re.findall(r"<td[^>]*>(.*)</td>", html)[1:] == [*"1000000"]
+    assert re.findall(r"<td[^>]*>(.*)</td>", html)[1:] == [*"10000000"]
 
 
 def test_the_summary_of_a_very_bad_run_fits_a_pull_request(tmp_path):
