@@ -33,7 +33,7 @@ def matmul_nbits(dtype: str, M: int, K: int, N: int, outliers: bool = False) -> 
 
 def attention(dtype: str, past: int, tokens: int) -> Case:
     rng = np.random.default_rng(0)
-    shapes = {
+    shapes: dict[str, tuple[int, ...]] = {
         "query": (1, tokens, _HEADS * _HEAD_SIZE),
         **dict.fromkeys(("key", "value"), (1, tokens, _KV_HEADS * _HEAD_SIZE)),
     }

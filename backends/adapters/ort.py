@@ -111,11 +111,13 @@ def _check_that_it_loads(provider: str) -> None:
 
 
 def _trades() -> dict[str, list[str]]:
-    """Arm processors and other providers have kernels in float16."""
+    """Arm processors and other providers have kernels in float16. Threads share out an LSTM's batch."""
     trades = ORT_IN_FLOAT16 if SETTINGS["provider"] == CPU and not ON_ARM else IN_FLOAT16
+    if SETTINGS["threads"] != 1:
+        trades = {**trades, "DynamicQuantizeLSTM": ["each thread quantizes its part of the batch"]}
     options = _as_text(SETTINGS["session_options"])
     if options.get("mlas.enable_gemm_fastmath_arm64_bfloat16") == "1" and ON_ARM:
-        return {"*": [*trades["*"], "bfloat16 storage"]}
+        return {**trades, "*": [*trades["*"], "bfloat16 storage"]}
     return trades
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.context import Diagnosis, Reading, defect, observed, reading, wanted
+from backends.oracle.core.context import Diagnosis, Envelope, Reading, defect, envelope, observed, reading, wanted
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.nonlinear import BY_NAME
@@ -28,6 +28,7 @@ CLIPS_GATES = Reading("clips the gates' inputs")
 CLIPS_CELL_TOO = Reading("clips the cell state before its activation, too")
 RANGE_OF_RUNNING = Reading("quantizes the running sequences' states together")
 RANGE_OF_ALL = Reading("quantizes the finished sequences' states with the others")
+RANGE_OF_EACH_THREAD = Envelope("each thread quantizes its part of the batch")
 THRESHOLD_OF_0 = Diagnosis("ThresholdedRelu's `alpha` defaults to 0")
 FORWARD_ACTIVATIONS_TWICE = Diagnosis("uses the forward activations in both directions")
 
@@ -181,7 +182,8 @@ def DynamicQuantizeLSTM(
         step_size = 2 * np.max(np.abs(h.value) + h.radius, initial=0) / 255
         quantizes = reading(QUANTIZED_ACTIVATIONS, FLOAT_ACTIVATIONS) == QUANTIZED_ACTIVATIONS
         needs_codes = R.dtype == np.int8 and defect(INT16_SATURATION)
-        if quantizes and h.radius.max(initial=0) > step_size / 4 and not needs_codes:
+        in_parts = quantizes and len(h) > 1 and envelope(RANGE_OF_EACH_THREAD)
+        if quantizes and (in_parts or h.radius.max(initial=0) > step_size / 4) and not needs_codes:
             # Too uncertain to tell the codes, but quantizing moves a state by less than a step.
             return h.widened(step_size) @ dequantize(R[d], R_scale[d], R_zero_point[d])
         return dynamic_quantized_matmul(h, R[d], R_scale[d], R_zero_point[d])

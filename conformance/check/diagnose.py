@@ -77,7 +77,8 @@ def diagnose(readings: Readings, hints: Hints) -> tuple[list[Switch], Comparison
 
     If nothing explains all the outputs, likely ones may still explain some, and the comparison keeps the rest.
     """
-    bases = list(readings.tight())
+    tight = list(readings.tight())
+    bases = [*tight, *readings.widest()]  # a backend that trades accuracy has its defects on top of that
     search = _Search(readings, bases, hints.evaluations)
     candidates = [switch for switch in search.candidates() if switch.diagnosis not in hints.barred]
     likely = [switch for switch in candidates if switch.diagnosis in hints.likely]
@@ -85,7 +86,7 @@ def diagnose(readings: Readings, hints: Hints) -> tuple[list[Switch], Comparison
     for defects in search.combinations(likely, [switch for switch in candidates if switch not in likely], hints.brief):
         for comparison in search.comparisons(defects):
             causes = list(dict.fromkeys(switch.diagnosis for switch in defects))
-            if comparison.loose and not any(base.loose for base in bases) and not set(defects) <= set(likely):
+            if comparison.loose and not any(base.loose for base in tight) and not set(defects) <= set(likely):
                 continue  # a bound that the defect has made this wide would fit any fault
             if not comparison.mismatches:
                 return causes, comparison

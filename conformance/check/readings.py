@@ -84,17 +84,26 @@ class Readings:
             further = (switches | {option} for option in self._alternatives(comparison.evaluation))
             queue += [combination for combination in further if combination not in queue]
 
+    def _envelopes(self) -> list[Envelope]:
+        asked = (name for comparison in self.tight() for name in comparison.evaluation.asked.envelopes)
+        return [name for name in dict.fromkeys(asked) if name in self.accepted]
+
+    def _under(self, envelopes: Collection[Envelope]) -> Iterator[Comparison]:
+        for comparison in self.tight() if envelopes else ():
+            try:
+                wide = self.comparison(comparison.switches.union(envelopes))
+            except OracleError:  # its bound has overflowed, so it vouches for nothing
+                continue
+            yield wide
+
     def wide(self) -> Iterator[Comparison]:
         """Under the accepted envelopes: each alone, and then together."""
-        asked = (name for comparison in self.tight() for name in comparison.evaluation.asked.envelopes)
-        names = [name for name in dict.fromkeys(asked) if name in self.accepted]
-        for group in (frozenset(some) for count in range(len(names)) for some in combinations(names, count + 1)):
-            for comparison in self.tight():
-                try:
-                    wide = self.comparison(comparison.switches | group)
-                except OracleError:  # its bound has overflowed, so it vouches for nothing
-                    continue
-                yield wide
+        names = self._envelopes()
+        for group in (some for count in range(len(names)) for some in combinations(names, count + 1)):
+            yield from self._under(group)
+
+    def widest(self) -> Iterator[Comparison]:
+        return self._under(self._envelopes())
 
     def name(self, comparison: Comparison) -> str:
         """Only questions with several accepted answers are worth naming."""

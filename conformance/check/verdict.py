@@ -148,8 +148,11 @@ class Checker:
             tried.append(comparison)
             if not comparison.mismatches and not self.thorough:
                 break
-        best = min(tried, key=lambda one: (len(one.mismatches), max(output.use for output in one.outputs)))
-        return next((wide for wide in readings.wide() if not wide.mismatches), best) if best.mismatches else best
+        for comparison in readings.wide() if all(one.mismatches for one in tried) else ():
+            tried.append(comparison)
+            if not comparison.mismatches:
+                break
+        return min(tried, key=lambda one: (len(one.mismatches), max(output.use for output in one.outputs)))
 
     def _explained(self, result: CheckResult) -> CheckResult:
         readings, comparison = result.readings, result.comparison
