@@ -17,6 +17,7 @@ from backends.oracle.core.evaluation import FORMULAS, ROUNDED_INPUTS, Evaluation
 from backends.oracle.core.quantization import ROUNDS_TIES_AWAY, TRUNCATES
 from generators.case import Case
 from generators.dtypes import Array, integer_range, is_float, is_integer
+from generators.real import forms_of
 from generators.schema import schemas
 
 # From a case and its right outputs, the wrong ones; None where the defect does not come into play.
@@ -24,6 +25,8 @@ Wrong: TypeAlias = Callable[[Case, Evaluation], Sequence[Array] | None]
 
 _PAIRS = 3  # of conditions, for each op
 _WIDTHS = 8, 16, 32, 64, 128  # of vectors and tiles
+_REAL = "only at a real size"
+_PANEL, _MANY = 1024, 2**16  # kernels split an axis into such panels, and a tensor of this many elements among threads
 _SWITCHES = {
     TRUNCATES: "a wrong rounding",
     ROUNDS_TIES_AWAY: "a wrong rounding",
@@ -170,6 +173,54 @@ def _under_both(*conditions: Callable[[Case], bool]) -> Wrong:
     return wrong
 
 
+def _wrong_last_of_many(axis: int, _: Case, spec: Evaluation) -> list[Array] | None:
+    first, *rest = outputs_of(spec)
+    if first.ndim < -axis or first.shape[axis] <= _PANEL:
+        return None
+    lines = np.moveaxis(first, axis, 0)
+    lines[-1] = lines[-2]
+    return [first, *rest]
+
+
+def _first_panel_only(array: Array) -> Array | None:
+    """What lies past the first panel of the longest axis reads as 0."""
+    if max(array.shape, default=0) <= _PANEL:
+        return None
+    array = array.copy()
+    np.moveaxis(array, int(np.argmax(array.shape)), 0)[_PANEL:] = 0
+    return array
+
+
+def _wrapped_offsets(array: Array) -> Array | None:
+    return np.resize(array.reshape(-1)[:_MANY], array.shape) if array.size > _MANY else None
+
+
+def _slightly_scaled(_: Case, spec: Evaluation) -> list[Array]:
+    return [
+        _times(output, 1.01 if output.itemsize == 2 else 1.0001) if is_float(output.dtype) else output
+        for output in outputs_of(spec)
+    ]
+
+
+def _if_large(wrong: Wrong) -> Wrong:
+    def on_large(case: Case, spec: Evaluation) -> Sequence[Array] | None:
+        is_large = any(given.value.size > _MANY for given in case.inputs if given)
+        return wrong(case, spec) if is_large else None
+
+    return on_large
+
+
+def _at_real_sizes(op: str) -> Iterator[Defect]:
+    for axis, line in ((-1, "column"), (-2, "row")):
+        yield Defect(_REAL, f"the last of over {_PANEL} {line}s is wrong", partial(_wrong_last_of_many, axis))
+    names = [slot.name for slot in schemas()[op].inputs]
+    for name in dict.fromkeys([*names[:2], *(name for name in names if name in ("past", "past_key", "past_value"))]):
+        yield Defect(_REAL, f"`{name}` is dropped past {_PANEL}", _with_input(name, _first_panel_only))
+    yield Defect(_REAL, f"offsets into `{names[0]}` wrap at 16 bits", _with_input(names[0], _wrapped_offsets))
+    yield Defect(_REAL, "a large result is off by 0.01%, or by 1% in a 16-bit type", _if_large(_slightly_scaled))
+    yield Defect(_REAL, "a large case's sums are rounded to float16", _if_large(_sums_in_float16))
+
+
 def defects_of(op: str, expected: Sequence[Evaluation]) -> Iterator[Defect]:
     """`expected` are evaluations of some cases, which tell the defects that the op's formula can name."""
     schema, parameters = schemas()[op], inspect.signature(FORMULAS[op]).parameters
@@ -206,6 +257,8 @@ def defects_of(op: str, expected: Sequence[Evaluation]) -> Iterator[Defect]:
     yield Defect("a scale off by 0.1%", "the result", _scaled_result)
     yield Defect("a wrong tail", "past a multiple of 16", _wrong_tail)
     yield from _tails(op, [spec.asked.case for spec in expected if spec.asked.case])
+    if forms_of(op):
+        yield from _at_real_sizes(op)
     conditions = _conditions(op)
     pairs = list(combinations(conditions, 2))
     for pair in Random(op).sample(pairs, min(_PAIRS, len(pairs))):

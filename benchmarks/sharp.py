@@ -2,11 +2,11 @@
 
 import argparse
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from functools import cache, partial
-from itertools import chain
+from itertools import chain, islice
 
 import numpy as np
 
@@ -14,16 +14,18 @@ from backends.oracle.core.evaluation import Evaluation, evaluate
 from backends.oracle.core.expected import Expected
 from backends.process import Backend
 from backends.specs import resolve
-from benchmarks.defects import Defect, Wrong, defects_of
+from benchmarks.defects import Defect, Wrong, defects_of, outputs_of
 from conformance.check.readings import Readings
 from conformance.check.verdict import Checker
 from conformance.ops import select_ops
 from conformance.options import DEFAULT_BACKENDS, add_options
 from conformance.rules import rule_of
 from generators.case import Case
-from generators.drawing import draw_cases, input_sets
+from generators.choices import Recipe
+from generators.drawing import draw_cases, draw_profile, input_sets
 from generators.dtypes import Array
 
+PROFILE = "mixed"  # as in a default run
 MODELS = 200
 FURTHER_MODELS = 400  # in which to look for any effect of a defect that has shown none
 FLAT = (1e-5, 1e-3, 0.0055)
@@ -79,18 +81,36 @@ def _try(defect: Defect, planting: Planting, case: Case, spec: Evaluation, count
             planting.caught_by.add(DERIVED)
 
 
+def _models(op: str, seed: int) -> Iterator[tuple[bool, Recipe, Case]]:
+    """Each with whether a catch counts. The real ones of a stretch come last, when few defects are left to try."""
+    drawn = draw_profile(PROFILE, op, seed, MODELS + FURTHER_MODELS)
+    for counts, stretch in ((True, islice(drawn, MODELS)), (False, drawn)):
+        real = []
+        for recipe, case in stretch:
+            if recipe.real:
+                real.append((counts, recipe, case))
+            else:
+                yield counts, recipe, case
+        yield from real
+
+
 def plant(op: str, seed: int) -> list[Planting]:
     expected = [evaluate(case) for _, case in draw_cases(op, seed, 60)]
     plantings = {defect: Planting(op, defect.kind, defect.name) for defect in defects_of(op, expected)}
-    for number, (recipe, first) in enumerate(draw_cases(op, seed, MODELS + FURTHER_MODELS)):
-        counts = number < MODELS
-        pending = [d for d, t in plantings.items() if (len(t.caught_by) <= len(FLAT) if counts else not t.has_effect)]
-        if not pending:
+
+    def pending(counts: bool) -> list[Defect]:
+        return [d for d, t in plantings.items() if (len(t.caught_by) <= len(FLAT) if counts else not t.has_effect)]
+
+    for counts, recipe, first in _models(op, seed):
+        if not pending(counts):
             break
-        for case in input_sets(recipe, first) if counts else [first]:
+        before: list[Array] = []
+        for drawn in input_sets(recipe, first) if counts else [first]:
+            case = drawn.after(before)
             spec = evaluate(case)
-            for defect in pending:
+            for defect in pending(counts):
                 _try(defect, plantings[defect], case, spec, counts)
+            before = outputs_of(spec) if recipe.steps > 1 else []
     return [planting for planting in plantings.values() if planting.has_effect]
 
 
@@ -104,7 +124,7 @@ def false_alarms(op: str, seed: int) -> Counter[str | float]:
     counts: Counter[str | float] = Counter()
     for name in DEFAULT_BACKENDS if not rule_of(op).random else ():
         checker = Checker(_backend(name))
-        for _, case in draw_cases(op, seed, REAL_MODELS[name]):
+        for _, case in draw_profile(PROFILE, op, seed, REAL_MODELS[name]):
             result = checker.check([case])
             if result.outcome.lacks_op:
                 break
