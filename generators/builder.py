@@ -22,7 +22,9 @@ from generators.dtypes import Array, DType, integer_range, is_float, is_sub_byte
 from generators.schema import CONTRIB_DOMAIN, Schema, Slot
 from generators.values import Shape
 
+SCHEMA_REVISION = "schema revision"  # a choice, whose first option is the newest
 _FROM_SCHEMA: Any = object()
+_BELOW_FLOAT16 = 2.0**-20  # among its subnormals, where it has four bits left
 
 
 def _as_stored(value: Any, attribute_type: str) -> Any:
@@ -40,10 +42,20 @@ def _as_stored(value: Any, attribute_type: str) -> Any:
 
 class NodeBuilder(Choices):
     def __init__(
-        self, schema: Schema, picker: Picker, seed: int, feature_rate: float = 1.0, input_set: int = 0
+        self,
+        schema: Schema,
+        picker: Picker,
+        seed: int,
+        feature_rate: float = 1.0,
+        input_set: int = 0,
+        crowded: bool = False,
     ) -> None:
+        """In a `crowded` case, each optional part of the schema and an unusual dtype are at least as likely as not."""
         super().__init__(picker, seed, feature_rate)
         self._input_set = input_set
+        self._least_share = crowded / (1 + feature_rate)  # which that rate raises to a half
+        self._least_dtype_share = crowded / 2
+        self._exact = False
         self.schema = schema
         self._dtypes: dict[str, DType] = {}
         self._attributes: dict[str, Any] = {}
@@ -86,7 +98,8 @@ class NodeBuilder(Choices):
         if slot.type not in self._dtypes:
             options = [np.dtype(dtype) for dtype in among] or sorted(slot.dtypes, key=lambda d: d != np.float32)
             if among or is_float(options[0]):
-                self._dtypes[slot.type] = self.usually(self._degree(f"type {slot.type}"), *options, p=p)
+                share = max(p, self._least_dtype_share) if p else 0.0
+                self._dtypes[slot.type] = self.usually(self._degree(f"type {slot.type}"), *options, p=share)
             else:
                 self._dtypes[slot.type] = self.one_of(self._degree(f"type {slot.type}"), *options)
         return self._dtypes[slot.type]
@@ -139,7 +152,10 @@ class NodeBuilder(Choices):
         dtype: DTypeLike | None = None,
     ) -> Array:
         """Random floats, ordinarily normal with deviation `scale`."""
-        fill = distributions.FLOATS[self._distribution(name, values)]
+        if self._exact and not {"sparse", "zeros"}.isdisjoint(values):
+            fill, scale = distributions.exact, scale and float(distributions.power_of_two(scale))
+        else:
+            fill = distributions.FLOATS[self._distribution(name, values)]
         return self.input(name, scale * fill(self._values_rng(name, weight), shape), shape, weight=weight, dtype=dtype)
 
     def integers(
@@ -162,8 +178,8 @@ class NodeBuilder(Choices):
     def scales(self, name: str, shape: Shape, typical: float, *, dtype: DTypeLike | None = None) -> Array:
         """Quantization scales near `typical`. Powers of two make the arithmetic exact, and so bring ties."""
         scales = typical * self.rng(name).uniform(0.5, 1.5, shape)
-        if self._power_of_two_scales:
-            scales = np.exp2(np.round(np.log2(scales)))
+        if self._exact or self._power_of_two_scales:
+            scales = distributions.power_of_two(scales)
         return self.input(name, scales, shape, weight=True, dtype=dtype)
 
     def zero_points(self, name: str, shape: Shape, *, dtype: DTypeLike | None = None) -> Array:
@@ -188,6 +204,18 @@ class NodeBuilder(Choices):
 
     # Styles are drawn once for a case, so that an op with many inputs still has mostly ordinary cases.
 
+    def exact_values(self, p: float = 0.2) -> bool:
+        """Draw whether the floats from here on are a power of two times -1, 1 and mostly 0, with such scales too.
+
+        Their sums are exact in any order and precision. In a 16-bit type, little else leaves a bound that is sharp.
+        """
+        self._exact = self.sometimes(self._degree("exact values"), p)
+        return self._exact
+
+    def magnitude(self, name: str, p: float = 0.15) -> float:
+        """A factor for values of a type with float32's range. A tiny one shows a detour through float16."""
+        return self.usually(self._degree(f"{name} magnitude"), 1.0, _BELOW_FLOAT16, p=p)
+
     @cached_property
     def _sources(self) -> str:
         return self.usually("sources", "ordinary", "mixed", "all fed", "mixed", p=0.3)
@@ -200,11 +228,11 @@ class NodeBuilder(Choices):
     def _schema_revision(self) -> int:
         """The last wave of additions that the case may use. Older releases and ports refuse all that came after."""
         newest = max(self.schema.waves.values())
-        return self.one_of(self._degree("schema revision"), *[newest] * (1 + newest // 3), *range(newest))
+        return self.one_of(self._degree(SCHEMA_REVISION), *[newest] * (1 + newest // 3), *range(newest))
 
     def share_using(self, name: str, p: float) -> float:
         """`p` for a part of the schema: 0 if it is too new, and more if it is the newest and so least tested."""
-        wave = self.schema.waves.get(name)
+        wave, p = self.schema.waves.get(name), max(p, self._least_share) if p else 0.0
         if wave is None or wave < self._schema_revision:
             return p
         return max(p, min(2 * p, 0.6)) if wave == self._schema_revision else 0.0

@@ -24,6 +24,7 @@ WIDE_SIZES = (9, 12, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 100, 127, 128, 
 # Any axis can be tiled, but a case with several long ones is slow. So one size may pass a tile if the rest are small.
 TILE = 128
 _LONG_SHARE = 0.045
+_LEAST_STRETCHED_TILE = 8  # a lower one is a batch's, which multiplies the whole case
 _LONG_VOLUME = 40 * TILE  # about the most that the sizes of such a case multiply to
 
 
@@ -38,6 +39,8 @@ class Recipe:
     offered: Mapping[str, int] = field(default_factory=dict, compare=False, repr=False)
     degrees: frozenset[str] = field(default=frozenset(), compare=False, repr=False)  # of sizes, types and values
     lengths: tuple[str, ...] = field(default=(), compare=False, repr=False)  # the choices that are Free sizes
+    # The choices that are sizes, each with whether its last two options are past a tile, if the case has room.
+    stretches: Mapping[str, bool] = field(default_factory=dict, compare=False, repr=False)
     real: bool = False  # a node of a published architecture
     extents: Mapping[str, range] = field(default_factory=dict, compare=False, repr=False)  # of a real node's sizes
     steps: int = field(default=1, compare=False, repr=False)  # of decoding, which are its input sets
@@ -87,6 +90,8 @@ def _sizes(low: int, high: int, tile: int, share: float) -> tuple[tuple[int, ...
     # A whole tile; a tail that is shorter than any vector; and one that takes each narrower vector in turn.
     long = {tile: 0.15, tile + 3: 0.45, tile + min(tile - 1, 15): 0.4} if tile else {}
     long = {size: sum(weights) * weight * share / (1 - share) for size, weight in long.items() if size > high}
+    if _LEAST_STRETCHED_TILE <= tile < TILE:  # too costly to come by chance, so only a stretched case takes them
+        long |= {size: 0.0 for size in (TILE + 3, TILE + 15) if size > high}
     return (*small, *wide, *long), tuple(accumulate([*weights, *long.values()])), len(weights)
 
 
@@ -104,11 +109,13 @@ class Choices:
         self._offered: dict[str, int] = {}
         self._degrees: set[str] = set()
         self._lengths: list[str] = []
+        self._stretches: dict[str, bool] = {}
         self._volume = 1  # the product of the sizes so far
         self._has_long_size = False
 
     def recipe(self, op: str) -> Recipe:
-        return Recipe(op, self.seed, self._picks, self._offered, frozenset(self._degrees), tuple(self._lengths))
+        degrees, lengths = frozenset(self._degrees), tuple(self._lengths)
+        return Recipe(op, self.seed, self._picks, self._offered, degrees, lengths, self._stretches)
 
     def _pick(self, name: str, options: Sequence[Option], edges: Sequence[float]) -> Option:
         if name in self._offered:
@@ -153,10 +160,11 @@ class Choices:
         In a share `p` of the cases that are small so far, it is long instead: at or just past `tile`, whatever `high`.
         A `tile` of 0 keeps to `high`. That is the default for a count, which is a size whose `high` is below 16.
         """
+        if tile is None:
+            tile = _tile_beyond(high) if high >= 16 else 0
+        self._stretches[name] = tile >= _LEAST_STRETCHED_TILE
         if self._has_long_size:
             high, tile = min(high, 4, max(_LONG_VOLUME // self._volume, 2)), 0
-        elif tile is None:
-            tile = _tile_beyond(high) if high >= 16 else 0
         if self._volume * max(tile, TILE // 2) > _LONG_VOLUME:
             tile = 0
         sizes, edges, ordinary = _sizes(low, high, tile, p)
@@ -165,6 +173,11 @@ class Choices:
         self._volume *= size
         self._has_long_size |= size > sizes[ordinary - 1]
         return 0 if empty and self.sometimes(f"{name} is 0", p=0.03) else size
+
+    def or_long(self, name: str, ordinary: int, tile: int = 32) -> int:
+        """A size that was chosen in another way, or rarely a long one."""
+        long = self.size(f"long {name}", 1, tile=tile, p=0.015)
+        return long if long > 1 else ordinary
 
     def weigh(self, factor: int) -> None:
         """Count a factor of the case's size that `size` did not draw, so that a large case gets no long size too."""

@@ -1,11 +1,13 @@
 """From a seed or a recipe to a case."""
 
 from bisect import bisect
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from random import Random
 
-from generators.builder import NodeBuilder
+from generators.builder import SCHEMA_REVISION, NodeBuilder
 from generators.case import Case
 from generators.choices import Picker, Recipe
 from generators.errors import InputError
@@ -19,6 +21,10 @@ from generators.schema import schemas
 _FEATURE_RATES = 0.3, 0.3, 1.0, 1.0, 1.0, 2.5
 # The first cases of a seed have shown what single features do, so a long run spends the rest on combinations.
 _FIRST_CASES, _LATER_FEATURE_RATES = 200, (0.3, 1.0, 1.0, 2.5, 2.5, 2.5)
+# Chance seldom brings a given long axis, or two rare options together. So after the cases of a default run, every
+# other one is aimed at these. Not in the ops whose cases the stored samples name by their numbers.
+_FIRST_AIMED, _NEVER_AIMED = 50, frozenset({"Attention", "BiasGelu", "Gelu", "QuickGelu"})
+_MOST_STRETCHED_BYTES = 500_000
 _SEEDS = 2**30
 REAL, ARCHITECTURE = "real", "architecture"  # the prefix of a real case's name, and its first choice
 _FIRST_REAL = 15, 31, 47
@@ -66,12 +72,52 @@ def draw_case(op: str, uniform: Callable[[], float], rates: Sequence[float] = _F
     return _build(op, lambda _, edges: bisect(edges, edges[-1] * uniform()), seed, rate)
 
 
+def _crowded(op: str, uniform: Callable[[], float]) -> tuple[Recipe, Case]:
+    """Each optional part of the newest schema is at least as likely as not."""
+
+    def picker(name: str, edges: Sequence[float]) -> int:
+        return 0 if name == SCHEMA_REVISION else bisect(edges, edges[-1] * uniform())
+
+    node = NodeBuilder(schemas()[op], picker, int(uniform() * _SEEDS), max(_FEATURE_RATES), crowded=True)
+    GENERATORS[op].fill(node)
+    case = node.finish()
+    return node.recipe(op), case
+
+
+def _stretched(op: str, uniform: Callable[[], float], turn: int) -> tuple[Recipe, Case]:
+    """The sizes take turns at passing a tile with a tail. The others make room, as far as they must."""
+    seed, rate = int(uniform() * _SEEDS), _FEATURE_RATES[int(uniform() * len(_FEATURE_RATES))]
+    numbers: defaultdict[str, float] = defaultdict(uniform)
+    drawn = _build(op, lambda name, edges: bisect(edges, edges[-1] * numbers[name]), seed, rate)
+    sizes = drawn[0].stretches
+    if not (names := [name for name, stretches in sizes.items() if stretches]):
+        return drawn
+    long = names[turn % len(names)]
+
+    def picker(room: float, name: str, edges: Sequence[float]) -> int:
+        if name == long:
+            return len(edges) - 1 - (numbers[name] < 0.5)
+        return bisect(edges, edges[-1] * numbers[name] * (room if name in sizes else 1))
+
+    for room in (0.6, 0.3, 0.0):
+        recipe, case = _build(op, partial(picker, room), seed, rate)
+        is_long = recipe.picks.get(long, 0) >= recipe.offered.get(long, 1)
+        if is_long and sum(given.value.nbytes for given in case.inputs if given) <= _MOST_STRETCHED_BYTES:
+            return recipe, case
+    return drawn
+
+
 def draw_cases(op: str, seed: int, count: int, start: int = 0) -> Iterator[tuple[Recipe, Case]]:
     """Cases `start` to `start + count - 1` of this op and seed."""
     for number in range(start, start + count):
         # Of Random's methods, only random() is promised to give the same sequence in every Python.
         uniform = Random(f"{seed} {op} {number}").random
-        recipe, case = draw_case(op, uniform, _FEATURE_RATES if number < _FIRST_CASES else _LATER_FEATURE_RATES)
+        if number < _FIRST_AIMED or number % 2 == 0 or op in _NEVER_AIMED:
+            recipe, case = draw_case(op, uniform, _FEATURE_RATES if number < _FIRST_CASES else _LATER_FEATURE_RATES)
+        elif number % 4 == 1:
+            recipe, case = _stretched(op, uniform, number // 4)
+        else:
+            recipe, case = _crowded(op, uniform)
         yield replace(recipe, name=str(number)), case
 
 

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.random import Generator
+from numpy.typing import ArrayLike
 
 from generators.dtypes import Array
 
@@ -16,6 +17,18 @@ def _dominant(rng: Generator, shape: Shape) -> Array:
     if values.size:
         values.flat[rng.integers(values.size)] = rng.choice([-30.0, 30.0])
     return values
+
+
+def exact(rng: Generator, shape: Shape) -> Array:
+    """-1, 1 and mostly 0. Rows differ in how full they are: from a single term up to about 16."""
+    width = max(shape[-1], 1) if len(shape) else 1
+    terms = 2.0 ** rng.integers(0, 5, (*shape[:-1], 1) if len(shape) else ())
+    return np.asarray(rng.choice([-1.0, 1.0], shape) * (rng.random(shape) < np.minimum(terms / width, 0.6)))
+
+
+def power_of_two(values: ArrayLike) -> Array:
+    """The nearest to each of these positive values."""
+    return np.asarray(np.exp2(np.round(np.log2(values))))
 
 
 FLOATS: dict[str, Callable[[Generator, Shape], Array]] = {

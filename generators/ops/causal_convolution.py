@@ -11,7 +11,8 @@ from generators.ops._packing import captured_prefix, packed_requests
 
 def _kernel(node: NodeBuilder, channels: int) -> int:
     """Returns how many past samples it reads."""
-    taps, dilation = node.one_of("taps", 2, 4, 3, 4, 1, 5, 9), node.option("dilation", 2, 3)
+    taps = node.or_long("taps", node.one_of("taps", 2, 4, 3, 4, 1, 5, 9))
+    dilation = node.option("dilation", 2, 3)
     node.option("activation", "silu", "swish", "silu", p=0.6)
     node.floats("weight", [channels, 1, taps], taps**-0.5, weight=True)
     if node.has("bias", p=0.6):

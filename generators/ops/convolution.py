@@ -135,7 +135,7 @@ def WordConvEmbedding(node: NodeBuilder) -> None:
     filters, window, width = node.size("filters", 33), node.size("window", 4), node.size("char embedding", 17)
     for name, size in {"embedding_size": filters, "conv_window_size": window, "char_embedding_size": width}.items():
         node.attribute(name, size, default=size)
-    words, longest = node.length("words", 6, empty=True), window + node.size("longest word", 8) - 1
+    words, longest = node.length("words", 6, empty=True), window + node.size("longest word", 8, tile=32) - 1
     alphabet = node.size("alphabet", 33, low=2)
     lengths = node.rng("lengths").integers(0 if node.sometimes("some words are empty") else 1, longest + 1, (words, 1))
     characters = node.integers("Sequence", [words, longest], 1, alphabet - 1)

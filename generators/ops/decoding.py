@@ -52,7 +52,7 @@ def DynamicTimeWarping(node: NodeBuilder) -> None:
 def SpeculativePrefixCommit(node: NodeBuilder) -> None:
     """A commit writes to the address in `ptrs`, which no model can own. So the ring is never valid here."""
     head_rows, batch = node.option("head_rows", 3, 4, 6, p=0.5), node.size("batch", 3)
-    rows = node.usually("rows", head_rows, head_rows - 1, head_rows + 3)
+    rows = node.or_long("rows", node.usually("rows", head_rows, head_rows - 1, head_rows + 3))
     rng = node.rng("tokens")
     predictions = rng.integers(50_000, size=(batch, rows))
     ids = rng.integers(50_000, size=(batch, rows + node.usually("spare ids", 0, 2)))

@@ -39,6 +39,7 @@ def _routing(node: NodeBuilder, hidden: int, *, mixes_sparsely: bool) -> tuple[i
         _scores(node, tokens, 8, mean=-3, gap=0.04)  # only experts within 2% of the best share its weight
         return tokens, 8
     experts = node.usually("experts", 3, *[1, 2, 4, 5, 8] * 2, *[11, 35] * (hidden <= 16), p=0.6)
+    experts = node.or_long("experts", experts, tile=64)
     node.attribute("k", min(node.one_of("k", 1, 2, 2, 3, 1, 2, 4, 5), experts))
     node.attribute("normalize_routing_weights", node.usually("normalize_routing_weights", 1, 0, p=0.25))
     _scores(node, tokens, experts)

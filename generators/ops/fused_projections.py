@@ -14,7 +14,7 @@ def _projection(node: NodeBuilder, codes: str, scales: str, n: int, k: int, bits
 def _normalized_projections(node: NodeBuilder, widths: dict[str, int], *, normalized: bool) -> None:
     bits = node.option("bits", 8, 2, p=0.15)
     block_size = node.usually("block_size", 32, 16, 64, p=0.15)
-    k = block_size * node.size("blocks", 4) - node.usually("last block is short by", 0, 8, 1, p=0.1)
+    k = block_size * node.size("blocks", 4, tile=8) - node.usually("last block is short by", 0, 8, 1, p=0.1)
     node.attribute("K", k)
     node.attribute("block_size", block_size)
     node.option("accuracy_level", 4, 4, 1)
@@ -54,11 +54,13 @@ def MatMulNBitsQkv(node: NodeBuilder) -> None:
 @generator
 def MatMulNBitsQLoRA(node: NodeBuilder) -> None:
     k, n, rank = node.size("K", 129), node.size("N", 33), node.size("rank", 33)
+    bits, block_size = node.option("bits", 8, 2), node.option("block_size", 16, 64)
+    k += block_size * node.or_long("run of blocks", 0, tile=16)
     node.attribute("K", k)
     node.attribute("N", n)
     node.option("accuracy_level", 4, 4, 1, 2, 3)
     node.floats("X", [*node.shape("X", ranks=(1, 2, 0), last=9), k])
-    _projection(node, "W", "scales", n, k, node.option("bits", 8, 2), node.option("block_size", 16, 64))
+    _projection(node, "W", "scales", n, k, bits, block_size)
     bits, block_size = node.option("lora_bits", 4, 2), node.option("lora_block_size", 16, 64)
     empty = node.usually("empty adapters", "", "AB", "A", "B", p=0.15)
     for name, rows, columns, axis in (("A", rank, k, 0), ("B", n, rank, 1)):
@@ -76,5 +78,7 @@ def RouterGateUpProj(node: NodeBuilder) -> None:
     node.option("activation_alpha", 1.702, 0.5)
     node.option("activation_beta", 1.0, -0.5)
     node.option("limit", 0.8, 7.0, -1.0, p=0.4)
+    node.dtype("X", "bfloat16", "float16", p=0.5)
+    node.exact_values()
     node.floats("X", [*node.shape("X", ranks=(1, 2), last=17), k], values=MODERATE)
     node.floats("W", [k, router_size + 2 * inter], scale=k**-0.5, weight=True, values=MODERATE)

@@ -75,10 +75,11 @@ def QOrderedLayerNormalization(node: NodeBuilder) -> None:
     # A large epsilon, or steps so fine that the variance is near the usual one.
     node.option("epsilon", 1e-12, 1e-3, 0.5)
     node.scales("scale_X", (), node.usually("step", STEP, 5e-5))
+    exact = node.exact_values(p=0.1)  # where `scale` is 0 the result is `B`, which then is half a step
     node.floats("scale", shape[axis:], 0.7, weight=True, values=MODERATE)
     if node.has("B", p=0.6):
         node.floats("B", shape[axis:], 0.5, weight=True, values=MODERATE)
-    node.scales("scale_Y", (), STEP)
+    node.scales("scale_Y", (), 1.0 if exact else STEP)
 
 
 @generator

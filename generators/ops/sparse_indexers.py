@@ -40,7 +40,7 @@ def _draw_policy(node: NodeBuilder) -> Policy:
         node.option("head_weight_scale", 0.3, -1.0)  # only a sign can change the ranking
     node.option("scale", 0.3, -1.0)
     node.option("epsilon", 1e-5, 0.5)
-    size = node.usually("head size", 8, 2, 5, 16, 33, 128, p=0.5)
+    size = node.or_long("head size", node.usually("head size", 8, 2, 5, 16, 33, 128, p=0.5))
     for name in ("query_norm_weight", "key_norm_weight"):
         node.floats(name, [size], weight=True, values=_VARIED[:2])
     width = (most + 1) * ratio - 1 if mode == "qsa" else most

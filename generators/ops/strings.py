@@ -18,7 +18,7 @@ _TOKENS = "[a-zA-Z0-9_]+", r"\b\w\w+\b", r"\S+", "a|ab|abc", r"\d+|[a-z]", "[^ ,
 
 def _texts(node: NodeBuilder, shape: Shape) -> None:
     rng, pieces = node.rng("X"), node.one_of("alphabet", _ASCII, _BEYOND_ASCII)
-    longest = node.usually("longest text", 10, 1, 0, p=0.1)
+    longest = node.usually("longest text", 10, 1, 0, 60, 300, p=0.2)
     texts = ["".join(rng.choice(pieces, rng.integers(longest + 1))) for _ in range(math.prod(shape))]
     node.input("X", np.array(texts, object).reshape(shape), shape)
 

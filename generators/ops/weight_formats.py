@@ -58,11 +58,12 @@ def MatMulFpQ4(node: NodeBuilder) -> None:
 def MatMulBlockQuantizedFp4Weight(node: NodeBuilder) -> None:
     k, n = 2 * node.size("K / 2", 65) * node.one_of("K is a multiple of", 8, 1), node.size("N", 17)
     block_size = node.option("block_size", 32, 8)
+    node.exact_values()
     _activations(node, k)
     node.quantized("B", [n, k // 2], weight=True)
     scales = node.rng("weight_scale").uniform(10, 448, (n, -(-k // block_size)))
     node.input("weight_scale", _as_bytes(scales, "float8_e4m3fn"), weight=True)
-    node.scales("weight_scale_2", node.one_of("weight_scale_2 shape", [], [1]), 2e-4)
+    node.scales("weight_scale_2", node.one_of("weight_scale_2 shape", [], [1]), node.usually("typical scale", 2e-4, 2e-6))
     if node.has("input_scale", p=0.25):
         node.scales("input_scale", [], 0.01)
     if node.has("bias"):
@@ -73,6 +74,7 @@ def MatMulBlockQuantizedFp4Weight(node: NodeBuilder) -> None:
 def MatMulBlockQuantizedFp8Weight(node: NodeBuilder) -> None:
     k, n = node.size("K", 513), node.size("N", 17)
     block_size = node.option("block_size", 16, 32, 4, p=0.6)
+    node.exact_values()
     _activations(node, k)
     node.floats("B", [n, k], scale=100, weight=True, values=MODERATE)
     node.scales("b_scale", [n, -(-k // block_size)], 1e-3)
@@ -131,7 +133,7 @@ def packed_rows(node: NodeBuilder, name: str, packed_type: int, rows: Sequence[i
 def GatherPacked(node: NodeBuilder) -> None:
     packed_type = node.one_of("packed_type", *PACKINGS)
     elements = PACKINGS[packed_type].elements
-    k, rows = elements * node.size("blocks", 65 if elements == 1 else 3), node.size("rows", 9)
+    k, rows = elements * node.size("blocks", 65 if elements == 1 else 3), node.size("rows", 9, tile=32)
     node.attribute("packed_type", packed_type)
     node.attribute("K", k)
     node.attribute("output_dtype", node.usually("output_dtype", *ONNX_TYPES.values(), p=0.5))
@@ -142,13 +144,14 @@ def GatherPacked(node: NodeBuilder) -> None:
 
 @generator
 def MatMulPacked(node: NodeBuilder) -> None:
-    packed_type = node.usually("packed_type", 2, *PACKINGS, *[NVFP4] * 3, p=0.9)
+    packed_type = node.usually("packed_type", 2, *PACKINGS, *[NVFP4] * 6, p=0.9)
     elements = 64 if packed_type == NVFP4 else max(PACKINGS[packed_type].elements, 32)
     k, n = elements * node.size("blocks", 2), node.size("N", 17)
     for name, value in {"K": k, "N": n, "packed_type": packed_type}.items():
         node.attribute(name, value)
     node.option("activation_type", "relu2", "silu", "relu_squared")
+    node.exact_values(p=0.3)
     node.floats("A", [*node.shape("A", ranks=(1, 2, 0), last=17), k], values=MODERATE)
     packed_rows(node, "B", packed_type, [n], k)
     if packed_type == NVFP4 and node.has("global_scale", p=0.6):
-        node.scales("global_scale", [], 0.4)
+        node.scales("global_scale", [], node.usually("typical scale", 0.4, 4e-6, p=0.3))

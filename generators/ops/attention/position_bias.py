@@ -12,7 +12,7 @@ from generators.values import MODERATE
 @generator
 def RelativePositionBias(node: NodeBuilder) -> None:
     buckets = node.usually("num_buckets", 32, 4, 6, 8, 10, 16, p=0.6)
-    node.floats("bias_table", (buckets, node.size("num_heads", 12)), weight=True)
+    node.floats("bias_table", (buckets, node.size("num_heads", 12, tile=32)), weight=True)
     length, shape = node.size("sequence", 129, low=2, empty=True, tile=0), node.one_of("length shape", (1,), ())
     length = node.usually("more tokens", length, 1, buckets + length, p=0.4)
     for name in ("query_length", "key_length"):

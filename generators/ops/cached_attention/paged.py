@@ -91,6 +91,7 @@ def _draw_pools(node: NodeBuilder, sides: str, pages: Sequence[int], heads: Head
 def _draw_prologue(node: NodeBuilder, kv_heads: int | None = None) -> tuple[Heads, Requests, int, float]:
     """What the two ops share up to the cache. Returns the window too, and the deviation of queries and keys."""
     node.dtype("query", np.float16, ml_dtypes.bfloat16, p=0.45)
+    node.exact_values()
     rotary = node.option("do_rotary", 1, default=0, p=0.45)
     heads = parts.draw_heads(node, rotary, kv_heads)
     node.option("is_causal", 0, p=0.15)
