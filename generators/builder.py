@@ -24,7 +24,6 @@ from generators.values import Shape
 
 SCHEMA_REVISION = "schema revision"  # a choice, whose first option is the newest
 _FROM_SCHEMA: Any = object()
-_BELOW_FLOAT16 = 2.0**-20  # among its subnormals, where it has four bits left
 
 
 def _as_stored(value: Any, attribute_type: str) -> Any:
@@ -211,10 +210,6 @@ class NodeBuilder(Choices):
         """
         self._exact = self.sometimes(self._degree("exact values"), p)
         return self._exact
-
-    def magnitude(self, name: str, p: float = 0.15) -> float:
-        """A factor for values of a type with float32's range. A tiny one shows a detour through float16."""
-        return self.usually(self._degree(f"{name} magnitude"), 1.0, _BELOW_FLOAT16, p=p)
 
     @cached_property
     def _sources(self) -> str:

@@ -22,12 +22,11 @@ _FEATURE_RATES = 0.3, 0.3, 1.0, 1.0, 1.0, 2.5
 # The first cases of a seed have shown what single features do, so a long run spends the rest on combinations.
 _FIRST_CASES, _LATER_FEATURE_RATES = 200, (0.3, 1.0, 1.0, 2.5, 2.5, 2.5)
 # Chance seldom brings a given long axis, or two rare options together. So after the cases of a default run, every
-# other one is aimed at these. Not in the ops whose cases the stored samples name by their numbers.
-_FIRST_AIMED, _NEVER_AIMED = 50, frozenset({"Attention", "BiasGelu", "Gelu", "QuickGelu"})
+# other one is aimed at these.
+_FIRST_AIMED = 50
 _MOST_STRETCHED_BYTES = 500_000
 _SEEDS = 2**30
 REAL, ARCHITECTURE = "real", "architecture"  # the prefix of a real case's name, and its first choice
-_FIRST_REAL = 15, 31, 47
 
 
 def _build(
@@ -112,7 +111,7 @@ def draw_cases(op: str, seed: int, count: int, start: int = 0) -> Iterator[tuple
     for number in range(start, start + count):
         # Of Random's methods, only random() is promised to give the same sequence in every Python.
         uniform = Random(f"{seed} {op} {number}").random
-        if number < _FIRST_AIMED or number % 2 == 0 or op in _NEVER_AIMED:
+        if number < _FIRST_AIMED or number % 2 == 0:
             recipe, case = draw_case(op, uniform, _FEATURE_RATES if number < _FIRST_CASES else _LATER_FEATURE_RATES)
         elif number % 4 == 1:
             recipe, case = _stretched(op, uniform, number // 4)
@@ -143,10 +142,11 @@ def draw_named(op: str, seed: int, name: str) -> tuple[Recipe, Case]:
 
 
 def draw_profile(profile: str, op: str, seed: int, count: int) -> Iterator[tuple[Recipe, Case]]:
-    """In `mixed`, real cases take the places of small ones: three of the first 50, and then one in 100."""
+    """In `mixed`, real cases take the places of small ones: one in 16 of the first cases, and then one in 100."""
     has_real, reals = bool(forms_of(op)) and profile != "small", 0
     for number in range(count):
-        if has_real and (profile == REAL or number in _FIRST_REAL or (number > 100 and number % 100 == 49)):
+        period = 16 if number < _FIRST_CASES else 100
+        if has_real and (profile == REAL or number % period == period - 1):
             yield draw_real(op, seed, reals)
             reals += 1
         else:

@@ -11,18 +11,6 @@ ACTIVATION_SCALE = 1 / 32  # the codes of an 8-bit type then span about -4 to 4
 SMALL_CODES = 20
 
 
-def dynamically_quantized(node: NodeBuilder, name: str, shape: Shape) -> None:
-    """Floats that the op quantizes over their own range. Ties need a range of exactly 255 steps of a power of two."""
-    if not node.sometimes("ties are common", p=0.1):
-        node.floats(name, shape)
-        return
-    below = node.one_of("steps below 0", 128, 0, 37)
-    halves = node.integers(name, shape, 0, 2 * 255, dtype=np.float32).copy()
-    if halves.size:
-        halves.flat[0], halves.flat[-1] = 0, 2 * 255
-    node.input(name, (halves / 2 - below) * ACTIVATION_SCALE, shape)
-
-
 class PerTensor:
     """The style of one node's scales and zero points."""
 

@@ -1,11 +1,14 @@
 import os
 import subprocess
 import sys
+from itertools import combinations
 
 from generators.builder import NodeBuilder
 from generators.drawing import build, draw_cases, input_sets
 from generators.schema import schemas
 from generators.strategies import shrink
+
+TRANS = "transA", "transB", "transBatchA", "transBatchB"
 
 
 def recipes(seed, count, start=0):
@@ -64,3 +67,21 @@ def test_a_model_with_symbolic_shapes_gets_inputs_of_another_size():
 def test_an_empty_batch_of_long_sequences_can_be_drawn():
     ((_, case),) = draw_cases("RMSNormRotary", 0, 1, start=1056)
     assert case["X"].shape[0] == 0
+
+
+def test_later_cases_stretch_each_size_past_a_tile_and_combine_rare_options():
+    later = [case for _, case in draw_cases("FusedMatMul", 0, 150, start=50)]
+    plain = [case for case in later if case["A"].ndim > 1 < case["B"].ndim and not any(map(case.attributes.get, TRANS))]
+    for name, axis in ("A", -2), ("A", -1), ("B", -1):
+        assert any(case[name].shape[axis] > 128 and case[name].shape[axis] % 8 for case in plain)
+    for pair in combinations(TRANS, 2):
+        assert any(all(map(case.attributes.get, pair)) for case in later)
+
+
+def test_exact_values_sum_exactly_in_16_bits():
+    node = NodeBuilder(schemas()["FusedMatMul"], lambda name, edges: int(name == "exact values"), seed=0)
+    assert node.exact_values()
+    a, b = (node.floats(name, [64, 300], 0.3, dtype="bfloat16") for name in "AB")
+    exact = (a.astype(float) * b.astype(float)).sum(1)
+    assert exact.any()
+    assert (a * b).cumsum(1)[:, -1].tolist() == exact.tolist()

@@ -37,7 +37,7 @@ def test_a_real_finding_names_the_size_at_which_it_starts():
     assert not judge(draw=partial(draw_profile, "small")).findings
     (finding,) = judge(draw=partial(draw_profile, "mixed")).findings
     assert finding.onset.endswith("from hidden = 1025 (it does not show at 1024)")
-    assert (finding.trigger, "[1,1,1025]" in finding.node) == ({"sizes": "large"}, True)
+    assert (finding.trigger, ",1025]" in finding.node) == ({"sizes": "large"}, True)
 
 
 def test_the_command_finds_it_unshrunk_and_replays_it_by_name(tmp_path):
@@ -122,3 +122,10 @@ def test_a_consumer_shows_a_wrong_shape_unless_the_backend_lacks_it():
     assert (finding.verdict, finding.trigger) == ("error", {"consumer": "yes"})
     backend.has_consumer = False
     assert judge_cell("Gelu", backend, seed=0, examples=60).cell.passes == 60
+
+
+def test_a_users_backend_keeps_a_name_that_is_built_in_too(tmp_path, monkeypatch):
+    (tmp_path / "opconform.toml").write_text('format = 1\n[backends.ort-default]\nkind = "ort"\nthreads = 3\n')
+    assert resolve("ort-default").settings["threads"] == 0
+    monkeypatch.setenv("OPCONFORM_CONFIG", str(tmp_path / "opconform.toml"))
+    assert resolve("ort-default").settings == {"threads": 3}

@@ -161,6 +161,7 @@ def test_only_a_tight_pass_that_became_inconclusive_is_a_regression(loose, bound
 def test_a_defect_is_diagnosed_on_top_of_what_the_backend_trades():
     backend = Planted(summed_in_float16)
     backend.trades = {"*": ["float16 arithmetic"]}
-    result = Checker(backend).check([replace(LONG, attributes={"alpha": 2.0})])
+    short = product(LONG["A"][:, :256], LONG["B"][:256])
+    result = Checker(backend).check([replace(short, attributes={"alpha": 2.0})])
     assert [*map(str, result.causes)] == ["`alpha` is ignored"]
     assert [one.text for one in result.comparison.envelopes] == ["float16 arithmetic"]  # or a fix would not mend it

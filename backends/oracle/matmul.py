@@ -21,6 +21,7 @@ from generators.errors import InputError
 NO_ACTIVATION = Reading("applies no activation by default")
 RELU_BY_DEFAULT = Reading("applies Relu by default")
 TRANSPOSES_SHAPE_ONLY = ignored("transA").in_another_form()
+MOVES_SECOND_AXIS = Diagnosis("moves the second batch axis instead of the first")
 ALWAYS_RELU = Diagnosis("applies Relu for another activation")
 
 
@@ -49,7 +50,8 @@ def _activated(x: Bounded, activation: str, **parameters: float | None) -> Bound
 def _arranged(x: Bounded, trans: int, trans_batch: int = 0) -> Bounded:
     if x.ndim < 2:
         return x
-    x = x.moveaxis(0, -2) if trans_batch else x
+    if trans_batch:
+        x = x.moveaxis(1 if x.ndim > 3 and defect(MOVES_SECOND_AXIS) else 0, -2)
     return x.swapaxes(-1, -2) if trans else x
 
 

@@ -5,11 +5,22 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.context import Diagnosis, Envelope, Reading, defect, envelope, observed, reading, wanted
+from backends.oracle.core.context import (
+    Diagnosis,
+    Envelope,
+    Reading,
+    current,
+    defect,
+    envelope,
+    observed,
+    reading,
+    wanted,
+)
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.nonlinear import BY_NAME
@@ -19,6 +30,7 @@ from backends.oracle.core.quantization import (
     QUANTIZED_ACTIVATIONS,
     dequantize,
     dynamic_quantized_matmul,
+    most_lost_to_int16_saturation,
 )
 from backends.oracle.core.validity import Validity, validity_of
 from generators.dtypes import Array
@@ -91,7 +103,7 @@ def _lstm(
     activation_beta: Sequence[float] = (),
     clip: float | None = None,
     input_forget: int = 0,
-) -> tuple[Bounded, Output, Output]:
+) -> tuple[Output, Output, Output]:
     """ONNX's LSTM, given its products: `from_input(direction, X)` and `from_state(direction, step, h, ended)`."""
     (steps, batch, _), directions, hidden = X.shape, 2 if direction == "bidirectional" else 1, hidden_size
     lengths = np.full(batch, steps) if sequence_lens is None else sequence_lens
@@ -104,6 +116,9 @@ def _lstm(
     Y_c = f.zeros(directions, batch, hidden) if initial_c is None else initial_c
     backend_Y = observed("Y", Y.shape) if wanted("Y") and steps > 1 else None
     rows, longest = np.arange(batch), lengths.max(initial=0)
+    # A forget gate above 1 lets the cell state grow past the type's range. What follows an infinity is not defined.
+    largest = float(ml_dtypes.finfo(current().arithmetic.dtype).max)
+    overflowed, undefined = np.zeros((directions, 1, 1), bool), np.zeros((steps, directions, batch, 1), bool)
 
     for d in range(directions):
         lstm = LstmCell(functions[3 * d : 3 * d + 3], None if P is None else P[d].reshape(3, -1), clip, input_forget)
@@ -119,12 +134,14 @@ def _lstm(
                 gates = gates + from_state(d, step, h, step > lengths)
             new_h, new_c = lstm.step(gates.reshape(batch, 4, hidden), Y_c[d])
             here, new_h = (t[running], d, rows[running]), new_h[running]
+            overflowed[d] |= (np.abs(new_c.value[running]) > largest).any()
             Y[here] = Y_h[d, running] = new_h
+            undefined[here] = overflowed[d]
             Y_c[d, running] = new_c[running]
             # Restarting from the backend's own state keeps the radius from growing with each step.
             h[running] = new_h if backend_Y is None else Bounded(backend_Y[here])
-    never_ran = (lengths == 0)[:, None]
-    return Y, Output(Y_h, open=never_ran), Output(Y_c, open=never_ran)
+    no_state = (lengths == 0)[:, None] | overflowed
+    return Output(Y, open=undefined), Output(Y_h, open=no_state), Output(Y_c, open=no_state)
 
 
 def _check_lstm(node: Validity, recurrence: str, *more_activations: str) -> None:
@@ -172,7 +189,7 @@ def DynamicQuantizeLSTM(
     R_scale: Bounded,
     R_zero_point: Array,
     **attributes: Any,
-) -> tuple[Bounded, Output, Output]:
+) -> tuple[Output, Output, Output]:
     def from_input(d: int, X: Bounded) -> Bounded:
         return dynamic_quantized_matmul(X, W[d], W_scale[d], W_zero_point[d])
 
@@ -181,11 +198,12 @@ def DynamicQuantizeLSTM(
             h = f.where(ended[:, None], 0, h)
         step_size = 2 * np.max(np.abs(h.value) + h.radius, initial=0) / 255
         quantizes = reading(QUANTIZED_ACTIVATIONS, FLOAT_ACTIVATIONS) == QUANTIZED_ACTIVATIONS
-        needs_codes = R.dtype == np.int8 and defect(INT16_SATURATION)
+        saturates = R.dtype == np.int8 and defect(INT16_SATURATION)
         in_parts = quantizes and len(h) > 1 and envelope(RANGE_OF_EACH_THREAD)
-        if quantizes and (in_parts or h.radius.max(initial=0) > step_size / 4) and not needs_codes:
+        if in_parts or (quantizes and not saturates and h.radius.max(initial=0) > step_size / 4):
             # Too uncertain to tell the codes, but quantizing moves a state by less than a step.
-            return h.widened(step_size) @ dequantize(R[d], R_scale[d], R_zero_point[d])
+            lost = saturates * most_lost_to_int16_saturation(R[d]) * step_size * np.abs(R_scale[d].value)
+            return (h.widened(step_size) @ dequantize(R[d], R_scale[d], R_zero_point[d])).widened(lost)
         return dynamic_quantized_matmul(h, R[d], R_scale[d], R_zero_point[d])
 
     attributes.setdefault("hidden_size", R.shape[1])
@@ -226,7 +244,7 @@ def AttnLSTM(
     memory_seq_lens: Array | None,
     AW: Bounded | None,
     **attributes: Any,
-) -> tuple[Bounded, Output, Output]:
+) -> tuple[Output, Output, Output]:
     assert QW is not None and MW is not None and V is not None and M is not None
     if "softmax" in map(str.lower, attributes.get("activations", ())):
         raise InputError("the schema lists Softmax among the activations, but does not say over which axis")

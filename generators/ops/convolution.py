@@ -138,6 +138,7 @@ def WordConvEmbedding(node: NodeBuilder) -> None:
     words, longest = node.length("words", 6, empty=True), window + node.size("longest word", 8, tile=32) - 1
     alphabet = node.size("alphabet", 33, low=2)
     lengths = node.rng("lengths").integers(0 if node.sometimes("some words are empty") else 1, longest + 1, (words, 1))
+    lengths[1:2] = longest  # as in a padded batch
     characters = node.integers("Sequence", [words, longest], 1, alphabet - 1)
     node.input("Sequence", np.where(np.arange(longest) < lengths, characters, 0), [words, longest])
     node.floats("W", [filters, 1, window, width], 0.7 / math.sqrt(window * width), weight=True, values=MODERATE)

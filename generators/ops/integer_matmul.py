@@ -6,7 +6,6 @@ from generators.builder import NodeBuilder
 from generators.dtypes import Array, integer_range
 from generators.ops import generator
 from generators.ops.matmul import gemm_addend_shape, matmul_shapes, product_sizes, transposed
-from generators.quantizing import dynamically_quantized
 
 
 def _per_tensor(node: NodeBuilder, name: str) -> list[int]:
@@ -33,7 +32,7 @@ def _bias(node: NodeBuilder, b_shape: list[int]) -> None:
 @generator
 def DynamicQuantizeMatMul(node: NodeBuilder) -> None:
     a_shape, b_shape = matmul_shapes(node, *product_sizes(node), batched_b=0.15)
-    dynamically_quantized(node, "A", a_shape)
+    node.floats("A", a_shape)
     _weights(node, b_shape, b_shape[-1])
     _bias(node, b_shape)
 

@@ -156,7 +156,9 @@ def PackedSparseAttentionIndexerMerge(node: NodeBuilder) -> None:
     node.attribute("max_output_entries", node.usually("output width", 24, 4, 8, 129, p=0.5))
     _draw_rows(node, "base_indices", "base_counts", rows, width)
     beyond = node.sometimes("invalid metadata", p=0.15)
-    node.input("base_row_indices", rng.integers(-beyond, rows + beyond, queries), [queries])
+    chosen = rng.integers(-beyond, rows + beyond, queries)
+    chosen[1:2] = rows - 1  # where tails go wrong
+    node.input("base_row_indices", chosen, [queries])
     if mode == "append_range":
         starts = node.input("range_starts", rng.integers(-beyond, 14, queries), [queries])
         node.input("range_ends", starts + rng.integers(-beyond, 7, queries), [queries])

@@ -63,7 +63,9 @@ def MatMulBlockQuantizedFp4Weight(node: NodeBuilder) -> None:
     node.quantized("B", [n, k // 2], weight=True)
     scales = node.rng("weight_scale").uniform(10, 448, (n, -(-k // block_size)))
     node.input("weight_scale", _as_bytes(scales, "float8_e4m3fn"), weight=True)
-    node.scales("weight_scale_2", node.one_of("weight_scale_2 shape", [], [1]), node.usually("typical scale", 2e-4, 2e-6))
+    node.scales(
+        "weight_scale_2", node.one_of("weight_scale_2 shape", [], [1]), node.usually("typical scale", 2e-4, 2e-6)
+    )
     if node.has("input_scale", p=0.25):
         node.scales("input_scale", [], 0.01)
     if node.has("bias"):

@@ -67,7 +67,7 @@ def _hidden_states(node: RealBuilder, width: int) -> list[int]:
     return [*node.sequences(ELEMENTS // width, 512), node.extent("hidden", width)]
 
 
-@form("SkipLayerNormalization", "encoder", "gpt")
+@form("SkipLayerNormalization", "encoder", "gpt", "speech")
 def biased_residual_norm(node: RealBuilder, model: Architecture) -> None:
     node.precision("input")
     shape = _hidden_states(node, model.hidden)
@@ -75,7 +75,8 @@ def biased_residual_norm(node: RealBuilder, model: Architecture) -> None:
     node.activations("input", shape)
     node.activations("skip", shape)
     node.norm(shape[-1])
-    node.weights("bias", shape[-1:], 0.1)
+    if "speech" not in model.has:  # where the quantized product before it takes the bias
+        node.weights("bias", shape[-1:], 0.1)
     node.output("input_skip_bias_sum", "gpt" in model.has and node.one_of("a layer follows", False, True, True))
 
 

@@ -124,6 +124,12 @@ def _lost_to_int16_saturation(a: Array, b: Array) -> tuple[Array, Array]:
     return lost, reach
 
 
+def most_lost_to_int16_saturation(b: Array) -> Array:
+    """For each column of a matrix, whatever the uint8 codes that it is multiplied with."""
+    pairs = b[: len(b) // 2 * 2].astype(np.float64).reshape(len(b) // 2, 2, b.shape[1])
+    return np.asarray(np.maximum(255 * np.abs(pairs.sum(1)) - (2**15 - 1), 0).sum(0))
+
+
 def integer_matmul(a: Bounded, a_zero_point: Array | None, b: Array, b_zero_point: Array | None) -> Bounded:
     """a @ (b - b_zero_point) in exact integers, then converted to float.
 
