@@ -152,9 +152,10 @@ class NodeBuilder(Choices):
     ) -> Array:
         """Random floats, ordinarily normal with deviation `scale`."""
         if self._exact and not {"sparse", "zeros"}.isdisjoint(values):
-            fill, scale = distributions.exact, scale and float(distributions.power_of_two(scale))
-        else:
-            fill = distributions.FLOATS[self._distribution(name, values)]
+            step = scale and distributions.power_of_two(scale)
+            exact = step * distributions.exact(self._values_rng(name, weight), shape)
+            return self.input(name, exact, shape, weight=weight, dtype=dtype)
+        fill = distributions.FLOATS[self._distribution(name, values)]
         return self.input(name, scale * fill(self._values_rng(name, weight), shape), shape, weight=weight, dtype=dtype)
 
     def integers(

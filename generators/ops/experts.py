@@ -53,7 +53,9 @@ def _layers(node: NodeBuilder, hidden: int, inter: int, *, only_swiglu: bool = F
     node.attribute("activation_type", activation)
     fusion = 0
     if activation in ("swiglu", "geglu"):
-        fusion = 1 if only_swiglu else node.usually("swiglu_fusion", 1, 2, *[0] * (activation == "swiglu"), p=0.1)
+        apart = 2, *[0, 0] * (activation == "swiglu")  # 0 takes a third layer
+        share = node.share_using("fc3_experts_weights", 0.15)
+        fusion = 1 if only_swiglu else node.usually("swiglu_fusion", 1, *apart, p=share)
     node.attribute("swiglu_fusion", fusion)
     if activation == "swiglu":
         node.option("activation_alpha", 1.702, 0.5, p=0.5)

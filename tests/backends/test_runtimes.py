@@ -11,6 +11,7 @@ from onnx import TensorProto as T
 from conformance.known.entries import borrowed_by
 from conformance.known.load import read_known
 from conformance.run.cell import judge_cell
+from conformance.triage.witnesses import Witnesses
 from generators.errors import InputError
 from tests.backends.support import EXAMPLES, FURTHER_RUNTIMES, PAST_CASES, ROOT, installed, model_of, started
 
@@ -102,5 +103,5 @@ def test_a_borrowed_finding_whose_witness_passes_excuses_nothing_and_is_not_anno
     [fixed_since] = [folder for folder in PAST_CASES if folder.name == "MatMulNBits-block512"]
     entry = replace(read_known(KNOWN_SAMPLE)[0], op=("MatMulNBits",), witness=fixed_since, borrowed=True)
     with started(installed("ort")) as backend:
-        result = judge_cell("MatMulNBits", backend, seed=0, examples=1, known=[entry])
+        result = judge_cell("MatMulNBits", backend, seed=0, examples=1, witnesses=Witnesses(backend, [entry]))
     assert result.cell.fixed == [] and not any(finding.known for finding in result.findings)
