@@ -43,8 +43,8 @@ def _other_values(value: Array) -> Iterator[tuple[str, Array]]:
             yield f"holds {number if abs(number) in (0, 1, _HUGE) else 'one more'}", changed
     if is_float(value.dtype):
         with np.errstate(over="ignore"):
-        retyped = value.astype(np.float16 if value.dtype == np.float32 else np.float32)
-    yield "has another type", retyped
+            retyped = value.astype(np.float16 if value.dtype == np.float32 else np.float32)
+        yield "has another type", retyped
 
 
 def _other_attributes(value: Any) -> Iterator[tuple[str, Any]]:

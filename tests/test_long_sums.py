@@ -20,6 +20,7 @@ VALUES |= {
     "peaked": lambda rng, shape: np.exp(np.minimum(4 * rng.standard_normal(shape) - 12, 0)),
     "sink": lambda rng, shape: np.where(np.indices(shape).sum(0) % max(shape), 3e-8, 1),
     "two values": lambda rng, shape: rng.choice([0.1, 0.37], shape),
+    "two of either sign": lambda rng, shape: rng.choice([-1, 1] * rng.uniform(1.9, 2.1, 2), shape),
 }
 
 
@@ -64,6 +65,15 @@ def test_sums_and_softmax_stay_within_their_radius(dtype, values):
         terms = np.exp(x - x.max(-1, keepdims=True))
         for total in in_orders(terms)[2 * (dtype == "float16") :]:  # in sequence, float16 stops counting at 2048
             assert_within(terms / total[:, None], f.softmax(Bounded(x)))
+
+
+def test_a_few_values_that_cancel_still_round_one_way():
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        a, b = (VALUES["two of either sign"](rng, (rows, 4096)).astype(np.float32) for rows in (1, 4))
+        with arithmetic("float32"):
+            assert_within(in_orders(a * b)[0], (Bounded(a) @ Bounded(b.T))[0])
+            assert_within(in_orders(a * b)[0], Bounded(a * b).sum(-1))
 
 
 def operands(dtype, terms=11008, columns=1024):

@@ -34,10 +34,33 @@ class Factor:
     def signs(self) -> Array:
         return np.sign(self.value)
 
+    @cached_property
+    def repeats(self) -> float:
+        """The chance that two elements of a line are equal and not 0, along the axis where it is highest."""
+        shares = [0.0]
+        for axis in (axis for axis, size in enumerate(self.value.shape) if size > 1):
+            lines = np.moveaxis(self.value, axis, -1)[(*[slice(3)] * (self.value.ndim - 1), slice(LONG))]
+            equal = (lines == lines.take(_partners(lines.shape[-1]), -1)) & (lines != 0)
+            shares.append(np.count_nonzero(equal) / max(equal.size, 1))
+        return max(shares)
+
+
+def _reach(total: Array, squares: Array) -> Array:
+    """A running sum moves towards its total, and wanders about that way by the root of its terms' squares."""
+    return np.sqrt(np.square(total) + squares)
+
+
+def _bias_of_equal_terms(total: Array, squares: Array, repeats: Array | float, terms: int, unit: float) -> Array:
+    """Equal terms round one way, also where others cancel them and the running sum only wanders.
+
+    Groups of equal terms err apart, and the share that `repeats` a partner is the sum of the groups' squared shares.
+    """
+    bias: Array = terms * unit / 2 * _reach(total, squares) * np.minimum(2 * np.sqrt(repeats), 1)
+    return bias
+
 
 def _rounding_noise(total: Array, squares: Array, magnitude: Array, terms: int, unit: float) -> Array:
-    """A running sum moves towards its total, and wanders about that way by the root of its terms' squares."""
-    quadrature = SIGMAS * np.sqrt(terms / 3 * (np.square(total) + squares))
+    quadrature = SIGMAS * math.sqrt(terms / 3) * _reach(total, squares)
     noise: Array = unit * np.minimum(quadrature, 2 * (1 + math.sqrt(terms)) * magnitude)
     return noise
 
@@ -54,18 +77,17 @@ def of_terms(rows: Array, magnitude: Array, arithmetic: Arithmetic) -> Array:
     """The radius of each row's sum.
 
     The terms are at hand, so it can be seen which are alike: those so small that the sum may swallow them, and
-    those within one rounding of a partner. Groups of equal terms err apart, and the share that meets an equal
-    partner is the sum of the groups' squared shares.
+    those within one rounding of a partner.
     """
     terms, unit, sizes = rows.shape[-1], arithmetic.unit, np.abs(rows)
     rounding = np.maximum(unit * magnitude[:, None], arithmetic.tiny)
     is_kept = sizes > rounding
     swallowed = np.where(is_kept, 0, sizes).sum(-1)
     pairs = np.count_nonzero((np.abs(rows - rows.take(_partners(terms), -1)) <= rounding) & is_kept, -1)
-    total = rows.sum(-1)
-    lost = np.minimum(swallowed, terms * (unit * np.abs(total) + arithmetic.tiny))
-    bias = terms * unit / 2 * np.abs(total) * np.minimum(2 * np.sqrt(pairs / terms), 1) + lost
-    radius: Array = bias + _rounding_noise(total, np.einsum("ij,ij->i", rows, rows), magnitude, terms, unit)
+    total, squares = rows.sum(-1), np.einsum("ij,ij->i", rows, rows)
+    lost = np.minimum(swallowed, terms * (unit * _reach(total, squares) + arithmetic.tiny))
+    bias = _bias_of_equal_terms(total, squares, pairs / terms, terms, unit) + lost
+    radius: Array = bias + _rounding_noise(total, squares, magnitude, terms, unit)
     return radius
 
 
@@ -110,6 +132,8 @@ def of_products(
     # A running sum is half its total on average, unless a few terms make it up and may come first.
     running = np.abs(total) * np.clip(2 * np.sqrt(squares) / np.maximum(magnitude, 1e-300), 0.5, 1)
     bias = terms * unit * running * agreement * np.minimum(2 * by_weight, 1)
+    if repeats := a.repeats and a.repeats * b.repeats:  # or whatever their signs, if both factors have few values
+        bias = np.maximum(bias, _bias_of_equal_terms(total, squares, repeats, terms, unit))
     noise = _rounding_noise(total, squares, magnitude, terms, unit)
     # A subnormal term may be flushed, which takes it towards 0.
     bias += np.minimum(terms * tiny * np.maximum(agreement, by_weight * (magnitude < terms * tiny)), magnitude)
