@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -9,17 +10,19 @@ from typing import Annotated, Any, Literal
 
 from backends import installs
 from backends.kinds import KINDS, VARIANTS, BackendSpec, built_in
+from generators.conditions import Conditions, Tables, from_table
 from generators.documents import FilledText, PathText, Positive, Table, Texts, checked, checked_value, listed, read_toml
 from generators.errors import InputError
 
 FILE_NAME = "opconform.toml"
+PRECISIONS = "float32", "float16", "bfloat16", "float16-storage", "bfloat16-storage"
 _Dtype = Literal["float32", "float16", "bfloat16"]
 COMMON_KEYS: dict[str, Any] = {
     "kind": FilledText,
     "adapter": PathText,
     "python": PathText,
-    **dict.fromkeys(("command", "packages", "known"), Texts),
-    **dict.fromkeys(("env", "grants"), Table),
+    **dict.fromkeys(("command", "packages", "known", "refusals"), Texts),
+    **dict.fromkeys(("env", "grants", "claims"), Table),
     "precision": Annotated[str | dict[str, Any], "a dtype or a table"],
     "memory_limit_mb": Positive,
 }
@@ -96,8 +99,33 @@ def _backend(name: str, table: Any, folder: Path) -> BackendSpec:
         grants={
             op: listed(checked_value(one, Texts, f"{at}.grants.{op}")) for op, one in table.get("grants", {}).items()
         },
+        claims={op: _claims(one, f"{at}.claims.{op}") for op, one in table.get("claims", {}).items()},
+        refusals=tuple(_pattern(text, f"{at}.refusals") for text in listed(table.get("refusals", ()))),
         memory_limit_mb=table.get("memory_limit_mb", spec.memory_limit_mb),
     )
+
+
+def _claims(tables: Any, key: str) -> list[Conditions]:
+    alternatives = listed(checked_value(tables, Tables, key))
+    try:
+        return [tuple(from_table(one)) for one in alternatives]
+    except InputError as error:
+        raise InputError(f"{key}: {error}") from None
+
+
+def _pattern(text: str, key: str) -> str:
+    try:
+        re.compile(text)
+    except re.error as error:
+        raise InputError(f"{key}: {text!r} is not a regular expression: {error}") from None
+    return text
+
+
+def precision_named(name: str | None) -> str | None:
+    """As `replay --precision` takes it."""
+    if name is not None and name not in PRECISIONS:
+        raise InputError(f"the precision must be one of {', '.join(PRECISIONS)}, not {name!r}")
+    return None if name in (None, "float32") else str(name).replace("-", " ")
 
 
 def _precision(value: Any, key: str) -> str | None:

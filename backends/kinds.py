@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from backends import installs
+from generators.conditions import Conditions
 from generators.documents import FilledText, Flag, PathText, Positive, Table
 from generators.errors import InputError, nearest
 
@@ -33,6 +34,8 @@ class BackendSpec:
     precision: str | None = None  # such as "float16" or "bfloat16 storage", if it computes in less than float32
     known: tuple[Path, ...] = ()  # the backend's own known-findings files
     grants: dict[str, tuple[str, ...]] = field(default_factory=dict)  # op or glob -> extra readings and envelopes
+    claims: dict[str, list[Conditions]] = field(default_factory=dict)  # op or glob -> where a refusal is an error
+    refusals: tuple[str, ...] = ()  # patterns of errors that are clean refusals
     command: tuple[str, ...] = (sys.executable,)  # starts a Python; the worker's path is appended
     environment: dict[str, str] = field(default_factory=dict)
     memory_limit_mb: int = 4096

@@ -20,6 +20,10 @@ def resolve(spec: str) -> BackendSpec:
         for path in (own[spec].adapter, *own[spec].known):
             if not path.is_file():
                 raise InputError(f"{find_config()}: backends.{spec} names {path}, which is not a file")
+        if own[spec].claims:
+            from backends.claims import check_claims  # slow to import
+
+            check_claims(own[spec])
         return own[spec]
     if spec.endswith(".py") or os.sep in spec or "/" in spec:
         path = Path(spec).absolute()

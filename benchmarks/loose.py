@@ -10,8 +10,9 @@ from conformance.check.compare import compare
 from conformance.ops import select_ops
 from conformance.options import add_options
 from generators.case import Case
-from generators.drawing import draw_cases, input_sets
+from generators.drawing import draw_cases
 from generators.dtypes import is_float
+from generators.recipes import input_sets
 
 
 def _is_float32(case: Case) -> bool:

@@ -22,8 +22,9 @@ from conformance.options import DEFAULT_BACKENDS, add_options
 from conformance.rules import rule_of
 from generators.case import Case
 from generators.choices import Recipe
-from generators.drawing import draw_cases, draw_profile, input_sets
+from generators.drawing import draw_cases, draw_profile
 from generators.dtypes import Array
+from generators.recipes import input_sets
 
 PROFILE = "mixed"  # as in a default run
 MODELS = 200

@@ -20,7 +20,8 @@ from conformance.options import RunOptions, add_options
 from conformance.run.job import Job
 from conformance.triage.classify import Classified, Classifier
 from conformance.triage.trigger import learn_trigger
-from generators.drawing import complexity, draw_profile
+from generators.drawing import draw_profile
+from generators.recipes import complexity
 from generators.traits import Traits
 from reports.store import write_files
 from reports.text import trigger_text

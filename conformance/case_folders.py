@@ -1,28 +1,31 @@
 """Cases to and from folders.
 
 Wherever a command takes one, `Gelu:0:17` names case 17 of seed 0, counted from 0,
-and `Gelu:0:real2` its third real one.
+and `Gelu:0:real2` its third real one. A case that was steered has its choices in its name.
 """
 
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 from onnx import numpy_helper
 
+from backends.oracle.core.context import Switch
 from backends.oracle.core.evaluation import Evaluation, evaluate
 from backends.oracle.core.expected import Expected
 from backends.oracle.core.validity import checked_evaluation
 from conformance.check.execute import model_of
 from conformance.ops import select_ops
 from generators.case import Case
-from generators.drawing import draw_cases, draw_named, input_sets
+from generators.drawing import draw_named
 from generators.dtypes import Array
 from generators.errors import InputError, Invalid
 from generators.folder import case_files, read_cases
+from generators.recipes import Drawn, input_sets
+from reports.records import installed_version
 from reports.store import write_files
 
 
@@ -31,7 +34,7 @@ def plain_case(cases: Sequence[Case], expected: Sequence[Evaluation]) -> dict[st
     return case_files(model_of(cases[0], expected[0]), cases, outputs)
 
 
-def _allowance_around_stored(output: Expected) -> Array:
+def allowance_around_stored(output: Expected) -> Array:
     """The stored output is itself rounded, so its allowance is that much wider. An open element's is infinite."""
     allowance = np.zeros(output.value.shape)
     if output.allowance is not None:
@@ -41,22 +44,26 @@ def _allowance_around_stored(output: Expected) -> Array:
     return np.asarray(allowance if output.open is None else np.where(output.open, np.inf, allowance))
 
 
-def _files(case: Case) -> dict[str, bytes]:
-    expected = evaluate(case)
+def _files(case: Case, readings: frozenset[Switch]) -> dict[str, bytes]:
+    expected = evaluate(case, readings)
     files = plain_case([case], [expected])
     for n, output in enumerate(expected.outputs):
-        tensor = numpy_helper.from_array(_allowance_around_stored(output), output.name)
+        tensor = numpy_helper.from_array(allowance_around_stored(output), output.name)
         files[f"test_data_set_0/allowance_{n}.pb"] = tensor.SerializeToString()
     return files
 
 
-def export_cases(op: str, seed: int, count: int, out: Path) -> None:
-    for number, (_, case) in enumerate(draw_cases(op, seed, count)):
-        folder, files = out / f"{op}-{seed}-{number:04}", _files(case)
+def write_cases(drawn: Iterable[Drawn], seed: int, readings: frozenset[Switch], out: Path) -> int:
+    """Returns their number."""
+    written = 0
+    for _, case in drawn:
+        folder, files = out / f"{case.op}-{seed}-{written:04}", _files(case, readings)
         for name, content in files.items():  # it may hold a user's recorded outputs by now
             if (folder / name).is_file() and (folder / name).read_bytes() != content:
                 raise InputError(f"{folder / name} exists with other content; choose another --out")
         write_files(folder, files)
+        written += 1
+    return written
 
 
 def valid_cases(folder: Path) -> list[Case]:
@@ -74,10 +81,13 @@ def valid_cases(folder: Path) -> list[Case]:
 
 @contextmanager
 def case_folder(name: Path) -> Iterator[Path]:
-    numbered = re.fullmatch(r"(\w+):(-?\d+):((?:real)?\d+)", str(name))
+    numbered = re.fullmatch(r"(\w+):(-?\d+):((?:real)?\d+|c[\w-]{6,})(?:@(.+))?", str(name))
     if not numbered or name.exists():
         yield name
         return
+    if numbered[4] not in (None, installed_version("opconform")):
+        cure = f"replay {str(name).partition('@')[0]} with that release; this is {installed_version('opconform')}"
+        raise InputError(f"{name} is a case that opconform {numbered[4]} draws; {cure}")
     (op,) = select_ops([numbered[1]])
     cases, expected = input_sets(*draw_named(op, int(numbered[2]), numbered[3])), list[Evaluation]()
     for number, case in enumerate(cases):

@@ -4,6 +4,7 @@ import argparse
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 DEFAULT_BACKENDS = ("ort", "openvino")
@@ -23,6 +24,10 @@ class RunOptions:
     strict: bool = False
     profile: str = "mixed"
     no_shrink: bool = False
+    where: list[str] | None = None
+    like: str | None = None
+    out: str = "opconform-out"
+    fuzz_until: float | None = None  # the time at which `opconform fuzz` is to end
 
     @classmethod
     def of(cls, parsed: argparse.Namespace) -> Self:
@@ -35,13 +40,16 @@ def positive_integer(text: str) -> int:
     return int(text)
 
 
-def seconds(text: str) -> float:
+def _above_zero(unit: str, text: str) -> float:
     try:
         if 0 < float(text) < math.inf:
             return float(text)
     except ValueError:
         pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of {unit} above 0")
+
+
+seconds, minutes = partial(_above_zero, "seconds"), partial(_above_zero, "minutes")
 
 
 def shard(text: str) -> tuple[int, int]:
@@ -65,7 +73,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "help": f"generated models per op and backend (default: {RunOptions.examples})",
     },
     "--seed": {"type": int, "default": 0, "metavar": "N", "help": "picks the cases (default: 0)"},
-    "--out": {"default": "opconform-out", "metavar": "DIR", "help": "for results and cases (default: opconform-out)"},
+    "--out": {"default": RunOptions.out, "metavar": "DIR", "help": "for results and cases (default: opconform-out)"},
     "--known": {"action": "append", "metavar": "FILE", "help": "a file of your own known findings; repeatable"},
     "--no-known": {"action": "store_true", "help": "ignore all known findings"},
     "--case-timeout": {
@@ -83,6 +91,12 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "default": RunOptions.profile,
         "help": "the models' sizes: real takes nodes of published architectures, and the default, mixed, has a few",
     },
+    "--where": {
+        "action": "append",
+        "metavar": "TRAIT=VALUE",
+        "help": "only cases with this trait; also TRAIT!=VALUE and TRAIT=A,B; repeatable",
+    },
+    "--like": {"metavar": "MODEL", "help": "only the ops and node forms of this model, with other values and sizes"},
     "--no-shrink": {"action": "store_true", "help": "verdicts and causes only, without smallest cases and triggers"},
     "--strict": {
         "action": "store_true",
@@ -102,7 +116,7 @@ def as_arguments(options: argparse.Namespace) -> list[str]:
     """Parsed run options as a command line again. Joined by `=`, or pytest takes a path for a place to collect."""
     arguments = []
     for name in OPTIONS:
-        value = getattr(options, name.removeprefix("--").replace("-", "_"))
+        value = getattr(options, name.removeprefix("--").replace("-", "_"), None)
         if isinstance(value, bool):
             arguments += [name] * value
         elif name == "--shard" and value:

@@ -3,6 +3,7 @@
 It does nothing unless the conformance suite is among the places to collect, and imports little until then.
 """
 
+import argparse
 import os
 from collections.abc import Generator
 from pathlib import Path
@@ -18,6 +19,7 @@ SUITE = Path(__file__).resolve().with_name("test_ops.py")
 def pytest_addoption(parser: pytest.Parser) -> None:
     """pytest has a `--strict` of its own, which serves as ours too."""
     add_options(parser.getgroup("opconform").addoption, *(name for name in OPTIONS if name != "--strict"))
+    parser.addoption("--fuzz-until", type=float, help=argparse.SUPPRESS)
 
 
 def _collects_suite(config: pytest.Config) -> bool:

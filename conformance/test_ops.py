@@ -21,7 +21,7 @@ def test_op(op: str, backend: str, judge: Callable[[str, str], CellResult], pyte
             excuses = ", ".join(finding.known for finding in result.findings if finding.known and finding.count)
             pytest.xfail(f"every case that was not refused shows a known finding: {excuses}")
         if not cell.refusals:
-            pytest.skip("no generated case has the types that --ops-config lists")
+            pytest.skip("no generated case is within --where, --like or the types of --ops-config")
         pytest.skip(printable(f"unsupported: {max(cell.refusals, key=cell.refusals.__getitem__)}"))
     if cell.status != "confirmed":
         pytest.skip(f"unconfirmed: {cell.counts['pass']} cases agree with an oracle that nothing has checked yet")

@@ -41,6 +41,8 @@ class Recipe:
     lengths: tuple[str, ...] = field(default=(), compare=False, repr=False)  # the choices that are Free sizes
     # The choices that are sizes, each with whether its last two options are past a tile, if the case has room.
     stretches: Mapping[str, bool] = field(default_factory=dict, compare=False, repr=False)
+    resizes: bool = True  # its second input set has other lengths, if the model takes them
+    sequence: tuple[int, ...] = field(default=(), compare=False, repr=False)  # all picks, in the order of their making
     real: bool = False  # a node of a published architecture
     extents: Mapping[str, range] = field(default_factory=dict, compare=False, repr=False)  # of a real node's sizes
     steps: int = field(default=1, compare=False, repr=False)  # of decoding, which are its input sets
@@ -106,6 +108,7 @@ class Choices:
         self._feature_rate = feature_rate
         self.seed = seed
         self._picks: dict[str, int] = {}
+        self._sequence: list[int] = []
         self._offered: dict[str, int] = {}
         self._degrees: set[str] = set()
         self._lengths: list[str] = []
@@ -114,14 +117,17 @@ class Choices:
         self._has_long_size = False
 
     def recipe(self, op: str) -> Recipe:
-        degrees, lengths = frozenset(self._degrees), tuple(self._lengths)
-        return Recipe(op, self.seed, self._picks, self._offered, degrees, lengths, self._stretches)
+        kinds = frozenset(self._degrees), tuple(self._lengths), self._stretches
+        return Recipe(op, self.seed, self._picks, self._offered, *kinds, sequence=tuple(self._sequence))
 
     def _pick(self, name: str, options: Sequence[Option], edges: Sequence[float]) -> Option:
         if name in self._offered:
             raise ValueError(f"two choices are called {name!r}")
-        self._offered[name] = count = len(options)
-        if pick := self._picker(name, edges) if count > 1 else 0:
+        self._offered[name] = len(options)
+        if len(options) == 1:
+            return options[0]
+        self._sequence.append(pick := self._picker(name, edges))
+        if pick:
             self._picks[name] = pick
         return options[pick]
 

@@ -34,7 +34,12 @@ def op_traits(*ops: str) -> Callable[[TraitFunction], TraitFunction]:
     return register
 
 
-def _attribute(value: Any, stated: Attribute) -> str:
+def has_own_traits(op: str) -> bool:
+    discover("generators.ops")
+    return op in _OP_TRAITS
+
+
+def attribute_trait(value: Any, stated: Attribute) -> str:
     if value is None:
         return ABSENT
     if stated.type in ("INT", "STRING"):
@@ -111,7 +116,7 @@ def traits(case: Case) -> Traits:
     schema = case.schema
     inputs = {schema.input_name(position): given for position, given in enumerate(case.inputs) if given}
     found = {
-        attribute_key(schema, name): _attribute(case.attributes.get(name), stated)
+        attribute_key(schema, name): attribute_trait(case.attributes.get(name), stated)
         for name, stated in schema.attributes.items()
     }
     details: Traits = {}

@@ -1,6 +1,8 @@
 """What a run records: the content of `results.json`. docs/results.md describes each field."""
 
 from dataclasses import dataclass, field
+from functools import cache
+from importlib import metadata
 from typing import Annotated, Any
 
 from msgspec import Meta
@@ -13,6 +15,14 @@ EXCUSED = "k"
 
 Count = Annotated[int, Meta(ge=0, le=10**15)]
 Size = Annotated[float, Meta(ge=0, le=1e308)]
+
+
+@cache
+def installed_version(distribution: str) -> str:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return "not installed"
 
 
 @dataclass
@@ -221,14 +231,15 @@ class Run:
 
     def case_name(self, cell: Cell, number: int) -> str:
         """What `replay` draws again. Empty for an audit's nodes, and where the run did not record it."""
-        if self.nodes:
-            return ""
         if number == cell.worst_case and cell.worst_name:
-            return f"{cell.op}:{self.seed}:{cell.worst_name}"
-        if cell.names:
-            return f"{cell.op}:{self.seed}:{cell.names[number]}" if number < len(cell.names) else ""
-        is_unrecorded = "ops_config" in self.settings and not cell.worst_name
-        return "" if is_unrecorded else f"{cell.op}:{self.seed}:{number}"
+            name = cell.worst_name
+        elif cell.names:
+            name = cell.names[number] if number < len(cell.names) else ""
+        else:
+            name = "" if "ops_config" in self.settings and not cell.worst_name else str(number)
+        release = self.versions.get("opconform", installed_version("opconform"))
+        elsewhere = f"@{release}" * (release != installed_version("opconform"))  # which draws other cases
+        return f"{cell.op}:{self.seed}:{name}{elsewhere}" if name and not self.nodes else ""
 
     def sort(self) -> None:
         """Into an order that does not depend on which worker or shard came first."""

@@ -10,10 +10,10 @@ import pytest
 from onnx import numpy_helper, parser
 
 from conformance.audit.inputs import model_inputs
-from conformance.audit.model_file import open_model
 from conformance.audit.segments import segment_backend
 from conformance.audit.walk import Value, Walk
 from conformance.cli import main
+from conformance.model_file import open_model
 from generators.folder import read_cases
 from reports.store import read_run
 from tests.compositions import onnxruntime

@@ -1,12 +1,19 @@
 import os
 import subprocess
 import sys
+import zlib
 from itertools import combinations
+from pathlib import Path
 
+from conformance.cli import main
 from generators.builder import NodeBuilder
-from generators.drawing import build, draw_cases, input_sets
+from generators.drawing import draw_cases
+from generators.ops import GENERATORS
+from generators.recipes import build, input_sets
 from generators.schema import schemas
-from generators.strategies import shrink
+from generators.shrinking import shrink
+from reports.records import installed_version
+from reports.store import read_run
 
 TRANS = "transA", "transB", "transBatchA", "transBatchB"
 
@@ -85,3 +92,16 @@ def test_exact_values_sum_exactly_in_16_bits():
     exact = (a.astype(float) * b.astype(float)).sum(1)
     assert exact.any()
     assert (a * b).cumsum(1)[:, -1].tolist() == exact.tolist()
+
+
+def test_a_version_keeps_its_cases():
+    """Their names are stored. If this fails, raise the version in pyproject.toml, and then put the new digest here."""
+    drawn = [(recipe.seed, recipe.picks) for op in sorted(GENERATORS) for recipe, _ in draw_cases(op, 0, 6, start=48)]
+    assert (installed_version("opconform"), zlib.crc32(repr(drawn).encode())) == ("0.2.0", 105362142)
+
+
+def test_a_name_from_another_release_says_so(capsys):
+    run = read_run(Path(__file__).with_name("samples") / "2bab5dc/run")
+    assert run.case_name(run.cells[0], 1) == "Gelu:0:1@0.1.0"
+    assert main(["replay", "Gelu:0:1@0.1.0", "--backend=recorded"]) == 2
+    assert "opconform 0.1.0 draws" in capsys.readouterr().err

@@ -10,13 +10,15 @@ from hypothesis import HealthCheck, given, settings
 
 from backends import oracle
 from backends.oracle.core.evaluation import FORMULAS, evaluate
+from backends.oracle.core.validity import validate
 from conformance.check.compare import compare, identical
 from conformance.check.execute import model_of
 from conformance.rules import rule_of
 from generators.coverage import parts_used, schema_parts
-from generators.drawing import build, draw_cases, input_sets
+from generators.drawing import draw_cases
 from generators.model import from_model
 from generators.ops import GENERATORS
+from generators.recipes import build, input_sets
 from generators.schema import schemas
 from generators.strategies import cases
 from generators.traits import traits
@@ -73,10 +75,11 @@ def test_a_case_survives_its_recipe_and_its_model(op):
 @every_op
 def test_any_choices_make_a_case_that_the_oracle_takes(op):
     @settings(max_examples=15, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
-    @given(cases(op))
+    @given(cases(op, power=0))  # every option alike, also those that have no weight
     def check(example):
         recipe, case = example
         assert build(recipe)[1].has_model_of(case)
+        validate(case)
         assert len(evaluate(case).outputs) == len(case.output_positions)
 
     check()

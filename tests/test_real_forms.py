@@ -9,9 +9,10 @@ import pytest
 from backends.oracle.core.evaluation import evaluate
 from backends.oracle.core.validity import validate
 from generators.choices import Recipe
-from generators.drawing import build, draw_real, input_sets
+from generators.drawing import draw_real
 from generators.model import to_model
 from generators.real import architectures, forms_of
+from generators.recipes import build, input_sets
 from generators.schema import schemas
 from tools.check_architectures import DRAWN, OTHER_FORM, OTHER_SIZES, nodes_of, standings
 

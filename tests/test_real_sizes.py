@@ -9,8 +9,9 @@ from backends.process import Backend, Outcome
 from backends.specs import resolve
 from conformance.check.verdict import Checker
 from conformance.run.cell import judge_cell
-from generators.drawing import draw_cases, draw_profile, input_sets
+from generators.drawing import draw_cases, draw_profile
 from generators.real import forms_of
+from generators.recipes import input_sets
 from reports.store import read_run
 from tests.command import adapter, opconform
 from tests.planted import Planted, right

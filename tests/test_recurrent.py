@@ -1,4 +1,4 @@
-"""DynamicQuantizeLSTM on several threads, and where its cell state overflows."""
+"""Recurrences on several threads, in chunks, and where their state overflows."""
 
 import numpy as np
 import pytest
@@ -55,3 +55,12 @@ def test_steps_are_open_from_the_one_whose_cell_state_overflows():
     # Each gate is 100, so the cell state is about 100 ** step.
     case = lstm(np.zeros((30, 1, 1)), np.zeros((1, 1, 4)), bias=50, activations=["Softplus", "Tanh", "Softsign"])
     assert evaluate(case).outputs[0].open.ravel().tolist() == [False] * 19 + [True] * 11
+
+
+def test_a_chunk_of_updates_may_be_added_up_first():
+    rng = np.random.default_rng(0)
+    value, state = (rng.standard_normal((1, rows, 4096), np.float32) for rows in (5, 1))
+    ones, attributes = np.ones((1, 5, 1), np.float32), {"q_num_heads": 1, "kv_num_heads": 1, "update_rule": "linear"}
+    inputs = map(Input, ("query", "key", "value", "past_state"), (ones, ones, value, state[None]))
+    final = evaluate(Case("LinearAttention", attributes, tuple(inputs), ("output", "present_state"))).outputs[1]
+    assert np.all(np.abs(state + value.cumsum(1)[:, -1] - final.value) <= final.allowance)

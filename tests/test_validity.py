@@ -11,10 +11,11 @@ from benchmarks.invalid import survey
 from conformance.case_folders import valid_cases
 from conformance.known.load import BUILT_IN
 from generators.case import Case, Input
-from generators.drawing import draw_cases, input_sets
+from generators.drawing import draw_cases
 from generators.errors import Invalid
 from generators.folder import read_cases
 from generators.ops import GENERATORS
+from generators.recipes import input_sets
 from tests.reports.support import ROOT
 
 every_op = pytest.mark.parametrize("op", GENERATORS)

@@ -15,7 +15,7 @@ from typing import Any
 
 import onnx
 
-from conformance.audit.model_file import is_contrib, nodes_within, open_model, subgraphs
+from conformance.model_file import is_contrib, nodes_within, open_model, subgraphs
 from generators.case import Case, Input
 from generators.dtypes import DType
 from generators.errors import InputError

@@ -6,7 +6,16 @@ import numpy as np
 
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.context import Diagnosis, Reading, declared_dtype, defect, dtype_of, reading, the_case
+from backends.oracle.core.context import (
+    Diagnosis,
+    Reading,
+    current,
+    declared_dtype,
+    defect,
+    dtype_of,
+    reading,
+    the_case,
+)
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.layers import rms_normalized
@@ -46,8 +55,11 @@ def _scan(
             delta = rate * (delta - k.swapaxes(-1, -2) @ state)
             carried = np.abs(rate.value) * length * drift
             drift = drift * np.maximum(1, np.abs(1 - rate.value * length**2))
-        state = state + k * delta
-        drift = drift + _norm(state.radius, -2)
+        update = k * delta
+        state = state + update
+        # Kernels add a chunk's updates up first, so a sum that happens to be exact in this order need not be in theirs.
+        reordered = current().arithmetic.unit * (np.abs(state.value) + np.abs(update.value))
+        drift = drift + _norm(np.maximum(state.radius, reordered), -2)
         states.append(Bounded(state.value, drift))
         deltas.append(delta.widened(carried)[:, :, 0])
     return f.stack(deltas, 1) if deltas else value, f.stack(states, 1)

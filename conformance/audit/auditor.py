@@ -15,7 +15,6 @@ from backends.oracle.core.validity import checked_evaluation
 from backends.process import Backend
 from backends.specs import resolve
 from conformance.audit.control_flow import CONTROL_FLOW
-from conformance.audit.model_file import ModelFile, is_contrib, subgraphs, symbolic_axes
 from conformance.audit.shrink import form_of, shrink_node
 from conformance.audit.walk import Unavailable, Value
 from conformance.check.causes import FLAKY, Cause, without_particulars
@@ -23,6 +22,7 @@ from conformance.check.execute import model_of
 from conformance.check.readings import Readings
 from conformance.findings.build import build_finding
 from conformance.known.entries import excuse
+from conformance.model_file import ModelFile, is_contrib, subgraphs, symbolic_axes
 from conformance.ops import status_of
 from conformance.rules import rule_of
 from conformance.run.job import Job, rule_info

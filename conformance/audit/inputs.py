@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from conformance.audit.model_file import nodes_within
+from conformance.model_file import nodes_within
 from generators.dtypes import Array, from_adapter, is_float, name_of
 from generators.errors import InputError, nearest
 from generators.folder import data_sets, read_tensors

@@ -8,8 +8,8 @@ from rich.table import Table
 from rich.text import Text
 
 from backends.kinds import BackendSpec
-from conformance.audit.model_file import ModelFile, is_contrib, nodes_within
 from conformance.known.entries import KnownFinding
+from conformance.model_file import ModelFile, is_contrib, nodes_within
 from conformance.ops import KERNELS, recorded_evidence, status_of
 from reports.records import Run
 from reports.text import cell_text, counted, printable

@@ -3,78 +3,21 @@
 import json
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import cache
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeAlias
 
-import onnx
-from onnx import helper
-
-from conformance.audit.model_file import ModelFile, is_contrib, open_model, optimized, subgraphs
+from conformance.model_file import ModelFile, open_model, optimized
+from conformance.model_types import Kernel, kernel_schema, typed_nodes
 from conformance.ops_config import GLOBAL_TYPES, OpsConfig, TypeLimits, cpp_name
-from generators.dtypes import DType, from_onnx_name
 from generators.errors import InputError
-from generators.schema import schemas
-
-Kernel: TypeAlias = tuple[str, int, str]  # domain, the opset in which the op last changed, op
-Slots: TypeAlias = list[tuple[str, list[DType]]]  # each one's type parameter, and the dtypes that it allows
-
-
-def _one_dtype(types: Collection[str]) -> list[DType]:
-    return [from_onnx_name(name[7:-1]) for name in types if len(types) == 1 and name.startswith("tensor(")]
-
-
-@cache
-def _schema(domain: str, opset: int, op: str) -> tuple[int, Slots, Slots]:
-    """An op's version in an opset, and its inputs and outputs."""
-    if onnx.defs.has(op, opset, domain):
-        standard = onnx.defs.get_schema(op, opset, domain)
-        sides = standard.inputs, standard.outputs
-        inputs, outputs = ([(s.type_str, _one_dtype(s.types)) for s in side] for side in sides)
-        return standard.since_version, inputs, outputs
-    if (ours := schemas().get(op)) and ours.domain == domain and opset >= ours.version:
-        inputs, outputs = ([(s.type, list(s.dtypes)) for s in slots] for slots in (ours.inputs, ours.outputs))
-        return ours.version, inputs, outputs
-    if not domain and onnx.defs.has(op):  # ORT had it before the standard did, as with LayerNormalization
-        return 1, *_schema(domain, onnx.defs.onnx_opset_version(), op)[1:]
-    return opset, [], []
-
-
-def _uses(
-    graph: onnx.GraphProto, opsets: dict[str, int], outer: dict[str, DType]
-) -> Iterator[tuple[Kernel, TypeLimits]]:
-    """Each node's kernel and types. ONNX's own inference stops at a contrib node, so types are carried along here."""
-    declared = [
-        (info.name, info.type.tensor_type.elem_type) for info in (*graph.input, *graph.value_info, *graph.output)
-    ]
-    declared += [(tensor.name, tensor.data_type) for tensor in graph.initializer]
-    dtypes = outer | {name: helper.tensor_dtype_to_np_dtype(number) for name, number in declared if number}
-    for node in graph.node:
-        domain = "" if node.domain == "ai.onnx" else node.domain
-        version, inputs, outputs = _schema(domain, opsets.get(domain, 1), node.op_type)
-        bound = {slot[0]: dtypes[name] for slot, name in zip(inputs, node.input) if name in dtypes}
-        stated = [
-            one.t.data_type or one.i for one in node.attribute if one.name in ("to", "dtype") or one.HasField("t")
-        ]
-        for position, name in enumerate(node.output if outputs else ()):
-            parameter, allowed = outputs[min(position, len(outputs) - 1)]
-            if parameter in bound or len(allowed) == 1:
-                dtypes.setdefault(name, bound.get(parameter, next(iter(allowed), DType(float))))
-            elif any(stated) and not is_contrib(node):
-                dtypes.setdefault(name, helper.tensor_dtype_to_np_dtype(max(stated)))
-        for subgraph in subgraphs(node):
-            yield from _uses(subgraph, opsets, dtypes)
-        if node.op_type != "Constant":  # it becomes an initializer
-            sides = (("inputs", node.input), ("outputs", node.output))
-            named = (((side, n), name) for side, names in sides for n, name in enumerate(names) if name)
-            types = {slot: {cpp_name(dtypes[name])} for slot, name in named if name in dtypes}
-            yield (domain, version, node.op_type), types
 
 
 def _needs(model: ModelFile) -> Iterator[tuple[Kernel, TypeLimits]]:
-    opsets = {"" if opset.domain == "ai.onnx" else opset.domain: opset.version for opset in model.proto.opset_import}
-    return _uses(model.proto.graph, opsets, {})
+    for node, kernel, dtypes in typed_nodes(model.proto):
+        if node.op_type != "Constant":  # it becomes an initializer
+            sides = (("inputs", node.input), ("outputs", node.output))
+            named = (((side, n), name) for side, names in sides for n, name in enumerate(names) if name)
+            yield kernel, {slot: {cpp_name(dtypes[name])} for slot, name in named if name in dtypes}
 
 
 def _entry(op: str, limits: TypeLimits) -> str:
@@ -88,7 +31,7 @@ def lines_to_add(config: OpsConfig, paths: Sequence[Path], warn: Callable[[str],
     """Lines of the config's own grammar, under comments that say when they are needed."""
     listed = defaultdict(list)
     for entry in config.entries:
-        listed[entry.domain, _schema(entry.domain, entry.opset, entry.op)[0], entry.op].append(entry)
+        listed[entry.domain, kernel_schema(entry.domain, entry.opset, entry.op)[0], entry.op].append(entry)
     needs: dict[Kernel, TypeLimits] = defaultdict(lambda: defaultdict(set))
     stages: dict[Kernel, str] = {}
 

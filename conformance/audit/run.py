@@ -15,10 +15,10 @@ from conformance.audit.auditor import Auditor
 from conformance.audit.inputs import model_inputs
 from conformance.audit.listing import contrib_ops, listing
 from conformance.audit.missing_kernels import lines_to_add
-from conformance.audit.model_file import open_model, optimized
 from conformance.audit.segments import segment_backend
 from conformance.audit.walk import Value, Walk
 from conformance.known.load import load_known
+from conformance.model_file import open_model, optimized
 from conformance.ops_config import read_ops_config
 from conformance.options import DEFAULT_BACKENDS, RunOptions
 from conformance.run.job import Job

@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 
 from backends.kinds import ADAPTERS, built_in
 from backends.process import Backend
-from conformance.audit.model_file import ModelFile, nodes_within, tensors_within
+from conformance.model_file import ModelFile, nodes_within, tensors_within
 from generators.dtypes import Array, adapter_dtype, from_adapter, from_onnx_name, is_sub_byte, to_adapter
 
 _SECONDS = 3600.0

@@ -15,8 +15,8 @@ from onnx import TensorProto
 
 from backends.process import Backend
 from conformance.audit.control_flow import CONTROL_FLOW
-from conformance.audit.model_file import ModelFile, is_contrib, nodes_within, subgraphs
 from conformance.audit.segments import run_segment
+from conformance.model_file import ModelFile, is_contrib, nodes_within, subgraphs
 
 _SEGMENT_NODES = 500
 _SEGMENT_WEIGHTS = 1 << 24  # elements of initializers, which are in memory together

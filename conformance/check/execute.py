@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Protocol, Self
 
+from backends.claims import as_stated
 from backends.kinds import BackendSpec
 from backends.oracle.core.evaluation import Evaluation, evaluate
 from backends.process import Outcome, Request
@@ -54,7 +55,8 @@ class Execution:
 
     def run(self, timeout: float = math.inf) -> Self:
         self.earlier = tuple(self._backend.history)
-        self.outcome = self._backend.run(self.model, [case.feeds() for case in (*self.cases, self.cases[0])], timeout)
+        outcome = self._backend.run(self.model, [case.feeds() for case in (*self.cases, self.cases[0])], timeout)
+        self.outcome = as_stated(outcome, self._backend.spec, self.cases[len(outcome.outputs) % len(self.cases)])
         if any(case.fed_back for case in self.cases[1:]):
             self.cases, self._expected = fed_back(self.cases, self.outcome.outputs), self._expected[:1]
         self.request = next(iter(self._backend.history[-1:]), None)

@@ -15,6 +15,7 @@ print(*(schema.name for schema in get_all_operator_schema() if schema.domain == 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--traits", metavar="NAME", help="list that op's traits instead, with their drawn values")
 
 
 def _installed_contrib_ops() -> list[str]:
@@ -26,7 +27,24 @@ def _installed_contrib_ops() -> list[str]:
     return listing.stdout.split() if listing.returncode == 0 else []
 
 
+def _print_traits(name: str, as_json: bool) -> None:
+    from conformance.ops import select_ops
+    from generators.errors import InputError
+    from generators.trait_values import drawn_values, in_order
+
+    op, *others = select_ops([name])
+    if others:
+        raise InputError(f"--traits takes one op, and {name} matches {op}, {', '.join(others)}")
+    traits = {key: in_order(values) for key, values in sorted(drawn_values(op).items(), key=lambda one: "." in one[0])}
+    width = max(map(len, traits))
+    lines = (f"{key:<{width}}  {', '.join(values)}" for key, values in traits.items())
+    print(json.dumps(traits, indent=1) if as_json else "\n".join(lines))
+
+
 def main(options: argparse.Namespace) -> int:
+    if options.traits:
+        _print_traits(options.traits, options.json)
+        return 0
     from conformance.ops import status_of
     from generators.schema import CONTRIB_DOMAIN, schemas
 

@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
+    from backends.config import precision_named
     from backends.specs import resolve
     from conformance.known.misspellings import of_grants
     from conformance.replay.replay import RECORDED, RECORDED_SPEC, replay
@@ -34,8 +35,7 @@ def main(options: argparse.Namespace) -> int:
 
     specs = {name: RECORDED_SPEC if name == RECORDED else resolve(name) for name in options.backend or DEFAULT_BACKENDS}
     if options.precision:
-        precision = None if options.precision == "float32" else options.precision.replace("-", " ")
-        specs = {name: replace(spec, precision=precision) for name, spec in specs.items()}
+        specs = {name: replace(spec, precision=precision_named(options.precision)) for name, spec in specs.items()}
     for warning in (text for spec in specs.values() for text in of_grants(spec)):
         say(f"warning: {warning}")
     rows, status, verdicts = list[object](), 0, set[str]()

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from conformance.options import add_options, as_arguments
+from generators.errors import InputError
 
 
 def _workers(text: str) -> str:
@@ -13,12 +14,19 @@ def _workers(text: str) -> str:
     return text
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_pytest_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-n", type=_workers, default="auto", metavar="N", help="judging processes; 0 is just this one")
+    parser.add_argument("-x", action="store_true", help="stop after the first op and backend with a new finding")
+    parser.add_argument("-k", metavar="EXPRESSION", help="pytest's filter on names such as Gelu-ort")
+    parser.add_argument("--junitxml", metavar="FILE", help="write a JUnit report, with a test for each op and backend")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_pytest_arguments(parser)
     add_options(parser.add_argument)
 
 
-def main(options: argparse.Namespace) -> int:
+def run_pytest(options: argparse.Namespace, *more: str) -> int:
     # The user's folder may have a backends/, a conftest.py or pytest settings of its own. None of them may count.
     os.environ |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}
     os.environ["PYTHONSAFEPATH"] = "1"
@@ -27,5 +35,14 @@ def main(options: argparse.Namespace) -> int:
     package = Path(__file__).resolve().parents[1]
     arguments = [str(package / "test_ops.py"), "-c", str(package / "installed.ini"), f"--rootdir={package}"]
     arguments += ["-p", "conformance.plugin", "-p", "xdist.plugin", "-p", "no:cacheprovider", "--noconftest"]
-    arguments += ["--assert=plain", "-q", "-rN", "-n", options.n, *as_arguments(options)]
-    return int(pytest.main(arguments))
+    arguments += ["--assert=plain", "-q", "-rN", "-n", options.n, *as_arguments(options), *more]
+    arguments += ["-x"] * options.x + ([f"-k={options.k}"] if options.k else [])
+    arguments += [f"--junitxml={options.junitxml}"] if options.junitxml else []
+    status = pytest.main(arguments)
+    if status == pytest.ExitCode.NO_TESTS_COLLECTED:
+        raise InputError(f"-k {options.k!r} matches no op and backend; their names are such as Gelu-ort")
+    return min(int(status), 2)
+
+
+def main(options: argparse.Namespace) -> int:
+    return run_pytest(options)

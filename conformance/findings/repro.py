@@ -106,8 +106,13 @@ def reproduce(facts: Any, arrays: Any) -> None:
             run = adapter.load((HERE / "model.onnx").read_bytes())
             for number in [*range(len(facts["sets"])), 0]:  # the first again, in case it differs from run to run
                 check(run, facts, arrays, number)
-    except NotImplementedError as refusal:
-        print(f"The runtime refuses the model cleanly: {refusal}")
+    except Exception as error:
+        is_listed = any(re.search(pattern, str(error), re.IGNORECASE) for pattern in facts["refusals"])
+        if not (is_listed or isinstance(error, NotImplementedError)):
+            raise
+        if facts["claimed"]:
+            sys.exit(f"The runtime refuses a model that it claims to support: {error}")
+        print(f"The runtime refuses the model cleanly: {error}")
     else:
         print("The outputs are right.")
 

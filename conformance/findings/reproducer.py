@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from backends.claims import is_claimed
 from backends.cpu import processor
 from backends.kinds import ADAPTERS, BackendSpec
 from backends.oracle.core.expected import Expected
@@ -59,7 +60,11 @@ def _with_helpers(name: str, path: Path) -> dict[str, bytes]:
     return files
 
 
-def _environment(spec: BackendSpec) -> dict[str, str]:
+def adapter_files(spec: BackendSpec) -> dict[str, bytes]:
+    return _with_helpers("adapter.py", spec.adapter)
+
+
+def written_environment(spec: BackendSpec) -> dict[str, str]:
     """As the user wrote it, since what a variable expands to may be a secret."""
     return without_secrets({key: value for key, value in spec.environment.items() if value} | spec.written_environment)
 
@@ -100,15 +105,17 @@ def _repro_files(result: CheckResult, backend: Backend, again: Recurrence) -> di
         "sets": reading_names,
         "earlier": [[list(feeds) for feeds in request.input_sets] for request in again.earlier],
         "tries": again.tries,
+        "claimed": is_claimed(backend.spec, result.case),
+        "refusals": backend.spec.refusals,
         "settings": without_secrets(backend.spec.settings),
-        "environment": _environment(backend.spec) | TELEMETRY_OFF,
+        "environment": written_environment(backend.spec) | TELEMETRY_OFF,
         "timeout": backend.timeout,
     }
     return {
         "repro.py": (_HERE / "repro.py").read_bytes(),
         "repro.json": json.dumps(facts, indent=1).encode(),
         "repro.npz": archive.getvalue(),
-        **_with_helpers("adapter.py", backend.spec.adapter),
+        **adapter_files(backend.spec),
     }
 
 
@@ -129,7 +136,7 @@ def _bug_report(finding: Finding, result: CheckResult, backend: Backend) -> str:
         trigger=trigger_text(finding.trigger, finding.exact_trigger),
         others=others_text(finding),
         settings=without_secrets(backend.spec.settings),
-        environment=_environment(backend.spec),
+        environment=written_environment(backend.spec),
         precision=backend.spec.precision,
     )
 

@@ -10,7 +10,8 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from conformance.check.causes import FLAKY, Cause, without_particulars
-from generators.traits import Traits, holds
+from generators.conditions import within
+from generators.traits import Traits
 
 DRAFT_MARK = "DRAFT"  # begins a reason that nobody has written yet
 _ANY = "*"  # any message, or any output
@@ -65,9 +66,7 @@ class KnownFinding:
         return all((name.removeprefix("not ") in processor_features) != name.startswith("not ") for name in self.cpu)
 
     def covers(self, traits: Traits) -> bool:
-        return any(
-            all(_any_of(key, values, traits) for key, values in conditions.items()) for conditions in self.traits
-        )
+        return within((conditions.items() for conditions in self.traits), traits)
 
     def shows(self, cause: Cause) -> bool:
         if cause.kind == "diagnosis":
@@ -97,12 +96,6 @@ def release_of(version: str) -> Version | None:
     """The release in a runtime's version, such as 2026.5.1 in "2026.5.1-23000-abcdef"."""
     numbers = re.search(r"\d+(\.\d+)*", version)
     return Version(numbers[0]) if numbers else None
-
-
-def _any_of(key: str, values: Sequence[str], traits: Traits) -> bool:
-    """A list allows any of its values; a list of negations forbids all of them."""
-    combine = all if all(value.startswith("not ") for value in values) else any
-    return combine(holds(key, value, traits) for value in values)
 
 
 def excuse(known: Sequence[KnownFinding], cause: Cause, traits: Traits) -> KnownFinding | None:

@@ -9,7 +9,8 @@ import msgspec
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from conformance.known.entries import KnownFinding
-from generators.documents import FilledText, Flag, Positive, Table, Text, checked, checked_value, listed, read_toml
+from generators.conditions import Tables, from_table
+from generators.documents import FilledText, Flag, Positive, Table, Text, checked, listed, read_toml
 from generators.errors import InputError, nearest
 from generators.folder import read_cases
 from generators.schema import schemas
@@ -23,17 +24,13 @@ _Names = Annotated[
     FilledText | Annotated[list[FilledText], msgspec.Meta(min_length=1)],
     "a string that is not empty, or a list of such",
 ]
-_Values = Annotated[
-    FilledText | int | Annotated[list[FilledText | int], msgspec.Meta(min_length=1)],
-    "a value that is not empty, or a list of such",
-]
 _LISTS = ("op", "cpu", "diagnosis", "error", "wrong_values", "wrong_shape", "missing")
 _KEYS: dict[str, Any] = {
     **dict.fromkeys(("id", "backend", "reason", "witness", "versions", "report"), Text),
     **dict.fromkeys(_LISTS, _Names),
     **dict.fromkeys(("crash", "timeout", "intermittent"), Flag),
     "stage": Literal["load", "run"],
-    "traits": Annotated[Table | Annotated[list[Table], msgspec.Meta(min_length=1)], "a table, or a list of tables"],
+    "traits": Tables,
 }
 _REQUIRED = ("id", "backend", "op", "reason", "witness")
 _SYMPTOMS = ("diagnosis", "error", "crash", "timeout", "wrong_values", "wrong_shape", "missing")
@@ -53,19 +50,11 @@ def _entry(table: dict[str, Any], folder: Path) -> KnownFinding:
         fields["versions"] = SpecifierSet(table.get("versions", ""))
     except InvalidSpecifier:
         raise InputError(f'`versions` must be a range such as ">=1.26,<1.28", not {table["versions"]!r}') from None
-    fields["traits"] = [dict(_conditions(one)) for one in listed(table.get("traits", {}))]
+    fields["traits"] = [dict(from_table(one)) for one in listed(table.get("traits", {}))]
     fields["witness"] = folder / table["witness"]
     if not (fields["witness"] / "model.onnx").is_file():
         raise InputError(f"its witness {fields['witness']} is not a case folder")
     return KnownFinding(**fields, built_in=folder == BUILT_IN)
-
-
-def _conditions(table: dict[str, Any], prefix: str = "") -> Iterable[tuple[str, tuple[str, ...]]]:
-    for key, value in table.items():
-        if isinstance(value, dict):  # TOML reads an unquoted A.rank as a table within a table
-            yield from _conditions(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, tuple(map(str, listed(checked_value(value, _Values, f"`{prefix}{key}`"))))
 
 
 def read_known(path: Path) -> list[KnownFinding]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from backends.oracle.core.evaluation import Evaluation
+from backends.oracle.core.expected import Expected
 from conformance.check.readings import Comparison
 from generators.dtypes import Array
 
@@ -38,7 +39,7 @@ class Flat:
         return True
 
 
-def _rounded_up(value: float) -> float:
+def rounded_up(value: float) -> float:
     """To two digits."""
     if value < 1e-30:  # all that is left is a flushed subnormal
         return 1e-30 if value else 0.0
@@ -54,16 +55,16 @@ def _deciding(need: Array, size: Array) -> tuple[Array, Array]:
     return need[kept], size[kept]
 
 
-def flat_tolerance(pairs: Sequence[tuple[Evaluation, Evaluation]]) -> Flat:
+def flat_tolerance(pairs: Sequence[tuple[Sequence[Expected], Sequence[Expected]]]) -> Flat:
     """The tightest pair that admits every right result.
 
-    For each data set: the evaluation whose outputs the test stores, and that of the reading which the runtime has.
+    For each data set: the outputs that the test stores, and those of the reading which the runtime has.
     """
     needs: list[Array] = [np.zeros(1)]
     sizes: list[Array] = [np.zeros(1)]
     total, count = 0.0, 1
     for reference, reading in pairs:
-        for stored, own in zip(reference.outputs, reading.outputs):
+        for stored, own in zip(reference, reading):
             if own.allowance is None or own.value.shape != stored.value.shape:
                 continue
             with np.errstate(all="ignore"):
@@ -74,5 +75,5 @@ def flat_tolerance(pairs: Sequence[tuple[Evaluation, Evaluation]]) -> Flat:
             needs.append(need[judged := judged & (need > 0)])
             sizes.append(size[judged])
     need, size = _deciding(np.concatenate(needs), np.concatenate(sizes))
-    candidates = [Flat(_rounded_up(float(np.max(need - rtol * size))), rtol) for rtol in _RTOLS]
+    candidates = [Flat(rounded_up(float(np.max(need - rtol * size))), rtol) for rtol in _RTOLS]
     return min(candidates, key=lambda flat: flat.atol + flat.rtol * total / count)

@@ -32,10 +32,10 @@ def _largest_error(comparison: Comparison) -> float | None:
 def _flats(result: CheckResult, cases: Sequence[Case]) -> tuple[Flat, Flat]:
     """Against the oracle's outputs, and against those of the backend's own reading. They hold for every data set."""
     comparison, readings = result.comparison, result.readings
-    expected = [evaluate(case) for case in cases]
+    expected = [evaluate(case).outputs for case in cases]
     if not (comparison and readings and (comparison.switches or readings.precision)):
         return (flat := flat_tolerance(list(zip(expected, expected)))), flat
-    own = [evaluate(case, comparison.switches, precision=readings.precision) for case in cases]
+    own = [evaluate(case, comparison.switches, precision=readings.precision).outputs for case in cases]
     return flat_tolerance(list(zip(expected, own))), flat_tolerance(list(zip(own, own)))
 
 

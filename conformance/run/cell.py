@@ -6,16 +6,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from backends.process import Backend
+from conformance.check.describe import describe_node
 from conformance.findings.build import build_finding
 from conformance.known.entries import KnownFinding
 from conformance.run.cross_backend import Sample
 from conformance.run.tally import Tally
-from conformance.triage.classify import Classifier
+from conformance.triage.classify import Classified, Classifier
 from conformance.triage.group import Grouper
 from conformance.triage.witnesses import Witnessed, Witnesses
-from generators.case import Case
-from generators.choices import Recipe
+from generators.conditions import Conditions, within
 from generators.drawing import draw_cases
+from generators.recipes import Drawn
+from generators.traits import traits
 from reports.records import Cell, Finding
 
 
@@ -27,6 +29,79 @@ class CellResult:
     sample: Sample
 
 
+class CellJudge:
+    def __init__(
+        self,
+        op: str,
+        backend: Backend,
+        witnesses: Witnesses | None = None,
+        subsets: Sequence[Conditions] = ((),),
+        announce: Callable[[str], None] = lambda text: None,
+    ) -> None:
+        """`witnesses` has the backend's known findings. `announce` hears of each new symptom as it is found."""
+        self.op, self._backend, self._subsets, self._announce = op, backend, subsets, announce
+        self._tally = Tally(op, backend.spec)
+        self._witnessed = witnesses.of(op) if witnesses else Witnessed()
+        self._classifier = Classifier(backend, self._witnessed.known)
+        self._grouper = Grouper(self._classifier, subsets)
+        self._excused: Counter[KnownFinding] = Counter()
+        self.missing_op = ""  # the backend's words, once it is seen to lack the op
+
+    def judge(self, drawn: Iterable[Drawn]) -> Classified | None:
+        """Returns how the last case ended."""
+        classified = None
+        for recipe, case, classified in self._classifier.classify_drawn(drawn):
+            self._tally.add(case, classified, recipe.name)
+            for cause in self._grouper.note(recipe, classified):
+                self._announce(f"{self.op} on {self._backend.spec.name}: {cause}, in {describe_node(case)}")
+            self._excused.update(list(classified.known))
+            for entry in classified.known:
+                self._witnessed.shown.setdefault(entry, classified.result)
+            if classified.result.outcome.lacks_op:
+                self.missing_op = classified.result.outcome.message
+                break
+        return classified
+
+    def _cell(self, examples: int) -> Cell:
+        cell = self._tally.cell
+        cell.fixed = self._witnessed.fixed
+        if self.missing_op:
+            cell.counts["unsupported"] += max(examples - sum(cell.counts.values()), 0)
+            cell.refusals[self.missing_op] = cell.counts["unsupported"]
+            cell.digest = ""  # of only some of the cases, it would make them look like others
+            if cell.unsupported == sum(cell.counts.values()):
+                cell.coverage = {}
+        if not any(cell.matched):
+            cell.matched = []
+        if cell.names == [str(number) for number in range(len(cell.names))]:
+            cell.names = []
+        return cell
+
+    def result(self, others: Sequence[Backend] = (), shrink: bool = True, examples: int = 0) -> CellResult:
+        """`others` give their view of each finding. A backend that lacks the op has refused all its `examples`."""
+        backend, built = self._backend, []
+        for fault in self._grouper.faults() if shrink else self._grouper.symptoms():
+            passing = fault.nearest_pass.result if fault.nearest_pass else None
+            learned: dict[str, Any] = {
+                "count": fault.count,
+                "trigger": fault.trigger,
+                "exact_trigger": fault.exact,
+                "onset": fault.onset,
+            }
+            result, rare = fault.classified.result, not fault.comes_each_time
+            built.append(build_finding(result, fault.cause, backend, others, None, passing, rare=rare, **learned))
+        for found in (found for found in self._witnessed.new if within(self._subsets, found.traits)):
+            unseen = (cause for cause in found.new if all(finding.cause != str(cause) for finding, _ in built))
+            built += [build_finding(found.result, cause, backend, others) for cause in unseen]
+        for entry, result in self._witnessed.shown.items():
+            if self._excused[entry] or within(self._subsets, traits(result.case)):
+                cause, count = next(filter(entry.shows, result.causes)), self._excused[entry]
+                trigger = {key: " or ".join(values) for key, values in entry.traits[0].items()}
+                built.append(build_finding(result, cause, backend, others, entry, count=count, trigger=trigger))
+        files = {name: content for _, files in built for name, content in files.items()}
+        return CellResult(self._cell(examples), [finding for finding, _ in built], files, self._tally.sample)
+
+
 def judge_cell(
     op: str,
     backend: Backend,
@@ -35,52 +110,9 @@ def judge_cell(
     examples: int,
     witnesses: Witnesses | None = None,
     others: Sequence[Backend] = (),
-    draw: Callable[[str, int, int], Iterable[tuple[Recipe, Case]]] = draw_cases,
+    draw: Callable[[str, int, int], Iterable[Drawn]] = draw_cases,
     shrink: bool = True,
 ) -> CellResult:
-    """`witnesses` has the backend's known findings. `others` give their view of each finding."""
-    tally = Tally(op, backend.spec)
-    cell = tally.cell
-    witnessed = witnesses.of(op) if witnesses else Witnessed()
-    cell.fixed = witnessed.fixed
-    classifier = Classifier(backend, witnessed.known)
-    grouper = Grouper(classifier)
-    excused: Counter[KnownFinding] = Counter()
-    for number, (recipe, case, classified) in enumerate(classifier.classify_drawn(draw(op, seed, examples)), 1):
-        tally.add(case, classified, recipe.name)
-        grouper.note(recipe, classified)
-        excused.update(list(classified.known))
-        for entry in classified.known:
-            witnessed.shown.setdefault(entry, classified.result)
-        if classified.result.outcome.lacks_op:
-            cell.counts["unsupported"] += examples - number
-            cell.refusals[classified.result.outcome.message] = cell.counts["unsupported"]
-            cell.digest = ""  # of only some of the cases, it would make them look like others
-            if cell.unsupported == examples:
-                cell.coverage = {}
-            break
-    if not any(cell.matched):
-        cell.matched = []
-    if cell.names == [str(number) for number in range(len(cell.names))]:
-        cell.names = []
-
-    built = []
-    for fault in grouper.faults() if shrink else grouper.symptoms():
-        passing = fault.nearest_pass.result if fault.nearest_pass else None
-        learned: dict[str, Any] = {
-            "count": fault.count,
-            "trigger": fault.trigger,
-            "exact_trigger": fault.exact,
-            "onset": fault.onset,
-        }
-        result, rare = fault.classified.result, not fault.comes_each_time
-        built.append(build_finding(result, fault.cause, backend, others, None, passing, rare=rare, **learned))
-    for found in witnessed.new:
-        unseen = (cause for cause in found.new if all(finding.cause != str(cause) for finding, _ in built))
-        built += [build_finding(found.result, cause, backend, others) for cause in unseen]
-    for entry, result in witnessed.shown.items():
-        cause = next(filter(entry.shows, result.causes))
-        trigger = {key: " or ".join(values) for key, values in entry.traits[0].items()}
-        built.append(build_finding(result, cause, backend, others, entry, count=excused[entry], trigger=trigger))
-    files = {name: content for _, files in built for name, content in files.items()}
-    return CellResult(cell, [finding for finding, _ in built], files, tally.sample)
+    judge = CellJudge(op, backend, witnesses)
+    judge.judge(draw(op, seed, examples))
+    return judge.result(others, shrink, examples)

@@ -14,12 +14,12 @@ _MOST_BYTES = 1 << 21  # per cell
 
 @dataclass
 class Sample:
-    """By case, the numeric outputs as little-endian float64, with NaN for open elements."""
+    """By the name of its case, the numeric outputs as little-endian float64, with NaN for open elements."""
 
     outputs: dict[str, list[bytes]] = field(default_factory=dict)
     size: int = 0
 
-    def add(self, number: int, result: CheckResult) -> None:
+    def add(self, name: str, result: CheckResult) -> None:
         """Of a pass. Always its first input set, whichever of them used most of its allowance."""
         arrays = []
         for got, expected in zip(result.outcome.outputs[0], result.expected[0].outputs):
@@ -29,7 +29,7 @@ class Sample:
                 arrays.append(values if expected.open is None else np.where(expected.open, np.nan, values))
         size = sum(array.nbytes for array in arrays)
         if size and self.size + size <= _MOST_BYTES:
-            self.outputs[str(number)] = [array.astype("<f8").tobytes() for array in arrays]
+            self.outputs[name] = [array.astype("<f8").tobytes() for array in arrays]
             self.size += size
 
 

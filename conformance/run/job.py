@@ -2,9 +2,10 @@
 
 import hashlib
 import platform
+import time
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
-from functools import cache, partial
-from importlib import metadata
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -20,23 +21,20 @@ from conformance.ops import select_ops
 from conformance.ops_config import OpsConfig, read_ops_config
 from conformance.options import DEFAULT_BACKENDS, RunOptions
 from conformance.rules import rule_of
-from conformance.run.cell import CellResult, judge_cell
+from conformance.run.cell import CellJudge, CellResult
+from conformance.run.fuzz import fuzz
 from conformance.run.reduced_build import PromisedBackend, covered_ops, promised_cases, uncovered_ops
+from conformance.subsets import Subsets
 from conformance.triage.witnesses import Witnesses
+from generators.conditions import Conditions
 from generators.drawing import draw_profile
 from generators.errors import InputError
 from generators.ops import GENERATORS
 from generators.real import forms_of
-from reports.records import BackendInfo, RuleInfo, Run
+from generators.recipes import Drawn
+from reports.records import BackendInfo, RuleInfo, Run, installed_version
 
 _BOUNDS = "2"  # raise it when allowances change, since a diff must not compare their uses across that
-
-
-def _version(distribution: str) -> str:
-    try:
-        return metadata.version(distribution)
-    except metadata.PackageNotFoundError:
-        return "not installed"
 
 
 def _suite_digest() -> str:
@@ -52,7 +50,7 @@ def _suite_digest() -> str:
 def this_machine() -> dict[str, Any]:
     """The `versions` and `processor` of a run."""
     name, features = processor()
-    packages = {package: _version(package) for package in ("opconform", "numpy", "hypothesis", "onnx")}
+    packages = {package: installed_version(package) for package in ("opconform", "numpy", "hypothesis", "onnx")}
     system = f"{platform.system()} {platform.machine()}"
     return {
         "versions": {"python": platform.python_version(), **packages, "suite": _suite_digest(), "bounds": _BOUNDS},
@@ -75,6 +73,8 @@ class Job:
         self._config = read_ops_config(Path(options.ops_config)) if options.ops_config else None
         if self._config:
             self._keep_listed_ops(self._config)
+        self._subsets = Subsets(self.ops, options.where or (), options.like)
+        self.ops = self._subsets.ops
         if options.profile == "real":
             self._keep_real_ops()
         # By op, since the backends of one op are compared with each other.
@@ -118,7 +118,8 @@ class Job:
     def begin(self, remote: bool = False) -> Run:
         """Check all that could stop the run later, and describe it. `remote` workers tell their own versions."""
         options = self._options
-        self.notes += self._warnings()
+        self._subsets.check()
+        self.notes += [*self._warnings(), *self._subsets.notes()]
         return Run(
             started=datetime.now(UTC).isoformat(timespec="seconds"),
             complete=False,
@@ -126,8 +127,11 @@ class Job:
             seed=options.seed,
             settings={
                 "ops": self.ops,
-                "examples": options.examples,
-                "profile": options.profile,
+                **(
+                    {"fuzz": True} if options.fuzz_until else {"examples": options.examples, "profile": options.profile}
+                ),
+                **({"where": options.where} if options.where else {}),
+                **({"like": Path(options.like).name} if options.like else {}),
                 **({"no_shrink": True} if options.no_shrink else {}),
                 "case_timeout": options.case_timeout,
                 **({"ops_config": self._config.path.name} if self._config else {}),
@@ -159,20 +163,25 @@ class Job:
     def others(self, backend: Backend) -> list[Backend]:
         return [other for other in self.backends.values() if other is not backend]
 
-    def judge(self, op: str, backend_name: str) -> CellResult:
-        backend = self.backends[backend_name]
-        return judge_cell(
-            op,
-            backend,
-            seed=self._options.seed,
-            examples=self._options.examples,
-            witnesses=self.witnesses(backend),
-            others=self.others(backend),
-            draw=partial(promised_cases, self._config)
-            if self._config
-            else partial(draw_profile, self._options.profile),
-            shrink=not self._options.no_shrink,
-        )
+    def _draw(self, subsets: Sequence[Conditions], op: str, seed: int, count: int) -> Iterable[Drawn]:
+        if not subsets:
+            return ()
+        if self._config:
+            return promised_cases(self._config, op, seed, count, subsets)
+        return draw_profile(self._options.profile, op, seed, count, subsets)
+
+    def judge(
+        self, op: str, backend_name: str, announce: Callable[[str], None] = lambda text: None, share: float = 1.0
+    ) -> CellResult:
+        """In fuzzing, the cell gets that `share` of the time that is left."""
+        options, backend, subsets = self._options, self.backends[backend_name], self._subsets.of(op)
+        judge = CellJudge(op, backend, self.witnesses(backend), subsets, announce)
+        if options.fuzz_until and subsets:
+            deadline = time.time() + share * (options.fuzz_until - time.time())
+            fuzz(judge, subsets, options.seed, deadline, Path(options.out), backend_name)
+        else:
+            judge.judge(self._draw(subsets, op, options.seed, options.examples))
+        return judge.result(self.others(backend), not options.no_shrink, 0 if options.fuzz_until else options.examples)
 
     def close(self) -> None:
         for backend in self.backends.values():

@@ -3,11 +3,12 @@
 A cell's record and files travel inside its test report, so workers need no disk in common with the recorder.
 """
 
+import math
 import os
 import sys
 import time
 from collections.abc import Callable, Generator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ from reports.merge import disagreement
 from reports.records import Cell, Finding, processor_text
 from reports.site import write_run_report
 from reports.store import RESULTS, ResultsError, check_replaceable, write_files, write_run, writing_to
-from reports.text import matrix, printable, totals
+from reports.text import matrix, one_line, printable, totals
 
 _PAYLOAD = pytest.StashKey[dict[str, Any]]()
 
@@ -56,9 +57,18 @@ class Judging:
 
     @pytest.fixture
     def judge(self, request: pytest.FixtureRequest) -> Callable[[str, str], CellResult]:
+        item, items = request.node, request.session.items
+        workers = getattr(request.config, "workerinput", {}).get("workercount", 1)
+        share = 1 / math.ceil((len(items) - items.index(item)) / workers)  # they are handed out in order
+
+        def announce(text: str) -> None:
+            """As one more report of the set-up, which pytest counts nowhere and xdist passes on at once."""
+            report = pytest.TestReport(item.nodeid, item.location, {}, "passed", None, "setup", found=text)
+            item.ihook.pytest_runtest_logreport(report=report)
+
         def judge_and_keep(op: str, backend: str) -> CellResult:
             try:
-                result = self._job.judge(op, backend)
+                result = self._job.judge(op, backend, announce, share)
             except InputError as error:  # the runtime was removed during the run, say
                 problem = str(error)
             else:
@@ -147,7 +157,17 @@ class Recording:
             sched.mark_test_pending(crashitem)
             report.outcome = "rerun"  # type: ignore[assignment]
 
+    def _say(self, text: str) -> None:
+        capture, terminal = map(self._config.pluginmanager.getplugin, ("capturemanager", "terminalreporter"))
+        if self._progress:
+            self._progress.console.print(text, markup=False, highlight=False, soft_wrap=True)
+        elif terminal:
+            with capture.global_and_fixture_disabled() if capture else nullcontext():
+                terminal.write("\n" * bool(terminal._tw.width_of_current_line) + text + "\n", flush=True)
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if found := getattr(report, "found", ""):
+            self._say(f"found: {one_line(found)}")
         payload = report.__dict__.pop("opconform", None)
         if payload is None:
             if report.failed and (lost := self._cells.get(report.nodeid.partition("::")[2])):
@@ -207,6 +227,8 @@ class Recording:
                 self._problem = self._problem or str(error)
         if self._no_ops and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
             session.exitstatus = 0  # there are more shards than ops
+        if session.exitstatus == pytest.ExitCode.INTERRUPTED and 0 < self._config.option.maxfail <= session.testsfailed:
+            session.exitstatus = 1  # -x has stopped it, which xdist calls an interruption
         if self._problem or self._lost:
             session.exitstatus = 2
 

@@ -11,11 +11,11 @@ from backends.oracle.core.evaluation import evaluate
 from backends.process import Backend, Outcome
 from backends.specs import resolve
 from conformance.ops_config import Entry, OpsConfig, cpp_name
-from generators.case import Case
-from generators.choices import Recipe
-from generators.drawing import draw_cases
+from generators.conditions import Conditions
+from generators.drawing import draw_profile
 from generators.dtypes import Array
 from generators.ops import GENERATORS
+from generators.recipes import Drawn
 from generators.schema import schemas
 
 _MOST_DRAWS = 100  # for each case that is wanted
@@ -37,11 +37,14 @@ def uncovered_ops(config: OpsConfig) -> list[str]:
     return sorted(names, key=lambda name: ("::" not in name, name))
 
 
-def promised_cases(config: OpsConfig, op: str, seed: int, count: int) -> Iterator[tuple[Recipe, Case]]:
+def promised_cases(
+    config: OpsConfig, op: str, seed: int, count: int, subsets: Sequence[Conditions] = ((),)
+) -> Iterator[Drawn]:
     """The first cases of the seed whose types the build has."""
     entries: list[Entry] = [entry for entry in config.entries if entry.op == op and _is_covered(entry.domain, op)]
     limits = config.type_limits(entries)
-    for recipe, case in draw_cases(op, seed, count * (_MOST_DRAWS if limits or config.global_types else 1)):
+    most = count * (_MOST_DRAWS if limits or config.global_types else 1)
+    for recipe, case in draw_profile("small", op, seed, most, subsets):
         types = {("inputs", n): given.value.dtype for n, given in enumerate(case.inputs) if given}
         if any(side == "outputs" for side, _ in limits):
             types |= {("outputs", n): out.dtype for n, out in zip(case.output_positions, evaluate(case).outputs)}

@@ -68,7 +68,7 @@ class Tally:
                 _add(cell.refusals, self._refusals.setdefault(kind, message))
         if len(cell.uses) < _MOST_USES:
             if verdict == "pass":
-                self.sample.add(len(cell.uses), result)
+                self.sample.add(name or str(len(cell.uses)), result)
             cell.uses.append(float(f"{result.use:.3g}") if verdict == "pass" else None)
             cell.names.append(name)
             cell.verdicts += EXCUSED if excused else verdict[0]

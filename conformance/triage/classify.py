@@ -16,7 +16,7 @@ from conformance.check.verdict import Checker, CheckResult
 from conformance.known.entries import KnownFinding, excuse
 from generators.case import Case
 from generators.choices import Recipe
-from generators.drawing import build, input_sets
+from generators.recipes import build, input_sets
 from generators.traits import Traits, traits
 
 _GROUP = 25  # models that take each step together, which keeps that step's code in the processor's caches

@@ -1,5 +1,6 @@
 """Groups a cell's new failures into faults, each with its smallest case, its trigger and its nearest pass."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -11,7 +12,8 @@ from conformance.triage.deduplicate import Fault, same_fault, same_fault_other_s
 from conformance.triage.shrink import Shrinker
 from conformance.triage.trigger import learn_trigger
 from generators.choices import Recipe
-from generators.drawing import build, complexity
+from generators.conditions import Conditions, within
+from generators.recipes import build, complexity
 from generators.traits import Traits, matches
 from generators.traits import traits as traits_of
 
@@ -73,8 +75,9 @@ def _is_trivial(traits: Traits) -> bool:
 
 
 class Grouper:
-    def __init__(self, classifier: Classifier) -> None:
-        self._classifier = classifier
+    def __init__(self, classifier: Classifier, subsets: Sequence[Conditions] = ((),)) -> None:
+        """A fault's smallest case stays within the `subsets`."""
+        self._classifier, self._subsets = classifier, subsets
         self._symptoms: list[Symptom] = []
         self._noted: list[tuple[Recipe, Traits | None, list[Cause]]] = []
 
@@ -83,8 +86,9 @@ class Grouper:
         """Most cells have nothing new, and so never need the traits of their passes."""
         return [(recipe, found or traits_of(build(recipe)[1]), causes) for recipe, found, causes in self._noted]
 
-    def note(self, recipe: Recipe, classified: Classified) -> None:
-        causes = classified.result.causes
+    def note(self, recipe: Recipe, classified: Classified) -> list[Cause]:
+        """Returns the causes whose symptoms are the first of their kind."""
+        causes, known_symptoms = classified.result.causes, len(self._symptoms)
         if _ran(classified) and len(self._noted) < _MOST_KEPT:
             self._noted.append((recipe, classified.traits if causes or recipe.real else None, causes))
         for cause in classified.new:
@@ -95,6 +99,7 @@ class Grouper:
             symptom.count += 1
             if len(symptom.failures) < _MOST_KEPT:
                 symptom.failures.append((recipe, classified.traits))
+        return [symptom.cause for symptom in self._symptoms[known_symptoms:]]
 
     def symptoms(self) -> list[Fault]:
         """Without any experiment: one for each symptom, with its first case."""
@@ -185,7 +190,7 @@ class Grouper:
         shrinker = Shrinker(
             self._classifier, failures[0][0], lambda classified: bool(symptom.shown_by(classified)), stops
         )
-        smallest = shrinker.smallest(is_settled)
+        smallest = shrinker.smallest(lambda traits: is_settled(traits) or not within(self._subsets, traits))
         if smallest is None:
             return None
         recipe, classified = smallest

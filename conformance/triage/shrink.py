@@ -7,8 +7,10 @@ from dataclasses import replace
 from conformance.triage.classify import Classified, Classifier, reseeded
 from generators.case import Case
 from generators.choices import Recipe
-from generators.drawing import ARCHITECTURE, build, input_sets
+from generators.draft import ARCHITECTURE
 from generators.real import forms_of
+from generators.recipes import build, input_sets
+from generators.shrinking import shrink
 from generators.traits import Traits
 
 # What shrinking may spend; the neighbours get half as much. A lost worker costs as much as several runs.
@@ -75,8 +77,6 @@ class Shrinker:
 
     def smallest(self, is_other_fault: Callable[[Traits], bool]) -> tuple[Recipe, Classified] | None:
         """The smallest case that fails in a fresh process, without slipping into another fault on the way."""
-
-        from generators.strategies import shrink  # Hypothesis is slow to import, and most runs find nothing new
 
         def still_fails(recipe: Recipe, _: Case) -> bool:
             if self._spent > _BUDGET or not self._fails(recipe) or is_other_fault(self._classified(recipe).traits):

@@ -37,7 +37,7 @@ def test_a_numbered_case_is_the_very_case_of_the_run(tmp_path, capsys):
 def test_the_flat_tolerance_admits_the_whole_allowance_and_little_more(op):
     for _, case in draw_cases(op, 0, 15):
         spec = evaluate(case)
-        flat, tightness = flat_tolerance([(spec, spec)]), []
+        flat, tightness = flat_tolerance([(spec.outputs, spec.outputs)]), []
         for output in spec.outputs:
             stored = output.rounded().astype(float)
             judged = np.isfinite(stored) & (True if output.open is None else ~output.open)

@@ -8,8 +8,8 @@ import pytest
 from backends.oracle.core.validity import checked_evaluation, validate
 from generators.case import Case, Input
 from generators.choices import Recipe
-from generators.drawing import build
 from generators.errors import InputError, Invalid
+from generators.recipes import build
 
 
 def ones(*shape, dtype=np.float32):

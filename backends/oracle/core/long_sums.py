@@ -47,7 +47,7 @@ class Factor:
 
 def _reach(total: Array, squares: Array) -> Array:
     """A running sum moves towards its total, and wanders about that way by the root of its terms' squares."""
-    return np.sqrt(np.square(total) + squares)
+    return np.asarray(np.sqrt(np.square(total) + squares))
 
 
 def _bias_of_equal_terms(total: Array, squares: Array, repeats: Array | float, terms: int, unit: float) -> Array:

@@ -84,7 +84,10 @@ def windows(
             if total < 0 and not undilated and reading(NO_NEGATIVE_PADDING, NEGATIVE_PADDING) == NO_NEGATIVE_PADDING:
                 total = 0
             before, after = same_padding(total, auto_pad)
-        shape.append(max(_window_count(size, span, stride, before, after, is_auto and not undilated, ceil_mode), 0))
+        count = _window_count(size, span, stride, before, after, is_auto and not undilated, ceil_mode)
+        if undilated and -stride < before + size + after - span < 0:  # C's division rounds towards 0
+            count = 1
+        shape.append(max(count, 0))
         position = np.arange(shape[-1])[:, None] * stride + np.arange(taps) * dilation - before
         index = _crossed(np.add, index * size, position)
         inside = _crossed(np.logical_and, inside, (position >= 0) & (position < size))

@@ -1,0 +1,50 @@
+"""What a backend states that it supports, and what it states that it does not."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+from backends.kinds import BackendSpec
+from backends.process import Outcome
+from generators.case import Case
+from generators.conditions import within
+from generators.errors import InputError, nearest
+from generators.schema import schemas
+from generators.trait_values import check_condition
+from generators.traits import traits
+
+BROKEN_CLAIM = "refuses what it claims to support"
+
+
+def _matching(pattern: str, ops: Iterable[str]) -> list[str]:
+    return [op for op in ops if fnmatchcase(op.lower(), pattern.lower())]
+
+
+def check_claims(spec: BackendSpec) -> None:
+    """A misspelt name would void a claim in silence."""
+    for pattern, alternatives in spec.claims.items():
+        try:
+            if not (ops := _matching(pattern, schemas())):
+                raise InputError(f"no op matches{nearest(pattern, schemas())}")
+            for condition in (condition for conditions in alternatives for condition in conditions):
+                check_condition(ops, condition)
+        except InputError as error:
+            raise InputError(f"backends.{spec.name}.claims.{pattern}: {error}") from None
+
+
+def is_claimed(spec: BackendSpec, case: Case) -> bool:
+    claims = [one for pattern, some in spec.claims.items() if _matching(pattern, [case.op]) for one in some]
+    return bool(claims) and within(claims, traits(case))
+
+
+def as_stated(outcome: Outcome, spec: BackendSpec, case: Case) -> Outcome:
+    """An error that the backend lists is a refusal. A refusal of a case that it claims is an error."""
+    if outcome.status == "error" and any(re.search(one, outcome.message, re.IGNORECASE) for one in spec.refusals):
+        outcome = replace(outcome, status="unsupported")
+    if outcome.status != "unsupported":
+        return outcome
+    if is_claimed(spec, case):
+        return replace(outcome, status="error", message=f"{BROKEN_CLAIM}: {outcome.message}", lacks_op=False)
+    # Later cases of the op may be claimed, so they must still be tried.
+    return replace(outcome, lacks_op=False) if any(_matching(one, [case.op]) for one in spec.claims) else outcome

@@ -1,0 +1,41 @@
+"""The readings behind a name that a user gives."""
+
+from collections.abc import Sequence
+from itertools import islice
+
+from backends.oracle.core.context import Reading, Switch
+from backends.oracle.core.evaluation import evaluate
+from conformance.check.readings import SPEC_READING
+from conformance.rules import rule_of
+from generators.case import Case
+from generators.errors import InputError, nearest
+from generators.ops import GENERATORS
+from generators.recipes import build
+from generators.steering import sample
+
+_SAMPLE = 100  # cases in which a formula asks its questions
+
+
+def _right_readings(case: Case) -> list[Reading]:
+    """The envelopes that it could be granted, and the right answers to each question that has several."""
+    asked, accepts = evaluate(case).asked, rule_of(case.op).accepts
+    questions = (options for options in asked.readings if any(option in accepts for option in options))
+    return [*(one for options in questions for one in options if one in accepts or one is options[0]), *asked.envelopes]
+
+
+def readings_named(name: str | None, ops: Sequence[str], cases: Sequence[Case] = ()) -> frozenset[Switch]:
+    """As `replay` prints it, with semicolons between several. Each must be a reading of one of the ops."""
+    wanted = {text.strip() for text in (name or "").split(";")} - {"", SPEC_READING}
+    known: dict[str, Switch] = {one.text: one for op in ops for one in rule_of(op).accepts}
+    drawn = (
+        build(recipe)[1] for op in ops if op in GENERATORS for recipe, _ in islice(sample(op), _SAMPLE // len(ops) + 1)
+    )
+    for case in (one for some in (cases, drawn) for one in some):
+        if wanted <= known.keys():
+            break
+        known |= {one.text: one for one in _right_readings(case)}
+    for text in sorted(wanted - known.keys()):
+        hint = nearest(text, known).replace("?", "? There are") or "; there are"
+        subject = f"{ops[0]} has" if len(ops) == 1 else "the selected ops have"
+        raise InputError(f"{subject} no reading {text!r}{hint} {', '.join(map(repr, [SPEC_READING, *known]))}")
+    return frozenset(known[text] for text in wanted)

@@ -1,0 +1,53 @@
+"""Write cases as tests for a runtime's own repository, with derived tolerances."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from conformance.options import add_options
+
+_BACKENDS = {"openvino": "openvino", "optester": "ort", "pytest": "ort"}  # of each format, unless one is named
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("cases", nargs="+", type=Path, metavar="CASE", help="a case folder, or OP:SEED:NUMBER")
+    parser.add_argument("--format", required=True, choices=_BACKENDS, help="the harness that the test is for")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--backend", metavar="SPEC", help="whose reading is expected (default: the format's runtime)")
+    source.add_argument("--reading", metavar="NAME", help="the reading to expect, as `replay` names it; nothing runs")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the files")
+    add_options(parser.add_argument, "--case-timeout")
+
+
+def main(options: argparse.Namespace) -> int:
+    from backends.oracle.core.expected import OracleError
+    from backends.process import Backend
+    from backends.specs import resolve
+    from conformance.export import openvino, optester, python
+    from conformance.export.prepare import identifier, prepare
+    from generators.errors import InputError
+    from reports.store import write_files
+    from reports.text import one_line
+
+    writer = {"openvino": openvino, "optester": optester, "pytest": python}[options.format]
+    names, status = set[str](), 0
+    with Backend(resolve(options.backend or _BACKENDS[options.format]), options.case_timeout) as backend:
+        if not options.reading:
+            backend.version  # noqa: B018 (raises if it does not start)
+        for source in options.cases:
+            names.add(name := identifier(source, names))
+            try:
+                prepared = prepare(source, name, backend, options.reading)
+                files = writer.files(prepared)
+                for path in (options.out / one for one in files):  # it may have been edited since
+                    if path.is_file() and path.read_bytes() != files[path.name]:
+                        raise InputError(f"{path} exists with other content; remove it, or choose another --out")
+            except (InputError, OracleError) as error:
+                print(one_line(f"opconform: cannot export {source}: {error}"), file=sys.stderr)
+                status = 2
+                continue
+            write_files(options.out, files)
+            print(one_line(", ".join(str(options.out / one) for one in files)))
+            for note in prepared.notes:
+                print(f"  {one_line(note)}")
+    return status

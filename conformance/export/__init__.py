@@ -1,0 +1,1 @@
+"""Writes cases as tests for a runtime's own repository."""

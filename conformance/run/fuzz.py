@@ -1,0 +1,115 @@
+"""Spends a time budget on one cell. Hypothesis steers towards untried traits and a high use of the allowance."""
+
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import combinations, count
+from pathlib import Path
+
+import hypothesis
+from hypothesis import strategies as st
+from hypothesis.configuration import set_hypothesis_home_dir
+from hypothesis.database import DirectoryBasedExampleDatabase
+
+from conformance.run.cell import CellJudge
+from conformance.triage.classify import Classified
+from generators.conditions import Conditions, within
+from generators.drawing import fingerprint
+from generators.errors import InputError
+from generators.recipes import Drawn, from_spelling, spelled_out
+from generators.shrinking import QUIET
+from generators.strategies import cases, seeded_example
+from generators.traits import Traits, traits
+
+EXAMPLES = "examples"  # the database's folder, within the run's
+_WIDE, _CLIMBING = 600, 100  # cases in a round
+_FLATNESS = 0.5  # the power of the options' weights. Below that, too many cases are refused or empty
+_KEPT = 3  # failures for each symptom
+_COMMON = 0.3  # a trait's value is rare below that share of the cases
+
+
+class _Done(BaseException):
+    """Hypothesis would take an Exception for a failure, and run its case again."""
+
+
+class Novelty:
+    def __init__(self) -> None:
+        self._cases, self._counts = 0, Counter[tuple[str, str]]()
+        self._tried: set[int] = set()
+
+    def of(self, found: Traits) -> int:
+        """The pairs of rare traits that no case before has had."""
+        self._cases += 1
+        self._counts.update(found.items())
+        rare = [trait for trait in found.items() if self._counts[trait] <= max(_COMMON * self._cases, 1)]
+        pairs = set(map(hash, combinations(sorted(rare), 2))) - self._tried
+        self._tried |= pairs
+        return len(pairs)
+
+
+def explore(
+    op: str,
+    subsets: Sequence[Conditions],
+    seed: int,
+    judged: Callable[[Drawn], float | None],
+    is_done: Callable[[], bool],
+) -> None:
+    """`judged` runs a case, and gives the use of a pass.
+
+    Wide rounds take turns with climbing ones, in which a case costs twice as much and is like the one before.
+    """
+    strategies = [cases(op, conditions, power=_FLATNESS) for conditions in subsets]
+    novelty, scores = Novelty(), dict[int, tuple[int, float]]()
+
+    def scored(drawn: Drawn | None) -> tuple[int, float]:
+        if is_done():
+            raise _Done
+        if drawn is None:
+            return 0, 0.0
+        if (key := fingerprint(drawn[1])) not in scores:
+            use = judged((spelled_out(drawn[0]), drawn[1]))
+            scores[key] = (0, 0.0) if use is None else (novelty.of(traits(drawn[1])), use)
+        return scores[key]
+
+    def climb(drawn: Drawn | None) -> None:
+        untried, use = scored(drawn)
+        hypothesis.target(untried, label="untried pairs of traits")
+        hypothesis.target(use, label="use of the allowance")
+
+    phases = hypothesis.Phase.generate, hypothesis.Phase.target
+    settings = hypothesis.settings(QUIET, max_examples=_CLIMBING, phases=phases)
+    with suppress(_Done), tempfile.TemporaryDirectory() as scratch:
+        set_hypothesis_home_dir(scratch)  # or it would leave a cache in the working directory
+        for turn in count():
+            for number in range(_WIDE):
+                scored(seeded_example(strategies[number % len(strategies)], f"{seed} {op} fuzz {turn} {number}"))
+            hypothesis.seed(f"{seed} {op} {turn}")(settings(hypothesis.given(st.one_of(strategies))(climb)))()
+
+
+def fuzz(judge: CellJudge, subsets: Sequence[Conditions], seed: int, deadline: float, out: Path, backend: str) -> None:
+    """First go the failures of earlier times, of which those that no longer fail are forgotten."""
+    database, key = DirectoryBasedExampleDatabase(out / EXAMPLES), f"{judge.op} on {backend}".encode()
+    kept: Counter[tuple[str, str]] = Counter()
+    results: list[Classified] = []
+
+    def judged(drawn: Drawn) -> float | None:
+        results[:] = filter(None, [judge.judge([drawn])])
+        keys = [cause.key for cause in results[0].new]
+        kept.update(keys)
+        if any(kept[one] <= _KEPT for one in keys):
+            database.save(key, drawn[0].name.encode())
+        return results[0].result.use if results[0].result.verdict == "pass" else None
+
+    for name in sorted(database.fetch(key)):
+        with suppress(InputError):  # the file is damaged
+            drawn = from_spelling(judge.op, name.decode("ascii", "replace"))
+            if not within(subsets, traits(drawn[1])):
+                continue
+            judged(drawn)
+            if results[0].new or results[0].result.verdict == "unsupported":
+                continue
+        database.delete(key, name)
+    # However short the time, a cell has a case.
+    explore(judge.op, subsets, seed, judged, lambda: bool(judge.missing_op or (results and time.time() > deadline)))
