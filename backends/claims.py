@@ -1,24 +1,23 @@
 """What a backend states that it supports, and what it states that it does not."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from fnmatch import fnmatchcase
 
 from backends.kinds import BackendSpec
 from backends.process import Outcome
 from generators.case import Case
 from generators.conditions import within
 from generators.errors import InputError, nearest
-from generators.schema import schemas
+from generators.schema import is_named, schemas
 from generators.trait_values import check_condition
-from generators.traits import traits
+from generators.traits import ABSENT, traits
 
 BROKEN_CLAIM = "refuses what it claims to support"
 
 
 def _matching(pattern: str, ops: Iterable[str]) -> list[str]:
-    return [op for op in ops if fnmatchcase(op.lower(), pattern.lower())]
+    return [op for op in ops if is_named(op, pattern)]
 
 
 def check_claims(spec: BackendSpec) -> None:
@@ -31,6 +30,16 @@ def check_claims(spec: BackendSpec) -> None:
                 check_condition(ops, condition)
         except InputError as error:
             raise InputError(f"backends.{spec.name}.claims.{pattern}: {error}") from None
+
+
+def unclaimed_defaults(spec: BackendSpec) -> Iterator[str]:
+    """An attribute that is left out has the trait `absent`, whatever its default."""
+    for pattern, alternatives in spec.claims.items():
+        stated = {name: one for op in _matching(pattern, schemas()) for name, one in schemas()[op].attributes.items()}
+        for key, values in (condition for conditions in alternatives for condition in conditions):
+            one = stated.get(key.removesuffix(".attribute"))
+            if one and not one.required and ABSENT not in values and {str(one.default), "default"} & {*values}:
+                yield f'backends.{spec.name}.claims.{pattern} leaves out nodes that omit `{key}`; add "{ABSENT}" to it'
 
 
 def is_claimed(spec: BackendSpec, case: Case) -> bool:

@@ -3,13 +3,12 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 
 from generators.errors import InputError, nearest
 from generators.ops import EXEMPT, GENERATORS
-from generators.schema import CONTRIB_DOMAIN, schemas
+from generators.schema import is_named, schemas, without_domain
 
 STATUS_FILE = Path(__file__).with_name("status.json")
 KERNELS = {"ort": "ONNX Runtime's CPU kernel", "openvino": "OpenVINO's implementation"}
@@ -38,10 +37,8 @@ def status_of(op: str) -> OpStatus:
 
 
 def _matching(pattern: str) -> list[str]:
-    name = pattern.strip().lower()
-    for domain in (CONTRIB_DOMAIN, "ai.onnx"):
-        name = name.removeprefix(f"{domain}::").removeprefix(f"{domain}.")
-    if ops := [op for op in GENERATORS if fnmatchcase(op.lower(), name)]:
+    name = without_domain(pattern)
+    if ops := [op for op in GENERATORS if is_named(op, pattern)]:
         return ops
     for op in schemas():
         if op.lower() == name:

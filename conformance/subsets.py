@@ -8,11 +8,13 @@ import onnx
 
 from conformance.model_file import is_contrib, open_model, tensors_within
 from conformance.model_types import declared_ranks, typed_nodes
-from generators.conditions import Conditions, as_text, from_text
+from generators.conditions import Condition, Conditions, as_text, from_text
+from generators.drawing import draw_profile
 from generators.dtypes import DType, name_of
 from generators.errors import InputError
 from generators.model import attributes_of, schema_of
 from generators.ops import GENERATORS
+from generators.real import forms_of
 from generators.steering import steering
 from generators.trait_values import can_meet, check_condition, drawn_values
 from generators.traits import ABSENT, attribute_key, attribute_trait
@@ -22,23 +24,26 @@ _MOST_OPTIONS = 8  # an integer attribute that is drawn with more values is a si
 
 def _form(
     node: onnx.NodeProto, dtypes: Mapping[str, DType], ranks: Mapping[str, int], constants: set[str]
-) -> Iterator[tuple[str, str]]:
-    """The traits that the file tells, without those of sizes."""
+) -> Iterator[Condition]:
+    """The traits that the file tells. Of a size it keeps only that it is above 0, since 0 and -1 often mean none."""
     schema, attributes = schema_of(node), attributes_of(node)
     for name, stated in schema.attributes.items():
         key = attribute_key(schema, name)
         value, drawn = attribute_trait(attributes.get(name), stated), drawn_values(schema.op)[key]
-        is_size = stated.type == "INT" and (len(drawn) > _MOST_OPTIONS or "heads" in name or value not in drawn)
-        yield key, f"not {ABSENT}" if is_size and value != ABSENT else value
+        is_size = len(drawn) > _MOST_OPTIONS or "heads" in name or value not in drawn
+        if stated.type == "INT" and is_size and attributes.get(name, 0) > 0:
+            yield key, tuple(f"not {one}" for one in sorted({ABSENT, *drawn}) if not one.isdecimal() or one == "0")
+        else:
+            yield key, (value,)
     for prefix, slots, names in (("", schema.inputs, node.input), ("output ", schema.outputs, node.output)):
         filled = {slot.name for slot, name in zip(slots, names) if name}
-        yield from ((prefix + s.name, "present" if s.name in filled else ABSENT) for s in slots if s.optional)
+        yield from ((prefix + s.name, ("present" if s.name in filled else ABSENT,)) for s in slots if s.optional)
     for name, tensor in ((schema.input_name(position), one) for position, one in enumerate(node.input) if one):
-        yield f"{name}.source", "initializer" if tensor in constants else "fed"
+        yield f"{name}.source", ("initializer" if tensor in constants else "fed",)
         if tensor in dtypes:
-            yield f"{name}.dtype", name_of(dtypes[tensor])
+            yield f"{name}.dtype", (name_of(dtypes[tensor]),)
         if tensor in ranks:
-            yield f"{name}.rank", str(ranks[tensor])
+            yield f"{name}.rank", (str(ranks[tensor]),)
 
 
 def _forms(path: Path, ops: Sequence[str]) -> dict[str, list[Conditions]]:
@@ -50,7 +55,7 @@ def _forms(path: Path, ops: Sequence[str]) -> dict[str, list[Conditions]]:
     for node, _, dtypes in nodes:
         if is_contrib(node) and node.op_type in GENERATORS and node.op_type in ops:
             try:
-                forms[node.op_type][tuple((key, (v,)) for key, v in _form(node, dtypes, ranks, constants))] = None
+                forms[node.op_type][tuple(_form(node, dtypes, ranks, constants))] = None
             except InputError as error:
                 raise InputError(f"{path}, node {node.name or node.op_type}: {error}") from None
     if not forms:
@@ -59,7 +64,9 @@ def _forms(path: Path, ops: Sequence[str]) -> dict[str, list[Conditions]]:
 
 
 class Subsets:
-    def __init__(self, ops: Sequence[str], where: Sequence[str], like: str | None = None) -> None:
+    def __init__(self, ops: Sequence[str], where: Sequence[str], like: str | None = None, real: bool = False) -> None:
+        """`real` cases are filtered, so what the small ones can reach says nothing of them."""
+        self._real = real
         self._where = tuple(map(from_text, where))
         self._forms = _forms(Path(like), ops) if like else {}
         candidates = list(self._forms or ops)
@@ -70,6 +77,8 @@ class Subsets:
 
     def of(self, op: str) -> list[Conditions]:
         """The alternatives that can be drawn. A node's form gives up those of its traits that cannot."""
+        if self._real:
+            return [(*form, *self._where) for form in self._forms.get(op, [()])]
         if not self._forms:
             return [] if self._where and steering(op, self._where).out_of_reach else [self._where]
         found = []
@@ -78,15 +87,20 @@ class Subsets:
             found.append((*(condition for condition in form if condition not in lacking), *self._where))
         return [conditions for conditions in dict.fromkeys(found) if not steering(op, conditions).out_of_reach]
 
+    def _has_cases(self, op: str) -> bool:
+        return any(draw_profile("real", op, 0, 1, self.of(op)) if self._real else self.of(op))
+
     def check(self) -> None:
-        if (self._where or self._forms) and not any(map(self.of, self.ops)):
+        if (self._where or self._forms) and not any(map(self._has_cases, self.ops)):
             subject = self.ops[0] if len(self.ops) == 1 else "the selected ops"
             kind = "with a form of the model " * bool(self._forms)
-            raise InputError(f"no case of {subject} {kind}could be drawn where {as_text(self._where)}")
+            where = f" where {as_text(self._where)}" * bool(self._where)
+            hint = "; real sizes need --profile real" * (not self._real and any(map(forms_of, self.ops)))
+            raise InputError(f"no {'real ' * self._real}case of {subject} {kind}could be drawn{where}{hint}")
 
     def notes(self) -> list[str]:
         notes = [f"--where leaves out {self._left_out} of the ops, which cannot meet it"] * bool(self._left_out)
-        for op in self.ops if self._forms else ():
+        for op in self.ops if self._forms and not self._real else ():
             if lacking := dict.fromkeys(one for form in self._forms[op] for one in steering(op, form).out_of_reach):
                 notes.append(f"--like: a form of {op} is drawn without {as_text(lacking)}, which it was not found with")
         return notes

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -92,3 +93,16 @@ def schemas() -> dict[str, Schema]:
         )
         for op, facts in snapshot.items()
     }
+
+
+def without_domain(name: str) -> str:
+    """In lower case."""
+    name = name.strip().lower()
+    for domain in (CONTRIB_DOMAIN, "ai.onnx"):
+        name = name.removeprefix(f"{domain}::").removeprefix(f"{domain}.")
+    return name
+
+
+def is_named(op: str, pattern: str) -> bool:
+    """By a name or a glob, in any case, with or without its domain."""
+    return fnmatchcase(op.lower(), without_domain(pattern))

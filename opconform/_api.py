@@ -98,6 +98,8 @@ def _node(model: bytes | onnx.ModelProto, inputs: Inputs) -> Node:
         proto = model if isinstance(model, onnx.ModelProto) else onnx.load_model_from_string(model)
     except (DecodeError, TypeError):
         raise InputError("`model` must be a serialized ONNX model") from None
+    if not isinstance(inputs, Mapping):
+        raise InputError("`inputs` must be a dict of arrays by name")
     if unknown := sorted(inputs.keys() - {info.name for info in proto.graph.input}):
         raise InputError(f"the model has no input `{unknown[0]}`")
     node = from_model(proto, {name: np.asarray(value) for name, value in inputs.items()})
@@ -118,7 +120,9 @@ def cases(
     The profile `real` draws nodes of published architectures, and `mixed` a few of them.
     """
     with _plain_errors():
-        name, *others = select_ops([op])
+        name, *others = select_ops([str(op)])
+        if not isinstance(where or {}, Mapping) or not all(map(listed, (where or {}).values())):
+            raise InputError('`where` must give each trait at least one value, such as {"dtype": "float32"}')
         if others:
             raise InputError(f"{op} matches several ops; join their strategies with hypothesis.strategies.one_of")
         if profile not in ("small", "mixed", "real"):

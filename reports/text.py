@@ -112,6 +112,9 @@ def totals(run: Run) -> list[str]:
     lines = [": ".join(filter(None, [nothing_judged(run), f"{models} models; {counts}"]))]
     lines += dict.fromkeys(f"fixed: {name} no longer shows on {one.backend}" for one in run.cells for name in one.fixed)
     lines += [f"{cell.op} on {cell.backend}: {flaky_text(cell)}" for cell in run.cells if cell.unrepeated]
+    wanted = run.settings.get("examples") if run.complete else None
+    for cell in (cell for cell in run.cells if isinstance(wanted, int) and sum(cell.counts.values()) < wanted):
+        lines.append(f"{cell.op} on {cell.backend}: only {sum(cell.counts.values())} of {wanted} cases were found")
     for name in run.backends:
         if traded := trades_text(cell for cell in run.cells if cell.backend == name):
             lines.append(f"{name} passes some models only with {traded}")

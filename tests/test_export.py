@@ -15,6 +15,7 @@ import pytest
 from backends.oracle.core.evaluation import evaluate
 from conformance.case_folders import plain_case
 from conformance.check.verdict import Checker
+from generators.case import Case, Input
 from generators.conditions import from_text
 from generators.drawing import draw_profile
 from generators.folder import read_cases
@@ -209,3 +210,26 @@ def test_generate_writes_the_outputs_of_a_reading(tmp_path, capsys):
         stored = onnx.numpy_helper.to_array(onnx.load_tensor(folder / "test_data_set_0/output_0.pb"))
         assert np.array_equal(stored, right(read_cases(folder)[0], "float activations")[0])
     assert len([*tmp_path.iterdir()]) == 3
+
+
+def test_a_test_that_is_blind_says_so(tmp_path, capsys):
+    def notes(case, *options):
+        arguments = saved(tmp_path / case.op, [case]), "--out", tmp_path / f"{case.op}{options}".replace("/", "")[-60:]
+        return command(capsys, "export", *arguments, *options)[1]
+
+    gelu = Case("Gelu", {}, (Input("X", np.array([3000, -2.7], np.float32)),), ("Y",))
+    backend = adapter(tmp_path, "off", "y[1] += 4e-4")
+    assert "too coarse" in notes(gelu, "--backend", backend, "--format=openvino")
+    assert "too coarse" not in notes(gelu, "--backend", backend, "--format=pytest")
+    values = {"x": np.float32([0.75]), "scale": np.array(0.3, np.float32), "zero": np.array(0, np.uint8)}
+    at_a_tie = Case("QuantizeLinear", {}, tuple(map(Input, values, values.values())), ("y",))
+    notes(at_a_tie, "--reading=spec", "--format=openvino")
+    assert "quiet_NaN" not in next(tmp_path.glob("QuantizeLinear(*/*.cpp")).read_text()
+
+
+def test_a_reading_is_claimed_only_of_a_backend_that_has_shown_it(tmp_path, capsys):
+    (tmp_path / "stub.py").write_text("def load(model): raise NotImplementedError")
+    arguments = "export", "DynamicQuantizeMatMul:0:0", "--format=openvino", "--out", tmp_path
+    assert command(capsys, *arguments, "--reading=float activations; quantized activations")[0] == 2
+    assert "--reading names another" in command(capsys, *arguments, "--backend", tmp_path / "stub.py")[1]
+    assert "reading of" not in next(tmp_path.glob("*.cpp")).read_text()

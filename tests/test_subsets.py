@@ -10,6 +10,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
+from backends.claims import unclaimed_defaults
 from backends.specs import resolve
 from conformance.run.cell import CellJudge
 from conformance.subsets import Subsets
@@ -168,3 +169,21 @@ def test_run_stops_early_filters_and_says_a_finding_at_once(tmp_path, workers):
     assert len(names) == len(set(names)) == len(read_run(tmp_path / "opconform-out").cells)
     assert "Bias" not in "".join(names)
     assert workers != "0" or len(names) == 1
+
+
+def test_real_cases_have_a_reach_of_their_own():
+    Subsets(["MatMulNBits"], ["sizes=large", "K=4096"], real=True).check()
+    with pytest.raises(InputError, match="no real case of QGemm"):
+        Subsets(["QGemm"], ["alpha=0"], real=True).check()
+
+
+def test_a_claim_of_a_default_alone_gets_a_warning(tmp_path, monkeypatch):
+    configured(tmp_path, "pass", "claims.'com.microsoft::FusedMatMul' = { transA = 0, transB = [0, 'absent'] }")
+    monkeypatch.chdir(tmp_path)
+    assert ["omit `transA`" in text for text in unclaimed_defaults(resolve("mine"))] == [True]
+
+
+def test_a_junit_file_that_cannot_be_written_is_refused_first(tmp_path):
+    (tmp_path / "file").touch()
+    done = opconform("run", "--op=Gelu", "--junitxml=file/junit.xml", cwd=tmp_path)
+    assert (done.returncode, "cannot write --junitxml" in done.stderr) == (2, True)

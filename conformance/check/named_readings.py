@@ -38,4 +38,10 @@ def readings_named(name: str | None, ops: Sequence[str], cases: Sequence[Case] =
         hint = nearest(text, known).replace("?", "? There are") or "; there are"
         subject = f"{ops[0]} has" if len(ops) == 1 else "the selected ops have"
         raise InputError(f"{subject} no reading {text!r}{hint} {', '.join(map(repr, [SPEC_READING, *known]))}")
-    return frozenset(known[text] for text in wanted)
+    chosen = frozenset(known[text] for text in wanted)
+    for case in (*cases, *(build(next(sample(op))[0])[1] for op in ops if op in GENERATORS)) if len(chosen) > 1 else ():
+        for options in (options for options in evaluate(case).asked.readings if len(chosen & {*options}) > 1):
+            raise InputError(
+                f"the readings {' and '.join(repr(one.text) for one in options if one in chosen)} exclude each other"
+            )
+    return chosen

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
 
 from backends.oracle.core.context import Switch, named
 from backends.oracle.core.evaluation import Evaluation
@@ -17,6 +16,7 @@ from conformance.rules import rule_of
 from generators.case import Case
 from generators.dtypes import Array, DType, from_adapter, is_float, is_sub_byte, to_adapter
 from generators.model import CONSUMED, consumer_alone
+from generators.schema import is_named
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +54,7 @@ class CheckResult:
 
 
 def granted(grants: Mapping[str, Sequence[str]], op: str) -> list[str]:
-    return [name for ops, names in grants.items() if fnmatchcase(op.lower(), ops.lower()) for name in names]
+    return [name for ops, names in grants.items() if is_named(op, ops) for name in names]
 
 
 def accepted_readings(backend: Runner, op: str) -> set[Switch]:

@@ -38,7 +38,8 @@ def main(options: argparse.Namespace) -> int:
             names.add(name := identifier(source, names))
             try:
                 prepared = prepare(source, name, backend, options.reading)
-                files = writer.files(prepared)
+                files, allowed = writer.files(prepared)
+                notes = list(prepared.notes(allowed))
                 for path in (options.out / one for one in files):  # it may have been edited since
                     if path.is_file() and path.read_bytes() != files[path.name]:
                         raise InputError(f"{path} exists with other content; remove it, or choose another --out")
@@ -48,6 +49,6 @@ def main(options: argparse.Namespace) -> int:
                 continue
             write_files(options.out, files)
             print(one_line(", ".join(str(options.out / one) for one in files)))
-            for note in prepared.notes:
+            for note in notes:
                 print(f"  {one_line(note)}")
     return status

@@ -32,6 +32,12 @@ def run_pytest(options: argparse.Namespace, *more: str) -> int:
     os.environ["PYTHONSAFEPATH"] = "1"
     import pytest
 
+    if options.junitxml:  # pytest would fail on it only after the run
+        try:
+            Path(options.junitxml).parent.mkdir(parents=True, exist_ok=True)
+            Path(options.junitxml).open("ab").close()
+        except OSError as error:
+            raise InputError(f"cannot write --junitxml {options.junitxml}: {error.strerror}") from None
     package = Path(__file__).resolve().parents[1]
     arguments = [str(package / "test_ops.py"), "-c", str(package / "installed.ini"), f"--rootdir={package}"]
     arguments += ["-p", "conformance.plugin", "-p", "xdist.plugin", "-p", "no:cacheprovider", "--noconftest"]

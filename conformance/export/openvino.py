@@ -13,7 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from backends.oracle.core.expected import Expected
 from conformance.export import cpp
-from conformance.export.prepare import Prepared
+from conformance.export.prepare import Allowed, Prepared
 from conformance.model_file import tensors_within
 from conformance.replay.atol_rtol import rounded_up
 from generators.dtypes import Array, is_float, name_of
@@ -44,11 +44,12 @@ static std::string s_device = backend_name_to_device("${BACKEND_NAME}");
 def _unjudged(output: Expected) -> Array:
     """Open elements, and integers near a tie: a tolerance of one step for those would blind the test to the rest."""
     at_a_tie = output.allowance is not None and not is_float(output.dtype) and output.allowance > 0
+    at_a_tie = False if np.all(at_a_tie) else at_a_tie  # there is no rest
     return np.broadcast_to(at_a_tie | (False if output.open is None else output.open), output.value.shape)
 
 
 def _is_exact(output: Expected) -> bool:
-    return not is_float(output.dtype) and not _unjudged(output).any()
+    return not (is_float(output.dtype) or np.any(output.allowance) or _unjudged(output).any())
 
 
 def _fits_float32(output: Expected) -> bool:
@@ -87,7 +88,7 @@ def _call(method: str, array: Array) -> str:
     return f"    test_case.{method}<{_TYPES[name_of(array.dtype)]}>(Shape{cpp.sizes(array.shape)}, {values});"
 
 
-def files(prepared: Prepared) -> dict[str, bytes]:
+def files(prepared: Prepared) -> tuple[dict[str, bytes], Allowed]:
     model = onnx.load_model_from_string(prepared.cases[0].model or b"")
     names, columns = [info.name for info in fed_inputs(model.graph)], list(zip(*prepared.outputs))
     as_int32 = [all(one.dtype == np.int32 and _is_exact(one) for one in column) for column in columns]
@@ -98,6 +99,7 @@ def files(prepared: Prepared) -> dict[str, bytes]:
     cast = [n for n, column in enumerate(columns) if in_floats[n] and column[0].dtype != np.float32]
 
     lines = [f'    const auto model = convert_model("com.microsoft/{prepared.name}.onnx");']
+    allowed = []
     shapes: list[tuple[int, ...]] | None = None
     for case, outputs in zip(prepared.cases, prepared.outputs):
         inputs, lines = [case.fed()[name] for name in names if name in case.fed()], [*lines, ""]
@@ -120,8 +122,11 @@ def files(prepared: Prepared) -> dict[str, bytes]:
             *["An expected NaN is not compared: the spec leaves it open, or it lies at a tie of a rounding."]
             * any(_unjudged(one).any() for one in outputs),
         ]
-        tolerance = cpp.real(rounded_up(max(need for _, need in pairs) * (1 + 2.0**-20)))  # it subtracts in float32
-        run = f"run_with_tolerance_as_fp({tolerance})" if has_tolerance else "run()"
+        tolerance = rounded_up(max(need for _, need in pairs) * (1 + 2.0**-20))  # it subtracts in float32
+        allowed.append(
+            [np.where(_unjudged(one), np.inf, tolerance * floats) for one, floats in zip(outputs, in_floats)]
+        )
+        run = f"run_with_tolerance_as_fp({cpp.real(tolerance)})" if has_tolerance else "run()"
         lines += [*cpp.comment(why, "    "), f"    test_case.{run};"]
 
     test = [
@@ -134,4 +139,4 @@ def files(prepared: Prepared) -> dict[str, bytes]:
     return {
         f"{prepared.name}.prototxt": _prototxt(model, cast),
         f"{prepared.name}.cpp": "\n".join([_HEAD, *test]).encode(),
-    }
+    }, allowed

@@ -13,7 +13,7 @@ import onnx
 from backends.oracle.core.expected import Expected
 from conformance.case_folders import allowance_around_stored
 from conformance.export import cpp
-from conformance.export.prepare import Prepared
+from conformance.export.prepare import Allowed, Prepared
 from conformance.ops_config import cpp_name
 from conformance.replay.atol_rtol import flat_tolerance
 from generators.case import Case
@@ -108,6 +108,15 @@ def _tolerances(names: Sequence[str], outputs: Sequence[Expected]) -> list[str]:
     return [*cpp.comment([why if lines else "These outputs are exact."], "  "), *lines]
 
 
+def _allowed(outputs: Sequence[Expected]) -> list[Array]:
+    def flat(output: Expected) -> Array:
+        pair = flat_tolerance([([output], [output])])
+        return np.asarray(pair.atol + pair.rtol * np.abs(output.value))
+
+    each = any(map(_needs_own_check, outputs))
+    return [allowance_around_stored(one) if each or not is_float(one.dtype) else flat(one) for one in outputs]
+
+
 def _body(case: Case, outputs: Sequence[Expected]) -> list[str]:
     schema, by_position = case.schema, dict(zip(case.output_positions, outputs))
     if any(slot.sparse for slot in schema.inputs):
@@ -135,11 +144,11 @@ def _body(case: Case, outputs: Sequence[Expected]) -> list[str]:
     return [*lines, "  test.Run();"]
 
 
-def files(prepared: Prepared) -> dict[str, bytes]:
+def files(prepared: Prepared) -> tuple[dict[str, bytes], Allowed]:
     """OpTester builds a model of one node for each data set, so it has no consumer and no earlier run."""
     lines = [_HEAD, *cpp.comment(prepared.origin)]
     for number, (case, outputs) in enumerate(zip(prepared.cases, prepared.outputs)):
         name = "".join(word.capitalize() for word in prepared.name.split("_")) + f"Set{number}" * bool(number)
         lines += [f"TEST({case.op}ConformanceTest, {name}) {{", *_body(case, outputs), "}", ""]
     lines += ["}  // namespace test", "}  // namespace onnxruntime", ""]
-    return {f"{prepared.name}_test.cpp": "\n".join(lines).encode()}
+    return {f"{prepared.name}_test.cpp": "\n".join(lines).encode()}, [*map(_allowed, prepared.outputs)]

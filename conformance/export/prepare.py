@@ -2,10 +2,11 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 
@@ -15,11 +16,11 @@ from backends.oracle.core.evaluation import Evaluation, evaluate
 from backends.oracle.core.expected import Expected
 from backends.process import Backend
 from conformance.case_folders import case_folder, valid_cases
-from conformance.check.compare import compare
+from conformance.check.compare import compare_output
 from conformance.check.describe import describe_node
 from conformance.check.isolate import check_alone
 from conformance.check.named_readings import readings_named
-from conformance.check.readings import Readings
+from conformance.check.readings import SPEC_READING, Readings
 from conformance.check.verdict import CheckResult, accepted_readings
 from conformance.rules import rule_of
 from generators.case import Case
@@ -31,6 +32,10 @@ from reports.records import installed_version
 _MOST_ELEMENTS = 1_000_000  # of the inputs or of the outputs, which become literals
 _PROBES = 25  # generated cases that show which reading a backend takes
 
+Allowed: TypeAlias = Sequence[
+    Sequence[Array]
+]  # by data set and output, each element's error; infinite if it is skipped
+
 
 @dataclass(frozen=True)
 class Prepared:
@@ -39,7 +44,33 @@ class Prepared:
     outputs: Sequence[Sequence[Expected]]  # of each
     spec: BackendSpec
     origin: Sequence[str]  # for a comment; it holds users' text
-    notes: Sequence[str]  # for the user
+    failure: str  # of the backend, which a test of a fault is expected to have
+    wrong: Mapping[int, Sequence[Array]]  # its outputs, by the data sets on which they are wrong
+
+    def notes(self, allowed: Allowed) -> Iterator[str]:
+        """What the user must know of a test that allows these errors."""
+        pairs = [pair for some, errors in zip(self.outputs, allowed) for pair in zip(some, errors)]
+        skipped, count = sum(int(np.isinf(one).sum()) for _, one in pairs), sum(one.size for _, one in pairs)
+        if skipped == count > 0:
+            raise InputError("the spec leaves all its outputs open, so a test would compare nothing")
+        if self.failure:
+            yield f"{self.spec.name} does not pass it today ({self.failure})"
+        if self.wrong and all(all(map(_admits, self.outputs[n], allowed[n], got)) for n, got in self.wrong.items()):
+            yield "warning: this format's tolerance is too coarse to show that fault; export a smaller case"
+        if any(compare_output(_under(output, one), output.rounded()).loose for output, one in pairs):
+            yield "its tolerance is loose, so the test proves little"
+        if skipped:
+            yield f"{skipped} of its {count} elements are not compared, being open or at a tie of a rounding"
+
+
+def _under(output: Expected, allowed: Array) -> Expected:
+    if output.allowance is None:
+        return output
+    return replace(output, allowance=np.where(np.isinf(allowed), 0, allowed), open=np.isinf(allowed), noise=None)
+
+
+def _admits(output: Expected, allowed: Array, got: Array) -> bool:
+    return got.dtype == output.dtype and not compare_output(_under(output, allowed), got).mismatch
 
 
 def identifier(source: Path, taken: Collection[str]) -> str:
@@ -49,7 +80,7 @@ def identifier(source: Path, taken: Collection[str]) -> str:
     return next(name for name in (base if n == 1 else f"{base}_{n}" for n in count(1)) if name not in taken)
 
 
-def _usual_reading(case: Case, expected: Evaluation, backend: Backend) -> frozenset[Switch]:
+def _usual_reading(case: Case, expected: Evaluation, backend: Backend) -> frozenset[Switch] | None:
     """For a case that the backend fails or refuses: of its right readings, the one that fits most other passes."""
     readings = Readings(case, [], expected, accepted_readings(backend, case.op), backend.spec.precision)
     fits = Counter({comparison.switches: 0 for comparison in (*readings.tight(), *readings.wide())})
@@ -57,7 +88,7 @@ def _usual_reading(case: Case, expected: Evaluation, backend: Backend) -> frozen
         result = check_alone([probe], backend, thorough=False)
         if result.verdict == "pass" and result.readings and result.expected[0].asked.storage == expected.asked.storage:
             fits.update(switches for switches in list(fits) if not result.readings.comparison(switches).mismatches)
-    return fits.most_common(1)[0][0]
+    return fits.most_common(1)[0][0] if fits.total() or len(fits) == 1 else None
 
 
 def _with_spare_room(output: Expected, shape: tuple[int, ...]) -> Expected:
@@ -81,7 +112,7 @@ def _check_size(tensors: Iterable[Array]) -> None:
         raise InputError(f"it has over {_MOST_ELEMENTS:,} elements, too many for a source file; take a smaller case")
 
 
-def _reading_of(results: Sequence[CheckResult], backend: Backend) -> frozenset[Switch]:
+def _reading_of(results: Sequence[CheckResult], backend: Backend) -> frozenset[Switch] | None:
     passes = [result.comparison.switches for result in results if result.comparison and not result.causes]
     return max(passes, key=len) if passes else _usual_reading(results[0].case, results[0].expected[0], backend)
 
@@ -90,12 +121,13 @@ def prepare(source: Path, name: str, backend: Backend, reading: str | None) -> P
     """Without a `reading`, the backend runs the case, to tell its own."""
     with case_folder(source) as folder:
         cases = valid_cases(folder)
-    op, spec, notes = cases[0].op, backend.spec, []
+    op, spec = cases[0].op, backend.spec
     if rule_of(op).random:
         raise InputError(f"{op} is random, so no outputs can be written down for it")
     _check_size(given.value for case in cases for given in case.inputs if given)
     results = [] if reading else [check_alone([case], backend) for case in cases]
-    switches = readings_named(reading, [op], cases) if reading else _reading_of(results, backend)
+    taken = readings_named(reading, [op], cases) if reading else _reading_of(results, backend)
+    switches = taken or frozenset()
     evaluations = [evaluate(case, switches, precision=spec.precision) for case in cases]
     outputs = [evaluation.outputs for evaluation in evaluations]
     for number, result in enumerate(results):
@@ -105,17 +137,19 @@ def prepare(source: Path, name: str, backend: Backend, reading: str | None) -> P
             ]
     _check_size(output.value for some in outputs for output in some)
 
-    if failed := next((result for result in results if result.causes or result.verdict == "unsupported"), None):
-        notes.append(f"{spec.name} does not pass it today ({failed.verdict}: {failed.why})")
-    if any(one.loose for some in outputs for one in compare(some, [output.rounded() for output in some])):
-        notes.append("its bound is loose, so the test proves little")
+    failure = next((f"{one.verdict}: {one.why}" for one in results if one.causes or one.verdict == "unsupported"), "")
+    if taken is None:
+        failure += "; nor any other case, so the spec's reading is expected, and --reading names another"
+    wrong = {n: one.readings.got for n, one in enumerate(results) if one.causes and one.readings}
+    wrong = wrong if all(len(got) == len(outputs[n]) for n, got in wrong.items()) else {}
     readings = Readings(cases[0], [], evaluations[0], {*rule_of(op).accepts, *switches}, spec.precision)
     named = readings.name(readings.comparison(switches))
+    is_its_own = not reading and taken is not None and named != SPEC_READING
     origin = [
         f"Written by opconform {installed_version('opconform')} from {source.absolute().name}:",
         describe_node(cases[0]),
         f"The expected values are those of its oracle, under the reading: {named}.",
-        *([] if reading else [f"That is the reading of {spec.name} {backend.version}."]),
+        *([f"That is the reading of {spec.name} {backend.version}".strip() + "."] if is_its_own else []),
         *([f"The arithmetic is {spec.precision}."] if spec.precision else []),
     ]
-    return Prepared(name, cases, outputs, spec, origin, notes)
+    return Prepared(name, cases, outputs, spec, origin, failure, wrong)

@@ -13,7 +13,7 @@ from backends.oracle.core.expected import Expected
 from backends.process import TELEMETRY_OFF
 from backends.secrets import without_secrets
 from conformance.case_folders import allowance_around_stored
-from conformance.export.prepare import Prepared
+from conformance.export.prepare import Allowed, Prepared
 from conformance.findings.reproducer import adapter_files, written_environment
 from generators.dtypes import Array, adapter_dtype, is_float
 from reports.text import one_line
@@ -62,7 +62,7 @@ def _plain_runtime(prepared: Prepared) -> str:
     return spec.kind if is_plain and spec.kind in ("ort", "openvino") else ""
 
 
-def files(prepared: Prepared) -> dict[str, bytes]:
+def files(prepared: Prepared) -> tuple[dict[str, bytes], Allowed]:
     model, runtime = prepared.cases[0].model or b"", _plain_runtime(prepared)
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), trim_blocks=True, keep_trailing_newline=True
@@ -79,4 +79,6 @@ def files(prepared: Prepared) -> dict[str, bytes]:
         settings=without_secrets(prepared.spec.settings),
         adapter={} if runtime else adapter_files(prepared.spec),
     )
-    return {f"test_{prepared.name}.py": text.encode()}
+    return {f"test_{prepared.name}.py": text.encode()}, [
+        [*map(allowance_around_stored, some)] for some in prepared.outputs
+    ]

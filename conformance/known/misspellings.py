@@ -1,7 +1,6 @@
 """Warnings about what users' files name and the suite lacks. Such a name would widen or void an entry in silence."""
 
 from collections.abc import Iterable, Iterator
-from fnmatch import fnmatchcase
 
 from backends.cpu import KERNEL_FEATURES
 from backends.kinds import BackendSpec
@@ -10,7 +9,7 @@ from conformance.check.causes import WRONG_DTYPE
 from conformance.known.entries import DRAFT_MARK, KnownFinding
 from generators.errors import nearest
 from generators.folder import read_cases
-from generators.schema import schemas
+from generators.schema import is_named, schemas
 from generators.trait_values import can_be, values_of
 from generators.traits import ABSENT
 from generators.traits import traits as traits_of
@@ -50,7 +49,7 @@ def of_known(entries: Iterable[KnownFinding]) -> list[str]:
 def of_grants(spec: BackendSpec) -> Iterator[str]:
     for pattern, names in spec.grants.items():
         at = f"backends.{spec.name}.grants:"
-        if not any(fnmatchcase(op.lower(), pattern.lower()) for op in schemas()):
+        if not any(is_named(op, pattern) for op in schemas()):
             yield _unknown(f"{at} no op matches", pattern, schemas())
         readings = [text for text, switch in switches_by_text().items() if isinstance(switch, Reading)]
         yield from (_unknown(f"{at} no reading is called", name, readings) for name in names if name not in readings)

@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from backends.claims import unclaimed_defaults
 from backends.cpu import processor
 from backends.kinds import VARIANTS
 from backends.process import Backend
@@ -73,7 +74,7 @@ class Job:
         self._config = read_ops_config(Path(options.ops_config)) if options.ops_config else None
         if self._config:
             self._keep_listed_ops(self._config)
-        self._subsets = Subsets(self.ops, options.where or (), options.like)
+        self._subsets = Subsets(self.ops, options.where or (), options.like, options.profile == "real")
         self.ops = self._subsets.ops
         if options.profile == "real":
             self._keep_real_ops()
@@ -91,7 +92,7 @@ class Job:
         found = of_known(entry for entry in self._known if not entry.built_in)
         listed = {entry.backend for entry in self._known if entry.built_in}
         for spec in (backend.spec for backend in self.backends.values()):
-            found += of_grants(spec)
+            found += [*of_grants(spec), *unclaimed_defaults(spec)]
             if spec.kind in listed and not spec.is_built_in:
                 found.append(
                     f"{spec.name} is your own adapter, so the built-in known findings of {spec.kind} do not apply"
