@@ -22,7 +22,9 @@ class InProcess:
     def restart(self) -> None:
         """It has no process of its own."""
 
-    def run(self, model: bytes, input_sets: Sequence[dict[str, Array]], timeout: float = math.inf) -> Outcome:
+    def run(
+        self, model: bytes, input_sets: Sequence[dict[str, Array]], timeout: float = math.inf, **how: Any
+    ) -> Outcome:
         outputs: list[list[Array]] = []
         stage = "load"
         try:

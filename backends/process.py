@@ -39,8 +39,18 @@ class Outcome:
     stage: str  # "load" or "run"
     message: str = ""
     lacks_op: bool = False  # the runtime lacks the op itself, not just this dtype or option
-    execution: str = ""  # "kernel", "cast" or "expansion", where the adapter can tell
+    execution: str = ""  # "kernel", "cast" or "expansion", or the ops that a graph became, where the adapter can tell
     over_limit: bool = False  # of time, memory or the outputs' size, so it is dear to repeat
+
+
+@dataclass(frozen=True)
+class Optimiser:
+    """What a built-in adapter can turn off, to find what made a graph fail."""
+
+    passes: list[str]  # in the order in which they run
+    switch: str  # the setting that turns a list of them off, as a format
+    off: str  # words for the run without any fusion
+    makes_contrib_ops: bool = False  # or it has fusions of its own
 
 
 @dataclass(eq=False)
@@ -105,6 +115,7 @@ class _Worker:
         self.version: str = reply["version"]
         self.features = features_of_worker(reply["features"])
         self.trades: dict[str, list[str]] = reply["trades"]
+        self.optimiser = Optimiser(**reply["optimiser"]) if reply["optimiser"] else None
         self._forks: bool = reply["forks"]
         self._needs_fork = self._forks
 
@@ -246,17 +257,26 @@ class Backend:
         return (self._first_worker or self._ready_worker()).trades
 
     @property
+    def optimiser(self) -> Optimiser | None:
+        return (self._first_worker or self._ready_worker()).optimiser
+
+    @property
     def history(self) -> Sequence[Request]:
         """The models that have run in the process that the next one will get."""
         return [] if self._worker is None or self._worn_out(self._worker) else self._worker.history
 
-    def run(self, model: bytes, input_sets: Sequence[dict[str, np.ndarray]], timeout: float = math.inf) -> Outcome:
-        """Load the model once and call it on each input set, all within its own time limit and this one."""
+    def run(
+        self, model: bytes, input_sets: Sequence[dict[str, np.ndarray]], timeout: float = math.inf, **how: Any
+    ) -> Outcome:
+        """Load the model once and call it on each input set, all within its own time limit and this one.
+
+        `how` is for a built-in adapter that loads a graph: `observed`, with the optimiser `off`, or `without` passes.
+        """
         arrays = [np.frombuffer(model, np.uint8), *(array for inputs in input_sets for array in inputs.values())]
         # The first input set, and its repeat at the end, follow no step.
         last = len(input_sets) - 1
         fed_back = [getattr(inputs, "fed_back", {}) if 0 < n < last else {} for n, inputs in enumerate(input_sets)]
-        request = worker.pack({"names": [list(inputs) for inputs in input_sets], "fed_back": fed_back}, arrays)
+        request = worker.pack({"names": [*map(list, input_sets)], "fed_back": fed_back, "how": how}, arrays)
         process = self._ready_worker()
         process.history.append(Request(model, input_sets))
         process.history_bytes += max(len(request), _LEAST_REQUEST_BYTES)

@@ -142,11 +142,12 @@ def run_case(
     model: bytes,
     input_sets: list[dict[str, np.ndarray]],
     fed_back: list[dict[str, int]],
+    how: dict[str, Any],
     mallopt: Callable[[int, int], object],
 ) -> Iterator[bytes]:
     """A frame after the load and after each input set, so that a crash has a stage. The last has the status."""
     try:
-        run = adapter.load(model)
+        run = adapter._load_graph(model, **how) if how and hasattr(adapter, "_load_graph") else adapter.load(model)
         if not callable(run):
             raise BadOutputs(f"load() returned {_kind_of(run)}, not a function")
         frame = pack({"execution": str(getattr(run, "execution", "")), "status": None if input_sets else "ran"})
@@ -258,11 +259,13 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
         adapter = import_adapter(setup["adapter"], setup["settings"])
         version = " ".join(str(adapter.version()).split()) if hasattr(adapter, "version") else ""
         trades: dict[str, list[str]] = getattr(adapter, "_trades", dict)()
+        optimiser: dict[str, Any] = getattr(adapter, "_optimiser", dict)()
     except BaseException as error:
         send(pack({"problem": describe(error)}))
         return
     mallopt, forks = find_mallopt(), can_fork(adapter)
-    send(pack({"version": version, "features": features_seen_by_numpy(), "forks": forks, "trades": trades}))
+    stated = {"version": version, "trades": trades, "optimiser": optimiser}
+    send(pack({**stated, "features": features_seen_by_numpy(), "forks": forks}))
     if forks:
         fork_on_request(requests, send)
     keep_from_forks(requests, replies)
@@ -272,7 +275,7 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
             os._exit(0)
         model, tensors = arrays[0].tobytes(), iter(arrays[1:])
         input_sets = [{name: next(tensors) for name in names} for names in request["names"]]
-        for frame in run_case(adapter, model, input_sets, request["fed_back"], mallopt):
+        for frame in run_case(adapter, model, input_sets, request["fed_back"], request["how"], mallopt):
             send(frame)
 
 

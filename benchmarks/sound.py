@@ -18,9 +18,10 @@ from conformance.check.causes import without_particulars
 from conformance.check.describe import describe_node, describe_worst
 from conformance.options import RunOptions, add_options
 from conformance.run.job import Job
+from conformance.run.tally import was_fused
 from conformance.triage.classify import Classified, Classifier
 from conformance.triage.trigger import learn_trigger
-from generators.drawing import draw_profile
+from generators.graphs.case import GraphCase
 from generators.recipes import complexity
 from generators.traits import Traits
 from reports.store import write_files
@@ -74,10 +75,10 @@ def survey(cell: tuple[str, str]) -> tuple[Counter[str], list[str]]:
     symptoms: dict[tuple[str, str], _Symptom] = {}
     passes: list[Traits] = []
     worst = 0.0
-    for recipe, _, classified in classifier.classify_drawn(
-        draw_profile(_options().profile, op, _options().seed, _options().examples)
-    ):
+    drawn = _job().draw([()], op, _options().seed, _options().examples)
+    for recipe, case, classified in classifier.classify_drawn(drawn):
         result = classified.result
+        counts.update(["fused"] * (isinstance(case, GraphCase) and was_fused(case, result, backend.optimiser)))
         if result.outcome.lacks_op:
             return Counter(), []
         counts["new" if classified.new else "known" if classified.known else result.verdict] += 1

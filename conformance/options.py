@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, Self
 
 DEFAULT_BACKENDS = ("ort", "openvino")
+AS_DEPLOYED = ("ort-default", "openvino-default")
 
 
 @dataclass(frozen=True)
@@ -23,11 +24,16 @@ class RunOptions:
     shard: tuple[int, int] | None = None
     strict: bool = False
     profile: str = "mixed"
+    suite: str = "ops"
     no_shrink: bool = False
     where: list[str] | None = None
     like: str | None = None
     out: str = "opconform-out"
     fuzz_until: float | None = None  # the time at which `opconform fuzz` is to end
+
+    @property
+    def backends(self) -> list[str]:
+        return list(dict.fromkeys(self.backend or (AS_DEPLOYED if self.suite == "fusions" else DEFAULT_BACKENDS)))
 
     @classmethod
     def of(cls, parsed: argparse.Namespace) -> Self:
@@ -90,6 +96,11 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "choices": ("mixed", "small", "real"),
         "default": RunOptions.profile,
         "help": "the models' sizes: real takes nodes of published architectures, and the default, mixed, has a few",
+    },
+    "--suite": {
+        "choices": ("ops", "fusions"),
+        "default": RunOptions.suite,
+        "help": f"single ops, or the graphs that optimisers fuse to them, by default on {' and '.join(AS_DEPLOYED)}",
     },
     "--where": {
         "action": "append",

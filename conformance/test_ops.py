@@ -23,5 +23,7 @@ def test_op(op: str, backend: str, judge: Callable[[str, str], CellResult], pyte
         if not cell.refusals:
             pytest.skip("no generated case is within --where, --like or the types of --ops-config")
         pytest.skip(printable(f"unsupported: {max(cell.refusals, key=cell.refusals.__getitem__)}"))
+    if cell.fused == 0:
+        pytest.skip("none of its graphs was fused, so it has tested no fusion")
     if cell.status != "confirmed":
         pytest.skip(f"unconfirmed: {cell.counts['pass']} cases agree with an oracle that nothing has checked yet")

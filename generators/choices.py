@@ -43,6 +43,7 @@ class Recipe:
     stretches: Mapping[str, bool] = field(default_factory=dict, compare=False, repr=False)
     resizes: bool = True  # its second input set has other lengths, if the model takes them
     sequence: tuple[int, ...] = field(default=(), compare=False, repr=False)  # all picks, in the order of their making
+    graph: bool = False  # of a pattern, where the others are of a generator
     real: bool = False  # a node of a published architecture
     extents: Mapping[str, range] = field(default_factory=dict, compare=False, repr=False)  # of a real node's sizes
     steps: int = field(default=1, compare=False, repr=False)  # of decoding, which are its input sets

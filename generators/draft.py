@@ -34,6 +34,7 @@ class Aim:
     stretch: int | None = None  # the turn of the size that passes a tile with a tail
     real: bool = False
     architecture: int | None = None
+    graph: bool = False
 
 
 CROWDED = Aim((2.5,) * 6, crowded=True)
@@ -61,7 +62,7 @@ class Draft:
 
     def rebuild(self) -> None:
         aim = self._aim
-        self.drawn: Drawn = build_with(self.op, self._pick, self._seed, self._rate, real=aim.real, crowded=aim.crowded)
+        self.drawn: Drawn = build_with(self.op, self._pick, self._seed, self._rate, 0, aim.real, aim.crowded, aim.graph)
 
     def stretch(self, turn: int) -> None:
         """The other sizes make room, as far as they must."""

@@ -11,6 +11,7 @@ from generators.conditions import Conditions, within
 from generators.draft import CROWDED, Aim
 from generators.dtypes import Array
 from generators.errors import InputError
+from generators.graphs.patterns import PATTERNS
 from generators.real import forms_of
 from generators.recipes import SPELLED_OUT, Drawn, from_spelling
 from generators.strategies import aimed, seeded_example
@@ -23,7 +24,8 @@ _FIRST_CASES, _LATER = 200, Aim((0.3, 1.0, 1.0, 2.5, 2.5, 2.5))
 _FIRST_AIMED = 50
 _MOST_IN_VAIN = 200  # draws in a row that give no new case
 _REAL_TRIES = {"real": 40, "mixed": 4}  # for one that is within a subset
-REAL = "real"  # the prefix of a real case's name
+REAL, GRAPH = "real", "graph"  # what the names of such cases begin with
+_GRAPHS = Aim((0.4, 0.7, 0.7, 1.0), graph=True)
 
 
 def _aim(number: int) -> Aim:
@@ -51,10 +53,21 @@ def draw_real(op: str, seed: int, number: int) -> Drawn:
     return replace(drawn[0], name=f"{REAL}{number}"), drawn[1]
 
 
+def draw_graphs(op: str, seed: int, count: int, start: int = 0) -> Iterator[Drawn]:
+    """Of the pattern that fuses to this op."""
+    for number in range(start, start + count):
+        if drawn := seeded_example(aimed(op, _GRAPHS), f"{seed} {op} graph {number}"):
+            yield replace(drawn[0], name=f"{GRAPH}{number}"), drawn[1]
+
+
 def draw_named(op: str, seed: int, name: str) -> Drawn:
     """`name` is the N of OP:SEED:N, such as `17` or `real2`."""
     if name.startswith(SPELLED_OUT):
         return from_spelling(op, name)
+    if name.startswith(GRAPH):
+        if op not in PATTERNS:
+            raise InputError(f"no pattern fuses to {op}")
+        return next(draw_graphs(op, seed, 1, start=int(name.removeprefix(GRAPH))))
     if not name.startswith(REAL):
         return next(draw_cases(op, seed, 1, start=int(name)))
     if not forms_of(op):

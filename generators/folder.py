@@ -28,7 +28,10 @@ def case_files(model: bytes, cases: Sequence[Case], outputs: Sequence[Sequence[A
     files = {"model.onnx": model}
     for number, (case, values) in enumerate(zip(cases, outputs, strict=True)):
         fed = case.fed()
-        tensors = {f"input_{n}": (fed[info.name], info.name) for n, info in enumerate(fed_inputs(graph))}
+        tensors = {
+            f"input_{n}": (fed[info.name], info.name)
+            for n, info in enumerate(one for one in graph.input if one.name in fed)
+        }
         tensors |= {f"output_{n}": (value, info.name) for n, (value, info) in enumerate(zip(values, graph.output))}
         for stem, (value, name) in tensors.items():
             files[f"test_data_set_{number}/{stem}.pb"] = numpy_helper.from_array(value, name).SerializeToString()

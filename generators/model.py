@@ -9,6 +9,7 @@ from onnx import AttributeProto, helper, numpy_helper
 from generators.case import Case, Input
 from generators.dtypes import Array, DType, from_adapter, name_of
 from generators.errors import InputError, Invalid, nearest
+from generators.graphs.case import GRAPH, PATTERN, GraphCase
 from generators.schema import CONTRIB_DOMAIN, Schema, schemas
 
 # Old releases reject new versions, so a model gets the lowest that its types need: (IR version, opset).
@@ -157,8 +158,17 @@ def _fed(info: onnx.ValueInfoProto, value: Array) -> Input:
     return Input(info.name, value, symbolic_axes=tuple(axis for axis, size in enumerate(sizes) if size is None))
 
 
+def _graph_case(model: onnx.ModelProto, feeds: Mapping[str, Array], op: str) -> GraphCase:
+    graph = model.graph
+    if lacking := [info.name for info in fed_inputs(graph) if info.name not in feeds]:
+        raise InputError(f"there is no value for input `{lacking[0]}`")
+    inputs = {one.name: Input(one.name, numpy_helper.to_array(one), constant=True) for one in graph.initializer}
+    inputs |= {info.name: _fed(info, feeds[info.name]) for info in graph.input if info.name in feeds}
+    return GraphCase(op, {}, tuple(inputs.values()), tuple(one.name for one in graph.output), model.SerializeToString())
+
+
 def from_model(model: onnx.ModelProto, feeds: Mapping[str, Array]) -> Case:
-    """The case of a single-op model, whoever made it."""
+    """The case of a model, whoever made it."""
     graph = model.graph
     constants = {tensor.name: tensor for tensor in graph.initializer}
     nodes = []
@@ -168,8 +178,11 @@ def from_model(model: onnx.ModelProto, feeds: Mapping[str, Array]) -> Case:
         else:
             nodes.append(node)
     consumer = _is_consumer(nodes)
-    if len(nodes) != 1 and not consumer:
-        raise InputError(f"a case has one node, and this model has {len(nodes)}")
+    if not nodes:
+        raise InputError("the model has no node")
+    stated = {entry.key: entry.value for entry in model.metadata_props}
+    if PATTERN in stated or nodes[0].op_type == "If" or (len(nodes) > 1 and not consumer):
+        return _graph_case(model, feeds, stated[PATTERN] if stated.get(PATTERN) in schemas() else GRAPH)
     node = nodes[0]
     schema_of(node)
     outputs = (*nodes[-1].output[:1], *node.output[1:])

@@ -9,6 +9,7 @@ from generators.builder import NodeBuilder
 from generators.case import Case
 from generators.choices import Picker, Recipe
 from generators.errors import InputError
+from generators.graphs.patterns import build_graph
 from generators.ops import GENERATORS
 from generators.real import fill as fill_real
 from generators.real_builder import RealBuilder
@@ -28,7 +29,10 @@ def build_with(
     input_set: int = 0,
     real: bool = False,
     crowded: bool = False,
+    graph: bool = False,
 ) -> Drawn:
+    if graph:
+        return build_graph(op, picker, seed, feature_rate)
     if real:
         fill_real(real_node := RealBuilder(schemas()[op], picker, seed, input_set=input_set))
         node: NodeBuilder = real_node
@@ -44,13 +48,13 @@ def build(recipe: Recipe, input_set: int = 0) -> Drawn:
     def picker(name: str, edges: Sequence[float]) -> int:
         return min(recipe.picks[name], len(edges) - 1) if name in recipe.picks else 0
 
-    built, case = build_with(recipe.op, picker, recipe.seed, input_set=input_set, real=recipe.real)
+    built, case = build_with(recipe.op, picker, recipe.seed, input_set=input_set, real=recipe.real, graph=recipe.graph)
     return built if recipe.resizes else replace(built, resizes=False), case
 
 
 def input_sets(recipe: Recipe, case: Case) -> list[Case]:
     """The case, and if its model takes them, other inputs: of other sizes too, where its shapes are symbolic."""
-    if recipe.real:
+    if recipe.real or recipe.graph:
         return [case, *(build(recipe, input_set=step)[1] for step in range(1, recipe.steps))]
     variants = [recipe]
     is_symbolic = any(given and given.symbolic_axes and not given.constant for given in case.inputs)

@@ -1,16 +1,18 @@
 """The traits that an op's cases have, and the values that each can take."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from itertools import islice
 
 from generators.conditions import Condition, forbids
+from generators.drawing import draw_graphs
 from generators.dtypes import name_of
 from generators.errors import InputError, nearest
+from generators.graphs.mutations import KINDS
 from generators.ops import GENERATORS
 from generators.schema import schemas
 from generators.steering import sample
-from generators.traits import ABSENT, Traits, attribute_key, has_own_traits, is_aspect
+from generators.traits import ABSENT, Traits, attribute_key, has_own_traits, is_aspect, traits
 
 _COUNTS, _YES_NO = {"0", "1", "many"}, {"yes", "no"}
 _OF_EVERY_OP = {
@@ -43,6 +45,16 @@ def drawn_values(op: str) -> dict[str, set[str]]:
     return {
         key: some | ({ABSENT} if any(key not in one for one in _drawn(op)) else set()) for key, some in values.items()
     }
+
+
+def graph_traits(ops: Iterable[str]) -> set[str]:
+    """The names of those that the graphs of these patterns can have."""
+    return {*KINDS, *(f"{kind}.how" for kind in KINDS), *(key for op in ops for key in _forms(op))}
+
+
+@cache
+def _forms(op: str) -> set[str]:
+    return {key for _, case in draw_graphs(op, 0, _FOR_OWN_TRAITS) for key in traits(case)}
 
 
 def has_trait(op: str, key: str) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 
 from generators.case import Case, Input
 from generators.dtypes import Array, is_float, name_of
+from generators.graphs.case import GraphCase
 from generators.registry import discover
 from generators.schema import Attribute, Schema
 
@@ -111,8 +112,19 @@ def attribute_key(schema: Schema, name: str) -> str:
     return f"{name}.attribute" if schema.has_input(name) else name
 
 
+def _of_a_graph(case: GraphCase) -> Traits:
+    inputs = [given for given in case.inputs if given]
+    dtypes = [given.value.dtype for given in inputs]
+    found = {"dtype": name_of(next(filter(is_float, dtypes), dtypes[0]))} if dtypes else {}
+    found |= {"shapes": _shapes(inputs), "empty": "no" if all(given.value.size for given in inputs) else "yes"}
+    labels = case.labels
+    return {key: value for key, value in labels.items() if "." not in key} | found | labels
+
+
 def traits(case: Case) -> Traits:
     """Ordered from the most to the least telling, which settles ties when a trigger is chosen."""
+    if isinstance(case, GraphCase):
+        return _of_a_graph(case)
     schema = case.schema
     inputs = {schema.input_name(position): given for position, given in enumerate(case.inputs) if given}
     found = {

@@ -60,6 +60,7 @@ class Cell:
     noise: Size | None = None  # activation-quantization noise, relative to the output's largest magnitude
     traded: dict[str, Size] = field(default_factory=dict)  # by envelope, the largest error under it, relative likewise
     execution: dict[str, int] = field(default_factory=dict)
+    fused: Count | None = None  # of a pattern's graphs, where the backend can tell
     refusals: dict[str, int] = field(default_factory=dict)
     coverage: dict[str, dict[str, int]] = field(default_factory=dict)  # schema part -> verdict, known or loose -> cases
     fixed: list[str] = field(default_factory=list)  # known findings whose witness no longer fails
@@ -96,6 +97,8 @@ class Cell:
         for count, what in ((self.unsupported, "refused"), (self.inconclusive, "inconclusive")):
             if count:
                 return f"{count} of {sum(self.counts.values())} models were {what}"
+        if self.fused == 0:
+            return "none of its graphs was fused"
         return "" if self.passes > self.loose and self.status == "confirmed" else "it has no tight pass"
 
     @property
@@ -105,6 +108,8 @@ class Cell:
             return "new" if self.new else "known"
         if not self.passes:
             return "inconclusive" if self.inconclusive else "unsupported" if self.unsupported else "not run"
+        if self.fused == 0:  # so its passes say nothing of the fusion
+            return "inconclusive"
         if self.status != "confirmed":
             return "unconfirmed"
         return "loose" if self.loose >= self.passes else "pass"
@@ -157,6 +162,7 @@ class Finding:
     broad: bool = False
     intermittent: bool = False
     picture: Picture | None = None
+    fusion: str = ""  # of a graph: whether it passes with the optimiser off, what it became, and the way around
     onset: str = ""  # of a fault that needs a real node: the architecture, and the sizes at which it starts
     recurrence: str = ""  # of a failure that does not come every time: after which models, or in how many tries
 

@@ -44,6 +44,7 @@ def explain(finding: Finding, folder: Path) -> str:
     """A new finding in a few lines."""
     rows = {
         "trigger": trigger_text(finding.trigger, finding.exact_trigger) * finding.has_trigger,
+        "fusion": finding.fusion,
         "size": finding.onset,
         "when": finding.recurrence,
         "node": finding.node,
@@ -66,6 +67,11 @@ def cell_text(cell: Cell) -> Text:
         (cell.known, f"{cell.known} known", "yellow"),
         (cell.inconclusive, f"{cell.inconclusive} inconclusive", "magenta"),
         (cell.counts.get("unsupported"), f"{cell.counts.get('unsupported')} unsupported", "dim"),
+        (
+            cell.fused is not None,
+            f"{cell.fused} fused" if cell.fused else "never fused",
+            "" if cell.fused else "magenta",
+        ),
         (cell.grants, "with grants", "magenta"),
     ]
     return Text(", ").join(Text(text, style) for shown, text, style in parts if shown)

@@ -50,7 +50,7 @@ class Planted:
     def restart(self):
         self.history = []
 
-    def run(self, model, input_sets, timeout=None):
+    def run(self, model, input_sets, timeout=None, **how):
         self.history.append(Request(model, input_sets))
         self.runs += 1
         proto, outputs = onnx.load_model_from_string(model), []

@@ -25,6 +25,16 @@ def find(message: Any, number: int, *deeper: int) -> list[Any]:
     return [inner for value in values for inner in find(value, *deeper)] if deeper else values
 
 
+def op_names(graph: Any) -> list[str]:
+    """Of a graph's nodes and those of its subgraphs. The blocked layout has ops of its own with the standard names."""
+    names = []
+    for node in map(fields, find(graph, 1)):
+        is_blocked = any(bytes(domain).endswith(b"nchwc") for domain in node[7])
+        names.append("blocked " * is_blocked + str(node[4][0], "utf-8"))
+        names += [name for attribute in node[5] for inner in find(attribute, 6) for name in op_names(inner)]
+    return names
+
+
 def _varint(data: memoryview, position: int) -> tuple[int, int]:
     value = shift = 0
     while (byte := data[position]) & 0x80:

@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
@@ -15,6 +15,9 @@ import numpy as np  # noqa: E402
 import openvino as ov  # noqa: E402
 
 from ._common import COMMON_REFUSALS, MissingOp, matches, nibbles  # noqa: E402
+from ._protobuf import find  # noqa: E402
+
+Run = Callable[[dict[str, np.ndarray]], list[np.ndarray]]
 
 # A failure to read the model is a clean refusal if it matches one of these, and none of INTERNAL_ERRORS.
 REFUSALS = [
@@ -107,13 +110,50 @@ def _survives_fork() -> bool:
     return bool(SETTINGS["device"] == "CPU")
 
 
-def load(model: bytes) -> Callable[[dict[str, np.ndarray]], list[np.ndarray]]:
+def _optimiser() -> dict[str, Any]:
+    """It has no switch for its fusions, but few of them reach across a value that is an output."""
+    off = "where each inner value is an output, which prevents fusions"
+    return {"passes": ["Snippets"] * (SETTINGS["device"] == "CPU"), "switch": "SNIPPETS_MODE=DISABLE", "off": off}
+
+
+def _load_graph(model: bytes, observed: bool = False, off: bool = False, without: Sequence[str] = ()) -> Run:
+    """Its `execution` names the layers that an `observed` graph became."""
+    graph = _read(model)
+    count, names = len(graph.outputs), {name for port in graph.inputs for name in port.get_names()}
+    if off:
+        inner = (op for op in graph.get_ordered_ops() if op.get_type_name() not in ("Parameter", "Constant", "Result"))
+        graph.add_outputs(
+            [output for op in inner for output in op.outputs() if output.get_element_type().bitwidth >= 8]
+        )
+    compiled, run_all = _compiled(
+        graph, {"SNIPPETS_MODE": "DISABLE"} if without or (off and SETTINGS["device"] == "CPU") else {}
+    )
+
+    def run(inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
+        if (inputs.keys() - names) & {str(name, "utf-8") for name in find(model, 7, 5, 8)}:
+            raise NotImplementedError("the frontend takes each initializer for a constant, so none can be overridden")
+        return run_all(inputs)[:count]
+
+    if observed:
+        layers = (op.get_rt_info()["layerType"].astype(str) for op in compiled.get_runtime_model().get_ordered_ops())
+        run.execution = ", ".join(one for one in layers if one not in ("Input", "Output", "Const", "Reorder"))  # type: ignore[attr-defined]
+    return run
+
+
+def load(model: bytes) -> Run:
+    return _compiled(_read(model), {})[1]
+
+
+def _read(model: bytes) -> Any:
     try:
-        graph = core.read_model(model)
+        return core.read_model(model)
     except Exception as error:
         raise _translated(error, REFUSALS) from None
+
+
+def _compiled(graph: Any, properties: dict[str, str]) -> tuple[Any, Run]:
     try:
-        compiled = core.compile_model(graph, SETTINGS["device"], _properties())
+        compiled = core.compile_model(graph, SETTINGS["device"], _properties() | properties)
         request = compiled.create_infer_request()
     except Exception as error:
         raise _translated(error, LATE_REFUSALS) from None
@@ -127,7 +167,7 @@ def load(model: bytes) -> Callable[[dict[str, np.ndarray]], list[np.ndarray]]:
         except Exception as error:
             raise _translated(error, LATE_REFUSALS) from None
 
-    return run
+    return compiled, run
 
 
 def _properties() -> dict[str, str]:

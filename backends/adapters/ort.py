@@ -9,7 +9,7 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +20,8 @@ import onnxruntime as ort
 
 from ._common import IN_FLOAT16, ON_ARM, ORT_IN_FLOAT16, MissingOp, nibbles
 from ._ort_messages import translated
-from ._protobuf import fields, find
+from ._ort_passes import passes
+from ._protobuf import fields, find, op_names
 
 # Kernels that update a cache in place need past and present in one buffer: op -> (input slot -> output slot).
 CACHE_SLOTS = {
@@ -47,6 +48,7 @@ RAW_TYPES = {
 }
 LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
 CPU = "CPUExecutionProvider"
+Run = Callable[[dict[str, np.ndarray]], list[np.ndarray]]
 # A model of one Identity node.
 IDENTITY = bytes.fromhex(
     "08083a370a100a017812017922084964656e746974791201675a0f0a0178120a0a08080112040a02"
@@ -125,14 +127,41 @@ def _survives_fork() -> bool:
     return bool(SETTINGS["provider"] == CPU)
 
 
-def load(model: bytes) -> Callable[[dict[str, np.ndarray]], list[np.ndarray]]:
+def _optimiser() -> dict[str, Any]:
+    if SETTINGS["optimization"] == "none" or SETTINGS["provider"] != CPU:
+        return {}
+    names = passes(lambda: _session(IDENTITY, log_level=1))
+    return {
+        "passes": names,
+        "switch": "disabled_optimizers={}",
+        "off": "with the optimiser off",
+        "makes_contrib_ops": True,
+    }
+
+
+def _load_graph(model: bytes, observed: bool = False, **how: Any) -> Run:
+    """Its `execution` names the nodes that an `observed` graph became."""
+    if not observed or SETTINGS["provider"] != CPU:
+        return _load(model, **how)
+    with tempfile.TemporaryDirectory() as folder:
+        run = _load(model, save_to=str(Path(folder, "model.onnx")))
+        run.execution = ", ".join(op_names(find(Path(folder, "model.onnx").read_bytes(), 7)[0]))  # type: ignore[attr-defined]
+    return run
+
+
+def load(model: bytes) -> Run:
+    return _load(model)
+
+
+def _load(model: bytes, **how: Any) -> Run:
     nodes = _nodes(model)
     is_alone = [node.op for node in nodes[1:]] in ([], ["Shape", "Reshape"])  # but for a consumer of its output
     try:
-        session = _session(model)
+        session = _session(model, **how)
     except Exception as error:
         raise _translated(error, nodes) from None
-    types = {value.name: value.type for value in (*session.get_inputs(), *session.get_outputs())}
+    ends = *session.get_inputs(), *session.get_overridable_initializers(), *session.get_outputs()
+    types = {value.name: value.type for value in ends}
     names = [value.name for value in session.get_outputs()]
     shared = _shared_buffers(nodes[0], types) if nodes and is_alone else {}
     sparse = [name for name, declared in types.items() if declared.startswith("sparse_")]
@@ -149,7 +178,7 @@ def load(model: bytes) -> Callable[[dict[str, np.ndarray]], list[np.ndarray]]:
         return outputs
 
     run.types = types  # type: ignore[attr-defined]
-    if nodes and is_alone and SETTINGS["provider"] == CPU:
+    if nodes and is_alone and not how and SETTINGS["provider"] == CPU:
         run.execution = _execution(model, nodes[0].op, frozenset(types.values()))  # type: ignore[attr-defined]
     return run
 
@@ -162,11 +191,13 @@ def _as_text(options: dict[str, Any]) -> dict[str, str]:
     return {key: str(int(value) if isinstance(value, bool) else value) for key, value in options.items()}
 
 
-def _session(model: bytes, save_to: str = "") -> Any:
-    options = ort.SessionOptions()
-    options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, "ORT_" + LEVELS[SETTINGS["optimization"]])
+def _session(
+    model: bytes, save_to: str = "", off: bool = False, without: Sequence[str] = (), log_level: int = 4
+) -> Any:
+    options, level = ort.SessionOptions(), "none" if off else SETTINGS["optimization"]
+    options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, "ORT_" + LEVELS[level])
     options.intra_op_num_threads = SETTINGS["threads"]
-    options.log_severity_level = 4
+    options.log_severity_level = log_level
     options.enable_cpu_mem_arena = options.enable_mem_pattern = SETTINGS["arenas"]
     if save_to:
         options.optimized_model_filepath = save_to
@@ -178,7 +209,7 @@ def _session(model: bytes, save_to: str = "") -> Any:
     if SETTINGS["plugin"]:
         options.add_provider_for_devices(_plugin_devices(), provider_options)
     providers = None if SETTINGS["plugin"] else [(provider, provider_options)]
-    session = ort.InferenceSession(model, options, providers, enable_fallback=False)
+    session = ort.InferenceSession(model, options, providers, enable_fallback=False, disabled_optimizers=[*without])
     session.disable_fallback()
     return session
 

@@ -52,7 +52,7 @@ def _ungrouped(y: Bounded, sliding: Windows) -> Bounded:
     return y.swapaxes(1, 2).reshape(batch, *sliding.shape, group * filters)
 
 
-def _convolve(
+def convolve(
     X: Bounded, W: Bounded, B: Bounded | None, *, group: int = 1, kernel_shape: Sequence[int] = (), **geometry: Any
 ) -> Bounded:
     """ONNX's Conv, but with a channels-last result."""
@@ -134,7 +134,7 @@ def FusedConv(
     channels = np.arange(X.shape[1])
     if len(channels) > 3 and len(channels) % 3 == 0 and defect(QUARTER_OFFSET):
         X = X[:, (channels - channels % 3) // 4 + channels % 3]
-    return _activated(_convolve(X, W, B, **attributes).moveaxis(-1, 1), Z, W, activation, activation_params)
+    return _activated(convolve(X, W, B, **attributes).moveaxis(-1, 1), Z, W, activation, activation_params)
 
 
 @formula
@@ -148,7 +148,7 @@ def NhwcFusedConv(
     activation_params: Sequence[float] = (),
     **attributes: Any,
 ) -> Bounded:
-    return _activated(_convolve(X.moveaxis(-1, 1), W, B, **attributes), Z, W, activation, activation_params)
+    return _activated(convolve(X.moveaxis(-1, 1), W, B, **attributes), Z, W, activation, activation_params)
 
 
 @validity_of("NhwcConv")
@@ -158,7 +158,7 @@ def _nhwc_conv(node: Validity) -> None:
 
 @formula
 def NhwcConv(X: Bounded, W: Bounded, B: Bounded | None, **attributes: Any) -> Bounded:
-    return _convolve(X.moveaxis(-1, 1), W.moveaxis(-1, 1), B, **attributes)
+    return convolve(X.moveaxis(-1, 1), W.moveaxis(-1, 1), B, **attributes)
 
 
 @validity_of("QLinearConv")

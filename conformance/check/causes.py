@@ -26,13 +26,16 @@ class Cause:
     outputs: tuple[str, ...] = ()  # those that no diagnosis explains
     stage: str = ""  # where an error, crash or timeout came
     diagnosis: Switch | None = None
+    by: str = ""  # the optimiser's pass without which a graph is right
 
     @property
     def key(self) -> tuple[str, str]:
         """What stays the same from one case of a fault to the next."""
         if self.diagnosis:
-            return self.kind, self.diagnosis.text
-        return self.kind, without_particulars(self.text) if self.kind == "error" else "".join(self.outputs[:1])
+            return self.kind + self.by, self.diagnosis.text
+        return self.kind + self.by, without_particulars(self.text) if self.kind == "error" else "".join(
+            self.outputs[:1]
+        )
 
     @property
     def ignores_a_part(self) -> bool:
@@ -43,7 +46,8 @@ class Cause:
         return bool(self.diagnosis and self.diagnosis.names_a_defect)
 
     def __str__(self) -> str:
-        return f"{self.kind} at {self.stage}: {self.text}" if self.stage else self.text
+        text = f"{self.kind} at {self.stage}: {self.text}" if self.stage else self.text
+        return f"{text}, by {self.by}" if self.by else text
 
 
 def diagnosed(diagnosis: Switch, detail: str = "") -> Cause:

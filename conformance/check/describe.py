@@ -9,8 +9,12 @@ from backends.oracle.core.expected import Expected
 from conformance.check.readings import Comparison
 from generators.case import Case, Input
 from generators.dtypes import Array, name_of
+from generators.graphs.case import GraphCase
+from generators.model import attributes_of
 from generators.traits import ABSENT, Traits
 from reports.records import Element
+
+_MOST_NODES = 50
 
 
 def _input(name: str, given: Input | None) -> str:
@@ -30,8 +34,24 @@ def _attribute(value: object) -> str:
     return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
+def _graph(case: GraphCase) -> str:
+    """A constant of one element is shown as its value, where it is used."""
+    inputs = [given for given in case.inputs if given]
+    values = {
+        one.name: f"{one.value.astype(float).item():.6g}" for one in inputs if one.constant and not one.value.ndim
+    }
+    steps = [", ".join(_input(given.name, given) for given in inputs if given.name not in values)]
+    for node in case.nodes[:_MOST_NODES]:
+        stated = ", ".join(f"{name}={_attribute(value)}" for name, value in attributes_of(node).items())
+        operands = "; ".join(filter(None, [", ".join(values.get(name, name or '""') for name in node.input), stated]))
+        steps.append(f"{', '.join(node.output)} = {node.op_type}({operands})")
+    return "; ".join([*steps, *["..."] * (len(case.nodes) > _MOST_NODES)]) + f" -> {', '.join(case.outputs)}"
+
+
 def describe_node(case: Case) -> str:
     """Such as `BiasGelu(A: float32[?2,3], B: const float32[3]) -> C`, where `?2` is symbolic and now 2."""
+    if isinstance(case, GraphCase):
+        return _graph(case)
     inputs = ", ".join(_input(case.schema.input_name(position), given) for position, given in enumerate(case.inputs))
     attributes = ", ".join(f"{name}={_attribute(value)}" for name, value in sorted(case.attributes.items()))
     outputs = ", ".join(slot.name if name else '""' for slot, name in zip(case.schema.outputs, case.outputs))

@@ -3,7 +3,8 @@
 import copy
 import math
 from collections.abc import Mapping, Sequence
-from typing import Protocol, Self
+from dataclasses import replace
+from typing import Any, Protocol, Self
 
 from backends.claims import as_stated
 from backends.kinds import BackendSpec
@@ -12,6 +13,7 @@ from backends.process import Outcome, Request
 from conformance.check.compare import identical
 from generators.case import Case
 from generators.dtypes import Array
+from generators.graphs.case import GraphCase
 from generators.model import to_model
 
 # Outputs beyond this are dropped, since triage holds those of hundreds of runs at once.
@@ -29,7 +31,9 @@ class Runner(Protocol):
 
     def restart(self) -> None: ...
 
-    def run(self, model: bytes, input_sets: Sequence[dict[str, Array]], timeout: float = ...) -> Outcome: ...
+    def run(
+        self, model: bytes, input_sets: Sequence[dict[str, Array]], timeout: float = ..., **how: Any
+    ) -> Outcome: ...
 
 
 def model_of(case: Case, expected: Evaluation) -> bytes:
@@ -55,7 +59,10 @@ class Execution:
 
     def run(self, timeout: float = math.inf) -> Self:
         self.earlier = tuple(self._backend.history)
-        outcome = self._backend.run(self.model, [case.feeds() for case in (*self.cases, self.cases[0])], timeout)
+        feeds, how = [case.feeds() for case in (*self.cases, self.cases[0])], {"observed": True}
+        outcome = self._backend.run(self.model, feeds, timeout, **(how if isinstance(self.cases[0], GraphCase) else {}))
+        if isinstance(self.cases[0], GraphCase):  # another graph of its pattern may do without that op
+            outcome = replace(outcome, lacks_op=False)
         self.outcome = as_stated(outcome, self._backend.spec, self.cases[len(outcome.outputs) % len(self.cases)])
         if any(case.fed_back for case in self.cases[1:]):
             self.cases, self._expected = fed_back(self.cases, self.outcome.outputs), self._expected[:1]

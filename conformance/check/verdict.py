@@ -4,10 +4,12 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from typing import Any
 
 from backends.oracle.core.context import Switch, named
 from backends.oracle.core.evaluation import Evaluation
 from backends.process import Outcome
+from conformance.check.blame import Tuned, blame
 from conformance.check.causes import EXTRA_OUTPUTS, STALE, UNSTABLE, WRONG_DTYPE, Cause, diagnosed, unexplained
 from conformance.check.compare import BEYOND, identical
 from conformance.check.diagnose import Hints, diagnose
@@ -16,6 +18,7 @@ from conformance.check.readings import Comparison, Readings
 from conformance.rules import rule_of
 from generators.case import Case
 from generators.dtypes import Array, DType, from_adapter, is_float, is_sub_byte, to_adapter
+from generators.graphs.case import GRAPH, GraphCase
 from generators.model import CONSUMED, consumer_alone
 
 
@@ -32,6 +35,7 @@ class CheckResult:
     use: float | None = None
     loose: bool = False
     symptom: str = ""  # of a flaky failure
+    fusion: str = ""  # of a graph that fails: what became of it, and how that can be turned off
     corrupted_by: str = ""  # an earlier model's failure, after which this one had failed too
 
     @property
@@ -57,9 +61,13 @@ def granted(grants: Mapping[str, Sequence[str]], op: str) -> list[str]:
     return [name for ops, names in grants.items() if fnmatchcase(op.lower(), ops.lower()) for name in names]
 
 
-def accepted_readings(backend: Runner, op: str) -> set[Switch]:
+def accepted_readings(backend: Runner, case: Case) -> set[Switch]:
     """Those of the op's rule, those that the user grants, and those that a built-in backend states."""
-    return {*rule_of(op).accepts, *named([*granted(backend.spec.grants, op), *granted(backend.trades, op)])}
+    ops = [GRAPH, *(node.op_type for node in case.nodes if node.domain)] if isinstance(case, GraphCase) else [case.op]
+    stated = (
+        name for op in {case.op, *ops} for table in (backend.spec.grants, backend.trades) for name in granted(table, op)
+    )
+    return {*(reading for op in ops for reading in rule_of(op).accepts), *named(stated)}
 
 
 @dataclass(frozen=True)
@@ -101,18 +109,34 @@ class Checker:
             if result.verdict == "pass":
                 passes.append(result)
                 continue
-            if result.verdict == "unsupported":
-                return result
-            first = self._after_passes(result) if passes else self._explained(result)
+            first = self._blamed(self._after_passes(result) if passes else self._explained(result))
+            if first.verdict == "unsupported":
+                return first
             excuse = self.excuse(first, first)
             if execution.request:
                 execution.request.failure = excuse or f"{first.case.op}: {first.why}"
-            later = (one for one in map(self._explained, runs if excuse else ()) if one.causes)
+            later = (one for one in map(self._blamed, map(self._explained, runs if excuse else ())) if one.causes)
             return next((one for one in later if not self.excuse(one, first)), first)
         worst = max(passes[: len(execution.cases)], key=lambda one: one.use or 0)
         if any(one.loose and one.comparison and one.comparison.inconclusive for one in passes):
             return replace(worst, verdict="inconclusive", loose=False)
         return replace(worst, loose=True) if any(one.loose for one in passes) else worst
+
+    def _blamed(self, result: CheckResult) -> CheckResult:
+        """A graph that runs with the optimiser off and is refused with it on is an error, whatever the message."""
+        optimiser = getattr(self.backend, "optimiser", None)
+        if not optimiser or not isinstance(result.case, GraphCase):
+            return result
+
+        def verdict_of(**how: Any) -> str:
+            checker = Checker(Tuned(self.backend, how), lambda _: Hints(evaluations=0), timeout=self.timeout)
+            return checker.check(result.cases).verdict
+
+        found, outcome = blame(optimiser, result.outcome.execution, verdict_of), result.outcome
+        if result.verdict == "unsupported" and found.by:
+            result = replace(result, verdict="error", causes=[Cause("error", outcome.message, stage=outcome.stage)])
+        causes = [replace(cause, by=found.by) for cause in result.causes]
+        return replace(result, causes=causes, fusion=found.words * bool(causes))
 
     def _runs(self, execution: Execution) -> Iterator[CheckResult]:
         """The result of each run, without a diagnosis. The last is left out if it only repeats the first."""
@@ -125,6 +149,8 @@ class Checker:
             yield self._compared(base, outputs[run]) if run < len(outputs) else _stopped(base)
 
     def _after_passes(self, result: CheckResult) -> CheckResult:
+        if result.verdict == "unsupported":
+            return result
         if len(result.cases) > len(result.execution.cases):
             return replace(result, causes=[diagnosed(UNSTABLE)]) if result.verdict == "mismatch" else result
         alone = self.check([result.case])  # if it fails by itself too, that is the simpler account
@@ -137,7 +163,7 @@ class Checker:
         got = [
             _decoded(output, right.dtype, expected.asked.storage) for output, right in zip(outputs, expected.outputs)
         ]
-        readings = Readings(base.case, got, expected, accepted_readings(self.backend, base.case.op), spec.precision)
+        readings = Readings(base.case, got, expected, accepted_readings(self.backend, base.case), spec.precision)
         best = self._nearest(readings)
         verdict, loose = ("mismatch", False) if best.use > 1 else ("pass", best.loose)
         return replace(base, verdict=verdict, readings=readings, comparison=best, use=best.use, loose=loose)

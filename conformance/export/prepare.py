@@ -51,7 +51,7 @@ def identifier(source: Path, taken: Collection[str]) -> str:
 
 def _usual_reading(case: Case, expected: Evaluation, backend: Backend) -> frozenset[Switch]:
     """For a case that the backend fails or refuses: of its right readings, the one that fits most other passes."""
-    readings = Readings(case, [], expected, accepted_readings(backend, case.op), backend.spec.precision)
+    readings = Readings(case, [], expected, accepted_readings(backend, case), backend.spec.precision)
     fits = Counter({comparison.switches: 0 for comparison in (*readings.tight(), *readings.wide())})
     for _, probe in draw_cases(case.op, 0, _PROBES if len(fits) > 1 else 0):
         result = check_alone([probe], backend, thorough=False)

@@ -17,8 +17,15 @@ from conformance.findings.error_map import error_map
 from conformance.findings.recurrence import recurrence
 from conformance.findings.reproducer import finding_files
 from conformance.known.entries import KnownFinding
+from generators.graphs.case import GraphCase
 from generators.traits import traits
 from reports.records import Finding
+
+
+def _of_a_graph(cause: Cause) -> dict[str, Any]:
+    """Its outputs have any names."""
+    symptom = {key: ["*"] if cause.outputs else value for key, value in _symptom(cause).items()}
+    return {"suite": "fusions", **({"by": cause.by} if cause.by else {}), **symptom}
 
 
 def _symptom(cause: Cause) -> dict[str, Any]:
@@ -83,7 +90,8 @@ def build_finding(
         cause=str(cause),
         known=entry.id if entry else None,
         case=_folder(result, cause, backend),
-        symptom=_symptom(cause),
+        symptom=_of_a_graph(cause) if isinstance(result.case, GraphCase) else _symptom(cause),
+        fusion=result.fusion,
         node=describe_node(result.case),
         worst=describe_worst(result.comparison) if result.comparison else "",
         others={name: _said(opinion) for name, opinion in opinions.items()},

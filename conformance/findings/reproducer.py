@@ -24,6 +24,7 @@ from conformance.check.whole import whole_of
 from conformance.findings.recurrence import Recurrence
 from generators.dtypes import Array, adapter_dtype, is_float
 from generators.folder import EARLIER, case_files
+from generators.graphs.case import GraphCase
 from generators.model import from_model
 from reports.records import Finding
 from reports.summary import inline_markdown
@@ -88,7 +89,7 @@ def _repro_files(result: CheckResult, backend: Backend, again: Recurrence) -> di
     for number, (case, expected) in enumerate(zip(result.cases, result.expected)):
         arrays |= {f"{number}/input/{n}": _without_objects(value) for n, value in enumerate(case.feeds().values())}
         # Without the backend's outputs, since these expectations must still hold once it is mended.
-        readings = Readings(case, [], expected, accepted_readings(backend, case.op), backend.spec.precision)
+        readings = Readings(case, [], expected, accepted_readings(backend, case), backend.spec.precision)
         comparisons = [*readings.tight(), *readings.wide()]
         reading_names.append([readings.name(comparison) for comparison in comparisons])
         for r, comparison in enumerate(comparisons):
@@ -130,6 +131,7 @@ _JINJA.filters |= {
 def _bug_report(finding: Finding, result: CheckResult, backend: Backend) -> str:
     return _JINJA.get_template("report.md.jinja").render(
         finding=finding,
+        is_graph=isinstance(result.case, GraphCase),
         domain=result.case.schema.domain or "ai.onnx",
         runtime=f"{backend.spec.kind} {backend.version}",
         platform=f"{platform.system()} {platform.machine()}, {processor()[0]}",

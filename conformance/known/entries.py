@@ -26,6 +26,8 @@ class KnownFinding:
     witness: Path
     versions: SpecifierSet
     traits: Sequence[Mapping[str, tuple[str, ...]]]  # alternatives
+    suite: str = "ops"
+    by: tuple[str, ...] = ()  # the optimiser's passes that may be to blame for a graph
     cpu: tuple[str, ...] = ()
     report: str = ""
     diagnosis: tuple[str, ...] = ()
@@ -69,6 +71,8 @@ class KnownFinding:
         return within((conditions.items() for conditions in self.traits), traits)
 
     def shows(self, cause: Cause) -> bool:
+        if cause.by not in (self.by or [""]):
+            return False
         if cause.kind == "diagnosis":
             return cause.text in self.diagnosis
         if cause.outputs:

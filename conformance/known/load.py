@@ -13,7 +13,10 @@ from generators.conditions import Tables, from_table
 from generators.documents import FilledText, Flag, Positive, Table, Text, checked, listed, read_toml
 from generators.errors import InputError, nearest
 from generators.folder import read_cases
+from generators.graphs.case import GraphCase
+from generators.graphs.patterns import PATTERNS
 from generators.schema import schemas
+from generators.trait_values import graph_traits
 from generators.traits import is_aspect
 from generators.traits import traits as traits_of
 
@@ -24,11 +27,12 @@ _Names = Annotated[
     FilledText | Annotated[list[FilledText], msgspec.Meta(min_length=1)],
     "a string that is not empty, or a list of such",
 ]
-_LISTS = ("op", "cpu", "diagnosis", "error", "wrong_values", "wrong_shape", "missing")
+_LISTS = ("op", "by", "cpu", "diagnosis", "error", "wrong_values", "wrong_shape", "missing")
 _KEYS: dict[str, Any] = {
     **dict.fromkeys(("id", "backend", "reason", "witness", "versions", "report"), Text),
     **dict.fromkeys(_LISTS, _Names),
     **dict.fromkeys(("crash", "timeout", "intermittent"), Flag),
+    "suite": Literal["ops", "fusions"],
     "stage": Literal["load", "run"],
     "traits": Tables,
 }
@@ -79,8 +83,13 @@ def check_against_witness(entry: KnownFinding) -> None:
     case = read_cases(entry.witness)[0]
     if case.op != entry.op[0]:
         raise InputError(f"known finding {entry.id} is about {entry.op[0]}, but its witness is a case of {case.op}")
-    names = {*traits_of(case)}
-    for schema in (schema for op, schema in schemas().items() if entry.is_about(op)):
+    if isinstance(case, GraphCase) != (entry.suite == "fusions"):
+        raise InputError(f'known finding {entry.id} needs `suite = "fusions"` just if its witness is a graph')
+    names = {
+        *traits_of(case),
+        *(graph_traits(op for op in PATTERNS if entry.is_about(op)) if entry.suite == "fusions" else ()),
+    }
+    for schema in (schema for op, schema in schemas().items() if entry.suite == "ops" and entry.is_about(op)):
         names |= {*schema.attributes, *(slot.name for slot in schema.inputs)}
         names |= {f"output {slot.name}" for slot in schema.outputs}
     for key in (key for conditions in entry.traits for key in conditions):

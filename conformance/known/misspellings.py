@@ -31,6 +31,8 @@ def _of_entry(entry: KnownFinding) -> Iterator[str]:
     for text in entry.diagnosis:
         if text not in switches_by_text() and not text.startswith(f"{WRONG_DTYPE.text} of `"):
             yield _unknown("no diagnosis is called", text, switches_by_text())
+    if entry.suite == "fusions":  # the names in a graph are its own
+        return
     ops = [op for op in schemas() if entry.is_about(op)]
     outputs = {"*", *(slot.name for op in ops for slot in schemas()[op].outputs)}
     for name in {*entry.wrong_values, *entry.wrong_shape, *entry.missing} - outputs:

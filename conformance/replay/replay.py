@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from backends.kinds import BackendSpec
 from backends.oracle.core.evaluation import remembering
@@ -34,7 +35,9 @@ class Recorded:
     def restart(self) -> None:
         """It has no process."""
 
-    def run(self, model: bytes, input_sets: Sequence[dict[str, Array]], timeout: float = math.inf) -> Outcome:
+    def run(
+        self, model: bytes, input_sets: Sequence[dict[str, Array]], timeout: float = math.inf, **how: Any
+    ) -> Outcome:
         return Outcome("ran", [self.outputs for _ in input_sets], "run")
 
 

@@ -58,10 +58,10 @@ def _share(use: float) -> str:
 
 
 def _rows(result: CheckResult, cases: Sequence[Case]) -> list[tuple[str, str]]:
-    comparison = result.comparison
+    comparison, rows = result.comparison, [("fusion", result.fusion)] * bool(result.fusion)
     if comparison is None:
-        return []
-    rows = [("worst", describe_worst(comparison))]
+        return rows
+    rows.append(("worst", describe_worst(comparison)))
     if (error := _largest_error(comparison)) is not None:
         rows.append(("error", f"at most {error:.2g}"))
     rows += [("tried", f"{name}: {_share(use)}") for name, use in _readings_tried(result).items()]

@@ -40,7 +40,7 @@ class CellJudge:
     ) -> None:
         """`witnesses` has the backend's known findings. `announce` hears of each new symptom as it is found."""
         self.op, self._backend, self._subsets, self._announce = op, backend, subsets, announce
-        self._tally = Tally(op, backend.spec)
+        self._tally = Tally(op, backend.spec, getattr(backend, "optimiser", None))
         self._witnessed = witnesses.of(op) if witnesses else Witnessed()
         self._classifier = Classifier(backend, self._witnessed.known)
         self._grouper = Grouper(self._classifier, subsets)

@@ -19,7 +19,7 @@ from conformance.known.load import load_known
 from conformance.known.misspellings import of_grants, of_known
 from conformance.ops import select_ops
 from conformance.ops_config import OpsConfig, read_ops_config
-from conformance.options import DEFAULT_BACKENDS, RunOptions
+from conformance.options import RunOptions
 from conformance.rules import rule_of
 from conformance.run.cell import CellJudge, CellResult
 from conformance.run.fuzz import fuzz
@@ -27,8 +27,9 @@ from conformance.run.reduced_build import PromisedBackend, covered_ops, promised
 from conformance.subsets import Subsets
 from conformance.triage.witnesses import Witnesses
 from generators.conditions import Conditions
-from generators.drawing import draw_profile
+from generators.drawing import draw_graphs, draw_profile
 from generators.errors import InputError
+from generators.graphs.patterns import PATTERNS
 from generators.ops import GENERATORS
 from generators.real import forms_of
 from generators.recipes import Drawn
@@ -73,6 +74,8 @@ class Job:
         self._config = read_ops_config(Path(options.ops_config)) if options.ops_config else None
         if self._config:
             self._keep_listed_ops(self._config)
+        if options.suite == "fusions":
+            self._keep_patterns()
         self._subsets = Subsets(self.ops, options.where or (), options.like)
         self.ops = self._subsets.ops
         if options.profile == "real":
@@ -80,7 +83,7 @@ class Job:
         # By op, since the backends of one op are compared with each other.
         index, count = options.shard or (1, 1)
         self.shard_ops = self.ops[index - 1 :: count]
-        specs = [resolve(name) for name in dict.fromkeys(options.backend or DEFAULT_BACKENDS)]
+        specs = [resolve(name) for name in options.backends]
         make = PromisedBackend if self._config else Backend
         self.backends = {spec.name: make(spec, options.case_timeout) for spec in specs}
         self._own_known = [*map(Path, options.known or []), *(path for spec in specs for path in spec.known)]
@@ -104,6 +107,14 @@ class Job:
             self.notes.append(f"{config.path} also lists ops that the suite does not cover: {', '.join(uncovered)}")
         if not self.ops:
             raise InputError("; ".join([f"{config.path} lists none of the selected contrib ops", *self.notes]))
+
+    def _keep_patterns(self) -> None:
+        options = self._options
+        if options.where or options.like or options.ops_config or options.profile == "real":
+            raise InputError("--where, --like, --ops-config and --profile real are for single ops, not --suite fusions")
+        self.ops = [op for op in self.ops if op in PATTERNS]
+        if not self.ops:
+            raise InputError(f"no pattern fuses to the selected ops; --suite fusions has {', '.join(PATTERNS)}")
 
     def _keep_real_ops(self) -> None:
         if self._config:
@@ -130,6 +141,7 @@ class Job:
                 **(
                     {"fuzz": True} if options.fuzz_until else {"examples": options.examples, "profile": options.profile}
                 ),
+                **({"suite": options.suite} if options.suite != "ops" else {}),
                 **({"where": options.where} if options.where else {}),
                 **({"like": Path(options.like).name} if options.like else {}),
                 **({"no_shrink": True} if options.no_shrink else {}),
@@ -151,7 +163,8 @@ class Job:
     def known_for(self, backend: Backend) -> list[KnownFinding]:
         kind, features = backend.spec.kind, backend.features
         names = kind, backend.spec.name, VARIANTS.get(kind) if backend.spec.is_built_in else None
-        known = [entry for entry in self._known if backend.spec.is_built_in or not entry.built_in]
+        of_suite = (entry for entry in self._known if entry.suite == self._options.suite)
+        known = [entry for entry in of_suite if backend.spec.is_built_in or not entry.built_in]
         own = [entry for entry in known if entry.backend in names and entry.applies_to(backend.version, features)]
         return own + ([] if kind in VARIANTS else borrowed_by(kind, known))
 
@@ -163,9 +176,11 @@ class Job:
     def others(self, backend: Backend) -> list[Backend]:
         return [other for other in self.backends.values() if other is not backend]
 
-    def _draw(self, subsets: Sequence[Conditions], op: str, seed: int, count: int) -> Iterable[Drawn]:
+    def draw(self, subsets: Sequence[Conditions], op: str, seed: int, count: int) -> Iterable[Drawn]:
         if not subsets:
             return ()
+        if self._options.suite == "fusions":
+            return draw_graphs(op, seed, count)
         if self._config:
             return promised_cases(self._config, op, seed, count, subsets)
         return draw_profile(self._options.profile, op, seed, count, subsets)
@@ -180,7 +195,7 @@ class Job:
             deadline = time.time() + share * (options.fuzz_until - time.time())
             fuzz(judge, subsets, options.seed, deadline, Path(options.out), backend_name)
         else:
-            judge.judge(self._draw(subsets, op, options.seed, options.examples))
+            judge.judge(self.draw(subsets, op, options.seed, options.examples))
         return judge.result(self.others(backend), not options.no_shrink, 0 if options.fuzz_until else options.examples)
 
     def close(self) -> None:

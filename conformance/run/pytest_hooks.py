@@ -22,6 +22,7 @@ from conformance.run.cell import CellResult
 from conformance.run.cross_backend import CrossBackend, Sample
 from conformance.run.job import Job, rule_info, this_machine
 from generators.errors import InputError
+from generators.graphs.case import GRAPH
 from reports.merge import disagreement
 from reports.records import Cell, Finding, processor_text
 from reports.site import write_run_report
@@ -183,7 +184,7 @@ class Recording:
             cell.processor = processor_text(payload["processor"])
         run.cells.append(cell)
         run.findings += msgspec.convert(payload["findings"], list[Finding])
-        run.rules[cell.op] = rule_info(cell.op)
+        run.rules[cell.op] = rule_info(GRAPH if run.settings.get("suite") == "fusions" else cell.op)
         if not run.rules[cell.op].random:
             self._cross_backend.add(cell, Sample(**payload["sample"]))
         if self._progress:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import onnx
 
@@ -67,8 +68,10 @@ class PromisedBackend(Backend):
         super().__init__(spec, timeout)
         self._full_build = Backend(resolve("ort"), timeout)
 
-    def run(self, model: bytes, input_sets: Sequence[dict[str, Array]], timeout: float = math.inf) -> Outcome:
-        outcome = super().run(model, input_sets, timeout)
+    def run(
+        self, model: bytes, input_sets: Sequence[dict[str, Array]], timeout: float = math.inf, **how: Any
+    ) -> Outcome:
+        outcome = super().run(model, input_sets, timeout, **how)
         if outcome.status == "unsupported" and (outcome.lacks_op or self._lacks_kernel(outcome, model, input_sets)):
             return Outcome("error", outcome.outputs, outcome.stage, f"a listed kernel is missing: {outcome.message}")
         return outcome

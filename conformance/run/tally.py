@@ -3,6 +3,7 @@
 import hashlib
 
 from backends.kinds import BackendSpec
+from backends.process import Optimiser
 from conformance.check.causes import without_particulars
 from conformance.check.execute import model_of
 from conformance.check.verdict import CheckResult, granted
@@ -11,6 +12,8 @@ from conformance.run.cross_backend import Sample
 from conformance.triage.classify import Classified
 from generators.case import Case
 from generators.coverage import parts_used, schema_parts
+from generators.graphs.case import GraphCase
+from generators.graphs.mutations import KINDS
 from generators.ops import GENERATORS
 from generators.schema import schemas
 from reports.records import EXCUSED, Cell
@@ -24,8 +27,17 @@ def _add(counts: dict[str, int], key: str) -> None:
     counts[key] = counts.get(key, 0) + 1
 
 
+def was_fused(case: GraphCase, result: CheckResult, optimiser: Optimiser | None) -> bool:
+    """To its pattern's op, or by a runtime with fusions of its own, to fewer layers than it has nodes."""
+    became = result.outcome.execution.replace("blocked Conv", "FusedConv").split(", ")
+    if not result.outcome.execution:  # it did not load
+        return any(cause.by for cause in result.causes)
+    return len(became) < len(case.nodes) if optimiser and not optimiser.makes_contrib_ops else case.op in became
+
+
 class Tally:
-    def __init__(self, op: str, backend: BackendSpec) -> None:
+    def __init__(self, op: str, backend: BackendSpec, optimiser: Optimiser | None = None) -> None:
+        self._optimiser = optimiser
         self.cell = Cell(
             op, backend.name, GENERATORS[op].family, status_of(op).status, grants=granted(backend.grants, op)
         )
@@ -51,14 +63,19 @@ class Tally:
         for value in case.fed().values():
             self._digest.update(repr(value.tolist()).encode() if value.dtype.kind == "O" else value.tobytes())
         cell.digest = self._digest.hexdigest()[:16]
-        for part in parts_used(case, [output.dtype for output in result.expected[0].outputs]):
+        if isinstance(case, GraphCase):
+            self._add_graph(case, result)
+        elif result.outcome.execution:
+            _add(cell.execution, result.outcome.execution)
+        dtypes = [output.dtype for output in result.expected[0].outputs]
+        for part in (
+            [one for one in case.labels if one in KINDS] if isinstance(case, GraphCase) else parts_used(case, dtypes)
+        ):
             _add(cell.coverage.setdefault(part, {}), "known" if excused else "loose" if result.loose else verdict)
         if result.comparison and not result.causes:
             for envelope in result.comparison.envelopes:
                 error = max(output.relative_error() for output in result.comparison.outputs)
                 cell.traded[envelope.text] = max(cell.traded.get(envelope.text, 0.0), float(f"{min(error, 1e9):.3g}"))
-        if result.outcome.execution:
-            _add(cell.execution, result.outcome.execution)
         if verdict == "pass":
             self._add_pass(result, name)
         elif verdict == "unsupported":
@@ -73,6 +90,13 @@ class Tally:
             cell.names.append(name)
             cell.verdicts += EXCUSED if excused else verdict[0]
             cell.matched.append(list(cell.readings).index(result.reading or "") if verdict == "pass" else 0)
+
+    def _add_graph(self, case: GraphCase, result: CheckResult) -> None:
+        """Its coverage is by kind of mutation."""
+        cell = self.cell
+        cell.coverage = {kind: cell.coverage.get(kind, {}) for kind in KINDS}
+        if self._optimiser or result.outcome.execution:
+            cell.fused = (cell.fused or 0) + was_fused(case, result, self._optimiser)
 
     def _add_pass(self, result: CheckResult, name: str) -> None:
         cell = self.cell

@@ -60,6 +60,8 @@ def _could_fit_by_chance(diagnosed: Fault, fault: Fault) -> bool:
 
 def same_fault_other_symptom(other: Fault, fault: Fault) -> bool:
     """Whether one fault shows with another symptom."""
+    if other.cause.by != fault.cause.by:
+        return False
     if other.cause.kind == fault.cause.kind == "error":  # "Unknown activation function: elu", and each other one
         complaints = [re.fullmatch(r"(.{20,}): \w+", one.cause.text) for one in (other, fault)]
         if complaints[0] and complaints[1] and complaints[0][1] == complaints[1][1] and other.cause != fault.cause:

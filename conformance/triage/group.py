@@ -13,6 +13,7 @@ from conformance.triage.shrink import Shrinker
 from conformance.triage.trigger import learn_trigger
 from generators.choices import Recipe
 from generators.conditions import Conditions, within
+from generators.graphs.case import GraphCase
 from generators.recipes import build, complexity
 from generators.traits import Traits, matches
 from generators.traits import traits as traits_of
@@ -43,8 +44,8 @@ class Symptom:
 
     def includes(self, cause: Cause) -> bool:
         """A fault that spoils several outputs shows in the next one when the first is left off."""
-        if cause.outputs and cause.kind == self.cause.kind:
-            return cause.outputs[0] in self.cause.outputs
+        if cause.outputs and (cause.kind, cause.by) == (self.cause.kind, self.cause.by):
+            return isinstance(self.first.result.case, GraphCase) or cause.outputs[0] in self.cause.outputs
         return cause.key == self.cause.key
 
     def shown_by(self, classified: Classified) -> Cause | None:

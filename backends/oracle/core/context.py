@@ -117,6 +117,7 @@ class Context:
     envelopes: dict[Envelope, bool] = field(default_factory=dict)
     defects: dict[Diagnosis, bool] = field(default_factory=dict)
     observes: bool = False
+    undefined: bool = False  # a NaN or an overflow within a graph has left nothing to judge
 
 
 _CURRENT: ContextVar[Context] = ContextVar("oracle")

@@ -1,6 +1,6 @@
 """Evaluates a case's formula, with the readings and defects that apply to any op."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -17,6 +17,7 @@ from backends.oracle.core.context import (
     Reading,
     Switch,
     arithmetic_of,
+    current,
     defect,
     envelope,
     evaluating,
@@ -27,6 +28,7 @@ from backends.oracle.core.functions import TRUNCATES_TO_BFLOAT16, stored
 from generators.case import Case
 from generators.dtypes import Array, DType, integer_range, is_float, name_of
 from generators.errors import InputError, Invalid
+from generators.graphs.case import GraphCase
 from generators.registry import Registry
 
 Formula = TypeVar("Formula", bound=Callable[..., Any])
@@ -164,6 +166,41 @@ def _output_dtype(case: Case, position: int, output: Output) -> DType:
     return slot.dtypes[0]
 
 
+def _results(case: Case, operands: Sequence[Bounded | Array | None]) -> list[Output]:
+    """In the graph's order, each with its dtype."""
+    attributes = _attributes(case)
+    results = FORMULAS[case.op](*operands, **attributes)
+    results = results if isinstance(results, tuple) else (results,)
+    outputs = []
+    for position in case.output_positions:
+        name, result = case.schema.outputs[position].name, results[position]
+        if result is None:
+            raise Invalid(f"`{name}` has no value in this form of {case.op}")
+        if isinstance(result, np.ndarray):
+            result = _maybe_narrowed(result)
+        output = result if isinstance(result, Output) else Output(result)
+        dtype = _output_dtype(case, position, output)
+        if name_of(dtype) == "bfloat16" and isinstance(output.values, Bounded) and defect(TRUNCATES_TO_BFLOAT16):
+            output = replace(output, values=stored(output.values, dtype))
+        outputs.append(replace(output, dtype=dtype))
+    return outputs
+
+
+def _within_a_graph(case: Case, operands: Sequence[Bounded | Array | None]) -> list[Output]:
+    """By the node's own positions. What follows an open element cannot be judged."""
+    context = current()
+    graph, theirs = context.case, context.backend_outputs
+    context.case, context.backend_outputs = case, {}
+    try:
+        absent = [None] * (len(case.schema.inputs) - len(operands))
+        outputs = iter(_results(case, [*(one if one is None else one.copy() for one in operands), *absent]))
+    finally:
+        context.case, context.backend_outputs = graph, theirs
+    results = [next(outputs) if name else Output(np.zeros(0), dtype=bool) for name in case.outputs]
+    context.undefined |= any(one.open is not None and np.any(one.open) for one in results)
+    return results
+
+
 def evaluate(
     case: Case,
     switches: frozenset[Switch] = frozenset(),
@@ -171,7 +208,7 @@ def evaluate(
     precision: str | None = None,
 ) -> Evaluation:
     """`switches` names the readings and defects that are on. `precision` is a dtype that a backend computes in."""
-    if case.op not in FORMULAS:
+    if case.op not in FORMULAS and not isinstance(case, GraphCase):
         raise InputError(f"the oracle has no formula for {case.op}")
     remembered = _remembered.get()
     memory = remembered if remembered is not None and case in (_only.get() or [case]) else {}
@@ -180,21 +217,16 @@ def evaluate(
     context = Context(case, storage=_storage_dtype(case), switches=switches, backend_outputs=backend_outputs or {})
     with evaluating(context):
         context.arithmetic = arithmetic_of(_compute_dtype(context.storage, precision))
-        attributes = _attributes(case)
-        results = FORMULAS[case.op](*_operands(case, context), **attributes)
-        results = results if isinstance(results, tuple) else (results,)
-        outputs = []
-        for position in case.output_positions:
-            name, result = case.schema.outputs[position].name, results[position]
-            if result is None:
-                raise Invalid(f"`{name}` has no value in this form of {case.op}")
-            if isinstance(result, np.ndarray):
-                result = _maybe_narrowed(result)
-            output = result if isinstance(result, Output) else Output(result)
-            dtype = _output_dtype(case, position, output)
-            if name_of(dtype) == "bfloat16" and isinstance(output.values, Bounded) and defect(TRUNCATES_TO_BFLOAT16):
-                output = replace(output, values=stored(output.values, dtype))
-            outputs.append(expectation(name, dtype, output))
+        if isinstance(case, GraphCase):
+            from backends.oracle.graphs.evaluation import graph_outputs  # it builds on the families' formulas
+
+            outputs = graph_outputs(
+                case, lambda dtype: arithmetic_of(_compute_dtype(dtype, precision)), _within_a_graph
+            )
+        else:
+            results = _results(case, _operands(case, context))
+            names = (case.schema.outputs[position].name for position in case.output_positions)
+            outputs = [expectation(name, np.dtype(one.dtype), one) for name, one in zip(names, results)]
     evaluation = Evaluation(outputs, context)
     # Not what depends on one backend's outputs, nor the many defects that a diagnosis tries.
     if not (context.observes and backend_outputs) and all(isinstance(switch, Reading) for switch in switches):

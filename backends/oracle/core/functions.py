@@ -1,7 +1,8 @@
 """NumPy's functions, for bounded arrays."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import ml_dtypes
 import numpy as np
@@ -190,3 +191,15 @@ def stack(parts: Sequence[Bounded], axis: int = 0) -> Bounded:
 def split(x: Bounded, sections: int | Sequence[int], axis: int = -1) -> list[Bounded]:
     """As `numpy.split`: into equal sections, or at the given indices."""
     return [Bounded(*pair) for pair in zip(np.split(x.value, sections, axis), np.split(x.radius, sections, axis))]
+
+
+@contextmanager
+def in_arithmetic(dtype: DTypeLike) -> Iterator[None]:
+    """For steps that the spec puts in another type, if that is narrower."""
+    context = current()
+    usual, narrow = context.arithmetic, arithmetic_of(np.dtype(dtype))
+    context.arithmetic = narrow if narrow.unit > usual.unit else usual
+    try:
+        yield
+    finally:
+        context.arithmetic = usual

@@ -19,6 +19,8 @@ from backends.oracle.core.expected import OracleError
 from generators.case import Case
 from generators.dtypes import Array, is_float, name_of
 from generators.errors import InputError, Invalid, nearest
+from generators.graphs.case import GraphCase
+from generators.graphs.validity import validate_graph
 from generators.model import declared_outputs
 from generators.registry import Registry
 from generators.schema import schemas
@@ -214,8 +216,14 @@ def _check_types(case: Case) -> None:
                 raise Invalid(f"`{other}` and `{name}` must have one type, and are {its_dtype} and {name_of(dtype)}")
 
 
+_BYTES_PER_VALUE = 64  # of a tensor in a graph, with its radius and the steps between
+
+
 def validate(case: Case) -> None:
     """Raises Invalid for the first rule that the case breaks, and InputError if it is too large to judge."""
+    if isinstance(case, GraphCase):
+        known = validate_graph(case.proto, {given.name: given.value for given in case.inputs if given})
+        return _check_size(_BYTES_PER_VALUE * sum(math.prod(one.shape) for one in known.values()))
     for name in case.attributes.keys() - case.schema.attributes.keys():
         raise Invalid(f"{case.op} has no attribute `{name}`{nearest(name, case.schema.attributes)}")
     _check_types(case)
@@ -223,8 +231,12 @@ def validate(case: Case) -> None:
         raise InputError(f"the oracle has no formula for {case.op}")
     node = Validity(case)
     VALIDITY[case.op](node)
-    if node.bytes > MOST_BYTES:
-        needs = f"about {node.bytes / 2**30:.3g} GB, and its limit is {MOST_BYTES >> 30} GB"
+    return _check_size(node.bytes)
+
+
+def _check_size(size: int) -> None:
+    if size > MOST_BYTES:
+        needs = f"about {size / 2**30:.3g} GB, and its limit is {MOST_BYTES >> 30} GB"
         raise InputError(f"the case is too large to judge: the oracle would need {needs}")
 
 

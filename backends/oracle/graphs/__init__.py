@@ -1,0 +1,1 @@
+"""The oracle of graphs: the standard ops by the ONNX spec, one node after another."""

@@ -1,0 +1,121 @@
+"""Evaluates a graph on bounded arrays, so that its allowance is derived as that of a single node."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from backends.oracle.core.bounded import UNBOUNDED, Bounded
+from backends.oracle.core.context import Arithmetic, current
+from backends.oracle.core.expected import Expected, Output, expectation
+from backends.oracle.core.functions import stored
+from backends.oracle.graphs import fused
+from backends.oracle.graphs.fused import Held
+from backends.oracle.graphs.standard import STANDARD
+from generators.case import Case, Input
+from generators.dtypes import Array, DType, is_float
+from generators.errors import InputError
+from generators.graphs.case import GraphCase
+from generators.model import attributes_of, schema_of
+from generators.schema import schemas
+
+# From a node's case and its operands, its outputs with their dtypes.
+Contrib = Callable[[Case, Sequence[Any]], Sequence[Output]]
+
+
+def _held(value: Array) -> Held:
+    return Held(Bounded(value.astype(np.float64)) if is_float(value.dtype) else value, value.dtype)
+
+
+@cache
+def _asks(op: str) -> frozenset[str]:
+    return frozenset(inspect.signature(STANDARD[op]).parameters) & {"opset", "dtypes"}
+
+
+class _Walk:
+    def __init__(self, opset: int, arithmetic_for: Callable[[DType], Arithmetic], contrib: Contrib) -> None:
+        self._opset, self._arithmetic_for, self._contrib = opset, arithmetic_for, contrib
+
+    def graph(self, graph: onnx.GraphProto, outer: Mapping[str, Held]) -> list[Held]:
+        scope = {one.name: _held(numpy_helper.to_array(one)) for one in graph.initializer} | dict(outer)
+        for node in graph.node:
+            inputs = [scope[name] if name else None for name in node.input]
+            if node.op_type == "If" and inputs[0]:
+                results = self.graph(attributes_of(node)["then_branch" if inputs[0].values else "else_branch"], scope)
+            else:
+                results = self._node(node, inputs)
+            scope |= zip(node.output, results)
+        return [scope[output.name] for output in graph.output]
+
+    def _compute_in(self, dtypes: Sequence[DType]) -> None:
+        context = current()
+        context.storage = next((one for one in dtypes if is_float(one) and one.itemsize > 1), np.dtype(np.float32))
+        context.arithmetic = self._arithmetic_for(context.storage)
+
+    def _standard(self, node: onnx.NodeProto, inputs: Sequence[Held | None], dtypes: Sequence[DType]) -> list[Output]:
+        known = {"opset": self._opset, "dtypes": dtypes}
+        asked = {name: known[name] for name in _asks(node.op_type)}
+        results = STANDARD[node.op_type](*fused.before(node.op_type, inputs), **attributes_of(node), **asked)
+        results = results if isinstance(results, tuple) else (results,)
+        return [one if isinstance(one, Output) else Output(one, dtype=dtypes[0]) for one in results]
+
+    def _of_the_suite(self, node: onnx.NodeProto, inputs: Sequence[Held | None]) -> Sequence[Output]:
+        schema_of(node)
+        if any(one and isinstance(one.values, Bounded) and not is_float(one.dtype) for one in inputs):
+            raise InputError(f"the integers that {node.op_type} takes lie at a tie of an earlier rounding")
+        arrays = (one and np.asarray(getattr(one.values, "value", one.values)).astype(one.dtype) for one in inputs)
+        given = tuple(None if array is None else Input(name, array) for name, array in zip(node.input, arrays))
+        return self._contrib(
+            Case(node.op_type, attributes_of(node), given, tuple(node.output)), [one and one.values for one in inputs]
+        )
+
+    def _node(self, node: onnx.NodeProto, inputs: Sequence[Held | None]) -> list[Held]:
+        given, dtypes = [one for one in inputs if one], [one.dtype if one else np.dtype(bool) for one in inputs]
+        self._compute_in(dtypes)
+        if node.domain in ("", "ai.onnx") and node.op_type in STANDARD:
+            outputs: Sequence[Output] = self._standard(node, inputs, dtypes)
+        elif node.op_type in schemas() and (node.domain or not onnx.defs.has(node.op_type)):
+            outputs = self._of_the_suite(node, inputs)
+        else:
+            raise InputError(f"the oracle of graphs has no formula for {node.op_type}")
+        results = (Held(one.values, np.dtype(one.dtype)) for one in outputs)
+        is_finite = all(np.isfinite(getattr(one.values, "value", 0)).all() for one in given)
+        return [_kept(fused.after(node.op_type, attributes_of(node), given, one), is_finite) for one in results]
+
+
+def _kept(result: Held, from_finite: bool) -> Held:
+    """In its dtype. What follows a NaN or an overflow differs from kernel to kernel, so then nothing is judged."""
+    values = result.values
+    if not isinstance(values, Bounded):
+        return replace(
+            result,
+            values=_held(np.asarray(values)).values
+            if is_float(result.dtype)
+            else np.asarray(values).astype(result.dtype),
+        )
+    largest = float(ml_dtypes.finfo(result.dtype).max) if is_float(result.dtype) else 2.0**63
+    lost = np.isnan(values.value) | ~(values.radius < UNBOUNDED**0.5) | ((np.abs(values.value) > largest) & from_finite)
+    if lost.any():
+        current().undefined = True
+        values = Bounded(np.where(lost, 1, values.value), np.where(lost, 0, values.radius))
+    if is_float(result.dtype):
+        return replace(result, values=stored(Bounded(values.value, values.radius), result.dtype))
+    return replace(result, values=values.value.astype(result.dtype) if values.is_exact else values)
+
+
+def graph_outputs(case: GraphCase, arithmetic_for: Callable[[DType], Arithmetic], contrib: Contrib) -> list[Expected]:
+    context, model = current(), case.proto
+    opset = next((one.version for one in model.opset_import if one.domain in ("", "ai.onnx")), 1)
+    storage, fed = context.storage, {name: _held(value) for name, value in case.fed().items()}
+    results = _Walk(opset, arithmetic_for, contrib).graph(model.graph, fed)
+    context.storage = storage
+    return [
+        expectation(name, one.dtype, Output(one.values, open=context.undefined))
+        for name, one in zip(case.outputs, results)
+    ]

@@ -1,0 +1,82 @@
+"""How a fusion may round otherwise than the nodes that it replaces. None of it needs to know a pattern."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from backends.oracle.block_quantized import INT8_ACTIVATIONS
+from backends.oracle.core.bounded import Bounded, summation_error
+from backends.oracle.core.context import current, reading
+from backends.oracle.core.layers import ORDINARY_MEAN
+from backends.oracle.core.quantization import FLOAT_ACTIVATIONS, int8_steps, maybe_in_groups, round_to_even
+from generators.dtypes import Array, DType, is_float
+
+MOVERS = {
+    "Identity",
+    "Constant",
+    "Transpose",
+    "Reshape",
+    "Flatten",
+    "Unsqueeze",
+    "Squeeze",
+    "Expand",
+    "Gather",
+    "Slice",
+}
+_EXACT = MOVERS | {"Concat", "Where", "Pad", "Relu", "Clip", "Neg", "MaxPool", "Cast"}
+_LINEAR = MOVERS | {"Add", "Sub", "Sum", "Mul", "Div", "Cast", "BatchNormalization"}
+_BLOCK = 32  # of the activations, where the weights have no blocks
+
+
+@dataclass(frozen=True)
+class Held:
+    """A tensor, with what a later node must know of its making."""
+
+    values: Bounded | Array
+    dtype: DType
+    terms: int = 0  # of the sum of products that it comes from
+    block: int = 0  # of the quantized weights that it comes from
+    mean: float = 0.0  # the size of the mean that it is, or that has been taken off it
+
+
+def before(op: str, inputs: Sequence[Held | None]) -> list[Bounded | Array | None]:
+    """The operands of a node."""
+    operands = [one and one.values for one in inputs]
+    first, weights = operands[0] if operands else None, inputs[1] if len(inputs) > 1 else None
+    if op in ("Add", "Sub", "Sum") and inputs[0] and is_float(inputs[0].dtype):
+        # Terms may be added in another order, and a sum of products may start from one of them.
+        terms = max(one.terms for one in inputs if one)
+        share = current().arithmetic.unit + (sum(summation_error(terms)) if terms else 0)
+        return [one.widened(share * np.abs(one.value)) for one in operands if isinstance(one, Bounded)]
+    if op in ("MatMul", "Gemm") and weights and weights.block and isinstance(first, Bounded) and first.size:
+        if reading(FLOAT_ACTIVATIONS, INT8_ACTIVATIONS) == INT8_ACTIVATIONS:
+            steps = int8_steps(first, weights.block)
+            return [round_to_even(first / steps) * steps, *operands[1:]]
+        return [maybe_in_groups(first), *operands[1:]]
+    return operands
+
+
+def after(op: str, attributes: Mapping[str, Any], inputs: Sequence[Held], result: Held) -> Held:
+    values = result.values
+    if op in _LINEAR or op == "Pow":
+        terms, mean = max((one.terms for one in inputs), default=0), max((one.mean for one in inputs), default=0)
+        is_weight = op in MOVERS | {"Cast"} and bool(inputs)
+        result = replace(result, terms=terms, mean=mean, block=inputs[0].block if is_weight else 0)
+    elif op in ("MatMul", "MatMulInteger"):
+        result = replace(result, terms=inputs[0].values.shape[-1])
+    elif op in ("Gemm", "Conv"):
+        result = replace(result, terms=inputs[1].values.size // max(values.shape[1], 1))
+    elif op == "DequantizeLinear":
+        result = replace(result, block=attributes.get("block_size") or _BLOCK)
+    if not isinstance(values, Bounded) or not is_float(result.dtype) or op in _EXACT:
+        return result
+    # A step that happens to be exact here need not be so in another form.
+    extra = current().arithmetic.unit * np.abs(values.value)
+    if op == "ReduceMean" and values.size:
+        # A variance may be taken in one pass, as in the formula of a layer normalization.
+        cancellation = 2 * sum(summation_error(inputs[0].values.size // values.size))
+        extra = extra + cancellation * min(inputs[0].mean, ORDINARY_MEAN) ** 2
+        result = replace(result, mean=float(np.abs(values.value).max()))
+    return replace(result, values=values.widened(extra))

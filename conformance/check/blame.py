@@ -1,0 +1,64 @@
+"""Finds the pass of a backend's optimiser that makes a graph fail, by turning passes off."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from backends.process import Optimiser, Outcome, Request
+from conformance.check.execute import Runner
+from generators.dtypes import Array
+
+THE_OPTIMISER = "the optimiser"  # where no pass that can be turned off is to blame
+_MOST_PASSES = 3  # in a way around the fault
+
+
+class Tuned:
+    """A backend that loads each model in a certain way."""
+
+    def __init__(self, backend: Runner, how: Mapping[str, Any]) -> None:
+        self._backend, self._how = backend, how
+        self.spec, self.trades, self.restart = backend.spec, backend.trades, backend.restart
+
+    @property
+    def history(self) -> Sequence[Request]:
+        return self._backend.history
+
+    def run(self, model: bytes, input_sets: Sequence[dict[str, Array]], timeout: float = math.inf, **_: Any) -> Outcome:
+        return self._backend.run(model, input_sets, timeout, **self._how)
+
+
+@dataclass(frozen=True)
+class Blame:
+    by: str  # the pass, or THE_OPTIMISER; empty if the graph fails without them too
+    words: str
+
+
+def _culprit(passes: Sequence[str], off: Sequence[str], is_right: Callable[..., bool]) -> str:
+    """The last of the fewest passes that give the fault. An earlier one may only pave its way."""
+    right, wrong = 0, len(passes)
+    while wrong - right > 1:
+        middle = (right + wrong) // 2
+        right, wrong = (middle, wrong) if is_right(without=[*off, *passes[middle:]]) else (right, middle)
+    return passes[right]
+
+
+def blame(optimiser: Optimiser, became: str, verdict_of: Callable[..., str]) -> Blame:
+    """`verdict_of` runs the graph, with the optimiser `off` or `without` some passes."""
+
+    def is_right(**how: Any) -> bool:
+        return verdict_of(**how) in ("pass", "inconclusive")
+
+    plain = verdict_of(off=True)
+    if plain not in ("pass", "inconclusive"):
+        return Blame("", f"it {'is refused' if plain == 'unsupported' else 'fails too'} {optimiser.off}")
+    words = [f"it passes {optimiser.off}", *[f"it became {became}"] * bool(became)]
+    if not optimiser.passes or not is_right(without=optimiser.passes):
+        return Blame(THE_OPTIMISER, "; ".join([*words, "turning single passes off does not mend it"]))
+    culprits: list[str] = []
+    while len(culprits) < _MOST_PASSES:
+        culprits.append(_culprit(optimiser.passes, culprits, is_right))
+        if is_right(without=culprits):
+            words.append(f"{culprits[0]} did it; to work around it, set {optimiser.switch.format(culprits)}")
+            break
+    return Blame(culprits[0], "; ".join(words))
