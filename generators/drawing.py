@@ -25,7 +25,7 @@ _FIRST_AIMED = 50
 _MOST_IN_VAIN = 200  # draws in a row that give no new case
 _REAL_TRIES = {"real": 40, "mixed": 4}  # for one that is within a subset
 REAL, GRAPH = "real", "graph"  # what the names of such cases begin with
-_GRAPHS = Aim((0.4, 0.7, 0.7, 1.0), graph=True)
+_GRAPHS = Aim((0.5, 0.8, 1.0, 1.3), graph=True)
 
 
 def _aim(number: int) -> Aim:

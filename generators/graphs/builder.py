@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
+from onnx import TensorProto
 
 from generators.choices import Choices, Option, Picker
 from generators.dtypes import integer_range
@@ -39,9 +40,9 @@ def middle_of(dtype: DTypeLike) -> int:
 
 
 class GraphBuilder(Choices):
-    """A pattern is written in float32 and one opset, with static shapes. Mutations bring all else."""
+    """A pattern is written in float32 and one opset. Mutations bring all else."""
 
-    opset = 17
+    opset, symbolic_axes = 17, 0
 
     def __init__(self, picker: Picker, seed: int, feature_rate: float = 1.0) -> None:
         super().__init__(picker, seed, feature_rate)
@@ -120,6 +121,9 @@ class GraphBuilder(Choices):
         return partial(self.add, op)
 
     def finish(self, result: Tensor) -> Sketch:
-        sketch = Sketch(tuple(self._nodes), self._leaves, ("y",), self.opset, labels=self._labels)
+        """Most patterns lie within a model, where their result goes on. Some are fused only then."""
         assert self._nodes[-1].outputs == (result.name,)
+        if self.form("goes on", False, True, True):
+            _ = self.Cast(result, to=TensorProto.INT32) if self._nodes[-1].op == "QuantizeLinear" else self.Neg(result)
+        sketch = Sketch(tuple(self._nodes), self._leaves, ("y",), self.opset, self.symbolic_axes, labels=self._labels)
         return sketch.with_node(self._nodes[-1].label, outputs=("y",)).settled()

@@ -289,7 +289,9 @@ def _types(sketch: Sketch) -> Changes:
             sketch = _stated(node, "to", helper.np_dtype_to_tensor_dtype(np.dtype(dtype))).make(sketch)
         return _retyped(_floats(sketch, dtype), sketch)
 
-    is_arithmetic = all(node.op in ("Add", "Sub", "Mul", "Div", "MatMul", "Transpose", "Relu") for node in sketch.nodes)
+    is_arithmetic = all(
+        node.op in ("Add", "Sub", "Mul", "Div", "MatMul", "Transpose", "Relu", "Neg") for node in sketch.nodes
+    )
     for dtype in ("float16", "float64", *["int32", "int64"] * is_arithmetic):
         yield Change("all floats", dtype, partial(all_floats, dtype))
     indices = [name for name, leaf in sketch.leaves.items() if leaf.source == "fed" and leaf.value.dtype == np.int64]
@@ -321,12 +323,12 @@ def _inner(sketch: Sketch) -> Iterator[tuple[Node, str]]:
     return ((node, name) for node in sketch.nodes for name in node.outputs if name not in sketch.outputs)
 
 
-@mutation("cast", 0.1)
+@mutation("cast", 0.15)
 def _casts(sketch: Sketch) -> Changes:
     """All before a value is in another float type."""
 
     def cast(name: str, dtype: str, sketch: Sketch) -> Sketch:
-        needed, number = {name}, 0
+        needed = {name}
         for node in reversed(sketch.nodes):
             needed |= set(node.inputs) if needed & set(node.outputs) else set()
         nodes = [
@@ -341,7 +343,7 @@ def _casts(sketch: Sketch) -> Changes:
     values = {name: name for name in sketch.leaves} | {name: node.label for node, name in _inner(sketch)}
     for name, where in values.items():
         if name in sketch.tensors and sketch.tensors[name].dtype == np.float32 and sketch.tensors[name].shape:
-            yield from (Change(where, dtype, partial(cast, name, dtype)) for dtype in ("float16", "float64"))
+            yield from (Change(where, dtype, partial(cast, name, dtype)) for dtype in ("float16", "float16", "float64"))
 
 
 @mutation("source", 0.12)
@@ -422,8 +424,9 @@ def _opsets(sketch: Sketch) -> Changes:
 
 @mutation("symbolic", 0.25)
 def _symbolic(sketch: Sketch) -> Changes:
-    for count, where in (1, "the first axis"), (2, "two axes"), (9, "all axes"):
-        yield Change(where, "", partial(replace, symbolic_axes=count))
+    for count, where in (0, "no axis"), (1, "the first axis"), (2, "two axes"), (9, "all axes"):
+        if count != sketch.symbolic_axes:
+            yield Change(where, "", partial(replace, symbolic_axes=count))
 
 
 @mutation("subgraph", 0.05)

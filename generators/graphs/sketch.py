@@ -57,6 +57,19 @@ def _constant(name: str, value: Array) -> onnx.NodeProto:
     return helper.make_node("Constant", [], [name], value=numpy_helper.from_array(value))
 
 
+def _folded(node: onnx.NodeProto, values: dict[str, Array]) -> bool:
+    """ONNX infers the shape of a Range only from constants, so the sizes that it counts to are worked out here."""
+    x, *others = (values.get(name) for name in node.input)
+    stated = {one.name: one.i for one in node.attribute}
+    if x is not None and node.op_type == "Shape" and not stated:
+        values[node.output[0]] = np.array(x.shape, np.int64)
+    elif x is not None and x.dtype == np.int64 and node.op_type == "Gather" and not stated and others[0] is not None:
+        values[node.output[0]] = np.asarray(x[others[0]])
+    elif x is not None and x.dtype == np.int64 and stated.get("to") == onnx.TensorProto.INT64:
+        values[node.output[0]] = x
+    return node.output[0] in values
+
+
 @dataclass(frozen=True)
 class Sketch:
     nodes: tuple[Node, ...]
@@ -109,8 +122,9 @@ class Sketch:
     def tensors(self) -> dict[str, Known]:
         """Raises Invalid."""
         nodes, leaves = self._lowered()
-        initializers = [numpy_helper.from_array(leaf.value, name) for name, leaf in leaves.items()]
         values = {name: leaf.value for name, leaf in leaves.items()}
+        nodes = [node for node in nodes if not _folded(node, values)]
+        initializers = [numpy_helper.from_array(value, name) for name, value in values.items()]
         known = inferred(self._model(helper.make_graph(nodes, "sketch", [], [], initializers)), values)
         for name in (name for node in nodes for name in node.output if name):
             if (
@@ -200,5 +214,6 @@ class Sketch:
             _declared(name, self.tensors[name].dtype, [None] * len(self.tensors[name].shape)) for name in self.outputs
         ]
         model = self._model(helper.make_graph(nodes, op, fed, outputs, [*constants, *defaults]))
-        helper.set_model_props(model, {PATTERN: op} | {TRAIT + key: value for key, value in self.labels.items()})
+        labels = {**self.labels, **({"opset": str(self.opset)} if "opset" in self.labels else {})}
+        helper.set_model_props(model, {PATTERN: op} | {TRAIT + key: value for key, value in labels.items()})
         return GraphCase(op, {}, tuple(inputs), self.outputs, model.SerializeToString())

@@ -106,6 +106,20 @@ def _softmax(inputs: Inputs, x: Known, y: Known, axis: int = -1) -> Rules:
     yield -len(x.shape) <= axis < len(x.shape), "`axis` must be an axis of the input"
 
 
+def _transpose(inputs: Inputs, x: Known, y: Known, perm: list[int] | None = None) -> Rules:
+    yield perm is None or len(perm) == len(x.shape), "`perm` must name each axis"
+
+
+def _div(inputs: Inputs, x: Known, y: Known) -> Rules:
+    divisor = inputs[1].value if inputs[1] else None
+    yield x.dtype.kind not in "iu" or divisor is None or divisor.all(), "an integer must not be divided by 0"
+
+
+def _range(inputs: Inputs, x: Known, y: Known) -> Rules:
+    step = inputs[2].value if inputs[2] else None
+    yield step is None or step.all(), "the step must not be 0"
+
+
 def _image(inputs: Inputs, x: Known, y: Known) -> Rules:
     yield len(x.shape) > 2, "the input needs a batch, channels and an image"
 
@@ -122,7 +136,10 @@ _RULES: dict[str, Callable[..., Rules]] = {
     "Clip": _clip,
     "Gather": _gather,
     "Reshape": _reshape,
+    "Div": _div,
+    "Range": _range,
     "Softmax": _softmax,
+    "Transpose": _transpose,
 }
 
 

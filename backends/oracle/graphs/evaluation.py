@@ -38,6 +38,13 @@ def _asks(op: str) -> frozenset[str]:
     return frozenset(inspect.signature(STANDARD[op]).parameters) & {"opset", "dtypes"}
 
 
+@cache
+def _float_defaults(op: str, opset: int) -> dict[str, Any]:
+    """They are float32 numbers, which shows in float64."""
+    stated = onnx.defs.get_schema(op, opset).attributes.items() if onnx.defs.has(op, opset) else ()
+    return {name: one.default_value.f for name, one in stated if one.default_value.HasField("f")}
+
+
 class _Walk:
     def __init__(self, opset: int, arithmetic_for: Callable[[DType], Arithmetic], contrib: Contrib) -> None:
         self._opset, self._arithmetic_for, self._contrib = opset, arithmetic_for, contrib
@@ -61,7 +68,8 @@ class _Walk:
     def _standard(self, node: onnx.NodeProto, inputs: Sequence[Held | None], dtypes: Sequence[DType]) -> list[Output]:
         known = {"opset": self._opset, "dtypes": dtypes}
         asked = {name: known[name] for name in _asks(node.op_type)}
-        results = STANDARD[node.op_type](*fused.before(node.op_type, inputs), **attributes_of(node), **asked)
+        attributes = _float_defaults(node.op_type, self._opset) | attributes_of(node)
+        results = STANDARD[node.op_type](*fused.before(node.op_type, inputs), **attributes, **asked)
         results = results if isinstance(results, tuple) else (results,)
         return [one if isinstance(one, Output) else Output(one, dtype=dtypes[0]) for one in results]
 

@@ -8,11 +8,12 @@ import numpy as np
 
 from backends.oracle.block_quantized import INT8_ACTIVATIONS
 from backends.oracle.core.bounded import Bounded, summation_error
-from backends.oracle.core.context import current, reading
+from backends.oracle.core.context import Envelope, current, envelope, reading
 from backends.oracle.core.layers import ORDINARY_MEAN
 from backends.oracle.core.quantization import FLOAT_ACTIVATIONS, int8_steps, maybe_in_groups, round_to_even
 from generators.dtypes import Array, DType, is_float
 
+QUANTIZED_BIAS = Envelope("a float bias is rounded to the steps of its quantized product")
 MOVERS = {
     "Identity",
     "Constant",
@@ -38,7 +39,12 @@ class Held:
     dtype: DType
     terms: int = 0  # of the sum of products that it comes from
     block: int = 0  # of the quantized weights that it comes from
+    step: float = 0.0  # the largest scale of the codes that it comes from
     mean: float = 0.0  # the size of the mean that it is, or that has been taken off it
+
+
+def _largest(values: Any) -> float:
+    return float(np.abs(values.value).max(initial=0))
 
 
 def before(op: str, inputs: Sequence[Held | None]) -> list[Bounded | Array | None]:
@@ -50,6 +56,10 @@ def before(op: str, inputs: Sequence[Held | None]) -> list[Bounded | Array | Non
         terms = max(one.terms for one in inputs if one)
         share = current().arithmetic.unit + (sum(summation_error(terms)) if terms else 0)
         return [one.widened(share * np.abs(one.value)) for one in operands if isinstance(one, Bounded)]
+    if op in ("Gemm", "Conv") and len(inputs) > 2 and inputs[0] and weights and (bias := inputs[2]) and not bias.step:
+        step = inputs[0].step * weights.step
+        if step and isinstance(bias.values, Bounded) and envelope(QUANTIZED_BIAS):
+            operands[2] = bias.values.widened(step / 2)
     if op in ("MatMul", "Gemm") and weights and weights.block and isinstance(first, Bounded) and first.size:
         if reading(FLOAT_ACTIVATIONS, INT8_ACTIVATIONS) == INT8_ACTIVATIONS:
             steps = int8_steps(first, weights.block)
@@ -69,7 +79,7 @@ def after(op: str, attributes: Mapping[str, Any], inputs: Sequence[Held], result
     elif op in ("Gemm", "Conv"):
         result = replace(result, terms=inputs[1].values.size // max(values.shape[1], 1))
     elif op == "DequantizeLinear":
-        result = replace(result, block=attributes.get("block_size") or _BLOCK)
+        result = replace(result, block=attributes.get("block_size") or _BLOCK, step=_largest(inputs[1].values))
     if not isinstance(values, Bounded) or not is_float(result.dtype) or op in _EXACT:
         return result
     # A step that happens to be exact here need not be so in another form.
@@ -78,5 +88,5 @@ def after(op: str, attributes: Mapping[str, Any], inputs: Sequence[Held], result
         # A variance may be taken in one pass, as in the formula of a layer normalization.
         cancellation = 2 * sum(summation_error(inputs[0].values.size // values.size))
         extra = extra + cancellation * min(inputs[0].mean, ORDINARY_MEAN) ** 2
-        result = replace(result, mean=float(np.abs(values.value).max()))
+        result = replace(result, mean=_largest(values))
     return replace(result, values=values.widened(extra))

@@ -16,11 +16,12 @@ from backends.oracle.convolution import convolve
 from backends.oracle.core import functions as f
 from backends.oracle.core import nonlinear
 from backends.oracle.core.bounded import Bounded, bounded, rounded
+from backends.oracle.core.context import current
 from backends.oracle.core.expected import Output
 from backends.oracle.core.layers import biased, standardized
 from backends.oracle.core.quantization import quantize, round_to_even
 from backends.oracle.core.windows import windows
-from generators.dtypes import Array, DType, is_float, is_integer
+from generators.dtypes import Array, DType, integer_range, is_float, is_integer
 from generators.errors import InputError
 
 Values: TypeAlias = Bounded | Array
@@ -268,14 +269,15 @@ def DequantizeLinear(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Output:
-    """Kernels may scale the codes and the zero point apart."""
+    """Kernels may make the codes unsigned, and scale them and the zero point apart."""
     along = functools.partial(_along, shape=x.shape, axis=axis, block_size=block_size)
     step, dtype = scale.rearranged(along), helper.tensor_dtype_to_np_dtype(output_dtype) if output_dtype else dtypes[1]
-    offset = Bounded(0) if zero is None else _numbers(zero).rearranged(along)
-    return Output(
-        (f.stored(_numbers(x) - offset) * step).widened(2 * rounded(offset.value * step.value, 1e-300).radius),
-        dtype=dtype,
+    codes, offset = _numbers(x), Bounded(0) if zero is None else _numbers(zero).rearranged(along)
+    least = integer_range(dtypes[0])[0] if is_integer(dtypes[0]) and dtypes[0].itemsize == 1 else 0
+    apart = (
+        current().arithmetic.unit * (np.abs(codes.value - least) + np.abs(offset.value - least)) * np.abs(step.value)
     )
+    return Output((f.stored(codes - offset) * step).widened(2 * apart), dtype=dtype)
 
 
 @standard
@@ -362,6 +364,15 @@ def Slice(x: Values, starts: Array, ends: Array, axes: Array | None = None, step
     for n, (start, end) in enumerate(zip(starts.tolist(), ends.tolist())):
         index[n if axes is None else axes[n]] = slice(start, end, None if steps is None else steps[n])
     return _moved(x, lambda array: array[tuple(index)])
+
+
+@standard
+def Range(start: Values, limit: Values, step: Values) -> Values:
+    first, last, delta = (_numbers(one).value for one in (start, limit, step))
+    counts = np.arange(max(math.ceil((last - first) / delta), 0))
+    if isinstance(start, Bounded):  # kernels may add the step again and again
+        return (start + Bounded(counts) * step).widened(counts * rounded(first + counts * delta, 1e-300).radius)
+    return np.asarray(start + counts * step)
 
 
 @standard

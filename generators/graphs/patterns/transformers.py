@@ -10,10 +10,15 @@ from generators.graphs.patterns import pattern
 def _layer_norm(g: GraphBuilder, x: Tensor, width: int) -> Tensor:
     """As one node, or as exporters wrote it before opset 17."""
     gamma, beta = g.weight("gamma", [width], mean=1), g.weight("beta", [width])
-    if g.form("norm", "one node", "spelled out") == "one node":
+    if g.opset >= 17 and g.form("norm", "one node", "spelled out") == "one node":
         return g.LayerNormalization(x, gamma, beta, epsilon=1e-3)
     centered = x - g.ReduceMean(x, axes=[-1])
     return centered / g.Sqrt(g.ReduceMean(centered**2, axes=[-1]) + 1e-3) * gamma + beta
+
+
+def _as_bert_was_exported(g: GraphBuilder) -> None:
+    """With a later opset or static shapes, a session does not find its attention."""
+    g.opset, g.symbolic_axes = 11, 2
 
 
 def _hidden_states(g: GraphBuilder, *ranks: int) -> list[int]:
@@ -41,14 +46,18 @@ def SimplifiedLayerNormalization(g: GraphBuilder) -> Tensor:
 
 @pattern
 def EmbedLayerNormalization(g: GraphBuilder) -> Tensor:
+    _as_bert_was_exported(g)
     batch, tokens, width = g.dim("batch", 1, 2), g.dim("tokens", 2, 3, 1), g.dim("width", 4, 3, 8)
 
     def looked_up(name: str, rows: int) -> Tensor:
         ids = g.leaf(f"{name}_ids", g.rng(name).integers(0, rows, (batch, tokens)), np.int64, source="fed")
         return g.Gather(g.weight(name, [rows, width]), ids)
 
-    positions = g.structure("position_ids", np.tile(np.arange(tokens), (batch, 1)))
-    total = looked_up("words", 7) + g.Gather(g.weight("positions", [tokens + 2, width]), positions)
+    words = looked_up("words", 7)
+    shape = g.Shape(Tensor(g, "words_ids"))
+    length = g.Cast(g.Gather(shape, g.structure("token_axis", 1)), to=TensorProto.INT64)
+    positions = g.Unsqueeze(g.Range(g.structure("first", 0), length, g.structure("step", 1)), axes=[0])
+    total = words + g.Gather(g.weight("positions", [tokens + 2, width]), g.Expand(positions, shape))
     normed = _layer_norm(g, total + looked_up("segments", 2) if g.flag("has segments") else total, width)
     return _attended(g, normed, batch, tokens, 1, width)  # it is fused only before an Attention node
 
@@ -68,11 +77,12 @@ def _attended(g: GraphBuilder, x: Tensor, batch: int, tokens: int, heads: int, s
     hiding = (1 - g.Cast(g.Unsqueeze(g.Unsqueeze(mask, axes=[1]), axes=[2]), to=TensorProto.FLOAT)) * -10000
     weights = g.Softmax(by_head("q", 0, 2, 1, 3) @ by_head("k", 0, 2, 3, 1) / size**0.5 + hiding, axis=3)
     context = g.Transpose(weights @ by_head("v", 0, 2, 1, 3), perm=[0, 2, 1, 3])
-    return projected("out", g.Reshape(context, g.structure("shape", [0, 0, width]))) + x
+    return projected("out", g.Reshape(context, g.structure("merged_shape", [0, 0, width]))) + x
 
 
 @pattern
 def Attention(g: GraphBuilder) -> Tensor:
+    _as_bert_was_exported(g)
     batch, tokens, heads, size = (
         g.dim("batch", 1, 2),
         g.dim("tokens", 2, 3, 1),
