@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
 from typing import Any
 
 from backends.oracle.core.context import Switch, named
@@ -20,6 +19,7 @@ from generators.case import Case
 from generators.dtypes import Array, DType, from_adapter, is_float, is_sub_byte, to_adapter
 from generators.graphs.case import GRAPH, GraphCase
 from generators.model import CONSUMED, consumer_alone
+from generators.schema import is_named
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +58,7 @@ class CheckResult:
 
 
 def granted(grants: Mapping[str, Sequence[str]], op: str) -> list[str]:
-    return [name for ops, names in grants.items() if fnmatchcase(op.lower(), ops.lower()) for name in names]
+    return [name for ops, names in grants.items() if is_named(op, ops) for name in names]
 
 
 def accepted_readings(backend: Runner, case: Case) -> set[Switch]:
