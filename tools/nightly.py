@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""One night: judge the newest runtimes on a fixed seed and on the date as seed, keep both runs, diff, build the site.
+"""One night: judge the newest runtimes on a fixed seed and on the date as seed, keep the runs, diff, build the site.
 
 Other options, such as --backend or --examples, go to `opconform run`. docs/nightly.md describes the folder.
 Exit status: 0 nothing new, 1 a regression or a new finding, 2 something could not be run or read.
@@ -17,7 +17,9 @@ from pathlib import Path
 CHECKOUT = Path(__file__).resolve().parents[1]
 RUNTIMES = ("onnxruntime", "openvino")
 BACKENDS = ("ort", "openvino", "ort-default", "openvino-default", "ort-opt-in")
-FIXED, DISCOVERY = "fixed", "discovery"
+FIXED, DISCOVERY, FUSIONS = "fixed", "discovery", "fusions"
+TITLES = {FIXED: "Fixed seed", DISCOVERY: "Discovery seed", FUSIONS: "Fusions"}
+LINKS = {FIXED: "The fixed seed", DISCOVERY: "Tonight's other seed", FUSIONS: "Fusions"}
 # Not `-m`, which would put the working directory, with whatever backends/ it has, on the path.
 OPCONFORM = [sys.executable, "-P", "-c", "import sys; from conformance.cli import main; sys.exit(main())"]
 
@@ -62,6 +64,24 @@ def slim_down(folder: Path) -> None:
                 shutil.rmtree(inside(folder, case), ignore_errors=True)
 
 
+def plans(today: date, run_options: list[str]) -> dict[str, tuple[int, list[str]]]:
+    """The seed and the options of each run. Fusions are left out where the options ask for something else."""
+    from conformance.ops import select_ops
+    from generators.errors import InputError
+    from generators.graphs.patterns import PATTERNS
+
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for name in ("--op", "--backend", "--where", "--like", "--ops-config", "--profile", "--suite"):
+        parser.add_argument(name, action="append")
+    given = vars(parser.parse_known_args(run_options)[0])
+    of_ops = [*run_options, *(f"--backend={name}" for name in BACKENDS if not given["backend"])]
+    found = {FIXED: (0, of_ops), DISCOVERY: (int(f"{today:%Y%m%d}"), of_ops)}
+    with contextlib.suppress(InputError):  # the first run names the mistake
+        if set(select_ops(given.pop("op"))) & set(PATTERNS) and not any(given.values()):
+            found[FUSIONS] = 0, [*run_options, "--suite=fusions"]
+    return found
+
+
 def night(folder: Path, today: date, run_options: list[str]) -> int:
     from reports.diff_text import describe_diff
     from reports.history import read_history
@@ -70,21 +90,17 @@ def night(folder: Path, today: date, run_options: list[str]) -> int:
     from reports.summary import inline_markdown, markdown
     from reports.text import printable
 
-    if not any(option.partition("=")[0] == "--backend" for option in run_options):
-        run_options = [*run_options, *(f"--backend={name}" for name in BACKENDS)]
-    history, site = folder / "history", folder / "site"
-    plans = {
-        FIXED: (0, site, {"Tonight's other seed": f"{DISCOVERY}/index.html"}),
-        DISCOVERY: (int(f"{today:%Y%m%d}"), site / DISCOVERY, {"The fixed seed": "../index.html"}),
-    }
+    history, site, tonight = folder / "history", folder / "site", plans(today, run_options)
     # The history may come from a branch that others can write to, and the job never makes a link in it.
     for link in (path for path in history.rglob("*") if path.is_symlink()):
         raise ResultsError(f"{link} is a link, which could lead out of the history; remove it")
     problems: list[str] = []
     summaries, alarm = [], False
-    for kind, (seed, pages, links) in plans.items():
-        out = history / today.isoformat() / kind
-        if not judge(out, seed, run_options):
+    for kind, (seed, options) in tonight.items():
+        out, pages = history / today.isoformat() / kind, site if kind == FIXED else site / kind
+        others = {LINKS[other]: f"{other}/index.html" for other in tonight if other != FIXED}
+        links = others if kind == FIXED else {LINKS[FIXED]: "../index.html"}
+        if not judge(out, seed, options):
             problems.append(f"the {kind} run of {today} did not finish")
             continue
         runs = [results.parent for results in sorted(history.glob(f"*/{kind}/{RESULTS}"))]
@@ -93,8 +109,8 @@ def night(folder: Path, today: date, run_options: list[str]) -> int:
         if not any(cell.judged for cell in found.run.cells):
             problems.append(f"the {kind} run of {today} judged nothing")
         write_report(found, pages, links)
-        summaries.append(markdown(found, f"{kind.capitalize()} seed", site=pages.relative_to(site)))
-        print(f"\n{kind} seed\n{describe_diff(found.diff, found.folder)}\n", flush=True)
+        summaries.append(markdown(found, TITLES[kind], site=pages.relative_to(site)))
+        print(f"\n{TITLES[kind]}\n{describe_diff(found.diff, found.folder)}\n", flush=True)
         for older in found.nights[-9:-2]:
             slim_down(older.place)
     summaries += [f"**Problem:** {inline_markdown(problem)}\n" for problem in problems]

@@ -1,5 +1,6 @@
 """OpenVINO through its ONNX frontend, on the CPU plugin or another device."""
 
+import contextlib
 import os
 import re
 import sys
@@ -110,10 +111,14 @@ def _survives_fork() -> bool:
     return bool(SETTINGS["device"] == "CPU")
 
 
+_PASSES = {"LowPrecision": ("LP_TRANSFORMS_MODE", "NO"), "Snippets": ("SNIPPETS_MODE", "DISABLE")}
+
+
 def _optimiser() -> dict[str, Any]:
-    """It has no switch for its fusions, but few of them reach across a value that is an output."""
+    """Most of its fusions have no switch, but few of them reach across a value that is an output."""
     off = "where each inner value is an output, which prevents fusions"
-    return {"passes": ["Snippets"] * (SETTINGS["device"] == "CPU"), "switch": "SNIPPETS_MODE=DISABLE", "off": off}
+    switch = "the property for {}: " + " or ".join("=".join(pair) for pair in _PASSES.values())
+    return {"passes": list(_PASSES) if SETTINGS["device"] == "CPU" else [], "switch": switch, "off": off}
 
 
 def _load_graph(model: bytes, observed: bool = False, off: bool = False, without: Sequence[str] = ()) -> Run:
@@ -122,20 +127,18 @@ def _load_graph(model: bytes, observed: bool = False, off: bool = False, without
     count, names = len(graph.outputs), {name for port in graph.inputs for name in port.get_names()}
     if off:
         inner = (op for op in graph.get_ordered_ops() if op.get_type_name() not in ("Parameter", "Constant", "Result"))
-        graph.add_outputs(
-            [output for op in inner for output in op.outputs() if output.get_element_type().bitwidth >= 8]
-        )
-    compiled, run_all = _compiled(
-        graph, {"SNIPPETS_MODE": "DISABLE"} if without or (off and SETTINGS["device"] == "CPU") else {}
-    )
+        graph.add_outputs([one for op in inner for one in op.outputs() if one.get_element_type().bitwidth >= 8])
+    compiled, run_all = _compiled(graph, dict(_PASSES[name] for name in (_optimiser()["passes"] if off else without)))
 
     def run(inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
         if (inputs.keys() - names) & {str(name, "utf-8") for name in find(model, 7, 5, 8)}:
             raise NotImplementedError("the frontend takes each initializer for a constant, so none can be overridden")
         return run_all(inputs)[:count]
 
-    if observed:
-        layers = (op.get_rt_info()["layerType"].astype(str) for op in compiled.get_runtime_model().get_ordered_ops())
+    # It cannot describe a layer with 16-bit integers, though it runs one.
+    with contextlib.suppress(RuntimeError):
+        ops = compiled.get_runtime_model().get_ordered_ops() if observed else ()
+        layers = (op.get_rt_info()["layerType"].astype(str) for op in ops)
         run.execution = ", ".join(one for one in layers if one not in ("Input", "Output", "Const", "Reorder"))  # type: ignore[attr-defined]
     return run
 

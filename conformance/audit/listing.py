@@ -27,7 +27,7 @@ def _standing(op: str, spec: BackendSpec, known: Sequence[KnownFinding], results
         return Text(f"{status} op", "dim")
     if spec.name not in KERNELS:
         return Text("no record: give --results", "dim")
-    faults = sum(entry.backend == spec.kind and op in entry.op for entry in known)
+    faults = sum(entry.backend == spec.kind and entry.suite == "ops" and op in entry.op for entry in known)
     said = counted(faults, "known fault")
     if KERNELS[spec.name] in recorded_evidence().get(op, []):
         return Text(f"passes, but {said}", "yellow") if faults else Text("passes", "green")

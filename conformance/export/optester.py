@@ -19,6 +19,7 @@ from conformance.replay.atol_rtol import flat_tolerance
 from generators.case import Case
 from generators.dtypes import Array, is_float, name_of
 from generators.errors import InputError
+from generators.graphs.case import GraphCase
 
 _FROM_FLOATS = "float16", "bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"
 _IN_PAIRS = "int4", "uint4"
@@ -146,6 +147,8 @@ def _body(case: Case, outputs: Sequence[Expected]) -> list[str]:
 
 def files(prepared: Prepared) -> tuple[dict[str, bytes], Allowed]:
     """OpTester builds a model of one node for each data set, so it has no consumer and no earlier run."""
+    if isinstance(prepared.cases[0], GraphCase):
+        raise InputError("OpTester takes one node, and this case is a graph; use --format pytest or openvino")
     lines = [_HEAD, *cpp.comment(prepared.origin)]
     for number, (case, outputs) in enumerate(zip(prepared.cases, prepared.outputs)):
         name = "".join(word.capitalize() for word in prepared.name.split("_")) + f"Set{number}" * bool(number)

@@ -334,8 +334,8 @@ def _casts(sketch: Sketch) -> Changes:
         nodes = [
             replace(one, inputs=tuple(f"{n}_cast" if n == name else n for n in one.inputs)) for one in sketch.nodes
         ]
-        number = next(number for number, node in enumerate(sketch.nodes) if name in node.inputs)
-        nodes.insert(number, Node("added Cast", "Cast", (name,), (f"{name}_cast",), {"to": TensorProto.FLOAT}))
+        users = [number for number, node in enumerate(sketch.nodes) if name in node.inputs]
+        nodes.insert(users[0], Node("added Cast", "Cast", (name,), (f"{name}_cast",), {"to": TensorProto.FLOAT}))
         if not (earlier := {one: to for one, to in _floats(sketch, dtype).items() if one in needed}):
             raise Invalid("nothing before it is float32")
         return _retyped(earlier, replace(sketch, nodes=tuple(nodes)))

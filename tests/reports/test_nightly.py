@@ -1,10 +1,11 @@
 import shutil
 import subprocess
+from datetime import date
 
 from reports.store import read_run
 from tests.backends.support import TEST_TOOLS, unavailable
 from tests.reports.support import GELU_ADAPTER, ROOT, cell, finding, python, stored
-from tools.nightly import slim_down
+from tools.nightly import plans, slim_down
 
 
 def test_three_nights(tmp_path):
@@ -44,6 +45,15 @@ def test_three_nights(tmp_path):
     assert "3 runs in the history" in (folder / "site/index.html").read_text(encoding="utf-8")
     assert "2 runs in the history" in (folder / "site/discovery/index.html").read_text(encoding="utf-8")
     assert [read_run(folder / "history/2026-03-03" / kind).seed for kind in ("fixed", "discovery")] == [0, 20260303]
+
+
+def test_fusions_are_a_part_of_the_night_unless_the_options_ask_for_something_else():
+    def fusions(*options):
+        return plans(date(2026, 3, 2), list(options)).get("fusions")
+
+    assert fusions("--examples", "9") == (0, ["--examples", "9", "--suite=fusions"])
+    assert fusions("--op=QLinear*") is not None
+    assert [fusions(one) for one in ("--op=Rfft", "--op=Glu", "--backend=ort", "--profile=real")] == [None] * 4
 
 
 def test_only_the_cases_of_known_findings_are_dropped(tmp_path):

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from backends.oracle.block_quantized import INT8_ACTIVATIONS
@@ -47,6 +48,13 @@ def _largest(values: Any) -> float:
     return float(np.abs(values.value).max(initial=0))
 
 
+def _refolded(weights: Held) -> Bounded | Array:
+    """A scale that follows may be folded into the weights, which are then stored in their type again."""
+    if not isinstance(weights.values, Bounded) or not is_float(weights.dtype):
+        return weights.values
+    return weights.values.widened(float(ml_dtypes.finfo(weights.dtype).eps) * np.abs(weights.values.value))
+
+
 def before(op: str, inputs: Sequence[Held | None]) -> list[Bounded | Array | None]:
     """The operands of a node."""
     operands = [one and one.values for one in inputs]
@@ -56,10 +64,12 @@ def before(op: str, inputs: Sequence[Held | None]) -> list[Bounded | Array | Non
         terms = max(one.terms for one in inputs if one)
         share = current().arithmetic.unit + (sum(summation_error(terms)) if terms else 0)
         return [one.widened(share * np.abs(one.value)) for one in operands if isinstance(one, Bounded)]
+    if op in ("MatMul", "Gemm", "Conv", "BatchNormalization"):
+        operands[1:] = [one and _refolded(one) for one in inputs[1:]]
     if op in ("Gemm", "Conv") and len(inputs) > 2 and inputs[0] and weights and (bias := inputs[2]) and not bias.step:
         step = inputs[0].step * weights.step
-        if step and isinstance(bias.values, Bounded) and envelope(QUANTIZED_BIAS):
-            operands[2] = bias.values.widened(step / 2)
+        if step and isinstance(operands[2], Bounded) and envelope(QUANTIZED_BIAS):
+            operands[2] = operands[2].widened(step / 2)
     if op in ("MatMul", "Gemm") and weights and weights.block and isinstance(first, Bounded) and first.size:
         if reading(FLOAT_ACTIVATIONS, INT8_ACTIVATIONS) == INT8_ACTIVATIONS:
             steps = int8_steps(first, weights.block)

@@ -1,0 +1,1 @@
+BxJŽ€M‰C‚g š±zKhRŽcTwj•©H§I

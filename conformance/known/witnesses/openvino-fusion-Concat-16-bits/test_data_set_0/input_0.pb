@@ -1,0 +1,1 @@
+BaJ€³£ƒ‚½Ÿ­¶£‹´e°±]°·sz†gt¦©Y»¨žty€¡^˜O¦Zd^ibF”s§w¨C±¢†u¿yZNšDB¤œd]vX¾†]j¦GV”¤¶]±B™¬Nw„†gQ˜Vžƒ©¾O­Xr¦a…GS³£“B]”‡Z^i¥z•qfš˜‡

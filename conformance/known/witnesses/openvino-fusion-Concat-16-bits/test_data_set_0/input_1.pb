@@ -1,0 +1,1 @@
+BbJ€ºuŒZNqM—™…Qh}š‚¿¢Wˆ“\¯²…––c›wb|“qn«|qBcFkuq{©€šP]g}š·kC¼YdKb­[¸PI¤®“tUN‡fRK¨©V}~¸ržx¿ ‡n¨žªh¹{aT‡PiT§A»†°L‹]™¿¿·€”{´v¸L‘

@@ -1,0 +1,1 @@
+BxJ`¨¥sPM€w°{JFA·’U ”ª¯bBn¿Ÿµ¾…mJgQºo¿nvNe¯’œt¯º²‚ˆuR¡L¥J„X¶¿F¤‘¼€ƒT‚¾AYºDœK–¤™ˆjfF•¼•U}“uP¹IŠ

@@ -1,0 +1,1 @@
+BxJ(˜²mI±[r–k²¬ªœz|A¾j‡`‘XgW¢TJ¶—·¶¦F[x^eTm”

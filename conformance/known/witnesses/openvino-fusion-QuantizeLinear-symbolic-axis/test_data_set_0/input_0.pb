@@ -1,0 +1,1 @@
+BxJ £dT{Pk½vyŽœj_Ba»x‰Ž¾WzƒŽyv¾d¦›

@@ -1,0 +1,1 @@
+BxJU´®r oŒ«”œ¤H…gŸaF‡¾k¢r‡Io²BŸ£‰»N¹¯¹yo¶xZ\wcW£\z™T—žJIK_c­¸ŽoŠ’–s±F®fM¨‹Q—Q¸X]¾~²

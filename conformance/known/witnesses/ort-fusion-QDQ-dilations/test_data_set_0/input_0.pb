@@ -1,0 +1,1 @@
+BxJ€C¾dˆVƒUˆF›^Deµ¾½vX˜Qf^‡u¤f`|Wn”¶«‡\—¿c¤£˜HmbO]‹l‰kZYF¨R‘^ƒnc—€yŸ¼C„w‰™–—«qs±ˆ›»O…p–«q†A]†j´D…kSš{¤x…_H‰~˜aŠz¨º[^¶L´t©˜¶K¦Še€“¡bSSCšlI»——‰§Œ”¼g¬q€’ª†µ‹~“S¶Z¹U^a¦‰x³bbT [n•}¾²nqIœu`ŒcFQž•€ržŒ´µ}sŽ•‰w”ºH¿gmX[ {m³X£ªxL[M¿}f{P¸Xu¼w“G£ŠYl‚ªmzzu–iŽ¨­xZfz—‹i

@@ -1,0 +1,110 @@
+"""Graphs: the standard ops' formulas, the patterns, and the blame for a fusion."""
+
+import json
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+from onnx.backend.test.case.node import collect_testcases
+
+import opconform as api
+from backends.oracle.graphs.standard import STANDARD
+from backends.process import Backend
+from backends.specs import resolve
+from conformance.check.verdict import Checker
+from conformance.run.tally import was_fused
+from generators.drawing import draw_graphs
+from generators.folder import read_cases
+from generators.graphs.mutations import KINDS
+from generators.graphs.patterns import PATTERNS
+from tests.command import opconform, results
+
+
+@pytest.fixture(scope="module")
+def deployed():
+    with Backend(resolve("ort-default"), 60) as backend:
+        yield backend
+
+
+def test_the_standard_formulas_agree_with_the_node_tests_of_onnx():
+    with warnings.catch_warnings(action="ignore"):
+        tests = collect_testcases("")
+    agreed, wrong = set(), []
+    for test in tests:
+        ops, (inputs, outputs) = {node.op_type for node in test.model.graph.node}, test.data_sets[0]
+        is_plain = all(
+            isinstance(one, np.ndarray | np.generic) and one.dtype.kind in "fiub" for one in (*inputs, *outputs)
+        )
+        if len(test.model.graph.node) > 1 or not ops <= set(STANDARD) or not is_plain or "training" in test.name:
+            continue
+        fed = {one.name: np.asarray(value) for one, value in zip(test.model.graph.input, inputs)}
+        try:
+            verdict = api.judge(as_a_graph(test.model), fed, list(map(np.asarray, outputs))).verdict
+        except ValueError as error:
+            verdict = str(error)
+        agreed |= ops if verdict == "pass" else set()
+        wrong += [(test.name, verdict)] * (verdict not in ("pass", "inconclusive"))
+    assert (wrong, set(STANDARD) - agreed) == ([], set())
+
+
+def as_a_graph(model):
+    """A single node that the suite has as an op would be judged by that op's formula."""
+    (node,), name = model.graph.node, model.graph.node[0].output[0]
+    node.output[0] = "inner"
+    model.graph.node.append(onnx.helper.make_node("Identity", ["inner"], [name]))
+    return model
+
+
+@pytest.mark.parametrize("op", PATTERNS)
+def test_a_pattern_is_valid_is_right_unfused_and_fuses(op, runtimes, deployed):
+    cases = [case for _, case in draw_graphs(op, 0, 20)]
+    for case in cases:
+        onnx.checker.check_model(case.proto, full_check=True)
+    plain = [Checker(runtimes["ort"]).check([case]) for case in cases]
+    assert [one.causes for one in plain if one.causes] == []
+    assert sum(one.verdict == "pass" for one in plain) >= 15
+    assert any(was_fused(case, Checker(deployed).check([case]), deployed.optimiser) for case in cases)
+
+
+def test_every_kind_of_mutation_is_drawn():
+    drawn = {label for op in ("QGemm", "FusedGemm") for _, case in draw_graphs(op, 0, 150) for label in case.labels}
+    assert set(KINDS) <= drawn
+
+
+def test_other_peoples_fusion_bugs_fail_only_where_they_should(shared, runtimes, deployed):
+    folders = sorted(shared.glob("cases/fusion/*/"))
+    for folder in folders:
+        about, cases = json.loads((folder / "about.json").read_bytes()), read_cases(folder)
+        assert Checker(runtimes["ort"]).check(cases).verdict == "pass", folder.name
+        today = Checker(deployed).check(cases)
+        is_wrong_today = about["fails_on"] == "ort@1.32.0" and about["how"] != "by design"
+        assert bool(today.causes) == is_wrong_today, folder.name
+        if about["fails_on"] != "ort@1.32.0":
+            with Backend(resolve(about["fails_on"].replace("ort", "ort-default")), 60) as old:
+                assert Checker(old).check(cases).causes, folder.name
+    assert folders
+
+
+def test_a_finding_names_its_pass_and_becomes_a_known_one(tmp_path):
+    run = "run", "--suite=fusions", "--op=QLinearConcat", "--backend=ort-default", "--examples=30", "-n0"
+    assert opconform(*run, "--no-known", "--out=new", cwd=tmp_path).returncode == 1
+    (finding,), (cell,) = results(tmp_path / "new")["findings"], results(tmp_path / "new")["cells"]
+    assert finding["verdict"] == "error" and 0 < cell["fused"] < 30
+    assert "it passes" in finding["fusion"] and "QDQSelectorActionTransformer did it" in finding["fusion"]
+    assert opconform("draft", "new", "--out=known.toml", cwd=tmp_path).returncode == 0
+    assert 'by = "QDQSelectorActionTransformer"' in (tmp_path / "known.toml").read_text()
+    assert opconform(*run, "--known=known.toml", cwd=tmp_path).returncode == 0
+    case = tmp_path / "new" / finding["case"]
+    assert [
+        opconform("replay", case, f"--backend={one}", cwd=tmp_path).returncode for one in ("ort", "ort-default")
+    ] == [0, 1]
+    assert opconform("export", case, "--format=pytest", "--backend=ort", "--out=py", cwd=tmp_path).returncode == 0
+    assert "takes one node" in opconform("export", case, "--format=optester", "--out=cpp", cwd=tmp_path).stderr
+
+
+def test_a_pattern_that_is_never_fused_is_no_pass(tmp_path):
+    done = opconform(
+        "run", "--suite=fusions", "--op=Gelu", "--backend=ort", "--examples=5", "-n0", "--strict", cwd=tmp_path
+    )
+    assert done.returncode == 1 and "never fused" in done.stdout
