@@ -36,11 +36,13 @@ class _Stopwatch(Backend):
 
     replacing = 0.0
 
-    def run(self, model: bytes, input_sets: Sequence[dict[str, Array]], timeout: float = math.inf) -> Outcome:
+    def run(
+        self, model: bytes, input_sets: Sequence[dict[str, Array]], timeout: float = math.inf, **how: Any
+    ) -> Outcome:
         began = time.perf_counter()
         self._ready_worker()
         self.replacing += time.perf_counter() - began
-        return super().run(model, input_sets, timeout)
+        return super().run(model, input_sets, timeout, **how)
 
 
 def _ort_by_default() -> LoadAndRun:

@@ -3,26 +3,20 @@
 A kind of mutation lists its changes: where, how, and the function that makes it. One that is invalid is passed over.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import permutations
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from onnx import TensorProto, helper
 
-from generators.dtypes import Array, DType, integer_range, is_float, is_integer, is_sub_byte
+from generators.dtypes import integer_range, is_float, is_integer
 from generators.errors import Invalid
-from generators.graphs.builder import WIDEST_CODE, GraphBuilder, middle_of
+from generators.graphs.builder import GraphBuilder
+from generators.graphs.changes import Change, float_leaves, leaf_change, leaf_uses, retyped, spread, stating, with_rank
 from generators.graphs.sketch import NEWEST_OPSET, Leaf, Node, Sketch, schema_at
-
-
-class Change(NamedTuple):
-    where: str
-    how: str
-    make: Callable[[Sketch], Sketch]
-
 
 Changes: TypeAlias = Iterator[Change]
 
@@ -56,38 +50,14 @@ def mutated(graph: GraphBuilder, sketch: Sketch) -> Sketch:
     return sketch
 
 
-def _uses(sketch: Sketch) -> Iterator[tuple[Node, int, Leaf]]:
-    for node in sketch.nodes:
-        yield from ((node, n, sketch.leaves[name]) for n, name in enumerate(node.inputs) if name in sketch.leaves)
-
-
-def _leaf_change(
-    node: Node, position: int, how: str, change: Callable[[Array], Any] = np.asarray, **kind: Any
-) -> Change:
-    def make(sketch: Sketch) -> Sketch:
-        leaf = sketch.leaves[sketch.node(node.label).inputs[position]]
-        value = np.array(change(leaf.value), leaf.value.dtype)
-        return sketch.with_leaf(node.label, position, replace(leaf, value=value, **kind))
-
-    return Change(f"{node.label}.{position}", how, make)
-
-
-def _stated(node: Node, name: str, value: Any, how: str | None = None) -> Change:
-    def make(sketch: Sketch) -> Sketch:
-        attributes = {**sketch.node(node.label).attributes, name: value}
-        return sketch.with_node(node.label, attributes={key: one for key, one in attributes.items() if one is not None})
-
-    return Change(f"{node.label}.{name}", how or str(value).replace(", ", " "), make)
-
-
 def _is_scale(node: Node, position: int) -> bool:
     return node.op in _QUANTIZERS and position == 1
 
 
 @mutation("constant", 0.22)
 def _constants(sketch: Sketch) -> Changes:
-    for node, position, leaf in _uses(sketch):
-        change = partial(_leaf_change, node, position)
+    for node, position, leaf in leaf_uses(sketch):
+        change = partial(leaf_change, node, position)
         if leaf.is_structure and leaf.value.size > 1:
             yield change("rolled", lambda value: np.roll(value, 1))
         elif (
@@ -112,14 +82,14 @@ def _axes(sketch: Sketch) -> Changes:
     for node in sketch.nodes:
         rank, schema = len(sketch.tensors[node.inputs[0]].shape), schema_at(node.op, sketch.opset)
         if "perm" in node.attributes:
-            yield from (_stated(node, "perm", perm) for perm in (*map(list, permutations(range(rank))), None))
+            yield from (stating(node, "perm", perm) for perm in (*map(list, permutations(range(rank))), None))
         elif "axes" in node.attributes:
             several = [[-2, -1], list(range(1, rank)), [0, -1], None] * (rank > 1)
             yield from (
-                _stated(node, "axes", axes) for axes in (*([n] for n in range(-rank, rank)), *several) if axes != []
+                stating(node, "axes", axes) for axes in (*([n] for n in range(-rank, rank)), *several) if axes != []
             )
         elif schema and "axis" in schema.attributes and node.op not in _QUANTIZERS:
-            yield from (_stated(node, "axis", axis) for axis in (*range(-rank, rank), None))
+            yield from (stating(node, "axis", axis) for axis in (*range(-rank, rank), None))
 
 
 _OTHER_VALUES: dict[str, list[Any]] = {
@@ -155,44 +125,34 @@ def _offered(sketch: Sketch) -> Iterator[tuple[Node, str, Any, list[Any]]]:
 @mutation("attribute", 0.25)
 def _attributes(sketch: Sketch) -> Changes:
     for node, name, default, values in _offered(sketch):
-        yield from (_stated(node, name, value) for value in values if value != node.attributes.get(name, default))
+        yield from (stating(node, name, value) for value in values if value != node.attributes.get(name, default))
         if name in node.attributes and default not in (None, node.attributes[name]) and name != "block_size":
-            yield _stated(node, name, None, "left out")
+            yield stating(node, name, None, "left out")
 
 
 @mutation("default written out", 0.12)
 def _defaults(sketch: Sketch) -> Changes:
     for node, name, default, _ in _offered(sketch):
         if default is not None and name not in node.attributes and name != "precision":
-            yield _stated(node, name, default)._replace(how="")
-
-
-def _with_rank(rank: int, value: Array) -> Array:
-    return value.reshape((1,) * (rank - value.ndim) + value.shape)
+            yield stating(node, name, default)._replace(how="")
 
 
 @mutation("rank", 0.15)
 def _ranks(sketch: Sketch) -> Changes:
     for node, position, leaf in (
-        use for use in _uses(sketch) if not use[2].is_structure and use[0].op not in _QUANTIZERS
+        use for use in leaf_uses(sketch) if not use[2].is_structure and use[0].op not in _QUANTIZERS
     ):
         rank = len(sketch.tensors[node.outputs[0]].shape)
         for how, more in (("one more", leaf.value.ndim + 1), ("the result's", rank), ("above the result's", rank + 1)):
             if more > leaf.value.ndim:
-                yield _leaf_change(node, position, how, partial(_with_rank, more))
+                yield leaf_change(node, position, how, partial(with_rank, more))
         if leaf.value.ndim:
-            yield _leaf_change(node, position, "one less", lambda value: value[0])
-
-
-def _spread(shape: tuple[int, ...], varied: bool, value: Array) -> Array:
-    """The values again and again. Those of a scalar are all equal, unless they are to vary."""
-    filled = np.resize(value, shape)
-    return filled * (1 + varied * np.arange(filled.size).reshape(shape) % 5 / 4) if is_float(value.dtype) else filled
+            yield leaf_change(node, position, "one less", lambda value: value[0])
 
 
 @mutation("broadcast", 0.2)
 def _broadcasts(sketch: Sketch) -> Changes:
-    for node, position, leaf in _uses(sketch):
+    for node, position, leaf in leaf_uses(sketch):
         if node.op not in ("Add", "Sub", "Mul", "Div", "Pow", "Where", "Sum", "Gemm", "LayerNormalization", "MatMul"):
             continue
         own, full = leaf.value.shape, sketch.tensors[node.outputs[0]].shape
@@ -200,17 +160,17 @@ def _broadcasts(sketch: Sketch) -> Changes:
         shapes |= {"scalar": (), "one element": (1,), "row": full[-1:], "whole": full, "wider": (2, *full)}
         shapes |= {"column": (*full[-2:-1], 1), "leading": (*full[:1], *[1] * (len(full) - 1))}
         for shape, how in {shape: how for how, shape in reversed(shapes.items()) if shape != own}.items():
-            yield _leaf_change(node, position, how, partial(_spread, shape, True))
+            yield leaf_change(node, position, how, partial(spread, shape, True))
         if not own:
-            yield _leaf_change(node, position, "row of equal values", partial(_spread, full[-1:], False))
+            yield leaf_change(node, position, "row of equal values", partial(spread, full[-1:], False))
 
 
 @mutation("scales", 0.25)
 def _scales(sketch: Sketch) -> Changes:
     def relaid(node: Node, axis: int | None, shape: tuple[int, ...], sketch: Sketch) -> Sketch:
         for position in range(1, len(sketch.node(node.label).inputs)):
-            sketch = _leaf_change(node, position, "", partial(_spread, shape, True)).make(sketch)
-        return _stated(node, "axis", axis).make(_stated(node, "block_size", None).make(sketch))
+            sketch = leaf_change(node, position, "", partial(spread, shape, True)).make(sketch)
+        return stating(node, "axis", axis).make(stating(node, "block_size", None).make(sketch))
 
     for node in (node for node in sketch.nodes if node.op in _QUANTIZERS):
         shape = sketch.tensors[node.inputs[0]].shape
@@ -265,29 +225,12 @@ def _optionals(sketch: Sketch) -> Changes:
             yield Change(f"{node.label} output {position}", "used", partial(used, node.label, position))
 
 
-def _retyped(names: Mapping[str, DType], sketch: Sketch) -> Sketch:
-    leaves = dict(sketch.leaves)
-    for name, dtype in names.items():
-        value = leaves[name].value
-        if is_integer(dtype) and is_float(value.dtype):
-            value = np.where(value < 0, np.floor(2 * value), np.ceil(2 * value))
-        elif is_integer(dtype) and dtype.itemsize < 4:
-            centered = np.clip(value.astype(np.int64) - middle_of(value.dtype), -WIDEST_CODE, WIDEST_CODE)
-            value = np.clip(centered // (8 if is_sub_byte(dtype) else 1) + middle_of(dtype), *integer_range(dtype))
-        leaves[name] = replace(leaves[name], value=np.asarray(value).astype(dtype))
-    return replace(sketch, leaves=leaves)
-
-
-def _floats(sketch: Sketch, dtype: Any) -> dict[str, DType]:
-    return {name: np.dtype(dtype) for name, leaf in sketch.leaves.items() if leaf.value.dtype == np.float32}
-
-
 @mutation("type", 0.2)
 def _types(sketch: Sketch) -> Changes:
     def all_floats(dtype: Any, sketch: Sketch) -> Sketch:
         for node in (node for node in sketch.nodes if node.attributes.get("to") == TensorProto.FLOAT):
-            sketch = _stated(node, "to", helper.np_dtype_to_tensor_dtype(np.dtype(dtype))).make(sketch)
-        return _retyped(_floats(sketch, dtype), sketch)
+            sketch = stating(node, "to", helper.np_dtype_to_tensor_dtype(np.dtype(dtype))).make(sketch)
+        return retyped(float_leaves(sketch, dtype), sketch)
 
     is_arithmetic = all(
         node.op in ("Add", "Sub", "Mul", "Div", "MatMul", "Transpose", "Relu", "Neg") for node in sketch.nodes
@@ -296,7 +239,7 @@ def _types(sketch: Sketch) -> Changes:
         yield Change("all floats", dtype, partial(all_floats, dtype))
     indices = [name for name, leaf in sketch.leaves.items() if leaf.source == "fed" and leaf.value.dtype == np.int64]
     if indices:
-        yield Change("indices", "int32", partial(_retyped, dict.fromkeys(indices, np.dtype(np.int32))))
+        yield Change("indices", "int32", partial(retyped, dict.fromkeys(indices, np.dtype(np.int32))))
 
 
 @mutation("integer type", 0.25)
@@ -316,7 +259,7 @@ def _integer_types(sketch: Sketch) -> Changes:
             np.dtype, ("int8", "uint8", "int16", "uint16", "int4", "uint4")[: 4 if where == "activations" else 6]
         ):
             if names and sketch.leaves[names[0]].value.dtype != dtype:
-                yield Change(where, dtype.name, partial(_retyped, dict.fromkeys(names, dtype)))
+                yield Change(where, dtype.name, partial(retyped, dict.fromkeys(names, dtype)))
 
 
 def _inner(sketch: Sketch) -> Iterator[tuple[Node, str]]:
@@ -336,9 +279,9 @@ def _casts(sketch: Sketch) -> Changes:
         ]
         users = [number for number, node in enumerate(sketch.nodes) if name in node.inputs]
         nodes.insert(users[0], Node("added Cast", "Cast", (name,), (f"{name}_cast",), {"to": TensorProto.FLOAT}))
-        if not (earlier := {one: to for one, to in _floats(sketch, dtype).items() if one in needed}):
+        if not (earlier := {one: to for one, to in float_leaves(sketch, dtype).items() if one in needed}):
             raise Invalid("nothing before it is float32")
-        return _retyped(earlier, replace(sketch, nodes=tuple(nodes)))
+        return retyped(earlier, replace(sketch, nodes=tuple(nodes)))
 
     values = {name: name for name in sketch.leaves} | {name: node.label for node, name in _inner(sketch)}
     for name, where in values.items():
@@ -348,10 +291,10 @@ def _casts(sketch: Sketch) -> Changes:
 
 @mutation("source", 0.12)
 def _sources(sketch: Sketch) -> Changes:
-    for node, position, leaf in _uses(sketch):
+    for node, position, leaf in leaf_uses(sketch):
         others = ["initializer"] if leaf.source == "fed" else ["fed", "Constant node"]
         others += ["initializer that is overridden"] * (leaf.source != "fed" and not leaf.is_structure)
-        yield from (_leaf_change(node, position, source, source=source) for source in others)
+        yield from (leaf_change(node, position, source, source=source) for source in others)
 
 
 @mutation("second use", 0.15)

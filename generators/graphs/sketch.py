@@ -46,7 +46,7 @@ def schema_at(op: str, opset: int) -> onnx.defs.OpSchema | None:
 def _attribute_names(op: str, opset: int) -> frozenset[str] | None:
     """`axes` is written as an attribute, also where the opset makes it an input."""
     schema = schema_at(op, opset)
-    return schema and frozenset({*schema.attributes, "axes"})
+    return frozenset({*schema.attributes, "axes"}) if schema else None
 
 
 def _declared(name: str, dtype: Any, shape: Sequence[int | str | None]) -> onnx.ValueInfoProto:
@@ -178,7 +178,7 @@ class Sketch:
             )
             for side, body, held in (("then", nodes, constants), ("else", zeros, []))
         }
-        return helper.make_node("If", ["condition"], self.outputs, "If", **branches)  # type: ignore[arg-type]
+        return helper.make_node("If", ["condition"], self.outputs, "If", **branches)
 
     def case(self, op: str) -> GraphCase:
         nodes, leaves = self._lowered()

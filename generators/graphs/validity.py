@@ -38,7 +38,10 @@ def _batch_normalization(inputs: Inputs, x: Known, y: Known, **_: Any) -> Rules:
 
 
 def _gemm(inputs: Inputs, a: Known, y: Known, transA: int = 0, transB: int = 0, **_: Any) -> Rules:
-    yield inputs[1] and a.shape[not transA] == inputs[1].shape[bool(transB)], "A and B must have one inner size"
+    yield (
+        inputs[1] and a.shape[-2 if transA and len(a.shape) > 1 else -1] == inputs[1].shape[bool(transB)],
+        "A and B must have one inner size",
+    )
     yield _broadcasts_to(inputs[2], y.shape), "C must broadcast to the product"
 
 

@@ -15,7 +15,7 @@ from backends.oracle.core.bounded import UNBOUNDED, Bounded
 from backends.oracle.core.context import Arithmetic, current
 from backends.oracle.core.expected import Expected, Output, expectation
 from backends.oracle.core.functions import stored
-from backends.oracle.graphs import fused
+from backends.oracle.graphs import fused, moves  # noqa: F401 (it registers its formulas)
 from backends.oracle.graphs.fused import Held
 from backends.oracle.graphs.standard import STANDARD
 from generators.case import Case, Input
@@ -77,8 +77,10 @@ class _Walk:
         schema_of(node)
         if any(one and isinstance(one.values, Bounded) and not is_float(one.dtype) for one in inputs):
             raise InputError(f"the integers that {node.op_type} takes lie at a tie of an earlier rounding")
-        arrays = (one and np.asarray(getattr(one.values, "value", one.values)).astype(one.dtype) for one in inputs)
-        given = tuple(None if array is None else Input(name, array) for name, array in zip(node.input, arrays))
+        given = tuple(
+            Input(name, np.asarray(getattr(one.values, "value", one.values)).astype(one.dtype)) if one else None
+            for name, one in zip(node.input, inputs)
+        )
         return self._contrib(
             Case(node.op_type, attributes_of(node), given, tuple(node.output)), [one and one.values for one in inputs]
         )

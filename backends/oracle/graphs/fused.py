@@ -57,7 +57,7 @@ def _refolded(weights: Held) -> Bounded | Array:
 
 def before(op: str, inputs: Sequence[Held | None]) -> list[Bounded | Array | None]:
     """The operands of a node."""
-    operands = [one and one.values for one in inputs]
+    operands = [one.values if one else None for one in inputs]
     first, weights = operands[0] if operands else None, inputs[1] if len(inputs) > 1 else None
     if op in ("Add", "Sub", "Sum") and inputs[0] and is_float(inputs[0].dtype):
         # Terms may be added in another order, and a sum of products may start from one of them.
@@ -65,7 +65,7 @@ def before(op: str, inputs: Sequence[Held | None]) -> list[Bounded | Array | Non
         share = current().arithmetic.unit + (sum(summation_error(terms)) if terms else 0)
         return [one.widened(share * np.abs(one.value)) for one in operands if isinstance(one, Bounded)]
     if op in ("MatMul", "Gemm", "Conv", "BatchNormalization"):
-        operands[1:] = [one and _refolded(one) for one in inputs[1:]]
+        operands[1:] = [_refolded(one) if one else None for one in inputs[1:]]
     if op in ("Gemm", "Conv") and len(inputs) > 2 and inputs[0] and weights and (bias := inputs[2]) and not bias.step:
         step = inputs[0].step * weights.step
         if step and isinstance(operands[2], Bounded) and envelope(QUANTIZED_BIAS):
@@ -87,7 +87,7 @@ def after(op: str, attributes: Mapping[str, Any], inputs: Sequence[Held], result
     elif op in ("MatMul", "MatMulInteger"):
         result = replace(result, terms=inputs[0].values.shape[-1])
     elif op in ("Gemm", "Conv"):
-        result = replace(result, terms=inputs[1].values.size // max(values.shape[1], 1))
+        result = replace(result, terms=inputs[1].values.size // max(values.shape[-1 if op == "Gemm" else 1], 1))
     elif op == "DequantizeLinear":
         result = replace(result, block=attributes.get("block_size") or _BLOCK, step=_largest(inputs[1].values))
     if not isinstance(values, Bounded) or not is_float(result.dtype) or op in _EXACT:

@@ -50,12 +50,8 @@ def standard(formula: Callable[..., Any]) -> Callable[..., Any]:
     return formula
 
 
-def _numbers(x: Values) -> Bounded:
+def numbers(x: Values) -> Bounded:
     return x if isinstance(x, Bounded) else Bounded(x.astype(np.float64))
-
-
-def _moved(x: Values, move: Callable[[Array], Array]) -> Values:
-    return x.rearranged(move) if isinstance(x, Bounded) else np.asarray(move(x))
 
 
 def _undefined_where(wrong: Array, y: Bounded) -> Bounded:
@@ -81,7 +77,7 @@ def Sqrt(x: Bounded) -> Bounded:
 @standard
 def Pow(x: Values, y: Values) -> Bounded:
     """Kernels take exp(y log x), which costs accuracy in proportion to that exponent."""
-    x, y = _numbers(x), _numbers(y)
+    x, y = numbers(x), numbers(y)
     corners = [np.power(base, exponent) for base in x.ends()[::2] for exponent in y.ends()[::2]]
     value = np.power(x.value, y.value)
     radius = np.max([np.abs(corner - value) for corner in corners], axis=0)
@@ -97,10 +93,10 @@ def Pow(x: Values, y: Values) -> Bounded:
 def Clip(x: Values, low: Values | None = None, high: Values | None = None, **bounds: float) -> Bounded:
     """Before opset 11 the bounds are attributes."""
     least, most = (
-        _numbers(one) if one is not None else bounds.get(name, limit)
+        numbers(one) if one is not None else bounds.get(name, limit)
         for one, name, limit in ((low, "min", -np.inf), (high, "max", np.inf))
     )
-    return f.clip(_numbers(x), least, most)
+    return f.clip(numbers(x), least, most)
 
 
 @standard
@@ -109,7 +105,7 @@ def Cast(x: Values, *, to: int, **_: Any) -> Output:
     if dtype.kind in "Oc" or (is_float(dtype) and dtype.itemsize == 1):
         raise InputError(f"the oracle of graphs has no Cast to {dtype}")
     if is_float(dtype):
-        return Output(bounded(_numbers(x).value).widened(_numbers(x).radius), dtype=dtype)
+        return Output(bounded(numbers(x).value).widened(numbers(x).radius), dtype=dtype)
     if not isinstance(x, Bounded):
         return Output(x.astype(dtype), dtype=dtype)
     return Output(f.monotone(np.trunc, x) if is_integer(dtype) else x.value != 0, dtype=dtype)
@@ -119,12 +115,9 @@ def Cast(x: Values, *, to: int, **_: Any) -> Output:
 def Constant(*, value: TensorProto | None = None, **other: Any) -> Output:
     if value is None and not other.keys() & {"value_float", "value_floats", "value_int", "value_ints"}:
         raise InputError(f"the oracle of graphs has no Constant with {', '.join(other)}")
-    array = (
-        numpy_helper.to_array(value)
-        if value
-        else np.array(*other.values(), np.int64 if "int" in str(*other) else np.float32)
-    )
-    return Output(_numbers(array) if is_float(array.dtype) else array, dtype=array.dtype)
+    name, stated = next(iter(other.items()), ("", 0))
+    array = numpy_helper.to_array(value) if value else np.array(stated, np.int64 if "int" in name else np.float32)
+    return Output(numbers(array) if is_float(array.dtype) else array, dtype=array.dtype)
 
 
 def _reduced_axes(
@@ -140,7 +133,7 @@ def ReduceSum(x: Values, given: Array | None = None, *, keepdims: int = 1, **sta
 
 @standard
 def ReduceMean(x: Values, given: Array | None = None, *, keepdims: int = 1, **stated: Any) -> Bounded:
-    return _numbers(x).mean(_reduced_axes(x, given, **stated), bool(keepdims))
+    return numbers(x).mean(_reduced_axes(x, given, **stated), bool(keepdims))
 
 
 @standard
@@ -194,8 +187,10 @@ def Gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Bounded:
-    a, b = a.transpose() if transA else a, b.transpose() if transB else b
-    return biased(a @ (b if alpha == 1 else f.stored(b * alpha)), None if c is None else f.stored(c * beta), a.shape[1])
+    """From opset 29, A may have any rank."""
+    a, b = a.moveaxis(-1, -2) if transA and a.ndim > 1 else a, b.transpose() if transB else b
+    product = a @ (b if alpha == 1 else f.stored(b * alpha))
+    return biased(product, None if c is None or not beta else f.stored(c * beta), a.shape[-1])
 
 
 @standard
@@ -206,7 +201,7 @@ def Conv(x: Bounded, w: Bounded, bias: Bounded | None = None, **geometry: Any) -
 @standard
 def MaxPool(x: Values, *, storage_order: int = 0, **geometry: Any) -> tuple[Bounded, Output]:
     """An index is open where another element of the window could be as large."""
-    x, sliding = _numbers(x), windows(x.shape[2:], **geometry)
+    x, sliding = numbers(x), windows(x.shape[2:], **geometry)
     low, taps, high = (sliding.gather(end, -np.inf) for end in x.ends())
     shape, place = (*x.shape[:2], *sliding.shape), sliding.index[np.arange(taps.shape[2]), taps.argmax(-1)]
     if storage_order:
@@ -223,7 +218,8 @@ def MaxPool(x: Values, *, storage_order: int = 0, **geometry: Any) -> tuple[Boun
 def AveragePool(x: Bounded, *, count_include_pad: int = 0, **geometry: Any) -> Bounded:
     sliding = windows(x.shape[2:], **geometry)
     counts = (sliding.inside_padding if count_include_pad else sliding.inside).sum(-1)
-    return (x.rearranged(sliding.gather).sum(-1) / counts).reshape(*x.shape[:2], *sliding.shape)
+    means: Bounded = x.rearranged(sliding.gather).sum(-1) / counts
+    return means.reshape(*x.shape[:2], *sliding.shape)
 
 
 @standard
@@ -254,7 +250,7 @@ def QuantizeLinear(
     if not is_integer(dtype):
         raise InputError(f"the oracle of graphs does not quantize to {dtype}")
     along = functools.partial(_along, shape=x.shape, axis=axis, block_size=block_size)
-    steps = f.stored(_numbers(x) / scale.rearranged(along))
+    steps = f.stored(numbers(x) / scale.rearranged(along))
     return Output(quantize(steps, 1, None if zero is None else along(zero), dtype), dtype=dtype)
 
 
@@ -272,7 +268,7 @@ def DequantizeLinear(
     """Kernels may make the codes unsigned, and scale them and the zero point apart."""
     along = functools.partial(_along, shape=x.shape, axis=axis, block_size=block_size)
     step, dtype = scale.rearranged(along), helper.tensor_dtype_to_np_dtype(output_dtype) if output_dtype else dtypes[1]
-    codes, offset = _numbers(x), Bounded(0) if zero is None else _numbers(zero).rearranged(along)
+    codes, offset = numbers(x), Bounded(0) if zero is None else numbers(zero).rearranged(along)
     least = integer_range(dtypes[0])[0] if is_integer(dtypes[0]) and dtypes[0].itemsize == 1 else 0
     apart = (
         current().arithmetic.unit * (np.abs(codes.value - least) + np.abs(offset.value - least)) * np.abs(step.value)
@@ -295,110 +291,8 @@ def MatMulInteger(a: Values, b: Values, a_zero: Values | None = None, b_zero: Va
     def centered(codes: Bounded, zero: Bounded) -> Bounded:
         return Bounded(codes.value - zero.value, codes.radius + zero.radius)
 
-    of_a, of_b = (Bounded(0) if zero is None else _numbers(zero) for zero in (a_zero, b_zero))
+    of_a, of_b = (Bounded(0) if zero is None else numbers(zero) for zero in (a_zero, b_zero))
     of_a, of_b = (one.reshape() if one.size == 1 else one for one in (of_a, of_b))
-    left, right = centered(_numbers(a), of_a[:, None] if of_a.ndim == 1 else of_a), centered(_numbers(b), of_b)
+    left, right = centered(numbers(a), of_a[:, None] if of_a.ndim == 1 else of_a), centered(numbers(b), of_b)
     radius = left.radius @ (np.abs(right.value) + right.radius) + np.abs(left.value) @ right.radius
     return Output(Bounded(left.value @ right.value, radius), dtype=np.int32)
-
-
-@standard
-def Where(condition: Array, a: Values, b: Values, *, dtypes: Sequence[DType]) -> Output:
-    is_exact = not (isinstance(a, Bounded) or isinstance(b, Bounded))
-    return Output(
-        np.where(condition, a, b) if is_exact else f.where(condition, _numbers(a), _numbers(b)), dtype=dtypes[1]
-    )  # type: ignore[arg-type]
-
-
-@standard
-def Concat(*parts: Any, axis: int) -> Values:
-    return (
-        f.concatenate([*map(_numbers, parts)], axis)
-        if any(isinstance(one, Bounded) for one in parts)
-        else np.concatenate(parts, axis)
-    )
-
-
-@standard
-def Transpose(x: Values, *, perm: Sequence[int] | None = None) -> Values:
-    return _moved(x, lambda array: array.transpose(perm))
-
-
-@standard
-def Reshape(x: Values, shape: Array, *, allowzero: int = 0) -> Values:
-    return (
-        x.reshape(*(size or (0 if allowzero else x.shape[axis]) for axis, size in enumerate(shape.tolist())))
-        if shape.size
-        else _moved(x, lambda array: array.reshape(()))
-    )
-
-
-@standard
-def Flatten(x: Values, *, axis: int = 1) -> Values:
-    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
-
-
-@standard
-def Unsqueeze(x: Values, given: Array | None = None, *, axes: Sequence[int] = ()) -> Values:
-    return _moved(x, lambda array: np.expand_dims(array, tuple(axes if given is None else given.ravel().tolist())))
-
-
-@standard
-def Squeeze(x: Values, given: Array | None = None, *, axes: Sequence[int] = ()) -> Values:
-    return _moved(x, lambda array: array.squeeze(tuple(axes if given is None else given.tolist()) or None))
-
-
-@standard
-def Expand(x: Values, shape: Array) -> Values:
-    return _moved(x, lambda array: np.broadcast_to(array, np.broadcast_shapes(array.shape, tuple(shape))).copy())
-
-
-@standard
-def Gather(x: Values, indices: Array, *, axis: int = 0) -> Values:
-    return _moved(x, lambda array: array.take(indices, axis))
-
-
-@standard
-def Slice(x: Values, starts: Array, ends: Array, axes: Array | None = None, steps: Array | None = None) -> Values:
-    index = [slice(None)] * x.ndim
-    for n, (start, end) in enumerate(zip(starts.tolist(), ends.tolist())):
-        index[n if axes is None else axes[n]] = slice(start, end, None if steps is None else steps[n])
-    return _moved(x, lambda array: array[tuple(index)])
-
-
-@standard
-def Range(start: Values, limit: Values, step: Values) -> Values:
-    first, last, delta = (_numbers(one).value for one in (start, limit, step))
-    counts = np.arange(max(math.ceil((last - first) / delta), 0))
-    if isinstance(start, Bounded):  # kernels may add the step again and again
-        return (start + Bounded(counts) * step).widened(counts * rounded(first + counts * delta, 1e-300).radius)
-    return np.asarray(start + counts * step)
-
-
-@standard
-def Shape(x: Values, *, start: int = 0, end: int | None = None) -> Output:
-    return Output(np.array(x.shape[start:end], np.int64), dtype=np.int64)
-
-
-@standard
-def Pad(
-    x: Values,
-    given: Array | None = None,
-    fill: Values | None = None,
-    axes: Array | None = None,
-    *,
-    mode: str = "constant",
-    pads: Sequence[int] = (),
-    value: float = 0.0,
-) -> Bounded:
-    x, widths = _numbers(x), np.zeros((x.ndim, 2), int)
-    widths[slice(None) if axes is None else axes] = np.reshape(pads if given is None else given, (2, -1)).T
-    kept = tuple(slice(max(-before, 0), size + min(after, 0)) for size, (before, after) in zip(x.shape, widths))
-    if mode != "constant":
-        return x[kept].rearranged(lambda array: np.pad(array, widths.clip(0), mode))  # type: ignore[call-overload]
-    inside = np.pad(np.ones(x[kept].shape, bool), widths.clip(0))
-    return f.where(
-        inside,
-        x[kept].rearranged(lambda array: np.pad(array, widths.clip(0))),
-        value if fill is None else _numbers(fill).reshape(),
-    )
