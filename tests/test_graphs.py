@@ -42,12 +42,20 @@ def test_the_standard_formulas_agree_with_the_node_tests_of_onnx():
         tests = collect_testcases("")
     agreed, wrong = set(), []
     for test in tests:
-        ops, (inputs, outputs) = {node.op_type for node in test.model.graph.node}, test.data_sets[0]
+        ops = {node.op_type for node in test.model.graph.node}
+        inputs, outputs = (
+            [onnx.numpy_helper.to_array(one) if isinstance(one, onnx.TensorProto) else one for one in side]
+            for side in test.data_sets[0]
+        )
         is_plain = all(
-            isinstance(one, np.ndarray | np.generic) and one.dtype.kind in "fiub" for one in (*inputs, *outputs)
+            isinstance(one, np.ndarray | np.generic) and one.dtype.isbuiltin == 1 and one.dtype.kind in "fiub"
+            for one in (*inputs, *outputs)
         )
         if len(test.model.graph.node) > 1 or not ops <= set(STANDARD) or not is_plain or re.search(LEFT_OUT, test.name):
             continue
+        if ops == {"Cast"}:  # each of its tests has a NaN, which would leave the graph unjudged
+            finite = np.isfinite(inputs[0]) & np.isfinite(outputs[0])
+            inputs, outputs = ([np.where(finite, side[0], 0)] for side in (inputs, outputs))
         fed = {one.name: np.asarray(value) for one, value in zip(test.model.graph.input, inputs)}
         try:
             verdict = api.judge(as_a_graph(test.model), fed, list(map(np.asarray, outputs))).verdict
