@@ -53,7 +53,7 @@ def test_the_standard_formulas_agree_with_the_node_tests_of_onnx():
         )
         if len(test.model.graph.node) > 1 or not ops <= set(STANDARD) or not is_plain or re.search(LEFT_OUT, test.name):
             continue
-        if ops == {"Cast"}:  # each of its tests has a NaN, which would leave the graph unjudged
+        if ops == {"Cast"} and len(inputs) == 1:  # each of its tests has a NaN, which would leave the graph unjudged
             finite = np.isfinite(inputs[0]) & np.isfinite(outputs[0])
             inputs, outputs = ([np.where(finite, side[0], 0)] for side in (inputs, outputs))
         fed = {one.name: np.asarray(value) for one, value in zip(test.model.graph.input, inputs)}

@@ -29,4 +29,6 @@ def passes(start_a_session: Callable[[], object]) -> list[str]:
         log.seek(0)
         text = log.read().replace(b"\0", b"").decode("ascii", "replace")  # on Windows it is UTF-16
     names = re.findall(r"GraphTransformer (\w+) modified", text)
+    # This one runs last, but makes the others run again on float32 weights, and so only paves their way.
+    names.sort(key=lambda name: name != "FuseFp16InitializerToFp32NodeTransformer")
     return list(dict.fromkeys(one for name in names for one in (*RULES.get(name, "").split(), name)))

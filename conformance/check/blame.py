@@ -43,7 +43,7 @@ def _culprit(passes: Sequence[str], off: Sequence[str], is_right: Callable[..., 
     return passes[right]
 
 
-def blame(optimiser: Optimiser, became: str, verdict_of: Callable[..., str]) -> Blame:
+def blame(optimiser: Optimiser, became: str, verdict: str, verdict_of: Callable[..., str]) -> Blame:
     """`verdict_of` runs the graph, with the optimiser `off` or `without` some passes."""
 
     def is_right(**how: Any) -> bool:
@@ -55,10 +55,11 @@ def blame(optimiser: Optimiser, became: str, verdict_of: Callable[..., str]) -> 
     words = [f"it passes {optimiser.off}", *[f"it became {became}"] * bool(became)]
     if not optimiser.passes or not is_right(without=optimiser.passes):
         return Blame(THE_OPTIMISER, "; ".join([*words, "turning single passes off does not mend it"]))
-    culprits: list[str] = []
-    while len(culprits) < _MOST_PASSES:
+    # An earlier pass may spoil the graph in another way, which is not what this failure is to be laid to.
+    culprits = [_culprit(optimiser.passes, [], lambda **how: verdict_of(**how) != verdict)]
+    while not is_right(without=culprits):
+        if len(culprits) == _MOST_PASSES:
+            return Blame(culprits[0], "; ".join(words))
         culprits.append(_culprit(optimiser.passes, culprits, is_right))
-        if is_right(without=culprits):
-            words.append(f"{culprits[0]} did it; to work around it, set {optimiser.switch.format(culprits)}")
-            break
+    words.append(f"{culprits[0]} did it; to work around it, set {optimiser.switch.format(culprits)}")
     return Blame(culprits[0], "; ".join(words))

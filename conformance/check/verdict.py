@@ -132,7 +132,7 @@ class Checker:
             checker = Checker(Tuned(self.backend, how), lambda _: Hints(evaluations=0), timeout=self.timeout)
             return checker.check(result.cases).verdict
 
-        found, outcome = blame(optimiser, result.outcome.execution, verdict_of), result.outcome
+        found, outcome = blame(optimiser, result.outcome.execution, result.verdict, verdict_of), result.outcome
         if result.verdict == "unsupported" and found.by:
             result = replace(result, verdict="error", causes=[Cause("error", outcome.message, stage=outcome.stage)])
         causes = [replace(cause, by=found.by) for cause in result.causes]

@@ -5,8 +5,11 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from heapq import nlargest
 from itertools import combinations, count
 from pathlib import Path
+from random import Random
 
 import hypothesis
 from hypothesis import strategies as st
@@ -15,10 +18,11 @@ from hypothesis.database import DirectoryBasedExampleDatabase
 
 from conformance.run.cell import CellJudge
 from conformance.triage.classify import Classified
+from generators.choices import Recipe
 from generators.conditions import Conditions, within
 from generators.drawing import fingerprint
 from generators.errors import InputError
-from generators.recipes import Drawn, from_spelling, spelled_out
+from generators.recipes import Drawn, build, from_spelling, spelled_out
 from generators.shrinking import QUIET
 from generators.strategies import cases, seeded_example
 from generators.traits import Traits, traits
@@ -26,6 +30,7 @@ from generators.traits import Traits, traits
 EXAMPLES = "examples"  # the database's folder, within the run's
 _WIDE, _CLIMBING = 600, 100  # cases in a round
 _FLATNESS = 0.5  # the power of the options' weights. Below that, too many cases are refused or empty
+_CLOSEST, _AGAIN = 5, 6  # one of the cases nearest to their bound runs on other values after every so many
 _KEPT = 3  # failures for each symptom
 _COMMON = 0.3  # a trait's value is rare below that share of the cases
 
@@ -62,6 +67,7 @@ def explore(
     """
     strategies = [cases(op, conditions, power=_FLATNESS) for conditions in subsets]
     novelty, scores = Novelty(), dict[int, tuple[int, float]]()
+    closest: list[tuple[float, Recipe]] = []
 
     def scored(drawn: Drawn | None) -> tuple[int, float]:
         if is_done():
@@ -71,7 +77,13 @@ def explore(
         if (key := fingerprint(drawn[1])) not in scores:
             use = judged((spelled_out(drawn[0]), drawn[1]))
             scores[key] = (0, 0.0) if use is None else (novelty.of(traits(drawn[1])), use)
+            closest[:] = nlargest(_CLOSEST, [*closest, (use or 0.0, drawn[0])], key=lambda pair: pair[0])
         return scores[key]
+
+    def with_other_values(random: Random) -> Drawn | None:
+        """Errors depend on the values, whose seed is one choice that `target()` cannot climb."""
+        drawn = build(replace(random.choice(closest)[1], seed=random.getrandbits(31))) if closest else None
+        return drawn if drawn and within(subsets, traits(drawn[1])) else None
 
     def climb(drawn: Drawn | None) -> None:
         untried, use = scored(drawn)
@@ -85,6 +97,8 @@ def explore(
         for turn in count():
             for number in range(_WIDE):
                 scored(seeded_example(strategies[number % len(strategies)], f"{seed} {op} fuzz {turn} {number}"))
+                if number % _AGAIN == _AGAIN - 1:
+                    scored(with_other_values(Random(f"{seed} {turn} {number}")))
             hypothesis.seed(f"{seed} {op} {turn}")(settings(hypothesis.given(st.one_of(strategies))(climb)))()
 
 

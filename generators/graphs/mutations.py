@@ -33,6 +33,13 @@ def mutation(name: str, share: float) -> Callable[[Callable[[Sketch], Changes]],
     return register
 
 
+def _with_known_divisors(sketch: Sketch) -> Sketch:
+    for divisor in (node.inputs[1] for node in sketch.nodes if node.op == "Div"):
+        if is_integer(sketch.tensors[divisor].dtype) and divisor not in sketch.leaves:
+            raise Invalid("an integer divisor that is computed could be 0")
+    return sketch
+
+
 def mutated(graph: GraphBuilder, sketch: Sketch) -> Sketch:
     """Changes are listed for the pattern itself, so that dropping one mutation leaves the others as they are."""
     pattern = sketch
@@ -43,7 +50,7 @@ def mutated(graph: GraphBuilder, sketch: Sketch) -> Sketch:
         for where, how, make in [*changes, *changes][first : first + min(_TRIES, len(changes))]:
             labels = {kind: where} | ({f"{kind}.how": how} if how else {})
             try:
-                sketch = replace(make(sketch), labels={**sketch.labels, **labels}).settled()
+                sketch = _with_known_divisors(replace(make(sketch), labels={**sketch.labels, **labels}).settled())
                 break
             except (Invalid, LookupError):  # or an earlier mutation has taken its place away
                 continue

@@ -159,6 +159,7 @@ def inferred(model: onnx.ModelProto, values: Mapping[str, Array]) -> dict[str, K
         if declared.HasField("shape") and all(dim.HasField("dim_value") for dim in declared.shape.dim):
             shape = tuple(dim.dim_value for dim in declared.shape.dim)
             known.setdefault(info.name, Known(helper.tensor_dtype_to_np_dtype(declared.elem_type), shape))
+    opset = next((one.version for one in model.opset_import if one.domain in ("", "ai.onnx")), 1)
     for node in graph.node:
         if (
             node.op_type in _RULES
@@ -167,6 +168,8 @@ def inferred(model: onnx.ModelProto, values: Mapping[str, Array]) -> dict[str, K
         ):
             inputs = [*map(known.get, node.input), None, None, None][: max(len(node.input), 4)]
             stated = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+            if node.op_type == "Softmax" and opset < 13:
+                stated.setdefault("axis", 1)
             inputs = inputs[:5] if node.op_type == "BatchNormalization" else inputs
             for holds, words in _RULES[node.op_type](inputs, inputs[0], known[node.output[0]], **stated):
                 if not holds:

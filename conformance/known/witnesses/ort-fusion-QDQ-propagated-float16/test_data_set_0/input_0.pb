@@ -1,0 +1,1 @@
+BxJ€²l¨Š¬·[…›[ŒMdeŸ™‘ªŠtHfŸž’”‰c†²…¢N«Ÿ³¾ALmht¢¡_ŠWXr¶cMS£WNBB§§ugqA¹c›l–S»»e«ˆŠ¬OªAwV¾WVž¤qd‚¼QP·Fo˜¯G±Ÿdz¹”¶Ex³¡¼vUQš±^¦ª¥‹x’n{T K©»R}HœN¹|€MZ¿¬U«–Z¢Ždg½wT`dLX”‚a¼D¦ˆM__ekNUSMDrŠŽE[†l}B¹Av©¸dŒj´Œl \m©~ƒeoœŽNœ§^“‹sq£½½“J®Žrv´J¢BŸtA’Z‡R…”D¡¹¡–_¸Q\N
