@@ -1,0 +1,1 @@
+BxJ@DmY¾Th³‰~£MY¥…W—®±¯¸O¯€½Ž†ŽR†UrZ‰€‰†G©N`¤FcvRugqrkhnŽ~¶f~K
