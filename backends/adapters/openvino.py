@@ -1,9 +1,10 @@
 """OpenVINO through its ONNX frontend, on the CPU plugin or another device."""
 
+import contextlib
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
@@ -15,6 +16,9 @@ import numpy as np  # noqa: E402
 import openvino as ov  # noqa: E402
 
 from ._common import COMMON_REFUSALS, MissingOp, matches, nibbles  # noqa: E402
+from ._protobuf import find  # noqa: E402
+
+Run = Callable[[dict[str, np.ndarray]], list[np.ndarray]]
 
 # A failure to read the model is a clean refusal if it matches one of these, and none of INTERNAL_ERRORS.
 REFUSALS = [
@@ -107,13 +111,52 @@ def _survives_fork() -> bool:
     return bool(SETTINGS["device"] == "CPU")
 
 
-def load(model: bytes) -> Callable[[dict[str, np.ndarray]], list[np.ndarray]]:
+_PASSES = {"LowPrecision": ("LP_TRANSFORMS_MODE", "NO"), "Snippets": ("SNIPPETS_MODE", "DISABLE")}
+
+
+def _optimiser() -> dict[str, Any]:
+    """Most of its fusions have no switch, but few of them reach across a value that is an output."""
+    off = "where each inner value is an output, which prevents fusions"
+    switch = "the property for {}: " + " or ".join("=".join(pair) for pair in _PASSES.values())
+    return {"passes": list(_PASSES) if SETTINGS["device"] == "CPU" else [], "switch": switch, "off": off}
+
+
+def _load_graph(model: bytes, observed: bool = False, off: bool = False, without: Sequence[str] = ()) -> Run:
+    """Its `execution` names the layers that an `observed` graph became."""
+    graph = _read(model)
+    count, names = len(graph.outputs), {name for port in graph.inputs for name in port.get_names()}
+    if off:
+        inner = (op for op in graph.get_ordered_ops() if op.get_type_name() not in ("Parameter", "Constant", "Result"))
+        graph.add_outputs([one for op in inner for one in op.outputs() if one.get_element_type().bitwidth >= 8])
+    compiled, run_all = _compiled(graph, dict(_PASSES[name] for name in (_optimiser()["passes"] if off else without)))
+
+    def run(inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
+        if (inputs.keys() - names) & {str(name, "utf-8") for name in find(model, 7, 5, 8)}:
+            raise NotImplementedError("the frontend takes each initializer for a constant, so none can be overridden")
+        return run_all(inputs)[:count]
+
+    # It cannot describe a layer with 16-bit integers, though it runs one.
+    with contextlib.suppress(RuntimeError):
+        ops = compiled.get_runtime_model().get_ordered_ops() if observed else ()
+        layers = (op.get_rt_info()["layerType"].astype(str) for op in ops)
+        run.execution = ", ".join(one for one in layers if one not in ("Input", "Output", "Const", "Reorder"))  # type: ignore[attr-defined]
+    return run
+
+
+def load(model: bytes) -> Run:
+    return _compiled(_read(model), {})[1]
+
+
+def _read(model: bytes) -> Any:
     try:
-        graph = core.read_model(model)
+        return core.read_model(model)
     except Exception as error:
         raise _translated(error, REFUSALS) from None
+
+
+def _compiled(graph: Any, properties: dict[str, str]) -> tuple[Any, Run]:
     try:
-        compiled = core.compile_model(graph, SETTINGS["device"], _properties())
+        compiled = core.compile_model(graph, SETTINGS["device"], _properties() | properties)
         request = compiled.create_infer_request()
     except Exception as error:
         raise _translated(error, LATE_REFUSALS) from None
@@ -127,7 +170,7 @@ def load(model: bytes) -> Callable[[dict[str, np.ndarray]], list[np.ndarray]]:
         except Exception as error:
             raise _translated(error, LATE_REFUSALS) from None
 
-    return run
+    return compiled, run
 
 
 def _properties() -> dict[str, str]:
