@@ -124,7 +124,7 @@ def write_tensor(path, array):
     [
         (lambda case: shutil.rmtree(case), "does not exist"),
         (lambda case: (case / "model.onnx").unlink(), "model.onnx is missing"),
-        (lambda case: (case / "model.onnx").write_bytes(b""), "has 0"),
+        (lambda case: (case / "model.onnx").write_bytes(b""), "has no node"),
         (lambda case: (case / "model.onnx").write_bytes((CASE / "model.onnx").read_bytes()[:99]), "is damaged"),
         (lambda case: (case / "test_data_set_0/input_1.pb").unlink(), "input_1.pb is missing"),
         (lambda case: (case / "test_data_set_0/input_0.pb").write_bytes(b"text"), "input_0.pb is damaged"),

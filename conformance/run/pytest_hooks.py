@@ -228,7 +228,8 @@ class Recording:
                 self._problem = self._problem or str(error)
         if self._no_ops and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
             session.exitstatus = 0  # there are more shards than ops
-        if session.exitstatus == pytest.ExitCode.INTERRUPTED and 0 < self._config.option.maxfail <= session.testsfailed:
+        most = self._config.option.maxfail or 0
+        if session.exitstatus == pytest.ExitCode.INTERRUPTED and 0 < most <= session.testsfailed:
             session.exitstatus = 1  # -x has stopped it, which xdist calls an interruption
         if self._problem or self._lost:
             session.exitstatus = 2
