@@ -92,6 +92,8 @@ def _floor(bare: Callable[[], LoadAndRun], op: str, examples: int) -> float:
     for _ in models:
         process = context.Process(target=_time_each, args=(bare, models, seconds))
         process.start()
+        process.join(60)  # a model that damages the heap can hang it
+        process.kill()
         process.join()
         if seconds[-1]:
             break
