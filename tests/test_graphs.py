@@ -85,6 +85,13 @@ def test_a_pattern_is_valid_is_right_unfused_and_fuses(op, runtimes, deployed):
     assert any(was_fused(case, Checker(deployed).check([case]), deployed.optimiser) for case in cases)
 
 
+def test_an_axis_that_is_reduced_twice_is_invalid():
+    body = "g (float[3] x) => (float[1] y) { mean = ReduceMean<axes=[0, -1]>(x) y = Neg(mean) }"
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {body}')
+    with pytest.raises(ValueError, match="named twice"):
+        api.expected(model, {"x": np.ones(3, np.float32)})
+
+
 def test_every_kind_of_mutation_is_drawn():
     drawn = {label for op in ("QGemm", "FusedGemm") for _, case in draw_graphs(op, 0, 150) for label in case.labels}
     assert set(KINDS) <= drawn

@@ -1,7 +1,7 @@
 """What makes a graph valid: ONNX's own checks, and the rules of its spec that those leave out."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -109,6 +109,11 @@ def _softmax(inputs: Inputs, x: Known, y: Known, axis: int = -1) -> Rules:
     yield -len(x.shape) <= axis < len(x.shape), "`axis` must be an axis of the input"
 
 
+def _reduction(inputs: Inputs, x: Known, y: Known, axes: Sequence[int] = (), **_: Any) -> Rules:
+    given = inputs[1].value.ravel().tolist() if inputs[1] and inputs[1].value is not None else axes
+    yield len({axis % max(len(x.shape), 1) for axis in given}) == len(given), "no axis may be named twice"
+
+
 def _transpose(inputs: Inputs, x: Known, y: Known, perm: list[int] | None = None) -> Rules:
     yield perm is None or len(perm) == len(x.shape), "`perm` must name each axis"
 
@@ -141,6 +146,7 @@ _RULES: dict[str, Callable[..., Rules]] = {
     "Reshape": _reshape,
     "Div": _div,
     "Range": _range,
+    **dict.fromkeys(("ReduceMean", "ReduceSum"), _reduction),
     "Softmax": _softmax,
     "Transpose": _transpose,
 }
