@@ -35,7 +35,6 @@ STANDARD: dict[str, Callable[..., Any]] = {
     "Exp": f.exp,
     "HardSwish": lambda x: x * nonlinear.hard_sigmoid(x, 1 / 6, 0.5),
     "Selu": lambda x, alpha=1.67326319217681884765625, gamma=1.05070102214813232421875: gamma * nonlinear.elu(x, alpha),
-    "Gelu": lambda x, approximate="none": nonlinear.gelu(x) if approximate == "none" else nonlinear.fast_gelu(x),
     **{op: function for op, (function, _) in nonlinear.BY_NAME.items() if op not in ("Affine", "ScaledTanh", "Relu")},
     "Add": lambda a, b: a + b,
     "Sub": lambda a, b: a - b,
@@ -67,6 +66,12 @@ def Div(a: Any, b: Any) -> Values:
         if b.all()
         else Bounded(np.full(np.broadcast(a, b).shape, np.nan))
     )
+
+
+@standard
+def Gelu(x: Bounded, *, approximate: str = "none") -> Bounded:
+    """The function that defines the tanh form has its constants in float32, whatever the type of `x`."""
+    return nonlinear.gelu(x) if approximate == "none" else nonlinear.fast_gelu(x).widened(2**-26 * np.abs(x.value))
 
 
 @standard
