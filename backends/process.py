@@ -116,6 +116,7 @@ class _Worker:
         self.features = features_of_worker(reply["features"])
         self.trades: dict[str, list[str]] = reply["trades"]
         self.optimiser = Optimiser(**reply["optimiser"]) if reply["optimiser"] else None
+        self.opens_files: bool = reply["opens_files"]
         self._forks: bool = reply["forks"]
         self._needs_fork = self._forks
 
@@ -124,7 +125,7 @@ class _Worker:
         while not (line := self._replies.readline(1 << 20)).endswith(worker.GREETING):
             if not line:
                 raise self._lost()
-        self.send(worker.pack({"adapter": str(spec.adapter), "settings": spec.settings}))
+        self.send(worker.pack({"adapter": str(spec.adapter), "settings": spec.settings, "built_in": spec.is_built_in}))
         reply, _ = self.receive()
         self.allow(math.inf)
         self._tree.look_for_descendants()
@@ -261,6 +262,11 @@ class Backend:
         return (self._first_worker or self._ready_worker()).optimiser
 
     @property
+    def opens_files(self) -> bool:
+        """Whether it finds the external data of a model that it gets as a `file`."""
+        return (self._first_worker or self._ready_worker()).opens_files
+
+    @property
     def history(self) -> Sequence[Request]:
         """The models that have run in the process that the next one will get."""
         return [] if self._worker is None or self._worn_out(self._worker) else self._worker.history
@@ -271,6 +277,7 @@ class Backend:
         """Load the model once and call it on each input set, all within its own time limit and this one.
 
         `how` is for a built-in adapter that loads a graph: `observed`, with the optimiser `off`, or `without` passes.
+        For any adapter, it may name a `file` that stands in for `model`.
         """
         arrays = [np.frombuffer(model, np.uint8), *(array for inputs in input_sets for array in inputs.values())]
         # The first input set, and its repeat at the end, follow no step.

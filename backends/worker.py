@@ -137,6 +137,13 @@ def _has_form_of(output: Any, given: np.ndarray) -> bool:
     return isinstance(output, np.ndarray) and (output.dtype, output.shape) == (given.dtype, given.shape)
 
 
+def load(adapter: ModuleType, model: bytes, how: dict[str, Any]) -> Any:
+    """A large model comes as a `file`. A built-in adapter opens that itself, and so finds its external data."""
+    if how and adapter.__dict__.get("_is_built_in") and hasattr(adapter, "_load_graph"):
+        return adapter._load_graph(model, **how)
+    return adapter.load(Path(how["file"]).read_bytes() if "file" in how else model)
+
+
 def run_case(
     adapter: ModuleType,
     model: bytes,
@@ -147,7 +154,7 @@ def run_case(
 ) -> Iterator[bytes]:
     """A frame after the load and after each input set, so that a crash has a stage. The last has the status."""
     try:
-        run = adapter._load_graph(model, **how) if how and hasattr(adapter, "_load_graph") else adapter.load(model)
+        run = load(adapter, model, how)
         if not callable(run):
             raise BadOutputs(f"load() returned {_kind_of(run)}, not a function")
         frame = pack({"execution": str(getattr(run, "execution", "")), "status": None if input_sets else "ran"})
@@ -257,14 +264,17 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
     setup, _ = unpack(requests)
     try:
         adapter = import_adapter(setup["adapter"], setup["settings"])
+        # A user's copy of a built-in adapter may have replaced `load`, which its other ways of loading would bypass.
+        built_in = adapter.__dict__["_is_built_in"] = setup["built_in"]
         version = " ".join(str(adapter.version()).split()) if hasattr(adapter, "version") else ""
         trades: dict[str, list[str]] = getattr(adapter, "_trades", dict)()
-        optimiser: dict[str, Any] = getattr(adapter, "_optimiser", dict)()
+        optimiser: dict[str, Any] = getattr(adapter, "_optimiser", dict)() if built_in else {}
+        opens_files = built_in and hasattr(adapter, "_load_graph")
     except BaseException as error:
         send(pack({"problem": describe(error)}))
         return
     mallopt, forks = find_mallopt(), can_fork(adapter)
-    stated = {"version": version, "trades": trades, "optimiser": optimiser}
+    stated = {"version": version, "trades": trades, "optimiser": optimiser, "opens_files": opens_files}
     send(pack({**stated, "features": features_seen_by_numpy(), "forks": forks}))
     if forks:
         fork_on_request(requests, send)

@@ -3,7 +3,6 @@
 import math
 import os
 import subprocess
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,13 +12,18 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper, inliner, numpy_helper
 
-from backends.process import TELEMETRY_OFF
+from backends.kinds import BackendSpec, built_in
+from backends.process import worker_environment
 from generators.dtypes import Array, is_sub_byte
 from generators.errors import InputError
 from generators.schema import CONTRIB_DOMAIN, schemas
 
+MOST_MODEL_BYTES = 2**31 - 2**24  # a model is one protobuf message
+EMBEDDED_BYTES = 1 << 16  # small constants stay in a model, since shape inference and some kernels need them
+_CHUNK_BYTES = 1 << 23
 _OPTIMIZE = """
 import sys
+sys.path[:] = filter(None, sys.path)
 import onnxruntime as ort
 options = ort.SessionOptions()
 options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
@@ -80,6 +84,7 @@ def is_contrib(node: onnx.NodeProto) -> bool:
 class ModelFile:
     path: Path
     proto: onnx.ModelProto  # with its functions inlined
+    is_stored_copy: bool = False  # in a scratch folder, where parts of it can be written beside its weights
 
     def _place(self, tensor: TensorProto) -> tuple[Path, int, int]:
         """The file, offset and length of a tensor's external data."""
@@ -117,6 +122,28 @@ class ModelFile:
             tensor.raw_data = np.fromfile(path, np.uint8, length, offset=offset).tobytes()
             tensor.ClearField("external_data")
             tensor.ClearField("data_location")
+
+    def self_contained(self, part: onnx.ModelProto) -> onnx.ModelProto:
+        """A copy of the model or a part of it, with its external data read into it."""
+        external = (one for one in tensors_within(part.graph) if one.data_location == TensorProto.EXTERNAL)
+        if sum(self._place(tensor)[2] for tensor in external) > MOST_MODEL_BYTES:
+            raise InputError("the weights are over 2 GB, which only the built-in ort and openvino backends can take")
+        whole = onnx.ModelProto()
+        whole.CopyFrom(part)
+        for tensor in tensors_within(whole.graph):
+            self.internalize(tensor)
+        return whole
+
+    def chunks(self, tensor: TensorProto) -> Iterator[bytes]:
+        """A tensor's raw data, so that a large one is never in memory whole."""
+        if tensor.data_location != TensorProto.EXTERNAL:
+            data = tensor.raw_data or numpy_helper.from_array(numpy_helper.to_array(tensor)).raw_data
+            yield from (data[start : start + _CHUNK_BYTES] for start in range(0, len(data), _CHUNK_BYTES))
+            return
+        path, offset, length = self._place(tensor)
+        with path.open("rb") as file:
+            file.seek(offset)
+            yield from (file.read(min(_CHUNK_BYTES, length - start)) for start in range(0, length, _CHUNK_BYTES))
 
     def array(self, tensor: TensorProto) -> Array:
         if tensor.data_location != TensorProto.EXTERNAL:
@@ -163,12 +190,13 @@ def open_model(path: Path) -> ModelFile:
     return ModelFile(path, proto)
 
 
-def optimized(path: Path, scratch: Path) -> ModelFile:
-    """After ONNX Runtime's extended optimisations, in a process of its own, which gives its memory back."""
+def optimized(path: Path, scratch: Path, release: BackendSpec | None = None) -> ModelFile:
+    """After the extended optimisations of that ONNX Runtime, or else of the installed one."""
+    release = release or built_in("ort")
     open_model(path).check_external_data()
     target = scratch / "optimized.onnx"
-    command = [sys.executable, "-P", "-c", _OPTIMIZE, str(path), str(target)]
-    done = subprocess.run(command, env=os.environ | TELEMETRY_OFF, capture_output=True, check=False)
+    command = [*release.command, "-c", _OPTIMIZE, str(path.absolute()), str(target.absolute())]
+    done = subprocess.run(command, env=worker_environment(release), capture_output=True, check=False)
     if done.returncode:
         cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"exit status {done.returncode}"
         hint = "; it needs a CPU kernel for every node, so audit the model as it is" * ("NOT_IMPLEMENTED" in cause)

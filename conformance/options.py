@@ -5,10 +5,12 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 DEFAULT_BACKENDS = ("ort", "openvino")
 AS_DEPLOYED = ("ort-default", "openvino-default")
+MODEL_SECONDS = 300.0
 
 
 @dataclass(frozen=True)
@@ -52,10 +54,11 @@ def _above_zero(unit: str, text: str) -> float:
             return float(text)
     except ValueError:
         pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number of {unit} above 0")
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number{unit} above 0")
 
 
-seconds, minutes = partial(_above_zero, "seconds"), partial(_above_zero, "minutes")
+seconds, minutes = partial(_above_zero, " of seconds"), partial(_above_zero, " of minutes")
+above_zero = partial(_above_zero, "")
 
 
 def shard(text: str) -> tuple[int, int]:
@@ -121,6 +124,21 @@ def add_options(add: Callable[..., object], *names: str, **overrides: Any) -> No
     """Add the named run options, or all of them, through argparse's or pytest's function for that."""
     for name in names or OPTIONS:
         add(name, **OPTIONS[name] | overrides)
+
+
+def _dimension(text: str) -> tuple[str, int]:
+    name, _, size = text.rpartition("=")
+    if not name or not size.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=SIZE, such as sequence_length=128")
+    return name, int(size)
+
+
+def add_model_options(add: Callable[..., object], timeout: float | None = MODEL_SECONDS) -> None:
+    """Those of the commands that run a user's model."""
+    add("--inputs", type=Path, metavar="PATH", help="an .npz file or a backend-test folder; the rest is made up")
+    add("--dim", type=_dimension, action="append", metavar="NAME=SIZE", help="a symbolic size; repeatable")
+    add_options(add, "--seed", help="picks the made-up inputs (default: 0)")
+    add_options(add, "--case-timeout", default=timeout, help="seconds for one run (default: 300, or 30 for a case)")
 
 
 def as_arguments(options: argparse.Namespace) -> list[str]:

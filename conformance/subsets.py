@@ -1,12 +1,12 @@
 """The part of each op that `--where` and `--like` keep to."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import onnx
 
-from conformance.model_file import is_contrib, open_model, tensors_within
+from conformance.model_file import ModelFile, is_contrib, open_model, tensors_within
 from conformance.model_types import declared_ranks, typed_nodes
 from generators.conditions import Condition, Conditions, as_text, from_text
 from generators.drawing import draw_profile
@@ -46,8 +46,8 @@ def _form(
             yield f"{name}.rank", (str(ranks[tensor]),)
 
 
-def _forms(path: Path, ops: Sequence[str]) -> dict[str, list[Conditions]]:
-    model = open_model(path).proto
+def node_forms(file: ModelFile, ops: Collection[str]) -> dict[str, list[Conditions]]:
+    path, model = file.path, file.proto
     nodes, ranks = list(typed_nodes(model)), declared_ranks(model.graph)
     constants = {tensor.name for tensor in tensors_within(model.graph)}
     constants |= {node.output[0] for node, _, _ in nodes if node.op_type == "Constant"}
@@ -58,9 +58,12 @@ def _forms(path: Path, ops: Sequence[str]) -> dict[str, list[Conditions]]:
                 forms[node.op_type][tuple(_form(node, dtypes, ranks, constants))] = None
             except InputError as error:
                 raise InputError(f"{path}, node {node.name or node.op_type}: {error}") from None
-    if not forms:
-        raise InputError(f"{path} has no contrib node of the selected ops; a model gets them from an optimiser")
     return {op: list(forms[op]) for op in sorted(forms)}
+
+
+def within_reach(op: str, form: Conditions) -> Conditions:
+    lacking = steering(op, form).out_of_reach
+    return tuple(condition for condition in form if condition not in lacking)
 
 
 class Subsets:
@@ -68,7 +71,9 @@ class Subsets:
         """`real` cases are filtered, so what the small ones can reach says nothing of them."""
         self._real = real
         self._where = tuple(map(from_text, where))
-        self._forms = _forms(Path(like), ops) if like else {}
+        self._forms = node_forms(open_model(Path(like)), ops) if like else {}
+        if like and not self._forms:
+            raise InputError(f"{like} has no contrib node of the selected ops; a model gets them from an optimiser")
         candidates = list(self._forms or ops)
         for condition in self._where:
             check_condition(candidates, condition)
@@ -81,10 +86,7 @@ class Subsets:
             return [(*form, *self._where) for form in self._forms.get(op, [()])]
         if not self._forms:
             return [] if self._where and steering(op, self._where).out_of_reach else [self._where]
-        found = []
-        for form in self._forms[op]:
-            lacking = steering(op, form).out_of_reach
-            found.append((*(condition for condition in form if condition not in lacking), *self._where))
+        found = [(*within_reach(op, form), *self._where) for form in self._forms[op]]
         return [conditions for conditions in dict.fromkeys(found) if not steering(op, conditions).out_of_reach]
 
     def _has_cases(self, op: str) -> bool:

@@ -41,6 +41,7 @@ class Case:
     fed_back: Mapping[str, int] = field(default_factory=dict)
     # The first output goes on into Reshape(y, Shape(y)), which changes nothing unless its shape was inferred wrongly.
     consumer: bool = False
+    name: str = "node"  # in the model
 
     @property
     def schema(self) -> Schema:

@@ -4,6 +4,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import count, takewhile
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from generators.case import Case
 from generators.documents import read_text
 from generators.dtypes import Array
 from generators.errors import InputError, Invalid
+from generators.graphs.case import ALLOWANCES, GraphCase
 from generators.model import fed_inputs, from_model
 
 EARLIER = "earlier"
@@ -105,6 +107,15 @@ def op_in(folder: Path) -> str:
     return next((node.op_type for node in _read_model(folder)[1].graph.node if node.op_type != "Constant"), "")
 
 
+def _with_measured(case: Case, model: onnx.ModelProto, data_set: Path) -> Case:
+    stated = next((entry.value for entry in model.metadata_props if entry.key == ALLOWANCES), "")
+    if not (stated and isinstance(case, GraphCase)):
+        return case
+    outputs = read_tensors(data_set, "output", case.outputs)
+    values = (outputs[name] for name in case.outputs)
+    return replace(case, measured=tuple(zip(values, map(float, stated.split()), strict=True)))
+
+
 def read_cases(folder: Path) -> list[Case]:
     """One case for each data set of the folder. All have the same model."""
     path, model = _read_model(folder)
@@ -116,7 +127,7 @@ def read_cases(folder: Path) -> list[Case]:
         if lacking := [name for name in names if name not in feeds]:
             raise InputError(f"{data_set / f'input_{len(feeds)}.pb'} is missing, so `{lacking[0]}` has no value")
         with _reading(path, "ONNX model"):
-            cases.append(from_model(model, feeds))
+            cases.append(_with_measured(from_model(model, feeds), model, data_set))
     return cases
 
 

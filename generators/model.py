@@ -74,7 +74,7 @@ def to_model(case: Case, output_types: Sequence[tuple[DType, int]]) -> bytes:
 
     graph = model.graph
     graph.name = case.op
-    node = graph.node.add(op_type=case.op, domain=schema.domain, name="node", output=case.outputs)
+    node = graph.node.add(op_type=case.op, domain=schema.domain, name=case.name, output=case.outputs)
     node.input.extend(given.name if given else "" for given in case.inputs)
     for name, value in sorted(case.attributes.items()):
         kind = getattr(AttributeProto, schema.attributes[name].type)

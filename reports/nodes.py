@@ -51,7 +51,7 @@ def node_table(run: Run) -> Table:
         alike[kind] += 1
         if alike[kind] <= _MOST_ALIKE or any(cell and cell[1].verdict in FAILURES for cell in cells):
             unjudged = [Text(printable(f"not judged: {node.skipped}"))]
-            said = unjudged if node.skipped else [_words(*cell) for cell in cells if cell]
+            said = unjudged if node.skipped else [_words(*cell) if cell else Text() for cell in cells]
             noise = "" if node.noise is None else f"{node.noise:.2%}"
             table.add_row(*(Text(one_line(text)) for text in (node.name, node.op, noise)), *said)
     if table.row_count < len(run.nodes):

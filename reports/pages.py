@@ -11,7 +11,7 @@ from urllib.parse import quote
 import jinja2
 from markupsafe import Markup, escape
 
-from reports import plots, summary, text
+from reports import comparisons, plots, summary, text
 from reports.diff_text import sections
 from reports.history import History
 from reports.nodes import node_rows
@@ -47,7 +47,13 @@ def _environment() -> jinja2.Environment:
     )
     environment.filters |= {"prose": _prose, "percent": _percent, "counted": text.counted}
     environment.globals |= {"STATES": summary.STATES, "FAILURES": FAILURES, "HERE": Path()}
-    environment.globals |= {"plots": plots, "summary": summary, "text": text, "processor_text": processor_text}
+    environment.globals |= {
+        "comparisons": comparisons,
+        "plots": plots,
+        "summary": summary,
+        "text": text,
+        "processor_text": processor_text,
+    }
     return environment
 
 

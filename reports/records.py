@@ -192,6 +192,56 @@ class AuditedNode:
 
 
 @dataclass
+class BlamedNode:
+    name: str
+    op: str
+    cause: str
+    effect: Size | None = None  # how far its fault alone moves the model's outputs, as `error` is measured
+    fused_with: list[str] = field(default_factory=list)  # the other nodes that the fault needs
+    by: str = ""  # the optimiser's pass without which it is right
+    verdict: str = "mismatch"
+    known: str | None = None
+    resembles: list[str] = field(default_factory=list)  # known findings of the same pass and symptom
+    case: str = ""  # the folder of a small case, relative to results.json
+
+
+@dataclass
+class Depth:
+    """The error of one inner value."""
+
+    name: str  # of its node
+    depth: Size  # the share of the nodes that come before it
+    error: Size
+    noise: Size
+
+
+@dataclass
+class Step:
+    """The prompt, or one later step of a decoding."""
+
+    error: Size
+    expected: int  # the reference's token
+    got: int
+    margin: Size  # in the reference, how far the logit of the backend's token lies below the best
+    near_tie: bool  # the noise moves logits that far
+
+
+@dataclass
+class ModelComparison:
+    """A whole model on one backend."""
+
+    backend: str
+    verdict: str  # "agrees", "differs" or "fails"
+    error: Size | None = None  # the largest relative L2 distance of an output from the reference's
+    noise: Size | None = None  # the same, between right results
+    notes: list[str] = field(default_factory=list)
+    readings: list[str] = field(default_factory=list)  # that some nodes need
+    nodes: list[BlamedNode] = field(default_factory=list)  # the worst first
+    depths: list[Depth] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+
+
+@dataclass
 class BackendInfo:
     kind: str
     version: str
@@ -222,6 +272,7 @@ class Run:
     cells: list[Cell] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     nodes: list[AuditedNode] = field(default_factory=list)  # of an audit, in the model's order
+    comparisons: list[ModelComparison] = field(default_factory=list)  # of `compare`, by backend
 
     @property
     def unjudged(self) -> list[str]:
@@ -233,6 +284,7 @@ class Run:
     def status(self) -> int:
         """The exit status that it deserves."""
         falls_short = self.settings.get("strict") and any(cell.shortfall for cell in self.cells)
+        falls_short = falls_short or any(one.verdict != "agrees" for one in self.comparisons)
         return 2 if not self.complete else int(bool(falls_short) or any(not one.known for one in self.findings))
 
     def case_name(self, cell: Cell, number: int) -> str:

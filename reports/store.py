@@ -139,12 +139,14 @@ def _check(run: Run) -> None:
 
 def _cases(run: Run) -> list[str]:
     of_nodes = (verdict.case for node in run.nodes for verdict in node.verdicts.values() if verdict.case)
-    return list(dict.fromkeys([*(finding.case for finding in run.findings), *of_nodes]))
+    blamed = (node.case for comparison in run.comparisons for node in comparison.nodes if node.case)
+    return list(dict.fromkeys([*(finding.case for finding in run.findings), *of_nodes, *blamed]))
 
 
 def _fill_in(run: Run, stored_cells: list[dict[str, Any]]) -> None:
     """What follows from the required fields, in a file that has no others."""
-    for name in dict.fromkeys([cell.backend for cell in run.cells] + [one.backend for one in run.findings]):
+    names = [cell.backend for cell in run.cells] + [one.backend for one in run.findings]
+    for name in dict.fromkeys(names + [one.backend for one in run.comparisons]):
         run.backends.setdefault(name, BackendInfo(name.partition("@")[0], ""))
     for cell, stored in zip(run.cells, stored_cells):
         if "known" not in stored:

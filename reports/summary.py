@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from pathlib import Path
 
+from reports import comparisons
 from reports.diff_text import sections, verdict_line
 from reports.history import History
 from reports.records import VERDICTS, Cell, Run
@@ -55,6 +56,8 @@ def tally(run: Run) -> dict[str, Counter[str]]:
 
 def headline(history: History) -> str:
     run = history.run
+    if run.comparisons:
+        return f"{Path(str(run.settings.get('model'))).name}: {comparisons.headline(run)}"
     if nothing_judged(run) and not any(cell.judged for cell in run.cells) and not history.diff.changes:
         return nothing_judged(run)
     return ". ".join(filter(None, [nothing_judged(run), _news(history)]))

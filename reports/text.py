@@ -103,7 +103,7 @@ def trades_text(cells: Iterable[Cell]) -> str:
 def nothing_judged(run: Run) -> str:
     """To lead a headline, where no findings would read as good news."""
     if not run.unjudged:
-        return "Nothing was judged" * bool(run.nodes and not run.cells)
+        return "Nothing was judged" * bool(run.nodes and not run.cells and not run.findings)
     return "Nothing was judged" + (f" on {', '.join(run.unjudged)}" if any(cell.judged for cell in run.cells) else "")
 
 

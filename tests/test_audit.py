@@ -9,11 +9,11 @@ import onnx
 import pytest
 from onnx import numpy_helper, parser
 
-from conformance.audit.inputs import model_inputs
-from conformance.audit.segments import segment_backend
-from conformance.audit.walk import Value, Walk
 from conformance.cli import main
 from conformance.model_file import open_model
+from conformance.models.inputs import model_inputs
+from conformance.models.segments import segment_backend
+from conformance.models.walk import Value, Walk
 from generators.folder import read_cases
 from reports.store import read_run
 from tests.compositions import onnxruntime

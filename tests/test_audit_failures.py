@@ -7,9 +7,9 @@ from backends.oracle.core import evaluation
 from backends.oracle.core.evaluation import evaluate, remembering
 from backends.oracle.core.expected import OracleError
 from conformance.audit.auditor import Auditor
-from conformance.audit.shrink import shrink_node
 from conformance.check.execute import model_of
 from conformance.cli import main
+from conformance.models.shrink import shrink_node
 from generators.drawing import draw_cases
 from generators.folder import read_cases
 from reports.store import read_run

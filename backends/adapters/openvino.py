@@ -121,9 +121,11 @@ def _optimiser() -> dict[str, Any]:
     return {"passes": list(_PASSES) if SETTINGS["device"] == "CPU" else [], "switch": switch, "off": off}
 
 
-def _load_graph(model: bytes, observed: bool = False, off: bool = False, without: Sequence[str] = ()) -> Run:
+def _load_graph(
+    model: bytes, file: str = "", observed: bool = False, off: bool = False, without: Sequence[str] = ()
+) -> Run:
     """Its `execution` names the layers that an `observed` graph became."""
-    graph = _read(model)
+    graph = _read(file or model)
     count, names = len(graph.outputs), {name for port in graph.inputs for name in port.get_names()}
     if off:
         inner = (op for op in graph.get_ordered_ops() if op.get_type_name() not in ("Parameter", "Constant", "Result"))
@@ -147,7 +149,7 @@ def load(model: bytes) -> Run:
     return _compiled(_read(model), {})[1]
 
 
-def _read(model: bytes) -> Any:
+def _read(model: bytes | str) -> Any:
     try:
         return core.read_model(model)
     except Exception as error:

@@ -141,6 +141,8 @@ def _optimiser() -> dict[str, Any]:
 
 def _load_graph(model: bytes, observed: bool = False, **how: Any) -> Run:
     """Its `execution` names the nodes that an `observed` graph became."""
+    if "file" in how:
+        model = Path(how["file"]).read_bytes()
     if not observed or SETTINGS["provider"] != CPU:
         return _load(model, **how)
     with tempfile.TemporaryDirectory() as folder:
@@ -192,7 +194,7 @@ def _as_text(options: dict[str, Any]) -> dict[str, str]:
 
 
 def _session(
-    model: bytes, save_to: str = "", off: bool = False, without: Sequence[str] = (), log_level: int = 4
+    model: bytes, file: str = "", save_to: str = "", off: bool = False, without: Sequence[str] = (), log_level: int = 4
 ) -> Any:
     options, level = ort.SessionOptions(), "none" if off else SETTINGS["optimization"]
     options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, "ORT_" + LEVELS[level])
@@ -209,7 +211,9 @@ def _session(
     if SETTINGS["plugin"]:
         options.add_provider_for_devices(_plugin_devices(), provider_options)
     providers = None if SETTINGS["plugin"] else [(provider, provider_options)]
-    session = ort.InferenceSession(model, options, providers, enable_fallback=False, disabled_optimizers=[*without])
+    session = ort.InferenceSession(
+        file or model, options, providers, enable_fallback=False, disabled_optimizers=[*without]
+    )
     session.disable_fallback()
     return session
 

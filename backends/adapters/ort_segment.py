@@ -1,6 +1,7 @@
 """ONNX Runtime for the stretches of a model between its contrib nodes, whose values can be more than small tensors.
 
-The input `plan` and the first output are JSON. They say which arrays make a sequence, and which to map from a file.
+The input `plan` and the first output are JSON. They say which arrays make a sequence, which to map from a file, and
+of which outputs only the shape is wanted.
 """
 
 import json
@@ -20,13 +21,18 @@ def _value(how: dict[str, Any], arrays: dict[str, np.ndarray]) -> Any:
     return [arrays[key] for key in how["sequence"]] if "sequence" in how else arrays[how["tensor"]]
 
 
-def load(model: bytes) -> Callable[[dict[str, np.ndarray]], list[np.ndarray]]:
-    session: Any = ort.load(model)
+def _load_graph(model: bytes, **how: Any) -> Callable[[dict[str, np.ndarray]], list[np.ndarray]]:
+    session: Any = ort._load_graph(model, **how)
 
     def run(arrays: dict[str, np.ndarray]) -> list[np.ndarray]:
-        outputs = session({name: _value(how, arrays) for name, how in json.loads(arrays["plan"].item()).items()})
+        plan = json.loads(arrays["plan"].item())
+        outputs = session({name: _value(source, arrays) for name, source in plan["inputs"].items()})
+        shapes, outputs = [getattr(output, "shape", None) for output in outputs], outputs[: plan["wanted"]]
         lengths = [len(output) if isinstance(output, list) else None for output in outputs]
         flat = [array for output in outputs for array in (output if isinstance(output, list) else [output])]
-        return [np.array(json.dumps({"lengths": lengths, "types": session.types}), object), *flat]
+        return [np.array(json.dumps({"lengths": lengths, "types": session.types, "shapes": shapes}), object), *flat]
 
     return run
+
+
+load = _load_graph

@@ -63,6 +63,23 @@ def convolve(
     )
 
 
+def convolve_integers(
+    x: Array,
+    x_zero: Array,
+    w: Array,
+    w_zero: Array,
+    *,
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    **geometry: Any,
+) -> Bounded:
+    """ONNX's ConvInteger, but with a channels-last result."""
+    sliding = windows(x.shape[2:], kernel_shape or w.shape[2:], **geometry)
+    patches = Bounded(_patches(centered(x, x_zero), sliding, group))
+    w_zeros = np.broadcast_to(w_zero.ravel(), len(w)).reshape(group, 1, len(w) // group)
+    return _ungrouped(integer_matmul(patches, x_zero, _filters(w, group), w_zeros), sliding)
+
+
 def _biased(Y: Bounded, B: Bounded | None, terms: int) -> Bounded:
     return Y if B is None else stored(biased(Y, B, terms))
 
@@ -183,15 +200,10 @@ def QLinearConv(
     B: Array | None,
     *,
     channels_last: int = 0,
-    group: int = 1,
-    kernel_shape: Sequence[int] = (),
     **geometry: Any,
 ) -> Bounded:
     x = np.moveaxis(x, -1, 1) if channels_last else x
-    sliding = windows(x.shape[2:], kernel_shape or w.shape[2:], **geometry)
-    patches = Bounded(_patches(centered(x, scalar(x_zero_point)), sliding, group))
-    w_zero_points = np.broadcast_to(w_zero_point.ravel(), len(w)).reshape(group, 1, len(w) // group)
-    sums = _ungrouped(integer_matmul(patches, scalar(x_zero_point), _filters(w, group), w_zero_points), sliding)
+    sums = convolve_integers(x, x_zero_point.reshape(()), w, w_zero_point, **geometry)
     scale = x_scale.reshape() * w_scale.reshape(-1)
     y = sums * scale + B if B is not None and defect(UNSCALED_BIAS) else (sums if B is None else sums + B) * scale
     y = quantize(y, y_scale.reshape(), scalar(y_zero_point), y_zero_point.dtype)

@@ -1,26 +1,26 @@
 """An audit from start to end."""
 
 import argparse
+import sys
 import tempfile
 import time
-from collections import Counter
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from backends.specs import resolve
 from conformance.audit.auditor import Auditor
-from conformance.audit.inputs import model_inputs
-from conformance.audit.listing import contrib_ops, listing
+from conformance.audit.fusions import forms_for, judge_fusions
+from conformance.audit.listing import ModelOps, listing, model_ops
 from conformance.audit.missing_kernels import lines_to_add
-from conformance.audit.segments import segment_backend
-from conformance.audit.walk import Value, Walk
-from conformance.known.load import load_known
+from conformance.compare.run import begin, inputs_of
 from conformance.model_file import open_model, optimized
+from conformance.models.findings import NodeFindings
+from conformance.models.progress import Progress
+from conformance.models.segments import segment_backend
 from conformance.ops_config import read_ops_config
-from conformance.options import DEFAULT_BACKENDS, RunOptions
+from conformance.options import RunOptions
 from conformance.run.job import Job
 from generators.errors import InputError
 from reports.nodes import node_table
@@ -29,30 +29,27 @@ from reports.site import write_run_report
 from reports.store import RESULTS, check_replaceable, read_run, write_run, writing_to
 from reports.text import counted, explain, matrix, nothing_judged, printable, totals
 
-_PLAIN_PROGRESS_SECONDS = 15
-
 
 def _console() -> Console:
     console = Console()
     return console if console.is_terminal else Console(width=200)
 
 
-def _list(options: argparse.Namespace, paths: list[Path]) -> None:
+def _list(options: argparse.Namespace, paths: list[Path], scratch: Path) -> None:
     results = read_run(options.results) if options.results else None
-    names = options.backend or (list(results.backends) if results else DEFAULT_BACKENDS)
-    specs = [resolve(name) for name in dict.fromkeys(names)]
-    models: dict[str, Counter[str]] = {}
+    names = options.backend or (list(results.backends) if results else None)
+    models: dict[str, ModelOps] = {}
     problems = []
     for path in paths:
         try:
-            with tempfile.TemporaryDirectory() as scratch:
-                name = str(path.relative_to(options.model) if options.model.is_dir() else path)
-                models[name] = contrib_ops(optimized(path, Path(scratch)) if options.optimize else open_model(path))
+            name = str(path.relative_to(options.model) if options.model.is_dir() else path)
+            models[name] = model_ops(optimized(path, scratch) if options.optimize else open_model(path))
         except InputError as error:
             problems.append(str(error))
-    if any(models.values()):
-        _console().print(listing(models, specs, load_known(), results))
-    if plain := [name for name, ops in models.items() if not ops]:
+    if any(one.counts for one in models.values()):
+        with closing(Job(replace(RunOptions.of(options), backend=names))) as job:
+            _console().print(listing(models, job, results))
+    if plain := [name for name, one in models.items() if not one.counts]:
         print(printable(f"no contrib ops{'' if options.optimize else ' before --optimize'}: {', '.join(plain)}"))
     if problems:  # after the table, so that one bad file does not cost the rest
         raise InputError("; ".join(problems))
@@ -67,43 +64,28 @@ def _check_config(options: argparse.Namespace, paths: list[Path]) -> int:
 
 
 def _judge(options: argparse.Namespace, scratch: Path) -> int:
-    out, began = Path(options.out), time.monotonic()
-    model = open_model(options.model)
-    model.check_external_data()
-    inputs = model_inputs(model.proto.graph, options.inputs, dict(options.dim or ()), options.seed)
+    out, began, inputs = Path(options.out), time.monotonic(), inputs_of(options.model, options)
     check_replaceable(out)
-    with writing_to(out), closing(Job(RunOptions.of(options))) as job:
-        run = job.begin()
+    with writing_to(out), closing(Job(RunOptions.of(options))) as job, Progress() as progress:
+        run = begin(job, options.model, inputs, optimize=options.optimize)
+        forms = list(forms_for(options.model, job, scratch, options.optimize))
         if options.optimize:
-            del model
-            model = optimized(options.model, scratch)
-        run.settings = {
-            **{
-                key: run.settings[key] for key in ("case_timeout", "strict", "no_known", "known") if key in run.settings
-            },
-            "model": str(options.model),
-            "optimize": options.optimize,
-            "inputs": {name: list(value.shape) for name, value in inputs.items()},
-        }
-        errors, shown = Console(stderr=True), began
-        columns = *Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn()
-        progress = Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal)
+            run.settings["fusions"] = {one.spec.name: form.whose for form in forms for one in form.backends}
+            job.notes += [f"{name}: {whose}" for name, whose in run.settings["fusions"].items()]
+        with closing(NodeFindings(run, out, job.others)) as findings, segment_backend() as segments:
 
-        def on_node(_: AuditedNode) -> None:
-            nonlocal shown
-            progress.advance(task)
-            if not errors.is_terminal and time.monotonic() - shown > _PLAIN_PROGRESS_SECONDS:
-                shown = time.monotonic()
-                errors.print(f"{progress.tasks[0].completed:.0f} of {len(run.nodes)} nodes")
+            def on_node(_: AuditedNode) -> None:
+                progress.show("judging nodes", sum(bool(node.verdicts) for node in run.nodes), len(run.nodes))
 
-        with progress, closing(Auditor(model, job, run, out, on_node)) as auditor, segment_backend() as segments:
-            task = progress.add_task("judging nodes", total=len(run.nodes))
+            auditors = [Auditor(form.model, job, form.backends, run, findings, on_node) for form in forms]
             try:
-                given = {name: Value(value) for name, value in inputs.items()}
-                Walk(model, model.proto.graph, given, auditor.visit, segments).run()
-                auditor.finish()
+                for auditor in auditors:
+                    auditor.audit(inputs, segments)
+                if options.optimize:
+                    job.notes += judge_fusions(options.model, inputs, job, run, findings, progress)
+                run.complete = True
             except KeyboardInterrupt:
-                errors.print(printable(f"interrupted; the nodes so far are in {out / RESULTS}"), markup=False)
+                print(printable(f"interrupted; the nodes so far are in {out / RESULTS}"), file=sys.stderr)
                 raise
             finally:
                 run.seconds = round(time.monotonic() - began, 1)
@@ -120,7 +102,9 @@ def _judge(options: argparse.Namespace, scratch: Path) -> int:
     summary = f"{counted(len(run.nodes), 'contrib node')}, {skipped} not judged{hint}"
     print(printable(": ".join(filter(None, [nothing_judged(run), summary]))))
     print(*map(printable, [*job.notes, *totals(run)[1:], *notes, f"results: {out / RESULTS}"]), sep="\n")
-    if run.nodes and not any(cell.judged for cell in run.cells):  # status 0 would read as a clean bill
+    if (
+        run.nodes and not run.findings and not any(cell.judged for cell in run.cells)
+    ):  # status 0 would read as a clean bill
         first = run.nodes[0]
         why = first.skipped or "; ".join(
             f"{one.verdict} on {name}: {one.detail}" for name, one in first.verdicts.items()
@@ -134,9 +118,9 @@ def audit(options: argparse.Namespace) -> int:
     if options.model.is_dir() and not (paths and (options.list or options.ops_config)):
         problem = "only --list and --ops-config take one" if paths else "it has no .onnx file"
         raise InputError(f"{options.model} is a folder, and {problem}")
-    if options.list or options.ops_config:
-        if options.list:
-            _list(options, paths)
-        return _check_config(options, paths) if options.ops_config else 0
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        return _judge(options, Path(scratch))
+        if not (options.list or options.ops_config):
+            return _judge(options, Path(scratch))
+        if options.list:
+            _list(options, paths, Path(scratch))
+    return _check_config(options, paths) if options.ops_config else 0

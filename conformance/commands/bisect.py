@@ -1,45 +1,91 @@
-"""Find the first release in which a case's verdict differs."""
+"""Find the first release in which the verdict on a case, or on a whole model, differs."""
 
 import argparse
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from conformance.options import add_options
+from conformance.options import MODEL_SECONDS, RunOptions, add_model_options
+
+if TYPE_CHECKING:
+    from backends.kinds import BackendSpec
+
+# Gives a release's verdict, or None if it cannot tell, and the reason.
+Judge = Callable[["BackendSpec"], tuple[str | None, str]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", type=Path, metavar="CASE_DIR", help="a case folder, or OP:SEED:NUMBER")
+    parser.add_argument("folder", type=Path, metavar="CASE", help="a case folder, OP:SEED:NUMBER, or a model's file")
     parser.add_argument("--good", required=True, metavar="SPEC", help="a release that passes, such as ort@1.18.0")
     parser.add_argument("--bad", required=True, metavar="SPEC", help="one that does not; it may be the older")
-    add_options(parser.add_argument, "--case-timeout")
+    add_model_options(parser.add_argument, timeout=None)
 
 
-def main(options: argparse.Namespace) -> int:
+@contextmanager
+def _of_a_case(options: argparse.Namespace) -> Iterator[Judge]:
     from backends.process import Backend
-    from backends.releases import changes, releases_between
-    from backends.specs import resolve
     from conformance.case_folders import case_folder, valid_cases
     from conformance.check.isolate import check_alone
     from generators.errors import InputError, Invalid
-    from reports.text import printable
 
+    if options.inputs or options.dim:
+        raise InputError("--inputs and --dim are for a model's file; a case has its own inputs")
     try:
         with case_folder(options.folder) as folder:
             cases = valid_cases(folder)
     except Invalid as error:
         raise InputError(f"{options.folder} is invalid: {error}") from None
+
+    def judge(spec: "BackendSpec") -> tuple[str | None, str]:
+        with Backend(spec, options.case_timeout or RunOptions.case_timeout) as backend:
+            result = check_alone(cases, backend)
+        return None if result.outcome.lacks_op else result.verdict, result.why
+
+    yield judge
+
+
+@contextmanager
+def _of_a_model(options: argparse.Namespace) -> Iterator[Judge]:
+    from backends.process import Backend
+    from conformance.compare.comparer import Comparer
+    from conformance.compare.run import baseline_of, inputs_of, with_room
+    from conformance.models.progress import Progress
+    from reports.comparisons import measures
+
+    path, timeout = options.folder, options.case_timeout or MODEL_SECONDS
+    with Progress() as progress, baseline_of(path, inputs_of(path, options), timeout, progress) as baseline:
+
+        def judge(spec: "BackendSpec") -> tuple[str | None, str]:
+            with Backend(with_room(spec, baseline), timeout) as backend:
+                result = Comparer(path, baseline, backend, [], progress).compare()
+            causes = [f"{node.name}: {node.cause}" for node in result.nodes] or result.notes
+            return result.verdict, "; ".join([measures(result), *causes[:1]])
+
+        yield judge
+
+
+def main(options: argparse.Namespace) -> int:
+    with (_of_a_model if options.folder.is_file() else _of_a_case)(options) as judge:
+        return _bisect(options, judge)
+
+
+def _bisect(options: argparse.Namespace, judge: Judge) -> int:
+    from backends.releases import changes, releases_between
+    from backends.specs import resolve
+    from generators.errors import InputError
+    from reports.text import printable
+
     releases = releases_between(options.good, options.bad)
 
     @cache
     def verdict_of(release: str) -> str | None:
         try:
-            with Backend(resolve(release), options.case_timeout) as backend:
-                result = check_alone(cases, backend)
+            verdict, why = judge(resolve(release))
         except InputError as error:
-            print(printable(f"{release}: stepped over: {error}"), flush=True)
-            return None
-        verdict = None if result.outcome.lacks_op else result.verdict
-        print(printable(": ".join(filter(None, [release, verdict or "stepped over", result.why]))), flush=True)
+            verdict, why = None, str(error)
+        print(printable(": ".join(filter(None, [release, verdict or "stepped over", why]))), flush=True)
         return verdict
 
     found = list(changes(releases, verdict_of))

@@ -161,10 +161,10 @@ class Job:
             },
         )
 
-    def known_for(self, backend: Backend) -> list[KnownFinding]:
+    def known_for(self, backend: Backend, any_suite: bool = False) -> list[KnownFinding]:
         kind, features = backend.spec.kind, backend.features
         names = kind, backend.spec.name, VARIANTS.get(kind) if backend.spec.is_built_in else None
-        of_suite = (entry for entry in self._known if entry.suite == self._options.suite)
+        of_suite = (entry for entry in self._known if any_suite or entry.suite == self._options.suite)
         known = [entry for entry in of_suite if backend.spec.is_built_in or not entry.built_in]
         own = [entry for entry in known if entry.backend in names and entry.applies_to(backend.version, features)]
         return own + ([] if kind in VARIANTS else borrowed_by(kind, known))

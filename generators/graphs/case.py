@@ -7,15 +7,19 @@ from functools import cached_property
 import onnx
 
 from generators.case import Case
+from generators.dtypes import Array
 from generators.schema import Schema, Slot
 
 GRAPH = "graph"  # the op of one that no pattern has made
 PATTERN, TRAIT = "opconform pattern", "opconform trait: "  # keys of a model's metadata
+ALLOWANCES = "opconform allowances"  # and of one whose stored outputs are a reference's, for want of a formula
 
 
 @dataclass(frozen=True, eq=False)
 class GraphCase(Case):
     """Its `op` is the one that its pattern fuses to. Its slots are the graph's own inputs and outputs."""
+
+    measured: tuple[tuple[Array, float], ...] = ()  # a reference's outputs, each with its allowance
 
     @cached_property
     def proto(self) -> onnx.ModelProto:

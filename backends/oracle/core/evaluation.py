@@ -201,6 +201,12 @@ def _within_a_graph(case: Case, operands: Sequence[Bounded | Array | None]) -> l
     return results
 
 
+def _as_measured(name: str, value: Array, allowance: float) -> Expected:
+    if not (allowance or is_float(value.dtype)):
+        return Expected(name, value.dtype, value, None, None)
+    return Expected(name, value.dtype, value.astype(np.float64), np.full(value.shape, allowance), None)
+
+
 def evaluate(
     case: Case,
     switches: frozenset[Switch] = frozenset(),
@@ -217,7 +223,9 @@ def evaluate(
     context = Context(case, storage=_storage_dtype(case), switches=switches, backend_outputs=backend_outputs or {})
     with evaluating(context):
         context.arithmetic = arithmetic_of(_compute_dtype(context.storage, precision))
-        if isinstance(case, GraphCase):
+        if isinstance(case, GraphCase) and case.measured:
+            outputs = [_as_measured(name, *measured) for name, measured in zip(case.outputs, case.measured)]
+        elif isinstance(case, GraphCase):
             from backends.oracle.graphs.evaluation import graph_outputs  # it builds on the families' formulas
 
             outputs = graph_outputs(

@@ -15,7 +15,7 @@ from backends.oracle.core.bounded import UNBOUNDED, Bounded
 from backends.oracle.core.context import Arithmetic, current
 from backends.oracle.core.expected import Expected, Output, expectation
 from backends.oracle.core.functions import stored
-from backends.oracle.graphs import fused, moves  # noqa: F401 (it registers its formulas)
+from backends.oracle.graphs import fused, integers, moves  # noqa: F401 (they register their formulas)
 from backends.oracle.graphs.fused import Held
 from backends.oracle.graphs.standard import STANDARD
 from generators.case import Case, Input
@@ -70,6 +70,7 @@ class _Walk:
         asked = {name: known[name] for name in _asks(node.op_type)}
         attributes = _float_defaults(node.op_type, self._opset) | attributes_of(node)
         results = STANDARD[node.op_type](*fused.before(node.op_type, inputs), **attributes, **asked)
+        results = fused.saturated(node.op_type, attributes, inputs, results)
         results = results if isinstance(results, tuple) else (results,)
         return [one if isinstance(one, Output) else Output(one, dtype=dtypes[0]) for one in results]
 

@@ -8,10 +8,18 @@ import ml_dtypes
 import numpy as np
 
 from backends.oracle.block_quantized import INT8_ACTIVATIONS
+from backends.oracle.convolution import convolve_integers
 from backends.oracle.core.bounded import Bounded, summation_error
-from backends.oracle.core.context import Envelope, current, envelope, reading
+from backends.oracle.core.context import Envelope, current, defect, envelope, reading
 from backends.oracle.core.layers import ORDINARY_MEAN
-from backends.oracle.core.quantization import FLOAT_ACTIVATIONS, int8_steps, maybe_in_groups, round_to_even
+from backends.oracle.core.quantization import (
+    FLOAT_ACTIVATIONS,
+    INT16_SATURATION,
+    int8_steps,
+    integer_matmul,
+    maybe_in_groups,
+    round_to_even,
+)
 from generators.dtypes import Array, DType, is_float
 
 QUANTIZED_BIAS = Envelope("a float bias is rounded to the steps of its quantized product")
@@ -42,6 +50,7 @@ class Held:
     block: int = 0  # of the quantized weights that it comes from
     step: float = 0.0  # the largest scale of the codes that it comes from
     mean: float = 0.0  # the size of the mean that it is, or that has been taken off it
+    made_of: Sequence["Held"] = ()  # the codes, scale and zero point that it is dequantized from
 
 
 def _largest(values: Any) -> float:
@@ -78,6 +87,31 @@ def before(op: str, inputs: Sequence[Held | None]) -> list[Bounded | Array | Non
     return operands
 
 
+def _as_codes(operand: Held | None) -> tuple[Array, Array, Array] | None:
+    """Its 8-bit codes, scale and zero point."""
+    parts: list[Any] = [one.values for one in operand.made_of] if operand else []
+    if not parts or not isinstance(parts[0], np.ndarray) or parts[0].dtype not in (np.int8, np.uint8):
+        return None
+    codes, scale, zero, *_ = *parts, 0
+    return codes, scale.value.ravel(), np.ravel(getattr(zero, "value", zero))
+
+
+def saturated(op: str, attributes: Mapping[str, Any], inputs: Sequence[Held | None], result: Any) -> Any:
+    """A product of dequantized codes is fused to a product of the codes, and so can have that kernel's defect."""
+    pair = [_as_codes(one) for one in inputs[:2]] if op in ("Conv", "MatMul", "Gemm") else [None]
+    if not (pair[0] and pair[1]) or pair[1][0].dtype != np.int8 or not defect(INT16_SATURATION):
+        return result
+    (a, a_scale, a_zero), (b, b_scale, b_zero) = pair[0], pair[1]
+    shift = 128.0 * (a.dtype == np.int8)  # the optimiser makes the activations unsigned
+    a, a_zero = a + shift, a_zero.item() + np.array(shift)
+    if op == "Conv":
+        sums = [convolve_integers(a, a_zero, one, b_zero, **attributes).value for one in (b, b.astype(np.int16))]
+        return result + np.moveaxis((sums[0] - sums[1]) * a_scale * b_scale, -1, 1)
+    a, b = a.T if attributes.get("transA") else a, b.T if attributes.get("transB") else b
+    sums = [integer_matmul(Bounded(a - a_zero), a_zero, one, b_zero).value for one in (b, b.astype(np.int16))]
+    return result + (sums[0] - sums[1]) * a_scale * b_scale * attributes.get("alpha", 1)
+
+
 def after(op: str, attributes: Mapping[str, Any], inputs: Sequence[Held], result: Held) -> Held:
     values = result.values
     if op in _LINEAR or op == "Pow":
@@ -89,7 +123,9 @@ def after(op: str, attributes: Mapping[str, Any], inputs: Sequence[Held], result
     elif op in ("Gemm", "Conv"):
         result = replace(result, terms=inputs[1].values.size // max(values.shape[-1 if op == "Gemm" else 1], 1))
     elif op == "DequantizeLinear":
-        result = replace(result, block=attributes.get("block_size") or _BLOCK, step=_largest(inputs[1].values))
+        result = replace(
+            result, block=attributes.get("block_size") or _BLOCK, step=_largest(inputs[1].values), made_of=inputs
+        )
     if not isinstance(values, Bounded) or not is_float(result.dtype) or op in _EXACT:
         return result
     # A step that happens to be exact here need not be so in another form.

@@ -289,15 +289,3 @@ def DynamicQuantizeLinear(x: Bounded) -> tuple[Output, Bounded, Output]:
     steps = round_to_even(x / scale)
     codes = f.clip(Bounded(steps.value + zero.value, steps.radius + zero.radius), 0, 255)
     return Output(codes, dtype=np.uint8), scale, Output(zero, dtype=np.uint8)
-
-
-@standard
-def MatMulInteger(a: Values, b: Values, a_zero: Values | None = None, b_zero: Values | None = None) -> Output:
-    def centered(codes: Bounded, zero: Bounded) -> Bounded:
-        return Bounded(codes.value - zero.value, codes.radius + zero.radius)
-
-    of_a, of_b = (Bounded(0) if zero is None else numbers(zero) for zero in (a_zero, b_zero))
-    of_a, of_b = (one.reshape() if one.size == 1 else one for one in (of_a, of_b))
-    left, right = centered(numbers(a), of_a[:, None] if of_a.ndim == 1 else of_a), centered(numbers(b), of_b)
-    radius = left.radius @ (np.abs(right.value) + right.radius) + np.abs(left.value) @ right.radius
-    return Output(Bounded(left.value @ right.value, radius), dtype=np.int32)

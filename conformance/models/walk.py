@@ -10,15 +10,17 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import numpy as np
 import onnx
 from onnx import TensorProto
 
 from backends.process import Backend
-from conformance.audit.control_flow import CONTROL_FLOW
-from conformance.audit.segments import run_segment
 from conformance.model_file import ModelFile, is_contrib, nodes_within, subgraphs
+from conformance.models.control_flow import CONTROL_FLOW
+from conformance.models.segments import Shape, run_segment
 
 _SEGMENT_NODES = 500
+_MEASURED_NODES = 100  # where all their values are in memory together
 _SEGMENT_WEIGHTS = 1 << 24  # elements of initializers, which are in memory together
 
 
@@ -39,67 +41,95 @@ class Value:
 Visitor: TypeAlias = Callable[[onnx.NodeProto, Mapping[str, Value]], Sequence[Any] | None]
 
 
-def _reads(node: onnx.NodeProto) -> list[str]:
+def reads(node: onnx.NodeProto) -> list[str]:
     """Its inputs, and what its subgraphs take from outside."""
     names = [name for name in node.input if name]
     for graph in subgraphs(node):
         own = {one.name for group in (graph.input, graph.initializer) for one in group}
         own |= {name for inner in graph.node for name in inner.output}
-        used = [name for inner in graph.node for name in _reads(inner)] + [info.name for info in graph.output]
+        used = [name for inner in graph.node for name in reads(inner)] + [info.name for info in graph.output]
         names += [name for name in used if name not in own]
     return list(dict.fromkeys(names))
 
 
-def _is_stop(node: onnx.NodeProto) -> bool:
+def _producers(nodes: Sequence[onnx.NodeProto]) -> dict[str, int]:
+    return {name: number for number, node in enumerate(nodes) for name in node.output if name}
+
+
+def _ancestors(nodes: Sequence[onnx.NodeProto], numbers: Iterable[int]) -> list[int]:
+    """These nodes and those that they wait for, each as late as it can run."""
+    producers, order, seen = _producers(nodes), list[int](), set[int]()
+    stack = [(number, False) for number in reversed(list(numbers))]
+    while stack:
+        number, is_ready = stack.pop()
+        if is_ready:
+            order.append(number)
+        elif number not in seen:
+            seen.add(number)
+            stack.append((number, True))
+            stack += [(producers[name], False) for name in reads(nodes[number]) if name in producers]
+    return order
+
+
+def in_order(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[onnx.NodeProto]:
+    """Those that the outputs need."""
+    producers = _producers(nodes)
+    return [nodes[n] for n in _ancestors(nodes, (producers[name] for name in outputs if name in producers))]
+
+
+def _has(node: onnx.NodeProto, is_wanted: Callable[[onnx.NodeProto], bool]) -> bool:
     inner = (one for graph in subgraphs(node) for one in nodes_within(graph))
-    return is_contrib(node) or (node.op_type in CONTROL_FLOW and any(map(is_contrib, inner)))
+    return is_wanted(node) or (node.op_type in CONTROL_FLOW and any(map(is_wanted, inner)))
 
 
 class Walk:
     def __init__(
-        self, model: ModelFile, graph: onnx.GraphProto, given: Mapping[str, Value], visit: Visitor, ort: Backend
+        self,
+        model: ModelFile,
+        graph: onnx.GraphProto,
+        given: Mapping[str, Value],
+        visit: Visitor,
+        ort: Backend,
+        stops_at: Callable[[onnx.NodeProto], bool] = is_contrib,
+        changes: Mapping[str, Callable[[Any], Any]] | None = None,
+        shapes: dict[str, Shape] | None = None,
     ) -> None:
+        """`changes` alter values by name as they are made. `shapes` gains the shape of each."""
         self._model, self._visit, self._ort = model, visit, ort
+        self._stops_at, self._changes, self._shapes = stops_at, changes or {}, shapes
         self._nodes = list(graph.node)
-        self._reads = [_reads(node) for node in self._nodes]
-        self._stops = [_is_stop(node) for node in self._nodes]
-        self._producers = {name: number for number, node in enumerate(self._nodes) for name in node.output if name}
+        self._reads = [reads(node) for node in self._nodes]
+        self._stops = [_has(node, stops_at) for node in self._nodes]
+        self._producers = _producers(self._nodes)
         self._values = {tensor.name: Value(tensor, constant=True) for tensor in graph.initializer} | dict(given)
         self._uses: Counter[str] = Counter()
 
     def run(self, outputs: Sequence[str] = ()) -> list[Any]:
         stops = [number for number, is_stop in enumerate(self._stops) if is_stop]
-        needed = self._ancestors([*stops, *(self._producers[name] for name in outputs if name in self._producers)])
+        needed = _ancestors(
+            self._nodes, [*stops, *(self._producers[name] for name in outputs if name in self._producers)]
+        )
         self._uses.update([*outputs, *(name for number in needed for name in self._reads[number])])
         self._run(needed)
         return [self._value(name).content for name in outputs]
-
-    def _ancestors(self, numbers: Iterable[int]) -> list[int]:
-        """These nodes and those that they wait for, each as late as it can run."""
-        order: list[int] = []
-        seen: set[int] = set()
-        stack = [(number, False) for number in reversed(list(numbers))]
-        while stack:
-            number, is_ready = stack.pop()
-            if is_ready:
-                order.append(number)
-            elif number not in seen:
-                seen.add(number)
-                stack.append((number, True))
-                stack += [(self._producers[name], False) for name in self._reads[number] if name in self._producers]
-        return order
 
     def _value(self, name: str) -> Value:
         value = self._values.get(name) or Value(Unavailable(f"nothing in the model gives {name!r}"))
         return Value(self._model.array(value.content), True) if isinstance(value.content, TensorProto) else value
 
+    def _operand(self, name: str) -> Value:
+        """A stored copy's weights stay initializers, since kernels may take another path for those."""
+        value = self._values.get(name)
+        return value if value and self._model.is_stored_copy else self._value(name)
+
     def _run(self, numbers: list[int]) -> None:
         segment: list[int] = []
-        weights = 0
+        weights, is_changed = 0, False
+        most = _SEGMENT_NODES if self._shapes is None else _MEASURED_NODES
         for number in numbers:
             stored = (self._values[name].content for name in self._reads[number] if name in self._values)
             own = sum(math.prod(one.dims) for one in stored if isinstance(one, TensorProto))
-            if self._stops[number] or len(segment) >= _SEGMENT_NODES or weights + own > _SEGMENT_WEIGHTS:
+            if self._stops[number] or len(segment) >= most or weights + own > _SEGMENT_WEIGHTS or is_changed:
                 self._run_on_ort(segment)
                 segment, weights = [], 0
             if self._stops[number]:
@@ -107,6 +137,7 @@ class Walk:
             else:
                 segment.append(number)
                 weights += own
+            is_changed = not self._changes.keys().isdisjoint(self._nodes[number].output)
         self._run_on_ort(segment)
 
     def _enter(self, number: int) -> Sequence[Any] | None:
@@ -116,11 +147,12 @@ class Walk:
 
         def run_subgraph(graph: onnx.GraphProto, arguments: Sequence[Any]) -> list[Any]:
             given = outer | {info.name: Value(argument) for info, argument in zip(graph.input, arguments)}
-            return Walk(self._model, graph, given, self._visit, self._ort).run([info.name for info in graph.output])
+            walk = Walk(self._model, graph, given, self._visit, self._ort, self._stops_at, self._changes, self._shapes)
+            return walk.run([info.name for info in graph.output])
 
         inputs = [self._value(name).content if name else None for name in node.input]
         if problem := next((one for one in inputs if isinstance(one, Unavailable)), None):
-            for inner in (one for graph in subgraphs(node) for one in nodes_within(graph) if is_contrib(one)):
+            for inner in (one for graph in subgraphs(node) for one in nodes_within(graph) if self._stops_at(one)):
                 self._visit(inner, {"": Value(problem)})
             return [problem] * len(node.output)
         try:
@@ -130,7 +162,7 @@ class Walk:
 
     def _stop_at(self, number: int) -> None:
         node = self._nodes[number]
-        if is_contrib(node):
+        if self._stops_at(node):
             results = self._visit(node, {name: self._value(name) for name in self._reads[number]})
         else:
             results = self._enter(number)
@@ -144,14 +176,14 @@ class Walk:
         made = {name: None for node in nodes for name in node.output if name}
         within = Counter(name for number in numbers for name in self._reads[number])
         outputs = [name for name in made if self._uses[name] > within[name]]
-        inputs = {name: self._value(name) for name in within if name not in made}
+        inputs = {name: self._operand(name) for name in within if name not in made}
         problem = next((one.content for one in inputs.values() if isinstance(one.content, Unavailable)), None)
         results: list[Any] = []
         if outputs and not problem:
             contents = {name: value.content for name, value in inputs.items()}
             constants = {name for name, value in inputs.items() if value.constant}
             try:
-                results = run_segment(self._ort, self._model, nodes, contents, constants, outputs)
+                results = run_segment(self._ort, self._model, nodes, contents, constants, outputs, self._shapes)
             except (RuntimeError, ValueError) as error:
                 problem = Unavailable(f"the {nodes[0].op_type} node {nodes[0].name!r} did not run: {error}")
         if problem and len(numbers) > 1:  # find the node at fault, and keep what does not depend on it
@@ -163,10 +195,13 @@ class Walk:
     def _finish(self, numbers: list[int], results: Mapping[str, Any]) -> None:
         constant: dict[str, bool] = {}
         for number in numbers:
-            reads = self._reads[number]
-            known = (constant.get(name) or (name in self._values and self._values[name].constant) for name in reads)
+            names = self._reads[number]
+            known = (constant.get(name) or (name in self._values and self._values[name].constant) for name in names)
             constant |= dict.fromkeys(self._nodes[number].output, all(known))
-            self._uses.subtract(reads)
+            self._uses.subtract(names)
+        results = {name: self._changes[name](one) if name in self._changes else one for name, one in results.items()}
+        if self._shapes is not None:
+            self._shapes |= {name: one.shape for name, one in results.items() if isinstance(one, np.ndarray)}
         self._values |= {name: Value(content, constant[name]) for name, content in results.items() if self._uses[name]}
         for name in {name for number in numbers for name in self._reads[number] if self._uses[name] <= 0}:
             self._values.pop(name, None)

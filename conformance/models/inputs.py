@@ -3,7 +3,8 @@
 import math
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -75,6 +76,10 @@ def _is_past(name: str, axis: int, owner: str) -> bool:
     return bool(axis and _CACHE.search(owner) and not re.search(r"batch|head|dim|encoder|total|\+", name.lower()))
 
 
+def _is_total(name: str) -> bool:
+    return "total" in name.lower() or "+" in name
+
+
 def _default_size(name: str, axis: int, owner: str) -> int:
     lower = name.lower()
     if axis == 0 or "batch" in lower:
@@ -109,7 +114,7 @@ def _settle_sizes(infos: list[onnx.ValueInfoProto], dims: dict[str, int]) -> tup
     symbols = [
         (size, axis, info.name) for info in infos for axis, size in enumerate(_sizes(info)) if isinstance(size, str)
     ]
-    totals = {name for name, _, _ in symbols if "total" in name.lower() or "+" in name}
+    totals = {name for name, _, _ in symbols if _is_total(name)}
     pasts = {symbol[0] for symbol in symbols if _is_past(*symbol)}
     for name, axis, owner in symbols:
         if name not in totals | pasts:
@@ -191,3 +196,17 @@ def model_inputs(
                 )
             values[name] = _made_up(graph, info, shape, tokens, seed)
     return values
+
+
+def other_inputs(graph: onnx.GraphProto, inputs: Mapping[str, Array]) -> Iterator[dict[str, Array]]:
+    """Made-up inputs in which the symbolic sizes are twice as large: first all of them, and then each alone."""
+    sizes = {
+        size: length
+        for info in fed_inputs(graph)
+        for size, length in zip(_sizes(info), inputs[info.name].shape)
+        if isinstance(size, str) and not _is_total(size)
+    }
+    free = [name for name, length in sizes.items() if length and name not in _head_sizes(graph)]
+    for doubled in [free] * bool(free) + [[name] for name in free if len(free) > 1]:
+        with suppress(InputError):  # they are too large, or have no declared shape
+            yield model_inputs(graph, None, sizes | {name: 2 * sizes[name] for name in doubled}, 0)

@@ -1,22 +1,24 @@
 """Runs a stretch of a model's nodes on ONNX Runtime, in a worker, to get the activations that follow."""
 
 import json
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
 from backends.kinds import ADAPTERS, built_in
-from backends.process import Backend
-from conformance.model_file import ModelFile, nodes_within, tensors_within
+from backends.process import Backend, Outcome
+from conformance.model_file import EMBEDDED_BYTES, ModelFile, nodes_within, tensors_within
 from generators.dtypes import Array, adapter_dtype, from_adapter, from_onnx_name, is_sub_byte, to_adapter
 
+Shape: TypeAlias = tuple[int, ...]
+
 _SECONDS = 3600.0
-_EMBEDDED_BYTES = 1 << 16  # small constants go into the model, since shape inference and some kernels need them
 
 
 def segment_backend() -> Backend:
@@ -50,6 +52,24 @@ def _declared(name: str, value: Array | list[Array]) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
 
 
+def run_beside(
+    backend: Backend,
+    model: ModelFile,
+    part: onnx.ModelProto,
+    input_sets: Sequence[dict[str, Array]],
+    timeout: float = math.inf,
+) -> Outcome:
+    """Runs a part of a model. Where it refers to weights of a stored copy, it is written beside those."""
+    if not any(tensor.data_location == onnx.TensorProto.EXTERNAL for tensor in tensors_within(part.graph)):
+        return backend.run(part.SerializeToString(), input_sets, timeout)
+    if not backend.opens_files:
+        part = model.self_contained(part)
+    path = model.path.with_name("part.onnx")
+    path.write_bytes(part.SerializeToString())
+    del part
+    return backend.run(b"", input_sets, timeout, file=str(path))
+
+
 def run_segment(
     backend: Backend,
     model: ModelFile,
@@ -57,31 +77,39 @@ def run_segment(
     inputs: Mapping[str, Any],
     constants: Collection[str],
     outputs: Sequence[str],
+    shapes: dict[str, Shape] | None = None,
 ) -> list[Any]:
-    """Raises RuntimeError if it does not run."""
+    """Raises RuntimeError if it does not run. `shapes` gains that of every tensor that the nodes make."""
     proto = onnx.ModelProto(ir_version=max(model.proto.ir_version, 4))
     graph, plan, arrays = proto.graph, {}, dict[str, Array]()
     graph.name = "segment"
     graph.node.extend(nodes)
-    for tensor in tensors_within(graph):
+    for tensor in () if model.is_stored_copy else tensors_within(graph):
         model.internalize(tensor)
     domains = {"", "ai.onnx", *(node.domain for node in nodes_within(graph))}
     proto.opset_import.extend(opset for opset in model.proto.opset_import if opset.domain in domains)
     for name, value in inputs.items():
         is_tensor = isinstance(value, np.ndarray)
-        if is_tensor and (is_sub_byte(value.dtype) or (name in constants and value.nbytes < _EMBEDDED_BYTES)):
+        if isinstance(value, onnx.TensorProto):
+            graph.initializer.append(value)
+        elif is_tensor and (is_sub_byte(value.dtype) or (name in constants and value.nbytes < EMBEDDED_BYTES)):
             graph.initializer.append(numpy_helper.from_array(value, name))
         else:
             graph.input.append(_declared(name, value))
             plan[name] = _planned(value, arrays)
-    graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
-    outcome = backend.run(proto.SerializeToString(), [arrays | {"plan": np.array(json.dumps(plan), object)}])
+    made = (name for node in nodes for name in node.output if name and shapes is not None)
+    asked = list(dict.fromkeys([*outputs, *made]))
+    graph.output.extend(onnx.ValueInfoProto(name=name) for name in asked)
+    arrays["plan"] = np.array(json.dumps({"inputs": plan, "wanted": len(outputs)}), object)
+    outcome = run_beside(backend, model, proto, [arrays])
     if outcome.status != "ran":
         raise RuntimeError(
             outcome.message if outcome.status != "crash" else f"ONNX Runtime crashed ({outcome.message})"
         )
     flat = iter(outcome.outputs[0])
     facts = json.loads(next(flat).item())
+    if shapes is not None:
+        shapes |= {name: tuple(shape) for name, shape in zip(asked, facts["shapes"]) if shape is not None}
     return [
         from_adapter(next(flat), from_onnx_name(facts["types"][name].rstrip(")").rpartition("(")[2]))
         if length is None

@@ -1,0 +1,67 @@
+"""A decoder's steps after its prompt. All runs get the reference's tokens, and each keeps its own caches."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import onnx
+
+from generators.dtypes import Array, from_adapter
+from generators.model import fed_inputs
+from reports.records import Step
+
+STEPS = 4
+
+
+@dataclass(frozen=True)
+class Decoder:
+    logits: int  # the position of that output
+    caches: dict[str, int]  # by input, the position of the output that it takes
+
+    @classmethod
+    def of(cls, graph: onnx.GraphProto) -> Self | None:
+        def stem(name: str) -> str:
+            return re.sub(r"(past|present)(_key_values)?", "", name)
+
+        inputs, outputs = [info.name for info in fed_inputs(graph)], [info.name for info in graph.output]
+        presents = {stem(name): position for position, name in enumerate(outputs) if "present" in name}
+        caches = {name: presents[stem(name)] for name in inputs if "past" in name and stem(name) in presents}
+        return (
+            cls(outputs.index("logits"), caches) if caches and "input_ids" in inputs and "logits" in outputs else None
+        )
+
+    def last_logits(self, outputs: Sequence[Array]) -> Array:
+        """By sequence of the batch and by token."""
+        logits = outputs[self.logits]
+        return logits[:, -1] if logits.ndim == 3 else logits
+
+    def with_caches(self, inputs: Mapping[str, Array], before: Sequence[Array]) -> dict[str, Array]:
+        """A merged decoder returns its encoder's caches only once, and empty ones after that."""
+        return dict(inputs) | {name: before[n] for name, n in self.caches.items() if getattr(before[n], "size", 0)}
+
+    def next_inputs(self, inputs: Mapping[str, Array], outputs: Sequence[Array]) -> dict[str, Array]:
+        following = self.with_caches(inputs, outputs)
+        for name, value in inputs.items():
+            if name == "input_ids":
+                following[name] = self.last_logits(outputs).argmax(-1)[:, None].astype(value.dtype)
+            elif name in ("attention_mask", "decoder_attention_mask"):
+                following[name] = np.concatenate([value, np.ones_like(value[..., :1])], -1)
+            elif "position" in name and value.ndim:
+                following[name] = value[..., -1:] + 1
+            elif "use_cache" in name:
+                following[name] = np.ones_like(value)
+            elif re.search("seqlens_k|total.*len", name):
+                following[name] = np.asarray(value + 1)
+        return following
+
+    def step(self, expected: Sequence[Array], got: Sequence[Array], error: float, tolerance: float) -> Step:
+        """Of the sequence in which the choices lie furthest apart."""
+        wanted = self.last_logits(expected).astype(np.float64)
+        tokens = from_adapter(self.last_logits(got), expected[self.logits].dtype).astype(np.float64).argmax(-1)
+        margins = np.nan_to_num(wanted.max(-1) - wanted[np.arange(len(wanted)), tokens], posinf=1e9)
+        row = int(margins.argmax())
+        typical = np.sqrt(np.mean(np.square(wanted[row]), where=np.isfinite(wanted[row])))
+        margin = float(margins[row])
+        return Step(error, int(wanted[row].argmax()), int(tokens[row]), margin, bool(margin <= tolerance * typical))

@@ -1,0 +1,63 @@
+"""A node of a user's model as a case."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+import numpy as np
+import onnx
+
+from backends.oracle.core.expected import Expected
+from conformance.model_file import MOST_MODEL_BYTES
+from conformance.models.segments import Shape
+from conformance.models.walk import Unavailable, Value
+from conformance.ops import status_of
+from generators.case import Case, Input
+from generators.dtypes import Array, is_float
+from generators.errors import InputError
+from generators.model import attributes_of, schema_of
+
+
+def name_of_node(node: onnx.NodeProto) -> str:
+    return str(node.name or next(iter(node.output), ""))
+
+
+def node_case(
+    node: onnx.NodeProto,
+    values: Mapping[str, Value],
+    symbolic: Callable[[str, Shape], tuple[int, ...]] = lambda name, shape: (),
+) -> Case:
+    """With the schema's names for its tensors, since the model's own can be anything."""
+    schema = schema_of(node)
+    standing = status_of(node.op_type)
+    if standing.status in ("exempt", "missing"):
+        raise InputError(f"the op is {standing.status}: {standing.reason}")
+    for name, value in values.items():
+        if isinstance(value.content, Unavailable):
+            raise InputError(f"its inputs are unknown, since {value.content.reason}")
+        if not isinstance(value.content, np.ndarray):
+            raise InputError(f"its input {name!r} is not a tensor")
+    if sum(value.content.nbytes for value in values.values()) > MOST_MODEL_BYTES:
+        raise InputError("its inputs are over 2 GB, which one ONNX model cannot hold")
+    inputs = [
+        Input(
+            schema.input_name(n),
+            values[name].content,
+            values[name].constant,
+            symbolic(name, values[name].content.shape),
+        )
+        if name
+        else None
+        for n, name in enumerate(node.input)
+    ]
+    if inputs[0] and all(given is None or given.constant for given in inputs):  # or the node is folded away
+        inputs[0] = replace(inputs[0], constant=False)
+    outputs = tuple(f"{slot.name}_out" if name else "" for slot, name in zip(schema.outputs, node.output))
+    return Case(node.op_type, attributes_of(node), tuple(inputs), outputs, name=node.name or "node")
+
+
+def passed_on(output: Expected) -> Array:
+    """An open element may be anything, but a NaN would spread to the nodes after it."""
+    value = output.rounded()
+    if output.open is not None and is_float(value.dtype):
+        value[output.open & ~np.isfinite(output.value)] = 0
+    return value
