@@ -169,6 +169,7 @@ def test_a_node_is_evaluated_once_for_each_reading(tmp_path, monkeypatch):
         evaluation, "_attributes", lambda case, own=evaluation._attributes: calls.append(case.op) or own(case)
     )
     audit(save(tmp_path, ENCODER), "--no-known", "--backend", spoiled(tmp_path, "pass"))
+    assert calls.pop(0) == "GroupNorm"  # on other sizes, to find the symbolic axes after it
     assert calls == ["BiasGelu", "DynamicQuantizeMatMul", "DynamicQuantizeMatMul", "GroupNorm", "BiasGelu"]
 
 

@@ -104,7 +104,8 @@ def _trades() -> dict[str, list[str]]:
         "activations quantized to 8 bits in groups": setting("DYNAMIC_QUANTIZATION_GROUP_SIZE") not in ("", "0"),
         "a cache of 8 bits": "int8" in setting("KV_CACHE_PRECISION"),
     }
-    return {"*": [reading for reading, is_traded in traded.items() if is_traded]}
+    in_graphs = ["a quantized convolution is not rounded before a sum"]  # on purpose, says the plugin's source
+    return {"*": [reading for reading, is_traded in traded.items() if is_traded], "graph": in_graphs}
 
 
 def _survives_fork() -> bool:

@@ -63,6 +63,15 @@ def at_accuracy_level(A: Bounded, accuracy_level: int, block_size: int) -> Bound
     return A
 
 
+def _sums_apart(A: Bounded, scales: Bounded, N: int, zero_bits: int, block_size: int) -> Array:
+    """An int8 kernel adds up its blocks with the codes as they are, and takes the zero points' share off at the end.
+
+    So it rounds two sums of that share's size, which shows where an outlier meets a weight of 0.
+    """
+    sums = np.add.reduceat(A.value, np.arange(0, A.shape[-1], block_size), axis=-1)
+    return np.asarray(2 * (Bounded(sums) @ Bounded(2.0**zero_bits * scales.value.reshape(N, -1).T)).radius)
+
+
 def block_product(
     A: Bounded,
     B: Array,
@@ -79,7 +88,13 @@ def block_product(
     if B.size and 8 % bits:
         raise InputError(f"the schema does not say how weights of {bits} bits lie across bytes")
     if B.size and not (accuracy_level == 4 and defect(SCALES_AS_ZERO)):
-        A = maybe_in_groups(at_accuracy_level(A, accuracy_level, block_size))
+        used = at_accuracy_level(A, accuracy_level, block_size)
+        apart = (
+            _sums_apart(used, scales, N, bits - (zero_points is None), block_size)
+            if accuracy_level == 4 and used is not A
+            else 0.0
+        )
+        A = maybe_in_groups(used)
         B, scales, zero_points = (
             B.reshape(N, -1),
             scales.reshape(N, -1),
@@ -90,7 +105,7 @@ def block_product(
         for part in (slice(start, start + step) for start in range(0, N, step)):
             zero = None if zero_points is None else zero_points[part]
             columns.append(A @ block_weights(B[part], scales[part], zero, g_idx, K, block_size, bits).transpose())
-        Y = concatenate(columns, axis=-1)
+        Y = concatenate(columns, axis=-1).widened(apart)
     else:  # an omitted projection
         Y = zeros(*A.shape[:-1], N)
     return biased(Y, bias, K if B.size else 0)

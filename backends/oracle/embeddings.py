@@ -90,7 +90,7 @@ def _quantized_embed_layer_normalization(node: Validity) -> None:
     node.together("segment_ids", "segment_embedding", "segment_embedding_scale", "segment_embedding_zero_point")
     for name in ("word_embedding", "position_embedding", "segment_embedding", "gamma", "beta"):
         node.scalar(f"{name}_scale", f"{name}_zero_point")
-    node.computes(node.words + node.positions, node.hidden)  # the tables are dequantized whole
+    node.computes(node.positions, node.hidden)  # that table is dequantized whole
 
 
 @formula
@@ -119,10 +119,11 @@ def QEmbedLayerNormalization(
     segments = None
     if segment_embedding is not None and segment_embedding_scale is not None:
         segments = dequantize(segment_embedding, segment_embedding_scale, segment_embedding_zero_point)
+    rows, ids = np.unique(input_ids, return_inverse=True)  # of a large table, few are looked up
     output, mask_index, _ = EmbedLayerNormalization(
-        input_ids,
+        ids.reshape(input_ids.shape),
         segment_ids,
-        dequantize(word_embedding_quant, word_embedding_scale, word_embedding_zero_point),
+        dequantize(word_embedding_quant[rows], word_embedding_scale, word_embedding_zero_point),
         dequantize(position_embedding_quant, position_embedding_scale, position_embedding_zero_point),
         segments,
         dequantize(gamma_quant, gamma_scale, gamma_zero_point),

@@ -62,13 +62,15 @@ class Readings:
     _cache: dict[frozenset[Switch], Comparison] = field(default_factory=dict)
 
     def comparison(self, switches: frozenset[Switch]) -> Comparison:
-        if switches not in self._cache:
-            evaluation = self.expected
-            if switches or self.expected.asked.observes:
-                by_position = dict(zip(self.case.output_positions, self.got))
-                evaluation = evaluate(self.case, switches, by_position, self.precision)
-            self._cache[switches] = Comparison(evaluation, compare(evaluation.outputs, self.got))
-        return self._cache[switches]
+        if switches in self._cache:
+            return self._cache[switches]
+        evaluation = self.expected
+        if switches or self.expected.asked.observes:
+            evaluation = evaluate(self.case, switches, dict(zip(self.case.output_positions, self.got)), self.precision)
+        comparison = Comparison(evaluation, compare(evaluation.outputs, self.got))
+        if all(switch in self.accepted for switch in switches):  # a diagnosis tries too many others to keep them
+            self._cache[switches] = comparison
+        return comparison
 
     def _alternatives(self, evaluation: Evaluation) -> list[Reading]:
         """The accepted readings of questions that are still answered the spec's way."""

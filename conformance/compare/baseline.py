@@ -116,5 +116,7 @@ class Baseline:
                     largest = max(largest, *distances(expected, got))
                     if largest == BEYOND:
                         break
+                if largest == BEYOND:
+                    break
             self._noises[precision] = Noise(largest, by_depth)
         return self._noises[precision]

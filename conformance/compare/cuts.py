@@ -5,7 +5,7 @@ axes, so the runtime fuses it as it would within the whole.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -113,9 +113,11 @@ class Cuts:
         self.random = {position for position, node in enumerate(self.nodes) if is_random(node)}
         for name, value in inputs.items():
             self._values.put(name, value)
-        self._computed, self._kept = 0, set[str]()
+        self._computed, self._last_use = 0, {name: max(readers) for name, readers in self._readers.items()}
 
-    def _with_makers(self, nodes: Iterable[onnx.NodeProto], is_given: Any) -> tuple[onnx.GraphProto, list[str]]:
+    def _with_makers(
+        self, nodes: Iterable[onnx.NodeProto], is_given: Callable[[str], bool]
+    ) -> tuple[onnx.GraphProto, list[str]]:
         """A graph of these nodes and of what makes their other operands, and the names of its inputs."""
         graph, seen, fed = onnx.GraphProto(name="piece"), set[str](), []
 
@@ -143,17 +145,20 @@ class Cuts:
             inputs = {name: self._values.get(name) for name in fed}
             for name, value in zip(made, self._reference.run(inputs, made, graph)):
                 self._values.put(name, value)
-                if not self._values.can_be_fed(name):  # so a piece must make it again
-                    self._kept.update([name, *reads(self._makers[name])])
+                for source in () if self._is_fed(name) else reads(self._makers[name]):  # a piece makes it again
+                    self._last_use[source] = max(self._last_use.get(source, -1), self._last_use.get(name, -1))
             self._computed += len(nodes)
 
     def forget(self, before: int = 1 << 62) -> None:
         """No piece will have a node before this position."""
         made_later = {name for node in self.nodes[before : self._computed] for name in node.output}
         for name in self._values.names():
-            is_kept = before < len(self.nodes) and (name in self._kept or name in made_later)
-            if not is_kept and max(self._readers.get(name, [-1])) < before:
+            if name not in made_later and self._last_use.get(name, -1) < before:
                 self._values.drop(name)
+
+    def _is_fed(self, name: str) -> bool:
+        """A node that reads dequantized codes gets the codes, since that is how runtimes tell a quantized one."""
+        return self._values.can_be_fed(name) and self._makers[name].op_type != "DequantizeLinear"
 
     def _declared(self, name: str, value: Array, sizes: Sequence[int | str]) -> onnx.ValueInfoProto:
         return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), sizes)
@@ -163,7 +168,7 @@ class Cuts:
         positions = set(members) - self.random
         self._compute(max(positions, default=-1) + 1)
         nodes = [self.nodes[position] for position in sorted(positions)]
-        graph, fed = self._with_makers(nodes, self._values.can_be_fed)
+        graph, fed = self._with_makers(nodes, self._is_fed)
         made = (name for node in nodes for name in node.output if self._values.can_be_fed(name))
         leaving = (name for name in made if name in self._outputs or self._readers.get(name, positions) - positions)
         inputs, expected = ({name: self._values.get(name) for name in names} for names in (fed, leaving))

@@ -22,8 +22,10 @@ _SECONDS = 3600.0
 
 
 def segment_backend() -> Backend:
-    """It may take all the memory that a model needs."""
-    spec = replace(built_in("ort"), adapter=ADAPTERS / "ort_segment.py", memory_limit_mb=1 << 30)
+    """It may take all the memory and threads that a model needs."""
+    spec = replace(
+        built_in("ort"), adapter=ADAPTERS / "ort_segment.py", settings={"threads": 0}, memory_limit_mb=1 << 30
+    )
     return Backend(spec, _SECONDS)
 
 

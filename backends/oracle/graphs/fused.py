@@ -23,6 +23,7 @@ from backends.oracle.core.quantization import (
 from generators.dtypes import Array, DType, is_float
 
 QUANTIZED_BIAS = Envelope("a float bias is rounded to the steps of its quantized product")
+UNROUNDED_RESIDUAL = Envelope("a quantized convolution is not rounded before a sum")
 MOVERS = {
     "Identity",
     "Constant",
@@ -50,6 +51,7 @@ class Held:
     block: int = 0  # of the quantized weights that it comes from
     step: float = 0.0  # the largest scale of the codes that it comes from
     mean: float = 0.0  # the size of the mean that it is, or that has been taken off it
+    is_convolved: bool = False  # it is a convolution's result, or that quantized, or dequantized again
     made_of: Sequence["Held"] = ()  # the codes, scale and zero point that it is dequantized from
 
 
@@ -64,6 +66,10 @@ def _refolded(weights: Held) -> Bounded | Array:
     return weights.values.widened(float(ml_dtypes.finfo(weights.dtype).eps) * np.abs(weights.values.value))
 
 
+def _unrounded(term: Held) -> float:
+    return term.step / 2 if term.is_convolved and term.step and envelope(UNROUNDED_RESIDUAL) else 0.0
+
+
 def before(op: str, inputs: Sequence[Held | None]) -> list[Bounded | Array | None]:
     """The operands of a node."""
     operands = [one.values if one else None for one in inputs]
@@ -72,7 +78,8 @@ def before(op: str, inputs: Sequence[Held | None]) -> list[Bounded | Array | Non
         # Terms may be added in another order, and a sum of products may start from one of them.
         terms = max(one.terms for one in inputs if one)
         share = current().arithmetic.unit + (sum(summation_error(terms)) if terms else 0)
-        return [one.widened(share * np.abs(one.value)) for one in operands if isinstance(one, Bounded)]
+        floats = [(one.values, _unrounded(one)) for one in inputs if one and isinstance(one.values, Bounded)]
+        return [values.widened(share * np.abs(values.value) + unrounded) for values, unrounded in floats]
     if op in ("MatMul", "Gemm", "Conv", "BatchNormalization"):
         operands[1:] = [_refolded(one) if one else None for one in inputs[1:]]
     if op in ("Gemm", "Conv") and len(inputs) > 2 and inputs[0] and weights and (bias := inputs[2]) and not bias.step:
@@ -114,6 +121,8 @@ def saturated(op: str, attributes: Mapping[str, Any], inputs: Sequence[Held | No
 
 def after(op: str, attributes: Mapping[str, Any], inputs: Sequence[Held], result: Held) -> Held:
     values = result.values
+    if op == "Conv" or (op in ("QuantizeLinear", "DequantizeLinear") and inputs[0].is_convolved):
+        result = replace(result, is_convolved=True)
     if op in _LINEAR or op == "Pow":
         terms, mean = max((one.terms for one in inputs), default=0), max((one.mean for one in inputs), default=0)
         is_weight = op in MOVERS | {"Cast"} and bool(inputs)

@@ -75,6 +75,13 @@ def Gelu(x: Bounded, *, approximate: str = "none") -> Bounded:
 
 
 @standard
+def Softplus(x: Bounded) -> Bounded:
+    """Kernels may take it as x + log(1 + exp(-x)), whose terms cancel where x is negative."""
+    softplus: Bounded = nonlinear.BY_NAME["Softplus"][0](x)
+    return softplus.widened(2 * current().arithmetic.unit * np.maximum(-x.value, 0))
+
+
+@standard
 def Sqrt(x: Bounded) -> Bounded:
     return _undefined_where(x.value < x.radius, f.sqrt(x))
 

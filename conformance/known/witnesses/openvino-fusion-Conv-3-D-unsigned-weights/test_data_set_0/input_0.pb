@@ -1,0 +1,1 @@
+BxJØuzUI¯RƒU¬¨T°tŒ‰–w˜´`R•i…€˜C GE˜^V·nu“½o¼CJ˜m]œ[O”^pu£RtŸe†…¶iˆc²—AžvˆhF†·s{›}k‚¥CPT`fQDO¹W€ ¬Y›q¥dWO§¯’–“[Xj¯~uŒK»©ƒb]o¹­b}¢ªS§—vž¥‹‘½Tu­¦}TT_©¶_¯U [Kƒ¡[Hf¢™ynv­½“N­xA‹ct­¸¢Y·y‘¨‰f‡ˆDm¤¶ºV¦Xº¥Z¤CwiUCvˆTd‡¨h¯°¥ŸRSJ
