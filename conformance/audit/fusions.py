@@ -65,7 +65,7 @@ def forms_for(path: Path, job: Job, scratch: Path, optimize: bool) -> Iterator[F
 
 def _record(run: Run, name: str, findings: PieceFindings, judged: Judged, judge: PieceJudge) -> None:
     """The faults of single contrib nodes have been found already."""
-    node = judged.blamed
+    node = judged.fault and judged.fault.node
     if node and node.verdict != "unsupported" and (node.by or node.fused_with):
         findings.write_up(judged, judge)
         verdict = NodeVerdict(node.verdict, detail=node.cause, known=bool(node.known), case=node.case)

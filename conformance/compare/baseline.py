@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
+from onnx import helper, numpy_helper
 
 from backends.process import Backend
 from conformance.check.compare import BEYOND
@@ -26,7 +28,7 @@ from generators.errors import InputError
 from generators.model import fed_inputs
 
 _DRAWS = 4
-_MOST_DEPTHS = 24
+_MOST_DEPTHS, _SAMPLE = 24, 1 << 16
 _CHECKED_STEPS = 2  # a prompt and a single token take different kernels
 
 
@@ -39,6 +41,8 @@ class Noise:
 def _checkpoints(model: ModelFile) -> dict[str, tuple[str, float]]:
     """Inner floats, each with its node and depth. No fusion is undone by asking for one that several nodes read."""
     graph = model.proto.graph
+    if any(one.domain in ("", "ai.onnx") and one.version < 10 for one in model.proto.opset_import):
+        return {}  # its Slice is another
     nodes = in_order(graph.node, [info.name for info in graph.output])
     dtypes: Mapping[str, Any] = {}
     for _, _, dtypes in typed_nodes(model.proto):  # noqa: B007 (the last has those of the whole graph)
@@ -55,6 +59,20 @@ def _checkpoints(model: ModelFile) -> dict[str, tuple[str, float]]:
     return {name: found[name] for name in names[:: -(-len(names) // _MOST_DEPTHS) or 1]}
 
 
+def _sampling(model: ModelFile, names: Sequence[str]) -> onnx.ModelProto:
+    """The model with the first elements of these values as further outputs."""
+    proto = onnx.ModelProto()
+    proto.CopyFrom(model.proto)
+    flat, start, end = (f"opconform {name}" for name in ("flat", "start", "end"))
+    for name, number in ((flat, -1), (start, 0), (end, _SAMPLE)) if names else ():
+        proto.graph.initializer.append(numpy_helper.from_array(np.array([number], np.int64), name))
+    for name in names:
+        proto.graph.node.append(helper.make_node("Reshape", [name, flat], [f"{name} flat"]))
+        proto.graph.node.append(helper.make_node("Slice", [f"{name} flat", start, end], [f"{name} sample"]))
+        proto.graph.output.add(name=f"{name} sample")
+    return proto
+
+
 class Baseline:
     def __init__(
         self, model: ModelFile, inputs: Mapping[str, Array], segments: Backend, ort: Backend, progress: Progress
@@ -66,11 +84,15 @@ class Baseline:
         self.is_random = any(map(is_random, model.proto.graph.node))
         self.checkpoints = _checkpoints(model)
         self.notes: list[str] = []
-        values = self.reference.run(inputs, [*self.outputs, *self.checkpoints], check=True)
+        self.sampling = _sampling(model, list(self.checkpoints))
+        self._sampled = [info.name for info in self.sampling.graph.output]
+        values = self.reference.run(inputs, self._sampled, self.sampling.graph, check=True)
         self.inputs, self.expected = [dict(inputs)], [values[: len(self.outputs)]]
         self.inner: list[Array] = values[len(self.outputs) :]
         if problem := self._problem(self.expected[0]):
             raise InputError(f"the reference cannot run the model: {problem}")
+        for info, value in zip(self.sampling.graph.output[len(self.outputs) :], self.inner):
+            info.type.CopyFrom(helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), [None]))
         self._decode()
         self._noises: dict[float, Noise] = {}
 
@@ -104,10 +126,10 @@ class Baseline:
         """The largest of several draws, since it comes in jumps. A draw that does not run has no limit."""
         if precision not in self._noises:
             largest, by_depth = 0.0, [0.0] * len(self.inner)
-            draws = self.reference.draws(self.model.proto, _DRAWS, precision, self.folder / "moved")
+            draws = self.reference.draws(self.sampling, _DRAWS, precision, self.folder / "moved")
             for number, run in enumerate(draws):
                 self._progress.show("measuring the noise", number, _DRAWS)
-                got = run(self.inputs[0], [*self.outputs, *self.checkpoints])
+                got = run(self.inputs[0], self._sampled)
                 by_depth = list(map(max, by_depth, map(distance, self.inner, got[len(self.outputs) :])))
                 got = got[: len(self.outputs)]
                 for step, (inputs, expected) in enumerate(zip(self.inputs, self.expected)):

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
 from backends.process import Backend, Outcome
 from conformance.check.blame import blame
@@ -42,7 +41,8 @@ def _shifted(expected: Array, got: Array, value: Any) -> Any:
     if (got.shape, got.dtype) != (value.shape, value.dtype) or not (is_float(got.dtype) or is_integer(got.dtype)):
         return got
     with np.errstate(all="ignore"):
-        moved = value.astype(float) + got.astype(float) - expected.astype(float)
+        wide = np.float32 if got.dtype.itemsize < 4 or got.dtype == np.float32 else np.float64
+        moved = value.astype(wide) + (got.astype(wide) - expected.astype(wide))
         moved = moved.clip(*integer_range(got.dtype)) if is_integer(got.dtype) else moved
         return np.where(got == expected, value, np.where(value == expected, got, moved.astype(got.dtype)))
 
@@ -55,8 +55,7 @@ class _Errors:
         self._expected, self._got = Shelf(baseline.folder), Shelf(baseline.folder)
 
     def add(self, judged: Judged) -> None:
-        outputs = judged.result.readings.got if judged.result.readings else ()
-        for (name, expected), got in zip(judged.piece.expected.items(), outputs):
+        for (name, expected), got in zip(judged.piece.expected.items(), judged.got):
             self._expected.put(name, expected)
             self._got.put(name, got)
 
@@ -127,25 +126,28 @@ class Comparer:
             stops = search.end_of(piece.members) not in ("", "differs")
             if stops and outcome.status == "ran":
                 continue
-            judged = self._judge.judge(piece)
-            if stops and without_particulars(judged.result.outcome.message) != without_particulars(outcome.message):
+            ran = search.run(piece)
+            if stops and without_particulars(ran.message) != without_particulars(outcome.message):
                 further = range(piece.members[0], min(piece.members[-1] + WINDOWS[1], len(cuts.nodes)))
                 if search.end_of(further) in ("", "differs"):
                     continue
-            if judged.blamed and len(piece.members) > 1 and not judged.blamed.by and not stops:
+            judged = self._judge.judge(piece, ran)
+            if judged.fault and len(piece.members) > 1 and not judged.fault.node.by and not stops:
                 alone = (cuts.piece([member]) for member in piece.members)  # the later nodes may only magnify it
-                verdicts = (self._judge.judge(one) for one in alone if one.expected)
-                judged = next((one for one in verdicts if one.result.verdict == "mismatch"), judged)
+                verdicts = (self._judge.judge(one, search.run(one)) for one in alone if one.expected)
+                judged = next((one for one in verdicts if one.fault and one.got), judged)
             yield judged
         cuts.forget()
 
     def _search(self, step: int, outcome: Outcome, write_up: WriteUp, whole: bool = False) -> None:
         result, accepted, readings = self.result, _Errors(self._baseline, step), list[str]()
         for judged in self._judged(step, outcome, whole):
-            if not (node := judged.blamed):
+            if not (node := judged.fault and judged.fault.node):
                 accepted.add(judged)
-                readings += (judged.result.reading or SPEC_READING).split("; ")
-            elif all((one.name, one.op) != (node.name, node.op) for one in result.nodes) and self._shows(judged, step):
+                readings += (judged.reading or SPEC_READING).split("; ")
+            elif all((one.name, one.op) != (node.name, node.op) for one in result.nodes) and self._shows(
+                node, judged, step
+            ):
                 result.verdict = "differs" if result.verdict == "agrees" else result.verdict
                 result.nodes.append(node)
                 write_up(judged, self._judge)
@@ -153,24 +155,21 @@ class Comparer:
             result.noise = max(result.noise or 0, effect)
             result.readings = [one for one in dict.fromkeys([*result.readings, *readings]) if one != SPEC_READING]
 
-    def _shows(self, judged: Judged, step: int) -> bool:
+    def _shows(self, node: BlamedNode, judged: Judged, step: int) -> bool:
         """Measures a fault's effect. One that would move the outputs far more than they moved is not in the model."""
-        assert judged.blamed
         if self._effects < _MOST_EFFECTS:
             (own := _Errors(self._baseline, step)).add(judged)
-            judged.blamed.effect = own.effect()
-            self._effects += judged.blamed.effect is not None
-        effect, error = judged.blamed.effect, self.result.error
+            node.effect = own.effect()
+            self._effects += node.effect is not None
+        effect, error = node.effect, self.result.error
         return effect is None or error is None or effect <= max(TIMES_NOISE * error, self._tolerance())
 
     def _depths(self) -> list[Depth]:
-        baseline, proto = self._baseline, onnx.ModelProto()
-        proto.CopyFrom(baseline.model.proto)
-        for name, value in zip(baseline.checkpoints, baseline.inner):
-            dtype = helper.np_dtype_to_tensor_dtype(value.dtype)
-            proto.graph.output.append(helper.make_tensor_value_info(name, dtype, [None] * value.ndim))
+        baseline = self._baseline
         feeds = {name: to_adapter(value) for name, value in baseline.inputs[0].items()}
-        outputs = run_beside(self._backend, baseline.model, proto, [feeds]).outputs if baseline.inner else []
+        outputs = (
+            run_beside(self._backend, baseline.model, baseline.sampling, [feeds]).outputs if baseline.inner else []
+        )
         errors = map(distance, baseline.inner, outputs[0][len(baseline.outputs) :] if outputs else ())
         noises = baseline.noise(self._precision).by_depth
         return [Depth(*place, *pair) for place, *pair in zip(baseline.checkpoints.values(), errors, noises)]

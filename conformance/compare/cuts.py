@@ -23,7 +23,6 @@ from generators.dtypes import Array, is_sub_byte
 from generators.model import attributes_of
 
 _RANDOM = ("Random", "Multinomial", "Bernoulli", "Sampling")
-_NODES_AT_ONCE = 24
 _SHELVED_BYTES = 1 << 18
 
 
@@ -42,7 +41,9 @@ class Shelf:
     def put(self, name: str, value: Any) -> None:
         self.drop(name)
         if isinstance(value, np.ndarray) and value.nbytes > _SHELVED_BYTES and value.dtype.kind != "O":
-            (path := self._folder / f"{next(self._numbers)}.value").write_bytes(value.tobytes())
+            (path := self._folder / f"{next(self._numbers)}.value").write_bytes(
+                np.ascontiguousarray(value).view(np.uint8).data
+            )
             value = path, value.dtype, value.shape
         self._held[name] = value
 
@@ -59,8 +60,11 @@ class Shelf:
         if isinstance(value := self._held.pop(name, None), tuple):
             value[0].unlink()
 
-    def names(self) -> list[str]:
-        return list(self._held)
+    def __contains__(self, name: str) -> bool:
+        return name in self._held
+
+    def names(self) -> set[str]:
+        return set(self._held)
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,88 +93,97 @@ def _with_taken_branches(graph: onnx.GraphProto, inputs: Mapping[str, Array]) ->
 class Cuts:
     def __init__(self, reference: Reference, inputs: Mapping[str, Array], symbolic: SymbolicAxes, folder: Path) -> None:
         self._reference, self._symbolic, self._values = reference, symbolic, Shelf(folder)
-        graph = self._graph = _with_taken_branches(reference.model.proto.graph, inputs)
+        graph = _with_taken_branches(reference.model.proto.graph, inputs)
         self._outputs = {info.name for info in graph.output}
         self._weights = {tensor.name: tensor for tensor in graph.initializer if tensor.name not in inputs}
         self._infos = {info.name: info for info in graph.value_info}
-        self._makers: dict[str, onnx.NodeProto] = {}
+        self._all = in_order(graph.node, [info.name for info in graph.output])
+        self._makers = {name: number for number, node in enumerate(self._all) for name in node.output}
         self._constants = set(self._weights)
         self.nodes: list[onnx.NodeProto] = []  # those that depend on the inputs, each as late as it can run
-        for node in in_order(graph.node, [info.name for info in graph.output]):
-            self._makers |= dict.fromkeys(node.output, node)
+        for node in self._all:
             if (
                 self._constants.issuperset(reads(node))
-                and not is_random(node)
                 and self._outputs.isdisjoint(node.output)
+                and not is_random(node)
             ):
                 self._constants.update(node.output)
             else:
                 self.nodes.append(node)
         self._readers: dict[str, set[int]] = defaultdict(set)
+        self._last_use: dict[str, int] = {}
         for position, node in enumerate(self.nodes):
             for name in reads(node):
                 self._readers[name].add(position)
-        self.random = {position for position, node in enumerate(self.nodes) if is_random(node)}
+                self._last_use |= dict.fromkeys([name, *self._codes(name)], position)
         for name, value in inputs.items():
             self._values.put(name, value)
-        self._computed, self._last_use = 0, {name: max(readers) for name, readers in self._readers.items()}
+        self._random = {position for position, node in enumerate(self.nodes) if is_random(node)}
+        drawn = [name for position in sorted(self._random) for name in self.nodes[position].output]
+        self._compute(drawn)
+        self._kept, self._forgotten = {*inputs, *drawn}, 0
 
-    def _with_makers(
-        self, nodes: Iterable[onnx.NodeProto], is_given: Callable[[str], bool]
-    ) -> tuple[onnx.GraphProto, list[str]]:
-        """A graph of these nodes and of what makes their other operands, and the names of its inputs."""
-        graph, seen, fed = onnx.GraphProto(name="piece"), set[str](), []
+    def _codes(self, name: str) -> Sequence[str]:
+        """A node that reads dequantized codes gets the codes, since that is how runtimes tell a quantized one."""
+        maker = self._all[self._makers[name]] if name in self._makers else None
+        return maker.input if maker and maker.op_type == "DequantizeLinear" else ()
 
-        def add(node: onnx.NodeProto) -> None:
-            for name in (name for name in reads(node) if name not in seen):
-                seen.add(name)
-                if name in self._weights:
-                    graph.initializer.append(self._weights[name])
-                elif name in self._makers and (name in self._constants or not is_given(name)):
-                    add(self._makers[name])
+    def _graph(self, numbers: Iterable[int], is_given: Callable[[str], bool]) -> tuple[onnx.GraphProto, list[str]]:
+        """Of these nodes and those that make their other operands; and the names of its inputs."""
+        taken, edges = set(numbers), dict[str, None]()
+        waiting = sorted(taken, reverse=True)
+        while waiting:
+            for name in reads(self._all[waiting.pop()]):
+                if (maker := self._makers.get(name)) in taken:
+                    continue
+                if maker is None or (name not in self._constants and is_given(name)):
+                    edges[name] = None
                 else:
-                    fed.append(name)
-            seen.update(node.output)
-            graph.node.append(node)
+                    taken.add(maker)
+                    waiting.append(maker)
+        weights = [self._weights[name] for name in edges if name in self._weights]
+        graph = onnx.GraphProto(name="piece", node=[self._all[number] for number in sorted(taken)], initializer=weights)
+        return graph, [name for name in edges if name not in self._weights and self._makers.get(name) not in taken]
 
-        for node in nodes:
-            add(node)
-        return graph, fed
-
-    def _compute(self, end: int) -> None:
-        while self._computed < end:
-            nodes = self.nodes[self._computed : self._computed + _NODES_AT_ONCE]
-            graph, fed = self._with_makers(nodes, lambda name: True)
-            made = [name for node in nodes for name in node.output if name in self._readers or name in self._outputs]
-            inputs = {name: self._values.get(name) for name in fed}
-            for name, value in zip(made, self._reference.run(inputs, made, graph)):
+    def _compute(self, names: Iterable[str]) -> None:
+        """The reference's values, from the nearest that are at hand."""
+        if lacking := [
+            name for name in dict.fromkeys(names) if name not in self._values and name not in self._constants
+        ]:
+            graph, fed = self._graph((self._makers[name] for name in lacking), self._values.__contains__)
+            values = self._reference.run({name: self._values.get(name) for name in fed}, lacking, graph)
+            for name, value in zip(lacking, values):
                 self._values.put(name, value)
-                for source in () if self._is_fed(name) else reads(self._makers[name]):  # a piece makes it again
-                    self._last_use[source] = max(self._last_use.get(source, -1), self._last_use.get(name, -1))
-            self._computed += len(nodes)
 
-    def forget(self, before: int = 1 << 62) -> None:
+    def forget(self, before: int | None = None) -> None:
         """No piece will have a node before this position."""
-        made_later = {name for node in self.nodes[before : self._computed] for name in node.output}
-        for name in self._values.names():
-            if name not in made_later and self._last_use.get(name, -1) < before:
+        before = len(self.nodes) if before is None else before
+        passed = [name for node in self.nodes[self._forgotten : before] for name in node.output]
+        self._compute(name for name in passed if self._last_use.get(name, -1) >= before)
+        self._forgotten = before
+        later = {name for node in self.nodes[before:] for name in node.output}
+        for name in self._values.names() - self._kept - later:
+            if self._last_use.get(name, -1) < before:
                 self._values.drop(name)
 
     def _is_fed(self, name: str) -> bool:
-        """A node that reads dequantized codes gets the codes, since that is how runtimes tell a quantized one."""
-        return self._values.can_be_fed(name) and self._makers[name].op_type != "DequantizeLinear"
+        if self._codes(name):
+            return False
+        self._compute([name])
+        return self._values.can_be_fed(name)
 
     def _declared(self, name: str, value: Array, sizes: Sequence[int | str]) -> onnx.ValueInfoProto:
         return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), sizes)
 
     def piece(self, members: Collection[int]) -> Piece:
         """Random nodes stay outside, so that all runs get the same draws."""
-        positions = set(members) - self.random
-        self._compute(max(positions, default=-1) + 1)
+        positions = set(members) - self._random
         nodes = [self.nodes[position] for position in sorted(positions)]
-        graph, fed = self._with_makers(nodes, self._is_fed)
-        made = (name for node in nodes for name in node.output if self._values.can_be_fed(name))
-        leaving = (name for name in made if name in self._outputs or self._readers.get(name, positions) - positions)
+        made = {name: None for node in nodes for name in node.output if name}
+        leaving = [name for name in made if name in self._outputs or self._readers.get(name, positions) - positions]
+        self._compute([*(name for node in nodes for name in reads(node) if name not in made), *leaving])
+        graph, fed = self._graph((self._makers[name] for name in made), self._is_fed)
+        leaving = list(filter(self._values.can_be_fed, leaving))
         inputs, expected = ({name: self._values.get(name) for name in names} for names in (fed, leaving))
         graph.input.extend(self._declared(n, one, self._symbolic.sizes(n, one.shape)) for n, one in inputs.items())
         for name, value in expected.items():

@@ -1,7 +1,7 @@
 """How far a model's outputs lie from the reference's, and how much of that rounding explains."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import ml_dtypes
 import numpy as np
@@ -15,7 +15,8 @@ from generators.dtypes import Array, DType, from_adapter, is_float
 # Kernels round once at each step, and not only in the weights, so those move by several units in the last place.
 _LEAST_STEP = 4 * 2.0**-23
 _LEAST_FLOOR = 16 * _LEAST_STEP
-_MASKED = 1e30  # an attention mask's stand-in for minus infinity would drown all other elements
+_CHUNK = 1 << 16
+MASKED = 1e30  # an attention mask's stand-in for minus infinity would drown all other elements
 
 
 def _epsilon(dtype: DType | str) -> float:
@@ -41,6 +42,22 @@ def floor_of(dtype: DType, precision: float) -> float:
     return max(_LEAST_FLOOR, 2 * step_of(dtype, precision))
 
 
+def in_chunks(*arrays: Array) -> Iterator[list[Array]]:
+    """As float64, a stretch at a time, since an activation can take much of the memory."""
+    flat = [array.reshape(-1) for array in arrays]
+    for start in range(0, flat[0].size, _CHUNK):
+        yield [one[start : start + _CHUNK].astype(np.float64) for one in flat]
+
+
+def largest_difference(first: Array, second: Array) -> float:
+    """Among the ordinary numbers."""
+    with np.errstate(all="ignore"):
+        differences = (
+            np.abs(a - b).max(where=np.abs(a) + np.abs(b) < MASKED, initial=0) for a, b in in_chunks(first, second)
+        )
+        return float(max(differences, default=0))
+
+
 def distance(expected: Array, got: Array | None) -> float:
     """Relative, in the L2 norm."""
     got = from_adapter(got, expected.dtype) if isinstance(got, np.ndarray) else None
@@ -48,14 +65,14 @@ def distance(expected: Array, got: Array | None) -> float:
         return BEYOND
     if expected.dtype.kind in "Oc":
         return float(np.mean(got != expected)) if got.size else 0.0
-    wanted, numbers = (one.astype(np.float64).ravel() for one in (expected, got))
-    with np.errstate(all="ignore"):
-        is_aside = (np.isnan(wanted) & np.isnan(numbers)) | (
-            (np.abs(wanted) > _MASKED) & (wanted * numbers > _MASKED**2)
-        )
-        wanted[is_aside] = numbers[is_aside] = 0
-        error, size = float(np.linalg.norm(numbers - wanted)), float(np.linalg.norm(wanted))
-    return min(error / (size or math.sqrt(wanted.size)), BEYOND) if 0 < error < math.inf else BEYOND * (error != 0)
+    error = size = 0.0
+    for wanted, numbers in in_chunks(expected, got):
+        with np.errstate(all="ignore"):
+            is_masked = (np.abs(wanted) > MASKED) & (wanted * numbers > MASKED**2)
+            is_aside = is_masked | (np.isnan(wanted) & np.isnan(numbers))
+            wanted[is_aside] = numbers[is_aside] = 0
+            error, size = math.hypot(error, np.linalg.norm(numbers - wanted)), math.hypot(size, np.linalg.norm(wanted))
+    return min(error / (size or math.sqrt(got.size)), BEYOND) if 0 < error < math.inf else BEYOND * (error != 0)
 
 
 def distances(expected: Sequence[Array], got: Sequence[Array]) -> list[float]:

@@ -27,8 +27,8 @@ class PieceFindings:
 
     def write_up(self, judged: Judged, judge: PieceJudge) -> None:
         """A refusal is no fault, so it gets a case but no finding."""
-        node, result = judged.blamed, judged.result
-        assert node
+        assert judged.fault
+        node, result = judged.fault.node, judged.fault.result
         cause = next(iter(result.causes), Cause("error", result.why, stage=result.outcome.stage))
         key = tuple(one.op_type for one in judged.piece.nodes), cause.kind, cause.by, () if cause.outputs else cause.key
         if finding := self._seen.get(key):
@@ -39,10 +39,10 @@ class PieceFindings:
         self._on_fault()
 
     def _finding(self, judged: Judged, judge: PieceJudge, cause: Cause) -> Finding:
-        node, result = judged.blamed, judged.result
-        assert node
+        assert judged.fault
+        node, result = judged.fault.node, judged.fault.result
         if result.causes and not isinstance(result.case, GraphCase):
-            classifier = Classifier(self._backend, [judged.entry] if judged.entry else [])
+            classifier = Classifier(self._backend, [judged.fault.entry] if judged.fault.entry else [])
             alone = classifier.classify([_standing_alone(result.case, node.name)], confirm=True)
             if same := next(
                 (one for one in alone.result.causes if (one.kind, one.diagnosis) == (cause.kind, cause.diagnosis)), None
@@ -51,4 +51,4 @@ class PieceFindings:
         symptoms = list(map(symptom_of, result.causes))
         if symptoms:
             result = judge.smallest(result, lambda smaller: list(map(symptom_of, smaller.causes)) == symptoms)
-        return self._findings.add(result, next(iter(result.causes), cause), self._backend, judged.entry, node.op)
+        return self._findings.add(result, next(iter(result.causes), cause), self._backend, judged.fault.entry, node.op)

@@ -1,5 +1,7 @@
 """Says who is right on a piece where a backend parts from the reference, and writes a fault up."""
 
+import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,36 +13,56 @@ from backends.oracle.core.context import Switch, named
 from backends.oracle.core.evaluation import evaluate, remembering
 from backends.oracle.core.validity import checked_evaluation
 from backends.oracle.graphs.fused import MOVERS
-from backends.process import Backend
+from backends.process import Backend, Outcome
 from conformance.check.causes import Cause
+from conformance.check.compare import BEYOND
 from conformance.check.diagnose import Hints
 from conformance.check.isolate import has_failed, isolated
 from conformance.check.verdict import Checker, CheckResult
 from conformance.compare.cuts import Piece
-from conformance.compare.distance import floor_of, precision_of
+from conformance.compare.distance import distances, floor_of, largest_difference, precision_of
 from conformance.compare.reference import Reference
 from conformance.known.entries import KnownFinding, excuse
 from conformance.model_file import is_contrib
 from conformance.models.nodes import name_of_node
 from generators.case import Case
-from generators.dtypes import Array, is_float
+from generators.dtypes import Array, from_adapter, is_float
 from generators.graphs.case import ALLOWANCES, GRAPH, PATTERN, GraphCase
 from generators.model import from_model
 from generators.traits import traits
 from reports.records import BlamedNode
 
-_MOST_ELEMENTS = 1 << 24  # of a graph's tensors, each of which the oracle holds several times in float64
+_MOST_ELEMENTS = 10**7
 _DRAWS, _STEPS, _TIMES_NOISE = 8, 4, 4  # a piece is small, so it can have more and wider draws than a model
 _MOST_CUTS = 12
 _WRAPPERS = MOVERS | {"QuantizeLinear", "DequantizeLinear", "Cast", "Shape"}
 
 
 @dataclass(frozen=True)
+class Fault:
+    node: BlamedNode
+    result: CheckResult
+    entry: KnownFinding | None
+
+
+@dataclass(frozen=True)
 class Judged:
     piece: Piece
-    result: CheckResult
-    blamed: BlamedNode | None  # None if the backend is right, and only rounds otherwise or has another reading
-    entry: KnownFinding | None = None
+    got: list[Array]
+    reading: str | None = None
+    fault: Fault | None = None  # None if the backend is right, and only rounds otherwise or has another reading
+
+
+def _is_too_large(piece: Piece) -> bool:
+    """For the oracle, which holds each tensor several times in float64, and a convolution's input once for each tap."""
+    graph = piece.proto.graph
+    if len(graph.node) == 1 and is_contrib(graph.node[0]):  # whose formulas take their weights in parts
+        return False
+    kernels = (one.ints for node in graph.node for one in node.attribute if one.name == "kernel_shape")
+    taps = max(map(math.prod, kernels), default=1)
+    fed, made = (sum(value.size for value in side.values()) for side in (piece.inputs, piece.expected))
+    weights = sum(math.prod(tensor.dims) for tensor in graph.initializer)
+    return weights + max(taps, 2) * fed + (2 + len(piece.nodes)) * made > _MOST_ELEMENTS
 
 
 def main_node(nodes: Sequence[onnx.NodeProto]) -> onnx.NodeProto:
@@ -91,31 +113,34 @@ class PieceJudge:
             onnx.helper.set_model_props(proto, {PATTERN: GRAPH, **metadata})
         return from_model(proto, piece.inputs)
 
-    def _measured(self, piece: Piece) -> Case:
-        """Its expected outputs are the reference's, with allowances from its own noise."""
+    def _allowances(self, piece: Piece) -> Iterator[list[float]]:
+        """For each output, from the piece's own noise. They grow with each draw."""
         precision, expected = precision_of(self._backend), list(piece.expected.values())
-
-        def largest(values: Array) -> float:
-            return float(np.abs(values).max(where=np.abs(values) < 1e30, initial=0))
-
-        floats = [
-            is_float(one.dtype) and floor_of(one.dtype, precision) * largest(one.astype(float)) for one in expected
+        noises = [
+            floor_of(one.dtype, precision) * largest_difference(one, np.zeros_like(one)) if is_float(one.dtype) else 0.0
+            for one in expected
         ]
-        noises = [float(one) for one in floats]
+        yield [_TIMES_NOISE * noise for noise in noises]
         for run in self._reference.draws(piece.proto, _DRAWS, _STEPS * precision, self._folder / "piece"):
             for n, (value, moved) in enumerate(zip(expected, run(piece.inputs, list(piece.expected)))):
                 if getattr(moved, "shape", None) == value.shape and value.dtype.kind not in "Oc":
-                    with np.errstate(all="ignore"):
-                        noises[n] = max(noises[n], largest(moved.astype(float) - value.astype(float)))
-        allowances = [_TIMES_NOISE * noise for noise in noises]
+                    noises[n] = max(noises[n], largest_difference(value, moved))
+            yield [_TIMES_NOISE * noise for noise in noises]
+
+    def _by_the_reference(self, piece: Piece, got: Sequence[Array]) -> CheckResult | None:
+        """None if what the backend gave is within the noise."""
+        expected = list(piece.expected.values())
+        is_alike = max(distances(expected, got)) < BEYOND and all(one.dtype.kind not in "Oc" for one in got)
+        errors = list(map(largest_difference, expected, got)) if is_alike else [BEYOND]
+        for allowances in self._allowances(piece):
+            if is_alike and all(map(operator.le, errors, allowances)):
+                return None
         case = self._as_case(piece, **{ALLOWANCES: " ".join(map(repr, allowances))})
         assert isinstance(case, GraphCase)
-        return replace(case, measured=tuple(zip(expected, allowances)))
+        return self.check(replace(case, measured=tuple(zip(expected, allowances))))
 
     def _by_the_oracle(self, piece: Piece) -> CheckResult | None:
-        weights = sum(np.prod(tensor.dims) for tensor in piece.proto.graph.initializer)
-        size = weights + sum(value.size for value in (*piece.inputs.values(), *piece.expected.values()))
-        if size > _MOST_ELEMENTS and not (len(piece.proto.graph.node) == 1 and is_contrib(piece.nodes[0])):
+        if _is_too_large(piece):
             return None
         try:
             case = self._as_case(piece)
@@ -125,10 +150,17 @@ class PieceJudge:
             result = self.check(case) if _has_expectation(case) else None
         return result if result and result.verdict != "inconclusive" else None
 
-    def judge(self, piece: Piece) -> Judged:
-        result = self._by_the_oracle(piece) or self.check(self._measured(piece))
-        if result.verdict in ("pass", "inconclusive"):
-            return Judged(piece, result, None)
+    def judge(self, piece: Piece, outcome: Outcome) -> Judged:
+        """`outcome` is how the backend ran it."""
+        got = [
+            from_adapter(one, right.dtype)
+            for run in outcome.outputs
+            for one, right in zip(run, piece.expected.values())
+        ]
+        result = self._by_the_oracle(piece) or self._by_the_reference(piece, got)
+        got = list(result.readings.got) if result and result.readings else got
+        if result is None or result.verdict in ("pass", "inconclusive"):
+            return Judged(piece, got, reading=result.reading if result else None)
         self._seen |= {cause.diagnosis for cause in result.causes if cause.diagnosis}
         node = main_node(piece.nodes)
         cause = result.why if result.causes else f"it is refused: {result.why}"
@@ -141,7 +173,7 @@ class PieceJudge:
             blamed.by = result.causes[0].by
             entry, blamed.resembles = self._entries(result, result.causes[0])
             blamed.known = entry.id if entry else None
-        return Judged(piece, result, blamed, entry)
+        return Judged(piece, got, fault=Fault(blamed, result, entry))
 
     def _entries(self, result: CheckResult, cause: Cause) -> tuple[KnownFinding | None, list[str]]:
         """A user's graph lacks the traits of a drawn one, so only a diagnosis or a message makes its fault known."""

@@ -14,7 +14,7 @@ from backends.process import Backend
 from conformance.check.diagnose import Hints
 from conformance.check.verdict import Checker
 from conformance.compare.copies import Draw
-from conformance.model_file import ModelFile, is_contrib
+from conformance.model_file import ModelFile, is_contrib, tensors_within
 from conformance.models.nodes import name_of_node, node_case, passed_on
 from conformance.models.segments import run_segment
 from conformance.models.walk import Unavailable, Value, Walk
@@ -34,6 +34,7 @@ class Reference:
         self.model, self._segments, self._ort, self._on_node = model, segments, ort, on_node
         self.stand_ins: dict[str, str] = {}  # by node, what is amiss with ONNX Runtime's kernel
         self._checking = False
+        self._unsigned = {one.name for one in tensors_within(model.proto.graph) if one.data_type == one.UINT8}
 
     def run(
         self,
@@ -66,7 +67,9 @@ class Reference:
     def _stops_at(self, node: onnx.NodeProto) -> bool:
         if is_contrib(node):
             return self._checking or name_of_node(node) in self.stand_ins
-        return node.op_type in _INTEGER_PRODUCTS
+        return (
+            node.op_type in _INTEGER_PRODUCTS and node.input[_INTEGER_PRODUCTS[node.op_type][0]] not in self._unsigned
+        )
 
     def _visit(self, node: onnx.NodeProto, values: Mapping[str, Value]) -> Sequence[Any] | None:
         if any(isinstance(value.content, Unavailable) for value in values.values()):

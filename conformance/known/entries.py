@@ -30,6 +30,7 @@ class KnownFinding:
     by: tuple[str, ...] = ()  # the optimiser's passes that may be to blame for a graph
     cpu: tuple[str, ...] = ()
     report: str = ""
+    same_as: str = ""  # the entry with the same root cause, with which it counts as one fault
     diagnosis: tuple[str, ...] = ()
     error: tuple[str, ...] = ()
     stage: str = ""
@@ -41,6 +42,10 @@ class KnownFinding:
     intermittent: bool = False  # it reads memory that it does not own, say, so a witness that passes proves nothing
     built_in: bool = False
     borrowed: bool = False  # from a backend with the same code; only its errors hold, unless its witness fails alike
+
+    @property
+    def fault(self) -> str:
+        return self.same_as or self.id
 
     @property
     def broad(self) -> bool:

@@ -29,7 +29,7 @@ _Names = Annotated[
 ]
 _LISTS = ("op", "by", "cpu", "diagnosis", "error", "wrong_values", "wrong_shape", "missing")
 _KEYS: dict[str, Any] = {
-    **dict.fromkeys(("id", "backend", "reason", "witness", "versions", "report"), Text),
+    **dict.fromkeys(("id", "backend", "reason", "witness", "versions", "report", "same_as"), Text),
     **dict.fromkeys(_LISTS, _Names),
     **dict.fromkeys(("crash", "timeout", "intermittent"), Flag),
     "suite": Literal["ops", "fusions"],
@@ -107,4 +107,9 @@ def load_known(own: Iterable[Path] = ()) -> list[KnownFinding]:
                 raise InputError(f"{path}: another known finding has the id {entry.id}")
             if not entry.built_in:  # the tests check those, which saves each run the time
                 check_against_witness(entry)
+    for entry in (entry for entry in entries.values() if entry.same_as):
+        if entry.same_as not in entries or entries[entry.same_as].same_as:
+            heads = [one.id for one in entries.values() if not one.same_as]
+            problem = f"`same_as` must name an entry that has no `same_as` itself{nearest(entry.same_as, heads)}"
+            raise InputError(f"known finding {entry.id}: {problem}")
     return list(entries.values())
