@@ -81,7 +81,7 @@ def valid_cases(folder: Path) -> list[Case]:
 
 @contextmanager
 def case_folder(name: Path) -> Iterator[Path]:
-    numbered = re.fullmatch(r"(\w+):(-?\d+):((?:real|graph)?\d+|c[\w-]{6,})(?:@(.+))?", str(name))
+    numbered = re.fullmatch(r"(\w+):(-?\d+):((?:real|graph|further)?\d+|c[\w-]{6,})(?:@(.+))?", str(name))
     if not numbered or name.exists():
         yield name
         return

@@ -28,6 +28,7 @@ class RunOptions:
     profile: str = "mixed"
     suite: str = "ops"
     no_shrink: bool = False
+    keep_outputs: bool = False
     where: list[str] | None = None
     like: str | None = None
     out: str = "opconform-out"
@@ -116,6 +117,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "action": "store_true",
         "help": "exit 1 also for a refused or inconclusive model, and for a cell without a tight pass",
     },
+    "--keep-outputs": {"action": "store_true", "help": argparse.SUPPRESS},  # for the nightly job
     "--shard": {"type": shard, "metavar": "I/N", "help": "run the I-th of N parts, for `opconform merge`"},
 }
 

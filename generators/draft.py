@@ -7,12 +7,12 @@ from random import Random
 from typing import TypeAlias
 
 from generators.builder import SCHEMA_REVISION
+from generators.real import ARCHITECTURE
 from generators.recipes import Drawn, build_with
 
 # From the running sums of the options' weights, to the number of one. Option 0 is the simplest.
 Choose: TypeAlias = Callable[[Sequence[float]], int]
 
-ARCHITECTURE = "architecture"  # the first choice of a real case
 _SEEDS = 2**30
 _MOST_STRETCHED_BYTES = 500_000
 

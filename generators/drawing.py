@@ -24,7 +24,8 @@ _FIRST_CASES, _LATER = 200, Aim((0.3, 1.0, 1.0, 2.5, 2.5, 2.5))
 _FIRST_AIMED = 50
 _MOST_IN_VAIN = 200  # draws in a row that give no new case
 _REAL_TRIES = {"real": 40, "mixed": 4}  # for one that is within a subset
-REAL, GRAPH = "real", "graph"  # what the names of such cases begin with
+_FURTHER_FROM = 10**9  # the number of the first further case
+REAL, GRAPH, FURTHER = "real", "graph", "further"  # what the names of such cases begin with
 _GRAPHS = Aim((0.5, 0.8, 1.0, 1.3), graph=True)
 
 
@@ -35,13 +36,24 @@ def _aim(number: int) -> Aim:
 
 
 def _small(op: str, seed: int, number: int, conditions: Conditions = ()) -> Drawn | None:
-    drawn = seeded_example(aimed(op, _aim(number), conditions), f"{seed} {op} {number}")
+    aim = Aim() if number >= _FURTHER_FROM else _aim(number)
+    drawn = seeded_example(aimed(op, aim, conditions), f"{seed} {op} {number}")
     return drawn and (replace(drawn[0], name=drawn[0].name or str(number)), drawn[1])
 
 
 def draw_cases(op: str, seed: int, count: int, start: int = 0) -> Iterator[Drawn]:
     """Cases `start` to `start + count - 1` of this op and seed."""
     return filter(None, (_small(op, seed, number) for number in range(start, start + count)))
+
+
+def draw_further(
+    op: str, seed: int, count: int, subsets: Sequence[Conditions] = ((),), start: int = 0
+) -> Iterator[Drawn]:
+    """Small cases that no number of `--examples` reaches."""
+    for number in range(start, start + count):
+        if drawn := _small(op, seed, _FURTHER_FROM + number, subsets[number % len(subsets)]):
+            name = drawn[0].name
+            yield replace(drawn[0], name=f"{FURTHER}{number}" if name.isdecimal() else name), drawn[1]
 
 
 def draw_real(op: str, seed: int, number: int) -> Drawn:
@@ -68,6 +80,8 @@ def draw_named(op: str, seed: int, name: str) -> Drawn:
         if op not in PATTERNS:
             raise InputError(f"no pattern fuses to {op}")
         return next(draw_graphs(op, seed, 1, start=int(name.removeprefix(GRAPH))))
+    if name.startswith(FURTHER):
+        return next(draw_further(op, seed, 1, start=int(name.removeprefix(FURTHER))))
     if not name.startswith(REAL):
         return next(draw_cases(op, seed, 1, start=int(name)))
     if not forms_of(op):

@@ -1,55 +1,17 @@
 """What changed between two runs, and which of it is a regression."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
+from reports.changes import Change, Diff, model_changes
 from reports.drift import drift
 from reports.lineage import by_cell, pair_backends, pair_findings
 from reports.records import Cell, Finding, Run, processor_text
-from reports.text import command_line, counted
+from reports.text import counted
 
 # On other cases, a reading has changed only if it went from nearly all of this many passes to nearly none.
 _FEWEST_PASSES, _NEARLY_ALL = 10, 0.8
-_GAINS = ("fixed", "support gained", "passes gained", "cell added")
-
-
-@dataclass(frozen=True)
-class Change:
-    op: str
-    backend: str
-    change: str
-    regression: bool
-    detail: str
-    numbered: str = ""  # the worst case as OP:SEED:NUMBER, which `replay` draws again
-    finding: Finding | None = None  # of the new run
-
-    @property
-    def gain(self) -> bool:
-        return self.change in _GAINS
-
-    def case(self, folder: Path) -> str:
-        """`folder` is the new run's."""
-        return str(folder / self.finding.case) if self.finding else self.numbered
-
-    def replay(self, folder: Path) -> str:
-        case = self.case(folder)
-        return command_line(["opconform", "replay", case, "--backend", self.backend]) if case else ""
-
-    def as_json(self, folder: Path) -> dict[str, Any]:
-        plain = {key: getattr(self, key) for key in ("op", "backend", "change", "regression", "detail")}
-        return plain | {"case": self.case(folder) or None, "replay": self.replay(folder) or None}
-
-
-@dataclass
-class Diff:
-    changes: list[Change] = field(default_factory=list)
-    differences: list[str] = field(default_factory=list)  # between the circumstances of the runs
-
-    @property
-    def regressions(self) -> list[Change]:
-        return [change for change in self.changes if change.regression]
 
 
 class _CellPair:
@@ -62,11 +24,11 @@ class _CellPair:
         self.same_bounds = old_run.versions.get("bounds") == new_run.versions.get("bounds")
         self._random = new.op in new_run.rules and new_run.rules[new.op].random
 
-    def _change(self, change: str, regression: bool, detail: str, number: int | None = None) -> Change:
+    def _change(self, change: str, regression: bool, detail: str, number: int | None = None, size: float = 1) -> Change:
         numbered = "" if number is None else self._run.case_name(self.new, number)
         if number is not None and number < len(self._nodes):
             detail += f" (node {self._nodes[number]})"
-        return Change(self.new.op, self.new.backend, change, regression, detail, numbered)
+        return Change(self.new.op, self.new.backend, change, regression, detail, numbered, size=size)
 
     def turned(self, before: str, after: str) -> list[int]:
         """The cases whose verdict was one of the letters `before`, and is one of `after`."""
@@ -85,7 +47,7 @@ class _CellPair:
             fresh = [message for message in new.refusals if message not in old.refusals] or list(new.refusals)
             number = lost[0] if lost else max(0, old.verdicts.find("p")) if self.same_cases else 0
             detail = ": ".join([f"{counted(count, 'case')} that passed before now refused", *fresh[:1]])
-            yield self._change("support lost", True, detail, number)
+            yield self._change("support lost", True, detail, number, count)
         if (count := max(len(gained), net_gain)) > 0:
             yield self._change("support gained", False, f"{counted(count, 'case')} that it refused before now passed")
 
@@ -103,7 +65,7 @@ class _CellPair:
         """Of findings that both runs have."""
         if count := self.broken():
             detail = f"{counted(count, 'case')} that passed before now failed, with a finding that was there already"
-            yield self._change("passes lost", True, detail, next(iter(self.turned("p", "kmect")), None))
+            yield self._change("passes lost", True, detail, next(iter(self.turned("p", "kmect")), None), count)
         if count := self.mended():
             yield self._change("passes gained", False, f"{counted(count, 'case')} that failed before now passed")
 
@@ -112,7 +74,7 @@ class _CellPair:
         if turned := self.turned("p", "i"):
             were_tight = len(turned) > self.old.loose
             detail = f"{counted(len(turned), 'case')} that passed before now inconclusive"
-            yield self._change("passes lost" if were_tight else "drift", were_tight, detail, turned[0])
+            yield self._change("passes lost" if were_tight else "drift", were_tight, detail, turned[0], len(turned))
 
     def _both_passed(self) -> dict[int, tuple[float, float]]:
         pairs = enumerate(zip(self.old.uses, self.new.uses))
@@ -128,7 +90,7 @@ class _CellPair:
             certain = old.passes == new.passes or len(changed) >= len(common) / 4
             first = changed[0]
             detail = f'{len(changed)} of {len(common)} cases, from "{_reading(old, first)}" to "{_reading(new, first)}"'
-            yield self._change("reading changed", certain, detail, first)
+            yield self._change("reading changed", certain, detail, first, len(changed))
         elif min(old.passes, new.passes) >= _FEWEST_PASSES:
             before, after = (max(cell.readings, key=cell.readings.__getitem__) for cell in (old, new))
             was, now = old.readings[before] / old.passes, new.readings.get(before, 0) / new.passes
@@ -142,19 +104,20 @@ class _CellPair:
             return
         uses = {n: pair for n, pair in self._both_passed().items() if _reading(old, n) == _reading(new, n)}
         if found := drift(uses):
-            detail = (
-                f"error grew on {found.grown} and shrank on {found.shrunk} of {counted(found.compared, 'case')}; "
-                f"case {found.case} went from {found.before:.3g} to {found.after:.3g} of its allowance"
-            )
-            yield self._change("tolerance regression" if found.marked else "drift", found.marked, detail, found.case)
+            detail = f"error grew on {len(found.grown)} and shrank on {found.shrunk} of {counted(len(uses), 'case')}"
+            worst = next(iter(found.grown), None)
+            if worst is not None:
+                detail += f"; case {worst} went from {uses[worst][0]:.3g} to {uses[worst][1]:.3g} of its allowance"
+            change, size = "tolerance regression" if found.marked else "drift", sum(use for _, use in uses.values())
+            yield replace(self._change(change, found.marked, detail, worst, size), grown=found.grown)
             return
         # Beyond the cases that are recorded one by one, there is only the worst.
         if old.worst_use is None or new.worst_use is None or (old.passes, old.readings) != (new.passes, new.readings):
             return
         if found := drift({0: (old.worst_use, new.worst_use)}):
-            detail = f"the worst case went from {found.before:.3g} to {found.after:.3g} of its allowance"
+            detail = f"the worst case went from {old.worst_use:.3g} to {new.worst_use:.3g} of its allowance"
             change = "tolerance regression" if found.marked else "drift"
-            yield self._change(change, found.marked, detail, new.worst_case)
+            yield self._change(change, found.marked, detail, new.worst_case if found.grown else None, new.worst_use)
 
 
 def _reading(cell: Cell, number: int) -> str:
@@ -168,13 +131,17 @@ def _appeared(finding: Finding, broke_passes: bool = False) -> Change:
 
 def _finding_changes(pair: _CellPair, old: Sequence[Finding], new: Sequence[Finding]) -> Iterator[Change]:
     cell, pairs = pair.new, pair_findings(old, new)
-    changes = []
-    for position, finding in enumerate(new):
-        if position not in pairs and not finding.intermittent:
+    changes, gone = [], [one for n, one in enumerate(old) if n not in pairs.values() and not one.intermittent]
+    for finding in (one for position, one in enumerate(new) if position not in pairs and not one.intermittent):
+        # The same cases fail in the same way, and only the words or the known finding are others.
+        before = next((one for one in gone if one.verdict == finding.verdict), None)
+        if before and pair.same_cases and not pair.broken() and (before.count > 0) == (finding.count > 0):
+            gone.remove(before)
+            detail = f"{before.known or before.cause} is now {finding.known or finding.cause}"
+            changes.append(Change(cell.op, cell.backend, "finding renamed", False, detail, finding=finding))
+        else:
             changes.append(_appeared(finding, finding.count > 0 and pair.broken() > 0))
-    for position, finding in enumerate(old):
-        if position in pairs.values() or finding.intermittent:
-            continue
+    for finding in gone:
         # A fault that now hides behind another one, or behind a refusal, is not fixed.
         fixed = finding.known in cell.fixed or pair.mended() > 0
         detail = finding.cause if fixed or pair.same_cases else f"{finding.cause} (the cases are not the same)"
@@ -217,6 +184,22 @@ def _differences(old: Run, new: Run, pairs: dict[str, str]) -> Iterator[str]:
             yield f"the {name} run was cut short, so the cells that it lacks are not compared"
 
 
+def processor_of(run: Run, cell: Cell | None = None) -> str:
+    return (cell.processor if cell else "") or processor_text(run.processor)
+
+
+def _on_another_processor(change: Change, is_same_release: bool) -> Change:
+    """Runtimes pick their kernels by the processor. If the release is the same, that alone has changed."""
+    if not change.regression:
+        return change
+    is_regression = change.change == "new finding" or not is_same_release
+    return replace(change, regression=is_regression, detail=f"{change.detail} (on another processor)")
+
+
+def _with_specs(changes: Iterable[Change], run: Run) -> list[Change]:
+    return [replace(change, spec=run.spec_of(change.backend)) for change in changes]
+
+
 def diff(old: Run, new: Run) -> Diff:
     pairs = pair_backends(old.backends, new.backends)
     result = Diff(differences=list(_differences(old, new, pairs)))
@@ -232,9 +215,12 @@ def diff(old: Run, new: Run) -> Diff:
             changes += [_appeared(finding) for finding in findings if not finding.known]
             continue
         pair = _CellPair(before, cell, old, new)
-        changes += _finding_changes(pair, old_findings.get(old_key, []), findings)
-        changes += pair.support()
-        changes += [*pair.readings(), *pair.errors(), *pair.inconclusive()] if pair.same_bounds else []
+        found = [*_finding_changes(pair, old_findings.get(old_key, []), findings), *pair.support()]
+        found += [*pair.readings(), *pair.errors(), *pair.inconclusive()] if pair.same_bounds else []
+        if processor_of(old, before) != processor_of(new, cell):
+            is_same_release = old.backends[before.backend].version == new.backends[cell.backend].version
+            found = [_on_another_processor(change, is_same_release) for change in found]
+        changes += found
         if not pair.same_cases and before.passes and cell.passes:
             detail = "the cases are not the same, so their errors are not compared"
             changes.append(Change(cell.op, cell.backend, "other cases", False, detail))
@@ -245,13 +231,17 @@ def diff(old: Run, new: Run) -> Diff:
             changes.append(replace(vanished, numbered=old.case_name(old_cells[op, backend], max(0, number))))
     if other := sum(change.change == "other cases" for change in changes):
         result.differences.append(f"the cases are not the same in {counted(other, 'cell')}: errors are not compared")
+    changes += model_changes(old, new, pairs)
+    changes[:] = _with_specs(changes, new)
     changes.sort(key=lambda change: (not change.regression, not change.gain, change.op))
     return result
 
 
 def news(run: Run) -> Diff:
     """What one run tells without another: its new findings, and the known ones that no longer show."""
+    if run.comparisons:
+        return Diff(_with_specs(model_changes(Run(), run, {}), run))
     changes = [_appeared(finding) for finding in run.findings if not finding.known]
     for cell in run.cells:
         changes += [Change(cell.op, cell.backend, "fixed", False, f"{name} no longer shows") for name in cell.fixed]
-    return Diff(changes)
+    return Diff(_with_specs(changes, run))

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from reports.diff import Change, Diff
+from reports.changes import Change, Diff
 from reports.text import counted, one_line, printable
 
 

@@ -17,12 +17,8 @@ _LONE_FACTOR, _LONE_USE = 10.0, 0.5
 @dataclass(frozen=True)
 class Drift:
     marked: bool
-    grown: int
+    grown: tuple[int, ...]  # cases, from the one that grew most
     shrunk: int
-    compared: int
-    case: int  # the one that grew most, or if none grew, that shrank most
-    before: float
-    after: float
 
 
 def drift(uses: Mapping[int, tuple[float, float]]) -> Drift | None:
@@ -36,6 +32,6 @@ def drift(uses: Mapping[int, tuple[float, float]]) -> Drift | None:
     one_sided = up >= _GROWN_PER_SHRUNK * down
     widespread = up >= min(_FEWEST_GROWN, len(uses) / 2)
     lone = any(factor >= _LONE_FACTOR and moved[n][1] >= _LONE_USE for n, factor in growth.items())
-    grown = sum(new > old for old, new in moved.values())
-    case = (max if grown else min)(moved, key=lambda n: (growth[n], moved[n][1] - moved[n][0]))
-    return Drift((one_sided and widespread) or lone, grown, len(moved) - grown, len(uses), case, *moved[case])
+    grown = [n for n, (old, new) in moved.items() if new > old]
+    grown.sort(key=lambda n: (-growth[n], moved[n][0] - moved[n][1]))
+    return Drift((one_sided and widespread) or lone, tuple(grown), len(moved) - len(grown))

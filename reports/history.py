@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
-from reports.diff import Diff, diff, news
+from reports.changes import Change, Diff
+from reports.diff import diff, news
 from reports.lineage import by_cell, pair_backends, pair_findings
 from reports.records import BackendInfo, Finding, Run
 from reports.store import ResultsError, folder_of, read_run
@@ -66,11 +67,41 @@ def _night(place: Path, run: Run) -> Night:
 
 
 @dataclass
+class OpenRegression:
+    changes: list[Change]  # of one kind in one cell, as they are now
+    since: Night
+    release: str  # that the backend had then
+    against: Night | None
+    alarm: Night  # on which it came, or last grew
+    alarming_size: float = 0.0
+
+    @property
+    def size(self) -> float:
+        return sum(change.size for change in self.changes)
+
+    @property
+    def origin(self) -> str:
+        against = f", against {self.against.label}" if self.against else ""
+        grown = f"; it last grew on {self.alarm.label}" * (self.alarm is not self.since)
+        return f"since {self.since.label}{f', with {self.release}' * bool(self.release)}{against}{grown}"
+
+
+@dataclass
 class History:
     run: Run  # the newest
     nights: list[Night]  # oldest first, up to the newest
     diff: Diff
     baseline: Night | None = None  # what the diff is against
+    open: list[OpenRegression] = field(default_factory=list)  # where the nightly job has followed them
+    acceptances: list[str] = field(default_factory=list)
+
+    def raise_alarms(self) -> None:
+        """The diff's regressions become those that came or grew tonight, whichever night they are held against."""
+        alarms = [change for one in self.open if one.alarm is self.nights[-1] for change in one.changes]
+        cells = {(change.op, change.backend) for change in alarms}
+        others = (change for change in self.diff.changes if not change.regression)
+        rest = [one for one in others if one.change != "drift" or (one.op, one.backend) not in cells]
+        self.diff.changes = [*alarms, *rest]
 
     @property
     def folder(self) -> Path:

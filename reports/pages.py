@@ -1,24 +1,27 @@
 """The report's HTML: an index, a page per op and a page per finding. Each needs no other file to show."""
 
 import hashlib
+import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 import jinja2
 from markupsafe import Markup, escape
 
-from reports import comparisons, plots, summary, text
+from reports import comparisons, impact, plots, summary, text
 from reports.diff_text import sections
 from reports.history import History
 from reports.nodes import node_rows
 from reports.records import FAILURES, Finding, processor_text
+from reports.store import ResultsError, inside
 
 INDEX = "index.html"
 PAGES = "pages"
+ARCHIVE = ".zip"  # beside a case's folder
 
 
 def _shown(value: Any) -> Any:
@@ -34,6 +37,22 @@ def _percent(share: float | None) -> str:
     return "" if share is None else f"{100 * share:.0f}%" if share >= 0.1 else f"{100 * share:.2g}%"
 
 
+def _facts_of(
+    backend: str, family: str, states: Iterable[str], findings: Sequence[Finding], architectures: Iterable[str]
+) -> str:
+    """What a row is filtered and sorted by."""
+    verdicts = (word for one in findings for word in (one.verdict, "known" if one.known else "new"))
+    facts = {
+        "op": [one.op for one in findings[:1]],
+        "backend": [backend],
+        "family": [family],
+        "verdict": [*states, *verdicts],
+        "severity": list(map(impact.severity, findings)),
+        "architecture": [*architectures, *(name for one in findings for name in one.architectures)],
+    }
+    return json.dumps({key: [text.printable(one) for one in dict.fromkeys(values)] for key, values in facts.items()})
+
+
 @cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
@@ -46,9 +65,12 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {"prose": _prose, "percent": _percent, "counted": text.counted}
+    environment.filters["query"] = lambda fields: urlencode({key: text.printable(one) for key, one in fields.items()})
+    environment.globals["facts_of"] = _facts_of
     environment.globals |= {"STATES": summary.STATES, "FAILURES": FAILURES, "HERE": Path()}
     environment.globals |= {
         "comparisons": comparisons,
+        "impact": impact,
         "plots": plots,
         "summary": summary,
         "text": text,
@@ -61,6 +83,13 @@ def _slug(name: str) -> str:
     """Safe as a file name. One that had to be changed gets a digest, so that two never meet."""
     slug = re.sub(r"[^\w-]+", "_", name, flags=re.ASCII)[-80:]
     return slug if slug == name else f"{slug}-{hashlib.sha256(ascii(name).encode()).hexdigest()[:6]}"
+
+
+def _bug_report(out: Path, finding: Finding) -> str:
+    try:
+        return inside(out, f"{finding.case}/report.md").read_text(encoding="utf-8", errors="replace")
+    except (ResultsError, OSError, ValueError):
+        return ""
 
 
 def render_pages(history: History, out: Path, links: Mapping[str, str]) -> Iterator[tuple[str, str]]:
@@ -93,9 +122,10 @@ def render_pages(history: History, out: Path, links: Mapping[str, str]) -> Itera
         )
 
     changed = {(change.op, change.backend) for change in history.diff.regressions}
-    findings = sorted(run.findings, key=lambda finding: bool(finding.known))
-    facts = {"grid": grid, "sections": sections(history.diff), "regressed": changed, "by_op": by_op}
-    facts["nodes"] = node_rows(run)
+    faults = impact.ranked(run.findings)
+    findings = [finding for fault in faults for finding in fault.findings]
+    facts: dict[str, Any] = {"grid": grid, "sections": sections(history.diff), "regressed": changed, "by_op": by_op}
+    facts |= {"nodes": node_rows(run), "faults": faults, "standings": impact.standings(run, faults)}
     yield INDEX, render("index.html", "", findings=findings, links=links, **facts)
     for op, cells in grid.items():
         changes = [change for change in history.diff.changes if change.op == op and not change.finding]
@@ -105,4 +135,9 @@ def render_pages(history: History, out: Path, links: Mapping[str, str]) -> Itera
     for finding in run.findings:
         names = [name for name in ("report.md", "repro.py", "model.onnx") if (out / finding.case / name).is_file()]
         files = {name: "../" + quote(f"{finding.case}/{name}", errors="replace") for name in names}
-        yield finding_pages[id(finding)], render("finding.html", "../", finding=finding, files=files)
+        archive = f"{finding.case}{ARCHIVE}"
+        download = "../" + quote(archive, errors="replace") if files and (out / archive).is_file() else ""
+        page = render(
+            "finding.html", "../", finding=finding, files=files, download=download, report=_bug_report(out, finding)
+        )
+        yield finding_pages[id(finding)], page

@@ -66,6 +66,9 @@ class Cell:
     fixed: list[str] = field(default_factory=list)  # known findings whose witness no longer fails
     differences: dict[str, Difference] = field(default_factory=dict)  # by the other backend
     processor: str = ""  # if it is not the run's
+    witnessed: Count = 0  # known findings that only their witness shows
+    further: dict[str, Count] = field(default_factory=dict)  # by state, cases that avoid the known findings' triggers
+    architectures: dict[str, dict[str, Count]] = field(default_factory=dict)  # the real cases of each, by state
 
     @property
     def passes(self) -> int:
@@ -92,6 +95,12 @@ class Cell:
         return self.passes + self.failures
 
     @property
+    def judged_share(self) -> float | None:
+        """Of the parts of its schema that were drawn, those that some pass has. Known faults hide the others."""
+        drawn = [tried for tried in self.coverage.values() if tried]
+        return sum("pass" in tried for tried in drawn) / len(drawn) if drawn and self.known else None
+
+    @property
     def shortfall(self) -> str:
         """What `--strict` holds against the cell."""
         for count, what in ((self.unsupported, "refused"), (self.inconclusive, "inconclusive")):
@@ -104,8 +113,10 @@ class Cell:
     @property
     def state(self) -> str:
         """What matters most about the cell: new, known, inconclusive, unsupported, unconfirmed, loose or pass."""
-        if self.failures:
-            return "new" if self.new else "known"
+        if self.new or self.further.get("new"):
+            return "new"
+        if self.failures or self.witnessed:
+            return "known"
         if not self.passes:
             return "inconclusive" if self.inconclusive else "unsupported" if self.unsupported else "not run"
         if self.fused == 0:  # so its passes say nothing of the fusion
@@ -119,6 +130,8 @@ class Cell:
         """Every state and failing verdict that some case has."""
         passed = {"pass": self.passes - self.loose} if self.status == "confirmed" else {"unconfirmed": self.passes}
         counts = self.counts | {"pass": 0, **passed, "loose": self.loose, "known": self.known, "new": self.new}
+        counts["known"] += self.witnessed
+        counts["new"] += self.further.get("new", 0)
         return [state for state, count in counts.items() if count > 0] or ["not run"]
 
 
@@ -165,6 +178,15 @@ class Finding:
     fusion: str = ""  # of a graph: whether it passes with the optimiser off, what it became, and the way around
     onset: str = ""  # of a fault that needs a real node: the architecture, and the sizes at which it starts
     recurrence: str = ""  # of a failure that does not come every time: after which models, or in how many tries
+    triggers: list[dict[str, str]] = field(default_factory=list)  # of a known finding that has several, all
+    fault: str = ""  # the known finding with the same root cause, if that is another
+    report: str = ""  # the address of its upstream report
+    architectures: list[str] = field(default_factory=list)  # published ones, whose nodes show it
+    severity: str = ""  # where that is not the one of its verdict
+
+    @property
+    def all_triggers(self) -> list[dict[str, str]]:
+        return self.triggers or [self.trigger]
 
     @property
     def has_trigger(self) -> bool:
@@ -247,6 +269,7 @@ class BackendInfo:
     version: str
     settings: dict[str, Any] = field(default_factory=dict)
     precision: str | None = None
+    adapter: str = ""  # the whole path, of a backend that was given as a file
 
 
 @dataclass
@@ -298,6 +321,10 @@ class Run:
         release = self.versions.get("opconform", installed_version("opconform"))
         elsewhere = f"@{release}" * (release != installed_version("opconform"))  # which draws other cases
         return f"{cell.op}:{self.seed}:{name}{elsewhere}" if name and not self.nodes else ""
+
+    def spec_of(self, backend: str) -> str:
+        """For a command that works in any folder."""
+        return getattr(self.backends.get(backend), "adapter", "") or backend
 
     def sort(self) -> None:
         """Into an order that does not depend on which worker or shard came first."""

@@ -3,14 +3,16 @@
 Each file of ours begins with a mark that has its own name. No file without it is replaced or removed.
 """
 
+import io
 import os
+import zipfile
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from reports.history import History, single_run
-from reports.pages import INDEX, PAGES, render_pages
+from reports.pages import ARCHIVE, INDEX, PAGES, render_pages
 from reports.records import Run
-from reports.store import ResultsError, copy_cases, write_atomically, writing_to
+from reports.store import ResultsError, case_content, copy_cases, inside, write_atomically, writing_to
 from reports.summary import CSV_HEAD, markdown, matrix_csv
 
 SUMMARY, MATRIX = "summary.md", "matrix.csv"
@@ -39,9 +41,20 @@ def remove_pages(out: Path, but: Collection[str] = ()) -> None:
             (out / name).unlink(missing_ok=True)
 
 
+def _write_archive(out: Path, case: str) -> None:
+    """A case is named after its content, so an archive that is there already stays."""
+    if not os.path.lexists(out / f"{case}{ARCHIVE}") and (content := case_content(out, case)):
+        with zipfile.ZipFile(archive := io.BytesIO(), "w") as file:
+            for name, data in sorted(content.items()):
+                file.writestr(zipfile.ZipInfo(f"{Path(case).name}/{name}"), data, zipfile.ZIP_DEFLATED, 1)
+        write_atomically(inside(out, f"{case}{ARCHIVE}"), archive.getvalue())
+
+
 def _write(history: History, out: Path, links: Mapping[str, str]) -> list[str]:
     """Returns the names that other people's files have taken."""
     taken, written = [], set()
+    for finding in history.run.findings:
+        _write_archive(out, finding.case)
     marked = [*render_pages(history, out, links), (SUMMARY, markdown(history))]
     for name, content in [
         *((name, f"{_mark(name)}\n{body}") for name, body in marked),
@@ -65,7 +78,7 @@ def write_report(history: History, out: Path, links: Mapping[str, str] | None = 
     """With the newest run's cases, so that the folder can be published as it is. `links` go in the index's head."""
     _refuse(out, [name for name in (INDEX, SUMMARY, MATRIX) if _is_foreign(out, name)])
     with writing_to(out):
-        copy_cases(history.run, history.folder, out)
+        copy_cases(history.run, history.folder, out, [change.saved for one in history.open for change in one.changes])
         _refuse(out, _write(history, out, links or {}))
 
 

@@ -3,7 +3,7 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -148,7 +148,10 @@ def _fill_in(run: Run, stored_cells: list[dict[str, Any]]) -> None:
     names = [cell.backend for cell in run.cells] + [one.backend for one in run.findings]
     for name in dict.fromkeys(names + [one.backend for one in run.comparisons]):
         run.backends.setdefault(name, BackendInfo(name.partition("@")[0], ""))
+    witnessed = Counter((one.op, one.backend) for one in run.findings if one.known and not one.count)
     for cell, stored in zip(run.cells, stored_cells):
+        if "witnessed" not in stored and "known" in stored:
+            cell.witnessed = witnessed[cell.op, cell.backend]
         if "known" not in stored:
             known = [one.known for one in run.findings if (one.op, one.backend) == (cell.op, cell.backend)]
             cell.known = cell.failures if known and all(known) else 0
@@ -167,9 +170,9 @@ def case_content(folder: Path, case: str) -> dict[str, bytes]:
     return content
 
 
-def copy_cases(run: Run, source: Path, target: Path) -> None:
+def copy_cases(run: Run, source: Path, target: Path, more: Sequence[str] = ()) -> None:
     """Case folders are named after their content, so a file that is there already stays."""
-    for case in _cases(run):
+    for case in [*_cases(run), *filter(None, more)]:
         for name, data in case_content(source, case).items():
             if not (copy := inside(target, f"{case}/{name}")).exists():
                 write_atomically(copy, data)

@@ -7,6 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 from reports import comparisons
+from reports.changes import model_name
 from reports.diff_text import sections, verdict_line
 from reports.history import History
 from reports.records import VERDICTS, Cell, Run
@@ -57,7 +58,7 @@ def tally(run: Run) -> dict[str, Counter[str]]:
 def headline(history: History) -> str:
     run = history.run
     if run.comparisons:
-        return f"{Path(str(run.settings.get('model'))).name}: {comparisons.headline(run)}"
+        return f"{model_name(run)}: {comparisons.headline(run)}"
     if nothing_judged(run) and not any(cell.judged for cell in run.cells) and not history.diff.changes:
         return nothing_judged(run)
     return ". ".join(filter(None, [nothing_judged(run), _news(history)]))
@@ -65,6 +66,8 @@ def headline(history: History) -> str:
 
 def _news(history: History) -> str:
     new = sum(not finding.known for finding in history.run.findings)
+    if older := sum(one.alarm is not history.nights[-1] for one in history.open):
+        return f"{verdict_line(history.diff)}; {counted(older, 'regression')} still open"
     if history.baseline:
         standing = new - sum(change.change == "new finding" for change in history.diff.changes)
         return verdict_line(history.diff) + f"; {counted(standing, 'new finding')} still open" * bool(standing)
@@ -95,6 +98,20 @@ def markdown(history: History, title: str = "opconform", site: Path = Path()) ->
             if change.regression and (command := change.replay(site)):
                 lines.append(f"  - {_code(command)}")
         lines += [f"- and {len(changes) - _MOST_LISTED} more in the HTML report"] * (len(changes) > _MOST_LISTED) + [""]
+    if history.open:
+        lines += ["### Open regressions", ""]
+        for one in history.open[:_MOST_LISTED]:
+            change = one.changes[0]
+            where = f"**{_clipped(change.op)}** on {_clipped(change.backend)}"
+            lines.append(f"- {where}, {change.change} {_clipped(one.origin)}: {_clipped(change.detail)}")
+            lines += [f"  - {_code(change.replay(site))}"] * bool(change.replay(site))
+        more = len(history.open) - _MOST_LISTED
+        lines += [f"- and {more} more in the HTML report"] * (more > 0) + [""]
+    if history.acceptances:
+        lines += ["### Accepted", "", *(f"- {_clipped(text)}" for text in history.acceptances[-5:]), ""]
+    if run.comparisons:
+        said = (f"{one.backend}: {one.verdict}; {comparisons.measures(one)}" for one in run.comparisons)
+        return "\n".join([*lines, *(f"- {_clipped(text)}" for text in said), ""])
     if diff.differences:
         lines += ["### What differs between the runs", "", *(f"- {_clipped(text)}" for text in diff.differences), ""]
     lines += ["### Ops by backend", "", f"| backend | {' | '.join(f'{sign} {s}' for s, sign in STATES.items())} |"]

@@ -22,8 +22,8 @@ def command_line(words: Sequence[str]) -> str:
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
 
-def replay_command(finding: Finding, folder: Path) -> str:
-    return command_line(["opconform", "replay", str(folder / finding.case), "--backend", finding.backend])
+def replay_command(finding: Finding, folder: Path, spec: str = "") -> str:
+    return command_line(["opconform", "replay", str(folder / finding.case), "--backend", spec or finding.backend])
 
 
 def trigger_text(trigger: Mapping[str, str], exact: bool = True) -> str:
@@ -58,6 +58,11 @@ def explain(finding: Finding, folder: Path) -> str:
     return printable("\n".join([head, *(f"  {label:<8} {text}" for label, text in rows.items() if text)]))
 
 
+def further_text(cell: Cell) -> str:
+    states = ", ".join(f"{count} {state}" for state, count in sorted(cell.further.items()))
+    return f"{sum(cell.further.values())} further ({states})"
+
+
 def cell_text(cell: Cell) -> Text:
     passes = cell.counts.get("pass", 0)
     passed = f"{passes} {'pass' if cell.status == 'confirmed' else 'unconfirmed'}"
@@ -65,6 +70,8 @@ def cell_text(cell: Cell) -> Text:
         (cell.new, f"{cell.new} NEW", "bold red"),
         (passes, passed + (f" ({cell.loose} loose)" if cell.loose else ""), "green" * (cell.status == "confirmed")),
         (cell.known, f"{cell.known} known", "yellow"),
+        (cell.witnessed, f"{cell.witnessed} known by a witness", "yellow"),
+        (cell.further, further_text(cell), "bold red" * bool(cell.further.get("new"))),
         (cell.inconclusive, f"{cell.inconclusive} inconclusive", "magenta"),
         (cell.counts.get("unsupported"), f"{cell.counts.get('unsupported')} unsupported", "dim"),
         (

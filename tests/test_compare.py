@@ -232,3 +232,16 @@ def test_distances():
     masked = np.float32([3, 4, -3e38, np.nan, np.inf])
     assert distance(masked, np.float32([3, 5, -2e38, np.nan, np.inf])) == pytest.approx(0.2)
     assert distance(masked, np.float32([3, 4, -3e38, 0, np.inf])) == distance(masked, masked[1:]) == 1e9
+
+
+def test_the_nightly_job_follows_a_model(tmp_path):
+    model = stack(tmp_path, FLOAT_LAYER, 2)
+
+    def night(day, body):
+        options = "--no-upgrade", "-n=0", "--op=Gelu", "--examples=1", f"--date=2026-03-0{day}", f"--model={model}"
+        main(["nightly", str(tmp_path / "nights"), *options, f"--backend={spoiler(tmp_path, body)}"])
+        return (tmp_path / "nights/summary.md").read_text(encoding="utf-8").partition("## Model")[2]
+
+    assert "agrees" in night(1, "pass")
+    assert "model differs since 2026" in (summary := night(2, "return node.name == 'softmax1' and 1.1"))
+    assert (tmp_path / "nights" / summary.partition("opconform replay ")[2].split()[0] / "repro.py").is_file()

@@ -18,9 +18,9 @@ jobs:
     env:
       NIGHTLY: ${{ github.workspace }}/../nightly
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
 
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
 
@@ -46,17 +46,17 @@ jobs:
           git add --all
           if ! git diff --cached --quiet; then
             git -c user.name=nightly -c user.email=nightly@users.noreply.github.com commit --quiet -m "Night of $(date -u +%F)"
-            git push origin nightly-history
+            git -C "$GITHUB_WORKSPACE" push origin nightly-history
           fi
 
       - name: Show the summary
         if: ${{ !cancelled() }}
         run: |
           if [ -e "$NIGHTLY/summary.md" ]; then cat "$NIGHTLY/summary.md" >>"$GITHUB_STEP_SUMMARY"; fi
-          if [ -d "$NIGHTLY/site" ]; then cp -r "$NIGHTLY/site" "$RUNNER_TEMP/site"; fi
+          if [ -d "$NIGHTLY/site" ]; then mkdir "$RUNNER_TEMP/night" && cp -r "$NIGHTLY"/{site,summary.md} "$RUNNER_TEMP/night"; fi
 
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() }}
         with:
           name: site
-          path: ${{ runner.temp }}/site
+          path: ${{ runner.temp }}/night

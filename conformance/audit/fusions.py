@@ -73,11 +73,19 @@ def _record(run: Run, name: str, findings: PieceFindings, judged: Judged, judge:
 
 
 def judge_fusions(
-    path: Path, inputs: Mapping[str, Array], job: Job, run: Run, findings: NodeFindings, progress: Progress
+    path: Path,
+    inputs: Mapping[str, Array],
+    job: Job,
+    run: Run,
+    findings: NodeFindings,
+    progress: Progress,
+    as_set: bool,
 ) -> Sequence[str]:
     """Holds each fusion against the nodes that it replaces. Returns notes for the user."""
     notes, timeout = [], run.settings["case_timeout"]
     fusing = {name: spec for name, one in job.backends.items() if (spec := _fusing(one.spec))}
+    if as_set:
+        fusing = {name: spec for name, spec in fusing.items() if spec is job.backends[name].spec}
     if not fusing:
         return []
     try:

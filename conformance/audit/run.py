@@ -24,7 +24,7 @@ from conformance.options import RunOptions
 from conformance.run.job import Job
 from generators.errors import InputError
 from reports.nodes import node_table
-from reports.records import AuditedNode
+from reports.records import AuditedNode, Run
 from reports.site import write_run_report
 from reports.store import RESULTS, check_replaceable, read_run, write_run, writing_to
 from reports.text import counted, explain, matrix, nothing_judged, printable, totals
@@ -63,7 +63,8 @@ def _check_config(options: argparse.Namespace, paths: list[Path]) -> int:
     return int(bool(lines))
 
 
-def _judge(options: argparse.Namespace, scratch: Path) -> int:
+def audited(options: argparse.Namespace, scratch: Path, as_set: bool = False) -> tuple[Run, list[str]]:
+    """The run, and notes for the user. `as_set` also judges the fusions of those backends that optimise anyway."""
     out, began, inputs = Path(options.out), time.monotonic(), inputs_of(options.model, options)
     check_replaceable(out)
     with writing_to(out), closing(Job(RunOptions.of(options))) as job, Progress() as progress:
@@ -81,8 +82,8 @@ def _judge(options: argparse.Namespace, scratch: Path) -> int:
             try:
                 for auditor in auditors:
                     auditor.audit(inputs, segments)
-                if options.optimize:
-                    job.notes += judge_fusions(options.model, inputs, job, run, findings, progress)
+                if options.optimize or as_set:
+                    job.notes += judge_fusions(options.model, inputs, job, run, findings, progress, as_set)
                 run.complete = True
             except KeyboardInterrupt:
                 print(printable(f"interrupted; the nodes so far are in {out / RESULTS}"), file=sys.stderr)
@@ -92,6 +93,11 @@ def _judge(options: argparse.Namespace, scratch: Path) -> int:
                 run.sort()
                 write_run(out, run)
                 notes = write_run_report(run, out)
+    return run, [*job.notes, *totals(run)[1:], *notes]
+
+
+def _judge(options: argparse.Namespace, scratch: Path) -> int:
+    out, (run, notes) = Path(options.out), audited(options, scratch)
     if run.nodes:
         _console().print(node_table(run), *[matrix(run)] * bool(run.cells))
     for finding in run.findings:
@@ -101,7 +107,7 @@ def _judge(options: argparse.Namespace, scratch: Path) -> int:
     hint = "" if run.nodes or options.optimize else "; --optimize shows those that ONNX Runtime's fusions make"
     summary = f"{counted(len(run.nodes), 'contrib node')}, {skipped} not judged{hint}"
     print(printable(": ".join(filter(None, [nothing_judged(run), summary]))))
-    print(*map(printable, [*job.notes, *totals(run)[1:], *notes, f"results: {out / RESULTS}"]), sep="\n")
+    print(*map(printable, [*notes, f"results: {out / RESULTS}"]), sep="\n")
     if (
         run.nodes and not run.findings and not any(cell.judged for cell in run.cells)
     ):  # status 0 would read as a clean bill

@@ -17,6 +17,7 @@ from conformance.findings.error_map import error_map
 from conformance.findings.recurrence import recurrence
 from conformance.findings.reproducer import finding_files
 from conformance.known.entries import KnownFinding
+from conformance.known.impact import facts_of, recorded_impact
 from generators.graphs.case import GraphCase
 from generators.traits import traits
 from reports.records import Finding
@@ -103,7 +104,9 @@ def build_finding(
         **learned,
     )
     if entry:
-        finding = replace(finding, reason=entry.reason, broad=entry.broad, intermittent=entry.intermittent)
+        facts = facts_of(entry, recorded_impact().get(backend.spec.kind, {}))
+        facts["architectures"] = sorted({*facts["architectures"], *finding.architectures})
+        finding = replace(finding, **facts)
     return finding, finding_files(finding, result, backend, passing, again)
 
 

@@ -1,8 +1,9 @@
 """One op on one backend, from drawing its cases to its record and findings."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from backends.process import Backend
@@ -10,15 +11,22 @@ from conformance.check.describe import describe_node
 from conformance.findings.build import build_finding
 from conformance.known.entries import KnownFinding
 from conformance.run.cross_backend import Sample
+from conformance.run.kept_outputs import KeptOutputs
 from conformance.run.tally import Tally
 from conformance.triage.classify import Classified, Classifier
 from conformance.triage.group import Grouper
 from conformance.triage.witnesses import Witnessed, Witnesses
+from generators.case import Case
+from generators.choices import Recipe
 from generators.conditions import Conditions, within
-from generators.drawing import draw_cases
+from generators.drawing import draw_cases, draw_further
+from generators.real import architecture_of
 from generators.recipes import Drawn
 from generators.traits import traits
 from reports.records import Cell, Finding
+
+_MOST_EXCUSED = 0.2
+_TRIES = 12  # draws for each further case
 
 
 @dataclass
@@ -45,22 +53,48 @@ class CellJudge:
         self._classifier = Classifier(backend, self._witnessed.known)
         self._grouper = Grouper(self._classifier, subsets)
         self._excused: Counter[KnownFinding] = Counter()
+        self._touched: dict[KnownFinding, set[str]] = defaultdict(set)  # the architectures of its real cases
+        self._avoidable = 0  # cases that were excused by entries with a trigger
+        self.kept = KeptOutputs()
         self.missing_op = ""  # the backend's words, once it is seen to lack the op
 
     def judge(self, drawn: Iterable[Drawn]) -> Classified | None:
         """Returns how the last case ended."""
         classified = None
         for recipe, case, classified in self._classifier.classify_drawn(drawn):
-            self._tally.add(case, classified, recipe.name)
-            for cause in self._grouper.note(recipe, classified):
-                self._announce(f"{self.op} on {self._backend.spec.name}: {cause}, in {describe_node(case)}")
-            self._excused.update(list(classified.known))
-            for entry in classified.known:
-                self._witnessed.shown.setdefault(entry, classified.result)
+            self._tally.add(case, classified, recipe.name, architecture_of(recipe))
+            self._note(recipe, case, classified)
+            self._avoidable += bool(classified.known) and all(all(entry.traits) for entry in classified.known)
+            if classified.result.verdict == "pass":
+                self.kept.add(recipe.name, classified.result)
             if classified.result.outcome.lacks_op:
                 self.missing_op = classified.result.outcome.message
                 break
         return classified
+
+    def _note(self, recipe: Recipe, case: Case, classified: Classified) -> None:
+        for cause in self._grouper.note(recipe, classified):
+            self._announce(f"{self.op} on {self._backend.spec.name}: {cause}, in {describe_node(case)}")
+        self._excused.update(list(classified.known))
+        for entry in classified.known:
+            self._witnessed.shown.setdefault(entry, classified.result)
+            self._touched[entry] |= {architecture_of(recipe)} - {""}
+
+    def judge_further(self, seed: int) -> None:
+        """An excused case tests little else. Where those are many, as many more avoid the triggers that were met."""
+        if self._avoidable <= _MOST_EXCUSED * sum(self._tally.cell.counts.values()):
+            return
+
+        def is_clear(drawn: Drawn) -> bool:
+            found = traits(drawn[1])
+            return not any(entry.covers(found) for entry in self._excused if all(entry.traits))
+
+        candidates = draw_further(self.op, seed, _TRIES * self._avoidable, self._subsets)
+        for recipe, case, classified in self._classifier.classify_drawn(
+            islice(filter(is_clear, candidates), self._avoidable)
+        ):
+            self._tally.add_further(case, classified)
+            self._note(recipe, case, classified)
 
     def _cell(self, examples: int) -> Cell:
         cell = self._tally.cell
@@ -87,6 +121,7 @@ class CellJudge:
                 "trigger": fault.trigger,
                 "exact_trigger": fault.exact,
                 "onset": fault.onset,
+                "architectures": sorted(fault.architectures),
             }
             result, rare = fault.classified.result, not fault.comes_each_time
             built.append(build_finding(result, fault.cause, backend, others, None, passing, rare=rare, **learned))
@@ -96,8 +131,9 @@ class CellJudge:
         for entry, result in self._witnessed.shown.items():
             if self._excused[entry] or within(self._subsets, traits(result.case)):
                 cause, count = next(filter(entry.shows, result.causes)), self._excused[entry]
-                trigger = {key: " or ".join(values) for key, values in entry.traits[0].items()}
-                built.append(build_finding(result, cause, backend, others, entry, count=count, trigger=trigger))
+                touched = sorted(self._touched[entry])
+                built.append(build_finding(result, cause, backend, others, entry, count=count, architectures=touched))
+                self._tally.cell.witnessed += not count
         files = {name: content for _, files in built for name, content in files.items()}
         return CellResult(self._cell(examples), [finding for finding, _ in built], files, self._tally.sample)
 

@@ -155,7 +155,11 @@ class Job:
             **this_machine(),
             backends={
                 name: BackendInfo(
-                    one.spec.kind, "" if remote else one.version, without_secrets(one.spec.settings), one.spec.precision
+                    one.spec.kind,
+                    "" if remote else one.version,
+                    without_secrets(one.spec.settings),
+                    one.spec.precision,
+                    str(one.spec.adapter) if Path(name).absolute() == one.spec.adapter else "",
                 )
                 for name, one in self.backends.items()
             },
@@ -197,7 +201,13 @@ class Job:
             fuzz(judge, subsets, options.seed, deadline, Path(options.out), backend_name)
         else:
             judge.judge(self.draw(subsets, op, options.seed, options.examples))
-        return judge.result(self.others(backend), not options.no_shrink, 0 if options.fuzz_until else options.examples)
+            if options.suite == "ops" and options.profile != "real" and not self._config:
+                judge.judge_further(options.seed)
+        examples = 0 if options.fuzz_until else options.examples
+        result = judge.result(self.others(backend), not options.no_shrink, examples)
+        if options.keep_outputs:
+            result.files |= judge.kept.files(op, backend_name)
+        return result
 
     def close(self) -> None:
         for backend in self.backends.values():

@@ -27,6 +27,11 @@ def _add(counts: dict[str, int], key: str) -> None:
     counts[key] = counts.get(key, 0) + 1
 
 
+def _state(classified: Classified) -> str:
+    result = classified.result
+    return "new" if classified.new else "known" if classified.known else "loose" if result.loose else result.verdict
+
+
 def was_fused(case: GraphCase, result: CheckResult, optimiser: Optimiser | None) -> bool:
     """To its pattern's op, or by a runtime with fusions of its own, to fewer layers than it has nodes."""
     became = result.outcome.execution.replace("blocked Conv", "FusedConv").split(", ")
@@ -47,7 +52,7 @@ class Tally:
         self.sample = Sample()
         self.cell.coverage = {part: {} for part in schema_parts(schemas()[op])}
 
-    def add(self, case: Case, classified: Classified, name: str = "") -> None:
+    def add(self, case: Case, classified: Classified, name: str = "", architecture: str = "") -> None:
         """`name` tells the case from the others of its op and seed."""
         cell, result = self.cell, classified.result
         verdict = result.verdict
@@ -67,11 +72,9 @@ class Tally:
             self._add_graph(case, result)
         elif result.outcome.execution:
             _add(cell.execution, result.outcome.execution)
-        dtypes = [output.dtype for output in result.expected[0].outputs]
-        for part in (
-            [one for one in case.labels if one in KINDS] if isinstance(case, GraphCase) else parts_used(case, dtypes)
-        ):
-            _add(cell.coverage.setdefault(part, {}), "known" if excused else "loose" if result.loose else verdict)
+        self._cover(case, classified)
+        if architecture:
+            _add(cell.architectures.setdefault(architecture, {}), _state(classified))
         if result.comparison and not result.causes:
             for envelope in result.comparison.envelopes:
                 error = max(output.relative_error() for output in result.comparison.outputs)
@@ -90,6 +93,17 @@ class Tally:
             cell.names.append(name)
             cell.verdicts += EXCUSED if excused else verdict[0]
             cell.matched.append(list(cell.readings).index(result.reading or "") if verdict == "pass" else 0)
+
+    def add_further(self, case: Case, classified: Classified) -> None:
+        _add(self.cell.further, _state(classified))
+        self._cover(case, classified)
+
+    def _cover(self, case: Case, classified: Classified) -> None:
+        state, dtypes = _state(classified), [output.dtype for output in classified.result.expected[0].outputs]
+        for part in (
+            [one for one in case.labels if one in KINDS] if isinstance(case, GraphCase) else parts_used(case, dtypes)
+        ):
+            _add(self.cell.coverage.setdefault(part, {}), classified.result.verdict if state == "new" else state)
 
     def _add_graph(self, case: GraphCase, result: CheckResult) -> None:
         """Its coverage is by kind of mutation."""

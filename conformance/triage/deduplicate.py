@@ -27,6 +27,7 @@ class Fault:
     cases: list[Traits] = field(default_factory=list)  # the generated cases that are put down to it
     count: int = 0
     comes_each_time: bool = True
+    architectures: set[str] = field(default_factory=set)  # of its real cases
     onset: str = ""  # the sizes at which it starts, if it needs a real node
 
     @property

@@ -7,8 +7,7 @@ from dataclasses import replace
 from conformance.triage.classify import Classified, Classifier, reseeded
 from generators.case import Case
 from generators.choices import Recipe
-from generators.draft import ARCHITECTURE
-from generators.real import forms_of
+from generators.real import ARCHITECTURE, architecture_of
 from generators.recipes import build, input_sets
 from generators.shrinking import shrink
 from generators.traits import Traits
@@ -71,8 +70,9 @@ class Shrinker:
             if failing:
                 sizes, recipe = recipe.extents[name], with_pick(name, failing)
                 edges.append(f"{name} = {sizes[failing]} (it does not show at {sizes[passing]})")
-        architecture = forms_of(recipe.op)[recipe.picks.get(ARCHITECTURE, 0)][1].name
-        self.onset = f"a node of {architecture}, " + (f"from {' and '.join(edges)}" if edges else "at any size")
+        self.onset = f"a node of {architecture_of(recipe)}, " + (
+            f"from {' and '.join(edges)}" if edges else "at any size"
+        )
         return recipe
 
     def smallest(self, is_other_fault: Callable[[Traits], bool]) -> tuple[Recipe, Classified] | None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import TypeAlias
 
+from generators.choices import Recipe
 from generators.real_builder import RealBuilder
 from generators.registry import discover
 
@@ -18,6 +19,8 @@ Form: TypeAlias = Callable[[RealBuilder, Architecture], None]
 
 # What one case may cost the oracle. Forms keep their widths, and take as many tokens or pixels as these allow.
 ELEMENTS, SCORES, MULTIPLY_ADDS = 1_000_000, 2_000_000, 300_000_000
+
+ARCHITECTURE = "architecture"  # the name of the choice among an op's forms
 
 _FORMS: dict[str, list[tuple[Form, str]]] = {}
 
@@ -48,5 +51,10 @@ def forms_of(op: str) -> list[tuple[Form, Architecture]]:
 
 
 def fill(node: RealBuilder) -> None:
-    function, architecture = node.one_of("architecture", *forms_of(node.schema.op))
+    function, architecture = node.one_of(ARCHITECTURE, *forms_of(node.schema.op))
     function(node, architecture)
+
+
+def architecture_of(recipe: Recipe) -> str:
+    """Empty for a small case."""
+    return str(forms_of(recipe.op)[recipe.picks.get(ARCHITECTURE, 0)][1].name) if recipe.real else ""

@@ -1,6 +1,11 @@
 """The pages, opened from files in headless Chromium."""
 
+import shlex
 import shutil
+import zipfile
+from pathlib import Path
+from urllib.parse import urlparse
+from urllib.request import url2pathname
 from dataclasses import replace
 
 import pytest
@@ -8,9 +13,12 @@ import pytest
 from reports.history import read_history
 from reports.records import Difference, Element, Picture, RuleInfo
 from reports.site import write_report
-from reports.store import read_run, write_run
+from reports.store import read_run, write_files, write_run
 from tests.backends.support import unavailable
 from tests.reports.support import HOSTILE, SAMPLE, cell, finding, stored
+
+
+TRIGGERS = [{"dtype": "int64"}, {"dtype": "uint64"}]
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +53,9 @@ def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("report")
     rest = [
         cell("kkkk", op="Pad", family="shapes"),
-        finding("int64 narrowed", known="ort-pad", op="Pad"),
+        finding("int64 narrowed", known="ort-pad", op="Pad", architectures=["BERT base"], triggers=TRIGGERS),
+        cell(op="Crop", family="crops", witnessed=1, architectures={"BERT base": {"pass": 2}}),
+        finding("SIGSEGV", known="ort-crop", op="Crop", verdict="crash", count=0),
         cell("uuuu", op="Trilu", family="shapes"),
         cell(op="Range", family="shapes", loose=4),
         cell(op="Unique", family="shapes", status="unconfirmed"),
@@ -103,11 +113,57 @@ def test_search_and_filters(page, site):
     assert ops() == ["Pad"] and page.locator("#findings tbody tr:visible").count() == 1
     page.fill("[name=search]", "")
     page.select_option("[name=family]", "shapes")
-    assert ops() == ["Pad", "Range", "Trilu", "Unique"] and page.inner_text("output") == "4 of 5 ops"
+    assert ops() == ["Pad", "Range", "Trilu", "Unique"] and page.inner_text("output") == "4 of 6 ops"
     page.select_option("[name=family]", "")
-    for verdict, expected in {"pass": ["Gelu"], "loose": ["Range"], "mismatch": ["Gelu", "Pad"], "crash": []}.items():
+    for verdict, expected in (("known", ["Crop", "Pad"]), ("loose", ["Range"]), ("crash", ["Crop"]), ("error", [])):
         page.select_option("[name=verdict]", verdict)
         assert ops() == expected
+
+
+@pytest.mark.parametrize("width", [360, 1200])
+def test_findings_are_filtered_and_sorted_by_the_address(page, site, width):
+    def shown():
+        return [text.split()[0] for text in page.locator("#findings tbody tr:visible td:nth-child(2)").all_inner_texts()]
+
+    page.set_viewport_size({"width": width, "height": 700})
+    page.goto((site / "index.html").as_uri())
+    assert shown() == page.locator("#impact li b").all_inner_texts() == ["Pad", "Gelu", "Crop"]
+    page.select_option("[name=sort]", "op")
+    page.select_option("[name=severity]", "wrong result")
+    page.goto(page.url)
+    assert "severity=wrong+result" in page.url and shown() == ["Gelu", "Pad"]
+    page.click("#architectures >> text=1 wrong result")
+    assert shown() == ["Pad"]
+    page.goto((site / "index.html").as_uri() + "?backend=openvino&verdict=new")
+    assert shown() == [] and page.locator("#matrix tbody tr:visible").count() == 0
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def test_the_first_page_shows_witnesses_hazards_and_the_heads_of_tables(page, site):
+    page.set_viewport_size({"width": 1000, "height": 150})
+    page.goto((site / "index.html").as_uri())
+    assert "1 known by a witness" in page.inner_text("#matrix tr:has-text('Crop')")
+    assert "0.6%" in page.inner_text("#hazards") and "1.2%" in page.inner_text("#hazards")
+    page.locator("#matrix tbody tr").last.scroll_into_view_if_needed()
+    frame = page.locator(".scroll:has(#matrix)").bounding_box()
+    assert page.locator("#matrix thead th").first.bounding_box()["y"] == pytest.approx(frame["y"], abs=2)
+    page.click("#impact li a")
+    assert "dtype=int64\nor dtype=uint64" in page.inner_text("dl")
+
+
+def test_a_reproducer_is_two_clicks_away_and_its_command_is_copied(page, tmp_path):
+    folder = stored(tmp_path / "a run", cell("m"), finding())
+    write_files(folder / "cases/Gelu-1", {"model.onnx": b"", "repro.py": b"pass", "report.md": b"# The <bug>"})
+    page.goto((site_of(tmp_path / "my site", folder) / "index.html").as_uri())
+    page.click("#impact li a")
+    with zipfile.ZipFile(url2pathname(urlparse(page.eval_on_selector("[download]", "one => one.href")).path)) as archive:
+        assert archive.read("Gelu-1/repro.py") == b"pass"
+    page.click("summary")
+    assert page.inner_text(".report") == "# The <bug>"
+    page.click(".command + button")
+    page.evaluate("document.body.append(document.createElement('textarea'))")
+    page.press("textarea", "ControlOrMeta+v")
+    assert Path(shlex.split(page.input_value("textarea"))[2], "repro.py").is_file()
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])
@@ -139,7 +195,7 @@ def test_real_pages_fit_a_phone_and_their_links_lead_somewhere(page, tmp_path):
     for path in site.rglob("*.html"):
         page.goto(path.as_uri())
         assert page.evaluate("document.documentElement.scrollWidth") <= 360, path.name
-        assert set(page.eval_on_selector_all("a", "all => all.map(one => one.href.split('#')[0])")) <= files
+        assert set(page.eval_on_selector_all("a", "all => all.map(one => one.href.split(/[#?]/)[0])")) <= files
 
 
 def test_text_stays_text(page, tmp_path):

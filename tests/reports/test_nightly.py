@@ -1,11 +1,11 @@
 import shutil
 import subprocess
-from datetime import date
 
+from conformance.cli import _parser
+from conformance.nightly.job import plans, slim_down
 from reports.store import read_run
 from tests.backends.support import TEST_TOOLS, unavailable
 from tests.reports.support import GELU_ADAPTER, ROOT, cell, finding, python, stored
-from tools.nightly import plans, slim_down
 
 
 def test_three_nights(tmp_path):
@@ -32,7 +32,7 @@ def test_three_nights(tmp_path):
     finished, summary = night(2, PLANTED="1.01", RELEASE="2.0")
     assert finished.returncode == 1 and "## Fixed seed: 1 regression" in summary and "gelu.py: 1.0 -\\> 2.0" in summary
     (fault,) = read_run(folder / "history/2026-03-02/fixed").findings
-    assert f"opconform replay {fault.case}" in summary.replace("\\", "/").replace("'", "")
+    assert f"opconform replay site/{fault.case}" in summary.replace("\\", "/").replace("'", "")
     assert (folder / "site" / fault.case / "model.onnx").exists()
 
     damaged = folder / "history/2026-03-01/discovery/results.json"
@@ -49,11 +49,11 @@ def test_three_nights(tmp_path):
 
 def test_fusions_are_a_part_of_the_night_unless_the_options_ask_for_something_else():
     def fusions(*options):
-        return plans(date(2026, 3, 2), list(options)).get("fusions")
+        return plans(_parser().parse_args(["nightly", "folder", *options])).get("fusions")
 
-    assert fusions("--examples", "9") == (0, ["--examples", "9", "--suite=fusions"])
+    assert {"--examples=9", "--suite=fusions"} <= set(fusions("--examples", "9"))
     assert fusions("--op=QLinear*") is not None
-    assert [fusions(one) for one in ("--op=Rfft", "--op=Glu", "--backend=ort", "--profile=real")] == [None] * 4
+    assert [fusions(one) for one in ("--op=Rfft", "--backend=ort", "--profile=real")] == [None] * 3
 
 
 def test_only_the_cases_of_known_findings_are_dropped(tmp_path):

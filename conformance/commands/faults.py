@@ -1,0 +1,85 @@
+"""List the known faults of backends, the most serious first, or those that touch a model of yours."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from conformance.options import RunOptions, add_model_options, add_options
+
+if TYPE_CHECKING:
+    from reports.records import Finding
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add_options(add, "--backend", "--known")
+    add("--model", type=Path, metavar="FILE", help="only the faults that this model's nodes and fusions show")
+    add_model_options(add)
+    add("--json", action="store_true", help="print JSON")
+
+
+def _listed(options: argparse.Namespace) -> "list[Finding]":
+    from contextlib import closing
+
+    from conformance.known.impact import facts_of, recorded_impact
+    from conformance.models.progress import Progress
+    from conformance.run.impact import measure_impact
+    from conformance.run.job import Job
+    from reports.records import Finding
+
+    findings = []
+    with closing(Job(RunOptions.of(options))) as job, Progress() as progress:
+        for name, backend in job.backends.items():
+            known = [entry for entry in job.known_for(backend, any_suite=True) if not entry.borrowed]
+            recorded = recorded_impact().get(backend.spec.kind) if backend.spec.is_built_in else None
+            unmeasured = [entry for entry in known if recorded is None or not entry.built_in]
+            touched = measure_impact(backend, unmeasured, lambda op: progress.show(f"running real nodes of {op}"))
+            touched |= recorded or {}
+            findings += [Finding(one.op[0], name, "", "", one.id, "", **facts_of(one, touched)) for one in known]
+    return findings
+
+
+def _of_the_model(options: argparse.Namespace) -> "list[Finding]":
+    import tempfile
+    from dataclasses import replace
+
+    from conformance.audit.run import audited
+    from reports.impact import SEVERITY_OF
+
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        run, _ = audited(argparse.Namespace(**vars(options), out=f"{scratch}/out", optimize=False), Path(scratch), True)
+    if unjudged := sum(bool(node.skipped) for node in run.nodes):
+        print(f"{unjudged} nodes were not judged; `opconform audit` says why", file=sys.stderr)
+    name = options.model.name
+    return [replace(one, architectures=[name], severity=SEVERITY_OF[one.verdict]) for one in run.findings]
+
+
+def main(options: argparse.Namespace) -> int:
+    from reports.impact import ranked
+    from reports.text import one_line
+
+    faults = ranked(_of_the_model(options) if options.model else _listed(options))
+    rows = [
+        {
+            "id": fault.id,
+            "backend": fault.findings[0].backend,
+            "op": fault.ops[0],
+            "severity": fault.severity,
+            "models": fault.architectures,
+            "reason": fault.findings[0].reason or fault.findings[0].cause,
+        }
+        for fault in faults
+    ]
+    if options.json:
+        print(json.dumps(rows, indent=1))
+        return 0
+    for fault, row in zip(faults, rows):
+        where = (
+            f" in {', '.join(fault.architectures)}" if fault.architectures else ", on empty tensors" * fault.needs_empty
+        )
+        print(one_line(f"{fault.id or 'not listed'}: {row['op']} on {row['backend']}, {fault.severity}{where}"))
+        print(f"    {one_line(str(row['reason']))}")
+    print(f"{len(faults)} {'fault' if len(faults) == 1 else 'faults'}")
+    return 0

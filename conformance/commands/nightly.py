@@ -1,0 +1,39 @@
+"""Do one night: judge the newest runtimes, keep the runs, follow their regressions, and build the site."""
+
+import argparse
+from datetime import UTC, date, datetime
+from pathlib import Path
+
+from conformance.commands import run
+from generators.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("folder", type=Path, metavar="FOLDER", help="for the history, the site and the environment")
+    add("--date", type=date.fromisoformat, default=datetime.now(UTC).date(), help="default: today, UTC")
+    add("--no-upgrade", action="store_true", help="use this Python and its runtimes as they are")
+    add("--model", type=Path, action="append", metavar="FILE", help="also compare this whole model; repeatable")
+    add(
+        "--accept",
+        nargs="*",
+        metavar="OP",
+        help="run nothing: make the last night the baseline of these ops, or of all",
+    )
+    add("--why", metavar="TEXT", help="the reason for --accept, which the history keeps")
+    run.add_arguments(parser)
+
+
+def main(options: argparse.Namespace) -> int:
+    from conformance.model_file import open_model
+    from conformance.nightly.job import Nightly
+
+    if (options.accept is None) != (options.why is None) or (options.why is not None and not options.why.strip()):
+        raise InputError("--accept and --why go together, and the reason must not be empty")
+    if options.accept is not None and not options.folder.is_dir():
+        raise InputError(f"{options.folder} is not the folder of a nightly job")
+    for path in options.model or ():
+        open_model(path).check_external_data()
+    nightly = Nightly(options.folder)
+    with nightly.locked():
+        return nightly.night(options) if options.accept is None else nightly.accept(options.accept, options.why)

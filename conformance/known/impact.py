@@ -1,0 +1,46 @@
+"""What a known finding means to users: how bad it is, and which published architectures it touches."""
+
+import json
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from conformance.known.entries import KnownFinding
+from reports.impact import CRASH, ERROR, WRONG_RESULT
+
+# By known finding and architecture, the worst severity with which a node showed it.
+Touched: TypeAlias = dict[str, dict[str, str]]
+
+IMPACT_FILE = Path(__file__).with_name("impact.json")
+
+
+@cache
+def recorded_impact() -> dict[str, Touched]:
+    """By built-in backend. `tools/measure_impact.py` writes it."""
+    impact: dict[str, Touched] = json.loads(IMPACT_FILE.read_text(encoding="utf-8"))
+    return impact
+
+
+def severity_of(entry: KnownFinding, touched: Touched) -> str:
+    """The worst that real nodes show, or else the worst of its symptoms."""
+    is_wrong = entry.diagnosis or entry.wrong_values or entry.wrong_shape or entry.missing
+    seen = {*touched.get(entry.id, {}).values()} or {
+        WRONG_RESULT if is_wrong else CRASH if entry.crash or entry.timeout else ERROR
+    }
+    return next(one for one in (WRONG_RESULT, CRASH, ERROR) if one in seen)
+
+
+def facts_of(entry: KnownFinding, touched: Touched) -> dict[str, Any]:
+    """The fields of a finding that come from its entry."""
+    triggers = [{key: " or ".join(values) for key, values in traits.items()} for traits in entry.traits]
+    return {
+        "reason": entry.reason,
+        "broad": entry.broad,
+        "intermittent": entry.intermittent,
+        "trigger": triggers[0],
+        "triggers": triggers * (len(triggers) > 1),
+        "fault": entry.same_as,
+        "report": entry.report,
+        "architectures": sorted(touched.get(entry.id, {})),
+        "severity": severity_of(entry, touched),
+    }

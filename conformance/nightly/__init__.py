@@ -1,0 +1,1 @@
+"""The nightly job: runs, their history, its regressions and the site."""

@@ -1,0 +1,191 @@
+"""One night: its runs, and the site and the summary that the history then gives. docs/nightly.md has the folder."""
+
+import argparse
+import contextlib
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from conformance.nightly.evidence import with_case
+from conformance.ops import select_ops
+from conformance.options import RunOptions, as_arguments
+from conformance.run import kept_outputs
+from generators.errors import InputError, nearest
+from generators.graphs.patterns import PATTERNS
+from generators.schema import is_named
+from reports.changes import model_name
+from reports.diff_text import describe_diff
+from reports.history import History, read_history
+from reports.pages import ARCHIVE
+from reports.regressions import Acceptance, accept, follow, read_acceptances
+from reports.site import remove_pages, write_report
+from reports.store import RESULTS, ResultsError, inside, read_run, write_atomically
+from reports.summary import inline_markdown, markdown
+from reports.text import printable
+
+RUNTIMES = ("onnxruntime", "openvino")
+BACKENDS = ("ort", "openvino", "ort-default", "openvino-default", "ort-opt-in")
+FIXED, DISCOVERY, FUSIONS, MODEL = "fixed", "discovery", "fusions", "model-"
+TITLES = {FIXED: "Fixed seed", DISCOVERY: "Discovery seed", FUSIONS: "Fusions"}
+# Not `-m`, which would put the working directory, with whatever backends/ it has, on the path.
+_START = ["-P", "-c", "import sys; from conformance.cli import main; sys.exit(main())"]
+
+
+def upgraded_python(folder: Path) -> Path:
+    """An environment with the newest runtimes. All else comes from this one, so that a seed keeps its cases."""
+    venv = folder.absolute() / "runtimes"
+    paths = sysconfig.get_paths("venv", {"base": str(venv), "platbase": str(venv)})
+    python = Path(paths["scripts"], "python.exe" if os.name == "nt" else "python")
+    try:
+        subprocess.run([sys.executable, "-m", "venv", "--clear", str(venv)], check=True)
+        own = sysconfig.get_path("purelib")
+        Path(paths["purelib"], "opconform.pth").write_text(f"import site; site.addsitedir({own!a})\n", encoding="ascii")
+        subprocess.run([str(python), "-m", "pip", "install", "--quiet", "--upgrade", *RUNTIMES], check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise InputError(f"cannot set up {venv}: {error}") from None
+    return python
+
+
+def plans(options: argparse.Namespace) -> dict[str, list[str]]:
+    """The arguments of each run. Fusions are left out where the options ask for something else."""
+    chosen = RunOptions.of(options)
+    run = ["run", *as_arguments(options), f"-n={options.n}", *["-x"] * options.x]
+    run += [f"{flag}={value}" for flag, value in (("-k", options.k), ("--junitxml", options.junitxml)) if value]
+    of_ops = [*run, *(f"--backend={name}" for name in BACKENDS if not chosen.backend)]
+    found = {FIXED: [*of_ops, "--seed=0", "--keep-outputs"], DISCOVERY: [*of_ops, f"--seed={options.date:%Y%m%d}"]}
+    is_narrowed = chosen.backend or chosen.where or chosen.like or chosen.ops_config or chosen.profile != "mixed"
+    if set(select_ops(chosen.op)) & set(PATTERNS) and not is_narrowed and chosen.suite == "ops":
+        found[FUSIONS] = [*run, "--suite=fusions", "--seed=0", "--keep-outputs"]
+    shared = as_arguments(argparse.Namespace(backend=chosen.backend, known=chosen.known, no_known=chosen.no_known))
+    for path in dict.fromkeys(options.model or ()):
+        kind = MODEL + re.sub(r"[^\w-]+", "_", "-".join(path.absolute().with_suffix("").parts[-3:]), flags=re.ASCII)
+        if kind in found:
+            raise InputError(f"--model {path} has the name and the folders of another; link it under another name")
+        found[kind] = ["compare", str(path.absolute()), *shared]
+    return found
+
+
+def _finishes(python: Path, arguments: list[str], out: Path) -> bool:
+    """With or without findings."""
+    results = out / RESULTS
+    before = results.stat().st_mtime_ns if results.exists() else None
+    status = subprocess.run([str(python), *_START, *arguments, f"--out={out}"]).returncode
+    return status in (0, 1) and results.exists() and results.stat().st_mtime_ns != before and read_run(out).complete
+
+
+def slim_down(folder: Path) -> None:
+    """Remove what every run writes again, and would be most of the history: pages, and cases of known findings."""
+    remove_pages(folder)
+    try:
+        findings = read_run(folder).findings if (folder / "cases").is_dir() else []
+    except ResultsError:
+        return
+    new = {one.case for one in findings if not one.known}
+    for case in (one.case for one in findings if Path(one.case).parent == Path("cases")):
+        with contextlib.suppress(ResultsError):
+            inside(folder, case + ARCHIVE).unlink(missing_ok=True)
+            if case not in new:
+                shutil.rmtree(inside(folder, case), ignore_errors=True)
+
+
+@dataclass
+class Nightly:
+    folder: Path
+
+    @property
+    def history(self) -> Path:
+        return self.folder / "history"
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            (lock := FileLock(self.folder / "lock", timeout=0)).acquire()
+        except Timeout:
+            raise ResultsError(f"another night is still running in {self.folder}") from None
+        except OSError as error:
+            raise ResultsError(f"cannot set up {self.folder}: {error.strerror}") from None
+        try:
+            # The history may come from a branch that others can write to, and the job never makes a link in it.
+            for link in (path for path in self.history.rglob("*") if path.is_symlink()):
+                raise ResultsError(f"{link} is a link, which could lead out of the history; remove it")
+            yield
+        finally:
+            lock.release()
+
+    def _followed(self, kind: str, problems: list[str]) -> History:
+        """The discovery seed has other cases each night, so only its new findings can be told from the last's."""
+        found = read_history([path.parent for path in sorted(self.history.glob(f"*/{kind}/{RESULTS}"))], problems)
+        if kind != DISCOVERY:
+            needed = follow(found, read_acceptances(self.history))
+            for one in found.open:
+                one.changes = [with_case(change, one, found) for change in one.changes]
+            found.raise_alarms()
+            for night in (night for night in found.nights[:-2] if night.place not in needed):
+                shutil.rmtree(night.place / kept_outputs.FOLDER, ignore_errors=True)
+        for older in found.nights[-9:-2]:
+            slim_down(older.place)
+        return found
+
+    def publish(self, kinds: list[str], problems: list[str]) -> list[History]:
+        """The site, and the summary, whose commands work in the folder that holds it."""
+        histories = {kind: self._followed(kind, problems) for kind in kinds}
+        titles = {kind: TITLES.get(kind) or model_name(one.run) for kind, one in histories.items()}
+        summaries = []
+        for kind, history in histories.items():
+            pages = Path("site") if kind == FIXED else Path("site", kind)
+            others = {titles[other]: f"{other}/index.html" for other in kinds if other != FIXED}
+            write_report(history, self.folder / pages, others if kind == FIXED else {TITLES[FIXED]: "../index.html"})
+            summaries.append(markdown(history, TITLES.get(kind, "Model"), site=pages))
+            print(printable(f"\n{titles[kind]}"), describe_diff(history.diff, history.folder), sep="\n", flush=True)
+            if not (history.run.comparisons or any(cell.judged for cell in history.run.cells)):
+                problems.append(f"the {kind} run of {history.folder.parent.name} judged nothing")
+        summaries += [f"**Problem:** {inline_markdown(problem)}\n" for problem in problems]
+        write_atomically(self.folder / "summary.md", "\n".join(summaries).encode())
+        for problem in problems:
+            print(f"nightly: {printable(problem)}", file=sys.stderr)
+        return list(histories.values())
+
+    def night(self, options: argparse.Namespace) -> int:
+        tonight, today = plans(options), options.date.isoformat()
+        read_acceptances(self.history)  # a damaged file would stop the job only after its runs
+        python = Path(sys.executable) if options.no_upgrade else upgraded_python(self.folder)
+        done = [
+            kind for kind, arguments in tonight.items() if _finishes(python, arguments, self.history / today / kind)
+        ]
+        problems = [f"the {kind} run of {today} did not finish" for kind in tonight if kind not in done]
+        histories = self.publish(done, problems)
+        alarm = any(one.diff.regressions or (options.strict and one.run.status == 1) for one in histories)
+        return 2 if problems else int(alarm)
+
+    def accept(self, patterns: list[str], why: str) -> int:
+        """The newest complete night becomes the baseline of these ops."""
+        runs: dict[Path, set[str]] = {}
+        for night in sorted({path.parents[1] for path in self.history.glob(f"*/*/{RESULTS}")}, reverse=True):
+            with contextlib.suppress(ResultsError):
+                found = {path.parent: read_run(path) for path in sorted(night.glob(f"*/{RESULTS}"))}
+                runs = {place: {model_name(run)} - {""} for place, run in found.items() if run.complete}
+            if runs.keys() - {night / DISCOVERY}:
+                break
+        else:
+            raise InputError(f"{self.history} has no complete night to accept")
+        kinds = sorted((place.name for place in runs), key=lambda kind: kind != FIXED)
+        names = {op for kind in kinds for one in self._followed(kind, []).nights for op, _ in one.points}
+        names = names.union(*runs.values())
+        ops = []
+        for pattern in patterns:
+            if not (matching := sorted(name for name in names if is_named(name, pattern))):
+                raise InputError(f"the history has no op or model {pattern}{nearest(pattern, names)}")
+            ops += matching
+        accept(self.history, Acceptance(night.name, ops, why))
+        self.publish(kinds, problems := list[str]())
+        print(printable(f"{night.name} is now the baseline of {', '.join(ops) or 'all ops and models'}"))
+        return 2 if problems else 0

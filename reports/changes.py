@@ -1,0 +1,75 @@
+"""A change between two runs, and those of whole models."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from reports.records import Finding, Run
+from reports.text import command_line
+
+_GAINS = ("fixed", "support gained", "passes gained", "cell added")
+
+
+@dataclass(frozen=True)
+class Change:
+    op: str
+    backend: str
+    change: str
+    regression: bool
+    detail: str
+    numbered: str = ""  # the worst case as OP:SEED:NUMBER, which `replay` draws again
+    finding: Finding | None = None  # of the new run
+    saved: str = ""  # the folder of another case, relative to the new run's
+    spec: str = ""  # the backend, as a command names it anywhere
+    size: float = 1.0  # by which a later night tells that it has grown
+    grown: tuple[int, ...] = ()  # the cases whose error grew, the worst first
+
+    @property
+    def gain(self) -> bool:
+        return self.change in _GAINS
+
+    @property
+    def folder(self) -> str:
+        return self.finding.case if self.finding else self.saved
+
+    def case(self, folder: Path) -> str:
+        """`folder` is the new run's."""
+        return str(folder / self.folder) if self.folder else self.numbered
+
+    def replay(self, folder: Path) -> str:
+        case = self.case(folder)
+        return command_line(["opconform", "replay", case, "--backend", self.spec or self.backend]) if case else ""
+
+    def as_json(self, folder: Path) -> dict[str, Any]:
+        plain = {key: getattr(self, key) for key in ("op", "backend", "change", "regression", "detail")}
+        return plain | {"case": self.case(folder) or None, "replay": self.replay(folder) or None}
+
+
+@dataclass
+class Diff:
+    changes: list[Change] = field(default_factory=list)
+    differences: list[str] = field(default_factory=list)  # between the circumstances of the runs
+
+    @property
+    def regressions(self) -> list[Change]:
+        return [change for change in self.changes if change.regression]
+
+
+def model_name(run: Run) -> str:
+    return Path(str(run.settings.get("model", "")).replace("\\", "/")).name
+
+
+def model_changes(old: Run, new: Run, names: Mapping[str, str]) -> Iterator[Change]:
+    """Of runs of `compare`. `names` has the old name of each backend."""
+    before = {one.backend: one for one in old.comparisons}
+    for now in new.comparisons:
+        was = before.get(names.get(now.backend, ""))
+        fresh = [node for node in now.nodes if not was or all(node.name != one.name for one in was.nodes)]
+        if now.verdict == "agrees":
+            if was and was.verdict != "agrees":
+                yield Change(model_name(new), now.backend, "fixed", False, "the model agrees again")
+        elif not was or was.verdict not in (now.verdict, "fails") or (fresh and was.verdict == now.verdict):
+            detail = next((f"{node.name}: {node.cause}" for node in fresh), "; ".join(now.notes))
+            case, size = fresh[0].case if fresh else "", max(len(now.nodes), 1)
+            yield Change(model_name(new), now.backend, f"model {now.verdict}", True, detail, saved=case, size=size)

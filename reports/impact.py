@@ -1,0 +1,113 @@
+"""What to fix first: faults by their impact, architectures against backends, and the hazards of moving a model."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from reports.records import Cell, Finding, Run
+
+SEVERITIES = WRONG_RESULT, CRASH, ERROR = "wrong result", "crash", "error"
+SEVERITY_OF = {"mismatch": WRONG_RESULT, "crash": CRASH, "timeout": CRASH, "error": ERROR}
+_EMPTY = re.compile(r"(empty( initializer)?|.* is 0)=yes|.*\.(size|dim\d+)=0")
+_LEAST_HAZARD = 1e-3  # of an output's largest magnitude
+
+
+def severity(finding: Finding) -> str:
+    return finding.severity if finding.severity in SEVERITIES else SEVERITY_OF.get(finding.verdict, ERROR)
+
+
+def _needs_empty(trigger: Mapping[str, str]) -> bool:
+    return any(_EMPTY.fullmatch(f"{key}={value}") for key, value in trigger.items())
+
+
+@dataclass
+class RankedFault:
+    """The findings of one backend that have one root cause."""
+
+    findings: list[Finding]  # the most telling first
+
+    @property
+    def id(self) -> str | None:
+        return self.findings[0].fault or self.findings[0].known
+
+    @property
+    def ops(self) -> list[str]:
+        return list(dict.fromkeys(finding.op for finding in self.findings))
+
+    @property
+    def architectures(self) -> list[str]:
+        return sorted({name for finding in self.findings for name in finding.architectures})
+
+    @property
+    def severity(self) -> str:
+        return severity(self.findings[0])
+
+    @property
+    def needs_empty(self) -> bool:
+        triggers = (trigger for finding in self.findings for trigger in finding.all_triggers)
+        return not self.architectures and all(map(_needs_empty, triggers))
+
+    @property
+    def rank(self) -> tuple[bool, bool, int, int]:
+        return not self.architectures, self.needs_empty, SEVERITIES.index(self.severity), -len(self.architectures)
+
+
+def ranked(findings: Iterable[Finding]) -> list[RankedFault]:
+    """The most serious first. Among equals, new ones and common ones lead."""
+    groups: dict[object, list[Finding]] = defaultdict(list)
+    for finding in sorted(findings, key=lambda one: (*RankedFault([one]).rank, bool(one.known), -one.count)):
+        groups[finding.backend, finding.fault or finding.known or id(finding)].append(finding)
+    return sorted(map(RankedFault, groups.values()), key=lambda fault: fault.rank)
+
+
+@dataclass
+class Standing:
+    """One architecture on one backend."""
+
+    nodes: Counter[str] = field(default_factory=Counter)  # by state
+    faults: Counter[str] = field(default_factory=Counter)  # by severity
+
+
+def standings(run: Run, faults: Iterable[RankedFault]) -> dict[str, dict[str, Standing]]:
+    """By architecture and backend."""
+    table: dict[str, dict[str, Standing]] = defaultdict(lambda: {name: Standing() for name in run.backends})
+    for cell in run.cells:
+        for name, states in cell.architectures.items():
+            table[name][cell.backend].nodes.update(states)
+    for fault in faults:
+        for name in fault.architectures:
+            table[name][fault.findings[0].backend].faults[fault.severity] += 1
+    return dict(sorted(table.items(), key=lambda row: row[0].lower()))
+
+
+@dataclass(frozen=True)
+class Hazard:
+    """Two backends that both pass an op's cases, and yet differ."""
+
+    first: Cell
+    second: Cell
+    relative: float
+
+    @property
+    def readings(self) -> dict[str, list[str]]:
+        """By backend, those that it alone needs."""
+        own = [{part for name in cell.readings for part in name.split("; ")} for cell in (self.first, self.second)]
+        alone = {self.first.backend: own[0] - own[1], self.second.backend: own[1] - own[0]}
+        return {backend: sorted(names - {"spec"}) for backend, names in alone.items() if names - {"spec"}}
+
+    @property
+    def noise(self) -> float | None:
+        return max(self.first.noise or 0, self.second.noise or 0) or None
+
+
+def hazards(run: Run) -> list[Hazard]:
+    """For each op its widest pair, the widest first. Others than by reading or noise are the rounding of odd cases."""
+    cells, widest = {(cell.op, cell.backend): cell for cell in run.cells}, dict[str, Hazard]()
+    for cell in run.cells:
+        for other, difference in cell.differences.items():
+            if difference.relative >= _LEAST_HAZARD and (cell.op, other) in cells:
+                hazard = Hazard(cell, cells[cell.op, other], difference.relative)
+                if (hazard.readings or hazard.noise) and hazard.relative > getattr(widest.get(cell.op), "relative", 0):
+                    widest[cell.op] = hazard
+    return sorted(widest.values(), key=lambda hazard: -hazard.relative)
