@@ -12,7 +12,7 @@ from generators.graphs.mutations import KINDS
 from generators.ops import GENERATORS
 from generators.schema import schemas
 from generators.steering import sample
-from generators.traits import ABSENT, Traits, attribute_key, has_own_traits, is_aspect, traits
+from generators.traits import ABSENT, Traits, attribute_key, has_own_traits, is_aspect, is_relation, traits
 
 _COUNTS, _YES_NO = {"0", "1", "many"}, {"yes", "no"}
 _OF_EVERY_OP = {
@@ -66,6 +66,8 @@ def has_trait(op: str, key: str) -> bool:
     if aspect == "slot":
         return subject in optional
     if aspect != "attribute" and is_aspect(aspect) and schema.has_input(subject.partition("[")[0]):
+        return True
+    if is_relation(key) and any(key in found for found in _drawn(op)):
         return True
     return has_own_traits(op) and any(key in found for found in islice(_drawn(op), _FOR_OWN_TRAITS))
 

@@ -6,6 +6,7 @@ name them: add traits freely, but never rename one or change what it means.
 
 import re
 from collections.abc import Callable, Mapping
+from itertools import combinations, permutations
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,6 +22,7 @@ Trigger: TypeAlias = dict[str, str]  # a trait's value, or "not " and a value
 TraitFunction: TypeAlias = Callable[[Case], Mapping[str, str | bool]]
 
 ABSENT = "absent"
+_SIZE = re.compile(r"[KN]|\w*(size|heads|groups?|dim)")  # of the name of an attribute
 _OP_TRAITS: dict[str, list[TraitFunction]] = {}
 
 
@@ -93,6 +95,22 @@ def is_aspect(text: str) -> bool:
     return bool(re.fullmatch(r"source|rank|size|values|last axis|dim\d+|dtype|slot|attribute", text))
 
 
+def _relations(case: Case, inputs: Mapping[str, Input]) -> Traits:
+    """Between the attributes that are sizes and the axes of the first input. One that does not hold is absent."""
+    stated = {name: one for name, one in case.attributes.items() if isinstance(one, int) and _SIZE.fullmatch(name)}
+    axes = {f"{name}.dim{n}": size for name in list(inputs)[:1] for n, size in enumerate(inputs[name].value.shape)}
+    sizes = {name: size for name, size in (axes | stated).items() if size > 1}
+    found = {f"{a} is {b}": "yes" for a, b in combinations(sizes, 2) if sizes[a] == sizes[b]}
+    pairs = permutations(stated.keys() & sizes.keys(), 2)
+    return found | {
+        f"{a} leaves a rest by {b}": "yes" for a, b in sorted(pairs) if "block" in b and sizes[a] % sizes[b]
+    }
+
+
+def is_relation(text: str) -> bool:
+    return bool(re.fullmatch(r"[\w.\[\]]+ (is|leaves a rest by) [\w.\[\]]+", text))
+
+
 def _shapes(inputs: list[Input]) -> str:
     fed = [given for given in inputs if not given.constant]
     if not any(given.symbolic_axes for given in fed):
@@ -152,7 +170,7 @@ def traits(case: Case) -> Traits:
     for function in _OP_TRAITS.get(case.op, []):
         for key, value in function(case).items():
             found[key] = value if isinstance(value, str) else "yes" if value else "no"
-    return found | details
+    return found | details | _relations(case, inputs)
 
 
 def holds(key: str, condition: str, traits: Traits) -> bool:

@@ -68,7 +68,9 @@ def test_the_faults_that_touch_a_model(attribute, count, tmp_path, capsys):
     text = f"""g (float[1, 3, 4] x, float[4, 12] w, float[12] b) => (float[1, 3, 4] y) {{
         y = com.microsoft.Attention{attribute or "<num_heads = 1>"}(x, w, b) }}"""
     rows = faults(capsys, "--backend=openvino", "--model", model_file(tmp_path, text))
-    assert [(row["id"], row["models"]) for row in rows] == [("openvino-Attention-scale-ignored", ["model.onnx"])] * count
+    assert [(row["id"], row["models"]) for row in rows] == [
+        ("openvino-Attention-scale-ignored", ["model.onnx"])
+    ] * count
 
 
 def test_a_fusion_touches_a_model_only_where_the_optimiser_is_on(tmp_path, capsys):

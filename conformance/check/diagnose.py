@@ -19,6 +19,7 @@ class Hints:
     barred: Collection[Switch] = ()
     evaluations: int = _MOST_EVALUATIONS
     brief: bool = False  # a fault that no defect describes is expected, so the others are tried only one at a time
+    only_likely: bool = False  # in an experiment, which asks about the defects that have been seen
 
 
 class _Search:
@@ -82,6 +83,7 @@ def diagnose(readings: Readings, hints: Hints) -> tuple[list[Switch], Comparison
     search = _Search(readings, bases, hints.evaluations)
     candidates = [switch for switch in search.candidates() if switch.diagnosis not in hints.barred]
     likely = [switch for switch in candidates if switch.diagnosis in hints.likely]
+    candidates = likely if hints.only_likely else candidates
     best: tuple[list[Switch], Comparison] = [], min(bases, key=lambda base: (len(base.mismatches), base.use))
     for defects in search.combinations(likely, [switch for switch in candidates if switch not in likely], hints.brief):
         for comparison in search.comparisons(defects):

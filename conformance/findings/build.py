@@ -18,6 +18,7 @@ from conformance.findings.recurrence import recurrence
 from conformance.findings.reproducer import finding_files
 from conformance.known.entries import KnownFinding
 from conformance.known.impact import facts_of, recorded_impact
+from generators.documents import listed
 from generators.graphs.case import GraphCase
 from generators.traits import traits
 from reports.records import Finding
@@ -35,6 +36,14 @@ def _symptom(cause: Cause) -> dict[str, Any]:
     if cause.outputs:
         return {cause.kind: list(cause.outputs)}
     return {cause.kind: without_particulars(cause.text) if cause.kind == "error" else True, "stage": cause.stage}
+
+
+def _joined(symptoms: list[dict[str, Any]]) -> dict[str, Any]:
+    joined = dict(symptoms[0])
+    for key, value in (pair for symptom in symptoms[1:] for pair in symptom.items()):
+        if joined.setdefault(key, value) != value:
+            joined[key] = list(dict.fromkeys([*listed(joined[key]), *listed(value)]))
+    return {key: value for key, value in joined.items() if key != "stage" or isinstance(value, str)}
 
 
 def _agree(first: CheckResult, second: CheckResult) -> bool:
@@ -71,6 +80,7 @@ def build_finding(
     entry: KnownFinding | None = None,
     passing: CheckResult | None = None,
     rare: bool = False,
+    also: Sequence[Cause] = (),
     **learned: Any,
 ) -> tuple[Finding, dict[str, bytes]]:
     """The finding and its files.
@@ -91,7 +101,10 @@ def build_finding(
         cause=str(cause),
         known=entry.id if entry else None,
         case=_folder(result, cause, backend),
-        symptom=_of_a_graph(cause) if isinstance(result.case, GraphCase) else _symptom(cause),
+        symptom=_joined(
+            [(_of_a_graph if isinstance(result.case, GraphCase) else _symptom)(one) for one in (cause, *also)]
+        ),
+        also=list(map(str, also)),
         fusion=result.fusion,
         node=describe_node(result.case),
         worst=describe_worst(result.comparison) if result.comparison else "",

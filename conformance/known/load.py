@@ -17,7 +17,7 @@ from generators.graphs.case import GraphCase
 from generators.graphs.patterns import PATTERNS
 from generators.schema import schemas
 from generators.trait_values import graph_traits
-from generators.traits import is_aspect
+from generators.traits import is_aspect, is_relation
 from generators.traits import traits as traits_of
 
 FORMAT = 1
@@ -94,7 +94,7 @@ def check_against_witness(entry: KnownFinding) -> None:
         names |= {f"output {slot.name}" for slot in schema.outputs}
     for key in (key for conditions in entry.traits for key in conditions):
         subject, _, aspect = key.partition(".")
-        if key not in names and not (subject.partition("[")[0] in names and is_aspect(aspect)):
+        if key not in names and not is_relation(key) and not (subject.partition("[")[0] in names and is_aspect(aspect)):
             raise InputError(f"known finding {entry.id}: {case.op} has no trait `{key}`{nearest(key, names)}")
 
 

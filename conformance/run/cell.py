@@ -51,7 +51,7 @@ class CellJudge:
         self._tally = Tally(op, backend.spec, getattr(backend, "optimiser", None))
         self._witnessed = witnesses.of(op) if witnesses else Witnessed()
         self._classifier = Classifier(backend, self._witnessed.known)
-        self._grouper = Grouper(self._classifier, subsets)
+        self.grouper = Grouper(self._classifier, subsets)
         self._excused: Counter[KnownFinding] = Counter()
         self._touched: dict[KnownFinding, set[str]] = defaultdict(set)  # the architectures of its real cases
         self._avoidable = 0  # cases that were excused by entries with a trigger
@@ -73,7 +73,7 @@ class CellJudge:
         return classified
 
     def _note(self, recipe: Recipe, case: Case, classified: Classified) -> None:
-        for cause in self._grouper.note(recipe, classified):
+        for cause in self.grouper.note(recipe, classified):
             self._announce(f"{self.op} on {self._backend.spec.name}: {cause}, in {describe_node(case)}")
         self._excused.update(list(classified.known))
         for entry in classified.known:
@@ -114,14 +114,15 @@ class CellJudge:
     def result(self, others: Sequence[Backend] = (), shrink: bool = True, examples: int = 0) -> CellResult:
         """`others` give their view of each finding. A backend that lacks the op has refused all its `examples`."""
         backend, built = self._backend, []
-        for fault in self._grouper.faults() if shrink else self._grouper.symptoms():
+        for fault in self.grouper.faults() if shrink else self.grouper.symptoms():
             passing = fault.nearest_pass.result if fault.nearest_pass else None
             learned: dict[str, Any] = {
                 "count": fault.count,
                 "trigger": fault.trigger,
                 "exact_trigger": fault.exact,
                 "onset": fault.onset,
-                "architectures": sorted(fault.architectures),
+                "architectures": sorted({architecture_of(seen.recipe) for seen in fault.cases} - {""}),
+                "also": [symptom.cause for symptom in fault.symptoms[1:]],
             }
             result, rare = fault.classified.result, not fault.comes_each_time
             built.append(build_finding(result, fault.cause, backend, others, None, passing, rare=rare, **learned))

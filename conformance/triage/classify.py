@@ -47,6 +47,7 @@ class Classifier:
     barred: Collection[Switch] = ()
     timeout: float = math.inf
     careful: bool = False  # a failure may spoil the process, so even an experiment's is confirmed
+    only_likely: bool = False  # no other diagnosis is tried
 
     @property
     def checker(self) -> Checker:
@@ -56,7 +57,9 @@ class Classifier:
         case_traits = traits(case)
         entries = [entry for entry in self.known if entry.covers(case_traits)]
         likely = {*self.likely, *named(text for entry in entries for text in entry.diagnosis)}
-        return Hints(likely, self.barred, brief=any(entry.wrong_values for entry in entries))
+        return Hints(
+            likely, self.barred, brief=any(entry.wrong_values for entry in entries), only_likely=self.only_likely
+        )
 
     def _split(self, result: CheckResult) -> Classified:
         case_traits = traits(result.case) if result.causes else {}

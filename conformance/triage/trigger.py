@@ -1,7 +1,7 @@
 """Finds the few traits that tell a fault's cases from the others."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from generators.traits import ABSENT, Traits, Trigger, holds, matches
 
@@ -10,15 +10,15 @@ _CHANCE = 0.002  # small, since a hundred conditions are tried
 
 
 def learn_trigger(
-    smallest: Traits, certain: Sequence[Traits], likely: Sequence[Traits], clean: Sequence[Traits]
+    keys: Iterable[str], smallest: Traits, certain: Sequence[Traits], likely: Sequence[Traits], clean: Sequence[Traits]
 ) -> tuple[Trigger, bool]:
-    """The trigger, and whether it is exact: hardly a clean case matches it.
+    """The trigger, out of the traits with these `keys`, and whether it is exact: hardly a clean case matches it.
 
     It matches `smallest` and all `certain` cases of the fault. `likely` cases have its symptom, but may have
     another fault. Conditions are added by FOIL's information gain, so that each pays for the failures it drops.
     """
     conditions = []
-    for key, value in smallest.items():
+    for key, value in ((key, smallest.get(key, ABSENT)) for key in keys):
         others = dict.fromkeys(traits.get(key, ABSENT) for traits in clean)
         # "N is not 32" is true of nearly all cases, and would only serve to explain one lucky pass away.
         telling = [other for other in others if other != value and (not other.isdecimal() or int(other) < 2)]

@@ -3,10 +3,10 @@
 import shlex
 import shutil
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlparse
 from urllib.request import url2pathname
-from dataclasses import replace
 
 import pytest
 
@@ -16,7 +16,6 @@ from reports.site import write_report
 from reports.store import read_run, write_files, write_run
 from tests.backends.support import unavailable
 from tests.reports.support import HOSTILE, SAMPLE, cell, finding, stored
-
 
 TRIGGERS = [{"dtype": "int64"}, {"dtype": "uint64"}]
 
@@ -123,7 +122,9 @@ def test_search_and_filters(page, site):
 @pytest.mark.parametrize("width", [360, 1200])
 def test_findings_are_filtered_and_sorted_by_the_address(page, site, width):
     def shown():
-        return [text.split()[0] for text in page.locator("#findings tbody tr:visible td:nth-child(2)").all_inner_texts()]
+        return [
+            text.split()[0] for text in page.locator("#findings tbody tr:visible td:nth-child(2)").all_inner_texts()
+        ]
 
     page.set_viewport_size({"width": width, "height": 700})
     page.goto((site / "index.html").as_uri())
@@ -156,7 +157,9 @@ def test_a_reproducer_is_two_clicks_away_and_its_command_is_copied(page, tmp_pat
     write_files(folder / "cases/Gelu-1", {"model.onnx": b"", "repro.py": b"pass", "report.md": b"# The <bug>"})
     page.goto((site_of(tmp_path / "my site", folder) / "index.html").as_uri())
     page.click("#impact li a")
-    with zipfile.ZipFile(url2pathname(urlparse(page.eval_on_selector("[download]", "one => one.href")).path)) as archive:
+    with zipfile.ZipFile(
+        url2pathname(urlparse(page.eval_on_selector("[download]", "one => one.href")).path)
+    ) as archive:
         assert archive.read("Gelu-1/repro.py") == b"pass"
     page.click("summary")
     assert page.inner_text(".report") == "# The <bug>"

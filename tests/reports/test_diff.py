@@ -70,8 +70,9 @@ MANY = {"verdicts": "p" * 20}
         ([cell()], [cell("pppm"), finding()], {"new finding": True}),
         ([cell("pppm"), finding()], [cell()], {"fixed": False}),
         ([cell("pppm"), finding()], [cell("pppm"), finding()], {}),
-        # One finding is not another, and a second with the same symptom is new too.
-        ([cell("pppm"), finding()], [cell("pppm"), finding("wraps")], {"new finding": True, "finding not seen": False}),
+        ([cell("pppm"), finding()], [cell("pppm"), finding("wraps")], {"finding renamed": False}),
+        # One finding is not another that spoils other cases, and a second with the same symptom is new too.
+        ([cell("pppm"), finding()], [cell("ppmm"), finding("wraps")], {"new finding": True, "finding not seen": False}),
         ([cell("ppmm"), finding()], [cell("ppmm"), finding(), finding(trigger={"a": "1"})], {"new finding": True}),
         (
             [cell("pppe"), finding("error at load: node 7 [1,2]", verdict="error")],

@@ -85,7 +85,9 @@ def test_a_creep_from_the_alarm_to_its_acceptance(tmp_path, capsys):
 
     def night(day, error):
         options = "--no-upgrade", "-n=0", "--op=Gelu", "--backend=gelu.py", "--examples=12", f"--date=2026-03-0{day}"
-        return opconform("nightly", folder, *options, cwd=tmp_path, PLANTED=str(1 + error), RELEASE=f"{day}.0").returncode
+        return opconform(
+            "nightly", folder, *options, cwd=tmp_path, PLANTED=str(1 + error), RELEASE=f"{day}.0"
+        ).returncode
 
     assert [night(1, 0), night(2, 4e-7), night(3, 4e-7)] == [0, 1, 0]
     summary = (folder / "summary.md").read_text(encoding="utf-8")
