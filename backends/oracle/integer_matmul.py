@@ -125,15 +125,15 @@ def MatMulIntegerToFloat(
         b_zero_point = None
     if bias is not None and defect(SUBTRACTS_BIAS):
         bias = -bias
+    fits_y = a_scale.ndim == 1 and B.ndim > 1 and len(a_scale) == B.shape[-1]
     if a_scale.ndim == 1:  # a scale for each term cannot be taken out of the sum
-        fits_a, fits_y = len(a_scale) == A.shape[-1], B.ndim > 1 and len(a_scale) == B.shape[-1]
-        in_floats = fits_a and (not fits_y or reading(SCALES_A, SCALES_Y) == SCALES_A)
+        in_floats = len(a_scale) == A.shape[-1] and (not fits_y or reading(SCALES_A, SCALES_Y) == SCALES_A)
     else:
         in_floats = reading(MULTIPLIES_INTEGERS, DEQUANTIZES_FIRST) == DEQUANTIZES_FIRST
     if in_floats:
-        return _biased(
-            maybe_in_groups(_dequantized(A, a_scale, a_zero_point)) @ _dequantized(B, b_scale, b_zero_point), bias
-        )
+        product = maybe_in_groups(_dequantized(A, a_scale, a_zero_point)) @ _dequantized(B, b_scale, b_zero_point)
+        # Asking here too lets a diagnosis find that a runtime scales both the columns of Y and the bias.
+        return _biased(product, bias, **({"a_scale": a_scale, "b_scale": b_scale} if fits_y else {}))
     product = integer_matmul(Bounded(centered(A, a_zero_point)), a_zero_point, B, b_zero_point)
     return _biased(product * (a_scale * b_scale), bias, a_scale=a_scale, b_scale=b_scale)
 

@@ -1,5 +1,5 @@
 from backends.oracle.core.quantization import ROUNDS_AFTER_ZERO_POINT
-from backends.oracle.integer_matmul import DEQUANTIZES_FIRST, SCALES_Y
+from backends.oracle.integer_matmul import DEQUANTIZES_FIRST
 from conformance.rules import rule
 from conformance.rules.recurrent import DYNAMIC_QUANTIZATION
 
@@ -10,14 +10,10 @@ rule(
 )
 rule(
     "MatMulIntegerToFloat",
-    accepts={
-        DEQUANTIZES_FIRST: "The schema has no formula, and the dequantized operands give the same sum.",
-        SCALES_Y: "A scale for each column of `A` cannot be applied to an integer product. ONNX Runtime takes a 1-D "
-        "`a_scale` for that of `B`, because its fusion can swap the two.",
-    },
+    accepts={DEQUANTIZES_FIRST: "The schema has no formula, and the dequantized operands give the same sum."},
     gaps=[
-        "A 1-D `a_scale` is said to have one element for each column of `A`, whereas MatMulInteger quantizes `A` by "
-        "rows and ONNX Runtime scales the columns of `Y`. It is drawn with K = N, and either kind of column passes."
+        "A 1-D `a_scale` has one element for each column of `A`, whereas MatMulInteger quantizes `A` by rows. One that "
+        "fits only the columns of `B` is taken for that of `B`, because ONNX Runtime's fusion can swap the two."
     ],
 )
 rule(

@@ -1,4 +1,3 @@
-from backends.oracle.matmul import RELU_BY_DEFAULT
 from conformance.rules import rule
 
 _VECTORS = "`transA` and `transB` do nothing to a 1-D operand, as in ONNX Runtime."
@@ -13,9 +12,8 @@ rule("FusedMatMul", gaps=[_VECTORS, _BATCH])
 rule("FusedMatMulActivation", gaps=[_VECTORS, _BATCH, _ACTIVATIONS, "`activation_axis` is the axis of Softmax."])
 rule(
     "FusedGemm",
-    accepts={RELU_BY_DEFAULT: "`activation` has no default. OpenVINO takes Relu, and ONNX Runtime refuses the model."},
     gaps=[
-        "`activation` is optional and has no default. Without it, both no activation and Relu pass.",
+        "`activation` is optional and has no default. Without it, the op is the Gemm that its text says it is.",
         _ACTIVATIONS,
         "No rounding is specified for integer types, so they are drawn only with whole `alpha` and `beta`, and Relu.",
     ],

@@ -23,7 +23,8 @@ rule(
         ROUNDING,
         _EMPTY_WINDOW,
         "`count_include_pad` counts the pixels of `pads`, but not what `ceil_mode` adds beyond them. The schema refers "
-        "to AveragePool, which ONNX Runtime computes so. The reference evaluator of onnx 1.24 counts both.",
+        "to AveragePool, which ONNX Runtime and the node tests of onnx 1.19 compute so. The reference evaluator of "
+        "onnx 1.24 counts both, and so does the one node test that it now generates for this.",
     ],
 )
 rule("QLinearGlobalAveragePool", reason=EXACT_CODES, accepts=EITHER_ORDER, gaps=[ROUNDING])

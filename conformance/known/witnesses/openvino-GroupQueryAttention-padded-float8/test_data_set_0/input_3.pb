@@ -1,1 +1,0 @@
-Bpast_keyJPыЛjыNпс`fpиђaYХ4э\цмэkучTпgфтаъюjхнKб`[XыbelZk[ыfк№Xрмcqъютlщеььс`n№челSfцeхcp^Э

@@ -1,1 +1,0 @@
-Bpresent_keyJPыЛjыNпс`fpиђaYХ4tщыјWmшяъskюxјнтjхнKб`[XыbelZk[ыfк№Xрмcqъютlщеььс`n№челSfцeхcp^Э

@@ -1,1 +1,0 @@
-Bpresent_valueJPдЁаbKnCm]їов«оЏеdb“вUиббўYjdbдhP•Sdeге`nk№TдгSд]fдоiкл—кmmЏcзlжXиdоWияn]dйfнвpбU

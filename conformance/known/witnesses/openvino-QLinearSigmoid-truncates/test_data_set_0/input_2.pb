@@ -1,1 +1,0 @@
-BX_zero_pointJ|
