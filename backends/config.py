@@ -82,6 +82,8 @@ def _backend(name: str, table: Any, folder: Path) -> BackendSpec:
     settings = spec.settings | own.get("settings", own)
     if "session_options" in spec.settings:
         settings["session_options"] = spec.settings["session_options"] | own.get("session_options", {})
+    if spec.kind != "ort-default" and own.get("provider", "").lower().startswith("cuda"):  # which defaults to TF32
+        settings["provider_options"] = {"use_tf32": 0} | settings.get("provider_options", {})
     precision = _precision(table.get("precision", "float32"), f"{at}.precision")
     if precision and "properties" in own_keys:
         hint = {"INFERENCE_PRECISION_HINT": {"float16": "f16", "bfloat16": "bf16"}[precision.split()[0]]}
@@ -190,5 +192,7 @@ def _kind_for_findings(kind: str, settings: dict[str, Any]) -> str:
     """Another provider or device runs other kernels, to which the CPU's known findings do not apply."""
     runtime = VARIANTS.get(kind, kind)
     where = {"ort": settings.get("provider"), "openvino": settings.get("device")}.get(runtime) or "CPU"
-    where = where.removesuffix("ExecutionProvider").partition(".")[0].lower()
+    mode, _, listed_devices = where.removesuffix("ExecutionProvider").lower().partition(":")  # as in "AUTO:GPU.1,CPU"
+    devices = re.findall(r"(?:^|,) *([a-z]\w*)", listed_devices) or [mode.partition(".")[0]]
+    where = "-".join(dict.fromkeys(devices))
     return kind if where == "cpu" else f"{runtime}-{where}"

@@ -43,6 +43,35 @@ REFUSALS = [
     r"^past_present_share_buffer_ was false",
     r"past_sequence_length must be non-negative and less than max_sequence_length \((\d+)\), got \1$",
 ]
+# Further limits, in the words of the CUDA provider of 1.32. On the CPU the same words can be a fault.
+CUDA_LIMITS = [
+    # Sizes that do not fit a kernel's tiles or vectors.
+    r"requires (hidden_size|inter_size|hidden_size and inter_size|K|block_size|cols|head size|head_size) "
+    r"(to be |in |>= |<= |divisible by )",
+    r"requires (k in 1\.\.|even k and n|n a multiple of|a head size no greater|head_size == v_head_size)",
+    r"caches require head_size <=|KV cache rows require head size|row size must be a multiple of 16 bytes",
+    r"must be a multiple of 16 (for the compaction shift|to stage the KV cache)",
+    r"Head size must be divisible by|GQA head size must be a multiple of eight|rows and cols must be divisible by 4",
+    r"2-bit dequantization block_size must not exceed|requires valid dimensions and width <=",
+    r"rotary_offset'? must be non-?negative and a multiple of 8|rotary_embedding must be 32, 64 or 128",
+    r"qk_head_size must be equal to v_head_size|QK head size should be same as V head size",
+    r"currently qkv hidden size should be same|num_heads should be no larger than",
+    # Sizes that do not fit the device.
+    r"too large for (the |a )?CUDA|exceeds? (the )?CUDA [\w -]{0,30}limit|requires too many (thread )?blocks",
+    r"must be <= max_threads_per_block|exceeds max threads|requires more than 48 KiB",
+    r"bytes of (dynamic |opt-in )?shared memory|(exceeds|fits in) (the )?(device )?shared-memory",
+    r"requires too much shared memory|lacks the shared memory resources",
+    # Older or other GPUs.
+    r"requires (a |CUDA )?compute capability|requires (Ampere|SM\d+|device major version)|need sm\d+ or high",
+    r"PagedAttention requires FlashAttention",
+    # Forms that a kernel lacks.
+    r"engine requires float16 or bfloat16|requires fp16 or bf16|query_seqlens requires causal=1",
+    r"requires quantize_axis to be the last axis|FP8 output requires input C to be",
+    r"CUDA QMoE (dense fallback |with prepacked weights )?requires (block-wise|canonical|raw weights|interleaved)",
+    r"GEGLU requires (fused FC1|gate/up projections fused)|extended CausalConvWithState requires",
+    r"scale\w* must be constant|Weight should be ORDER_COL|other matrix must be ORDER_ROW",
+    r"is not enabled in this build|is not compiled, and this QMoE configuration",
+]
 # Internal errors that read like refusals. The first is an output that the kernel never made.
 INTERNAL_ERRORS = [r"Unsupported OrtValue type"]
 LEFT_TO_CPU = r"fallback to CPU EP has been explicitly disabled|Provider type for .* is not set|fell back to wasm"

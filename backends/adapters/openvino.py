@@ -1,10 +1,11 @@
 """OpenVINO through its ONNX frontend, on the CPU plugin or another device."""
 
 import contextlib
+import functools
 import os
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
@@ -45,9 +46,13 @@ STATED_LIMITS = [
     r"GroupQueryAttention requires matching k_quant_type and v_quant_type",
     r"cos_cache last dimension must be static",
     r"group_idx to be a 1D tensor with a static size",
+    r"doesn't support (GatherND|Squeeze) operation with dynamic rank",  # of a NullNode it is a converter's slip
+    r"Matmul doesn't support a degenerate case when other ops are fused",
+    r"unsupported src_prc: f8e",
+    r"(Unknown|Unsupported) activation function",  # an LSTM's, of those that ONNX calls optional
 ]
 # A failure to compile or run is an internal error on a valid model, unless it matches one of these.
-LATE_REFUSALS = [r"has unsupported '\w+' input precision"]
+LATE_REFUSALS = [r"has unsupported '\w+' input precision", r"not able to be assigned on any pointed device"]
 # Cut from messages, in this order.
 CLUTTER = [
     r"(?s)\n(Summary:|To facilitate the conversion).*",
@@ -69,6 +74,14 @@ CPU_PROPERTIES = {
     "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
     "KV_CACHE_PRECISION": "f32",
 }
+# An NPU computes in float16 alone, so it gets none.
+PINNED: dict[str, dict[str, Any]] = {
+    "CPU": {"INFERENCE_PRECISION_HINT": "f32", **CPU_PROPERTIES},
+    "GPU": {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0},
+    "NPU": {},
+    "AUTO": {"ENABLE_STARTUP_FALLBACK": False},  # or the CPU runs a model until the chosen device is ready
+}
+VIRTUAL_DEVICES = ("AUTO", "HETERO", "MULTI", "BATCH")  # they hand a model to others, and refuse their properties
 RAW_BITS = {"bf16": "uint16", "f8e4m3": "uint8", "f8e5m2": "uint8", "f8e8m0": "uint8"}
 
 SETTINGS: dict[str, Any] = {"device": "CPU", "properties": {}, "defaults": False}
@@ -81,28 +94,69 @@ def version() -> str:
 
 def configure(settings: dict[str, Any]) -> None:
     SETTINGS.update(settings)
+    _supported.cache_clear()
+    _hardware.cache_clear()
     try:
-        core.set_property(SETTINGS["device"], _properties())
-        core.get_property(SETTINGS["device"], "SUPPORTED_PROPERTIES")  # loads the plugin, outside any case's time
+        for device in _hardware():  # loads the plugins, outside any case's time
+            core.set_property(device, _properties(device))
+            if not core.get_property(device, "AVAILABLE_DEVICES"):
+                raise RuntimeError(f"OpenVINO finds no {device}")
     except RuntimeError as error:
         raise RuntimeError(_point_of(error)) from None
 
 
+def _plugin(device: str) -> str:
+    return re.split(r"[:.]", device)[0]
+
+
+@functools.cache
+def _hardware() -> list[str]:
+    """The devices that can compute: "AUTO:GPU.1,CPU" has two, and "AUTO" or "AUTO:-GPU" those of this machine."""
+    mode, _, listed = SETTINGS["device"].partition(":")
+    if mode not in VIRTUAL_DEVICES:
+        return [SETTINGS["device"]]
+    names = re.findall(r"-?[A-Za-z][\w.]*", listed or SETTINGS["properties"].get("MULTI_DEVICE_PRIORITIES", ""))
+    if chosen := [name for name in names if not name.startswith("-")]:
+        return chosen
+    if mode != "AUTO":
+        raise RuntimeError(f"{mode} needs its devices, as in {mode}:GPU,CPU")
+    if left := [one for one in core.available_devices if {f"-{one}", f"-{_plugin(one)}"}.isdisjoint(names)]:
+        return left
+    raise RuntimeError(f"{SETTINGS['device']} leaves no device")
+
+
+@functools.cache
+def _supported(device: str) -> Collection[str]:
+    return frozenset(core.get_property(device.partition(":")[0], "SUPPORTED_PROPERTIES"))
+
+
+def _properties(device: str) -> dict[str, str]:
+    """Of the user's, each device gets those that it lists. One that none lists is left to the hardware to judge."""
+    is_virtual, devices = _plugin(device) in VIRTUAL_DEVICES, [SETTINGS["device"], *_hardware()]
+    pinned = PINNED.get(_plugin(device), {"INFERENCE_PRECISION_HINT": "f32"})
+    chosen = {key: value for key, value in pinned.items() if key in _supported(device) and not SETTINGS["defaults"]}
+    for key, value in SETTINGS["properties"].items():
+        if key in _supported(device) or not (is_virtual or any(key in _supported(one) for one in devices)):
+            chosen[key] = value
+    return {key: ("NO", "YES")[value] if isinstance(value, bool) else str(value) for key, value in chosen.items()}
+
+
 def _trades() -> dict[str, list[str]]:
-    """As the device reports its settings. It folds a float16 model's constants in float16, whatever they are."""
+    """As the devices report their settings. It folds a float16 model's constants in float16, whatever they are."""
 
-    def setting(name: str) -> str:
-        known = name in core.get_property(SETTINGS["device"], "SUPPORTED_PROPERTIES")
-        return str(core.get_property(SETTINGS["device"], name)) if known else ""
+    def settings(name: str) -> list[str]:
+        return [str(core.get_property(device, name)) for device in _hardware() if name in _supported(device)]
 
-    precision = setting("INFERENCE_PRECISION_HINT")
+    precisions = " ".join(settings("INFERENCE_PRECISION_HINT"))
     traded = {
         "float16 between the steps": True,
-        "float16 arithmetic": SETTINGS["device"] != "CPU",
-        "bfloat16 storage": "bfloat16" in precision,
-        "float16 in place of float32": "'float16" in precision,
-        "activations quantized to 8 bits in groups": setting("DYNAMIC_QUANTIZATION_GROUP_SIZE") not in ("", "0"),
-        "a cache of 8 bits": "int8" in setting("KV_CACHE_PRECISION"),
+        "float16 arithmetic": _hardware() != ["CPU"],
+        "bfloat16 storage": "bfloat16" in precisions,
+        "float16 in place of float32": "'float16" in precisions or "NPU" in map(_plugin, _hardware()),
+        "activations quantized to 8 bits in groups": any(
+            one != "0" for one in settings("DYNAMIC_QUANTIZATION_GROUP_SIZE")
+        ),
+        "a cache of 8 bits": "int8" in " ".join(settings("KV_CACHE_PRECISION")),
     }
     in_graphs = ["a quantized convolution is not rounded before a sum"]  # on purpose, says the plugin's source
     return {"*": [reading for reading, is_traded in traded.items() if is_traded], "graph": in_graphs}
@@ -119,7 +173,7 @@ def _optimiser() -> dict[str, Any]:
     """Most of its fusions have no switch, but few of them reach across a value that is an output."""
     off = "where each inner value is an output, which prevents fusions"
     switch = "the property for {}: " + " or ".join("=".join(pair) for pair in _PASSES.values())
-    return {"passes": list(_PASSES) if SETTINGS["device"] == "CPU" else [], "switch": switch, "off": off}
+    return {"passes": list(_PASSES) if _hardware() == ["CPU"] else [], "switch": switch, "off": off}
 
 
 def _load_graph(
@@ -159,7 +213,7 @@ def _read(model: bytes | str) -> Any:
 
 def _compiled(graph: Any, properties: dict[str, str]) -> tuple[Any, Run]:
     try:
-        compiled = core.compile_model(graph, SETTINGS["device"], _properties() | properties)
+        compiled = core.compile_model(graph, SETTINGS["device"], _properties(SETTINGS["device"]) | properties)
         request = compiled.create_infer_request()
     except Exception as error:
         raise _translated(error, LATE_REFUSALS) from None
@@ -174,12 +228,6 @@ def _compiled(graph: Any, properties: dict[str, str]) -> tuple[Any, Run]:
             raise _translated(error, LATE_REFUSALS) from None
 
     return compiled, run
-
-
-def _properties() -> dict[str, str]:
-    pinned = {"INFERENCE_PRECISION_HINT": "f32", **(CPU_PROPERTIES if SETTINGS["device"] == "CPU" else {})}
-    chosen = {**({} if SETTINGS["defaults"] else pinned), **SETTINGS["properties"]}
-    return {key: ("NO", "YES")[value] if isinstance(value, bool) else str(value) for key, value in chosen.items()}
 
 
 def _fed_to(port: Any, inputs: dict[str, np.ndarray]) -> np.ndarray:

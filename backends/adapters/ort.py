@@ -1,10 +1,8 @@
 """ONNX Runtime through its Python API, on the CPU or any one other execution provider."""
 
 import contextlib
-import ctypes
 import functools
 import importlib
-import math
 import os
 import re
 import sys
@@ -18,8 +16,9 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import numpy as np
 import onnxruntime as ort
 
-from ._common import IN_FLOAT16, ON_ARM, ORT_IN_FLOAT16, MissingOp, nibbles
-from ._ort_messages import translated
+from ._common import IN_FLOAT16, ON_ARM, ORT_IN_FLOAT16, MissingOp, matches
+from ._ort_binding import RAW_TYPES, Device, run_bound
+from ._ort_messages import CUDA_LIMITS, translated
 from ._ort_passes import passes
 from ._protobuf import fields, find, op_names
 
@@ -35,17 +34,8 @@ CACHE_SLOTS = {
     "SparseAttention": {3: 1, 4: 2},
     "SparsePagedAttention": {3: 1, 4: 2},
 }
-# Types that NumPy lacks: their ONNX number, and the dtype that holds their bits.
-RAW_TYPES = {
-    "tensor(bfloat16)": (16, "uint16"),
-    "tensor(float8e4m3fn)": (17, "uint8"),
-    "tensor(float8e4m3fnuz)": (18, "uint8"),
-    "tensor(float8e5m2)": (19, "uint8"),
-    "tensor(float8e5m2fnuz)": (20, "uint8"),
-    "tensor(uint4)": (21, "uint8"),
-    "tensor(int4)": (22, "int8"),
-    "tensor(float8e8m0)": (24, "uint8"),
-}
+# These write into a part of an input. Only WebGPU has them, and it demands a buffer of its own.
+REPLAY_SLOTS = {"ConvStateReplay": {2: 0}, "GatedDeltaNetStateReplay": {2: 0}}
 LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
 CPU = "CPUExecutionProvider"
 Run = Callable[[dict[str, np.ndarray]], list[np.ndarray]]
@@ -59,7 +49,7 @@ SETTINGS: dict[str, Any] = {
     "provider": CPU,
     "provider_options": {},
     "plugin": "",  # the module, or the library, of a provider that is a plugin
-    "device": "cpu",  # where a buffer that past and present share is placed
+    "device": "",  # where a buffer that past and present share is placed, if not where the provider needs it
     "optimization": "none",
     "session_options": {},
     "threads": 1,  # 0 leaves them to the runtime
@@ -117,10 +107,16 @@ def _trades() -> dict[str, list[str]]:
     trades = ORT_IN_FLOAT16 if SETTINGS["provider"] == CPU and not ON_ARM else IN_FLOAT16
     if SETTINGS["threads"] != 1:
         trades = {**trades, "DynamicQuantizeLSTM": ["each thread quantizes its part of the batch"]}
+    if _is_cuda() and _as_text(SETTINGS["provider_options"]).get("use_tf32", "1").lower() not in ("0", "false"):
+        return {**trades, "*": [*trades["*"], "float32 products in TF32"]}
     options = _as_text(SETTINGS["session_options"])
     if options.get("mlas.enable_gemm_fastmath_arm64_bfloat16") == "1" and ON_ARM:
         return {**trades, "*": [*trades["*"], "bfloat16 storage"]}
     return trades
+
+
+def _is_cuda() -> bool:
+    return bool(SETTINGS["provider"].lower().startswith("cuda"))
 
 
 def _survives_fork() -> bool:
@@ -166,13 +162,14 @@ def _load(model: bytes, **how: Any) -> Run:
     types = {value.name: value.type for value in ends}
     names = [value.name for value in session.get_outputs()]
     shared = _shared_buffers(nodes[0], types) if nodes and is_alone else {}
+    device = _device(nodes[0].op if nodes else "")
     sparse = [name for name, declared in types.items() if declared.startswith("sparse_")]
     plain = not shared and RAW_TYPES.keys().isdisjoint(types.values())
 
     def run(inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
         try:
             inputs = {name: _as_sparse(array) if name in sparse else array for name, array in inputs.items()}
-            outputs = list(session.run(names, inputs)) if plain else _run_bound(session, inputs, names, types, shared)
+            outputs = list(session.run(names, inputs)) if plain else run_bound(session, inputs, types, shared, device)
         except Exception as error:
             raise _translated(error, nodes) from None
         if unmade := [name for name, output in zip(names, outputs) if output is None]:
@@ -245,40 +242,26 @@ def _kernels() -> frozenset[str]:
 def _shared_buffers(node: Node, fed_or_returned: dict[str, str]) -> dict[str, str]:
     """The outputs that must be the very buffer of an input."""
     if not (
-        node.op in ("SparseAttention", "PagedAttention", "SparsePagedAttention")
+        node.op in ("SparseAttention", "PagedAttention", "SparsePagedAttention", *REPLAY_SLOTS)
         or node.integers.get("past_present_share_buffer")
         or node.integers.get("sliding_window_cache")
         or (node.op == "MultiHeadAttention" and any(node.inputs[8:9]))  # past_sequence_length
     ):
         return {}
     inputs, outputs = dict(enumerate(node.inputs)), dict(enumerate(node.outputs))
-    slots = CACHE_SLOTS.get(node.op, {}).items()
+    slots = (CACHE_SLOTS | REPLAY_SLOTS).get(node.op, {}).items()
     shared = {outputs[present]: inputs[past] for past, present in slots if inputs.get(past) and outputs.get(present)}
     if not all(name in fed_or_returned for pair in shared.items() for name in pair):
         raise NotImplementedError("a cache that is updated in place cannot be an initializer")
     return shared
 
 
-def _run_bound(
-    session: Any, inputs: dict[str, np.ndarray], names: list[str], types: dict[str, str], shared: dict[str, str]
-) -> list[np.ndarray]:
-    binding, values = session.io_binding(), {}
-    for name, array in inputs.items():
-        if types[name] not in RAW_TYPES:
-            device = SETTINGS["device"] if name in shared.values() else "cpu"
-            values[name] = ort.OrtValue.ortvalue_from_numpy(array.copy(), device)
-        elif hasattr(ort.OrtValue, "ortvalue_from_numpy_with_onnx_type"):
-            values[name] = ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.copy(), RAW_TYPES[types[name]][0])
-        else:
-            raise NotImplementedError(f"this release's Python API cannot take a {types[name]}")
-        binding.bind_ortvalue_input(name, values[name])
-    for name in names:
-        if name in shared:
-            binding.bind_ortvalue_output(name, values[shared[name]])
-        else:
-            binding.bind_output(name)
-    session.run_with_iobinding(binding)
-    return [_as_array(value, types[name]) for name, value in zip(names, binding.get_outputs())]
+def _device(op: str) -> Device:
+    """A provider copies an input from the host into a buffer that is not the output's."""
+    if _is_cuda():
+        return Device(SETTINGS["device"] or "cuda", int(SETTINGS["provider_options"].get("device_id", 0)))
+    needs_webgpu = op in REPLAY_SLOTS and SETTINGS["provider"] == "WebGpuExecutionProvider"
+    return Device(SETTINGS["device"] or ("webgpu" if needs_webgpu else "cpu"))
 
 
 def _as_sparse(array: np.ndarray) -> Any:
@@ -289,23 +272,14 @@ def _as_sparse(array: np.ndarray) -> Any:
     return value
 
 
-def _as_array(value: Any, tensor_type: str) -> np.ndarray:
-    if tensor_type not in RAW_TYPES:
-        return np.array(value.numpy())
-    dtype, count = np.dtype(RAW_TYPES[tensor_type][1]), math.prod(value.shape())
-    packed = tensor_type.endswith("int4)")
-    size = (count + 1) // 2 if packed else count * dtype.itemsize
-    bits = np.frombuffer(ctypes.string_at(value.data_ptr(), size) if size else b"", dtype)
-    return nibbles(bits, value.shape()) if packed else bits.reshape(value.shape())
-
-
 def _translated(error: Exception, nodes: list[Node]) -> Exception:
     no_kernel = type(error).__name__ in ("NotImplemented", "NotImplementedError")
     on_cpu = SETTINGS["provider"] == CPU
     for node in nodes if no_kernel and on_cpu and _kernels() else ():
         if node.op not in _kernels() and re.search(rf"(implementation|kernel) for (\S+\.)?{node.op}\(", str(error)):
             return MissingOp(f"no CPU kernel for {node.op}")
-    return translated(str(error), is_refusal=no_kernel, on_cpu=on_cpu)
+    is_limit = _is_cuda() and matches(CUDA_LIMITS, str(error))
+    return translated(str(error), is_refusal=no_kernel or is_limit, on_cpu=on_cpu)
 
 
 def _nodes(model: bytes) -> list[Node]:

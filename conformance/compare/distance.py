@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import ml_dtypes
 import numpy as np
 
+from backends.oracle.core.bounded import TF32_PRODUCTS
 from backends.oracle.core.context import STORAGE
 from backends.oracle.core.evaluation import ALL_IN_FLOAT16, BFLOAT16_STORAGE
 from backends.process import Backend
@@ -26,9 +27,8 @@ def _epsilon(dtype: DType | str) -> float:
 def precision_of(backend: Backend) -> float:
     """The relative step of the floats that it computes in."""
     traded = backend.trades.get("*", ())
-    narrow = [
-        name for name, band in (("bfloat16", BFLOAT16_STORAGE), ("float16", ALL_IN_FLOAT16)) if band.text in traded
-    ]
+    bands = ("bfloat16", BFLOAT16_STORAGE), ("float16", ALL_IN_FLOAT16), ("float16", TF32_PRODUCTS)  # as many bits
+    narrow = [name for name, band in bands if band.text in traded]
     narrow += [backend.spec.precision.removesuffix(STORAGE)] if backend.spec.precision else []
     return max([_LEAST_STEP, *map(_epsilon, narrow)])
 

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from backends.oracle.core import long_sums
-from backends.oracle.core.context import Arithmetic, current
+from backends.oracle.core.context import Arithmetic, Envelope, current, envelope
 from backends.oracle.core.long_sums import LONG
 from generators.dtypes import Array
 
@@ -20,6 +20,7 @@ Axes: TypeAlias = int | tuple[int, ...] | None
 
 # Radii are capped, so that an unbounded one times an exact zero is zero and not NaN.
 UNBOUNDED = 1e100
+TF32_PRODUCTS = Envelope("float32 products in TF32")
 
 
 class Bounded:
@@ -268,8 +269,16 @@ def _carried_through(product: Callable[[Array, Array], Array], a: Bounded, b: Bo
     return of_b if a.is_exact else of_b + product(a.radius, np.abs(b.value) + b.radius)
 
 
+def _in_tf32(factor: Bounded) -> Bounded:
+    """Tensor cores keep 11 bits of a float32 factor, and may cut the others off. The sum is still in float32."""
+    fits = (np.frexp(factor.value)[0] * 2**11 % 1 == 0) & (factor.radius == 0)
+    return factor.widened(np.where(fits, 0, 2.0**-10 * (np.abs(factor.value) + factor.radius)))
+
+
 def bilinear(product: Callable[[Array, Array], Array], a: Bounded, b: Bounded, terms: int) -> Bounded:
     """Any `product` whose elements are sums of `terms` products of one element of `a` and one of `b`."""
+    if current().storage == current().arithmetic.dtype == np.float32 and envelope(TF32_PRODUCTS):
+        a, b = _in_tf32(a), _in_tf32(b)
     magnitude = product(np.abs(a.value), np.abs(b.value))
     total = product(a.value, b.value)
     if terms < LONG or not is_moderate(magnitude):
