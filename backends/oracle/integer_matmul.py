@@ -130,12 +130,13 @@ def MatMulIntegerToFloat(
         in_floats = len(a_scale) == A.shape[-1] and (not fits_y or reading(SCALES_A, SCALES_Y) == SCALES_A)
     else:
         in_floats = reading(MULTIPLIES_INTEGERS, DEQUANTIZES_FIRST) == DEQUANTIZES_FIRST
+    if fits_y or not in_floats:  # for the other reading too, so that a diagnosis learns of the defects that go with it
+        product = integer_matmul(Bounded(centered(A, a_zero_point)), a_zero_point, B, b_zero_point)
+        Y = _biased(product * (a_scale * b_scale), bias, a_scale=a_scale, b_scale=b_scale)
     if in_floats:
         product = maybe_in_groups(_dequantized(A, a_scale, a_zero_point)) @ _dequantized(B, b_scale, b_zero_point)
-        # Asking here too lets a diagnosis find that a runtime scales both the columns of Y and the bias.
-        return _biased(product, bias, **({"a_scale": a_scale, "b_scale": b_scale} if fits_y else {}))
-    product = integer_matmul(Bounded(centered(A, a_zero_point)), a_zero_point, B, b_zero_point)
-    return _biased(product * (a_scale * b_scale), bias, a_scale=a_scale, b_scale=b_scale)
+        Y = _biased(product, bias)
+    return Y
 
 
 @validity_of("QGemm")

@@ -12,8 +12,8 @@ rule(
     reason=_QUANTIZED,
     accepts={
         EVERY_POSITION: (
-            "The schema says that a first prompt uses only the first element, which describes a shortcut of one "
-            "kernel. Using all of them is what the input's shape promises."
+            "The schema says that a first prompt uses only the first element, which describes a shortcut of the "
+            "CPU kernel. ONNX Runtime's CUDA kernel and OpenVINO use all of them, as the input's shape promises."
         ),
         READS_INPUTS: "The schema says so of the CUDA kernel. The CPU kernel reads them back from the cache.",
     },

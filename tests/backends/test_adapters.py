@@ -130,3 +130,11 @@ def test_every_build_of_ort_reads_a_message_alike():
     internal = "Can't create a session. ERROR_CODE: 9, ERROR_MESSAGE: Unsupported OrtValue type."
     assert type(translated(internal, is_refusal=True, on_cpu=False)) is RuntimeError
     assert type(translated("bits must be 4: 3 is not supported", is_refusal=False, on_cpu=False)) is NotImplementedError
+
+
+def test_a_limit_that_openvino_states_is_a_refusal_but_a_slip_in_the_same_words_is_not(backends):
+    of_any_depth = model_of("GatherND", {"x": (T.FLOAT, ["a", "b"]), "i": (T.INT32, ["c", "d"])}, {"y": T.FLOAT})
+    skipped_bias = model_of("FastGelu", {"x": (T.FLOAT, [2]), "": None}, {"y": T.FLOAT})
+    outcomes = [backends["openvino"].run(model, []) for model in (of_any_depth, skipped_bias)]
+    assert all("operation with dynamic rank" in outcome.message for outcome in outcomes)
+    assert [outcome.status for outcome in outcomes] == ["unsupported", "error"]
