@@ -58,7 +58,7 @@ def _described(op: str, backend: str, symptoms: dict[tuple[str, str], _Symptom],
         folder = Path(_options().out, f"{op}-{Path(backend).stem}-{_options().seed}-{number}")
         write_files(folder, plain_case(classified.result.cases, classified.result.expected))
         details = [
-            trigger_text(*learn_trigger(classified.traits, [], symptom.cases, passes)),
+            trigger_text(*learn_trigger(classified.traits, classified.traits, [], symptom.cases, passes)),
             describe_node(classified.result.case),
             *([describe_worst(classified.result.comparison)] if classified.result.comparison else []),
             str(folder),

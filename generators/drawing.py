@@ -8,13 +8,14 @@ from random import Random
 
 from generators.case import Case
 from generators.conditions import Conditions, within
-from generators.draft import CROWDED, Aim
+from generators.covering import Covering
+from generators.draft import CROWDED, Aim, Draft
 from generators.dtypes import Array
 from generators.errors import InputError
 from generators.graphs.patterns import PATTERNS
 from generators.real import forms_of
 from generators.recipes import SPELLED_OUT, Drawn, from_spelling
-from generators.strategies import aimed, seeded_example
+from generators.strategies import Choosing, aimed, seeded_example
 from generators.traits import traits
 
 # The first cases of a seed have shown what single features do, so a long run spends the rest on combinations.
@@ -92,6 +93,7 @@ def draw_named(op: str, seed: int, name: str) -> Drawn:
 def _slots(profile: str, op: str, seed: int, subsets: Sequence[Conditions]) -> Iterator[Drawn | None]:
     has_real = bool(forms_of(op)) and profile != "small"
     reals = (draw_real(op, seed, number) for number in numbers())
+    covering = Covering()
     for number in numbers():
         period = 16 if number < _FIRST_CASES else 100
         if has_real and (profile == REAL or number % period == period - 1):
@@ -102,7 +104,14 @@ def _slots(profile: str, op: str, seed: int, subsets: Sequence[Conditions]) -> I
             has_real = False
             if profile == REAL:
                 return
-        yield _small(op, seed, number, subsets[number % len(subsets)])
+        if number >= _FIRST_AIMED and number % 4 == 2 and not any(subsets):
+            strategy = Choosing(lambda choose: covering.aim(Draft(op, choose, Aim())))
+            drawn: Drawn | None = seeded_example(strategy, f"{seed} {op} pairs {number}")
+        else:
+            drawn = _small(op, seed, number, subsets[number % len(subsets)])
+        if drawn:
+            covering.note(drawn[0])
+        yield drawn
 
 
 def fingerprint(case: Case) -> int:

@@ -120,15 +120,20 @@ class Grouper:
             fault.cases.append(first)
             if not matches(fault.trigger, first.traits):
                 self._learn(fault, [])
-            taken = [seen for seen in unsorted if symptom.cause.names_a_defect or matches(fault.trigger, seen.traits)]
+            is_telling = fault.exact and bool(fault.trigger)  # or it would take the failures of other faults too
+            within_it = [seen for seen in unsorted if is_telling and matches(fault.trigger, seen.traits)]
+            taken = unsorted if symptom.cause.names_a_defect else within_it
             fault.cases += taken
             fault.count += 1 + len(taken)
             unsorted = [seen for seen in unsorted if seen not in taken]
         if not own:  # it was confirmed in a fresh process once, so it is real, though it does not come every time
             self._faults.append(Fault(symptom.cause, symptom.first, symptom.count, comes_each_time=False))
             return
-        sorted_out = sum(seen in symptom.failures for fault in own for seen in fault.cases)
-        own[0].count += max(symptom.count - sorted_out, 0)
+        for seen in unsorted:
+            fault = next((one for one in own if matches(one.trigger, seen.traits)), own[0])
+            fault.cases.append(seen)
+            fault.count += 1
+        own[0].count += symptom.count - sum(seen in symptom.failures for fault in own for seen in fault.cases)
 
     def _cured_like(self, recipe: Recipe, symptom: Symptom) -> Fault | None:
         """The fault whose cures all cure this case too. Sizes and values count only among failures that look alike."""
