@@ -172,7 +172,7 @@ _PASSES = {"LowPrecision": ("LP_TRANSFORMS_MODE", "NO"), "Snippets": ("SNIPPETS_
 def _optimiser() -> dict[str, Any]:
     """Most of its fusions have no switch, but few of them reach across a value that is an output."""
     off = "where each inner value is an output, which prevents fusions"
-    switch = "the property for {}: " + " or ".join("=".join(pair) for pair in _PASSES.values())
+    switch = "the property of that pass: " + " or ".join("=".join(pair) for pair in _PASSES.values())
     return {"passes": list(_PASSES) if _hardware() == ["CPU"] else [], "switch": switch, "off": off}
 
 

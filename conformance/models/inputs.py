@@ -199,14 +199,20 @@ def model_inputs(
 
 
 def other_inputs(graph: onnx.GraphProto, inputs: Mapping[str, Array]) -> Iterator[dict[str, Array]]:
-    """Made-up inputs in which the symbolic sizes are twice as large: first all of them, and then each alone."""
+    """With other symbolic sizes: first all, and long ones halved since that is cheap; and then each alone doubled."""
     sizes = {
         size: length
         for info in fed_inputs(graph)
         for size, length in zip(_sizes(info), inputs[info.name].shape)
         if isinstance(size, str) and not _is_total(size)
     }
-    free = [name for name, length in sizes.items() if length and name not in _head_sizes(graph)]
-    for doubled in [free] * bool(free) + [[name] for name in free if len(free) > 1]:
+    free = {name: length for name, length in sizes.items() if length and name not in _head_sizes(graph)}
+    together = {name: length // 2 if length >= 8 else 2 * length for name, length in free.items()}
+    for others in [together] * bool(free) + [{name: 2 * length} for name, length in free.items()]:
         with suppress(InputError):  # they are too large, or have no declared shape
-            yield model_inputs(graph, None, sizes | {name: 2 * sizes[name] for name in doubled}, 0)
+            made_up = model_inputs(graph, None, sizes | others, 0)
+            # Integers may be lengths, which must follow.
+            yield {
+                name: inputs[name] if is_float(value.dtype) and value.shape == inputs[name].shape else value
+                for name, value in made_up.items()
+            }
