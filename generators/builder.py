@@ -62,6 +62,7 @@ class NodeBuilder(Choices):
         self._constant: dict[str, bool] = {}
         self._always_constant: set[int] = set()
         self._outputs: dict[str, bool] = {}
+        self._infinities: dict[str, Sequence[float]] = {}
 
     # Attributes
 
@@ -157,6 +158,10 @@ class NodeBuilder(Choices):
             return self.input(name, exact, shape, weight=weight, dtype=dtype)
         fill = distributions.FLOATS[self._distribution(name, values)]
         return self.input(name, scale * fill(self._values_rng(name, weight), shape), shape, weight=weight, dtype=dtype)
+
+    def may_be_infinite(self, *names: str, only_below: bool = False) -> None:
+        """The op's result is defined for infinities in these inputs, so some cases get them in one of the inputs."""
+        self._infinities |= dict.fromkeys(names, (-np.inf,) if only_below else (-np.inf, np.inf))
 
     def integers(
         self, name: str, shape: Shape, low: int, high: int, *, weight: bool = False, dtype: DTypeLike | None = None
@@ -298,8 +303,20 @@ class NodeBuilder(Choices):
         count = max(position for position, name in enumerate(names) if name) + 1
         return tuple(names[: count + self._empty_names("outputs", slots[count:])])
 
+    def _with_infinities(self, inputs: tuple[Input | None, ...]) -> tuple[Input | None, ...]:
+        names = [given.name for given in inputs if given and given.name in self._infinities]
+        if not names or not (name := self.usually(self._degree("infinite input"), "", *names, p=0.08)):
+            return inputs
+
+        def changed(given: Input) -> Input:
+            rng = self.rng(f"infinities in set {0 if given.constant else self._input_set}")
+            return replace(given, value=distributions.sprinkled(rng, given.value, self._infinities[name]))
+
+        return tuple(changed(given) if given and given.name == name else given for given in inputs)
+
     def finish(self) -> Case:
         inputs, outputs = self._finished_inputs(), self._finished_outputs()
         # An old opset lacks `allowzero`, so the ops of the default domain get none.
         consumer = self.schema.domain == CONTRIB_DOMAIN and bool(outputs[0]) and self.sometimes("consumer", p=0.08)
+        inputs = self._with_infinities(inputs)  # the last choice, so a spelled-out name without it keeps its case
         return Case(self.schema.op, self._attributes, inputs, outputs, consumer=consumer)

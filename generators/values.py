@@ -26,6 +26,14 @@ def exact(rng: Generator, shape: Shape) -> Array:
     return np.asarray(rng.choice([-1.0, 1.0], shape) * (rng.random(shape) < np.minimum(terms / width, 0.6)))
 
 
+def sprinkled(rng: Generator, values: Array, among: Sequence[float]) -> Array:
+    """`values`, with one element and about a fifth of the others replaced by some of `among`."""
+    chosen = np.asarray(rng.random(values.shape) < 0.2)
+    if values.size:
+        chosen.flat[rng.integers(values.size)] = True
+    return np.where(chosen, np.asarray(rng.choice(among, values.shape), values.dtype), values)
+
+
 def power_of_two(values: ArrayLike) -> Array:
     """The nearest to each of these positive values."""
     return np.asarray(np.exp2(np.round(np.log2(values))))

@@ -10,16 +10,18 @@ from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
 from backends.oracle.core.context import current, defect, dtype_of
 from backends.oracle.core.evaluation import formula
+from backends.oracle.core.expected import Output
 from backends.oracle.core.functions import stored
+from backends.oracle.core.infinities import where_defined
 from backends.oracle.core.nonlinear import fast_gelu, gelu, scaled_tanh
 from backends.oracle.core.validity import Validity, validity_of
 
 
-def _maybe_stepwise(activation: Callable[[Bounded], Bounded], x: Bounded) -> Bounded:
+def _maybe_stepwise(activation: Callable[[Bounded], Bounded], x: Bounded) -> Output:
     """An expansion that truncates each step gets the factor of `x`, which is at most 1, wrong by a step of that."""
     if current().storage == ml_dtypes.bfloat16 and defect(f.TRUNCATES_TO_BFLOAT16):
-        return stored(activation(stored(x)).widened(2.0**-7 * np.abs(x.value)))
-    return activation(x)
+        return where_defined(stored(activation(stored(x)).widened(2.0**-7 * np.abs(x.value))))
+    return where_defined(activation(x))
 
 
 @validity_of("Gelu", "QuickGelu", "ParametricSoftplus", "ScaledTanh")
@@ -28,7 +30,7 @@ def _elementwise(node: Validity) -> None:
 
 
 @formula
-def Gelu(X: Bounded) -> Bounded:
+def Gelu(X: Bounded) -> Output:
     return _maybe_stepwise(gelu, X)
 
 
@@ -39,7 +41,7 @@ def _bias_gelu(node: Validity) -> None:
 
 
 @formula
-def BiasGelu(A: Bounded, B: Bounded) -> Bounded:
+def BiasGelu(A: Bounded, B: Bounded) -> Output:
     return _maybe_stepwise(gelu, stored(A + B))
 
 
@@ -51,12 +53,12 @@ def _fast_gelu(node: Validity) -> None:
 
 
 @formula
-def FastGelu(X: Bounded, bias: Bounded | None) -> Bounded:
+def FastGelu(X: Bounded, bias: Bounded | None) -> Output:
     return _maybe_stepwise(fast_gelu, X if bias is None else stored(X + bias))
 
 
 @formula
-def QuickGelu(X: Bounded, *, alpha: float = 1.7020000219345093) -> Bounded:
+def QuickGelu(X: Bounded, *, alpha: float = 1.7020000219345093) -> Output:
     return _maybe_stepwise(lambda x: x * stored(f.sigmoid(stored(alpha * x))), X)
 
 
@@ -66,19 +68,19 @@ def _scaled_silu(node: Validity) -> None:
 
 
 @formula
-def ScaledSiLU(X: Bounded, scale: Bounded | None, *, alpha: float = 1.0) -> Bounded:
+def ScaledSiLU(X: Bounded, scale: Bounded | None, *, alpha: float = 1.0) -> Output:
     z = f.round_trip(X * (alpha if scale is None else scale.reshape()), dtype_of("X"))
-    return z * f.round_trip(f.sigmoid(z), dtype_of("X"))
+    return where_defined(z * f.round_trip(f.sigmoid(z), dtype_of("X")))
 
 
 @formula
-def ParametricSoftplus(X: Bounded, *, alpha: float = 1.0, beta: float = 1.0) -> Bounded:
-    return alpha * f.softplus(beta * X)
+def ParametricSoftplus(X: Bounded, *, alpha: float = 1.0, beta: float = 1.0) -> Output:
+    return where_defined(alpha * f.softplus(beta * X))
 
 
 @formula
-def ScaledTanh(input: Bounded, *, alpha: float = 1.0, beta: float = 1.0) -> Bounded:
-    return scaled_tanh(input, alpha, beta)
+def ScaledTanh(input: Bounded, *, alpha: float = 1.0, beta: float = 1.0) -> Output:
+    return where_defined(scaled_tanh(input, alpha, beta))
 
 
 @validity_of("BiasSplitGelu")
@@ -89,9 +91,10 @@ def _bias_split_gelu(node: Validity) -> None:
 
 
 @formula
-def BiasSplitGelu(X: Bounded, bias: Bounded) -> Bounded:
+def BiasSplitGelu(X: Bounded, bias: Bounded) -> Output:
     left, right = f.split(stored(X + bias), 2)
-    return left * stored(gelu(right))
+    gate = stored(gelu(right))
+    return where_defined(left * gate, left, gate)
 
 
 @validity_of("SwiGLU")
@@ -113,7 +116,7 @@ def SwiGLU(
     activation_beta: float = 0.0,
     limit: float = 0.0,
     round_activation: int = 0,
-) -> Bounded:
+) -> Output:
     if up is None:
         gate, up = f.split(gate, 2)
     if limit > 0:
@@ -121,7 +124,8 @@ def SwiGLU(
     activated = gate * f.sigmoid(activation_alpha * gate)
     if round_activation:
         activated = f.round_trip(activated, dtype_of("gate"))
-    return activated * (up + activation_beta)
+    up = up + activation_beta
+    return where_defined(activated * up, activated, up)
 
 
 @validity_of("BiasSoftmax")
@@ -141,13 +145,13 @@ def _bias_softmax(node: Validity) -> None:
 
 
 @formula
-def BiasSoftmax(data: Bounded, bias: Bounded, *, is_inner_broadcast: int, axis: int = 1) -> Bounded:
+def BiasSoftmax(data: Bounded, bias: Bounded, *, is_inner_broadcast: int, axis: int = 1) -> Output:
     if not data.size:
-        return data
+        return Output(data)
     width = math.prod(data.shape[axis:])
     bias_rows = bias.size // width
     if is_inner_broadcast:
         scores = data.reshape(bias_rows, -1, width) + bias.reshape(bias_rows, 1, width)
     else:
         scores = data.reshape(-1, bias_rows, width) + bias.reshape(bias_rows, width)
-    return f.softmax(stored(scores)).reshape(*data.shape)
+    return where_defined(f.softmax(stored(scores)).reshape(*data.shape))

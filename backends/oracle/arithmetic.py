@@ -7,7 +7,9 @@ import numpy as np
 from backends.oracle.core.bounded import Bounded, bounded
 from backends.oracle.core.context import dtype_of
 from backends.oracle.core.evaluation import formula
+from backends.oracle.core.expected import Output
 from backends.oracle.core.functions import maybe_truncated, round_trip, sigmoid
+from backends.oracle.core.infinities import indeterminate, where_defined
 from backends.oracle.core.layers import residual_sum
 from backends.oracle.core.nonlinear import affine
 from backends.oracle.core.validity import Validity, validity_of
@@ -22,8 +24,8 @@ def _bias_add(node: Validity) -> None:
 
 
 @formula
-def BiasAdd(X: Bounded, bias: Bounded, skip: Bounded) -> Bounded:
-    return maybe_truncated(residual_sum(X, bias, skip))
+def BiasAdd(X: Bounded, bias: Bounded, skip: Bounded) -> Output:
+    return where_defined(maybe_truncated(residual_sum(X, bias, skip)))
 
 
 @validity_of("GatedAdd")
@@ -35,11 +37,13 @@ def _gated_add(node: Validity) -> None:
 
 
 @formula
-def GatedAdd(X: Bounded, Y: Bounded, gate: Bounded, gate_weight: Bounded | None) -> Bounded:
+def GatedAdd(X: Bounded, Y: Bounded, gate: Bounded, gate_weight: Bounded | None) -> Output:
     dtype = dtype_of("X")
     if gate_weight is not None:
         gate = round_trip(sigmoid(round_trip(gate @ gate_weight, dtype)), dtype)
-    return X + round_trip(Y * gate, dtype)
+    gated = Y * gate
+    y = X + round_trip(gated, dtype)
+    return Output(y, open=indeterminate(y) | indeterminate(gated, gate))
 
 
 @validity_of("Affine", "Scale")
@@ -48,13 +52,13 @@ def _elementwise(node: Validity) -> None:
 
 
 @formula
-def Affine(X: Bounded, *, alpha: float = 1.0, beta: float = 0.0) -> Bounded:
-    return affine(X, alpha, beta)
+def Affine(X: Bounded, *, alpha: float = 1.0, beta: float = 0.0) -> Output:
+    return where_defined(affine(X, alpha, beta))
 
 
 @formula
-def Scale(input: Bounded, *, scale: float = 1.0) -> Bounded:
-    return scale * input
+def Scale(input: Bounded, *, scale: float = 1.0) -> Output:
+    return where_defined(scale * input)
 
 
 @validity_of("ImageScaler")
@@ -65,9 +69,9 @@ def _image_scaler(node: Validity) -> None:
 
 
 @formula
-def ImageScaler(input: Bounded, *, scale: float = 1.0, bias: Sequence[float] = (0.0,)) -> Bounded:
+def ImageScaler(input: Bounded, *, scale: float = 1.0, bias: Sequence[float] = (0.0,)) -> Output:
     factor, offset = maybe_truncated(bounded(scale)), maybe_truncated(bounded(np.reshape(bias, (-1, 1, 1))))
-    return maybe_truncated(maybe_truncated(factor * input) + offset)
+    return where_defined(maybe_truncated(maybe_truncated(factor * input) + offset))
 
 
 @validity_of("IsAllFinite")

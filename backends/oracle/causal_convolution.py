@@ -1,6 +1,7 @@
 """Depthwise causal convolutions that carry their last inputs from call to call."""
 
 import math
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -77,11 +78,36 @@ def _causal_conv(node: Validity) -> None:
         node.shape("input", "batch, length, _, ...")
         node.let(channel_axes=node["input"].shape[2:])
         node.require("prod(channel_axes) == channels")
-    if node.ndim == 1:  # or the schema gives the state no shape
-        is_last = node.channels_last if node.state_channels_last < 0 else node.state_channels_last
-        slot = "batch, history, *channel_axes" if is_last else "batch, channels, history"
-        node.shape("past_state", f"state_window, {slot}" if node.state_window else slot)
-    node.computes(node.batch, node.channels, node.length * node.taps + node.history * max(node.state_window, 1))
+    is_last = node.channels_last if node.state_channels_last < 0 else node.state_channels_last
+    node.let(plane=() if node.channels_last else node["input"].shape[2:-1])
+    slot = "batch, history, *channel_axes" if is_last else "batch, channels, *plane, history"
+    node.shape("past_state", f"state_window, {slot}" if node.state_window else slot)
+    node.check(all(node["weight"].shape[2:]), "the kernel in `weight` must not be empty")
+    taps = math.prod(node["weight"].shape[2:])
+    states = node.history * max(node.state_window, 1)
+    node.computes(node.batch, node.channels, *node.plane, node.length * taps + states)
+
+
+def _with_neighbours(windows: Bounded, sizes: Sequence[int]) -> Bounded:
+    """From (batch, channels, *plane, length, taps) to (batch, channels, positions, all taps).
+
+    The axes of the plane are not causal and keep their size, so the kernel is centred on them, among zeros.
+    """
+    if not all(size % 2 for size in sizes):
+        raise InputError(
+            "CausalConvWithState does not say how a kernel of even size lies on an axis that is not causal"
+        )
+
+    def gathered(array: Array) -> Array:
+        padded = np.pad(array, [(0, 0), (0, 0), *((size // 2, size // 2) for size in sizes), (0, 0), (0, 0)])
+        shifted = [
+            padded[:, :, *(slice(at, at + size) for at, size in zip(corner, array.shape[2:]))]
+            for corner in np.ndindex(*sizes)
+        ]
+        return np.concatenate(shifted, -1)
+
+    taps = math.prod(sizes) * windows.shape[-1]
+    return windows.rearranged(gathered).reshape(*windows.shape[:2], math.prod(windows.shape[2:-1]), taps)
 
 
 @formula
@@ -102,9 +128,7 @@ def CausalConvWithState(
     input_channels: int = 0,
     state_update_capacity: int = 0,
 ) -> tuple[Bounded, Bounded, Bounded]:
-    if ndim != 1:
-        raise InputError("CausalConvWithState defines neither the padding nor the state for an `ndim` other than 1")
-    batch, (channels, _, taps) = len(input), weight.shape
+    batch, (channels, _, *other_taps, taps) = len(input), weight.shape
     history = state_length or (taps - 1) * dilation
     state_is_last = channels_last if state_channels_last < 0 else state_channels_last
     if input_channel_offset or input_channels:
@@ -117,11 +141,16 @@ def CausalConvWithState(
         channel_axes = input.shape[2:] if channels_last else [channels]
         return x.swapaxes(1, 2).reshape(batch, x.shape[2], *channel_axes) if is_last else x
 
-    x, past = channels_first(input, channels_last), f.zeros(batch, channels, history)
+    x = channels_first(input, channels_last)
+    past = f.zeros(*x.shape[:-1], history)
     if past_state is not None:
         past = channels_first(past_state[-1] if state_window else past_state, state_is_last)
-    samples, length = f.concatenate([past, x], 2), x.shape[2]
-    output = _convolved(_windows(samples, length, taps, dilation), weight, bias, activation)
+    samples, length = f.concatenate([past, x], -1), x.shape[-1]
+    windows = _windows(samples, length, taps, dilation)
+    if ndim > 1:
+        windows = _with_neighbours(windows, other_taps)
+        weight = weight.reshape(channels, 1, windows.shape[-1])
+    output = _convolved(windows, weight, bias, activation).reshape(*x.shape)
 
     def state_after(count: int) -> Bounded:
         return laid_out(samples[..., count : count + history], state_is_last)
@@ -130,7 +159,7 @@ def CausalConvWithState(
     if state_window:
         counts = range(length - state_window + 1, length + 1)
         present = f.stack([state_after(count) if count > 0 else f.zeros(*present.shape) for count in counts])
-    update = _first_rows(x.moveaxis(2, 0), length, state_update_capacity).swapaxes(0, 1)
+    update = _first_rows(x.moveaxis(-1, 0), length, state_update_capacity).swapaxes(0, 1)
     return laid_out(output, channels_last), present, update
 
 

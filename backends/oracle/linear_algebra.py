@@ -5,6 +5,7 @@ import numpy as np
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded, bounded, summation_error
 from backends.oracle.core.evaluation import formula
+from backends.oracle.core.expected import Output
 from backends.oracle.core.validity import Validity, validity_of
 from generators.errors import InputError
 
@@ -24,16 +25,74 @@ def _cosine_distances(A: Bounded, B: Bounded) -> Bounded:
     return 1 - (A @ B.transpose()) / f.sqrt(f.square(A).sum(-1)[:, None] * f.square(B).sum(-1))
 
 
+def _ratio(numerator: Bounded, denominator: Bounded) -> Output:
+    """Libraries differ on what 0 / 0 is."""
+    return Output(numerator / denominator, open=denominator.value == 0)
+
+
+def _boolean_distances(A: Bounded, B: Bounded, metric: str) -> Output:
+    """Any number but 0 is true."""
+    a, b, n = A.value != 0, (B.value != 0).T, A.shape[1]
+    both, only_a, only_b, neither = (bounded(x.astype(float) @ y) for x in (a, ~a) for y in (b, ~b))
+    unlike = only_a + only_b
+    match metric:
+        case "dice":
+            return _ratio(unlike, 2 * both + unlike)
+        case "jaccard":
+            return _ratio(unlike, both + unlike)
+        case "kulsinski":
+            return _ratio(unlike - both + n, unlike + n)
+        case "matching":
+            return _ratio(unlike, bounded(n))
+        case "rogerstanimoto" | "sokalmichener":
+            return _ratio(2 * unlike, both + neither + 2 * unlike)
+        case "russellrao":
+            return _ratio(n - both, bounded(n))
+        case "sokalsneath":
+            return _ratio(2 * unlike, both + 2 * unlike)
+    return _ratio(2 * only_a * only_b, both * neither + only_a * only_b)  # yule
+
+
+def _jensen_shannon_distances(A: Bounded, B: Bounded) -> Output:
+    """Each row is scaled to a distribution first."""
+    p, q = (A / A.sum(-1, keepdims=True))[:, None], (B / B.sum(-1, keepdims=True))[None]
+    mean = (p + q) / 2
+    left, right = (f.where(x.value == 0, 0, x * f.log(x / mean)) for x in (p, q))
+    distances = f.sqrt((left + right).sum(-1) / 2)
+    return Output(distances, open=np.isnan(distances.value))
+
+
+def _whitened_distances(A: Bounded, B: Bounded, metric: str) -> Output:
+    """No input gives the variances, so they are those of the rows of both."""
+    rows, differences = f.concatenate([A, B]), A[:, None] - B
+    if not differences.size:
+        return Output(differences.sum(-1))
+    centered = rows - rows.mean(0, keepdims=True)
+    if metric == "seuclidean":
+        variances = f.square(centered).sum(0) / (len(rows) - 1)
+        return Output(f.sqrt((f.square(differences) / variances).sum(-1)), open=bool((variances.value == 0).any()))
+    precision = Inverse(centered.transpose() @ centered / (len(rows) - 1))
+    return Output(f.sqrt((differences @ precision * differences).sum(-1)))
+
+
 @validity_of("CDist")
 def _cdist(node: Validity) -> None:
     node.one_of("metric", *_METRICS.split())
     node.shape("A", "M, N")
     node.shape("B", "K, N")
     node.computes(node.M, node.K, max(node.N, 1))
+    if node.metric == "jensenshannon":
+        node.within("A", 0)
+        node.within("B", 0)
+    if node.metric == "mahalanobis" and node.M * node.K * node.N:
+        node.computes(node.N, node.N)
+        rows = np.nan_to_num(np.concatenate([node["A"], node["B"]]).astype(np.float64), posinf=0, neginf=0)
+        rule = "for mahalanobis, the rows of `A` and `B` must have a covariance that is invertible"
+        node.check(len(rows) > node.N and np.linalg.matrix_rank(rows - rows.mean(0)) == node.N, rule)
 
 
 @formula
-def CDist(A: Bounded, B: Bounded, *, metric: str = "sqeuclidean") -> Bounded:
+def CDist(A: Bounded, B: Bounded, *, metric: str = "sqeuclidean") -> Bounded | Output:
     a = A[:, None]
     match metric:
         case "sqeuclidean":
@@ -55,7 +114,13 @@ def CDist(A: Bounded, B: Bounded, *, metric: str = "sqeuclidean") -> Bounded:
             return f.where(sizes.value == 0, 0, abs(a - B) / sizes).sum(-1)
         case "hamming":
             return bounded(a.value != B.value).mean(-1)
-    raise InputError(f"the oracle has no formula for CDist's metric {metric!r}")
+        case "jensenshannon":
+            return _jensen_shannon_distances(A, B)
+        case "seuclidean" | "mahalanobis":
+            return _whitened_distances(A, B, metric)
+        case "wminkowski":
+            raise InputError("CDist's metric 'wminkowski' has no defined result, since no input gives its weights")
+    return _boolean_distances(A, B, metric)
 
 
 @validity_of("Inverse")

@@ -56,6 +56,11 @@ def _nearest(pixels: Pixels, y: Bounded, x: Bounded, rounding: Callable[[Array],
     return result
 
 
+def _near_a_non_number(Y: Bounded) -> Array:
+    """Whether a NaN or an infinity spoils its neighbours depends on the taps of weight 0 that a kernel reads."""
+    return np.asarray(np.isnan(Y.value))
+
+
 def _padded(index: Array, size: int, padding_mode: str, align_corners: int) -> Array:
     if padding_mode == "reflection":  # about the centres of the outer pixels, or about their edges
         period = max(2 * size - 2, 1) if align_corners else 2 * size
@@ -103,7 +108,7 @@ def GridSample(
 
     y, x = position(Grid[..., 1], height), position(Grid[..., 0], width)
     Y = _nearest(pixels, y, x, np.rint) if mode == "nearest" else _interpolated(pixels, y, x, mode)
-    return Output(Y.swapaxes(0, 1), dtype=dtype_of("X"))
+    return Output(Y.swapaxes(0, 1), _near_a_non_number(Y.swapaxes(0, 1)), dtype_of("X"))
 
 
 def _spaced(start: Bounded, end: Bounded, count: int, size: int) -> Bounded:
@@ -143,7 +148,7 @@ def CropAndResize(
     *,
     mode: str = "bilinear",
     extrapolation_value: float = 0.0,
-) -> Bounded:
+) -> Output:
     height, width = X.shape[2:]
 
     def pixels(rows: Array, columns: Array) -> Bounded:
@@ -159,4 +164,4 @@ def CropAndResize(
     (y_inside, y_unsure), (x_inside, x_unsure) = _within(y, height), _within(x, width)
     inside, unsure = y_inside & x_inside, (y_unsure | x_unsure) & (y_inside | y_unsure) & (x_inside | x_unsure)
     Y = either(where(inside, sampled, extrapolation_value), where(inside, extrapolation_value, sampled), unsure)
-    return Y.swapaxes(0, 1)
+    return Output(Y.swapaxes(0, 1), _near_a_non_number(Y.swapaxes(0, 1)))

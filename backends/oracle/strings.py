@@ -80,7 +80,7 @@ def Tokenizer(
         return [token for token in tokens if len(token) >= max(mincharnum, 1)]
 
     if not X.size:
-        return X
+        return X.reshape(*X.shape[:-1], 0)
     rows = [tokens_of(text) for text in X.flat]
     if mark and any(rows):
         rows = [["\x02", *row, "\x03"] for row in rows]

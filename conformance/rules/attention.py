@@ -16,6 +16,12 @@ _CACHED_BIAS = {
 _KEY_LAYOUT = {
     caches.KEYS_IN_ROWS: "The striped layout is a contract with the CUDA search ops. On the CPU nothing reorders keys.",
 }
+_STRIPES_IN_A_SEARCH = {
+    caches.KEYS_IN_STRIPES: "In a step of a beam search, CUDA reads the shared `past_key` and a 4-D `key` so.",
+}
+_CROSS_STRIPES = {
+    caches.KEYS_IN_STRIPES: "The schema says so only of `past_key`. CUDA reads a 4-D `key` in the same way.",
+}
 
 _MASK_GAPS = [
     "`mask_filter_value` is added to the scaled products of masked keys, as in ONNX Runtime.",
@@ -30,7 +36,7 @@ _ROTARY_GAP = "`do_rotary` is not explained. As in ONNX Runtime's CUDA kernel, i
 
 rule(
     "MultiHeadAttention",
-    accepts={**_FUTURE, **_ALIGNMENT, **_QK, **_CACHED_BIAS},
+    accepts={**_FUTURE, **_ALIGNMENT, **_QK, **_CACHED_BIAS, **_STRIPES_IN_A_SEARCH},
     gaps=[
         *_MASK_GAPS,
         _OFFSETS_GAP,
@@ -44,7 +50,7 @@ rule(
 )
 rule(
     "DecoderMaskedMultiHeadAttention",
-    accepts={**_QK, **_CACHED_BIAS, **_KEY_LAYOUT},
+    accepts={**_QK, **_CACHED_BIAS, **_KEY_LAYOUT, **_CROSS_STRIPES},
     gaps=[*_MASK_GAPS, _QK_GAP, _SHARED_GAP, _BEAM_GAP],
 )
 rule(

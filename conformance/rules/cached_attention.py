@@ -24,7 +24,9 @@ rule(
         _WINDOW,
         "`softcap` comes before `attention_bias`, `head_sink` overrides `smooth_softmax`, and a `scale` of 0 means "
         "the default, as in ONNX Runtime.",
-        "With `qk_output=1`, `output_qk` is what enters the softmax, as in ONNX Runtime. Masked elements are open.",
+        "With `qk_output=1`, `output_qk` is what enters the softmax, as in ONNX Runtime. Masked elements are open, "
+        "and so are those that `attention_bias` hides with -inf.",
+        "The result of a query whose keys are all hidden with -inf is open.",
         "With empty `key` and `value`, the cache holds this step's tokens already, as in ONNX Runtime.",
         "Integer codes are rounded to nearest, ties to even, and saturate.",
         _INT4,
@@ -44,6 +46,7 @@ rule(
     gaps=[
         _PADDING,
         "How long `present` is is not stated. Any length that holds the tokens is right.",
+        "A `scale` of 0 is taken as it stands, as in ONNX Runtime. In the other attention ops it means the default.",
         "`committed_length` is taken to count the tokens before this step.",
         "What the outputs hold when `validation_status` is not 0 is not stated, so only valid inputs are generated.",
     ],

@@ -34,5 +34,8 @@ rule(
         "In `scores`, a banned token is -inf or any number as good. The first step of all beams but one is open, and "
         "so are the steps after a prompt is done.",
         "`logits_processor` 1 is not described. It stands for Whisper's timestamp rules, as ONNX Runtime has them.",
+        "Whisper's `cross_qk` has a row for each run of the decoder that led to the returned sequence, so none for a "
+        "token that the encoder chose. The rows after its end are open, and there may be any number of them. ONNX "
+        "Runtime gives it only on CUDA, for a decoder of DecoderMaskedMultiHeadAttention, so no kernel confirms this.",
     ],
 )

@@ -14,11 +14,13 @@ def _biased(node: NodeBuilder, data: str, bias: str) -> None:
     shape = node.shape(data, last=513)
     node.floats(data, shape, scale=2)
     node.floats(bias, shape[-1:], weight=True, values=MODERATE)
+    node.may_be_infinite(data)
 
 
 @generator
 def Gelu(node: NodeBuilder) -> None:
     node.floats("X", node.shape("X", ANY_RANK, last=513), scale=2)
+    node.may_be_infinite("X")
 
 
 @generator
@@ -32,6 +34,7 @@ def FastGelu(node: NodeBuilder) -> None:
         _biased(node, "X", "bias")
     else:
         node.floats("X", node.usually("scalar", node.shape("X", last=513), [], p=0.05), scale=2)
+        node.may_be_infinite("X")
 
 
 @generator
@@ -44,6 +47,7 @@ def QuickGelu(node: NodeBuilder) -> None:
 def ScaledSiLU(node: NodeBuilder) -> None:
     node.option("alpha", 0.25, 1.702, -0.7, p=0.5)
     node.floats("X", node.shape("X", ANY_RANK), scale=2)
+    node.may_be_infinite("X")
     if node.has("scale"):
         node.floats("scale", (), weight=True, values=("positive", "negative", "ties"))
 
@@ -62,6 +66,7 @@ def _with_alpha_and_beta(node: NodeBuilder, data: str) -> None:
     node.attribute("alpha", node.one_of("alpha", 1.0, 1.7159, 0.2, -2.0))
     node.attribute("beta", node.one_of("beta", 1.0, 0.6667, 5.0, -0.5))
     node.floats(data, node.shape(data, ANY_RANK), scale=2)
+    node.may_be_infinite(data)
 
 
 @generator
@@ -71,6 +76,7 @@ def BiasSplitGelu(node: NodeBuilder) -> None:
     pixels = node.length("pixels", 2, tile=0) if width > 1000 else node.length("pixels")
     node.floats("X", [node.batch(2), pixels, width], scale=2)
     node.floats("bias", [width], weight=True)
+    node.may_be_infinite("X")
 
 
 @generator
@@ -85,6 +91,7 @@ def SwiGLU(node: NodeBuilder) -> None:
         node.floats("up", [*rows, width], scale=4)
     else:
         node.floats("gate", [*rows, 2 * width], scale=4)
+    node.may_be_infinite("gate", "up")
 
 
 @generator
@@ -101,6 +108,7 @@ def BiasSoftmax(node: NodeBuilder) -> None:
     else:
         bias_shape = [*[1] * split * node.one_of("bias keeps its rank", 1, 0), *shape[split:]]
     node.floats("data", shape, scale=2, values=MODERATE)
+    node.may_be_infinite("data", only_below=True)
     bias = node.floats("bias", bias_shape, values=MODERATE)
     if masked := node.usually("mask value", 0.0, -10000.0, -np.inf, p=0.3):
         hidden = bias < 0

@@ -4,8 +4,10 @@ import ml_dtypes
 import numpy as np
 
 from generators.builder import NodeBuilder
+from generators.case import Case
 from generators.ops import generator
 from generators.ops.activations import ANY_RANK
+from generators.traits import op_traits
 from generators.values import MODERATE
 
 
@@ -17,6 +19,7 @@ def BiasAdd(node: NodeBuilder) -> None:
     node.floats("X", shape)
     node.floats("bias", [channels], weight=True)
     node.floats("skip", shape)
+    node.may_be_infinite("X", "skip")
 
 
 @generator
@@ -31,6 +34,7 @@ def GatedAdd(node: NodeBuilder) -> None:
     node.floats("X", [*rows, channels])
     node.floats("Y", [*rows, channels], values=MODERATE)
     node.floats("gate", [*rows, gate_size], values=MODERATE)
+    node.may_be_infinite("X", "Y")
 
 
 @generator
@@ -38,12 +42,14 @@ def Affine(node: NodeBuilder) -> None:
     node.option("alpha", 2.0, 0.3, -1.5, 0.0, p=0.7)
     node.option("beta", 1.0, -0.7, p=0.6)
     node.floats("X", node.shape("X", ANY_RANK))
+    node.may_be_infinite("X")
 
 
 @generator
 def Scale(node: NodeBuilder) -> None:
     node.option("scale", 2.0, 0.3, -1.5, 1 / 255, p=0.75)
     node.floats("input", node.shape("input", ANY_RANK))
+    node.may_be_infinite("input")
 
 
 @generator
@@ -53,6 +59,7 @@ def ImageScaler(node: NodeBuilder) -> None:
     if not node.sometimes("lacks bias", p=0.1):
         node.attribute("bias", node.rng("bias").standard_normal(channels))
     node.floats("input", [node.batch(), channels, node.length("height", 5), node.length("width", 33)])
+    node.may_be_infinite("input")
 
 
 @generator
@@ -71,3 +78,8 @@ def IsAllFinite(node: NodeBuilder) -> None:
         if odd_value and number == odd_tensor and values.size:
             values.flat[node.one_of("odd element", -1, 0, int(node.rng("odd").integers(values.size)))] = odd_value
             node.input(name, values, shape)
+
+
+@op_traits("ImageScaler", "QuantizeLinear")
+def _infinity_traits(case: Case) -> dict[str, bool]:
+    return {"infinite input": any(np.isinf(given.value).any() for given in case.inputs[:1] if given)}

@@ -1,39 +1,44 @@
 """Depthwise causal convolutions with state."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from generators.builder import NodeBuilder
-from generators.ops import generator, generator_except
+from generators.ops import generator
 from generators.ops._packing import captured_prefix, packed_requests
 
 
-def _kernel(node: NodeBuilder, channels: int) -> int:
+def _kernel(node: NodeBuilder, channels: int, other_taps: Sequence[int] = ()) -> int:
     """Returns how many past samples it reads."""
     taps = node.or_long("taps", node.one_of("taps", 2, 4, 3, 4, 1, 5, 9))
     dilation = node.option("dilation", 2, 3)
     node.option("activation", "silu", "swish", "silu", p=0.6)
-    node.floats("weight", [channels, 1, taps], taps**-0.5, weight=True)
+    node.floats("weight", [channels, 1, *other_taps, taps], (taps * math.prod(other_taps)) ** -0.5, weight=True)
     if node.has("bias", p=0.6):
         node.floats("bias", [channels], weight=True)
     return int((taps - 1) * dilation)
 
 
-@generator_except({"ndim=other": "the spec defines neither the padding of the other axes nor the state's shape"})
+@generator
 def CausalConvWithState(node: NodeBuilder) -> None:
     node.dtype("input", np.float32, np.float16, "bfloat16", p=0.3)
     node.option("ndim")
     batch, length, channel_axes = node.batch(), node.length("length", 33), [node.size("channels", 33)]
     extended = node.sometimes("extended", p=0.18)
     window = 0 if extended else node.option("state_window", 1, 2, 4, 8, p=0.1)
-    is_last = state_is_last = extended or node.sometimes("channels last", p=0.35)
+    layout = "NLC" if extended else node.usually("layout", "NCL", *["NLC"] * 7, "NCHW", "NCDHW", p=0.42)
+    is_last = state_is_last = layout == "NLC"
     node.attribute("channels_last", is_last)
     if is_last and not extended and node.sometimes("two channel axes"):
         channel_axes.append(node.size("second channel axis", 3))
     channels = math.prod(channel_axes)
-    history = _kernel(node, channels)
-    shape = [batch, length, *channel_axes] if is_last else [batch, channels, length]
+    if other_axes := range(len(layout) - 3):
+        node.attribute("ndim", len(other_axes) + 1)
+    plane = [node.size(f"axis {axis}", 4) for axis in other_axes]
+    history = _kernel(node, channels, [node.one_of(f"taps of axis {axis}", 1, 3) for axis in other_axes])
+    shape = [batch, length, *channel_axes] if is_last else [batch, channels, *plane, length]
     if extended:
         state_is_last = node.option("state_channels_last", 0, 1, p=0.5) != 0
         history = node.option("state_length", history + 2, p=0.4) or history
@@ -42,7 +47,7 @@ def CausalConvWithState(node: NodeBuilder) -> None:
     node.output("state_update", extended and node.option("state_update_capacity", 1, 4, p=0.4) > 0)
     node.floats("input", shape)
     if node.has("past_state", p=0.7):
-        state = [batch, history, *channel_axes] if state_is_last else [batch, channels, history]
+        state = [batch, history, *channel_axes] if state_is_last else [batch, channels, *plane, history]
         node.floats("past_state", [window, *state] if window else state)
 
 

@@ -41,6 +41,7 @@ def NGramRepeatBlock(node: NodeBuilder) -> None:
     highest = min(lowest + node.one_of("distinct tokens", 2, 3, 8), vocabulary) - 1
     node.integers("input_ids", [batch, node.length("tokens", 33, empty=True)], lowest, highest)
     node.floats("scores", [batch, vocabulary])
+    node.may_be_infinite("scores")
 
 
 @generator

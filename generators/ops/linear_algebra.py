@@ -7,13 +7,31 @@ from generators.ops import generator
 from generators.values import MODERATE
 
 _RARE_METRICS = ("cityblock", "chebyshev", "cosine", "correlation", "braycurtis", "canberra", "hamming", "minkowski")
+_OF_STATISTICS = ("jensenshannon", "seuclidean", "mahalanobis")
+_BOOLEAN = "dice jaccard kulsinski matching rogerstanimoto russellrao sokalmichener sokalsneath yule"
+
+
+def _samples(node: NodeBuilder, metric: str) -> None:
+    """Rows of 0 and 1, distributions, or enough observations for their covariance to be well conditioned."""
+    features = node.size("features", 4, tile=0) if metric == "mahalanobis" else node.size("features", 129)
+    rows = node.length("rows of A", 17, empty=True), node.size("rows of B", 17, empty=True)
+    for name, count in zip("AB", rows):
+        shape = [count + 4 * features if name == "B" and metric == "mahalanobis" else count, features]
+        values = node.floats(name, shape, weight=name == "B", values=("normal",))
+        if metric == "jensenshannon":  # with some zeros, but no row of them
+            node.input(name, np.where(np.arange(features) > 0, np.maximum(values + 1, 0), 1), shape)
+        elif metric not in _OF_STATISTICS:
+            node.input(name, values > 0, shape)
 
 
 @generator
 def CDist(node: NodeBuilder) -> None:
     common = node.one_of("metric", "sqeuclidean", "euclidean")
-    metric = node.usually("rare metric", common, *_RARE_METRICS, p=0.12)
+    metric = node.usually("rare metric", common, *_RARE_METRICS, *_OF_STATISTICS, *_BOOLEAN.split(), p=0.12)
     node.attribute("metric", metric)
+    if metric in _OF_STATISTICS or metric in _BOOLEAN.split():
+        _samples(node, metric)
+        return
     # The angle to a row of zeros is undefined, and so is the correlation with a constant row.
     divides = metric in ("cosine", "correlation", "braycurtis")
     values = ("ties",) if metric == "hamming" else ("normal", "positive") if divides else MODERATE

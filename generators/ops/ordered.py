@@ -42,6 +42,7 @@ def QuantizeWithOrder(node: NodeBuilder) -> None:
     made = node.one_of("order_output", ROW, COL32, COL, COL4_4R2_8C, COL32_2R_4R4)
     _set(node, order_input=given, order_output=made)
     node.floats("input", _matrices(node, given, made))
+    node.may_be_infinite("input")
     node.scales("scale_input", (), node.usually("step", STEP, 1.0))
 
 

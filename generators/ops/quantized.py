@@ -49,6 +49,7 @@ def QuantizeLinear(node: NodeBuilder) -> None:
     if node.sometimes("x has outliers beyond int32", p=0.08):
         x = np.where(node.rng("outliers").random(shape) < 0.3, np.copysign(1e12, x), x)
     node.input("x", x, shape)
+    node.may_be_infinite("x")
 
 
 @generator

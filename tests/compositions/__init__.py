@@ -19,7 +19,7 @@ from backends.kinds import BackendSpec
 from backends.oracle.core.evaluation import evaluate
 from backends.process import Outcome
 from conformance.check.verdict import Checker
-from generators.drawing import draw_cases
+from generators.drawing import draw_cases, draw_profile
 from generators.dtypes import is_float, to_adapter
 from generators.registry import Registry
 
@@ -97,9 +97,12 @@ class _Composed:
         return Outcome("ran", [outputs for _ in input_sets], "run")
 
 
-def judge_composition(op, examples, seed=0):
+def judge_composition(op, examples, seed=0, where=()):
     """The results of generated cases. Empty ones are left out: they test the standard ops, not the oracle."""
-    cases = (case for _, case in draw_cases(op, seed, examples))
+    cases = (
+        case
+        for _, case in (draw_profile("small", op, seed, examples, [where]) if where else draw_cases(op, seed, examples))
+    )
     return [
         Checker(_Composed(case)).check([case])
         for case in cases

@@ -162,5 +162,6 @@ def DynamicSparseAttention(*inputs, **attributes):
             seen = [np.concatenate([pool[b, local], extra[b, :, row[:count]]]) for pool, extra in zip(pools, extras)]
         else:
             seen = [pool[b, row[:count]] for pool in pools]
-        rows.append(attend(query, *seen, sink, attributes))
+        # GroupQueryAttention would take a scale of 0 for the default.
+        rows.append(attend(np.zeros_like(query) if attributes.get("scale") == 0 else query, *seen, sink, attributes))
     return np.array(rows).reshape(batch, sequence, -1), *presents, np.zeros(1)

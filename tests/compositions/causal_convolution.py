@@ -22,6 +22,16 @@ def ConvStateReplay(source, capture, destination, metadata):
     return result
 
 
+def on_a_plane(x, weight, bias, past, activation, dilation, window):
+    reach, pads = (weight.shape[-1] - 1) * dilation, [size // 2 for size in weight.shape[2:-1]]
+    past = np.zeros((*x.shape[:-1], reach), np.float32) if past is None else past[-1] if window else past
+    samples, dilations = np.concatenate([past, x], -1), [1] * len(pads) + [dilation]
+    y = ort.Conv(samples, weight, bias, group=len(weight), dilations=dilations, pads=[*pads, 0] * 2)
+    states = [samples[..., t + 1 : t + 1 + reach] for t in range(x.shape[-1])]
+    present = np.stack([0 * states[0]] * window + states)[-window:] if window else states[-1]
+    return y if activation == "none" else ort.Mul(y, ort.Sigmoid(y)), present
+
+
 @composition
 def CausalConvWithState(
     x,
@@ -41,6 +51,8 @@ def CausalConvWithState(
     state_update_capacity=0,
 ):
     """From Conv. It also covers the windows and layouts that the CPU kernel refuses."""
+    if ndim > 1:
+        return on_a_plane(x, weight, bias, past, activation, dilation, state_window)
     batch, (channels, _, taps) = len(x), weight.shape
     reach, state_is_last = (taps - 1) * dilation, channels_last if state_channels_last < 0 else state_channels_last
     history = state_length or reach

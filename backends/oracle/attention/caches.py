@@ -57,11 +57,22 @@ def _to_stripes(keys: Array) -> Array:
     return keys.reshape(batch, heads, length, size // _stripe(), _stripe()).swapaxes(2, 3).reshape(keys.shape)
 
 
-def extended_keys(past: Bounded | None, new: Bounded, filled: Array | None, beams: Array | None) -> Cache:
-    """As `extended`, for the decoder ops, whose shared key buffer is (batch, heads, size / x, sequence, x)."""
-    if past is None or filled is None or new.shape[-1] % _stripe():
-        return extended(past, new, filled, beams)
-    if reading(KEYS_IN_STRIPES, KEYS_IN_ROWS) == KEYS_IN_ROWS:
+def _is_striped(keys: Bounded, by_spec: bool) -> bool:
+    """Whether they are stored as (batch, heads, size / x, sequence, x), where x elements take 16 bytes."""
+    layouts = (KEYS_IN_STRIPES, KEYS_IN_ROWS) if by_spec else (KEYS_IN_ROWS, KEYS_IN_STRIPES)
+    return keys.shape[-1] % _stripe() == 0 and reading(*layouts) == KEYS_IN_STRIPES
+
+
+def cross_keys(keys: Bounded) -> Bounded:
+    """A 4-D `key` of a decoding step, which the search ops on CUDA have put into stripes like the past."""
+    return keys.rearranged(_from_stripes) if _is_striped(keys, by_spec=False) else keys
+
+
+def extended_keys(
+    past: Bounded | None, new: Bounded, filled: Array | None, beams: Array | None, *, striped_by_spec: bool = True
+) -> Cache:
+    """As `extended`, for a decoding step, whose shared key buffer may be in stripes."""
+    if past is None or filled is None or not _is_striped(new, striped_by_spec):
         return extended(past, new, filled, beams)
     cache = extended(past.rearranged(_from_stripes), new, filled, beams)
     return Cache(cache.seen, cache.present.rearranged(_to_stripes), _to_stripes(cache.unused))

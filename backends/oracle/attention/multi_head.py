@@ -1,9 +1,11 @@
 """Attention on queries, keys and values that are already projected."""
 
+from functools import partial
+
 import numpy as np
 
 from backends.oracle.attention import rules
-from backends.oracle.attention.caches import extended, extended_keys
+from backends.oracle.attention.caches import cross_keys, extended, extended_keys
 from backends.oracle.attention.dot_product import FILTER_VALUE, attend, future_keys, padded_keys, split_qkv
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
@@ -110,8 +112,13 @@ def MultiHeadAttention(
     mask_filter_value: float = FILTER_VALUE,
     unidirectional: int = 0,
 ) -> tuple[Output, Output, Output, Output | None]:
+    # CUDA hands a step of a beam search to the kernel of DecoderMaskedMultiHeadAttention.
+    in_a_search = query.shape[1] == 1 and past_sequence_length is not None and cache_indirection is not None
+    if in_a_search and key is not None and key.ndim == 4 and past_key is None:
+        key = cross_keys(key)
     q, k, v = biased_heads(query, key, value, bias, num_heads)
-    keys = extended(past_key, k, past_sequence_length, cache_indirection)
+    extend = partial(extended_keys, striped_by_spec=False) if in_a_search else extended
+    keys = extend(past_key, k, past_sequence_length, cache_indirection)
     values = extended(past_value, v, past_sequence_length, cache_indirection)
     batch, queries, total = len(q), q.shape[2], keys.seen.shape[2]
     attended = attend(
@@ -164,6 +171,8 @@ def DecoderMaskedMultiHeadAttention(
     past_present_share_buffer: int = 0,
     output_qk: int = 0,
 ) -> tuple[Output, Output, Output, Output | None]:
+    if key is not None and key.ndim == 4 and past_key is None:
+        key = cross_keys(key)
     q, k, v = biased_heads(query, key, value, bias, num_heads)
     filled = past_sequence_length if past_present_share_buffer else None
     keys = extended_keys(past_key, k, filled, cache_indirection)

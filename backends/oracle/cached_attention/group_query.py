@@ -21,6 +21,7 @@ from backends.oracle.core.bounded import Bounded
 from backends.oracle.core.context import Reading, defect, reading, wanted
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
+from backends.oracle.core.infinities import indeterminate
 from backends.oracle.core.layers import merge_heads
 from backends.oracle.core.validity import Validity, validity_of
 from generators.dtypes import Array
@@ -190,7 +191,7 @@ def GroupQueryAttention(
         else:
             read.append(step.readable(form.decoded(cache)))
 
-    attention = Attention(scale, softcap, sink_logits(head_sink, smooth_softmax))
+    attention = Attention(scale or None, softcap, sink_logits(head_sink, smooth_softmax))
     visible = step.visible(rows, causal, local_window_size)
 
     bias = None
@@ -203,13 +204,20 @@ def GroupQueryAttention(
         for head in range(num_heads - 1):
             q[:, head + 1 :, head] = attention(q, keys, values, visible, bias)[:, head, head + 1 :]
     if not wanted("output_qk"):
-        return Output(merge_heads(attention(q, keys, values, visible, bias)), step.padding), *presents, None
+        return _output(attention(q, keys, values, visible, bias), step), *presents, None
     scores = attention.scores(q, keys, bias)
     weights = attention.weights(scores, visible)
-    output = Output(merge_heads(mixed(weights, values)), open=step.padding)
-    open_qk = step.padding[:, None] | (~visible & (qk_output == 1))
+    output = _output(mixed(weights, values), step)
+    open_qk = step.padding[:, None] | ((~visible | np.isneginf(scores.value)) & (qk_output == 1))
     qk = weights if qk_output == 2 else f.where(visible, scores, 0)
+    open_qk = open_qk | np.broadcast_to(indeterminate(qk), qk.shape).any(-1, keepdims=True)
     return output, presents[0], presents[1], Output(qk[..., :longest], open=open_qk[..., :longest])
+
+
+def _output(context: Bounded, step: Step) -> Output:
+    """A bias of -inf can hide all keys from a query."""
+    merged = merge_heads(context)
+    return Output(merged, open=step.padding | indeterminate(merged))
 
 
 def _given_positions(position_ids: Array, shape: tuple[int, ...], first_prompt: bool) -> Array:

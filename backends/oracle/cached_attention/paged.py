@@ -225,7 +225,7 @@ def PagedAttention(
         form = _format("value_cache", v_quant_type, v_scale, kv_num_heads, v_cache_dtype)
         value_cache_out, values = paging.written(value_cache, v, form, "value_cache_out")
 
-    attention, output = Attention(scale, softcap, head_sink), f.zeros(*q.shape[:2], values.shape[-1])
+    attention, output = Attention(scale or None, softcap, head_sink), f.zeros(*q.shape[:2], values.shape[-1])
     for one in paging.requests():
         visible = one.visible(is_causal, local_window_size)
         output[:, one.tokens] = attention(q[:, one.tokens], keys[:, one.slots], values[:, one.slots], visible)
@@ -309,7 +309,7 @@ def SparsePagedAttention(
     form = _format("value_cache", v_quant_type, v_scale, kv_num_heads)
     value_cache_out, values = paging.written(value_cache, v, form, "value_cache_out")
 
-    attention, output = Attention(scale, softcap, head_sink), f.zeros(*q.shape)
+    attention, output = Attention(scale or None, softcap, head_sink), f.zeros(*q.shape)
     for one in paging.requests():
         k, v = keys[:, one.slots], values[:, one.slots]
         visible = one.visible(is_causal, local_window_size) & (attention_mode == "local_plus_selected")

@@ -52,7 +52,7 @@ class Attention:
 
     def scores(self, q: Bounded, k: Bounded, bias: Bounded | None = None) -> Bounded:
         products = f.stored(_by_shared_heads(q, k.swapaxes(-1, -2)))
-        scores = f.stored(products * (self.scale or 1 / math.sqrt(q.shape[-1])))
+        scores = f.stored(products * (1 / math.sqrt(q.shape[-1]) if self.scale is None else self.scale))
         scores = f.stored(self.softcap * f.tanh(scores / self.softcap)) if self.softcap else scores
         return scores if bias is None else f.stored(scores + bias)
 

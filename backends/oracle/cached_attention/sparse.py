@@ -99,7 +99,7 @@ def SparseAttention(
         of_head, step.queries[:, None, :, None] // sparse_block_size, np.arange(used) // sparse_block_size
     ]
     k, v = (step.readable(cache[:, :, :used]) for cache in (keys, values))
-    output = merge_heads(Attention(scale)(q, k, v, step.visible(used) & in_layout))
+    output = merge_heads(Attention(scale or None)(q, k, v, step.visible(used) & in_layout))
     unjudged, is_short = step.padding, (step.total < total_sequence_length.item())[..., None]
     if is_short.any() and not is_short.all() and defect(ONLY_LONGEST_RIGHT):
         unjudged = unjudged | is_short

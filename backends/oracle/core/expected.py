@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from backends.oracle.core.bounded import Bounded, is_moderate
-from backends.oracle.core.context import arithmetic_of
+from backends.oracle.core.context import arithmetic_of, current
 from generators.dtypes import Array, DType, is_float
 
 
@@ -64,6 +64,20 @@ def rounding_to(dtype: DType, value: Array, radius: Array) -> Array:
     return rounding if not count and is_moderate(value) else np.where(exact | ~np.isfinite(value), 0, rounding)
 
 
+def _with_unbounded(open_elements: Array | None, radius: Array) -> Array | None:
+    """A NaN or an infinity among the inputs spoils the bound of all that it may reach, as in a transform or a solve.
+
+    How far it spreads depends on the algorithm, so those elements are open. If that is all, nothing can be judged.
+    """
+    context, unbounded = current(None), ~np.isfinite(radius)
+    inputs = (given.value for given in context.case.inputs if given) if context and context.case else ()
+    if not (context and unbounded.any()) or all(np.isfinite(one).all() for one in inputs if is_float(one.dtype)):
+        return open_elements
+    found: Array = unbounded if open_elements is None else unbounded | open_elements
+    context.undefined |= bool(found.all())
+    return found
+
+
 def expectation(name: str, dtype: DType, output: Output) -> Expected:
     values, open_elements = output.values, None
     if output.open is not None and np.count_nonzero(output.open):
@@ -72,6 +86,8 @@ def expectation(name: str, dtype: DType, output: Output) -> Expected:
         if not is_float(dtype):
             return Expected(name, dtype, np.asarray(values).astype(dtype), None, open_elements, output.spare_from)
         values = Bounded(values)
+    if not is_moderate(values.radius):
+        open_elements = _with_unbounded(open_elements, values.radius)
     radius = values.radius if open_elements is None else np.where(open_elements, 0, values.radius)
     if not radius.min(initial=0) >= 0:
         raise OracleError(f"the radius of `{name}` is NaN or negative")

@@ -1,22 +1,31 @@
 """Beam searches. After a near tie the course of a search is open, and so are that prompt's results."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from backends.oracle.core import functions as f
-from backends.oracle.core.bounded import Bounded
+from backends.oracle.core.bounded import Bounded, summation_error
 from backends.oracle.core.context import Diagnosis, current, defect, observed, the_case, wanted
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.search.model import LanguageModel
 from backends.oracle.search.scores import Constraints, log_softmax, may_be_equal, with_timestamp_rules
 from generators.dtypes import Array
-from generators.errors import InputError
+from generators.errors import InputError, Invalid
 
 _AS_GOOD_AS_BANNED = -1e30
 STOPS_BY_OTHER_PROMPT = Diagnosis("stops by the scores of another prompt")
+
+
+class _Text(NamedTuple):
+    tokens: Array
+    cross_qk: list[Array]  # of each run of the decoder that led to it: (layers, heads, frames)
+
+
+def _text(model: LanguageModel, row: int) -> _Text:
+    return _Text(model.sequences[row], [step[row] for step in model.cross_qk])
 
 
 @dataclass
@@ -25,17 +34,17 @@ class _Results:
 
     beams: int
     length_penalty: float
-    entries: list[tuple[Bounded, Array]] = field(default_factory=list)
+    entries: list[tuple[Bounded, _Text]] = field(default_factory=list)
     done: bool = False
     tied: bool = False
 
     def _score(self, log_probability: Bounded, length: int) -> Bounded:
         return log_probability / f.monotone(lambda v: v**self.length_penalty, length, f.FUNCTION_UNITS)
 
-    def add(self, log_probability: Bounded, tokens: Array) -> None:
-        score = self._score(log_probability, len(tokens))
+    def add(self, log_probability: Bounded, text: _Text) -> None:
+        score = self._score(log_probability, len(text.tokens))
         self.tied |= any(may_be_equal(score, other) for other, _ in self.entries)
-        self.entries = sorted([*self.entries, (score, tokens)], key=lambda entry: -entry[0].value)[: self.beams]
+        self.entries = sorted([*self.entries, (score, text)], key=lambda entry: -entry[0].value)[: self.beams]
 
     def can_improve(self, log_probability: Bounded, length: int) -> bool:
         score, worst = self._score(log_probability, length), self.entries[-1][0]
@@ -44,14 +53,14 @@ class _Results:
         return bool(score.value > worst.value)
 
 
-def _continuations(scores: Bounded, sequences: Array, results: _Results, eos: int) -> tuple[Array, Array]:
+def _continuations(scores: Bounded, texts: list[_Text], results: _Results, eos: int) -> tuple[Array, Array]:
     """The beams and tokens that go on, of one prompt. Sequences that end among the best go to `results`."""
     order = np.argsort(-scores.value, axis=None, kind="stable")[: 2 * results.beams + 1]
     beams, tokens = np.unravel_index(order, scores.shape)
     ranked, going_on = scores[beams, tokens], np.flatnonzero(tokens != eos)[: results.beams]
     results.tied |= bool(may_be_equal(ranked[:-1], ranked[1:])[: going_on[-1] + 1].any())
     for rank in np.flatnonzero(tokens[: results.beams] == eos):
-        results.add(ranked[rank], sequences[beams[rank]])
+        results.add(ranked[rank], texts[beams[rank]])
     return beams[going_on], tokens[going_on]
 
 
@@ -68,12 +77,12 @@ def _beam_search(
     attention_mask: Array | None,
     decoder_input_ids: Array | None,
     logits_processor: Array | None,
-    _cross_qk_layer_head: Array | None = None,
+    cross_qk_layer_head: Array | None = None,
     _extra_decoding_ids: Array | None = None,
     temperature: Bounded | None = None,
     **attributes: Any,
-) -> tuple[Output, Output, Output, Bounded]:
-    """Returns the op's first three outputs, and the logits of the first step."""
+) -> tuple[Output, Output, Output, Output | None, Bounded]:
+    """Returns the ops' first four outputs, and the logits of the first step."""
     batch, beams, pad = len(input_ids), num_beams.item(), attributes["pad_token_id"]
     model = LanguageModel(the_case()["input_ids"], attention_mask, attributes, beams, decoder_input_ids)
     constraints = Constraints(attributes, min_length, repetition_penalty, vocab_mask, prefix_vocab_mask)
@@ -102,7 +111,8 @@ def _beam_search(
             own = slice(prompt * beams, (prompt + 1) * beams)
             result.tied |= bool(tied[own].any())
             judged[step, prompt, : beams if step else 1] = not result.tied
-            chosen, tokens[own] = _continuations(scores[own], sequences[own], result, attributes["eos_token_id"])
+            texts = [_text(model, row) for row in range(own.start, own.stop)]
+            chosen, tokens[own] = _continuations(scores[own], texts, result, attributes["eos_token_id"])
             parents[own], totals[own] = own.start + chosen, scores[own][chosen, tokens[own]]
             if len(result.entries) == beams:
                 result.done = bool(attributes.get("early_stopping")) or not result.can_improve(
@@ -112,11 +122,35 @@ def _beam_search(
             break
         model.append(tokens, parents)
 
-    for row, tokens in enumerate(model.sequences):
+    for row in range(batch * beams):
         if not results[row // beams].done:
-            results[row // beams].add(totals[row], tokens)
+            results[row // beams].add(totals[row], _text(model, row))
     best = _best_results(results, num_return_sequences.item(), max_length.item(), pad)
-    return *best, _scores_output(all_scores, judged), logits[0][::beams]
+    cross_qk = (
+        _cross_qk(results, num_return_sequences.item(), model, cross_qk_layer_head) if wanted("cross_qk") else None
+    )
+    return *best, _scores_output(all_scores, judged), cross_qk, logits[0][::beams]
+
+
+def _cross_qk(results: list[_Results], count: int, model: LanguageModel, pairs: Array | None) -> Output:
+    """(batch, count, pairs of layer and head, runs of the decoder, frames). What follows a sequence's end is open."""
+    if not model.cross_qk:  # the encoder's token ended the search, and only a run of the decoder tells the shape
+        model.append(model.sequences[:, -1])
+        model.logits()
+    _, layers, heads, frames = model.cross_qk[0].shape
+    layer, head = np.indices((layers, heads)).reshape(2, -1) if pairs is None else pairs.T
+    if (layer >= layers).any() or (head >= heads).any():
+        raise Invalid(f"`cross_qk_layer_head` must keep to the decoder's {layers} layers and {heads} heads")
+    values = np.zeros((len(results), count, len(layer), len(model.cross_qk), frames))
+    judged = np.zeros((len(results), count, 1, len(model.cross_qk), 1), bool)
+    for prompt, result in enumerate(results):
+        for rank, (_, text) in enumerate(result.entries[:count]):
+            for run, qk in enumerate(text.cross_qk):
+                values[prompt, rank, :, run], judged[prompt, rank, :, run] = qk[layer, head], not result.tied
+    # The subgraph's own rounding is allowed for as in its logits.
+    rounding = summation_error(frames)[0] * np.abs(values).max(-1, keepdims=True, initial=0)
+    needed = int(judged.sum(3).max(initial=0))
+    return Output(f.stored(Bounded(values, rounding)), open=~judged, spare_from=(3, needed))
 
 
 def _best_candidate(scores: Bounded, prompt: int) -> Bounded:
@@ -131,7 +165,7 @@ def _best_candidate(scores: Bounded, prompt: int) -> Bounded:
 def _best_results(results: list[_Results], count: int, max_length: int, pad: int) -> tuple[Output, Output]:
     sequences, scores = np.full((len(results), count, max_length), pad), f.zeros(len(results), count)
     for prompt, result in enumerate(results):
-        for rank, (score, tokens) in enumerate(result.entries[:count]):
+        for rank, (score, (tokens, _)) in enumerate(result.entries[:count]):
             sequences[prompt, rank, : len(tokens)], scores[prompt, rank] = tokens, score
     tied = np.array([result.tied for result in results])[:, None]
     return Output(sequences, open=tied[..., None]), Output(scores, open=tied, dtype=current().storage)
@@ -147,14 +181,16 @@ def _scores_output(steps: list[Bounded], judged: Array) -> Output:
 
 
 @formula
-def BeamSearch(*inputs: Any, **attributes: Any) -> tuple[Output, ...]:
+def BeamSearch(*inputs: Any, **attributes: Any) -> tuple[Output, Output, Output]:
     return _beam_search(*inputs, **attributes)[:3]
 
 
 @formula
 def WhisperBeamSearch(*inputs: Any, **attributes: Any) -> tuple[Output | None, ...]:
-    if wanted("cross_qk"):
-        raise InputError("the oracle does not gather `cross_qk` from the decoder")
-    sequences, sequences_scores, scores, logits = _beam_search(*inputs, **attributes)
+    if wanted("cross_qk") and the_case().value("extra_decoding_ids") is not None:
+        raise InputError(
+            "the oracle cannot judge `cross_qk` with `extra_decoding_ids`, whose place in it is not stated"
+        )
+    sequences, sequences_scores, scores, cross_qk, logits = _beam_search(*inputs, **attributes)
     silence = f.softmax(logits)[:, attributes.get("no_speech_token_id", -1)]
-    return sequences, sequences_scores, scores, None, Output(silence, dtype=current().storage)
+    return sequences, sequences_scores, scores, cross_qk, Output(silence, dtype=current().storage)

@@ -57,6 +57,10 @@ class LanguageModel:
         if not len(input_ids):
             raise InputError("the oracle cannot search without a prompt")
         self._decoder: GraphProto = attributes["decoder"]
+        # Of each run of the decoder, for each row: (rows, layers, heads, frames)
+        self.cross_qk: list[Array] = []
+        outputs = self._decoder.output[1:] if attributes.get("decoder_output_cross_qk") else ()
+        self._cross_qk_names = [info.name for info in outputs if not info.name.startswith("present")]
         self._vocabulary = attributes.get("vocab_size", -1)
         source, is_token = input_ids.repeat(beams, 0), input_ids.repeat(beams, 0) != attributes["pad_token_id"]
         if "encoder" not in attributes:
@@ -79,6 +83,8 @@ class LanguageModel:
 
     def logits(self) -> Bounded:
         self._known |= _run(self._next_graph, self._known)
+        if self._next_graph is self._decoder and self._cross_qk_names:
+            self.cross_qk.append(np.stack([self._known.pop(name)[:, :, -1] for name in self._cross_qk_names], 1))
         self._next_graph = self._decoder
         logits = self._known.pop("logits")[:, -1, : self._vocabulary if self._vocabulary > 0 else None]
         # The subgraph's own rounding is not traced. It is allowed that of one sum over the row.
@@ -90,6 +96,7 @@ class LanguageModel:
         rows = np.arange(len(tokens)) if parents is None else parents
         # GPT-2 stacks keys and values in front of the batch.
         self._known = {name: value.take(rows, int(value.ndim == 5)) for name, value in self._known.items()}
+        self.cross_qk = [step[rows] for step in self.cross_qk]
         self._known["input_ids"] = tokens[:, None].astype(np.int32)
         self.sequences = np.concatenate([self.sequences[rows], self._known["input_ids"]], 1)
         if "position_ids" in self._known:

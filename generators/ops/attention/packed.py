@@ -49,6 +49,7 @@ def _attention_parts(node: NodeBuilder, packed: Packing, heads: int, size: int) 
 def RemovePadding(node: NodeBuilder) -> None:
     packed = packing(node)
     node.floats("input", (packed.batch, packed.longest, node.size("hidden_size", 129)))
+    node.may_be_infinite("input")
     node.input("sequence_token_count", packed.lengths, (packed.batch,))
 
 
@@ -56,6 +57,7 @@ def RemovePadding(node: NodeBuilder) -> None:
 def RestorePadding(node: NodeBuilder) -> None:
     packed = packing(node)
     node.floats("input", (packed.tokens, node.size("hidden_size", 129)))
+    node.may_be_infinite("input")
     token_offset(node, packed)
 
 

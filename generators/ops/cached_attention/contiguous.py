@@ -93,6 +93,7 @@ def _gqa_scores(node: NodeBuilder, heads: Heads, step: Step, longest: int) -> No
     if node.has("attention_bias", p=0.2):
         batch, bias_heads = node.one_of("bias batch", step.batch, 1), node.one_of("bias heads", heads.query, 1)
         node.floats("attention_bias", [batch, bias_heads, step.sequence, longest], values=MODERATE)
+        node.may_be_infinite("attention_bias", only_below=True)
 
 
 @generator
