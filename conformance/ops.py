@@ -12,6 +12,12 @@ from generators.schema import is_named, schemas, without_domain
 
 STATUS_FILE = Path(__file__).with_name("status.json")
 KERNELS = {"ort": "ONNX Runtime's CPU kernel", "openvino": "OpenVINO's implementation"}
+# The kinds of evidence, the strongest first: each one's name in `ops --json`, and its words in `status.json`.
+EVIDENCE = KERNELS | {
+    "webgpu": "ONNX Runtime's WebGPU kernel",
+    "vector": "a published vector",
+    "composition": "a composition of other ops",
+}
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,10 @@ class OpStatus:
 def recorded_evidence() -> dict[str, list[str]]:
     evidence: dict[str, list[str]] = json.loads(STATUS_FILE.read_text(encoding="utf-8"))
     return evidence
+
+
+def evidence_of(op: str) -> list[str]:
+    return [name for name, words in EVIDENCE.items() if words in recorded_evidence().get(op, [])]
 
 
 def status_of(op: str) -> OpStatus:

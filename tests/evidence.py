@@ -1,29 +1,26 @@
-"""Works out what confirms each op's oracle. `python -m tests.evidence` writes it to conformance/status.json."""
+"""Works out what confirms each op's oracle. `python -m tests.evidence [OP...]` writes it to conformance/status.json."""
 
 import json
-import os
-from pathlib import Path
+import sys
+from contextlib import ExitStack
 
 import numpy as np
+import pytest
 
-from backends import oracle
 from backends.process import Backend
 from backends.specs import resolve
+from conformance.known.entries import borrowed_by
 from conformance.known.load import load_known
-from conformance.ops import KERNELS, STATUS_FILE, recorded_evidence
+from conformance.ops import EVIDENCE, KERNELS, STATUS_FILE, evidence_of, select_ops
 from conformance.triage.classify import Classifier
 from generators.drawing import draw_cases
-from generators.folder import read_cases, read_outputs
 from generators.ops import GENERATORS
+from tests import published
+from tests.backends.support import installed, started
 from tests.compositions import COMPOSITIONS, judge_composition
 
-VECTOR = "a published vector"
-COMPOSITION = "a composition of other ops"
 ENOUGH = 10  # tight passes with something in them
 MOST_CASES = 200
-
-SHARED = os.environ.get("OPCONFORM_SHARED")
-VECTORS = sorted(path.parent for path in Path(SHARED).glob("vectors/*/about.json")) if SHARED else []
 
 
 def is_telling(result):
@@ -33,8 +30,9 @@ def is_telling(result):
 
 
 def kernel_agrees(op, backend, known):
-    known = [k for k in known if k.backend == backend.spec.kind and k.applies_to(backend.version, backend.features)]
-    known = [k for k in known if k.is_about(op)]
+    kind = backend.spec.kind
+    known = [k for k in known if k.backend == kind] + borrowed_by(kind, known)
+    known = [k for k in known if k.applies_to(backend.version, backend.features) and k.is_about(op)]
     classifier, telling = Classifier(backend, known), 0
     for _, _, classified in classifier.classify_drawn(draw_cases(op, 0, MOST_CASES)):
         telling += is_telling(classified.result)
@@ -48,36 +46,29 @@ def composition_agrees(op):
     return not any(one.causes for one in results) and sum(map(is_telling, results)) >= ENOUGH
 
 
-def vector_agrees(folder):
-    """Elements that the spec leaves open are compared too, since the oracle gives them their customary value."""
-    about = json.loads((folder / "about.json").read_text(encoding="utf-8"))
-    return all(
-        (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
-        and np.allclose(ours.astype(float), theirs.astype(float), about["rtol"], about["atol"])
-        for case, published in zip(read_cases(folder), read_outputs(folder), strict=True)
-        for ours, theirs in zip(oracle.load(case.model)(case.feeds()), published, strict=True)
-    )
-
-
-def vectors_of(op):
-    return [folder for folder in VECTORS if json.loads((folder / "about.json").read_bytes())["op"] == op]
-
-
 def evidence_for(op, backends, known):
-    """The strongest first. Without the folder of vectors, what is on record about them stands."""
-    evidence = [KERNELS[backend.spec.name] for backend in backends if kernel_agrees(op, backend, known)]
-    vectors = vectors_of(op)
-    if (vectors and all(map(vector_agrees, vectors))) if SHARED else VECTOR in recorded_evidence().get(op, []):
-        evidence.append(VECTOR)
-    return evidence + [COMPOSITION] * (op in COMPOSITIONS and composition_agrees(op))
+    """Without WebGPU or the published tests, what is on record about them stands."""
+    found = {name: kernel_agrees(op, backends[name], known) for name in KERNELS}
+    recorded = evidence_of(op)
+    if not any(found.values()):  # WebGPU is slow
+        found["webgpu"] = kernel_agrees(op, backends["webgpu"], known) if "webgpu" in backends else "webgpu" in recorded
+    found["vector"] = published.confirms(op) if published.SHARED else "vector" in recorded
+    found["composition"] = op in COMPOSITIONS and composition_agrees(op)
+    return [name for name in EVIDENCE if found.get(name)]
 
 
-def main():
-    known = load_known()
-    with Backend(resolve("ort"), 30) as ort, Backend(resolve("openvino"), 30) as openvino:
-        lines = [f"{json.dumps(op)}: {json.dumps(evidence_for(op, [ort, openvino], known))}" for op in GENERATORS]
+def main(patterns):
+    known, evidence = load_known(), {op: evidence_of(op) for op in GENERATORS}
+    with ExitStack() as stack:
+        backends = {name: stack.enter_context(Backend(resolve(name), 30)) for name in KERNELS}
+        try:
+            backends["webgpu"] = stack.enter_context(started(installed("ort-webgpu")))
+        except pytest.skip.Exception as reason:
+            print(f"WebGPU's evidence stays as recorded: {reason}")
+        evidence |= {op: evidence_for(op, backends, known) for op in select_ops(patterns)}
+    lines = [f"{json.dumps(op)}: {json.dumps([EVIDENCE[name] for name in names])}" for op, names in evidence.items()]
     STATUS_FILE.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8", newline="\n")
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

@@ -45,12 +45,15 @@ def main(options: argparse.Namespace) -> int:
     if options.traits:
         _print_traits(options.traits, options.json)
         return 0
-    from conformance.ops import status_of
+    from conformance.ops import evidence_of, status_of
     from generators.schema import CONTRIB_DOMAIN, schemas
 
     domains = dict.fromkeys(_installed_contrib_ops(), CONTRIB_DOMAIN)
     domains |= {op: schema.domain for op, schema in schemas().items()}
-    rows = [{"op": op, "domain": domain, **vars(status_of(op))} for op, domain in sorted(domains.items())]
+    rows = [
+        {"op": op, "domain": domain, **vars(status_of(op)), "evidence": evidence_of(op)}
+        for op, domain in sorted(domains.items())
+    ]
     if options.json:
         print(json.dumps(rows, indent=1))
         return 0
