@@ -52,7 +52,7 @@ def test_many_cases_keep_to_an_older_schema():
 
     waves = [newest_wave(case) for _, case in draw_cases("GroupQueryAttention", 0, 200)]
     assert set(waves) == set(range(max(schemas()["GroupQueryAttention"].waves.values()) + 1))
-    assert waves.count(0) > 30
+    assert waves.count(0) > 50
 
 
 def test_shrinking_keeps_only_the_choices_that_matter():
@@ -67,7 +67,7 @@ def test_shrinking_keeps_only_the_choices_that_matter():
 
 def test_a_model_with_symbolic_shapes_gets_inputs_of_another_size():
     pairs = [sets for recipe, case in draw_cases("BiasGelu", 0, 60) if len(sets := input_sets(recipe, case)) == 2]
-    assert len(pairs) > 50
+    assert len(pairs) >= 58
     assert any(first["A"].shape != second["A"].shape for first, second in pairs)
 
 

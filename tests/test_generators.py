@@ -93,8 +93,8 @@ def test_most_cases_have_a_tight_bound_on_something(op):
         return judged and not any(output.loose for output in comparisons)
 
     if not rule_of(op).random:
-        assert sum(proves_something(spec) for _, _, spec in sample(op)) >= 20
-    assert len({repr(recipe.picks) for recipe, _, _ in sample(op)}) >= 10
+        assert sum(proves_something(spec) for _, _, spec in sample(op)) >= 22
+    assert len({repr(recipe.picks) for recipe, _, _ in sample(op)}) >= 26
 
 
 def test_every_generator_has_a_formula():

@@ -26,4 +26,4 @@ def test_the_guide_does_what_it_says(tmp_path):
             assert done.returncode == int(status), line + done.stdout + done.stderr
             assert said.lower() in done.stdout.lower(), line
             commands += 1
-    assert commands > 10
+    assert commands == GUIDE.read_text("utf-8").count("# exits") > 0

@@ -68,7 +68,7 @@ def test_each_form_is_valid_at_its_full_size_and_with_one_extent_at_its_least(op
 def test_steps_share_a_model_and_each_takes_the_present_of_the_one_before(op):
     drawn = (_lowered(op, number, seed) for number in range(len(forms_of(op))) for seed in range(12))
     decodings = [input_sets(recipe, case) for recipe, case in drawn if recipe.steps > 1]
-    assert len(decodings) >= 5
+    assert len(decodings) >= {"GroupQueryAttention": 30, "MultiHeadAttention": 12}[op]
     for first, *later in decodings:
         assert len(later) == 2
         for before, step in zip([first, *later], later):

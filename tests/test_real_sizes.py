@@ -74,7 +74,7 @@ def decodings(op="GroupQueryAttention"):
 def test_a_runtime_decodes_on_its_own_caches(op, runtimes):
     results = [Checker(runtimes["ort"]).check(steps) for steps in decodings(op)]
     passes = [result for result in results if result.verdict == "pass"]
-    assert len(passes) >= 3
+    assert len(passes) >= 0.85 * len(results) > 0
     assert {result.verdict for result in results} <= {"pass", "unsupported"}
     for result in passes:
         first, second, *_ = result.outcome.outputs

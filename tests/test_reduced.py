@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from conformance.ops_config import Entry, read_ops_config
 from conformance.run.reduced_build import covered_ops, promised_cases
 from generators.errors import InputError
+from generators.ops import GENERATORS
 from reports.store import read_run
 from tests.command import opconform
 
@@ -96,7 +97,8 @@ def test_a_mistake_has_its_line(read, line, message):
 
 def test_the_directives(read):
     assert covered_ops(read("")) == []
-    assert len(covered_ops(read("!no_ops_specified_means_all_ops_are_required"))) > 130
+    every_op = covered_ops(read("!no_ops_specified_means_all_ops_are_required"))
+    assert set(GENERATORS) - set(every_op) == {"Add", "Cast", "Gather", "Shape"}
     config = read("!no_ops_specified_means_all_ops_are_required\n!globally_allowed_types;double\ncom.microsoft;1;Gelu")
     assert covered_ops(config) == ["Gelu"]
     assert [case["X"].dtype for _, case in promised_cases(config, "Gelu", 0, 5)] == ["float64"] * 5

@@ -47,7 +47,7 @@ def test_a_rare_subset_gets_varied_cases_whose_names_replay(op):
 def test_a_repeat_is_no_example():
     zeros = [("X.values", ("zero",)), ("X.rank", ("1",)), ("X.size", ("1",))]
     drawn = [fingerprint(case) for _, case in draw_profile("small", "Gelu", 0, 1000, [tuple(zeros)])]
-    assert 4 < len(drawn) == len(set(drawn)) < 100
+    assert 12 <= len(drawn) == len(set(drawn)) <= 32
 
 
 @pytest.mark.parametrize(
