@@ -8,7 +8,7 @@ import msgspec
 
 from generators.documents import FilledText, Table, checked_value, listed
 from generators.errors import InputError
-from generators.traits import Traits, holds
+from generators.traits import Traits, holds, named_value
 
 # A trait, with the values of which it must have one; or with "not " before each, those of which it must have none.
 Condition: TypeAlias = tuple[str, tuple[str, ...]]
@@ -39,12 +39,12 @@ def from_text(text: str) -> Condition:
 
 
 def forbids(values: Sequence[str]) -> bool:
-    return all(value.startswith("not ") for value in values)
+    return all(named_value(value) != value for value in values)
 
 
 def as_text(conditions: Iterable[Condition]) -> str:
     def one(key: str, values: Sequence[str]) -> str:
-        shown = (value.removeprefix("not ") for value in values) if forbids(values) else values
+        shown = map(named_value, values) if forbids(values) else values
         return f"{key}{'!' * forbids(values)}={','.join(shown)}"
 
     return " and ".join(one(*condition) for condition in conditions)

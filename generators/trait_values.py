@@ -12,7 +12,7 @@ from generators.graphs.mutations import KINDS
 from generators.ops import GENERATORS
 from generators.schema import schemas
 from generators.steering import sample
-from generators.traits import ABSENT, Traits, attribute_key, has_own_traits, is_aspect, is_relation, traits
+from generators.traits import ABSENT, Traits, attribute_key, has_own_traits, is_aspect, is_relation, named_value, traits
 
 _COUNTS, _YES_NO = {"0", "1", "many"}, {"yes", "no"}
 _OF_EVERY_OP = {
@@ -124,7 +124,7 @@ def check_condition(ops: Sequence[str], condition: Condition) -> None:
         hint = nearest(key, names).replace("?", "? There are") or "; there are"
         more = f"more, which `opconform ops --traits {ops[0] if len(ops) == 1 else 'NAME'}` lists"
         raise InputError(f"`{key}` is no trait of {subject}{hint} {', '.join(main)}, and {more}")
-    for value in (value.removeprefix("not ") for value in values):
+    for value in map(named_value, values):
         if not any(can_be(op, key, value) for op in owners):
             real = in_order({one for op in owners[:3] for one in values_of(op, key)})
             hint = nearest(value, real).replace("?", "? It can be") or "; it can be"

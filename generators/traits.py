@@ -21,7 +21,7 @@ Traits: TypeAlias = dict[str, str]
 Trigger: TypeAlias = dict[str, str]  # a trait's value, or "not " and a value
 TraitFunction: TypeAlias = Callable[[Case], Mapping[str, str | bool]]
 
-ABSENT = "absent"
+ABSENT, _NOT_FINITE = "absent", "not finite"
 _SIZE = re.compile(r"[KN]|\w*(size|heads|groups?|dim)")  # of the name of an attribute
 _OP_TRAITS: dict[str, list[TraitFunction]] = {}
 
@@ -72,7 +72,7 @@ def _values(value: Array) -> str:
         return "zero"
     if is_float(value.dtype):
         largest = max(-low, high)
-        return "not finite" if not np.isfinite(largest) else "large" if largest > 15 else "ordinary"
+        return _NOT_FINITE if not np.isfinite(largest) else "large" if largest > 15 else "ordinary"
     if low < -(2**31) or high >= 2**31:
         return "beyond int32"
     return "negative" if low < 0 else "ordinary"
@@ -173,9 +173,14 @@ def traits(case: Case) -> Traits:
     return found | details | _relations(case, inputs)
 
 
+def named_value(condition: str) -> str:
+    """The value that a condition asks for or forbids. "not finite" is a value, and no negation."""
+    return condition if condition == _NOT_FINITE else condition.removeprefix("not ")
+
+
 def holds(key: str, condition: str, traits: Traits) -> bool:
-    value = traits.get(key, ABSENT)
-    return value != condition[4:] if condition.startswith("not ") else value == condition
+    value = named_value(condition)
+    return (traits.get(key, ABSENT) == value) == (value == condition)
 
 
 def matches(trigger: Mapping[str, str], traits: Traits) -> bool:

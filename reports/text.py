@@ -28,7 +28,8 @@ def replay_command(finding: Finding, folder: Path, spec: str = "") -> str:
 
 def trigger_text(trigger: Mapping[str, str], exact: bool = True) -> str:
     conditions = ", ".join(
-        f"{key}!={value[4:]}" if value.startswith("not ") else f"{key}={value}" for key, value in trigger.items()
+        f"{key}!={value[4:]}" if value.startswith("not ") and value != "not finite" else f"{key}={value}"
+        for key, value in trigger.items()
     )
     if exact:
         return conditions or "every case that ran"

@@ -14,7 +14,7 @@ from backends.claims import unclaimed_defaults
 from backends.specs import resolve
 from conformance.run.cell import CellJudge
 from conformance.subsets import Subsets
-from generators.conditions import from_text, unmet
+from generators.conditions import from_text, unmet, within
 from generators.drawing import draw_named, draw_profile, fingerprint
 from generators.errors import InputError
 from generators.recipes import input_sets
@@ -47,7 +47,7 @@ def test_a_rare_subset_gets_varied_cases_whose_names_replay(op):
 def test_a_repeat_is_no_example():
     zeros = [("X.values", ("zero",)), ("X.rank", ("1",)), ("X.size", ("1",))]
     drawn = [fingerprint(case) for _, case in draw_profile("small", "Gelu", 0, 1000, [tuple(zeros)])]
-    assert 4 < len(drawn) == len(set(drawn)) < 100
+    assert 12 <= len(drawn) == len(set(drawn)) <= 32
 
 
 @pytest.mark.parametrize(
@@ -187,3 +187,10 @@ def test_a_junit_file_that_cannot_be_written_is_refused_first(tmp_path):
     (tmp_path / "file").touch()
     done = opconform("run", "--op=Gelu", "--junitxml=file/junit.xml", cwd=tmp_path)
     assert (done.returncode, "cannot write --junitxml" in done.stderr) == (2, True)
+
+
+def test_not_finite_is_a_value_and_no_negation():
+    wanted, unwanted = from_text("X.values=not finite"), from_text("X.values!=not finite")
+    for value in ("not finite", "ordinary"):
+        found = {"X.values": value}
+        assert [within([[one]], found) for one in (wanted, unwanted)] == [value == "not finite", value == "ordinary"]

@@ -9,8 +9,10 @@ from conformance.known.entries import KnownFinding
 from conformance.known.load import BUILT_IN, load_known
 from conformance.ops import recorded_evidence, status_of
 from conformance.rules import rule_of
+from generators.conditions import forbids
 from generators.ops import GENERATORS
 from generators.schema import CONTRIB_DOMAIN, schemas
+from generators.traits import named_value
 
 DOCS = Path(__file__).parents[1] / "docs"
 TEMPLATES = Path(__file__).with_name("templates")
@@ -18,8 +20,7 @@ TEMPLATES = Path(__file__).with_name("templates")
 
 def _trigger(entry: KnownFinding) -> str:
     def condition(key: str, values: tuple[str, ...]) -> str:
-        negated = all(value.startswith("not ") for value in values)
-        shown = "/".join(value.removeprefix("not ") if negated else value for value in values)
+        negated, shown = forbids(values), "/".join(map(named_value, values))
         return f"`{key}{'!=' if negated else '='}{shown}`"
 
     alternatives = [", ".join(condition(*pair) for pair in traits.items()) for traits in entry.traits]

@@ -9,6 +9,7 @@ REFUSALS = [
     *COMMON_REFUSALS,
     r"Weight (zero point must be zero|point must be constant)|sequence_lens\. All values must be > 0",
     r"model_type == IGenerationParameters::kModelTypeGpt was false",
+    r"output_cross_qk could only work with has_decoder_masked_attention",
     # The schema of an older release, or a build without the type.
     r"Unrecognized attribute|Invalid tensor data type \d+",
     r"has (in|out)put size \d+ not in (range|allowed)|is marked single but has an empty string",

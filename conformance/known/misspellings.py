@@ -11,7 +11,7 @@ from generators.errors import nearest
 from generators.folder import read_cases
 from generators.schema import is_named, schemas
 from generators.trait_values import can_be, values_of
-from generators.traits import ABSENT
+from generators.traits import ABSENT, named_value
 from generators.traits import traits as traits_of
 
 
@@ -38,7 +38,7 @@ def _of_entry(entry: KnownFinding) -> Iterator[str]:
         yield _unknown("no output is called", name, outputs)
     of_witness = [traits_of(case) for case in read_cases(entry.witness)]
     for key, values in (pair for conditions in entry.traits for pair in conditions.items()):
-        for value in (value.removeprefix("not ") for value in values):
+        for value in map(named_value, values):
             is_seen = any(found.get(key, ABSENT) == value for found in of_witness)
             if not is_seen and not any(can_be(op, key, value) for op in (entry.op[0], *ops)):
                 yield _unknown(f"`{key}` is never", value, values_of(entry.op[0], key))

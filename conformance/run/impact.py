@@ -1,19 +1,35 @@
 """Finds the published architectures that a backend's known findings touch, by running their nodes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from backends.process import Backend
 from conformance.known.entries import KnownFinding
 from conformance.known.impact import Touched
 from conformance.triage.classify import Classifier
+from generators.case import Case
 from generators.drawing import draw_real
 from generators.ops import GENERATORS
 from generators.real import architecture_of, forms_of
-from generators.recipes import input_sets
+from generators.recipes import build, input_sets
 from generators.traits import traits
 from reports.impact import SEVERITIES, SEVERITY_OF
 
 _NODES_OF_A_FORM = 8  # with other layers, lengths, types and values
+
+
+def _nodes(op: str) -> Iterator[tuple[str, list[Case]]]:
+    """Each with its architecture. The user sets the number of tokens, and may fix the shapes, as an NPU needs them."""
+    for number in range(_NODES_OF_A_FORM * len(forms_of(op))):
+        drawn = [draw_real(op, 0, number)]
+        recipe, case = drawn[0]
+        lengths = recipe.extents.get("tokens", range(0))
+        for heads in {size for name, size in case.attributes.items() if "heads" in name and size in lengths}:
+            drawn.append(build(replace(recipe, picks={**recipe.picks, "tokens": lengths.index(heads)})))
+        for recipe, case in drawn:
+            yield architecture_of(recipe), input_sets(recipe, case)
+            fixed = tuple(given and replace(given, symbolic_axes=()) for given in case.inputs)
+            yield architecture_of(recipe), [replace(case, inputs=fixed)]
 
 
 def measure_impact(
@@ -24,11 +40,10 @@ def measure_impact(
     for op in (op for op in GENERATORS if forms_of(op)):
         entries = [entry for entry in known if entry.suite == "ops" and entry.is_about(op)]
         on_op(op)
-        for number in range(_NODES_OF_A_FORM * len(forms_of(op)) * bool(entries)):
-            recipe, case = draw_real(op, 0, number)
-            name, found = architecture_of(recipe), traits(case)
+        for name, cases in _nodes(op) if entries else ():
+            found = traits(cases[0])
             if any(one.covers(found) and name not in touched.get(one.id, {}) for one in entries):
-                classified = Classifier(backend, entries).classify(input_sets(recipe, case), confirm=True)
+                classified = Classifier(backend, entries).classify(cases, confirm=True)
                 for entry in classified.known:
                     seen, severity = touched.setdefault(entry.id, {}), SEVERITY_OF[classified.result.verdict]
                     seen[name] = min(seen.get(name, severity), severity, key=SEVERITIES.index)

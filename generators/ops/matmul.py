@@ -1,11 +1,12 @@
 """Matrix products of dense operands that are not quantized."""
 
+import math
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 
 from generators.builder import NodeBuilder
 from generators.case import Case
-from generators.dtypes import Array, integer_range, is_float
+from generators.dtypes import Array, DType, integer_range, is_float
 from generators.ops import generator
 from generators.traits import op_traits
 
@@ -96,6 +97,13 @@ def FusedMatMulActivation(node: NodeBuilder) -> None:
         _activation(node, node.one_of("activation", *FUSED_ACTIVATIONS))
 
 
+def _factors(node: NodeBuilder, dtype: DType, small: int, terms: int) -> tuple[int, int]:
+    """The range of integer operands. Sums that need all their bits show a kernel that computes in floats."""
+    least, most = integer_range(dtype)
+    high = math.isqrt(most // max(terms, 1)) if node.sometimes("sums need all their bits", p=0.4) else small
+    return max(-high, least), high
+
+
 @generator
 def FusedGemm(node: NodeBuilder) -> None:
     m, k, n = product_sizes(node)
@@ -107,8 +115,9 @@ def FusedGemm(node: NodeBuilder) -> None:
         node.option("alpha", 2.0)
         node.option("beta", 3.0, 0.0)
         node.attribute("activation", "Relu")
+        low, high = _factors(node, dtype, 9, 2 * k + 3)
         for name, shape in shapes.items():
-            node.integers(name, shape, max(-9, integer_range(dtype)[0]), 9, weight=name != "A")
+            node.integers(name, shape, low, high, weight=name != "A")
         return
     node.option("alpha", 0.5, 0.3, -1.7)
     node.option("beta", 0.5, -1.3, 0.0)
@@ -130,9 +139,9 @@ def SparseToDenseMatMul(node: NodeBuilder) -> None:
         values: Array = rng.standard_normal(a_shape)
         node.floats("B", b_shape, weight=True)
     else:
-        low = max(-99, integer_range(dtype)[0])
-        values = rng.integers(low, 100, a_shape)
-        node.integers("B", b_shape, low, 99, weight=True)
+        low, high = _factors(node, dtype, 99, 2 * k)
+        values = rng.integers(low, high + 1, a_shape)
+        node.integers("B", b_shape, low, high, weight=True)
     node.keep_fed("A")  # ONNX Runtime makes a sparse initializer dense, and then rejects it
     node.input("A", values * (rng.random(a_shape) < node.usually("density", 0.4, 1, 0.05)), a_shape, dtype=dtype)
 

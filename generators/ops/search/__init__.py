@@ -34,8 +34,10 @@ def _prompt(node: NodeBuilder, model_type: int, batch: int, pad: int, dtype: DTy
     return shape[1] if model_type == _GPT else 1
 
 
-def _search(node: NodeBuilder, model_type: int, dtype: DType = _FLOAT32, least_vocabulary: int = 12) -> tuple[int, int]:
-    """All that the search ops share. Returns the batch size and that of the vocabulary."""
+def _search(
+    node: NodeBuilder, model_type: int, dtype: DType = _FLOAT32, least_vocabulary: int = 12
+) -> tuple[int, LanguageModel]:
+    """All that the search ops share. Returns the batch size and the model."""
     batch, vocabulary = node.batch(empty=False, tile=0), least_vocabulary + node.one_of("more tokens", 0, 1, 4, 21)
     pad = node.one_of("pad_token_id", _EOS, 0)
     node.attribute("eos_token_id", _EOS)
@@ -66,7 +68,7 @@ def _search(node: NodeBuilder, model_type: int, dtype: DType = _FLOAT32, least_v
     for name, shape in (("vocab_mask", [vocabulary]), ("prefix_vocab_mask", [batch, vocabulary])):
         if node.has(name, p=0.25):
             node.input(name, node.rng(name).random(shape).argsort() >= vocabulary // 4, shape)
-    return batch, vocabulary
+    return batch, model
 
 
 @generator
@@ -76,7 +78,7 @@ def GreedySearch(node: NodeBuilder) -> None:
 
 @generator
 def Sampling(node: NodeBuilder) -> None:
-    batch, vocabulary = _search(node, node.option("model_type", _T5, p=0.05))
+    batch, model = _search(node, node.option("model_type", _T5, p=0.05))
     # The fewer tokens are kept, the more a drawn one proves.
     if node.option("top_p", 0.3, 0.05, 0.6, 0.9, 1.0, p=0.85):
         node.option("min_tokens_to_keep", 1, 3, p=0.5)
@@ -85,15 +87,15 @@ def Sampling(node: NodeBuilder) -> None:
     node.option("temperature", 0.3, 2.0, p=0.4)
     node.option("filter_value", -1e4, -np.inf)
     if node.option("custom", 1) and node.option("presence_penalty", 3.0, p=0.6):
-        node.integers("presence_mask", [batch, vocabulary], 0, 1)
+        node.integers("presence_mask", [batch, model.vocabulary], 0, 1)
     if node.has("seed", p=0.6):
         node.integers("seed", [1], 0, 2**31 - 1)
     node.wants("filtered_logits", p=0.05)
 
 
-def _beam_search(node: NodeBuilder, model_type: int, least_vocabulary: int = 12) -> DType:
+def _beam_search(node: NodeBuilder, model_type: int, least_vocabulary: int = 12) -> LanguageModel:
     dtype = node.dtype("length_penalty", np.float32, np.float16, p=0.05)
-    _search(node, model_type, dtype, least_vocabulary)
+    _, model = _search(node, model_type, dtype, least_vocabulary)
     node.option("early_stopping", 1, p=0.4)
     beams = node.one_of("num_beams", 2, 3, 1, 4)
     node.input("num_beams", [beams])
@@ -101,7 +103,7 @@ def _beam_search(node: NodeBuilder, model_type: int, least_vocabulary: int = 12)
     if dtype != np.float32 or not node.sometimes("no length_penalty", p=0.05):
         node.input("length_penalty", [node.one_of("length_penalty", 1.0, 2.0, 0.5, 0.0)])
     node.wants("sequences_scores", p=0.7)
-    return dtype
+    return model
 
 
 @generator
@@ -109,9 +111,6 @@ def BeamSearch(node: NodeBuilder) -> None:
     _beam_search(node, node.option("model_type", _T5, _T5, _WHISPER, p=0.4))
     if node.has("logits_processor", p=0.1):
         node.input("logits_processor", [0])
-
-
-_NEEDS_FUSED_DECODER = "it needs a decoder of DecoderMaskedMultiHeadAttention nodes, which onnx.reference cannot run"
 
 
 @generator_except(
@@ -123,15 +122,17 @@ _NEEDS_FUSED_DECODER = "it needs a decoder of DecoderMaskedMultiHeadAttention no
         "decoder_start_token_id=omitted": "decoding starts with a token",
         "init_decoder=given": "it is only for GPT-2",
         "attention_mask=present": "Whisper's encoder takes no mask",
-        "output cross_qk=present": _NEEDS_FUSED_DECODER,
-        "cross_qk_layer_head=present": _NEEDS_FUSED_DECODER,
-        "extra_decoding_ids=present": _NEEDS_FUSED_DECODER,
+        "extra_decoding_ids=present": "the schema does not say where their rows of `cross_qk` go",
     }
 )
 def WhisperBeamSearch(node: NodeBuilder) -> None:
-    dtype = _beam_search(node, node.option("model_type"), least_vocabulary=24)
-    node.option("decoder_output_cross_qk", 0, p=0.1)
-    node.output("cross_qk", False)
+    model = _beam_search(node, node.option("model_type"), least_vocabulary=24)
+    cross_qk = bool(node.option("decoder_output_cross_qk", 0, 1, p=0.15))
+    node.output("cross_qk", cross_qk)
+    if cross_qk:
+        node.attribute("decoder", model.decoder(audio=True, cross_qk=True))
+        if node.has("cross_qk_layer_head", p=0.7):  # the decoder has one layer with one head
+            node.input("cross_qk_layer_head", np.zeros((node.size("pairs", 3), 2)))
     timestamps = (
         node.has("logits_processor") and node.input("logits_processor", [node.usually("processor", 1, 0)]).any()
     )
@@ -139,7 +140,7 @@ def WhisperBeamSearch(node: NodeBuilder) -> None:
         for token, name in enumerate(_WHISPER_TOKENS, _START + 1):
             node.attribute(f"{name}_token_id", token)
     if node.has("temperature", p=0.3):
-        node.input("temperature", [node.one_of("temperature", 0.5, 2.0, 1.0)], dtype=dtype)
+        node.input("temperature", [node.one_of("temperature", 0.5, 2.0, 1.0)], dtype=model.dtype)
 
 
 @op_traits("GreedySearch", "Sampling", "BeamSearch", "WhisperBeamSearch")

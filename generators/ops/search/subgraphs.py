@@ -113,7 +113,7 @@ class LanguageModel:
         self._present(g, "cross", cross, "frames")
         return g.proto
 
-    def decoder(self, audio: bool) -> GraphProto:
+    def decoder(self, audio: bool, cross_qk: bool = False) -> GraphProto:
         g = _Graph("decoder")
         tokens = g.input("input_ids", _INT32, "batch", 1)
         mask = None if audio else g.input("encoder_attention_mask", _INT32, "batch", "frames")
@@ -127,4 +127,8 @@ class LanguageModel:
         own = [g("Concat", old, new, axis=2) for old, new in zip(past, self._self_cache(g, tokens))]
         self._logits(g, tokens, *self._context(g, own, cross, mask))
         self._present(g, "self", own, "total")
+        if cross_qk:  # the query sums the cache, so it tells a row's beam; it is whole, so the products are exact
+            query = g("Round", g("Mul", g("ReduceSum", own[0], [2]), np.array(4)))
+            products = g("MatMul", query, g("Transpose", cross[0], perm=[0, 1, 3, 2]))
+            g.output("output_cross_qk_0", products, self.dtype, "batch", 1, 1, "cross")
         return g.proto
