@@ -99,3 +99,10 @@ def test_most_cases_have_a_tight_bound_on_something(op):
 
 def test_every_generator_has_a_formula():
     assert list(GENERATORS) == list(FORMULAS)
+
+
+@pytest.mark.parametrize("op", ["ReduceSumInteger", "SparseToDenseMatMul", "MatMulInteger16", "Range", "GatherND"])
+def test_some_integer_results_need_more_bits_than_a_float_has(op):
+    results = [evaluate(case).outputs[0].rounded() for _, case in draw_cases(op, 0, 100)]
+    wide = [one for one in results if one.dtype.kind in "iu" and one.dtype.itemsize >= 4]
+    assert any((one.astype(f"f{one.dtype.itemsize}").astype(object) != one.astype(object)).any() for one in wide)

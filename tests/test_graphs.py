@@ -25,7 +25,7 @@ LEFT_OUT = "|".join(
     (
         "training",
         "ceil_last_window_starts_on_pad",  # its expected values have four digits
-        "large_count_include_pad_is_1_ceil_mode_is_True",  # it counts taps past the padding, which its version in onnx 1.19 did not
+        "large_count_include_pad_is_1_ceil_mode_is_True",  # it counts taps past the padding; in onnx 1.19 not
         "negative_pad_axes",  # onnx's own shape inference refuses it
     )
 )

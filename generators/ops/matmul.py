@@ -6,7 +6,7 @@ from itertools import zip_longest
 
 from generators.builder import NodeBuilder
 from generators.case import Case
-from generators.dtypes import Array, DType, integer_range, is_float
+from generators.dtypes import Array, integer_range, is_float
 from generators.ops import generator
 from generators.traits import op_traits
 
@@ -97,13 +97,6 @@ def FusedMatMulActivation(node: NodeBuilder) -> None:
         _activation(node, node.one_of("activation", *FUSED_ACTIVATIONS))
 
 
-def _factors(node: NodeBuilder, dtype: DType, small: int, terms: int) -> tuple[int, int]:
-    """The range of integer operands. Sums that need all their bits show a kernel that computes in floats."""
-    least, most = integer_range(dtype)
-    high = math.isqrt(most // max(terms, 1)) if node.sometimes("sums need all their bits", p=0.4) else small
-    return max(-high, least), high
-
-
 @generator
 def FusedGemm(node: NodeBuilder) -> None:
     m, k, n = product_sizes(node)
@@ -115,9 +108,8 @@ def FusedGemm(node: NodeBuilder) -> None:
         node.option("alpha", 2.0)
         node.option("beta", 3.0, 0.0)
         node.attribute("activation", "Relu")
-        low, high = _factors(node, dtype, 9, 2 * k + 3)
         for name, shape in shapes.items():
-            node.integers(name, shape, low, high, weight=name != "A")
+            node.integers(name, shape, max(-9, integer_range(dtype)[0]), 9, weight=name != "A")
         return
     node.option("alpha", 0.5, 0.3, -1.7)
     node.option("beta", 0.5, -1.3, 0.0)
@@ -131,7 +123,7 @@ def FusedGemm(node: NodeBuilder) -> None:
 def SparseToDenseMatMul(node: NodeBuilder) -> None:
     m, k, n = product_sizes(node)
     dtype = node.dtype("B")
-    node.option("alpha", *([0.3, -1.7] if is_float(dtype) else [2.0]))
+    alpha = node.option("alpha", *([0.3, -1.7] if is_float(dtype) else [2.0]))
     a_shape = transposed([m, k], node.option("transA", 1, p=0.2))
     b_shape = transposed([k, n], node.option("transB", 1, p=0.2))
     rng = node.rng("A")
@@ -139,7 +131,10 @@ def SparseToDenseMatMul(node: NodeBuilder) -> None:
         values: Array = rng.standard_normal(a_shape)
         node.floats("B", b_shape, weight=True)
     else:
-        low, high = _factors(node, dtype, 99, 2 * k)
+        # Such sums show a kernel that computes in floats. With `alpha`, which is a float, it may.
+        is_wide = alpha in (None, 1) and node.sometimes("sums need all their bits", p=0.5)
+        high = math.isqrt(integer_range(dtype)[1] // max(k, 1)) if is_wide else 99
+        low = max(-high, integer_range(dtype)[0])
         values = rng.integers(low, high + 1, a_shape)
         node.integers("B", b_shape, low, high, weight=True)
     node.keep_fed("A")  # ONNX Runtime makes a sparse initializer dense, and then rejects it

@@ -227,7 +227,12 @@ def QLinearReduceMean(node: NodeBuilder) -> None:
 
 @generator
 def ReduceSumInteger(node: NodeBuilder) -> None:
-    _reduction(node)
+    if not node.sometimes("the sum needs all its bits", p=0.08):
+        _reduction(node)
+        return
+    node.attribute("axes", [-1])
+    node.attribute("keepdims", node.one_of("keepdims", 1, 0))
+    node.integers("data", [2, 2**24 // 100], 110, 127)  # past 2^24, float32 has no odd numbers
 
 
 @op_traits("QLinearSoftmax")
