@@ -192,7 +192,7 @@ class Finding:
     @property
     def has_trigger(self) -> bool:
         """An audit's findings have none, since a real node has no neighbours to compare it with."""
-        return bool(self.trigger or self.exact_trigger or self.nearest_pass)
+        return bool(self.trigger or self.triggers or self.exact_trigger or self.nearest_pass)
 
 
 @dataclass

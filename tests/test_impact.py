@@ -79,17 +79,17 @@ def test_a_fusion_touches_a_model_only_where_the_optimiser_is_on(tmp_path, capsy
 
 
 def test_further_cases_avoid_the_known_triggers_and_can_find_a_fault(known):  # noqa: F811
-    first = {case["A"].tobytes() for _, case in draw_cases("MatMulNBits", 0, 40)}
+    first = {case["A"].tobytes() for _, case in draw_cases("MatMulNBits", 0, 48)}
 
     def judged(compute):
         backend = Planted(compute)
         judge = CellJudge("MatMulNBits", backend, Witnesses(backend, known))
-        judge.judge(draw_cases("MatMulNBits", 0, 40))
+        judge.judge(draw_cases("MatMulNBits", 0, 48))
         judge.judge_further(0)
         return judge.result(shrink=False).cell
 
     cell = judged(ignores_bias)
-    assert (sum(cell.counts.values()), sum(cell.further.values())) == (40, cell.known)
+    assert (sum(cell.counts.values()), sum(cell.further.values())) == (48, cell.known)
     assert "known" not in cell.further and cell.judged_share < 1
     assert not judged(right).further
     cell = judged(lambda case: scaled(ignores_bias(case), 1 if case["A"].tobytes() in first else 1.1))

@@ -5,13 +5,13 @@ import sys
 from contextlib import closing
 
 from conformance.known.impact import IMPACT_FILE, recorded_impact
-from conformance.options import AS_DEPLOYED, DEFAULT_BACKENDS, RunOptions
+from conformance.options import DEFAULT_BACKENDS, RunOptions
 from conformance.run.impact import measure_impact
 from conformance.run.job import Job
 
 if __name__ == "__main__":
     impact = recorded_impact()
-    with closing(Job(RunOptions(backend=sys.argv[1:] or [*DEFAULT_BACKENDS, *AS_DEPLOYED]))) as job:
+    with closing(Job(RunOptions(backend=sys.argv[1:] or list(DEFAULT_BACKENDS)))) as job:
         for name, backend in job.backends.items():
             impact[name] = measure_impact(backend, job.known_for(backend))
             print(f"{name}: {len(impact[name])} known findings touch an architecture")

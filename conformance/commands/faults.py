@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _listed(options: argparse.Namespace) -> "list[Finding]":
     from contextlib import closing
 
-    from conformance.known.impact import facts_of, recorded_impact
+    from conformance.known.impact import facts_of, recorded_for
     from conformance.models.progress import Progress
     from conformance.run.impact import measure_impact
     from conformance.run.job import Job
@@ -33,7 +33,7 @@ def _listed(options: argparse.Namespace) -> "list[Finding]":
     with closing(Job(RunOptions.of(options))) as job, Progress() as progress:
         for name, backend in job.backends.items():
             known = [entry for entry in job.known_for(backend, any_suite=True) if not entry.borrowed]
-            recorded = recorded_impact().get(backend.spec.kind) if backend.spec.is_built_in else None
+            recorded = recorded_for(backend.spec)
             unmeasured = [entry for entry in known if recorded is None or not entry.built_in]
             touched = measure_impact(backend, unmeasured, lambda op: progress.show(f"running real nodes of {op}"))
             touched |= recorded or {}

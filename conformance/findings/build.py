@@ -17,7 +17,7 @@ from conformance.findings.error_map import error_map
 from conformance.findings.recurrence import recurrence
 from conformance.findings.reproducer import finding_files
 from conformance.known.entries import KnownFinding
-from conformance.known.impact import facts_of, recorded_impact
+from conformance.known.impact import facts_of, recorded_for
 from generators.documents import listed
 from generators.graphs.case import GraphCase
 from generators.traits import traits
@@ -117,7 +117,7 @@ def build_finding(
         **learned,
     )
     if entry:
-        facts = facts_of(entry, recorded_impact().get(backend.spec.kind, {}))
+        facts = facts_of(entry, recorded_for(backend.spec) or {})
         facts["architectures"] = sorted({*facts["architectures"], *finding.architectures})
         finding = replace(finding, **facts)
     return finding, finding_files(finding, result, backend, passing, again)

@@ -5,6 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from backends.kinds import VARIANTS, BackendSpec
 from conformance.known.entries import KnownFinding
 from reports.impact import CRASH, ERROR, WRONG_RESULT
 
@@ -19,6 +20,11 @@ def recorded_impact() -> dict[str, Touched]:
     """By built-in backend. `tools/measure_impact.py` writes it."""
     impact: dict[str, Touched] = json.loads(IMPACT_FILE.read_text(encoding="utf-8"))
     return impact
+
+
+def recorded_for(spec: BackendSpec) -> Touched | None:
+    """A runtime's other settings have its known findings, and so their impact."""
+    return recorded_impact().get(VARIANTS.get(spec.kind, spec.kind)) if spec.is_built_in else None
 
 
 def severity_of(entry: KnownFinding, touched: Touched) -> str:

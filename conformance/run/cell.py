@@ -20,7 +20,7 @@ from generators.case import Case
 from generators.choices import Recipe
 from generators.conditions import Conditions, within
 from generators.drawing import draw_cases, draw_further
-from generators.real import architecture_of
+from generators.real import architecture_of, forms_of
 from generators.recipes import Drawn
 from generators.traits import traits
 from reports.records import Cell, Finding
@@ -102,6 +102,8 @@ class CellJudge:
         if self.missing_op:
             cell.counts["unsupported"] += max(examples - sum(cell.counts.values()), 0)
             cell.refusals[self.missing_op] = cell.counts["unsupported"]
+            for _, architecture in forms_of(self.op):
+                cell.architectures.setdefault(architecture.name, {"unsupported": 1})
             cell.digest = ""  # of only some of the cases, it would make them look like others
             if cell.unsupported == sum(cell.counts.values()):
                 cell.coverage = {}

@@ -8,6 +8,7 @@ from generators.real import ELEMENTS, MULTIPLY_ADDS, Architecture, form
 from generators.real_builder import VOCABULARY_ROWS, RealBuilder
 
 # The builder's own blocks, and those of ONNX Runtime's MatMulNBitsQuantizer when it runs alone.
+_GPTQ_GROUP = 128
 _BUILDER_BLOCK, _QUANTIZER_BLOCK = 32, 128
 
 
@@ -42,6 +43,20 @@ def quantized_projection(node: RealBuilder, model: Architecture) -> None:
         node.packed("zero_points", [n, ceil(blocks * bits / 8)])
     if "biases" in model.has and node.one_of("the optimiser fused the bias", False, True):
         node.weights("bias", [n], 0.1)
+
+
+@form("MatMulNBits", "gptq")
+def projection_in_activation_order(node: RealBuilder, model: Architecture) -> None:
+    """The builder keeps the `g_idx` of a GPTQ checkpoint that was quantized with `desc_act`."""
+    node.precision("A")
+    k, n, tokens = _projection(node, model)
+    blocks = ceil(k / _GPTQ_GROUP)
+    node.attributes(K=k, N=n, bits=4, block_size=_GPTQ_GROUP)
+    node.activations("A", [*node.prompt_or_token(tokens), k])
+    node.packed("B", [n, blocks, _GPTQ_GROUP // 2])
+    node.block_scales("scales", [n, blocks], 4, signed=False)
+    node.packed("zero_points", [n, ceil(blocks / 2)])
+    node.input("g_idx", node.rng("g_idx").permutation(np.arange(k) // _GPTQ_GROUP), weight=True)
 
 
 @form("GatherBlockQuantized", "decoder")

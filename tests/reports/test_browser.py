@@ -183,7 +183,7 @@ def test_states_differ_by_sign_and_word_and_can_be_read(page, site, scheme):
         "all => all.map(one => [one.innerText, getComputedStyle(one).color, getComputedStyle(one).backgroundColor])"
     )
     badges = page.eval_on_selector_all("#matrix .state", script)
-    looks = {(words.split()[0], words.split()[-1]) for words, _, _ in badges}
+    looks = {(words.split()[0], words.replace(" by a witness", "").split()[-1]) for words, _, _ in badges}
     assert len(looks) == len({sign for sign, _ in looks}) == len({word for _, word in looks}) == 7
     for _, ink, fill in badges:
         darker, lighter = sorted([luminance(ink), luminance(paper if fill.startswith("rgba") else fill)])

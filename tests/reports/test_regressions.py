@@ -45,7 +45,7 @@ def test_thirty_unchanged_nights_raise_none(tmp_path):
 
 def test_a_regression_is_open_until_it_is_mended_or_accepted(tmp_path):
     assert followed(tmp_path / "mended", map(using, [0.1, 0.5, 0.5, 0.1]))[1].open == []
-    nights = list(map(using, [0.1, 0.3, 0.3, 0.4, 0.95]))
+    nights = list(map(using, [0.05, 0.2, 0.2, 0.4, 0.95]))
     assert followed(tmp_path / "accepted", nights, [Acceptance("02", ["Gelu"], "a faster erf")])[0] == [0, 0, 0, 0, 1]
     assert followed(tmp_path / "other", nights[:3], [Acceptance("02", ["Pad"], "no matter")])[1].open
 
