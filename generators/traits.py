@@ -97,7 +97,9 @@ def is_aspect(text: str) -> bool:
 
 def _relations(case: Case, inputs: Mapping[str, Input]) -> Traits:
     """Between the attributes that are sizes and the axes of the first input. One that does not hold is absent."""
-    stated = {name: one for name, one in case.attributes.items() if isinstance(one, int) and _SIZE.fullmatch(name)}
+    stated = {
+        name: one for name, one in sorted(case.attributes.items()) if isinstance(one, int) and _SIZE.fullmatch(name)
+    }
     axes = {f"{name}.dim{n}": size for name in list(inputs)[:1] for n, size in enumerate(inputs[name].value.shape)}
     sizes = {name: size for name, size in (axes | stated).items() if size > 1}
     found = {f"{a} is {b}": "yes" for a, b in combinations(sizes, 2) if sizes[a] == sizes[b]}

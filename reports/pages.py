@@ -21,7 +21,7 @@ from reports.store import ResultsError, inside
 
 INDEX = "index.html"
 PAGES = "pages"
-ARCHIVE = ".zip"  # beside a case's folder
+DOWNLOADS = "downloads"
 
 
 def _shown(value: Any) -> Any:
@@ -85,6 +85,10 @@ def _slug(name: str) -> str:
     return slug if slug == name else f"{slug}-{hashlib.sha256(ascii(name).encode()).hexdigest()[:6]}"
 
 
+def archive_of(case: str) -> str:
+    return f"{DOWNLOADS}/{_slug(case.rpartition('/')[2])}.zip"
+
+
 def _bug_report(out: Path, finding: Finding) -> str:
     try:
         return inside(out, f"{finding.case}/report.md").read_text(encoding="utf-8", errors="replace")
@@ -135,7 +139,7 @@ def render_pages(history: History, out: Path, links: Mapping[str, str]) -> Itera
     for finding in run.findings:
         names = [name for name in ("report.md", "repro.py", "model.onnx") if (out / finding.case / name).is_file()]
         files = {name: "../" + quote(f"{finding.case}/{name}", errors="replace") for name in names}
-        archive = f"{finding.case}{ARCHIVE}"
+        archive = archive_of(finding.case)
         download = "../" + quote(archive, errors="replace") if files and (out / archive).is_file() else ""
         page = render(
             "finding.html", "../", finding=finding, files=files, download=download, report=_bug_report(out, finding)

@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from reports.history import History, single_run
-from reports.pages import ARCHIVE, INDEX, PAGES, render_pages
+from reports.pages import INDEX, PAGES, archive_of, render_pages
 from reports.records import Run
 from reports.store import ResultsError, case_content, copy_cases, inside, write_atomically, writing_to
 from reports.summary import CSV_HEAD, markdown, matrix_csv
@@ -43,11 +43,11 @@ def remove_pages(out: Path, but: Collection[str] = ()) -> None:
 
 def _write_archive(out: Path, case: str) -> None:
     """A case is named after its content, so an archive that is there already stays."""
-    if not os.path.lexists(out / f"{case}{ARCHIVE}") and (content := case_content(out, case)):
+    if not os.path.lexists(out / archive_of(case)) and (content := case_content(out, case)):
         with zipfile.ZipFile(archive := io.BytesIO(), "w") as file:
             for name, data in sorted(content.items()):
                 file.writestr(zipfile.ZipInfo(f"{Path(case).name}/{name}"), data, zipfile.ZIP_DEFLATED, 1)
-        write_atomically(inside(out, f"{case}{ARCHIVE}"), archive.getvalue())
+        write_atomically(inside(out, archive_of(case)), archive.getvalue())
 
 
 def _write(history: History, out: Path, links: Mapping[str, str]) -> list[str]:

@@ -12,6 +12,7 @@ import pytest
 
 from backends.secrets import without_secrets
 from backends.specs import resolve
+from conformance.nightly.job import slim_down
 from generators.case import Case, Input
 from generators.folder import case_files, read_cases
 from generators.model import to_model
@@ -22,7 +23,6 @@ from tests.planted import Planted, right, scaled
 from tests.reports.support import ROOT, cell, command, finding, python, stored
 from tests.test_audit import audit, save, verdicts
 from tests.test_triage import judge
-from tools.nightly import slim_down
 
 CASE = ROOT / "tests/cases/QLinearAdd-truncates"
 CONFIG = """

@@ -79,7 +79,7 @@ def test_a_fusion_touches_a_model_only_where_the_optimiser_is_on(tmp_path, capsy
 
 
 def test_further_cases_avoid_the_known_triggers_and_can_find_a_fault(known):  # noqa: F811
-    first = {case["A"].tobytes() for _, case in draw_cases("MatMulNBits", 0, 48)}
+    later = {case["A"].tobytes() for _, case in draw_further("MatMulNBits", 0, 48) if case["A"].size > 8}
 
     def judged(compute):
         backend = Planted(compute)
@@ -92,7 +92,7 @@ def test_further_cases_avoid_the_known_triggers_and_can_find_a_fault(known):  # 
     assert (sum(cell.counts.values()), sum(cell.further.values())) == (48, cell.known)
     assert "known" not in cell.further and cell.judged_share < 1
     assert not judged(right).further
-    cell = judged(lambda case: scaled(ignores_bias(case), 1 if case["A"].tobytes() in first else 1.1))
+    cell = judged(lambda case: scaled(ignores_bias(case), 1.1 if case["A"].tobytes() in later else 1))
     assert (cell.new, cell.state) == (0, "new")
 
 

@@ -24,7 +24,7 @@ from generators.schema import is_named
 from reports.changes import model_name
 from reports.diff_text import describe_diff
 from reports.history import History, read_history
-from reports.pages import ARCHIVE
+from reports.pages import archive_of
 from reports.regressions import Acceptance, accept, follow, read_acceptances
 from reports.site import remove_pages, write_report
 from reports.store import RESULTS, ResultsError, inside, read_run, write_atomically
@@ -91,7 +91,7 @@ def slim_down(folder: Path) -> None:
     new = {one.case for one in findings if not one.known}
     for case in (one.case for one in findings if Path(one.case).parent == Path("cases")):
         with contextlib.suppress(ResultsError):
-            inside(folder, case + ARCHIVE).unlink(missing_ok=True)
+            inside(folder, archive_of(case)).unlink(missing_ok=True)
             if case not in new:
                 shutil.rmtree(inside(folder, case), ignore_errors=True)
 

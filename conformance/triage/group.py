@@ -146,8 +146,10 @@ class Grouper:
 
         for fault in () if recipe.real or symptom.cause.names_a_defect else self._faults:
             cures = [cure for cure in fault.cures if cure.is_of_form]
-            if symptom not in fault.symptoms and all(cure.name in recipe.degrees for cure in cures):
-                continue  # unrelated faults can need one type
+            # Unrelated faults can need one type, and one that comes by chance is cured by any change.
+            is_sure = fault.exact or fault.cause.names_a_defect
+            if symptom not in fault.symptoms and (not is_sure or all(cure.name in recipe.degrees for cure in cures)):
+                continue
             if (
                 cures
                 and fault.cause.by == symptom.cause.by
