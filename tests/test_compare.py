@@ -245,3 +245,14 @@ def test_the_nightly_job_follows_a_model(tmp_path):
     assert "agrees" in night(1, "pass")
     assert "model differs since 2026" in (summary := night(2, "return node.name == 'softmax1' and 1.1"))
     assert (tmp_path / "nights" / summary.partition("opconform replay ")[2].split()[0] / "repro.py").is_file()
+
+
+@pytest.mark.parametrize(("shift", "verdict"), [(1e-7, "agrees"), (1, "differs")])
+def test_an_infinity_is_no_fault_where_rounding_decides_the_divisor(shift, verdict, tmp_path, compare):
+    """Cos has no formula. This backend gets 0 for the cosine of the float that is nearest to pi / 2."""
+    model = model_file(tmp_path, "g (float[4] x) => (float[4] y) { c = Cos(x)  y = Reciprocal(c) }")
+    np.savez(tmp_path / "in.npz", x=np.float32([0.1, 0.2, 0.3, np.pi / 2 + shift]))
+    run = "[np.where([0, 0, 0, b'Cos' in m and b'Recip' in m], np.inf, y) for y in session(m).run(None, x)]"
+    head = "import numpy as np\nfrom onnxruntime import InferenceSession as session"
+    (tmp_path / "zero.py").write_text(f"{head}\nload = lambda m: lambda x: {run}")
+    assert compare(model, tmp_path / "zero.py", more=["--inputs", tmp_path / "in.npz"])[0]["verdict"] == verdict

@@ -85,6 +85,7 @@ CLUTTER = [
     r"Exception during (initialization|loading): |Failed to load model with error: |This is an invalid model\. ",
     r"In Node, \(.*?\) , Error |(?<=Node)( ?\(\S*\))? with schema\(\S*\)| in node \(\S*\)",
     r"Node ?(\(\S*\)|:\S*) (Op \(\w+\) )|Node:\S* |(?<=Node) ?\(\S*\)|\[\w+InferenceError\] ",
+    r"(?<=\()node:'.*?' (?=ep:)|(?<=Invalid model\. Node input )'.*?' ",
     r"Exception while Loading Network for graph \S+ |Exception from \S+:\d+: |(Check '.*?' failed )at \S+:\d+: ",
     # A source position, and the C++ signature or function name that follows it.
     r"\S*[/\\]\S+\.(cc|h|cpp|cu|hpp):\d+ [^(]*\((?:[^()]|\([^()]*\))*\)( const)?"

@@ -1,7 +1,6 @@
 """Says who is right on a piece where a backend parts from the reference, and writes a fault up."""
 
 import math
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,7 +19,7 @@ from conformance.check.diagnose import Hints
 from conformance.check.isolate import has_failed, isolated
 from conformance.check.verdict import Checker, CheckResult
 from conformance.compare.cuts import Piece
-from conformance.compare.distance import distances, floor_of, largest_difference, precision_of
+from conformance.compare.distance import distance, floor_of, largest_difference, precision_of
 from conformance.compare.reference import Reference
 from conformance.known.entries import KnownFinding, excuse
 from conformance.model_file import is_contrib
@@ -63,6 +62,21 @@ def _is_too_large(piece: Piece) -> bool:
     fed, made = (sum(value.size for value in side.values()) for side in (piece.inputs, piece.expected))
     weights = sum(math.prod(tensor.dims) for tensor in graph.initializer)
     return weights + max(taps, 2) * fed + (2 + len(piece.nodes)) * made > _MOST_ELEMENTS
+
+
+def _largest(value: Array) -> float:
+    return largest_difference(value, np.zeros_like(value))
+
+
+def _error(expected: Array, got: Array) -> float:
+    """Infinite where a NaN, an infinity or a text is another."""
+    far = distance(expected, got)
+    return math.inf if far == BEYOND or (far and got.dtype.kind in "Oc") else far and largest_difference(expected, got)
+
+
+def _is_within(expected: Array, error: float, allowance: float) -> bool:
+    """Where rounding moves an element about as far as the largest, as in a quotient by nearly 0, all can come."""
+    return error <= allowance or (allowance > 0 and allowance >= _largest(expected))
 
 
 def main_node(nodes: Sequence[onnx.NodeProto]) -> onnx.NodeProto:
@@ -116,10 +130,7 @@ class PieceJudge:
     def _allowances(self, piece: Piece) -> Iterator[list[float]]:
         """For each output, from the piece's own noise. They grow with each draw."""
         precision, expected = precision_of(self._backend), list(piece.expected.values())
-        noises = [
-            floor_of(one.dtype, precision) * largest_difference(one, np.zeros_like(one)) if is_float(one.dtype) else 0.0
-            for one in expected
-        ]
+        noises = [floor_of(one.dtype, precision) * _largest(one) if is_float(one.dtype) else 0.0 for one in expected]
         yield [_TIMES_NOISE * noise for noise in noises]
         for run in self._reference.draws(piece.proto, _DRAWS, _STEPS * precision, self._folder / "piece"):
             for n, (value, moved) in enumerate(zip(expected, run(piece.inputs, list(piece.expected)))):
@@ -130,10 +141,10 @@ class PieceJudge:
     def _by_the_reference(self, piece: Piece, got: Sequence[Array]) -> CheckResult | None:
         """None if what the backend gave is within the noise."""
         expected = list(piece.expected.values())
-        is_alike = max(distances(expected, got)) < BEYOND and all(one.dtype.kind not in "Oc" for one in got)
-        errors = list(map(largest_difference, expected, got)) if is_alike else [BEYOND]
+        is_alike = [(one.shape, one.dtype) for one in expected] == [(one.shape, one.dtype) for one in got]
+        errors = [_error(*pair) for pair in zip(expected, got)] if is_alike else []
         for allowances in self._allowances(piece):
-            if is_alike and all(map(operator.le, errors, allowances)):
+            if is_alike and all(map(_is_within, expected, errors, allowances)):
                 return None
         case = self._as_case(piece, **{ALLOWANCES: " ".join(map(repr, allowances))})
         assert isinstance(case, GraphCase)
