@@ -63,10 +63,11 @@ def forms_for(path: Path, job: Job, scratch: Path, optimize: bool) -> Iterator[F
             yield Form(open_model(path), backends, f"it gets the model as it is, since {error}")
 
 
-def _record(run: Run, name: str, findings: PieceFindings, judged: Judged, judge: PieceJudge) -> None:
+def _record(run: Run, given: str, name: str, findings: PieceFindings, judged: Judged, judge: PieceJudge) -> None:
     """The faults of single contrib nodes have been found already."""
     node = judged.fault and judged.fault.node
     if node and node.verdict != "unsupported" and (node.by or node.fused_with):
+        run.backends.setdefault(name, run.backends[given])  # `name` is the one with which its case replays
         findings.write_up(judged, judge)
         verdict = NodeVerdict(node.verdict, detail=node.cause, known=bool(node.known), case=node.case)
         run.nodes.append(AuditedNode(node.name, node.op, {name: verdict}))
@@ -93,8 +94,7 @@ def judge_fusions(
             for name, spec in fusing.items():
                 with Backend(with_room(spec, baseline), timeout) as backend:
                     comparer = Comparer(path, baseline, backend, job.known_for(backend, any_suite=True), progress)
-                    run.backends.setdefault(spec.name, run.backends[name])
-                    result = comparer.compare(partial(_record, run, spec.name, PieceFindings(findings, backend)))
+                    result = comparer.compare(partial(_record, run, name, spec.name, PieceFindings(findings, backend)))
                     notes.append(f"with its optimiser, the whole model {result.verdict} on {name}")
     except InputError as error:
         notes.append(f"the fusions were not held against what they replace: {error}")

@@ -118,10 +118,10 @@ class Shrinker:
         recipe = self._lowered() if self._start.real else next(filter(still_fails, self._guesses(alike)), self._start)
         if recipe.picks and not recipe.real:
             recipe = shrink(recipe, still_fails)
+        # With every diagnosis, as a replay tries them: a tiny case can fit one by chance.
+        thorough = replace(self._experiments.classifier, only_likely=False)
         for one in (recipe, self._start):
-            classified = self._experiments.classifier.classify(
-                self._experiments.cases(one, self._second_set), confirm=True
-            )
+            classified = thorough.classify(self._experiments.cases(one, self._second_set), confirm=True)
             if self._symptom.shown_by(classified):
                 self._experiments.needed |= one.picks.keys()
                 return one, classified

@@ -76,8 +76,8 @@ class GraphBuilder(Choices):
         self._leaves[name] = Leaf(np.asarray(value, dtype), **kind)
         return Tensor(self, name)
 
-    def fed(self, name: str, shape: Shape) -> Tensor:
-        return self.leaf(name, 1.5 * self.rng(name).standard_normal(shape), source="fed")
+    def fed(self, name: str, shape: Shape, dtype: DTypeLike = np.float32) -> Tensor:
+        return self.leaf(name, 1.5 * self.rng(name).standard_normal(shape), dtype, source="fed")
 
     def weight(self, name: str, shape: Shape, deviation: float = 0.5, mean: float = 0.0) -> Tensor:
         return self.leaf(name, mean + deviation * self.rng(name).standard_normal(shape))

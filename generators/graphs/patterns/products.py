@@ -1,5 +1,7 @@
 """Matrix products and convolutions in floats, with what is folded into them."""
 
+from onnx import TensorProto
+
 from generators.graphs.builder import GraphBuilder, Tensor
 from generators.graphs.patterns import pattern
 
@@ -15,13 +17,19 @@ def FusedMatMul(g: GraphBuilder) -> Tensor:
     vector = g.form("vector", "none", "none", "none", "none", "a", "b")
     folded = g.form("folded", "a transposed", "b transposed", "a scaled", "b scaled", "y scaled", "a's batch moved")
 
+    def transposed(name: str, shape: list[int], perm: list[int]) -> Tensor:
+        """In mixed precision a Cast lies before the product, and the optimiser moves the Transpose past it."""
+        if g.form("is cast after its transpose", False, False, True):
+            return g.Cast(g.Transpose(g.fed(name, shape, "float16"), perm=perm), to=TensorProto.FLOAT)
+        return g.Transpose(g.fed(name, shape), perm=perm)
+
     def operand(name: str, *matrix: int) -> Tensor:
         shape, rank = [k] if vector == name else [*batch, *matrix], len(batch) + 2
         if folded == f"{name} transposed" and vector != name:
-            return g.Transpose(g.fed(name, [*batch, *matrix[::-1]]), perm=[*range(rank - 2), rank - 1, rank - 2])
+            return transposed(name, [*batch, *matrix[::-1]], [*range(rank - 2), rank - 1, rank - 2])
         if folded == f"{name}'s batch moved" and vector != name:
-            return g.Transpose(g.fed(name, [m, *batch, k]), perm=[*range(1, rank - 1), 0, rank - 1])
-        x = g.fed(name, shape) if name == "a" or g.flag("b is fed") else g.weight(name, shape)
+            return transposed(name, [m, *batch, k], [*range(1, rank - 1), 0, rank - 1])
+        x = g.fed(name, shape) if name == "a" or g.flag("b is fed") else g.weight(name, shape[-2:])
         return x * 2.5 if folded == f"{name} scaled" else x
 
     product = operand("a", m, k) @ operand("b", k, n)
