@@ -2,13 +2,17 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
+from packaging.specifiers import SpecifierSet
 
 from conformance.cli import main
 from conformance.known.draft import draft_known
+from conformance.known.entries import KnownFinding
 from conformance.known.load import read_known
+from conformance.triage.classify import Classifier
 from generators.drawing import draw_cases
 from generators.folder import read_tensor
 from reports.records import BackendInfo, Run
@@ -115,3 +119,16 @@ def test_a_flaky_crash_is_not_laid_to_a_known_finding_that_is_innocent(tmp_path)
     backend, ageing = Planted(compute), None
     known, ageing = drafted(judge(backend, "Gelu"), tmp_path), 12
     assert [one.verdict for one in judge(backend, "Gelu", known=known).findings if not one.known] == ["crash"]
+
+
+def test_a_known_crash_accounts_for_another_end_of_the_same_case():
+    ends = iter([RuntimeError("std::bad_alloc")])
+
+    def compute(case):
+        raise next(ends, Crash())
+
+    entry = KnownFinding(
+        "heap", "planted", ("Gelu",), "It corrupts the heap.", Path(), SpecifierSet(), [{}], crash=True
+    )
+    found = Classifier(Planted(compute), [entry]).classify([next(draw_cases("Gelu", 0, 1, start=1))[1]], confirm=True)
+    assert (list(found.known), found.new) == ([entry], [])

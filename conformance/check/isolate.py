@@ -41,7 +41,8 @@ def isolated(checker: Checker, cases: Sequence[Case], first: CheckResult, in_dou
         if first.execution.repeats(checker.timeout):  # which spares a second diagnosis
             return first
         again = check_after(checker, [], cases)
-        if not first.causes or (in_doubt(again) and again.causes):
+        # A case that crashes may as well hang or give garbage, so a crash accounts for whatever came first.
+        if not first.causes or (in_doubt(again) and again.causes) or again.verdict == "crash":
             return again
         culprits = {request.failure: request for request in first.execution.earlier if request.failure}
         for failure, request in list(culprits.items())[: -_MOST_CULPRITS - 1 : -1]:
