@@ -144,10 +144,14 @@ class Grouper:
                 self._experiments.run(changed(recipe, {name: pick})), [symptom, *fault.symptoms]
             )
 
-        for fault in () if recipe.real or symptom.cause.names_a_defect else self._faults:
+        if recipe.real or symptom.cause.names_a_defect or not self._faults:
+            return None
+        empty = traits_of(build(recipe)[1])["empty"]
+        for fault in self._faults:
             cures = [cure for cure in fault.cures if cure.is_of_form]
             # Unrelated faults can need one type, and one that comes by chance is cured by any change.
-            is_sure = fault.exact or fault.cause.names_a_defect
+            # Empty tensors have faults of their own, which any feature may only lead to.
+            is_sure = (fault.exact or fault.cause.names_a_defect) and fault.classified.traits["empty"] == empty
             if symptom not in fault.symptoms and (not is_sure or all(cure.name in recipe.degrees for cure in cures)):
                 continue
             if (
