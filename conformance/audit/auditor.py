@@ -13,7 +13,7 @@ from conformance.check.readings import Readings
 from conformance.model_file import ModelFile, is_contrib, subgraphs
 from conformance.models.control_flow import CONTROL_FLOW
 from conformance.models.findings import NodeFindings
-from conformance.models.nodes import name_of_node, node_case, passed_on
+from conformance.models.nodes import by_position, name_of_node, node_case, passed_on
 from conformance.models.symbolic import SymbolicAxes, probe_axes
 from conformance.models.walk import Value, Walk
 from conformance.rules import rule_of
@@ -97,8 +97,7 @@ class Auditor:
         finally:
             if record:
                 self._on_node(record)
-        by_position = dict(zip(case.output_positions, outputs))
-        return [by_position.get(position) for position in range(len(node.output))]
+        return by_position(case, outputs)
 
     def _judge_on_all(self, case: Case, record: AuditedNode) -> list[Array] | None:
         """Returns ORT's outputs, if they are right."""

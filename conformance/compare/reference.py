@@ -15,7 +15,7 @@ from conformance.check.diagnose import Hints
 from conformance.check.verdict import Checker
 from conformance.compare.copies import Draw
 from conformance.model_file import ModelFile, is_contrib, tensors_within
-from conformance.models.nodes import name_of_node, node_case, passed_on
+from conformance.models.nodes import by_position, name_of_node, node_case, passed_on
 from conformance.models.segments import run_segment
 from conformance.models.walk import Unavailable, Value, Walk
 from generators.case import Case
@@ -32,7 +32,7 @@ _INTEGER_PRODUCTS = {"MatMulInteger": (1, 3), "ConvInteger": (1, 3), "QLinearCon
 class Reference:
     def __init__(self, model: ModelFile, segments: Backend, ort: Backend, on_node: Callable[[str], None]) -> None:
         self.model, self._segments, self._ort, self._on_node = model, segments, ort, on_node
-        self.stand_ins: dict[str, str] = {}  # by node, what is amiss with ONNX Runtime's kernel
+        self.stand_ins: list[str] = []  # the nodes for which ONNX Runtime has no kernel, or a wrong one
         self._checking = False
         self._unsigned = {one.name for one in tensors_within(model.proto.graph) if one.data_type == one.UINT8}
 
@@ -85,11 +85,10 @@ class Reference:
                     result = Checker(self._ort, lambda _: Hints(evaluations=0)).check([case])
                     if result.verdict in ("pass", "inconclusive"):
                         return None
-                    self.stand_ins[name_of_node(node)] = result.verdict
-                outputs = dict(zip(case.output_positions, map(passed_on, evaluate(case).outputs)))
+                    self.stand_ins.append(name_of_node(node))
+                return by_position(case, map(passed_on, evaluate(case).outputs))
         except (InputError, OracleError):
             return None
-        return [outputs.get(position) for position in range(len(node.output))]
 
     def _without_saturation(self, node: onnx.NodeProto, values: Mapping[str, Value]) -> Sequence[Any] | None:
         """On many processors, sums of uint8 by int8 products saturate. With unsigned weights they are exact."""

@@ -1,6 +1,6 @@
 """A node of a user's model as a case."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -61,3 +61,9 @@ def passed_on(output: Expected) -> Array:
     if output.open is not None and is_float(value.dtype):
         value[output.open & ~np.isfinite(output.value)] = 0
     return value
+
+
+def by_position(case: Case, outputs: Iterable[Array]) -> list[Array | None]:
+    """A case's outputs as its node lists them, with None for an empty name."""
+    given = dict(zip(case.output_positions, outputs))
+    return [given.get(position) for position in range(len(case.outputs))]

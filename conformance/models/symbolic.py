@@ -15,7 +15,7 @@ from backends.oracle.core.validity import checked_evaluation
 from backends.process import Backend
 from conformance.model_file import ModelFile, is_contrib, symbolic_axes
 from conformance.models.inputs import other_inputs
-from conformance.models.nodes import node_case, passed_on
+from conformance.models.nodes import by_position, node_case, passed_on
 from conformance.models.segments import Shape
 from conformance.models.walk import Unavailable, Value, Walk
 from conformance.ops import KERNELS, recorded_evidence
@@ -48,8 +48,7 @@ def _lacks_kernel(node: onnx.NodeProto) -> bool:
 def _by_the_oracle(node: onnx.NodeProto, values: Mapping[str, Value]) -> Sequence[Any] | None:
     with suppress(InputError, OracleError):
         case = node_case(node, values)
-        outputs = dict(zip(case.output_positions, map(passed_on, checked_evaluation(case).outputs)))
-        return [outputs.get(position) for position in range(len(node.output))]
+        return by_position(case, map(passed_on, checked_evaluation(case).outputs))
     return None
 
 
