@@ -159,6 +159,12 @@ class NodeBuilder(Choices):
         fill = distributions.FLOATS[self._distribution(name, values)]
         return self.input(name, scale * fill(self._values_rng(name, weight), shape), shape, weight=weight, dtype=dtype)
 
+    def to_be_quantized(self, name: str, shape: Shape, values: Sequence[str] = distributions.ANY) -> Array:
+        """Floats that the op quantizes to 8 bits over their own range. Chance would bring no exact ties there."""
+        if self.sometimes(self._degree(f"{name} is at ties"), p=0.1):
+            return self.input(name, distributions.at_ties(self._values_rng(name, False), shape), shape)
+        return self.floats(name, shape, values=values)
+
     def may_be_infinite(self, *names: str, only_below: bool = False) -> None:
         """The op's result is defined for infinities in these inputs, so some cases get them in one of the inputs."""
         self._infinities |= dict.fromkeys(names, (-np.inf,) if only_below else (-np.inf, np.inf))

@@ -26,6 +26,14 @@ def exact(rng: Generator, shape: Shape) -> Array:
     return np.asarray(rng.choice([-1.0, 1.0], shape) * (rng.random(shape) < np.minimum(terms / width, 0.6)))
 
 
+def at_ties(rng: Generator, shape: Shape) -> Array:
+    """Whole and half steps of 1/32, in a range of 255 steps whose zero point is even."""
+    values = rng.integers(-256, 255, shape) / 64
+    if values.size > 1:
+        values.flat[rng.choice(values.size, 2, replace=False)] = -128 / 32, 127 / 32
+    return values
+
+
 def sprinkled(rng: Generator, values: Array, among: Sequence[float]) -> Array:
     """`values`, with one element and about a fifth of the others replaced by some of `among`."""
     chosen = np.asarray(rng.random(values.shape) < 0.2)

@@ -137,3 +137,22 @@ def test_erf_by_abramowitz_and_stegun_in_float32_is_within_the_radius():
     polynomial = np.polyval(np.float32([1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0]), t)
     with arithmetic("float32"):
         assert_within(1 - polynomial * np.exp(-x * x), f.erf(Bounded(x.astype(np.float64))))
+
+
+@pytest.mark.parametrize("storage", ["float16", "bfloat16"])
+@seeded
+@given(seeds)
+def test_storing_costs_little_beside_a_number_that_the_type_has(storage, seed):
+    rng = np.random.default_rng(seed)
+    values = rng.standard_normal(200).astype(storage).astype(np.float64)
+    radii = np.abs(values) * 10.0 ** rng.uniform(-8, -1, 200)
+    with evaluating(Context(storage=np.dtype(storage))):
+        bound = f.stored(Bounded(values, radii))
+    assert_within((values + radii * rng.uniform(-1, 1, 200)).astype(storage), bound)
+    assert np.all(bound.radius <= 2 * radii)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_a_range_of_255_steps_gives_its_step_by_a_reciprocal_too(dtype):
+    one, steps = np.array([1, 255], dtype)
+    assert steps * (one / steps) == 1

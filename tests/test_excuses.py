@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from backends.specs import resolve
@@ -38,7 +39,8 @@ def test_a_known_mismatch_hides_nothing_on_the_next_input_set(known, second, ver
     def compute(case):
         sets = backend.history[-1].input_sets
         is_first = case["X"].tobytes() == sets[0]["X"].tobytes()
-        is_wrong = case["X"].dtype == "float32" and abs(approximate(case)[0] - right(case)[0]).max(initial=0) > 1e-4
+        is_close = np.allclose(approximate(case)[0], right(case)[0], rtol=0, atol=1e-4, equal_nan=True)
+        is_wrong = case["X"].dtype == "float32" and not is_close
         seen.append(is_wrong if is_first else seen[-1])
         return second(case) if seen[-1] and not is_first else approximate(case)
 

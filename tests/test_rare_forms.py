@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from onnx import helper, numpy_helper
 
+from backends.oracle.core.evaluation import evaluate
+from backends.oracle.core.quantization import ROUNDS_TIES_AWAY
 from backends.oracle.core.validity import checked_evaluation
 from conformance.check.readings import Readings
 from conformance.rules import rule_of
@@ -131,3 +133,12 @@ def test_cross_qk_of_a_layer_that_the_decoder_lacks_is_invalid():
     _, case = next(draw_cases("WhisperBeamSearch", 0, 1))
     with pytest.raises(Invalid, match="2 layers and 2 heads"):
         checked_evaluation(with_telling_cross_qk(case, [[2, 0]]))
+
+
+@pytest.mark.parametrize("op", ["DynamicQuantizeMatMul", "DynamicQuantizeLSTM"])
+def test_a_default_run_shows_how_a_dynamic_quantization_rounds_ties(op):
+    def is_caught(case):
+        away = [output.rounded() for output in evaluate(case, frozenset([ROUNDS_TIES_AWAY])).outputs]
+        return all(one.use > 1 for one in Readings(case, away, evaluate(case), rule_of(op).accepts).tight())
+
+    assert any(is_caught(case) for _, case in draw_cases(op, 0, 50))

@@ -24,8 +24,10 @@ def _tokens(node: NodeBuilder, hidden: int) -> int:
     return prod(leading)
 
 
-def _scores(node: NodeBuilder, tokens: int, experts: int, mean: float = 0.0, gap: float = 0.6) -> None:
+def _scores(node: NodeBuilder, tokens: int, experts: int, mean: float | None = None, gap: float = 0.6) -> None:
     """Without ties, even in bfloat16, since the op does not say who wins them."""
+    if mean is None:  # a softmax does not see it, unless it forgets to take the largest score off
+        mean = node.usually("mean score", 0.0, *[100.0] * (node.dtype("router_probs") != "bfloat16"), p=0.1)
     rng = node.rng("router_probs")
     ranks = rng.random((tokens, experts)).argsort(axis=-1) - experts / 2
     node.input("router_probs", mean + gap * (ranks + rng.uniform(0, 0.3, ranks.shape)), [tokens, experts])

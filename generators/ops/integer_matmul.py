@@ -32,7 +32,7 @@ def _bias(node: NodeBuilder, b_shape: list[int]) -> None:
 @generator
 def DynamicQuantizeMatMul(node: NodeBuilder) -> None:
     a_shape, b_shape = matmul_shapes(node, *product_sizes(node), batched_b=0.15)
-    node.floats("A", a_shape)
+    node.to_be_quantized("A", a_shape)
     _weights(node, b_shape, b_shape[-1])
     _bias(node, b_shape)
 

@@ -55,7 +55,8 @@ def _lstm(node: NodeBuilder, batch: int, inputs: int, hidden: int) -> int:
     node.option("clip", 0.5, 1.0, p=0.15)
     bounded_gates = _activations(node, directions)
     steps = node.length("steps", 4, tile=8, p=0.03)
-    node.floats("X", [steps, batch, inputs], values=MODERATE)
+    draw = node.to_be_quantized if node.schema.has_input("W_scale") else node.floats
+    draw("X", [steps, batch, inputs], values=MODERATE)
     if node.has("B", p=0.6):
         node.floats("B", [directions, 8 * hidden], 0.3, weight=True, values=MODERATE)
     if node.has("sequence_lens", p=0.3):

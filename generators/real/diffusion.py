@@ -34,7 +34,7 @@ def group_norm(node: RealBuilder, model: Architecture) -> None:
     shape = [*_images(node, side, ELEMENTS // width), channels]
     swish = node.one_of("activation", 0, 1, 1)
     node.attributes(groups=groups, activation=swish, epsilon=model.epsilon if swish else _ATTENTION_EPSILON)
-    node.dtype("X", np.float16)
+    node.precision("X")
     node.dtype("gamma", np.float32)
     node.activations("X", shape)
     node.norm(channels)
@@ -56,7 +56,7 @@ def convolution(node: RealBuilder, model: Architecture) -> None:
     pixels = min(MULTIPLY_ADDS // (inputs * outputs * kernel**2) * stride**2, ELEMENTS // (inputs + outputs))
     inputs, outputs = node.extent("input channels", inputs), node.extent("output channels", outputs)
     node.attributes(kernel_shape=[kernel] * 2, strides=[stride] * 2, pads=[kernel // 2] * 4, dilations=[1, 1], group=1)
-    node.dtype("X", np.float16)
+    node.precision("X")
     node.can_be_exact = True
     node.activations("X", [*_images(node, side, pixels), inputs])
     node.weights("W", [outputs, kernel, kernel, inputs])
@@ -67,7 +67,7 @@ def convolution(node: RealBuilder, model: Architecture) -> None:
 def gate(node: RealBuilder, model: Architecture) -> None:
     width, side = node.layer(*[(4 * channels, side) for channels, side in model.levels])
     tokens, half = _tokens(node, side, 2 * width), node.extent("half", width)
-    node.dtype("X", np.float16)
+    node.precision("X")
     node.activations("X", [*tokens, 2 * half])
     node.weights("bias", [2 * half], 0.1)
 
@@ -76,7 +76,7 @@ def gate(node: RealBuilder, model: Architecture) -> None:
 def residual(node: RealBuilder, model: Architecture) -> None:
     width, side = node.layer(*model.levels)
     shape = [*_tokens(node, side, width), node.extent("channels", width)]
-    node.dtype("X", np.float16)
+    node.precision("X")
     node.activations("X", shape)
     node.weights("bias", shape[-1:], 0.1)
     node.activations("skip", shape)
@@ -87,7 +87,7 @@ def residual_norm(node: RealBuilder, model: Architecture) -> None:
     width, side = node.layer(*model.levels)
     shape = [*_tokens(node, side, width), node.extent("channels", width)]
     node.attribute("epsilon", model.epsilon)
-    node.dtype("input", np.float16)
+    node.precision("input")
     node.activations("input", shape)
     node.activations("skip", shape)
     node.norm(shape[-1])
@@ -97,13 +97,13 @@ def residual_norm(node: RealBuilder, model: Architecture) -> None:
 
 @form("MultiHeadAttention", "unet")
 def attention(node: RealBuilder, model: Architecture) -> None:
-    """The optimiser packs the projections that have one input, unless it is told not to."""
+    """In float16, the optimiser packs the projections that have one input, unless it is told not to."""
     width, side = node.layer(*model.levels)
     kind = node.one_of("kind", "cross", "packed cross", "packed self")
     batch, rows, columns = _images(node, side, min(ELEMENTS // (3 * width), isqrt(SCORES // model.heads)))
     heads, size = node.extent("heads", model.heads), node.extent("head size", width // model.heads, 8)
     node.attribute("num_heads", heads)
-    node.dtype("query", np.float16)
+    node.dtype("query", *[np.float32] * (kind == "cross"), np.float16, p=0.4)
     if kind == "packed self":
         node.activations("query", [batch, rows * columns, heads, 3, size])
         return

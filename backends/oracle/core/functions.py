@@ -117,8 +117,9 @@ def stored(x: Bounded, dtype: DTypeLike | None = None) -> Bounded:
     truncates = storage.dtype == ml_dtypes.bfloat16 and defect(TRUNCATES_TO_BFLOAT16)
     units = 2 if truncates or TRUNCATES_TO_FLOAT16 in context.switches else 1
     rounding = units * storage.unit * (np.abs(x.value) + x.radius + storage.tiny)
-    if np.count_nonzero(exact := x.radius == 0):
-        rounding = np.where(exact & (x.value.astype(storage.dtype) == x.value), 0, rounding)
+    # The nearest number of the type is no further away than the exact value, if that is one. A truncation can be.
+    if np.count_nonzero(near := x.radius < rounding if units == 1 else x.radius == 0):
+        rounding = np.where(near & (x.value.astype(storage.dtype) == x.value), x.radius, rounding)
     return x.widened(rounding)
 
 

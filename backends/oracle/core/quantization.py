@@ -148,6 +148,8 @@ def dynamic_quantized_matmul(a: Bounded, b: Array, b_scale: Bounded, b_zero_poin
     """a @ dequantize(b), where `a` is first quantized to uint8 over its own range, as by DynamicQuantizeLinear."""
     low, high = a.min(initial=0), a.max(initial=0)
     step = where(high.value == low.value, 1, (high - low) / 255)
+    if (high - low).is_exact and np.frexp(step.value)[0] == 0.5 and step.value > current().arithmetic.tiny:
+        step = Bounded(step.value)  # 255 times its rounded reciprocal is 1 again, so ties can be tested
     any_quantization = envelope(ANY_QUANTIZATION)
     if any_quantization or reading(QUANTIZED_ACTIVATIONS, FLOAT_ACTIVATIONS) == FLOAT_ACTIVATIONS:
         weights = dequantized_weights(
