@@ -256,3 +256,12 @@ def test_an_infinity_is_no_fault_where_rounding_decides_the_divisor(shift, verdi
     head = "import numpy as np\nfrom onnxruntime import InferenceSession as session"
     (tmp_path / "zero.py").write_text(f"{head}\nload = lambda m: lambda x: {run}")
     assert compare(model, tmp_path / "zero.py", more=["--inputs", tmp_path / "in.npz"])[0]["verdict"] == verdict
+
+
+@pytest.mark.parametrize(("flipped", "verdict"), [(1, "agrees"), (12, "differs")])
+def test_a_tie_in_a_comparison_excuses_only_a_few_truth_values(flipped, verdict, tmp_path, compare):
+    model = model_file(tmp_path, "g (float[200] a, float[200] b) => (bool[200] y) { y = Greater(a, b) }")
+    np.savez(tmp_path / "in.npz", a=np.float32([1 + 2**-23, *range(2, 201)]), b=np.ones(200, np.float32))
+    run = f"[(x['a'] > x['b']) ^ (np.arange(200) < {flipped})]"
+    (tmp_path / "flip.py").write_text(f"import numpy as np\nload = lambda m: lambda x: {run}")
+    assert compare(model, tmp_path / "flip.py", more=["--inputs", tmp_path / "in.npz"])[0]["verdict"] == verdict

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from conformance.known.load import load_known
 from generators.drawing import draw_cases
 from generators.traits import traits
 
@@ -29,3 +30,18 @@ def test_the_seed_of_the_guided_regression_still_draws_its_case():
     examples, seed = re.search(r"--examples (\d+) --seed (\d+)", (ROOT / "docs/nightly.md").read_text("utf-8")).groups()
     drawn = [traits(case) for _, case in draw_cases("Attention", int(seed), int(examples))]
     assert ("0", "initializer") in [(one.get("past.size"), one.get("past.source")) for one in drawn]
+
+
+def test_the_readme_counts_what_the_suite_has():
+    readme, pages = " ".join((ROOT / "README.md").read_text("utf-8").split()), ROOT / "docs"
+    faults = [
+        len({one.fault for one in load_known([]) if (one.backend, one.suite) == (backend, suite)})
+        for suite, backends in (("ops", ("ort", "openvino")), ("fusions", ("ort-default", "openvino-default")))
+        for backend in backends
+    ]
+    assert re.search(r"knows {} .* and {} in OpenVINO [\d.]+, and {} and {} more".format(*faults), readme)
+    ops = (pages / "ops.md").read_text("utf-8")
+    total, confirmed = re.search(r"Of the (\d+) .* ops, (\d+) are confirmed", ops).groups()
+    *kernels, vectors, compositions = map(int, re.findall(r"^\| [^|]+ \| (\d+) \|", ops, re.MULTILINE))
+    split = rf"{confirmed} of the {total} .*: {sum(kernels)} agree .*, {vectors} with other .* {compositions} only with"
+    assert re.search(split, readme)

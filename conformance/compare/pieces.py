@@ -68,15 +68,20 @@ def _largest(value: Array) -> float:
     return largest_difference(value, np.zeros_like(value))
 
 
+def _difference(expected: Array, got: Array) -> float:
+    """Truth values can differ only by 1, so for them it is the number that do."""
+    return float(np.count_nonzero(expected != got)) if expected.dtype == bool else largest_difference(expected, got)
+
+
 def _error(expected: Array, got: Array) -> float:
     """Infinite where a NaN, an infinity or a text is another."""
     far = distance(expected, got)
-    return math.inf if far == BEYOND or (far and got.dtype.kind in "Oc") else far and largest_difference(expected, got)
+    return math.inf if far == BEYOND or (far and got.dtype.kind in "Oc") else far and _difference(expected, got)
 
 
 def _is_within(expected: Array, error: float, allowance: float) -> bool:
     """Where rounding moves an element about as far as the largest, as in a quotient by nearly 0, all can come."""
-    return error <= allowance or (allowance > 0 and allowance >= _largest(expected))
+    return error <= allowance or (expected.dtype != bool and allowance > 0 and allowance >= _largest(expected))
 
 
 def main_node(nodes: Sequence[onnx.NodeProto]) -> onnx.NodeProto:
@@ -135,7 +140,7 @@ class PieceJudge:
         for run in self._reference.draws(piece.proto, _DRAWS, _STEPS * precision, self._folder / "piece"):
             for n, (value, moved) in enumerate(zip(expected, run(piece.inputs, list(piece.expected)))):
                 if getattr(moved, "shape", None) == value.shape and value.dtype.kind not in "Oc":
-                    noises[n] = max(noises[n], largest_difference(value, moved))
+                    noises[n] = max(noises[n], _difference(value, moved))
             yield [_TIMES_NOISE * noise for noise in noises]
 
     def _by_the_reference(self, piece: Piece, got: Sequence[Array]) -> CheckResult | None:
@@ -146,6 +151,8 @@ class PieceJudge:
         for allowances in self._allowances(piece):
             if is_alike and all(map(_is_within, expected, errors, allowances)):
                 return None
+        for n, (value, error) in enumerate(zip(expected, errors)):  # a case has an allowance for each element
+            allowances[n] = float(error <= allowances[n]) if value.dtype == bool else allowances[n]
         case = self._as_case(piece, **{ALLOWANCES: " ".join(map(repr, allowances))})
         assert isinstance(case, GraphCase)
         return self.check(replace(case, measured=tuple(zip(expected, allowances))))
