@@ -7,8 +7,12 @@ import numpy as np
 import pytest
 
 from backends.specs import resolve
+from conformance.check.causes import UNSTABLE
+from conformance.check.diagnose import Hints
+from conformance.check.verdict import Checker
 from conformance.known.load import load_known
 from conformance.known.misspellings import of_grants, of_known
+from generators.case import Case, Input
 from reports.store import read_run
 from tests.command import adapter, opconform
 from tests.planted import Crash, Planted, right, scaled
@@ -122,3 +126,10 @@ def test_a_misspelt_grant_gets_a_warning():
         "did you mean Gelu?",
         "did you mean float activations?",
     ]
+
+
+@pytest.mark.parametrize(("likely", "cause"), [([], TANH), ([UNSTABLE], UNSTABLE.text)])
+def test_known_garbage_is_not_named_after_a_defect_that_it_fits_once(likely, cause):
+    case, factors = Case("Gelu", {}, (Input("X", np.float32([-2, 2])),), ("Y",)), iter([1, 5])
+    backend = Planted(lambda case: scaled(approximate(case), next(factors)))
+    assert Checker(backend, lambda _: Hints(likely)).check([case]).why == cause

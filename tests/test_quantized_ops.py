@@ -8,6 +8,7 @@ import pytest
 from backends.oracle.core.evaluation import evaluate
 from backends.oracle.core.quantization import INT16_SATURATION
 from conformance.check.compare import compare
+from conformance.check.verdict import Checker
 from generators.case import Case, Input
 from generators.folder import read_cases, read_outputs
 from generators.schema import schemas
@@ -74,3 +75,18 @@ def test_int16_saturation_explains_an_lstm_whose_states_are_not_returned():
     (case,), (got,) = read_cases(folder), read_outputs(folder)
     (right,), (saturated,) = (compare(evaluate(case, frozenset(on)).outputs, got) for on in ([], [INT16_SATURATION]))
     assert saturated.use <= 1 < right.use
+
+
+def test_experts_in_int8_may_take_the_zero_points_share_off_at_the_end(runtimes):
+    """On an input that is all alike, that share is far larger than the sum."""
+    rng, k = np.random.default_rng(0), 8192
+
+    def layer(n, k):
+        codes = rng.integers(0, 256, (1, n, k), np.uint8)
+        return codes, np.float32(rng.uniform(1, 3, (1, n, k // 16)) / 170 / k**0.5), None
+
+    values = np.full((1, k), -2.16, np.float32), np.zeros((1, 1), np.float32), *layer(32, k), *layer(k, 16)
+    name = schemas()["QMoE"].input_name
+    inputs = tuple(None if one is None else Input(name(n), one, n > 1) for n, one in enumerate(values))
+    attributes = {"activation_type": "swiglu", "swiglu_fusion": 1, "block_size": 16, "expert_weight_bits": 8, "k": 1}
+    assert Checker(runtimes["ort"]).check([Case("QMoE", attributes, inputs, ("output",))]).verdict == "pass"

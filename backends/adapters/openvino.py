@@ -47,7 +47,7 @@ STATED_LIMITS = [
     r"cos_cache last dimension must be static",
     r"group_idx to be a 1D tensor with a static size",
     r"doesn't support (GatherND|Squeeze) operation with dynamic rank",  # of a NullNode it is a converter's slip
-    r"Matmul doesn't support a degenerate case when other ops are fused",
+    r"Matmul doesn't support a degenerate case when (other ops are fused|bias is provided)",
     r"unsupported src_prc: f8e",
     r"(Unknown|Unsupported) activation function",  # an LSTM's, of those that ONNX calls optional
 ]

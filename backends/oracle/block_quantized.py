@@ -63,7 +63,7 @@ def at_accuracy_level(A: Bounded, accuracy_level: int, block_size: int) -> Bound
     return A
 
 
-def _sums_apart(A: Bounded, scales: Bounded, N: int, zero_bits: int, block_size: int) -> Array:
+def sums_apart(A: Bounded, scales: Bounded, N: int, zero_bits: int, block_size: int) -> Array:
     """An int8 kernel adds up its blocks with the codes as they are, and takes the zero points' share off at the end.
 
     So it rounds two sums of that share's size, which shows where an outlier meets a weight of 0.
@@ -90,7 +90,7 @@ def block_product(
     if B.size and not (accuracy_level == 4 and defect(SCALES_AS_ZERO)):
         used = at_accuracy_level(A, accuracy_level, block_size)
         apart = (
-            _sums_apart(used, scales, N, bits - (zero_points is None), block_size)
+            sums_apart(used, scales, N, bits - (zero_points is None), block_size)
             if accuracy_level == 4 and used is not A
             else 0.0
         )

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from backends.oracle.block_quantized import INT8_ACTIVATIONS
+from backends.oracle.block_quantized import INT8_ACTIVATIONS, sums_apart
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded, bounded
 from backends.oracle.core.context import Diagnosis, Reading, current, defect, dtype_of, reading, the_case
@@ -125,14 +125,11 @@ def _feed_forward(
     return expert
 
 
-def _layer(weights: Callable[[int, int], Bounded], bias: Bounded | None, int8_blocks: int = 0) -> Layer:
+def _layer(weights: Callable[[int, int], Bounded], bias: Bounded | None) -> Layer:
     """`weights` gives an expert's (N, K) weights, from its number and K."""
 
     def project(x: Bounded, number: int) -> Bounded:
         matrix = f.stored(weights(number, x.shape[-1]))
-        if int8_blocks:  # no wrong roundings are offered: two layers on, their bounds would fit any small error
-            steps = int8_steps(x, int8_blocks)
-            x = f.monotone(np.rint, x / steps) * steps
         return biased(x @ matrix.transpose(), None if bias is None else bias[number], x.shape[-1])
 
     return project
@@ -190,6 +187,17 @@ def _integer_weights(packed: Array, scales: Bounded, zero_points: Array | None, 
         codes = _quantized_again(codes)
     zero = 2 ** (bits - 1) if zero_points is None else _codes(zero_points, bits, scales.shape[-1])[..., None]
     return dequantized_weights(codes, Bounded(zero), scales[..., None]).reshape(len(scales), k)
+
+
+def _in_int8(project: Layer, scales: Bounded, zero_bits: int, block_size: int) -> Layer:
+    """No wrong roundings are offered: two layers on, their bounds would fit any small error."""
+
+    def on_codes(x: Bounded, number: int) -> Bounded:
+        steps = int8_steps(x, block_size)
+        x = f.monotone(np.rint, x / steps) * steps
+        return project(x, number).widened(sums_apart(x, scales[number], scales.shape[1], zero_bits, block_size))
+
+    return on_codes
 
 
 def _lookup_error(x: Bounded, packed: Array, scales: Bounded) -> Bounded:
@@ -269,7 +277,8 @@ def QMoE(
             and reading(FLOAT_ACTIVATIONS, INT8_ACTIVATIONS) == INT8_ACTIVATIONS
             and reading(EVERY_LAYER, *EXCEPT_IN.values()) != EXCEPT_IN.get(name)
         )
-        return _layer(weights, given[f"{name}_experts_bias"], int8_blocks=block_size * quantizes)
+        project = _layer(weights, given[f"{name}_experts_bias"])
+        return _in_int8(project, scales, bits - (zero_points is None), block_size) if quantizes else project
 
     fc3 = None if given["fc3_experts_weights"] is None else layer("fc3", fc3_expert_weight_bits)
     expert = _feed_forward(

@@ -188,9 +188,10 @@ class Checker:
         causes = [diagnosed(WRONG_DTYPE, f" of {wrong_dtypes}")] if wrong_dtypes else []
         if comparison.mismatches:
             hints = self.hints(result.case)
-            brief = hints.brief or (UNSTABLE in hints.likely and _is_unstable(result, comparison))
-            diagnoses, best = diagnose(readings, replace(hints, brief=brief))
-            if best.mismatches and _is_unstable(result, best):
+            # Where garbage is known to come, a diagnosis that fits all of it does so by chance.
+            is_garbage = UNSTABLE in hints.likely and _is_unstable(result, comparison)
+            diagnoses, best = diagnose(readings, replace(hints, brief=hints.brief or is_garbage))
+            if _is_unstable(result, best) if best.mismatches else is_garbage:
                 causes.append(diagnosed(UNSTABLE))
             else:
                 causes += [*map(diagnosed, diagnoses), *unexplained(best.mismatches)]
