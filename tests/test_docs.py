@@ -35,9 +35,9 @@ def test_the_seed_of_the_guided_regression_still_draws_its_case():
 def test_the_readme_counts_what_the_suite_has():
     readme, pages = " ".join((ROOT / "README.md").read_text("utf-8").split()), ROOT / "docs"
     faults = [
-        len({one.fault for one in load_known([]) if (one.backend, one.suite) == (backend, suite)})
-        for suite, backends in (("ops", ("ort", "openvino")), ("fusions", ("ort-default", "openvino-default")))
-        for backend in backends
+        len({one.fault for one in load_known([]) if (one.backend.removesuffix("-default"), one.suite) == (name, suite)})
+        for suite in ("ops", "fusions")
+        for name in ("ort", "openvino")
     ]
     assert re.search(r"knows {} .* and {} in OpenVINO [\d.]+, and {} and {} more".format(*faults), readme)
     ops = (pages / "ops.md").read_text("utf-8")

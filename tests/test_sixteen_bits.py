@@ -88,6 +88,27 @@ def test_a_trade_is_named_and_measured_only_where_it_is_needed():
     assert (found.readings, found.traded) == ({"spec": 1}, {})
 
 
+def test_a_trade_is_not_measured_against_an_output_of_zero():
+    def off_a_little(case):
+        return [np.array([[0.25]], np.float16)]
+
+    sloppy = Planted(off_a_little)
+    sloppy.trades = {"*": ["float16 arithmetic"]}
+    found = judged(sloppy, product(np.array([[100.1, 100.1]]), np.array([[10], [-10]])))
+    assert (found.passes, found.traded) == (1, {"float16 arithmetic": 0})
+
+
+def test_inputs_that_are_truncated_to_bfloat16_are_named():
+    def truncating(case):
+        a, b = ((case[name].view(np.uint32) & 0xFFFF0000).view(np.float32) for name in "AB")
+        return [a @ b]
+
+    just_below_a_step = np.float32([[1 + 0.99 * 2**-7]])
+    case = Case("FusedMatMul", {}, (Input("A", just_below_a_step), Input("B", just_below_a_step)), ("Y",))
+    result = Checker(Planted(truncating, precision="bfloat16 storage")).check([case])
+    assert [cause.text for cause in result.causes] == ["truncates to bfloat16"]
+
+
 def recorded(folder, case, outputs):
     expected = evaluate(case)
     given = [replace(one, value=output) for one, output in zip(expected.outputs, outputs)]

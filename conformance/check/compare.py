@@ -62,13 +62,11 @@ class OutputComparison:
         return bool(largest > (1 if is_integer(expected.dtype) else NEAR_ZERO))
 
     def relative_error(self) -> float:
-        """The largest, as a share of the output's largest magnitude."""
-        error = self.largest_error()
-        return (
-            error / float(np.abs(self.expected.value).max(where=np.isfinite(self.expected.value), initial=1e-300))
-            if error
-            else 0.0
-        )
+        """The largest, as a share of the output's largest magnitude. A share of next to nothing would say nothing."""
+        if not (error := self.largest_error()):
+            return 0.0
+        largest = float(np.abs(self.expected.value).max(where=np.isfinite(self.expected.value), initial=0))
+        return error / largest if largest > NEAR_ZERO else 0.0
 
 
 def _exact_uses(expected: Expected, got: Array) -> Array:

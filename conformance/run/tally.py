@@ -75,7 +75,7 @@ class Tally:
         self._cover(case, classified)
         if architecture:
             _add(cell.architectures.setdefault(architecture, {}), _state(classified))
-        if result.comparison and not result.causes:
+        if result.comparison and verdict == "pass":
             for envelope in result.comparison.envelopes:
                 error = max(output.relative_error() for output in result.comparison.outputs)
                 cell.traded[envelope.text] = max(cell.traded.get(envelope.text, 0.0), float(f"{min(error, 1e9):.3g}"))

@@ -190,6 +190,7 @@ def _product_traits(case: Case) -> dict[str, str | bool]:
     batches = zip_longest(a[-3::-1], b[-3::-1], fillvalue=1)
     return {
         "K is 0": a[k_axis] == 0,
+        "K is odd, from 17 to 31": a[k_axis] in range(17, 32, 2),
         "batched B": len(b) > 2,
         "B has the higher rank": len(b) > len(a),
         "A broadcasts over B": any(of_a == 1 != of_b for of_a, of_b in batches),

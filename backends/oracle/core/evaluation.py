@@ -124,6 +124,9 @@ def _operand(value: Array, context: Context, constant: bool = False) -> Bounded 
     for narrow, rounds in ROUNDED_INPUTS.items():
         if value.dtype.itemsize > 2 and defect(rounds):
             value = value.astype(narrow).astype(value.dtype)
+    is_narrowed = value.dtype.itemsize > 2 and name_of(context.arithmetic.dtype) == "bfloat16"
+    if is_narrowed and defect(TRUNCATES_TO_BFLOAT16):  # that costs a whole step, where rounding costs half
+        return Bounded(value.astype(np.float64)).widened(2 * context.arithmetic.unit * np.abs(value))
     fits = value.dtype == context.arithmetic.dtype or value.dtype.itemsize < context.arithmetic.dtype.itemsize
     return Bounded(value.astype(np.float64)) if fits else bounded(value.astype(np.float64))
 

@@ -17,6 +17,7 @@ def _shapes(case: Case) -> dict[str, str | bool]:
         form = {2: "per key", 3: "per query"}.get(mask.ndim, "square")
     return {
         "mask form": form,
+        "one query": queries == 1,
         "32 queries or more": queries >= 32,
         "as many queries as heads": queries == case.attributes.get("num_heads") and queries > 1,
         "empty initializer": any(given.constant and not given.value.size for given in inputs),
