@@ -12,6 +12,7 @@ from conformance.check.diagnose import Hints
 from conformance.check.verdict import Checker
 from conformance.known.load import load_known
 from conformance.known.misspellings import of_grants, of_known
+from conformance.triage.witnesses import Witnesses
 from generators.case import Case, Input
 from reports.store import read_run
 from tests.command import adapter, opconform
@@ -57,6 +58,13 @@ def test_a_witness_that_is_refused_is_not_fixed(known):
         raise NotImplementedError("not today")
 
     assert judge(refuses, "Gelu", 3, known).cell.fixed == []
+
+
+def test_a_witness_that_passes_only_under_an_envelope_is_not_fixed(known):
+    backend = Planted(approximate)
+    backend.trades = {"*": ["bfloat16 storage"]}
+    found = Witnesses(backend, known).of("Gelu")
+    assert (found.shown, found.fixed, found.known) == ({}, [], known)
 
 
 def test_a_witness_that_fails_in_another_way_is_a_finding(known):

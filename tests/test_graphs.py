@@ -10,13 +10,16 @@ import pytest
 from onnx.backend.test.case.node import collect_testcases
 
 import opconform as api
+from backends.oracle.core.evaluation import evaluate
 from backends.oracle.graphs.standard import STANDARD
 from backends.process import Backend
 from backends.specs import resolve
 from conformance.check.verdict import Checker
 from conformance.run.tally import was_fused
+from generators.case import Input
 from generators.drawing import draw_graphs
 from generators.folder import read_cases
+from generators.graphs.case import GraphCase
 from generators.graphs.mutations import KINDS
 from generators.graphs.patterns import PATTERNS
 from tests.command import opconform, results
@@ -90,6 +93,18 @@ def test_an_axis_that_is_reduced_twice_is_invalid():
     model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {body}')
     with pytest.raises(ValueError, match="named twice"):
         api.expected(model, {"x": np.ones(3, np.float32)})
+
+
+@pytest.mark.parametrize(("precision", "step"), [("bfloat16 storage", 2**-7), ("float16 storage", 2**-10)])
+def test_a_narrower_precision_rounds_a_graphs_inputs_and_weights_too(precision, step):
+    weight = 1 + 0.49 * step  # which that precision takes for 1
+    body = f"g (float[2] x) => (float[2] y) <float[2] w = {{{weight}, 1}}> {{ d = Sub(x, w) y = Neg(d) }}"
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {body}')
+    given = Input("x", np.float32([1, weight]))
+    case = GraphCase("Gelu", {}, (given,), ("y",), model=model.SerializeToString())
+    [tight], [narrow] = evaluate(case).outputs, evaluate(case, precision=precision).outputs
+    assert (tight.allowance < np.abs(tight.value)).all()
+    assert (narrow.allowance >= np.abs(narrow.value)).all()
 
 
 def test_every_kind_of_mutation_is_drawn():

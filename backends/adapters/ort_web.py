@@ -30,8 +30,8 @@ function server(ort, settings) {
   const arrays = {bool: Uint8Array, float16: Uint16Array, float32: Float32Array, float64: Float64Array,
     int8: Int8Array, int16: Int16Array, int32: Int32Array, int64: BigInt64Array,
     uint8: Uint8Array, uint16: Uint16Array, uint32: Uint32Array, uint64: BigUint64Array};
-  const fromText = text => globalThis.Buffer ? new Uint8Array(Buffer.from(text, 'base64'))
-    : Uint8Array.from(atob(text), letter => letter.charCodeAt(0));
+  const bytesOf = letters => new Uint8Array(letters.length).map((_, index) => letters.charCodeAt(index));
+  const fromText = text => globalThis.Buffer ? new Uint8Array(Buffer.from(text, 'base64')) : bytesOf(atob(text));
   const toText = bytes => globalThis.Buffer ? Buffer.from(bytes).toString('base64')
     : btoa(Array.from(bytes, byte => String.fromCharCode(byte)).join(''));
   const webnn = settings.provider === 'webnn';
@@ -118,8 +118,14 @@ async function inBrowser() {
   await page.goto(`http://127.0.0.1:${site.address().port}/`);
   await page.evaluate(`import('/ort.all.min.mjs').then(ort => {
     window.serve = (${server})(ort, ${JSON.stringify(settings)}); })`);
-  return request => page.evaluate(request => window.serve(request), request).catch(
-    () => ({crash: 'the browser or its page crashed'}));
+  // The browser drops a connection that brings a message of 100 MB, which a real node's weights reach.
+  const PIECE = 1 << 24;
+  const inPieces = async text => {
+    for (let start = 0; start < text.length; start += PIECE)
+      await page.evaluate(piece => { (window.pieces ??= []).push(piece); }, text.slice(start, start + PIECE));
+    return page.evaluate(() => window.serve(JSON.parse(window.pieces.splice(0).join(''))));
+  };
+  return request => inPieces(JSON.stringify(request)).catch(() => ({crash: 'the browser or its page crashed'}));
 }
 
 // Even in the middle of a request that hangs. Playwright closes the browser on exit.

@@ -44,7 +44,8 @@ class Witnesses:
             # A refusal shows nothing, and nor does a pass by luck or under a wider bound.
             # A variant of a backend may not reach the witness's kernel.
             is_exact = not self._backend.spec.precision and entry.backend != VARIANTS.get(self._backend.spec.kind)
-            passes = is_exact and result.verdict == "pass" and not (result.loose or entry.intermittent)
+            is_wide = result.loose or bool(result.comparison and result.comparison.envelopes)
+            passes = is_exact and result.verdict == "pass" and not (is_wide or entry.intermittent)
             if any(map(entry.shows, result.causes)):
                 found.shown |= {entry: result} if is_own else {}
             elif entry.borrowed and (is_own or passes):

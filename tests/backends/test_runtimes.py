@@ -58,6 +58,17 @@ def test_webnn_can_be_forced_to_fall_back_to_int32(force_int32, total):
         assert beyond.status == ("unsupported" if force_int32 else "ran")
 
 
+def test_webnn_takes_a_model_that_is_too_large_for_one_message():
+    table = np.arange(21 * 2**20, dtype=np.int32)
+    model = model_of(
+        "Gather", {"table": None, "at": (T.INT32, [1])}, {"y": T.INT32}, domain="", constants={"table": table}
+    )
+    with started(installed("ort-webnn")) as backend:
+        outcome = backend.run(model, [{"at": table[-1:]}])
+        assert outcome.status == "ran", outcome.message
+        assert outcome.outputs[0][0].tolist() == [table[-1]]
+
+
 def test_webnn_listens_on_loopback_only_and_leaves_no_browser():
     before = set(psutil.Process().children(recursive=True))
     with started(installed("ort-webnn")):

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from backends.oracle.core.bounded import Bounded, bounded
+from backends.oracle.core.bounded import Bounded
 from backends.oracle.core.context import (
     STORAGE,
     Context,
@@ -24,7 +24,7 @@ from backends.oracle.core.context import (
     ignored,
 )
 from backends.oracle.core.expected import Expected, OracleError, Output, expectation
-from backends.oracle.core.functions import TRUNCATES_TO_BFLOAT16, stored
+from backends.oracle.core.functions import TRUNCATES_TO_BFLOAT16, stored, taken_in
 from generators.case import Case
 from generators.dtypes import Array, DType, integer_range, is_float, name_of
 from generators.errors import InputError, Invalid
@@ -114,7 +114,7 @@ def _maybe_narrowed(value: Array, constant: bool = False) -> Array:
     return value
 
 
-def _operand(value: Array, context: Context, constant: bool = False) -> Bounded | Array:
+def _operand(value: Array, constant: bool = False) -> Bounded | Array:
     if value.dtype == np.uint32 and constant and defect(UINT32_NARROWED):  # fed ones keep their bits
         value = np.asarray(np.minimum(value, 2**31 - 1))
     if not is_float(value.dtype):
@@ -124,11 +124,7 @@ def _operand(value: Array, context: Context, constant: bool = False) -> Bounded 
     for narrow, rounds in ROUNDED_INPUTS.items():
         if value.dtype.itemsize > 2 and defect(rounds):
             value = value.astype(narrow).astype(value.dtype)
-    is_narrowed = value.dtype.itemsize > 2 and name_of(context.arithmetic.dtype) == "bfloat16"
-    if is_narrowed and defect(TRUNCATES_TO_BFLOAT16):  # that costs a whole step, where rounding costs half
-        return Bounded(value.astype(np.float64)).widened(2 * context.arithmetic.unit * np.abs(value))
-    fits = value.dtype == context.arithmetic.dtype or value.dtype.itemsize < context.arithmetic.dtype.itemsize
-    return Bounded(value.astype(np.float64)) if fits else bounded(value.astype(np.float64))
+    return taken_in(value)
 
 
 def _attributes(case: Case) -> dict[str, Any]:
@@ -143,7 +139,7 @@ def _attributes(case: Case) -> dict[str, Any]:
     return attributes
 
 
-def _operands(case: Case, context: Context) -> list[Bounded | Array | None]:
+def _operands(case: Case) -> list[Bounded | Array | None]:
     schema = case.schema
     operands: list[Bounded | Array | None] = [None] * max(len(case.inputs), len(schema.inputs))
     for position, given in enumerate(case.inputs):
@@ -151,9 +147,9 @@ def _operands(case: Case, context: Context) -> list[Bounded | Array | None]:
             continue
         name, optional = schema.input_name(position), schema.input_slot(position).optional
         if not (optional or "zero_point" in name) or not defect(ignored(name)):
-            operands[position] = _operand(given.value, context, given.constant)
+            operands[position] = _operand(given.value, given.constant)
         elif not optional:
-            operands[position] = _operand(np.zeros_like(given.value), context)
+            operands[position] = _operand(np.zeros_like(given.value))
     return operands
 
 
@@ -235,7 +231,7 @@ def evaluate(
                 case, lambda dtype: arithmetic_of(_compute_dtype(dtype, precision)), _within_a_graph
             )
         else:
-            results = _results(case, _operands(case, context))
+            results = _results(case, _operands(case))
             names = (case.schema.outputs[position].name for position in case.output_positions)
             outputs = [expectation(name, np.dtype(one.dtype), one) for name, one in zip(names, results)]
     evaluation = Evaluation(outputs, context)

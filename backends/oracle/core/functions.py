@@ -123,6 +123,16 @@ def stored(x: Bounded, dtype: DTypeLike | None = None) -> Bounded:
     return x.widened(rounding)
 
 
+def taken_in(value: Array) -> Bounded:
+    """A model's float input or weight, which a backend with a narrower arithmetic rounds as it reads it."""
+    arithmetic, exact = current().arithmetic, value.astype(np.float64)
+    if value.dtype == arithmetic.dtype or value.dtype.itemsize < arithmetic.dtype.itemsize:
+        return Bounded(exact)
+    if arithmetic.dtype == ml_dtypes.bfloat16 and defect(TRUNCATES_TO_BFLOAT16):
+        return Bounded(exact).widened(2 * arithmetic.unit * np.abs(exact))  # a whole step, where rounding costs half
+    return bounded(exact)
+
+
 def maybe_truncated(x: Bounded) -> Bounded:
     """`x`, unless the defect is on that each step is truncated to the case's 16-bit dtype. That costs a whole step."""
     storage = current().storage

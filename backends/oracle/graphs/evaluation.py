@@ -14,7 +14,7 @@ from onnx import numpy_helper
 from backends.oracle.core.bounded import UNBOUNDED, Bounded
 from backends.oracle.core.context import Arithmetic, current
 from backends.oracle.core.expected import Expected, Output, expectation
-from backends.oracle.core.functions import stored
+from backends.oracle.core.functions import stored, taken_in
 from backends.oracle.graphs import fused, integers, moves  # noqa: F401 (they register their formulas)
 from backends.oracle.graphs.fused import Held
 from backends.oracle.graphs.standard import STANDARD
@@ -50,7 +50,7 @@ class _Walk:
         self._opset, self._arithmetic_for, self._contrib = opset, arithmetic_for, contrib
 
     def graph(self, graph: onnx.GraphProto, outer: Mapping[str, Held]) -> list[Held]:
-        scope = {one.name: _held(numpy_helper.to_array(one)) for one in graph.initializer} | dict(outer)
+        scope = {one.name: self.given(numpy_helper.to_array(one)) for one in graph.initializer} | dict(outer)
         for node in graph.node:
             inputs = [scope[name] if name else None for name in node.input]
             if node.op_type == "If" and inputs[0]:
@@ -59,6 +59,12 @@ class _Walk:
                 results = self._node(node, inputs)
             scope |= zip(node.output, results)
         return [scope[output.name] for output in graph.output]
+
+    def given(self, value: Array) -> Held:
+        if not is_float(value.dtype):
+            return _held(value)
+        self._compute_in([value.dtype])
+        return Held(taken_in(value), value.dtype)
 
     def _compute_in(self, dtypes: Sequence[DType]) -> None:
         context = current()
@@ -123,8 +129,8 @@ def _kept(result: Held, from_finite: bool) -> Held:
 def graph_outputs(case: GraphCase, arithmetic_for: Callable[[DType], Arithmetic], contrib: Contrib) -> list[Expected]:
     context, model = current(), case.proto
     opset = next((one.version for one in model.opset_import if one.domain in ("", "ai.onnx")), 1)
-    storage, fed = context.storage, {name: _held(value) for name, value in case.fed().items()}
-    results = _Walk(opset, arithmetic_for, contrib).graph(model.graph, fed)
+    storage, walk = context.storage, _Walk(opset, arithmetic_for, contrib)
+    results = walk.graph(model.graph, {name: walk.given(value) for name, value in case.fed().items()})
     context.storage = storage
     return [
         expectation(name, one.dtype, Output(one.values, open=context.undefined))

@@ -1,0 +1,1 @@
+Bhead_weightsJò]&?
