@@ -1,1 +1,0 @@
-Bhead_weightsJò]&?
