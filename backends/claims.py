@@ -49,11 +49,13 @@ def is_claimed(spec: BackendSpec, case: Case) -> bool:
 
 def as_stated(outcome: Outcome, spec: BackendSpec, case: Case) -> Outcome:
     """An error that the backend lists is a refusal. A refusal of a case that it claims is an error."""
-    if outcome.status == "error" and any(re.search(one, outcome.message, re.IGNORECASE) for one in spec.refusals):
-        outcome = replace(outcome, status="unsupported")
+    is_stated = any(re.search(one, outcome.message, re.IGNORECASE) for one in spec.refusals)
+    if is_stated and outcome.status in ("error", "unsupported"):
+        outcome = replace(outcome, status="unsupported", stated_refusal=True)
     if outcome.status != "unsupported":
         return outcome
     if is_claimed(spec, case):
-        return replace(outcome, status="error", message=f"{BROKEN_CLAIM}: {outcome.message}", lacks_op=False)
+        message = f"{BROKEN_CLAIM}: {outcome.message}"
+        return replace(outcome, status="error", message=message, lacks_op=False, stated_refusal=True)
     # Later cases of the op may be claimed, so they must still be tried.
     return replace(outcome, lacks_op=False) if any(_matching(one, [case.op]) for one in spec.claims) else outcome

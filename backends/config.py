@@ -11,7 +11,18 @@ from typing import Annotated, Any, Literal
 from backends import installs
 from backends.kinds import KINDS, VARIANTS, BackendSpec, built_in
 from generators.conditions import Conditions, Tables, from_table
-from generators.documents import FilledText, PathText, Positive, Table, Texts, checked, checked_value, listed, read_toml
+from generators.documents import (
+    FilledText,
+    Flag,
+    PathText,
+    Positive,
+    Table,
+    Texts,
+    checked,
+    checked_value,
+    listed,
+    read_toml,
+)
 from generators.errors import InputError
 
 FILE_NAME = "opconform.toml"
@@ -25,6 +36,7 @@ COMMON_KEYS: dict[str, Any] = {
     **dict.fromkeys(("env", "grants", "claims"), Table),
     "precision": Annotated[str | dict[str, Any], "a dtype or a table"],
     "memory_limit_mb": Positive,
+    "use_listed_release": Flag,
 }
 
 
@@ -104,6 +116,7 @@ def _backend(name: str, table: Any, folder: Path) -> BackendSpec:
         claims={op: _claims(one, f"{at}.claims.{op}") for op, one in table.get("claims", {}).items()},
         refusals=tuple(_pattern(text, f"{at}.refusals") for text in listed(table.get("refusals", ()))),
         memory_limit_mb=table.get("memory_limit_mb", spec.memory_limit_mb),
+        uses_listed_release=table.get("use_listed_release", True),
     )
 
 

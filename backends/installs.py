@@ -16,6 +16,7 @@ import platformdirs
 from generators.errors import InputError
 
 OLDEST_PYTHON = "3.11"  # old releases have no wheels for newer ones
+INTERPRETER = "Scripts/python.exe" if sys.platform == "win32" else "bin/python"  # within a virtual environment
 MIGRAPHX_PACKAGES = "migraphx-tools libmigraphx-c3 libc6 libgcc-s1 libstdc++6 libprotobuf32t64 libsqlite3-0 zlib1g"
 
 
@@ -72,15 +73,14 @@ def python_environment(requirements: Sequence[str]) -> Install:
         complaints = []
         for python in pythons:
             try:
-                _uv("venv", "--clear", "--no-project", "--python", python, str(folder))
-                _uv("pip", "install", "--python", str(folder), "--only-binary", ":all:", "--", "numpy", *requirements)
+                uv("venv", "--clear", "--no-project", "--python", python, str(folder))
+                uv("pip", "install", "--python", str(folder), "--only-binary", ":all:", "--", "numpy", *requirements)
                 return
             except ToolFailed as complaint:
                 complaints.append(complaint)
         raise complaints[0]
 
-    interpreter = "Scripts/python.exe" if sys.platform == "win32" else "bin/python"
-    return Install(" ".join(requirements), _folder_for("python", requirements), fill, interpreter)
+    return Install(" ".join(requirements), _folder_for("python", requirements), fill, INTERPRETER)
 
 
 def node_modules(packages: Sequence[str]) -> Install:
@@ -125,7 +125,7 @@ def python_releases(package: str, oldest: str, newest: str) -> list[str]:
     while True:
         options = ("--no-deps", "--no-header", "--only-binary", ":all:", "--python-version", OLDEST_PYTHON)
         try:
-            pinned = _uv("pip", "compile", "-", *options, feed=f"{package}>{oldest},<{releases[0]}")
+            pinned = uv("pip", "compile", "-", *options, feed=f"{package}>{oldest},<{releases[0]}")
         except ToolFailed as complaint:
             if "No solution found" in str(complaint):
                 return releases[:-1]
@@ -146,7 +146,7 @@ def _folder_for(tool: str, packages: Sequence[str]) -> Path:
     return cache_folder() / "-".join([tool, re.sub(r"[^\w.]+", "-", packages[0])[:40], digest])
 
 
-def _uv(*arguments: str, feed: str = "") -> str:
+def uv(*arguments: str, feed: str = "") -> str:
     from uv import find_uv_bin
 
     return _run(find_uv_bin(), "--color", "never", *arguments, feed=feed)

@@ -14,8 +14,9 @@ from generators.documents import FilledText, Flag, PathText, Positive, Table
 from generators.errors import InputError, nearest
 
 ADAPTERS = Path(__file__).with_name("adapters")
-WEB_RELEASE = "1.31.1"
-WEBGPU_PACKAGES = ("onnxruntime-ep-webgpu==0.4.0", "onnxruntime==1.32.0")
+# The listed releases, for which the built-in known findings were written.
+ORT_RELEASE, OPENVINO_RELEASE, WEB_RELEASE, MIGRAPHX_RELEASE = "1.32.0", "2026.5.1", "1.31.1", "2.14.0"
+WEBGPU_PACKAGES = ("onnxruntime-ep-webgpu==0.4.0", f"onnxruntime=={ORT_RELEASE}")
 PLAYWRIGHT = "playwright-core@1.66.1"
 # Other settings of a runtime on the CPU, each with the kind whose known findings apply to it too.
 VARIANTS = {"ort-default": "ort", "ort-opt-in": "ort", "openvino-default": "openvino"}
@@ -43,6 +44,7 @@ class BackendSpec:
     install: installs.Install | None = field(default=None, compare=False)  # where in the cache its runtime is
     optional: bool = False  # installed only when the user says so, not on first use
     written_environment: dict[str, str] = field(default_factory=dict)  # the user's `env`, its variables not expanded
+    uses_listed_release: bool = True  # for its built-in known findings and claims
 
     @property
     def is_built_in(self) -> bool:
@@ -63,8 +65,10 @@ class BackendSpec:
 class Kind:
     build: Callable[[str], BackendSpec]  # from a release, or "" for the default
     settings: dict[str, Any]  # what opconform.toml may set, with its type
+    listed: str  # the release for which its known findings were written
     package: str = ""  # whose releases `name@release` installs
     list_releases: Callable[[str, str, str], list[str]] = installs.python_releases
+    can_fetch_listed: bool = True
 
 
 def _from_wheel(spec: BackendSpec, package: str, release: str, *more: str) -> BackendSpec:
@@ -121,23 +125,33 @@ _ANY_ORT = _NATIVE_ORT | {"provider": FilledText, "plugin": FilledText}
 _OPENVINO = {"device": FilledText, "properties": Table}
 _WEB = _ORT | {"node_modules": PathText, "wasm": PathText}
 _WEBNN = _WEB | {"browser": PathText, "device": Literal["cpu", "gpu", "npu"], "force_int32": Flag}
+_MIGRAPHX = {"library": PathText, "target": Literal["ref", "gpu", "cpu"]}
 
 KINDS = {
-    "ort": Kind(_ort, _ANY_ORT, "onnxruntime"),
-    "openvino": Kind(_openvino, _OPENVINO, "openvino"),
+    "ort": Kind(_ort, _ANY_ORT, ORT_RELEASE, "onnxruntime"),
+    "openvino": Kind(_openvino, _OPENVINO, OPENVINO_RELEASE, "openvino"),
     "ort-default": Kind(
-        _variant(_ort, "ort-default", optimization="all", threads=0, arenas=True), _ANY_ORT, "onnxruntime"
+        _variant(_ort, "ort-default", optimization="all", threads=0, arenas=True), _ANY_ORT, ORT_RELEASE, "onnxruntime"
     ),
-    "openvino-default": Kind(_variant(_openvino, "openvino-default", defaults=True), _OPENVINO, "openvino"),
+    "openvino-default": Kind(
+        _variant(_openvino, "openvino-default", defaults=True), _OPENVINO, OPENVINO_RELEASE, "openvino"
+    ),
     "ort-opt-in": Kind(
-        _variant(_ort, "ort-opt-in", optimization="all", session_options=_OPT_IN), _ANY_ORT, "onnxruntime"
+        _variant(_ort, "ort-opt-in", optimization="all", session_options=_OPT_IN), _ANY_ORT, ORT_RELEASE, "onnxruntime"
     ),
-    "ort-wasm": Kind(lambda release: _web("wasm", release), _WEB, "onnxruntime-web", installs.npm_releases),
-    "ort-webgpu": Kind(_webgpu, _NATIVE_ORT),
+    "ort-wasm": Kind(
+        lambda release: _web("wasm", release), _WEB, WEB_RELEASE, "onnxruntime-web", installs.npm_releases
+    ),
+    "ort-webgpu": Kind(_webgpu, _NATIVE_ORT, ORT_RELEASE),
     "ort-webnn": Kind(
-        lambda release: _web("webnn", release, PLAYWRIGHT), _WEBNN, "onnxruntime-web", installs.npm_releases
+        lambda release: _web("webnn", release, PLAYWRIGHT),
+        _WEBNN,
+        WEB_RELEASE,
+        "onnxruntime-web",
+        installs.npm_releases,
     ),
-    "migraphx": Kind(_migraphx, {"library": PathText, "target": Literal["ref", "gpu", "cpu"]}),
+    # Debian sid keeps only its newest package.
+    "migraphx": Kind(_migraphx, _MIGRAPHX, MIGRAPHX_RELEASE, can_fetch_listed=False),
 }
 
 

@@ -10,14 +10,17 @@ import time
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
+from packaging.version import Version
 
 from backends import worker
 from backends.cpu import features_of_worker
-from backends.kinds import BackendSpec
+from backends.kinds import KINDS, BackendSpec
+from backends.listed import is_listed, listed_build, release_of
 from backends.process_tree import ProcessTree, describe_exit
 from generators.errors import InputError
 
@@ -41,6 +44,8 @@ class Outcome:
     lacks_op: bool = False  # the runtime lacks the op itself, not just this dtype or option
     execution: str = ""  # "kernel", "cast" or "expansion", or the ops that a graph became, where the adapter can tell
     over_limit: bool = False  # of time, memory or the outputs' size, so it is dear to repeat
+    # A refusal that the user's configuration has settled: as clean, or as an error, which the status then is.
+    stated_refusal: bool = False
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,7 @@ class Request:
     model: bytes
     input_sets: Sequence[dict[str, np.ndarray]]
     failure: str = ""  # its cause or known finding, once it has been checked
+    is_known: bool = False
 
 
 class _WorkerLost(Exception):
@@ -241,6 +247,7 @@ class Backend:
         self.timeout = timeout
         self._worker: _Worker | None = None
         self._first_worker: _Worker | None = None
+        self._listed: Backend | None = None
 
     @property
     def version(self) -> str:
@@ -265,6 +272,26 @@ class Backend:
     def opens_files(self) -> bool:
         """Whether it finds the external data of a model that it gets as a `file`."""
         return (self._first_worker or self._ready_worker()).opens_files
+
+    @cached_property
+    def is_listed(self) -> bool:
+        """Whether it is the release for which the built-in known findings were written, or an older published one."""
+        return is_listed(self.spec, self.version, worker_environment(self.spec))
+
+    @property
+    def listed(self) -> "Backend | None":
+        """The listed release, where this is a later one or a user's own build. It is fetched when first needed."""
+        if self._listed is None and not self.is_listed and (spec := listed_build(self.spec)):
+            self._listed = _started_as_listed(Backend(spec, self.timeout), self.spec.name)
+        return self._listed
+
+    @cached_property
+    def claims_listed(self) -> bool:
+        """Whether it has to compute all that the listed release computes. An older release does not."""
+        if self.is_listed or not listed_build(self.spec):
+            return False
+        release = release_of(self.version)
+        return release is not None and release >= Version(KINDS[self.spec.kind].listed)
 
     @property
     def history(self) -> Sequence[Request]:
@@ -301,7 +328,7 @@ class Backend:
                 if status := reply.get("status"):
                     process.allow(math.inf)
                     if status == "crash":
-                        self.close()
+                        self._stop()
                     message, lacks_op = reply.get("message", ""), reply.get("lacks_op", False)
                     return Outcome(status, outputs, stage, message, lacks_op, execution, "over_limit" in reply)
         except _WorkerLost as lost:
@@ -313,9 +340,14 @@ class Backend:
     def restart(self) -> None:
         """The next run gets a process in which no model has run."""
         if self._worker and self.history and not self._worker.fork_afresh():
-            self.close()
+            self._stop()
 
     def close(self) -> None:
+        self._stop()
+        if self._listed:
+            self._listed.close()
+
+    def _stop(self) -> None:
         if self._worker:
             self._worker = None
             self._stop_worker()
@@ -335,7 +367,7 @@ class Backend:
 
     def _ready_worker(self) -> _Worker:
         if self._worker and self._worn_out(self._worker) and not self._worker.fork_afresh():
-            self.close()
+            self._stop()
         if self._worker is None:
             if install := self.spec.install:
                 if self.spec.optional and not install.done:
@@ -347,6 +379,20 @@ class Backend:
             self._first_worker = self._first_worker or self._worker
             self._worker.fork_afresh()
         return self._worker
+
+
+def _started_as_listed(listed: Backend, name: str) -> Backend:
+    try:
+        if release_of(listed.version) != Version(KINDS[listed.spec.kind].listed):
+            raise InputError(f"it has the version {listed.version}")
+    except InputError as error:
+        listed.close()
+        raise InputError(
+            f"backend {name} is a later release or your own build, so its known faults and refusals have to be checked "
+            f"against {listed.spec.name}, which does not start: {error}. Run `opconform backends --install "
+            f"{listed.spec.name}` while you are online, or set `use_listed_release = false` in opconform.toml"
+        ) from None
+    return listed
 
 
 def version_of(spec: BackendSpec) -> str:

@@ -6,14 +6,21 @@ library of Python 3.8 and to NumPy.
 
 from __future__ import annotations
 
+import os
+import sys
+
+# Python puts a script's folder first on its path, where a file of ours would shadow a module that NumPy or the runtime
+# needs. So that goes before any import that is not loaded yet. The option -P does it only from Python 3.11 on.
+if __name__ == "__main__":
+    _HERE = os.path.dirname(os.path.realpath(__file__))  # noqa: PTH120
+    sys.path[:] = [entry for entry in sys.path if entry and os.path.realpath(entry) != _HERE]
+
 import atexit
 import contextlib
 import ctypes
 import importlib.util
 import json
-import os
 import struct
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -290,7 +297,6 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
 
 
 def main() -> None:
-    sys.path[:] = [entry for entry in sys.path if entry and Path(entry).resolve() != Path(__file__).resolve().parent]
     sys.dont_write_bytecode = True  # no __pycache__ beside a user's adapter
     forbid_crash_dumps()
     pipes = take_pipes()

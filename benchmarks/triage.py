@@ -20,7 +20,7 @@ from backends.kinds import BackendSpec
 from backends.oracle.core.evaluation import evaluate
 from backends.process import Backend, Outcome
 from conformance.check.verdict import CheckResult
-from conformance.known.entries import excuse
+from conformance.known.entries import matching
 from conformance.options import RunOptions
 from conformance.run.cell import CellJudge
 from conformance.run.job import Job
@@ -116,7 +116,8 @@ def _scores(options: argparse.Namespace) -> Iterator[Score]:
         known = job.known_for(backend)
 
         def truth(result: CheckResult, cause: Any) -> list[str]:
-            entry = excuse([one for one in known if one.is_about(result.case.op)], cause, traits(result.case))
+            of_op = (one for one in known if one.is_about(result.case.op))
+            entry = next(iter(matching(of_op, cause, traits(result.case))), None)
             return [entry.fault] if entry else []
 
         for op in (op for op in job.ops if any(op in entry.op for entry in known if entry.suite == "ops")):

@@ -6,8 +6,11 @@ import importlib
 import io
 import os
 import pkgutil
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NoReturn
 
 from conformance import commands
@@ -24,7 +27,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="opconform",
         description="A conformance suite for ONNX Runtime's contrib ops.",
-        epilog="Exit status: 0 nothing new, 1 a new finding or a regression, 2 bad usage or input.",
+        epilog="Exit status: 0 nothing is wrong, 1 something is, 2 bad input or no answer.",
     )
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for found in pkgutil.iter_modules(commands.__path__):
@@ -50,16 +53,42 @@ def _drop_output() -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
+class _Terminated(KeyboardInterrupt):
+    """Its argument is the signal's number."""
+
+
+@contextmanager
+def _signals_as_interrupts() -> Iterator[None]:
+    """CI stops a job with SIGTERM. Like Ctrl-C, that lets a command save what it has and clean up."""
+
+    def interrupt(number: int, _: object) -> NoReturn:
+        raise _Terminated(number)
+
+    wanted = [signal.SIGTERM] if sys.platform == "win32" else [signal.SIGTERM, signal.SIGHUP]
+    is_main = threading.current_thread() is threading.main_thread()
+    taken = [one for one in wanted if is_main and signal.getsignal(one) == signal.SIG_DFL]  # nohup ignores SIGHUP
+    for one in taken:
+        signal.signal(one, interrupt)
+    try:
+        yield
+    finally:
+        for one in taken:
+            signal.signal(one, signal.SIG_DFL)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         options = _parser().parse_args(arguments)
-        status: int = options.main(options)
+        with _signals_as_interrupts():
+            status: int = options.main(options)
         sys.stdout.flush()
     except (InputError, ResultsError) as error:
         return _complain(str(error))
+    except _Terminated as terminated:
+        return 128 + int(terminated.args[0])
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # the reader, such as `head`, has seen enough

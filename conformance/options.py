@@ -29,6 +29,7 @@ class RunOptions:
     suite: str = "ops"
     no_shrink: bool = False
     keep_outputs: bool = False
+    retry: list[str] | None = None  # case folders to judge besides the drawn cases
     where: list[str] | None = None
     like: str | None = None
     out: str = "opconform-out"
@@ -118,6 +119,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "help": "exit 1 also for a refused or inconclusive model, and for a cell without a tight pass",
     },
     "--keep-outputs": {"action": "store_true", "help": argparse.SUPPRESS},  # for the nightly job
+    "--retry": {"action": "append", "help": argparse.SUPPRESS},  # likewise
     "--shard": {"type": shard, "metavar": "I/N", "help": "run the I-th of N parts, for `opconform merge`"},
 }
 

@@ -6,6 +6,7 @@ It does nothing unless the conformance suite is among the places to collect, and
 import argparse
 import os
 from collections.abc import Generator
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -38,20 +39,37 @@ def pytest_xdist_auto_num_workers(config: pytest.Config) -> Generator[None, int,
     return min(cores, cells) if cells > 1 else 0
 
 
+def _empty_junit_report(config: pytest.Config) -> None:
+    """pytest writes it only at the end, so a kill would leave the last run's."""
+    if (name := getattr(config.option, "xmlpath", None)) and (path := Path(name).expanduser()).is_file():
+        with suppress(OSError):  # pytest will say so
+            path.write_bytes(b"")
+
+
 def pytest_configure(config: pytest.Config) -> None:
     if config.option.help or not _collects_suite(config):
         return
     # The oracle's matrices are small, and each core has a judging process of its own.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    from conformance.run.job import Job
-    from conformance.run.pytest_hooks import Judging, Recording
+    from conformance.output_folder import OutputFolder
     from reports.store import ResultsError
 
+    out = None
     try:
+        # Before the slow imports and the backends' start, since the run may be killed during those.
+        if not hasattr(config, "workerinput") and not config.option.collectonly:
+            out = OutputFolder(Path(config.option.out))
+            config.add_cleanup(out.close)
+            _empty_junit_report(config)
+        from conformance.run.job import Job
+        from conformance.run.pytest_hooks import Judging, Recording
+
         job = Job(RunOptions.of(config.option))
         config.add_cleanup(job.close)
         config.pluginmanager.register(Judging(job))
-        if not hasattr(config, "workerinput") and not config.option.collectonly:
-            config.pluginmanager.register(Recording(config, job))
+        if out:
+            config.pluginmanager.register(Recording(config, job, out))
     except (InputError, ResultsError) as error:
+        if out:
+            out.give_back()
         pytest.exit(str(error), returncode=2)

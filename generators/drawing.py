@@ -1,5 +1,6 @@
 """The cases of a seed, and their names."""
 
+import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import count as numbers
@@ -10,7 +11,7 @@ from generators.case import Case
 from generators.conditions import Conditions, within
 from generators.covering import Covering
 from generators.draft import CROWDED, Aim, Draft
-from generators.dtypes import Array
+from generators.dtypes import name_of
 from generators.errors import InputError
 from generators.graphs.patterns import PATTERNS
 from generators.real import forms_of
@@ -114,17 +115,17 @@ def _slots(profile: str, op: str, seed: int, subsets: Sequence[Conditions]) -> I
         yield drawn
 
 
-def fingerprint(case: Case) -> int:
-    """Equal for equal cases, within one process."""
-    inputs = (
-        given and (given.value.dtype, given.constant, given.symbolic_axes, *_content(given.value))
-        for given in case.inputs
-    )
-    return hash((repr(case.attributes), case.outputs, case.consumer, *inputs))
-
-
-def _content(value: Array) -> tuple[tuple[int, ...], object]:
-    return value.shape, tuple(value.flat) if value.dtype.kind == "O" else value.tobytes()
+def fingerprint(case: Case) -> str:
+    """Equal for equal cases. Known findings store it, so it must not depend on the process."""
+    digest = hashlib.sha256(repr((case.attributes, case.outputs, case.consumer)).encode())
+    for given in case.inputs:
+        if given is None:
+            digest.update(b"absent")
+            continue
+        value = given.value
+        digest.update(repr((name_of(value.dtype), value.shape, given.constant, given.symbolic_axes)).encode())
+        digest.update(repr(value.tolist()).encode() if value.dtype.kind == "O" else value.tobytes())
+    return digest.hexdigest()[:12]
 
 
 def _without_repeats(slots: Iterable[Drawn | None]) -> Iterator[Drawn]:

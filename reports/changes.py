@@ -69,7 +69,7 @@ def model_changes(old: Run, new: Run, names: Mapping[str, str]) -> Iterator[Chan
         if now.verdict == "agrees":
             if was and was.verdict != "agrees":
                 yield Change(model_name(new), now.backend, "fixed", False, "the model agrees again")
-        elif not was or was.verdict not in (now.verdict, "fails") or (fresh and was.verdict == now.verdict):
+        elif not was or was.verdict != now.verdict or fresh:
             detail = next((f"{node.name}: {node.cause}" for node in fresh), "; ".join(now.notes))
             case, size = fresh[0].case if fresh else "", max(len(now.nodes), 1)
             yield Change(model_name(new), now.backend, f"model {now.verdict}", True, detail, saved=case, size=size)

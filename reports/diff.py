@@ -22,6 +22,7 @@ class _CellPair:
         same_plan = old_run.seed == new_run.seed and sum(old.counts.values()) == sum(new.counts.values())
         self.same_cases = old.digest == new.digest if old.digest and new.digest else same_plan
         self.same_bounds = old_run.versions.get("bounds") == new_run.versions.get("bounds")
+        self.uses_known = not new_run.settings.get("no_known")
         self._random = new.op in new_run.rules and new_run.rules[new.op].random
 
     def _change(self, change: str, regression: bool, detail: str, number: int | None = None, size: float = 1) -> Change:
@@ -126,15 +127,22 @@ def _reading(cell: Cell, number: int) -> str:
 
 def _appeared(finding: Finding, broke_passes: bool = False) -> Change:
     change, regression = ("known finding appeared", broke_passes) if finding.known else ("new finding", True)
-    return Change(finding.op, finding.backend, change, regression, finding.cause, finding=finding)
+    detail = "; ".join(filter(None, [finding.cause, finding.regression]))
+    return Change(finding.op, finding.backend, change, regression, detail, finding=finding)
 
 
 def _finding_changes(pair: _CellPair, old: Sequence[Finding], new: Sequence[Finding]) -> Iterator[Change]:
-    cell, pairs = pair.new, pair_findings(old, new)
+    def is_unexcused_now(before: Finding, finding: Finding) -> bool:
+        """The same symptom, which the known finding no longer accounts for, is another fault."""
+        return bool(before.known) and not finding.known and pair.uses_known
+
+    cell = pair.new
+    pairs = {n: before for n, before in pair_findings(old, new).items() if not is_unexcused_now(old[before], new[n])}
     changes, gone = [], [one for n, one in enumerate(old) if n not in pairs.values() and not one.intermittent]
     for finding in (one for position, one in enumerate(new) if position not in pairs and not one.intermittent):
         # The same cases fail in the same way, and only the words or the known finding are others.
-        before = next((one for one in gone if one.verdict == finding.verdict), None)
+        alike = (one for one in gone if one.verdict == finding.verdict and not is_unexcused_now(one, finding))
+        before = next(alike, None)
         if before and pair.same_cases and not pair.broken() and (before.count > 0) == (finding.count > 0):
             gone.remove(before)
             detail = f"{before.known or before.cause} is now {finding.known or finding.cause}"
@@ -238,10 +246,13 @@ def diff(old: Run, new: Run) -> Diff:
 
 
 def news(run: Run) -> Diff:
-    """What one run tells without another: its new findings, and the known ones that no longer show."""
-    if run.comparisons:
-        return Diff(_with_specs(model_changes(Run(), run, {}), run))
-    changes = [_appeared(finding) for finding in run.findings if not finding.known]
+    """What one run tells without another: what is wrong, and the known findings that no longer show."""
+    changes = list(model_changes(Run(), replace(run, comparisons=run.failing_comparisons), {}))
+    if run.is_comparison:
+        return Diff(_with_specs(changes, run))
+    for finding in run.failing_findings:
+        change = _appeared(finding)
+        changes.append(replace(change, change="known fault", regression=True) if finding.known else change)
     for cell in run.cells:
         changes += [Change(cell.op, cell.backend, "fixed", False, f"{name} no longer shows") for name in cell.fixed]
     return Diff(_with_specs(changes, run))

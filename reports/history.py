@@ -73,6 +73,7 @@ class OpenRegression:
     release: str  # that the backend had then
     against: Night | None
     alarm: Night  # on which it came, or last grew
+    seen: Night  # the last that showed it. A night on another processor may not
     alarming_size: float = 0.0
 
     @property

@@ -28,16 +28,16 @@ def _gist(verdict: str, cause: str) -> str:
     return cause
 
 
-def _symptom(finding: Finding) -> str:
+def symptom_of(finding: Finding) -> str:
     return _gist(finding.verdict, finding.cause)
 
 
 # The surest sign first. The trigger is learned from the cases, so it can vary while the fault stays.
 _SIGNS: list[Callable[[Finding], Hashable]] = [
     lambda finding: finding.known,
-    lambda finding: (_symptom(finding), frozenset(finding.trigger.items())),
-    lambda finding: (_symptom(finding), bool(finding.known)),
-    _symptom,
+    lambda finding: (symptom_of(finding), frozenset(finding.trigger.items())),
+    lambda finding: (symptom_of(finding), bool(finding.known)),
+    symptom_of,
 ]
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from reports.records import Run, processor_text
-from reports.store import ResultsError, check_replaceable, copy_cases, folder_of, read_run, write_run, writing_to
+from reports.store import ResultsError, copy_cases, folder_of, read_run, write_run
 
 
 def disagreement(first: Mapping[str, Any], second: Mapping[str, Any]) -> str:
@@ -66,9 +66,6 @@ def merge(places: Sequence[Path], out: Path) -> Run:
     """Write the whole run, with its cases. Nothing is written unless the shards fit together."""
     parts = [(place, read_run(place)) for place in places]
     _check_shards(parts)
-    if any(folder_of(place).resolve() == out.resolve() for place in places):
-        raise ResultsError(f"--out {out} is one of the shards, whose results would be lost; choose another")
-    check_replaceable(out)
     runs = sorted((run for _, run in parts), key=lambda run: run.shard or (0, 0))
     whole = replace(
         runs[0],
@@ -84,8 +81,7 @@ def merge(places: Sequence[Path], out: Path) -> Run:
         elsewhere = processor_text(run.processor) if run.processor != whole.processor else ""
         whole.cells += [replace(cell, processor=cell.processor or elsewhere) for cell in run.cells]
     whole.sort()
-    with writing_to(out):
-        for place, run in parts:
-            copy_cases(run, folder_of(place), out)
-        write_run(out, whole)
+    for place, run in parts:
+        copy_cases(run, folder_of(place), out)
+    write_run(out, whole)
     return whole

@@ -12,6 +12,7 @@ FAILURES = ("mismatch", "error", "crash", "timeout")
 VERDICTS = ("pass", "unsupported", *FAILURES, "inconclusive", "invalid")
 # In `Cell.verdicts`, each case has its verdict's first letter, or this if known findings excuse it.
 EXCUSED = "k"
+FLAKY = "fails, but not again in a fresh process"  # the cause of a failure that comes by chance
 
 Count = Annotated[int, Meta(ge=0, le=10**15)]
 Size = Annotated[float, Meta(ge=0, le=1e308)]
@@ -184,6 +185,9 @@ class Finding:
     report: str = ""  # the address of its upstream report
     architectures: list[str] = field(default_factory=list)  # published ones, whose nodes show it
     severity: str = ""  # where that is not the one of its verdict
+    regression: str = ""  # what the listed release does better on its case, which makes it a new finding
+    passed: list[str] = field(default_factory=list)  # of a new finding, fingerprints of the passes within its trigger
+    accepted: bool = False  # the known finding is one of the user's own
 
     @property
     def all_triggers(self) -> list[dict[str, str]]:
@@ -224,7 +228,8 @@ class BlamedNode:
     by: str = ""  # the optimiser's pass without which it is right
     verdict: str = "mismatch"
     known: str | None = None
-    resembles: list[str] = field(default_factory=list)  # known findings of the same pass and symptom
+    accepted: bool = False  # that known finding is one of the user's own
+    resembles: list[str] = field(default_factory=list)  # known findings with its ops, pass and symptom
     case: str = ""  # the folder of a small case, relative to results.json
 
 
@@ -263,6 +268,11 @@ class ModelComparison:
     depths: list[Depth] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
 
+    @property
+    def accepted(self) -> bool:
+        """Whether the user's own known findings account for all that is wrong with it."""
+        return bool(self.nodes) and all(node.accepted for node in self.nodes)
+
 
 @dataclass
 class BackendInfo:
@@ -296,7 +306,7 @@ class Run:
     cells: list[Cell] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     nodes: list[AuditedNode] = field(default_factory=list)  # of an audit, in the model's order
-    comparisons: list[ModelComparison] = field(default_factory=list)  # of `compare`, by backend
+    comparisons: list[ModelComparison] = field(default_factory=list)  # of `compare` and `audit --optimize`, by backend
 
     @property
     def unjudged(self) -> list[str]:
@@ -305,11 +315,27 @@ class Run:
         return [name for name in self.backends if name in asked - judged]
 
     @property
+    def is_audit(self) -> bool:
+        return "optimize" in self.settings
+
+    @property
+    def is_comparison(self) -> bool:
+        return bool(self.comparisons) and not self.is_audit
+
+    @property
+    def failing_findings(self) -> list[Finding]:
+        """The new ones. A user's model is wrong even if we know why, so there a built-in known finding fails too."""
+        return [one for one in self.findings if not (one.accepted if self.is_audit else one.known)]
+
+    @property
+    def failing_comparisons(self) -> list[ModelComparison]:
+        return [one for one in self.comparisons if one.verdict != "agrees" and not (self.is_audit and one.accepted)]
+
+    @property
     def status(self) -> int:
         """The exit status that it deserves."""
         falls_short = self.settings.get("strict") and any(cell.shortfall for cell in self.cells)
-        falls_short = falls_short or any(one.verdict != "agrees" for one in self.comparisons)
-        return 2 if not self.complete else int(bool(falls_short) or any(not one.known for one in self.findings))
+        return 2 if not self.complete else int(bool(falls_short or self.failing_findings or self.failing_comparisons))
 
     def case_name(self, cell: Cell, number: int) -> str:
         """What `replay` draws again. Empty for an audit's nodes, and where the run did not record it."""

@@ -7,12 +7,13 @@ import io
 import os
 import zipfile
 from collections.abc import Collection, Mapping
+from html import escape
 from pathlib import Path
 
 from reports.history import History, single_run
 from reports.pages import INDEX, PAGES, archive_of, render_pages
 from reports.records import Run
-from reports.store import ResultsError, case_content, copy_cases, inside, write_atomically, writing_to
+from reports.store import ResultsError, case_content, copy_cases, inside, write_atomically
 from reports.summary import CSV_HEAD, markdown, matrix_csv
 
 SUMMARY, MATRIX = "summary.md", "matrix.csv"
@@ -34,11 +35,37 @@ def _is_foreign(out: Path, name: str) -> bool:
         return True
 
 
-def remove_pages(out: Path, but: Collection[str] = ()) -> None:
+def _own_pages(out: Path) -> list[str]:
     pages = () if (out / PAGES).is_symlink() else (out / PAGES).glob("*.html")
-    for name in (INDEX, *(f"{PAGES}/{path.name}" for path in pages)):
-        if name not in but and not _is_foreign(out, name):
+    return _own(out, [INDEX, *(f"{PAGES}/{path.name}" for path in pages)])
+
+
+def _own(out: Path, names: list[str]) -> list[str]:
+    return [name for name in names if os.path.lexists(out / name) and not _is_foreign(out, name)]
+
+
+def report_files(out: Path) -> list[str]:
+    """Those that an earlier report left in the folder."""
+    return [*_own(out, [SUMMARY, MATRIX]), *_own_pages(out)]
+
+
+def remove_pages(out: Path, but: Collection[str] = ()) -> None:
+    for name in _own_pages(out):
+        if name not in but:
             (out / name).unlink(missing_ok=True)
+
+
+def mark_as_outdated(out: Path, words: str) -> None:
+    """For a site that has to stay up while its next version is being made."""
+    notices = {
+        INDEX: ("<main>", f'<p class="banner" role="alert">{escape(words)}</p>'),
+        SUMMARY: ("-->", f"**{words}**\n"),
+    }
+    for name in _own(out, list(notices)):
+        after, notice = notices[name]
+        content = (out / name).read_text(encoding="utf-8", errors="replace")
+        if notice not in content:
+            write_atomically(out / name, content.replace(after, f"{after}\n{notice}", 1).encode())
 
 
 def _write_archive(out: Path, case: str) -> None:
@@ -77,9 +104,8 @@ def _refuse(out: Path, taken: list[str]) -> None:
 def write_report(history: History, out: Path, links: Mapping[str, str] | None = None) -> None:
     """With the newest run's cases, so that the folder can be published as it is. `links` go in the index's head."""
     _refuse(out, [name for name in (INDEX, SUMMARY, MATRIX) if _is_foreign(out, name)])
-    with writing_to(out):
-        copy_cases(history.run, history.folder, out, [change.saved for one in history.open for change in one.changes])
-        _refuse(out, _write(history, out, links or {}))
+    copy_cases(history.run, history.folder, out, [change.folder for one in history.open for change in one.changes])
+    _refuse(out, _write(history, out, links or {}))
 
 
 def write_run_report(run: Run, out: Path) -> list[str]:

@@ -55,10 +55,27 @@ def tally(run: Run) -> dict[str, Counter[str]]:
     return {name: Counter(row[column].state for row in rows) for column, name in enumerate(run.backends)}
 
 
+def audit_headline(run: Run) -> str:
+    """What is wrong with the model of an audit. Empty if nothing is."""
+    faults = run.failing_findings if run.is_audit else []
+    said = [f"{one.verdict} on {one.backend}" for one in run.failing_comparisons if run.is_audit]
+    if faults:
+        known = sum(bool(one.known) for one in faults)
+        said.insert(0, f"meets {counted(len(faults), 'fault')}" + (f" ({known} known)" if known else ""))
+    return f"{model_name(run)} {' and '.join(said)}" if said else ""
+
+
 def headline(history: History) -> str:
+    words = _outcome(history)
+    return words if history.run.complete else f"Cut short. So far: {words}"
+
+
+def _outcome(history: History) -> str:
     run = history.run
-    if run.comparisons:
+    if run.is_comparison:
         return f"{model_name(run)}: {comparisons.headline(run)}"
+    if wrong := audit_headline(run):
+        return f"{wrong}. {verdict_line(history.diff)}" if history.baseline else wrong
     if nothing_judged(run) and not any(cell.judged for cell in run.cells) and not history.diff.changes:
         return nothing_judged(run)
     return ". ".join(filter(None, [nothing_judged(run), _news(history)]))
@@ -71,8 +88,15 @@ def _news(history: History) -> str:
     if history.baseline:
         standing = new - sum(change.change == "new finding" for change in history.diff.changes)
         return verdict_line(history.diff) + f"; {counted(standing, 'new finding')} still open" * bool(standing)
-    fixed = len(history.diff.changes) - new
+    fixed = sum(change.gain for change in history.diff.changes)
     return (counted(new, "new finding") if new else "No new finding") + f", {fixed} fixed" * bool(fixed)
+
+
+def heading_of(section: str, history: History) -> str:
+    """Without an earlier run nothing has regressed, and what is wrong is called otherwise."""
+    if section != "Regressions" or history.baseline:
+        return section
+    return "Faults that the model meets" if history.run.is_audit else "New findings"
 
 
 def caveat(run: Run) -> str:
@@ -91,7 +115,7 @@ def markdown(history: History, title: str = "opconform", site: Path = Path()) ->
     for heading, changes in sections(diff).items():
         if not changes:
             continue
-        lines += [f"### {'New findings' if heading == 'Regressions' and not history.baseline else heading}", ""]
+        lines += [f"### {heading_of(heading, history)}", ""]
         for change in changes[:_MOST_LISTED]:
             where = f"**{_clipped(change.op)}** on {_clipped(change.backend)}"
             lines.append(f"- {where}, {change.change}: {_clipped(change.detail)}")
@@ -111,7 +135,9 @@ def markdown(history: History, title: str = "opconform", site: Path = Path()) ->
         lines += ["### Accepted", "", *(f"- {_clipped(text)}" for text in history.acceptances[-5:]), ""]
     if run.comparisons:
         said = (f"{one.backend}: {one.verdict}; {comparisons.measures(one)}" for one in run.comparisons)
-        return "\n".join([*lines, *(f"- {_clipped(text)}" for text in said), ""])
+        lines += [*(f"- {_clipped(text)}" for text in said), ""]
+    if run.is_comparison:
+        return "\n".join(lines)
     if diff.differences:
         lines += ["### What differs between the runs", "", *(f"- {_clipped(text)}" for text in diff.differences), ""]
     lines += ["### Ops by backend", "", f"| backend | {' | '.join(f'{sign} {s}' for s, sign in STATES.items())} |"]

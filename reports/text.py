@@ -45,6 +45,7 @@ def explain(finding: Finding, folder: Path) -> str:
     """A new finding in a few lines."""
     rows = {
         "trigger": trigger_text(finding.trigger, finding.exact_trigger) * finding.has_trigger,
+        "new": finding.regression,
         "also": "; ".join(finding.also),
         "fusion": finding.fusion,
         "size": finding.onset,

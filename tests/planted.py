@@ -41,7 +41,7 @@ class Planted:
     def __init__(self, compute=right, name="planted", **spec):
         self.spec = BackendSpec(name, name, Path(__file__), **spec)
         self._compute = compute
-        self.history, self.runs = [], 0
+        self.history, self.runs, self.starts = [], 0, 1
 
     @property
     def models(self):
@@ -49,6 +49,9 @@ class Planted:
 
     def restart(self):
         self.history = []
+
+    def close(self):
+        self.history, self.starts = [], self.starts + 1
 
     def run(self, model, input_sets, timeout=None, **how):
         self.history.append(Request(model, input_sets))

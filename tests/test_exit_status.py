@@ -60,11 +60,12 @@ def test_a_provider_whose_libraries_do_not_load_is_a_broken_backend(tmp_path):
     assert (done.returncode, "its libraries do not load" in done.stdout + done.stderr) == (2, True)
 
 
-def test_a_shard_that_was_cut_short_fails_a_merge_and_a_strict_diff(tmp_path, capsys):
+def test_a_shard_that_was_cut_short_fails_a_merge_and_a_diff(tmp_path, capsys):
     whole = stored(tmp_path / "1", cell(), shard=(1, 2))
     cut = stored(tmp_path / "2", cell(op="Pad"), shard=(2, 2), complete=False)
     assert command(capsys, "merge", whole, cut, "--out", tmp_path / "out")[0] == 2
-    assert [command(capsys, "diff", whole, cut, *more)[0] for more in ([], ["--strict"])] == [0, 2]
+    assert command(capsys, "diff", whole, cut)[0] == 2
+    assert [command(capsys, "diff", cut, whole, *more)[0] for more in ([], ["--strict"])] == [0, 2]
 
 
 def test_a_merge_holds_strict_shards_to_it(tmp_path, capsys):

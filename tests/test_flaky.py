@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from packaging.specifiers import SpecifierSet
 
+from conformance.check.causes import FLAKY
 from conformance.cli import main
 from conformance.known.draft import draft_known
 from conformance.known.entries import KnownFinding
@@ -121,14 +122,16 @@ def test_a_flaky_crash_is_not_laid_to_a_known_finding_that_is_innocent(tmp_path)
     assert [one.verdict for one in judge(backend, "Gelu", known=known).findings if not one.known] == ["crash"]
 
 
-def test_a_known_crash_accounts_for_another_end_of_the_same_case():
-    ends = iter([RuntimeError("std::bad_alloc")])
+def test_a_known_crash_in_a_fresh_process_does_not_excuse_wrong_values_in_a_warm_one():
+    calls = iter(range(3))  # both input sets, and the first again
 
     def compute(case):
-        raise next(ends, Crash())
+        if next(calls, None) is None:
+            raise Crash
+        return scaled(right(case), 2)
 
     entry = KnownFinding(
         "heap", "planted", ("Gelu",), "It corrupts the heap.", Path(), SpecifierSet(), [{}], crash=True
     )
     found = Classifier(Planted(compute), [entry]).classify([next(draw_cases("Gelu", 0, 1, start=1))[1]], confirm=True)
-    assert (list(found.known), found.new) == ([entry], [])
+    assert (found.result.verdict, found.known, [cause.diagnosis for cause in found.new]) == ("mismatch", {}, [FLAKY])

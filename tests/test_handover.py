@@ -20,7 +20,7 @@ from reports.records import AuditedNode, NodeVerdict
 from reports.store import read_run, write_files
 from tests.command import GELU, opconform
 from tests.planted import Planted, right, scaled
-from tests.reports.support import ROOT, cell, command, finding, python, stored
+from tests.reports.support import ROOT, cell, command, finding, stored
 from tests.test_audit import audit, save, verdicts
 from tests.test_triage import judge
 
@@ -111,8 +111,9 @@ def test_an_audit_blames_no_runtime_for_an_invalid_node(tmp_path):
         [bad] y = com.microsoft.BiasGelu(x, bias)
         [good] z = com.microsoft.Gelu(x)
     }"""
-    status, run = audit(save(tmp_path, text))
-    assert (status, run.nodes[0].verdicts["ort"].verdict, verdicts(run)["good"]) == (0, "invalid", "pass")
+    status, run = audit(save(tmp_path, text))[0], read_run(tmp_path / "out")
+    assert (status, run.nodes[0].verdicts["ort"].verdict, verdicts(run)["good"]) == (2, "invalid", "pass")
+    assert not run.findings
 
 
 def test_an_audit_survives_a_crash_between_its_nodes(tmp_path, monkeypatch):
@@ -186,5 +187,5 @@ def test_a_nodes_case_cannot_leave_the_folder(tmp_path, capsys):
 def test_the_nightly_job_refuses_a_history_with_a_link(outside, tmp_path):
     (tmp_path / "nightly/history").mkdir(parents=True)
     (tmp_path / "nightly/history/2026-03-01").symlink_to(outside)
-    done = python(ROOT / "tools/nightly.py", "nightly", "--no-upgrade", "--date=2026-03-01", "--op=Gelu", cwd=tmp_path)
+    done = opconform("nightly", "nightly", "--no-upgrade", "--date=2026-03-01", "--op=Gelu", cwd=tmp_path)
     assert (done.returncode, (outside / "fixed").exists()) == (2, False)

@@ -43,8 +43,10 @@ def test_findings_with_one_root_cause_are_one_fault():
 
 
 def faults(capsys, *arguments):
-    assert main(["faults", "--json", *map(str, arguments)]) == 0
-    return json.loads(capsys.readouterr().out)
+    status = main(["faults", "--json", *map(str, arguments)])
+    rows = json.loads(capsys.readouterr().out)
+    assert status == int("--model" in arguments and bool(rows))
+    return rows
 
 
 def test_what_openvino_should_fix_first(capsys):

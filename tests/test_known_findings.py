@@ -4,10 +4,12 @@ import pytest
 
 from backends.oracle.core.context import switches_by_text
 from conformance.check.causes import WRONG_DTYPE, Cause
-from conformance.known.entries import DRAFT_MARK
+from conformance.known.entries import DRAFT_MARK, name_in_passed
+from conformance.known.graphs import was_drafted_from
 from conformance.known.load import BUILT_IN, check_against_witness, load_known, read_known
 from generators.errors import InputError
 from generators.folder import read_cases
+from generators.ops import GENERATORS
 from generators.traits import traits
 
 SAMPLE = Path(__file__).with_name("samples") / "known-format-1.toml"
@@ -24,7 +26,24 @@ def test_a_built_in_entry_has_a_reason_and_a_witness_within_its_traits(entry):
 
 
 def test_no_witness_is_left_over():
-    assert set((BUILT_IN / "witnesses").iterdir()) == {entry.witness for entry in BUILT_IN_FINDINGS}
+    assert set(BUILT_IN.glob("*/witnesses/*")) == {entry.witness for entry in BUILT_IN_FINDINGS}
+
+
+@pytest.mark.parametrize("path", sorted(BUILT_IN.rglob("*.toml")), ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_built_in_entries_are_filed_by_backend_and_family(path):
+    """`general` is for the faults of a runtime that are not those of one family."""
+    for entry in read_known(path):
+        assert entry.backend == path.parent.name
+        assert path.stem in ("general", GENERATORS[entry.op[0]].family.replace(" ", "_"))
+
+
+def test_the_sample_of_drafts_means_what_it_meant():
+    with_passes, of_a_graph = read_known(SAMPLE.with_name("known-format-1-drafts.toml"))
+    right, wrong = (
+        read_cases(one)[0] for one in (with_passes.witness.with_name("Attention-no-bias"), with_passes.witness)
+    )
+    assert [name_in_passed(case) in with_passes.passed for case in (right, wrong)] == [True, False]
+    assert was_drafted_from(of_a_graph, read_cases(of_a_graph.witness)[0])
 
 
 def test_the_sample_of_format_1_means_what_it_meant():

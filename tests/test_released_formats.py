@@ -9,7 +9,7 @@ import pytest
 
 from backends.specs import configured
 from reports.store import read_run
-from tests.reports.support import ROOT, command, opconform, python
+from tests.reports.support import command, opconform
 
 SAMPLES = Path(__file__).with_name("samples") / "2bab5dc"
 
@@ -48,7 +48,7 @@ def test_shards_merge(capsys):
 
 def test_a_nightly_folder_takes_another_night():
     options = ["--date=2026-03-03", "--no-upgrade", "--op=Gelu", "--examples=2", "--backend=exact"]
-    done = python(ROOT / "tools/nightly.py", "nightly", *options, cwd=Path.cwd())
+    done = opconform("nightly", "nightly", *options, cwd=Path.cwd())
     assert done.returncode == 0, done.stdout + done.stderr
     assert "3 runs in the history" in Path("nightly/site/index.html").read_text(encoding="utf-8")
 

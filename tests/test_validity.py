@@ -36,7 +36,7 @@ def test_a_changed_case_is_invalid_or_makes_sense(op):
 
 
 def test_the_stored_cases_are_valid():
-    for folder in (BUILT_IN / "witnesses", ROOT / "tests/cases", ROOT / "tests/backends/past"):
+    for folder in (*BUILT_IN.glob("*/witnesses"), ROOT / "tests/cases", ROOT / "tests/backends/past"):
         for path in folder.iterdir():
             for case in read_cases(path):
                 validate(case)

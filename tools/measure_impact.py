@@ -1,4 +1,7 @@
-"""Rewrite conformance/known/impact.json: `python tools/measure_impact.py [BACKEND]...`. It takes minutes."""
+"""Rewrite conformance/known_findings/impact.json: `python tools/measure_impact.py [BACKEND]...`.
+
+It takes minutes.
+"""
 
 import json
 import sys

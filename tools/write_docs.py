@@ -68,7 +68,7 @@ def pages() -> dict[str, str]:
         "evidence": recorded_evidence(),
         "strongest": Counter(next(iter(recorded_evidence().get(op, [])), "") for op in contrib),
         "faults": faults,
-        "witness": lambda entry: f"../conformance/known/{entry.witness.relative_to(BUILT_IN.resolve()).as_posix()}",
+        "witness": lambda entry: f"../{entry.witness.relative_to(BUILT_IN.parents[1]).as_posix()}",
         "gaps": _grouped([(op, gap) for op, rule in rules.items() for gap in rule.gaps]),
         "readings": _grouped(readings),
     }

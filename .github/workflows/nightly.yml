@@ -24,6 +24,9 @@ jobs:
         with:
           python-version: "3.11"
 
+      - name: Install opconform
+        run: python -m pip install --constraint constraints.txt .
+
       - name: Fetch the history
         run: |
           # Only a branch that is known to be absent starts a new history; a failure to ask stops the job.
@@ -37,7 +40,7 @@ jobs:
 
       - name: Run, diff and build the site
         id: night
-        run: python tools/nightly.py "$NIGHTLY" --examples 200
+        run: opconform nightly "$NIGHTLY" --examples 200
 
       - name: Keep the history
         if: ${{ !cancelled() && steps.night.outcome != 'skipped' }}

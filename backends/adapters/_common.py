@@ -14,6 +14,8 @@ COMMON_REFUSALS = [
     r"(does not|doesn't|do not|don't) (yet |currently )?support",
     r"only .{0,80}support|supports? only|supported only",
 ]
+# These read like refusals, but name a type that ONNX does not have: the runtime has read memory that it never wrote.
+COMMON_INTERNAL_ERRORS = [r"(type|precision)( of| is|:| =)? *(0|-\d+|[5-9]\d|\d{3,})(?![\w.-]*\w)"]
 # What an adapter's `_trades()` gives for a runtime that computes a float16 model in float16, as GPUs do.
 IN_FLOAT16 = {"*": ["float16 arithmetic"]}
 # ONNX Runtime's CPU code expands these into float16 nodes, or computes them in that type.

@@ -2,7 +2,7 @@
 
 import re
 
-from ._common import COMMON_REFUSALS, MissingOp, matches
+from ._common import COMMON_INTERNAL_ERRORS, COMMON_REFUSALS, MissingOp, matches
 
 # A message that matches one of these is a clean refusal. Any other is an internal error on a valid model.
 REFUSALS = [
@@ -74,7 +74,7 @@ CUDA_LIMITS = [
     r"is not enabled in this build|is not compiled, and this QMoE configuration",
 ]
 # Internal errors that read like refusals. The first is an output that the kernel never made.
-INTERNAL_ERRORS = [r"Unsupported OrtValue type"]
+INTERNAL_ERRORS = [r"Unsupported OrtValue type", *COMMON_INTERNAL_ERRORS]
 LEFT_TO_CPU = r"fallback to CPU EP has been explicitly disabled|Provider type for .* is not set|fell back to wasm"
 UNKNOWN_OP = r"is not a registered function/op|No Op registered for"
 # Cut from messages, in this order.

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ._common import COMMON_REFUSALS, IN_FLOAT16, MissingOp, matches
+from ._common import COMMON_INTERNAL_ERRORS, COMMON_REFUSALS, IN_FLOAT16, MissingOp, matches
 from ._protobuf import find
 
 # A message that matches one of these is a clean refusal. Any other is an internal error on a valid model.
@@ -175,4 +175,5 @@ def _translated(text: str) -> Exception:
         message = re.sub(pattern, "", message)
     if "Unknown operator" in message:
         return MissingOp(message)
-    return NotImplementedError(message) if matches(REFUSALS, message) else RuntimeError(message)
+    is_refusal = matches(REFUSALS, message) and not matches(COMMON_INTERNAL_ERRORS, message)
+    return NotImplementedError(message) if is_refusal else RuntimeError(message)

@@ -16,7 +16,7 @@ sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
 import numpy as np  # noqa: E402
 import openvino as ov  # noqa: E402
 
-from ._common import COMMON_REFUSALS, MissingOp, matches, nibbles  # noqa: E402
+from ._common import COMMON_INTERNAL_ERRORS, COMMON_REFUSALS, MissingOp, matches, nibbles  # noqa: E402
 from ._protobuf import find  # noqa: E402
 
 Run = Callable[[dict[str, np.ndarray]], list[np.ndarray]]
@@ -30,6 +30,7 @@ REFUSALS = [
     r"Cannot use both 'past' and 'extra_add'",
 ]
 INTERNAL_ERRORS = [
+    *COMMON_INTERNAL_ERRORS,
     r"Any was not initialized",
     r"NullNode",
     r"While validating node",

@@ -1,6 +1,6 @@
 """For `--optimize`: what each backend's optimiser makes of a model, and whether that is what the model said."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -18,6 +18,8 @@ from conformance.run.job import Job
 from generators.dtypes import Array
 from generators.errors import InputError
 from reports.records import AuditedNode, NodeVerdict, Run, installed_version
+
+FUSIONS_UNJUDGED = "fusions_unjudged"  # the setting that says why
 
 
 @dataclass
@@ -64,11 +66,17 @@ def forms_for(path: Path, job: Job, scratch: Path, optimize: bool) -> Iterator[F
 
 
 def _record(run: Run, given: str, name: str, findings: PieceFindings, judged: Judged, judge: PieceJudge) -> None:
-    """The faults of single contrib nodes have been found already."""
-    node = judged.fault and judged.fault.node
-    if node and node.verdict != "unsupported" and (node.by or node.fused_with):
-        run.backends.setdefault(name, run.backends[given])  # `name` is the one with which its case replays
-        findings.write_up(judged, judge)
+    """`given` is the backend as the user named it, and `name` the one with its optimiser on, which replays the case."""
+    assert judged.fault
+    node = judged.fault.node
+    audited = (one.verdicts.get(given) for one in run.nodes if (one.name, one.op) == (node.name, node.op))
+    alone = next((verdict for verdict in audited if verdict and verdict.case), None)
+    if alone and not node.by and not node.fused_with:  # the audit has found this contrib node's fault already
+        node.case = alone.case
+        return
+    run.backends.setdefault(name, run.backends[given])
+    findings.write_up(judged, judge)
+    if node.verdict != "unsupported":
         verdict = NodeVerdict(node.verdict, detail=node.cause, known=bool(node.known), case=node.case)
         run.nodes.append(AuditedNode(node.name, node.op, {name: verdict}))
 
@@ -81,21 +89,27 @@ def judge_fusions(
     findings: NodeFindings,
     progress: Progress,
     as_set: bool,
-) -> Sequence[str]:
-    """Holds each fusion against the nodes that it replaces. Returns notes for the user."""
-    notes, timeout = [], run.settings["case_timeout"]
+) -> None:
+    """Holds each fusion against the nodes that it replaces, and adds the verdicts on the whole model to the run."""
+    timeout = run.settings["case_timeout"]
     fusing = {name: spec for name, one in job.backends.items() if (spec := _fusing(one.spec))}
+    # If `ort` and `ort-default` are both given, the second stands for both.
+    fusing = {name: spec for name, spec in fusing.items() if spec.name == name or spec.name not in job.backends}
     if as_set:
         fusing = {name: spec for name, spec in fusing.items() if spec is job.backends[name].spec}
     if not fusing:
-        return []
+        return
     try:
         with baseline_of(path, inputs, timeout, progress) as baseline:
             for name, spec in fusing.items():
                 with Backend(with_room(spec, baseline), timeout) as backend:
                     comparer = Comparer(path, baseline, backend, job.known_for(backend, any_suite=True), progress)
-                    result = comparer.compare(partial(_record, run, name, spec.name, PieceFindings(findings, backend)))
-                    notes.append(f"with its optimiser, the whole model {result.verdict} on {name}")
+                    record = partial(_record, run, name, spec.name, PieceFindings(findings, backend))
+                    whole = comparer.compare(record)
+                # A backend that the user did not name gets a column only if there is something to show in it.
+                whole.backend = name if whole.verdict == "agrees" else spec.name
+                run.backends.setdefault(whole.backend, run.backends[name])
+                run.comparisons.append(whole)
     except InputError as error:
-        notes.append(f"the fusions were not held against what they replace: {error}")
-    return notes
+        run.settings[FUSIONS_UNJUDGED] = str(error)
+        job.notes.append(f"the fusions were not held against what they replace: {error}")

@@ -1,7 +1,6 @@
 """What a model needs that a reduced build's config lacks."""
 
 import json
-import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 from conformance.model_file import ModelFile, open_model, optimized
 from conformance.model_types import Kernel, kernel_schema, typed_nodes
 from conformance.ops_config import GLOBAL_TYPES, OpsConfig, TypeLimits, cpp_name
+from conformance.scratch import scratch_folder
 from generators.errors import InputError
 
 
@@ -43,8 +43,8 @@ def lines_to_add(config: OpsConfig, paths: Sequence[Path], warn: Callable[[str],
     for path in paths:
         uses = [("as it is", list(_needs(open_model(path))))]
         try:
-            with tempfile.TemporaryDirectory() as scratch:
-                uses.append(("after ONNX Runtime's fusions", list(_needs(optimized(path, Path(scratch))))))
+            with scratch_folder() as scratch:
+                uses.append(("after ONNX Runtime's fusions", list(_needs(optimized(path, scratch)))))
         except InputError as error:
             warn(f"what is needed after fusion is unknown: {error}")
         if len(uses) > 1 and (converted := f"{path.stem}.ort") in config.made_from:

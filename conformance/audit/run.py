@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-import tempfile
 import time
 from contextlib import closing
 from dataclasses import replace
@@ -11,7 +10,7 @@ from pathlib import Path
 from rich.console import Console
 
 from conformance.audit.auditor import Auditor
-from conformance.audit.fusions import forms_for, judge_fusions
+from conformance.audit.fusions import FUSIONS_UNJUDGED, forms_for, judge_fusions
 from conformance.audit.listing import ModelOps, listing, model_ops
 from conformance.audit.missing_kernels import lines_to_add
 from conformance.compare.run import begin, inputs_of
@@ -22,12 +21,17 @@ from conformance.models.segments import segment_backend
 from conformance.ops_config import read_ops_config
 from conformance.options import RunOptions
 from conformance.run.job import Job
+from conformance.scratch import scratch_folder
 from generators.errors import InputError
+from reports.comparisons import describe_comparisons
 from reports.nodes import node_table
 from reports.records import AuditedNode, Run
 from reports.site import write_run_report
-from reports.store import RESULTS, check_replaceable, read_run, write_run, writing_to
+from reports.store import RESULTS, read_run, write_run
+from reports.summary import audit_headline
 from reports.text import counted, explain, matrix, nothing_judged, printable, totals
+
+_SECONDS_BETWEEN_SAVES = 2.0
 
 
 def _console() -> Console:
@@ -66,8 +70,7 @@ def _check_config(options: argparse.Namespace, paths: list[Path]) -> int:
 def audited(options: argparse.Namespace, scratch: Path, as_set: bool = False) -> tuple[Run, list[str]]:
     """The run, and notes for the user. `as_set` also judges the fusions of those backends that optimise anyway."""
     out, began, inputs = Path(options.out), time.monotonic(), inputs_of(options.model, options)
-    check_replaceable(out)
-    with writing_to(out), closing(Job(RunOptions.of(options))) as job, Progress() as progress:
+    with closing(Job(RunOptions.of(options))) as job, Progress() as progress:
         run = begin(job, options.model, inputs, optimize=options.optimize)
         forms = list(forms_for(options.model, job, scratch, options.optimize))
         if options.optimize:
@@ -77,13 +80,17 @@ def audited(options: argparse.Namespace, scratch: Path, as_set: bool = False) ->
 
             def on_node(_: AuditedNode) -> None:
                 progress.show("judging nodes", sum(bool(node.verdicts) for node in run.nodes), len(run.nodes))
+                # A kill leaves no time to save. Saving after each node would be slow for thousands of them.
+                if time.monotonic() - began - run.seconds > _SECONDS_BETWEEN_SAVES:
+                    run.seconds = round(time.monotonic() - began, 1)
+                    write_run(out, run)
 
             auditors = [Auditor(form.model, job, form.backends, run, findings, on_node) for form in forms]
             try:
                 for auditor in auditors:
                     auditor.audit(inputs, segments)
                 if options.optimize or as_set:
-                    job.notes += judge_fusions(options.model, inputs, job, run, findings, progress, as_set)
+                    judge_fusions(options.model, inputs, job, run, findings, progress, as_set)
                 run.complete = True
             except KeyboardInterrupt:
                 print(printable(f"interrupted; the nodes so far are in {out / RESULTS}"), file=sys.stderr)
@@ -96,27 +103,39 @@ def audited(options: argparse.Namespace, scratch: Path, as_set: bool = False) ->
     return run, [*job.notes, *totals(run)[1:], *notes]
 
 
+def status_of(run: Run) -> int:
+    """The exit status. Where no fault was found, 0 would read as a clean bill, so all must have had an answer."""
+    if run.status:
+        return run.status
+    if problem := run.settings.get(FUSIONS_UNJUDGED):
+        raise InputError(f"the fusions could not be held against what they replace: {problem}")
+    if run.nodes and not run.findings and not any(cell.judged for cell in run.cells):
+        first = run.nodes[0]
+        verdicts = (f"{one.verdict} on {name}: {one.detail}" for name, one in first.verdicts.items())
+        why = first.skipped or "; ".join(verdicts)
+        raise InputError(f"no node could be judged. The first is {first.name!r}: {why}")
+    for node in run.nodes:
+        if any(one.verdict == "invalid" for one in node.verdicts.values()):
+            raise InputError(f"the node {node.name!r} could not be judged, since {node.skipped}")
+    return 0
+
+
 def _judge(options: argparse.Namespace, scratch: Path) -> int:
     out, (run, notes) = Path(options.out), audited(options, scratch)
     if run.nodes:
         _console().print(node_table(run), *[matrix(run)] * bool(run.cells))
     for finding in run.findings:
-        known = f"\n  known    {finding.known}: {finding.reason}" if finding.known else ""
+        label = "accepted" if finding.accepted else "known"
+        known = f"\n  {label:<8} {finding.known}: {finding.reason}" if finding.known else ""
         print(explain(finding, out) + printable(known))
+    if run.comparisons:
+        print("The whole model, with the optimiser on:", describe_comparisons(run, out), sep="\n")
     skipped = sum(bool(node.skipped) for node in run.nodes)
     hint = "" if run.nodes or options.optimize else "; --optimize shows those that ONNX Runtime's fusions make"
     summary = f"{counted(len(run.nodes), 'contrib node')}, {skipped} not judged{hint}"
-    print(printable(": ".join(filter(None, [nothing_judged(run), summary]))))
+    print(printable(": ".join(filter(None, [audit_headline(run) or nothing_judged(run), summary]))))
     print(*map(printable, [*notes, f"results: {out / RESULTS}"]), sep="\n")
-    if (
-        run.nodes and not run.findings and not any(cell.judged for cell in run.cells)
-    ):  # status 0 would read as a clean bill
-        first = run.nodes[0]
-        why = first.skipped or "; ".join(
-            f"{one.verdict} on {name}: {one.detail}" for name, one in first.verdicts.items()
-        )
-        raise InputError(f"no node could be judged. The first is {first.name!r}: {why}")
-    return run.status or int(options.strict and skipped > 0)
+    return status_of(run) or int(options.strict and skipped > 0)
 
 
 def audit(options: argparse.Namespace) -> int:
@@ -124,9 +143,9 @@ def audit(options: argparse.Namespace) -> int:
     if options.model.is_dir() and not (paths and (options.list or options.ops_config)):
         problem = "only --list and --ops-config take one" if paths else "it has no .onnx file"
         raise InputError(f"{options.model} is a folder, and {problem}")
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+    with scratch_folder() as scratch:
         if not (options.list or options.ops_config):
-            return _judge(options, Path(scratch))
+            return _judge(options, scratch)
         if options.list:
-            _list(options, paths, Path(scratch))
+            _list(options, paths, scratch)
     return _check_config(options, paths) if options.ops_config else 0

@@ -7,10 +7,11 @@ from typing import Literal
 
 from backends.oracle.core.context import Diagnosis, Switch
 from conformance.check.compare import OutputComparison
+from reports import records
 
 UNSTABLE = Diagnosis("differs from run to run", names_a_defect=False)
 STALE = Diagnosis("depends on an earlier run's inputs", names_a_defect=False)
-FLAKY = Diagnosis("fails, but not again in a fresh process", names_a_defect=False)
+FLAKY = Diagnosis(records.FLAKY, names_a_defect=False)
 WRONG_DTYPE = Diagnosis("wrong dtype")  # its cause goes on to name the outputs
 EXTRA_OUTPUTS = Diagnosis("returns more outputs than the graph has")
 

@@ -61,6 +61,10 @@ class OutputComparison:
         largest = np.abs(expected.value).max(where=True if expected.open is None else ~expected.open, initial=0)
         return bool(largest > (1 if is_integer(expected.dtype) else NEAR_ZERO))
 
+    @property
+    def is_tight_match(self) -> bool:
+        return not self.mismatch and not self.loose
+
     def relative_error(self) -> float:
         """The largest, as a share of the output's largest magnitude. A share of next to nothing would say nothing."""
         if not (error := self.largest_error()):

@@ -22,6 +22,13 @@ class Hints:
     only_likely: bool = False  # in an experiment, which asks about the defects that have been seen
 
 
+def _fits_anything(comparison: Comparison, base: Comparison) -> bool:
+    """Whether the defects do away with a mismatch only by making its bound so wide that zeros would meet it too."""
+    pairs = zip(base.outputs, comparison.outputs)
+    blurred = (before.mismatch and after.inconclusive and not before.inconclusive for before, after in pairs)
+    return comparison.evaluation.asked.undefined or any(blurred)
+
+
 class _Search:
     def __init__(self, readings: Readings, bases: Sequence[Comparison], most: int) -> None:
         self._readings, self._bases = readings, bases
@@ -52,7 +59,11 @@ class _Search:
             values = ([output.value for output in one.evaluation.outputs] for one in (comparison, base))
             if len(defects) == 1 and not identical(*values):
                 self._effective.add(defects[0])
-            yield comparison
+            if not _fits_anything(comparison, base):
+                yield comparison
+
+    def moves_values(self, defects: Collection[Switch]) -> bool:
+        return not self._effective.isdisjoint(defects)
 
     def combinations(
         self, likely: Sequence[Switch], others: Sequence[Switch], brief: bool
@@ -90,6 +101,8 @@ def diagnose(readings: Readings, hints: Hints) -> tuple[list[Switch], Comparison
             causes = list(dict.fromkeys(switch.diagnosis for switch in defects))
             if comparison.loose and not any(base.loose for base in tight) and not set(defects) <= set(likely):
                 continue  # a bound that the defect has made this wide would fit any fault
+            if comparison.envelopes and not set(defects) <= set(likely) and not search.moves_values(defects):
+                continue  # it only widens a band that is wide already, which reproduces nothing
             if not comparison.mismatches:
                 return causes, comparison
             if len(comparison.mismatches) < len(best[1].mismatches) and set(defects) <= set(likely):

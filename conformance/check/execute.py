@@ -55,6 +55,7 @@ class Execution:
     def __init__(self, cases: Sequence[Case], backend: Runner) -> None:
         self.cases, self._backend = cases, backend
         self._expected: list[Evaluation] = []
+        self._elsewhere: dict[tuple[Runner, int], Execution] = {}
         self.model = model_of(cases[0], self.expected(0))
 
     def run(self, timeout: float = math.inf) -> Self:
@@ -77,9 +78,22 @@ class Execution:
 
     def repeats(self, timeout: float) -> bool:
         """Whether it ends in the very same way when it runs again."""
-        first, again = self.outcome, copy.copy(self).run(timeout).outcome
-        ends = [(outcome.status, outcome.message, len(outcome.outputs)) for outcome in (first, again)]
-        return ends[0] == ends[1] and all(map(identical, first.outputs, again.outputs))
+        return self.ends_like(copy.copy(self).run(timeout))
+
+    def ends_like(self, other: "Execution") -> bool:
+        mine, theirs = self.outcome, other.outcome
+        ends = [(outcome.status, outcome.message, len(outcome.outputs)) for outcome in (mine, theirs)]
+        return ends[0] == ends[1] and all(map(identical, mine.outputs, theirs.outputs))
+
+    def on(self, other: Runner, attempt: int = 0) -> "Execution":
+        """The same model on another build of its runtime. Each attempt but the first has a fresh process."""
+        if (other, attempt) not in self._elsewhere:
+            twin = self._elsewhere[other, attempt] = copy.copy(self)
+            twin._backend, twin._elsewhere = other, {}
+            if attempt:
+                other.restart()
+            twin.run()
+        return self._elsewhere[other, attempt]
 
     def expected(self, number: int) -> Evaluation:
         """Under the spec's own reading. Later input sets are evaluated only if the backend gets that far."""

@@ -17,6 +17,7 @@ from generators.case import Case
 InDoubt: TypeAlias = Callable[[CheckResult], bool]
 
 _MOST_CULPRITS = 4  # kinds of earlier failures that are tried as the cause
+_TRIES = 5  # for the listed release to be corrupted too, which takes some luck
 
 
 def has_failed(result: CheckResult) -> bool:
@@ -31,6 +32,17 @@ def check_after(checker: Checker, earlier: Iterable[Request], cases: Sequence[Ca
     return checker.check(cases)
 
 
+def _spoils_the_listed_release(checker: Checker, earlier: Request, cases: Sequence[Case]) -> bool:
+    """On a later release or a user's own build, a known fault may have begun to corrupt the process. That is new."""
+    listed = getattr(checker.backend, "listed", None)
+    if listed is None or not earlier.is_known:
+        return True
+    try:
+        return any(has_failed(check_after(Checker(listed), [earlier], cases)) for _ in range(_TRIES))
+    finally:
+        listed.restart()
+
+
 def isolated(checker: Checker, cases: Sequence[Case], first: CheckResult, in_doubt: InDoubt) -> CheckResult:
     """After a result in doubt, the next model gets a fresh process too."""
     if not in_doubt(first):
@@ -41,12 +53,11 @@ def isolated(checker: Checker, cases: Sequence[Case], first: CheckResult, in_dou
         if first.execution.repeats(checker.timeout):  # which spares a second diagnosis
             return first
         again = check_after(checker, [], cases)
-        # A case that crashes may as well hang or give garbage, so a crash accounts for whatever came first.
-        if not first.causes or (in_doubt(again) and again.causes) or again.verdict == "crash":
+        if not first.causes or (in_doubt(again) and again.causes):
             return again
         culprits = {request.failure: request for request in first.execution.earlier if request.failure}
         for failure, request in list(culprits.items())[: -_MOST_CULPRITS - 1 : -1]:
-            if in_doubt(check_after(checker, [request], cases)):
+            if in_doubt(check_after(checker, [request], cases)) and _spoils_the_listed_release(checker, request, cases):
                 return replace(again, corrupted_by=failure)
         return replace(first, causes=[diagnosed(FLAKY)], symptom=first.why)
     finally:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from backends.claims import BROKEN_CLAIM
 from backends.oracle.core.context import Switch, named
 from backends.oracle.core.evaluation import Evaluation
 from backends.process import Outcome
@@ -32,11 +33,13 @@ class CheckResult:
     # If the backend gave outputs:
     readings: Readings | None = None
     comparison: Comparison | None = None  # under the accepted reading that it matched, or came nearest to
+    diagnosed: Comparison | None = None  # under the diagnoses among its causes
     use: float | None = None
     loose: bool = False
     symptom: str = ""  # of a flaky failure
     fusion: str = ""  # of a graph that fails: what became of it, and how that can be turned off
     corrupted_by: str = ""  # an earlier model's failure, after which this one had failed too
+    regression: str = ""  # what the listed release does better on this case, where that makes the failure a new one
 
     @property
     def case(self) -> Case:
@@ -88,7 +91,7 @@ class Checker:
         case = execution.cases[0]
         if not case.consumer or result.reading:
             return result
-        if result.causes and (self.excuse(result, result) or self._has_consumer(execution)):
+        if result.causes and (result.regression or self.excuse(result, result) or self._has_consumer(execution)):
             return result
         if result.causes:
             self.backend.restart()
@@ -110,17 +113,33 @@ class Checker:
                 passes.append(result)
                 continue
             first = self._blamed(self._after_passes(result) if passes else self._explained(result))
+            first = self._claimed(first) if first.verdict == "unsupported" else first
             if first.verdict == "unsupported":
                 return first
             excuse = self.excuse(first, first)
             if execution.request:
                 execution.request.failure = excuse or f"{first.case.op}: {first.why}"
+                execution.request.is_known = bool(excuse)
             later = (one for one in map(self._blamed, map(self._explained, runs if excuse else ())) if one.causes)
             return next((one for one in later if not self.excuse(one, first)), first)
         worst = max(passes[: len(execution.cases)], key=lambda one: one.use or 0)
         if any(one.loose and one.comparison and one.comparison.inconclusive for one in passes):
             return replace(worst, verdict="inconclusive", loose=False)
         return replace(worst, loose=True) if any(one.loose for one in passes) else worst
+
+    def _claimed(self, refused: CheckResult) -> CheckResult:
+        """A later release or a user's own build claims all that the listed release computes."""
+        execution, outcome = refused.execution, refused.outcome
+        claims = getattr(self.backend, "claims_listed", False) and not outcome.stated_refusal
+        if not (listed := claims and getattr(self.backend, "listed", None)):
+            return refused
+        theirs = execution.on(listed)
+        # If the listed release has the op, later cases may be claimed, so they must still be tried.
+        execution.outcome = replace(outcome, lacks_op=outcome.lacks_op and theirs.outcome.lacks_op)
+        if theirs.outcome.status != "ran" or any(run.verdict != "pass" for run in runs_on(listed, theirs)):
+            return refused
+        cause = Cause("error", f"{BROKEN_CLAIM}: {outcome.message}", stage=outcome.stage)
+        return replace(refused, verdict="error", causes=[cause], regression=f"{listed.spec.name} passes this case")
 
     def _blamed(self, result: CheckResult) -> CheckResult:
         """A graph that runs with the optimiser off and is refused with it on is an error, whatever the message."""
@@ -195,7 +214,13 @@ class Checker:
                 causes.append(diagnosed(UNSTABLE))
             else:
                 causes += [*map(diagnosed, diagnoses), *unexplained(best.mismatches)]
+                result = replace(result, diagnosed=best) if diagnoses else result
         return replace(result, causes=causes)
+
+
+def runs_on(backend: Runner, execution: Execution) -> list[CheckResult]:
+    """The verdict on each run of a model that has run on this backend, without a diagnosis."""
+    return list(Checker(backend)._runs(execution))
 
 
 def _is_unstable(result: CheckResult, comparison: Comparison) -> bool:

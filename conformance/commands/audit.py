@@ -1,6 +1,7 @@
 """Judge each contrib node of a real model alone, on its real weights and activations."""
 
 import argparse
+from contextlib import nullcontext
 from pathlib import Path
 
 from conformance.options import add_model_options, add_options
@@ -18,6 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    from conformance.audit.run import audit
+    from conformance.output_folder import taken_over
 
-    return audit(options)
+    with nullcontext() if options.list or options.ops_config else taken_over(Path(options.out)):
+        from conformance.audit.run import audit
+
+        return audit(options)

@@ -20,11 +20,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     from dataclasses import asdict
 
-    from conformance.compare.run import compare
+    from conformance.output_folder import taken_over
     from reports.comparisons import describe_comparisons
     from reports.text import printable
 
-    run, notes = compare(options)
+    with taken_over(Path(options.out)):
+        from conformance.compare.run import compare
+
+        run, notes = compare(options)
     if options.json:
         print(json.dumps([asdict(comparison) for comparison in run.comparisons], indent=1))
     else:

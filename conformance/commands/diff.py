@@ -1,4 +1,4 @@
-"""Compare two runs. Exits 1 only for a regression."""
+"""Compare two runs. Exits 1 for a regression, and 2 if the later run was cut short."""
 
 import argparse
 import json
@@ -9,7 +9,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("old", type=Path, metavar="OLD_DIR", help="the earlier run's folder")
     parser.add_argument("new", type=Path, metavar="NEW_DIR", help="the later run's folder")
     parser.add_argument("--json", action="store_true", help="print JSON")
-    parser.add_argument("--strict", action="store_true", help="exit 2 if a run was cut short")
+    parser.add_argument("--strict", action="store_true", help="exit 2 also if the earlier run was cut short")
 
 
 def main(options: argparse.Namespace) -> int:
@@ -23,6 +23,7 @@ def main(options: argparse.Namespace) -> int:
         print(json.dumps([change.as_json(folder) for change in found.changes], indent=1))
     else:
         print(describe_diff(found, folder))
-    for place in (place for place, run in runs.items() if options.strict and not run.complete):
+    needed = list(runs) if options.strict else [options.new]
+    for place in (place for place in needed if not runs[place].complete):
         raise ResultsError(f"the run in {place} was cut short, so not all was compared")
     return int(bool(found.regressions))

@@ -1,4 +1,4 @@
-"""Draft known findings from a run's new findings."""
+"""Draft known findings from a run's new findings, or from the faults that an audited model meets."""
 
 import argparse
 from pathlib import Path

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from conformance.options import RunOptions, add_model_options, add_options
 
 if TYPE_CHECKING:
-    from reports.records import Finding
+    from reports.records import Finding, Run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,26 +41,40 @@ def _listed(options: argparse.Namespace) -> "list[Finding]":
     return findings
 
 
-def _of_the_model(options: argparse.Namespace) -> "list[Finding]":
-    import tempfile
-    from dataclasses import replace
-
+def _audited(options: argparse.Namespace) -> "Run":
     from conformance.audit.run import audited
-    from reports.impact import SEVERITY_OF
+    from conformance.scratch import scratch_folder
 
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        run, _ = audited(argparse.Namespace(**vars(options), out=f"{scratch}/out", optimize=False), Path(scratch), True)
+    with scratch_folder() as scratch:
+        run, _ = audited(argparse.Namespace(**vars(options), out=scratch / "out", optimize=False), scratch, True)
     if unjudged := sum(bool(node.skipped) for node in run.nodes):
         print(f"{unjudged} nodes were not judged; `opconform audit` says why", file=sys.stderr)
-    name = options.model.name
-    return [replace(one, architectures=[name], severity=SEVERITY_OF[one.verdict]) for one in run.findings]
+    for whole in (one for one in run.comparisons if one.verdict != "agrees"):
+        print(f"the whole model {whole.verdict} on {whole.backend}; `opconform compare` says why", file=sys.stderr)
+    return run
 
 
 def main(options: argparse.Namespace) -> int:
+    from dataclasses import replace
+
+    from conformance.audit.run import status_of
+    from reports.impact import SEVERITY_OF
+
+    if not options.model:
+        _print(_listed(options), options.json)
+        return 0
+    run, name = _audited(options), options.model.name
+    _print(
+        [replace(one, architectures=[name], severity=SEVERITY_OF[one.verdict]) for one in run.findings], options.json
+    )
+    return status_of(run)
+
+
+def _print(findings: "list[Finding]", as_json: bool) -> None:
     from reports.impact import ranked
     from reports.text import one_line
 
-    faults = ranked(_of_the_model(options) if options.model else _listed(options))
+    faults = ranked(findings)
     rows = [
         {
             "id": fault.id,
@@ -72,9 +86,9 @@ def main(options: argparse.Namespace) -> int:
         }
         for fault in faults
     ]
-    if options.json:
+    if as_json:
         print(json.dumps(rows, indent=1))
-        return 0
+        return
     for fault, row in zip(faults, rows):
         where = (
             f" in {', '.join(fault.architectures)}" if fault.architectures else ", on empty tensors" * fault.needs_empty
@@ -82,4 +96,3 @@ def main(options: argparse.Namespace) -> int:
         print(one_line(f"{fault.id or 'not listed'}: {row['op']} on {row['backend']}, {fault.severity}{where}"))
         print(f"    {one_line(str(row['reason']))}")
     print(f"{len(faults)} {'fault' if len(faults) == 1 else 'faults'}")
-    return 0

@@ -10,12 +10,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
+    from conformance.output_folder import taken_over
     from reports.merge import merge
     from reports.site import write_run_report
-    from reports.store import RESULTS
+    from reports.store import RESULTS, ResultsError, folder_of
     from reports.text import printable, totals
 
-    run = merge(options.shards, options.out)
-    lines = [*totals(run), *write_run_report(run, options.out), f"results: {options.out / RESULTS}"]
+    if any(folder_of(place).resolve() == options.out.resolve() for place in options.shards):
+        raise ResultsError(f"--out {options.out} is one of the shards, whose results would be lost; choose another")
+    with taken_over(options.out):
+        run = merge(options.shards, options.out)
+        lines = [*totals(run), *write_run_report(run, options.out), f"results: {options.out / RESULTS}"]
     print(printable("\n".join(lines)))
     return run.status

@@ -10,11 +10,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
+    from conformance.output_folder import taken_over
     from reports.history import read_history
     from reports.pages import INDEX
     from reports.site import write_report
     from reports.text import printable
 
-    write_report(read_history(options.runs), options.out)
+    with taken_over(options.out, writes_results=False):
+        write_report(read_history(options.runs), options.out)
     print(printable(f"report: {options.out / INDEX}"))
     return 0

@@ -1,8 +1,10 @@
 """Says who is right on a piece where a backend parts from the reference, and writes a fault up."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,9 +23,12 @@ from conformance.check.verdict import Checker, CheckResult
 from conformance.compare.cuts import Piece
 from conformance.compare.distance import distance, floor_of, largest_difference, precision_of
 from conformance.compare.reference import Reference
-from conformance.known.entries import KnownFinding, excuse
+from conformance.known.entries import KnownFinding, matching
+from conformance.known.graphs import identifies, is_triggered_by, was_drafted_from, witness_has
 from conformance.model_file import is_contrib
 from conformance.models.nodes import name_of_node
+from conformance.triage.classify import classified
+from conformance.triage.witnesses import Witnesses
 from generators.case import Case
 from generators.dtypes import Array, from_adapter, is_float
 from generators.graphs.case import ALLOWANCES, GRAPH, PATTERN, GraphCase
@@ -89,6 +94,11 @@ def main_node(nodes: Sequence[onnx.NodeProto]) -> onnx.NodeProto:
     return next((node for node in reversed(nodes) if node.op_type not in _WRAPPERS), nodes[-1])
 
 
+def _computing_ops(case: GraphCase) -> list[str]:
+    ops = [node.op_type for node in case.nodes]
+    return [op for op in ops if op not in _WRAPPERS] or ops
+
+
 def _shorter(case: GraphCase) -> Iterator[Case]:
     """With the fed axes of one size cut."""
     sizes = {size for value in case.fed().values() for size in value.shape if size > 1}
@@ -115,11 +125,17 @@ def _has_expectation(case: Case) -> bool:
 class PieceJudge:
     def __init__(self, reference: Reference, backend: Backend, known: Sequence[KnownFinding], folder: Path) -> None:
         self._reference, self._backend, self._known, self._folder = reference, backend, known, folder
-        self._seen: set[Switch] = set()  # diagnoses, which the next piece is likely to have too
+        self._witnesses = Witnesses(backend, known)
+        self._seen: dict[str, set[Switch]] = defaultdict(set)  # by op, the diagnoses that its next node may have too
 
     def _hints(self, case: Case) -> Hints:
-        of_op = (text for entry in self._known if entry.is_about(case.op) for text in entry.diagnosis)
-        return Hints({*self._seen, *named(of_op)}, brief=True)
+        """A likely diagnosis may fit within a loose bound, so only those of entries that the case triggers are."""
+        if isinstance(case, GraphCase):
+            entries, seen = [entry for entry in self._known if is_triggered_by(entry, case)], set[Switch]()
+        else:
+            found, seen = traits(case), self._seen[case.op]
+            entries = [entry for entry in self._known if entry.is_about(case.op) and entry.covers(found)]
+        return Hints({*seen, *named(text for entry in entries for text in entry.diagnosis)}, brief=True)
 
     def check(self, case: Case) -> CheckResult:
         checker = Checker(self._backend, self._hints)
@@ -179,7 +195,7 @@ class PieceJudge:
         got = list(result.readings.got) if result and result.readings else got
         if result is None or result.verdict in ("pass", "inconclusive"):
             return Judged(piece, got, reading=result.reading if result else None)
-        self._seen |= {cause.diagnosis for cause in result.causes if cause.diagnosis}
+        self._seen[result.case.op] |= {cause.diagnosis for cause in result.causes if cause.diagnosis}
         node = main_node(piece.nodes)
         cause = result.why if result.causes else f"it is refused: {result.why}"
         if getattr(result.case, "measured", ()) and result.verdict == "mismatch":
@@ -189,26 +205,36 @@ class PieceJudge:
         entry = None
         if result.causes:
             blamed.by = result.causes[0].by
-            entry, blamed.resembles = self._entries(result, result.causes[0])
-            blamed.known = entry.id if entry else None
+            found = classified(result, self._backend, partial(self._entries, result.case))
+            result, entry = found.result, None if found.new else found.excuses[result.causes[0]]
+            if entry:
+                blamed.known, blamed.accepted = entry.id, not any(one.built_in for one in found.known)
+            else:
+                blamed.resembles = self._look_alikes(result.case, result.causes[0])
         return Judged(piece, got, fault=Fault(blamed, result, entry))
 
-    def _entries(self, result: CheckResult, cause: Cause) -> tuple[KnownFinding | None, list[str]]:
-        """A user's graph lacks the traits of a drawn one, so only a diagnosis or a message makes its fault known."""
-        case = result.case
+    def _entries(self, case: Case, cause: Cause) -> list[KnownFinding]:
+        """The known findings whose trigger and symptom match. A look-alike is not enough to name one."""
         if not isinstance(case, GraphCase):
-            return excuse([one for one in self._known if one.is_about(case.op)], cause, traits(case)), []
-        ops = {*(node.op_type for node in case.nodes), *result.outcome.execution.split(", ")}
-        alike = [
-            entry
-            for entry in self._known
-            if (entry.shows(cause) and cause.by)
-            or (any(map(entry.is_about, ops)) and entry.shows(replace(cause, by="")))
-        ]
-        exact = (one for one in alike if cause.names_a_defect or (cause.kind == "error" and not one.broad))
-        if entry := next(exact, None):
-            return entry, []
-        return None, [one.id for one in alike if one.suite == "fusions" and any(map(one.is_about, ops))]
+            of_op = (entry for entry in self._witnesses.of(case.op).known if entry.suite == "ops")
+            return matching(of_op, cause, traits(case))
+
+        def is_its_fault(entry: KnownFinding) -> bool:
+            if was_drafted_from(entry, case):
+                return entry.shows(cause)
+            if is_triggered_by(entry, case):
+                return identifies(entry, replace(cause, by=""))
+            # One pass can take a pattern in several spellings, so it ties the two graphs as well as their ops do.
+            is_alike = bool(cause.by) or witness_has(entry, _computing_ops(case))
+            return is_alike and identifies(entry, cause) and self._witnesses.reproduces(entry, cause)
+
+        return [entry for entry in self._known if is_its_fault(entry)]
+
+    def _look_alikes(self, case: Case, cause: Cause) -> list[str]:
+        """The entries whose witness has the graph's ops, and fails by the same pass with the same symptom."""
+        if not isinstance(case, GraphCase) or not cause.by:
+            return []
+        return [one.id for one in self._known if one.shows(cause) and witness_has(one, _computing_ops(case))]
 
     def smallest(self, result: CheckResult, is_same: Callable[[CheckResult], bool]) -> CheckResult:
         """A graph on smaller inputs. Its weights stay, and the reference must still run it."""

@@ -1,7 +1,6 @@
 """A comparison from start to end."""
 
 import argparse
-import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -22,10 +21,11 @@ from conformance.models.progress import Progress
 from conformance.models.segments import segment_backend
 from conformance.options import AS_DEPLOYED, RunOptions
 from conformance.run.job import Job
+from conformance.scratch import scratch_folder
 from generators.dtypes import Array
 from reports.records import Run
 from reports.site import write_run_report
-from reports.store import check_replaceable, write_run, writing_to
+from reports.store import write_run
 
 _TIMES_WEIGHTS = 12  # that a runtime may need, since it can unpack 4-bit weights to floats
 
@@ -38,11 +38,11 @@ def inputs_of(path: Path, options: argparse.Namespace) -> dict[str, Array]:
 @contextmanager
 def baseline_of(path: Path, inputs: Mapping[str, Array], timeout: float, progress: Progress) -> Iterator[Baseline]:
     with (
-        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+        scratch_folder() as scratch,
         segment_backend() as segments,
         Backend(built_in("ort"), timeout) as ort,
     ):
-        yield Baseline(stored_copy(open_model(path), Path(scratch)), inputs, segments, ort, progress)
+        yield Baseline(stored_copy(open_model(path), scratch), inputs, segments, ort, progress)
 
 
 def with_room(spec: BackendSpec, baseline: Baseline) -> BackendSpec:
@@ -53,7 +53,7 @@ def with_room(spec: BackendSpec, baseline: Baseline) -> BackendSpec:
 
 
 def begin(job: Job, path: Path, inputs: Mapping[str, Array], **more: object) -> Run:
-    run = job.begin()
+    run = job.begin(of_a_model=True)
     kept = {key: one for key, one in run.settings.items() if key in ("case_timeout", "strict", "no_known", "known")}
     shapes = {name: list(value.shape) for name, value in inputs.items()}
     run.settings = {**kept, "model": str(path), **more, "inputs": shapes}
@@ -63,9 +63,8 @@ def begin(job: Job, path: Path, inputs: Mapping[str, Array], **more: object) -> 
 def compare(options: argparse.Namespace) -> tuple[Run, list[str]]:
     """The run, and notes for the user. Results are written as each fault is found."""
     out, began, inputs = Path(options.out), time.monotonic(), inputs_of(options.model, options)
-    check_replaceable(out)
     run_options = replace(RunOptions.of(options), backend=options.backend or list(AS_DEPLOYED))
-    with writing_to(out), closing(Job(run_options)) as job, Progress() as progress:
+    with closing(Job(run_options)) as job, Progress() as progress:
         run = begin(job, options.model, inputs, **({"max_error": options.max_error} if options.max_error else {}))
 
         def save(comparer: Comparer) -> None:

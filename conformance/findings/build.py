@@ -106,6 +106,8 @@ def build_finding(
         ),
         also=list(map(str, also)),
         fusion=result.fusion,
+        regression="" if entry else result.regression,
+        accepted=bool(entry and not entry.built_in),
         node=describe_node(result.case),
         worst=describe_worst(result.comparison) if result.comparison else "",
         others={name: _said(opinion) for name, opinion in opinions.items()},

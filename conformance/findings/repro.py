@@ -3,15 +3,21 @@
 It exits with a status other than 0 while the fault stands. `adapter.py` shows how the runtime is called.
 """
 
+import os
+import sys
+
+# Python puts a script's folder first on its path, where a file could shadow a module that NumPy or the runtime needs.
+if __name__ == "__main__":
+    _FOLDER = os.path.dirname(os.path.realpath(__file__))  # noqa: PTH120
+    sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != _FOLDER]
+
 import contextlib
 import faulthandler
 import importlib
 import json
-import os
 import re
 import signal
 import subprocess
-import sys
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -92,7 +98,6 @@ def run_earlier_models(adapter: ModuleType, facts: Any, arrays: Any) -> None:
 
 
 def reproduce(facts: Any, arrays: Any) -> None:
-    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != HERE]
     package = sys.modules["opconform_adapters"] = ModuleType("opconform_adapters")  # the adapter and its helpers
     package.__path__ = [str(HERE)]
     adapter = importlib.import_module("opconform_adapters.adapter")
@@ -111,7 +116,7 @@ def reproduce(facts: Any, arrays: Any) -> None:
         if not (is_listed or isinstance(error, NotImplementedError)):
             raise
         if facts["claimed"]:
-            sys.exit(f"The runtime refuses a model that it claims to support: {error}")
+            sys.exit(f"The runtime refuses a model that it should run: {error}")
         print(f"The runtime refuses the model cleanly: {error}")
     else:
         print("The outputs are right.")

@@ -100,13 +100,15 @@ def _repro_files(result: CheckResult, backend: Backend, again: Recurrence) -> di
             arrays |= {f"{EARLIER}/{number}/{run}/{n}": _without_objects(one) for n, one in enumerate(feeds.values())}
     archive = io.BytesIO()
     np.savez_compressed(archive, **arrays)
+    # A clean refusal mends a wrong result. It does not mend a failure that is a refusal itself.
+    is_a_refusal = result.outcome.status == "unsupported" or result.outcome.stated_refusal
     facts = {
         "inputs": list(result.case.fed()),
         "outputs": [{"name": o.name, "dtype": str(adapter_dtype(o.dtype))} for o in result.expected[0].outputs],
         "sets": reading_names,
         "earlier": [[list(feeds) for feeds in request.input_sets] for request in again.earlier],
         "tries": again.tries,
-        "claimed": is_claimed(backend.spec, result.case),
+        "claimed": is_claimed(backend.spec, result.case) or is_a_refusal,
         "refusals": backend.spec.refusals,
         "settings": without_secrets(backend.spec.settings),
         "environment": written_environment(backend.spec) | TELEMETRY_OFF,

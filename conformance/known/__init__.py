@@ -1,1 +1,1 @@
-"""Known findings: their format, and the built-in ones."""
+"""Reads, matches and drafts known findings. The built-in ones are in `conformance/known_findings`."""

@@ -1,4 +1,4 @@
-"""Turns a run's new findings into entries of a known-findings file, with their witnesses beside it."""
+"""Turns the findings that fail a run into entries of a known-findings file, with their witnesses beside it."""
 
 import hashlib
 import re
@@ -7,35 +7,54 @@ from typing import Any
 
 import tomli_w
 
-from conformance.known.entries import DRAFT_MARK, release_of
+from backends.listed import release_of
+from conformance.known.entries import DRAFT_MARK
 from conformance.known.load import FORMAT, read_known
 from generators.errors import InputError
-from reports.records import BackendInfo, Finding
+from generators.graphs.case import GRAPH
+from reports.records import Finding, Run
 from reports.store import case_content, folder_of, read_run, write_atomically, write_files
 
 _WITNESS = re.compile(r"model\.onnx|test_data_set_\w+/\w+\.pb")
 
 
-def _entry(finding: Finding, backend: BackendInfo) -> dict[str, Any]:
-    digest = hashlib.sha256(repr((finding.symptom, finding.trigger)).encode()).hexdigest()[:6]
+def _entry(finding: Finding, run: Run) -> dict[str, Any]:
+    backend = run.backends[finding.backend]
+    # A regression can have the symptom and the trigger of an entry that is there already, and does not excuse it.
+    apart = [backend.version] if finding.regression else []
+    is_users_graph = finding.symptom.get("suite") == "fusions" and "model" in run.settings
+    apart += [finding.node] if is_users_graph else []
+    digest = hashlib.sha256(repr((finding.symptom, finding.trigger, *apart)).encode()).hexdigest()[:6]
     name = re.sub(r"[^\w-]+", "-", f"{backend.kind}-{finding.op}-{digest}", flags=re.ASCII)
     release = release_of(backend.version)
     return {
         "id": name,
         "backend": backend.kind,
         **({"versions": f">={release}"} if release else {}),
-        "op": finding.op,
+        "op": GRAPH if is_users_graph else finding.op,
         **finding.symptom,
         **({"intermittent": True} if finding.recurrence else {}),
-        "reason": f"{DRAFT_MARK}: {finding.cause}",
+        "reason": f"{DRAFT_MARK}: {finding.reason or finding.cause}",
         "witness": f"witnesses/{name}",
+        **({"passed": finding.passed} if finding.passed else {}),
     }
 
 
-def _as_toml(entry: dict[str, Any], trigger: dict[str, str]) -> str:
+def _triggers(finding: Finding, entry: dict[str, Any]) -> list[dict[str, Any]]:
+    """A built-in known finding that a model meets lends its traits, as the results have them."""
+    if entry["op"] == GRAPH:
+        return [{}]
+    if not finding.known:
+        return [finding.trigger]
+    return [{key: values.split(" or ") for key, values in trigger.items()} for trigger in finding.all_triggers]
+
+
+def _as_toml(entry: dict[str, Any], triggers: list[dict[str, Any]]) -> str:
     lines = [_pair(key, value) for key, value in entry.items()]
-    traits = ", ".join(_pair(key, value) for key, value in trigger.items())
-    lines.insert(list(entry).index("op") + 1, f"traits = {{ {traits} }}" if traits else "traits = {}")
+    conditions = (", ".join(_pair(key, value) for key, value in trigger.items()) for trigger in triggers)
+    tables = [f"{{ {text} }}" if text else "{}" for text in conditions]
+    traits = tables[0] if len(tables) == 1 else f"[{', '.join(tables)}]"
+    lines.insert(list(entry).index("op") + 1, f"traits = {traits}")
     return "\n".join(["", "[[finding]]", *lines, ""])
 
 
@@ -50,9 +69,9 @@ def draft_known(run_folder: Path, path: Path) -> list[str]:
     taken = {entry.id for entry in read_known(path)} if path.exists() else set()
     content = path.read_bytes() if path.exists() else f"format = {FORMAT}\n".encode()
     added = []
-    for finding in run.findings:
-        entry = _entry(finding, run.backends[finding.backend])
-        if finding.known or entry["id"] in taken:
+    for finding in run.failing_findings:
+        entry = _entry(finding, run)
+        if entry["id"] in taken:
             continue
         files = {
             name: data for name, data in case_content(run_folder, finding.case).items() if _WITNESS.fullmatch(name)
@@ -62,7 +81,7 @@ def draft_known(run_folder: Path, path: Path) -> list[str]:
                 f"the case {run_folder / finding.case} is gone, and a known finding needs it as its witness"
             )
         write_files(path.parent / entry["witness"], files)
-        content += _as_toml(entry, finding.trigger).encode()
+        content += _as_toml(entry, _triggers(finding, entry)).encode()
         taken.add(entry["id"])
         added.append(entry["id"])
     if added:

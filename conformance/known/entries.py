@@ -1,16 +1,17 @@
 """A known finding: a runtime's fault, which excuses the cases that show exactly it."""
 
-import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
-from packaging.version import Version
 
+from backends.listed import release_of
 from conformance.check.causes import FLAKY, Cause, without_particulars
+from generators.case import Case
 from generators.conditions import within
+from generators.drawing import fingerprint
 from generators.traits import Traits
 
 DRAFT_MARK = "DRAFT"  # begins a reason that nobody has written yet
@@ -40,7 +41,9 @@ class KnownFinding:
     wrong_shape: tuple[str, ...] = ()
     missing: tuple[str, ...] = ()
     intermittent: bool = False  # it reads memory that it does not own, say, so a witness that passes proves nothing
+    passed: Collection[str] = ()  # the fingerprints of cases within its traits that were right when it was drafted
     built_in: bool = False
+    of_listed_release: bool = False  # so on another build it excuses only what that release gets wrong too
     borrowed: bool = False  # from a backend with the same code; only its errors hold, unless its witness fails alike
 
     @property
@@ -49,10 +52,13 @@ class KnownFinding:
 
     @property
     def broad(self) -> bool:
-        """It excuses what no diagnosis or message pins down, so it could hide another fault within its traits."""
-        return bool(
-            self.wrong_values or self.wrong_shape or self.missing or self.crash or self.timeout or _ANY in self.error
-        )
+        """It takes failures that no diagnosis or message pins down, so their cause is only presumed to be its fault."""
+        takes_any_output = self.wrong_values or self.wrong_shape or self.missing
+        return bool(takes_any_output or self.crash or self.timeout or self.takes_any_error)
+
+    @property
+    def takes_any_error(self) -> bool:
+        return _ANY in self.error
 
     @property
     def can_corrupt(self) -> bool:
@@ -101,11 +107,10 @@ def borrowed_by(kind: str, known: Iterable[KnownFinding]) -> list[KnownFinding]:
     return [replace(entry, borrowed=True, stage="" if kind == "ort-webnn" else entry.stage) for entry in lent]
 
 
-def release_of(version: str) -> Version | None:
-    """The release in a runtime's version, such as 2026.5.1 in "2026.5.1-23000-abcdef"."""
-    numbers = re.search(r"\d+(\.\d+)*", version)
-    return Version(numbers[0]) if numbers else None
+def name_in_passed(case: Case) -> str:
+    """Without its consumer, which is dropped for a backend that lacks it."""
+    return fingerprint(replace(case, consumer=False))
 
 
-def excuse(known: Sequence[KnownFinding], cause: Cause, traits: Traits) -> KnownFinding | None:
-    return next((entry for entry in known if entry.shows(cause) and entry.covers(traits)), None)
+def matching(known: Iterable[KnownFinding], cause: Cause, traits: Traits) -> list[KnownFinding]:
+    return [entry for entry in known if entry.shows(cause) and entry.covers(traits)]

@@ -2,17 +2,17 @@
 
 import json
 from functools import cache
-from pathlib import Path
 from typing import Any, TypeAlias
 
 from backends.kinds import VARIANTS, BackendSpec
 from conformance.known.entries import KnownFinding
+from conformance.known.load import BUILT_IN
 from reports.impact import CRASH, ERROR, WRONG_RESULT
 
 # By known finding and architecture, the worst severity with which a node showed it.
 Touched: TypeAlias = dict[str, dict[str, str]]
 
-IMPACT_FILE = Path(__file__).with_name("impact.json")
+IMPACT_FILE = BUILT_IN / "impact.json"
 
 
 @cache

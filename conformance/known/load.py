@@ -13,7 +13,7 @@ from generators.conditions import Tables, from_table
 from generators.documents import FilledText, Flag, Positive, Table, Text, checked, listed, read_toml
 from generators.errors import InputError, nearest
 from generators.folder import read_cases
-from generators.graphs.case import GraphCase
+from generators.graphs.case import GRAPH, GraphCase
 from generators.graphs.patterns import PATTERNS
 from generators.schema import schemas
 from generators.trait_values import graph_traits
@@ -21,13 +21,13 @@ from generators.traits import is_aspect, is_relation
 from generators.traits import traits as traits_of
 
 FORMAT = 1
-BUILT_IN = Path(__file__).resolve().parent
+BUILT_IN = Path(__file__).resolve().parents[1] / "known_findings"  # BACKEND/FAMILY.toml, beside BACKEND/witnesses
 
 _Names = Annotated[
     FilledText | Annotated[list[FilledText], msgspec.Meta(min_length=1)],
     "a string that is not empty, or a list of such",
 ]
-_LISTS = ("op", "by", "cpu", "diagnosis", "error", "wrong_values", "wrong_shape", "missing")
+_LISTS = ("op", "by", "cpu", "diagnosis", "error", "wrong_values", "wrong_shape", "missing", "passed")
 _KEYS: dict[str, Any] = {
     **dict.fromkeys(("id", "backend", "reason", "witness", "versions", "report", "same_as"), Text),
     **dict.fromkeys(_LISTS, _Names),
@@ -48,7 +48,8 @@ def _entry(table: dict[str, Any], folder: Path) -> KnownFinding:
         raise InputError(f"it needs a symptom: one of {', '.join(_SYMPTOMS)}")
     fields |= {key: listed(table[key]) for key in _LISTS if key in table}
     for number, op in enumerate(fields["op"]):
-        if op not in schemas() and not (number and any(fnmatchcase(name, op) for name in schemas())):
+        is_a_glob = number > 0 and any(fnmatchcase(name, op) for name in schemas())
+        if op not in schemas() and op != GRAPH and not is_a_glob:
             raise InputError(f"unknown op {op}{nearest(op, schemas())}")
     try:
         fields["versions"] = SpecifierSet(table.get("versions", ""))
@@ -58,7 +59,8 @@ def _entry(table: dict[str, Any], folder: Path) -> KnownFinding:
     fields["witness"] = folder / table["witness"]
     if not (fields["witness"] / "model.onnx").is_file():
         raise InputError(f"its witness {fields['witness']} is not a case folder")
-    return KnownFinding(**fields, built_in=folder == BUILT_IN)
+    is_built_in = folder.parent == BUILT_IN
+    return KnownFinding(**fields, built_in=is_built_in, of_listed_release=is_built_in)
 
 
 def read_known(path: Path) -> list[KnownFinding]:
@@ -99,9 +101,9 @@ def check_against_witness(entry: KnownFinding) -> None:
 
 
 def load_known(own: Iterable[Path] = ()) -> list[KnownFinding]:
-    """The built-in known findings, and those in the user's own files."""
+    """The known findings in the user's own files, which go first where both match, and the built-in ones."""
     entries: dict[str, KnownFinding] = {}
-    for path in dict.fromkeys(path.resolve() for path in (*sorted(BUILT_IN.glob("*.toml")), *own)):
+    for path in dict.fromkeys(path.resolve() for path in (*sorted(BUILT_IN.glob("*/*.toml")), *own)):
         for entry in read_known(path):
             if entries.setdefault(entry.id, entry) is not entry:
                 raise InputError(f"{path}: another known finding has the id {entry.id}")
@@ -112,4 +114,4 @@ def load_known(own: Iterable[Path] = ()) -> list[KnownFinding]:
             heads = [one.id for one in entries.values() if not one.same_as]
             problem = f"`same_as` must name an entry that has no `same_as` itself{nearest(entry.same_as, heads)}"
             raise InputError(f"known finding {entry.id}: {problem}")
-    return list(entries.values())
+    return sorted(entries.values(), key=lambda entry: entry.built_in)

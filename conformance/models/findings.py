@@ -12,7 +12,7 @@ from conformance.check.causes import FLAKY, Cause, without_particulars
 from conformance.check.execute import model_of
 from conformance.check.verdict import CheckResult
 from conformance.findings.build import build_finding
-from conformance.known.entries import KnownFinding, excuse
+from conformance.known.entries import KnownFinding
 from conformance.models.shrink import form_of, shrink_node
 from conformance.triage.classify import Classified, Classifier
 from generators.case import Case
@@ -47,7 +47,7 @@ class NodeFindings:
 
     def _smallest(self, classifier: Classifier, classified: Classified, cause: Cause, budget: int) -> Classified:
         backend, original = classifier.backend, classified.result.case
-        entry = excuse(classifier.known, cause, classified.traits)
+        entry = classified.excuses[cause]
 
         def objection(case: Case) -> str:
             """ORT's checks are a second guard against an invalid cut."""
@@ -61,7 +61,7 @@ class NodeFindings:
         def shows(found: Classified) -> bool:
             """A cut must not turn a new failure into a known one, nor the reverse."""
             same = (one for one in found.result.causes if symptom_of(one) == symptom_of(cause))
-            return any(excuse(classifier.known, one, found.traits) is entry for one in same)
+            return any(found.excuses[one] is entry for one in same)
 
         def still_fails(case: Case) -> bool:
             with remembering(case):
@@ -77,7 +77,7 @@ class NodeFindings:
 
     def write_up(self, classifier: Classifier, classified: Classified, cause: Cause) -> Finding:
         """Each node with a new failure gets a case folder. Nodes with one cause make one finding."""
-        backend, entry = classifier.backend, excuse(classifier.known, cause, classified.traits)
+        backend, entry = classifier.backend, classified.excuses[cause]
         symptom = classified.result.case.op, backend.spec.name, entry, symptom_of(cause)
         if entry and (finding := self._findings.get((symptom, None))):  # one case of a known fault is enough
             finding.count += 1

@@ -1,4 +1,4 @@
-"""A tolerance regression as a case folder, since a case's name holds for one version of the suite only."""
+"""The cases of open regressions. A tolerance regression gets a folder: a case's name holds for one version only."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -10,14 +10,24 @@ from conformance.run.kept_outputs import file_name, read_kept
 from generators.errors import InputError
 from reports.changes import Change
 from reports.history import History, OpenRegression
-from reports.store import case_content, write_files
+from reports.records import Run
+from reports.store import case_content, copy_cases, read_run, write_files
 
 FOLDER = "regressions"
 
 
-def with_case(change: Change, regression: OpenRegression, history: History) -> Change:
+def with_evidence(regression: OpenRegression, history: History) -> None:
+    """Puts each of its cases into the newest run's folder, from which the site takes them."""
+    place = regression.seen.place
+    run = history.run if place == history.folder else read_run(place)
+    regression.changes = [_with_case(change, regression, run) for change in regression.changes]
+    if place != history.folder:
+        copy_cases(Run(), place, history.folder, [change.folder for change in regression.changes])
+
+
+def _with_case(change: Change, regression: OpenRegression, run: Run) -> Change:
     """Of the cases that grew, the worst whose outputs both nights have kept."""
-    run, tonight, against = history.run, history.folder, regression.against
+    tonight, against = regression.seen.place, regression.against
     cell = next((one for one in run.cells if (one.op, one.backend) == (change.op, change.backend)), None)
     if change.change != "tolerance regression" or not (cell and against and change.numbered):
         return change

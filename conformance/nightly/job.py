@@ -2,19 +2,18 @@
 
 import argparse
 import contextlib
-import os
 import re
 import shutil
 import subprocess
 import sys
-import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from conformance.nightly.evidence import with_case
+from conformance.nightly.evidence import with_evidence
+from conformance.nightly.upgrade import upgraded_python
 from conformance.ops import select_ops
 from conformance.options import RunOptions, as_arguments
 from conformance.run import kept_outputs
@@ -26,32 +25,16 @@ from reports.diff_text import describe_diff
 from reports.history import History, read_history
 from reports.pages import archive_of
 from reports.regressions import Acceptance, accept, follow, read_acceptances
-from reports.site import remove_pages, write_report
+from reports.site import mark_as_outdated, remove_pages, write_report
 from reports.store import RESULTS, ResultsError, inside, read_run, write_atomically
 from reports.summary import inline_markdown, markdown
-from reports.text import printable
+from reports.text import one_line, printable
 
-RUNTIMES = ("onnxruntime", "openvino")
 BACKENDS = ("ort", "openvino", "ort-default", "openvino-default", "ort-opt-in")
 FIXED, DISCOVERY, FUSIONS, MODEL = "fixed", "discovery", "fusions", "model-"
 TITLES = {FIXED: "Fixed seed", DISCOVERY: "Discovery seed", FUSIONS: "Fusions"}
 # Not `-m`, which would put the working directory, with whatever backends/ it has, on the path.
 _START = ["-P", "-c", "import sys; from conformance.cli import main; sys.exit(main())"]
-
-
-def upgraded_python(folder: Path) -> Path:
-    """An environment with the newest runtimes. All else comes from this one, so that a seed keeps its cases."""
-    venv = folder.absolute() / "runtimes"
-    paths = sysconfig.get_paths("venv", {"base": str(venv), "platbase": str(venv)})
-    python = Path(paths["scripts"], "python.exe" if os.name == "nt" else "python")
-    try:
-        subprocess.run([sys.executable, "-m", "venv", "--clear", str(venv)], check=True)
-        own = sysconfig.get_path("purelib")
-        Path(paths["purelib"], "opconform.pth").write_text(f"import site; site.addsitedir({own!a})\n", encoding="ascii")
-        subprocess.run([str(python), "-m", "pip", "install", "--quiet", "--upgrade", *RUNTIMES], check=True)
-    except (OSError, subprocess.CalledProcessError) as error:
-        raise InputError(f"cannot set up {venv}: {error}") from None
-    return python
 
 
 def plans(options: argparse.Namespace) -> dict[str, list[str]]:
@@ -121,19 +104,37 @@ class Nightly:
         finally:
             lock.release()
 
+    def _places(self, kind: str) -> list[Path]:
+        return [path.parent for path in sorted(self.history.glob(f"*/{kind}/{RESULTS}"))]
+
     def _followed(self, kind: str, problems: list[str]) -> History:
-        """The discovery seed has other cases each night, so only its new findings can be told from the last's."""
-        found = read_history([path.parent for path in sorted(self.history.glob(f"*/{kind}/{RESULTS}"))], problems)
-        if kind != DISCOVERY:
-            needed = follow(found, read_acceptances(self.history))
-            for one in found.open:
-                one.changes = [with_case(change, one, found) for change in one.changes]
-            found.raise_alarms()
-            for night in (night for night in found.nights[:-2] if night.place not in needed):
-                shutil.rmtree(night.place / kept_outputs.FOLDER, ignore_errors=True)
+        """The discovery seed has other cases each night, so only its new findings can be followed."""
+        found = read_history(self._places(kind), problems)
+        needed = follow(found, read_acceptances(self.history), same_cases=kind != DISCOVERY)
+        for one in found.open:
+            with_evidence(one, found)
+        found.raise_alarms()
+        for night in (night for night in found.nights[:-2] if night.place not in needed):
+            shutil.rmtree(night.place / kept_outputs.FOLDER, ignore_errors=True)
         for older in found.nights[-9:-2]:
             slim_down(older.place)
         return found
+
+    def _open_discoveries(self) -> list[Path]:
+        """The cases of the discovery seed's open findings. No later seed draws them again, so they are run as well."""
+        try:
+            found = self._followed(DISCOVERY, [])
+        except ResultsError:  # there is no night that can be read, which `publish` reports
+            return []
+        cases = (found.folder / change.folder for one in found.open for change in one.changes if change.folder)
+        return [case.absolute() for case in cases if (case / "model.onnx").is_file()]
+
+    def _mark_as_unfinished(self, today: str) -> None:
+        """If the night is killed, the last one's summary and site must not pass for its own."""
+        words = f"The night of {today} has begun and has not finished."
+        write_atomically(self.folder / "summary.md", f"## {words}\n".encode())
+        for index in (*self.folder.glob("site/index.html"), *self.folder.glob("site/*/index.html")):
+            mark_as_outdated(index.parent, "A later night has begun and has not finished. This is an earlier one.")
 
     def publish(self, kinds: list[str], problems: list[str]) -> list[History]:
         """The site, and the summary, whose commands work in the folder that holds it."""
@@ -146,6 +147,9 @@ class Nightly:
             write_report(history, self.folder / pages, others if kind == FIXED else {TITLES[FIXED]: "../index.html"})
             summaries.append(markdown(history, TITLES.get(kind, "Model"), site=pages))
             print(printable(f"\n{titles[kind]}"), describe_diff(history.diff, history.folder), sep="\n", flush=True)
+            for one in (one for one in history.open if one.alarm is not history.nights[-1]):
+                change = one.changes[0]
+                print(one_line(f"still open: {change.op} on {change.backend}: {change.change} {one.origin}"))
             if not (history.run.comparisons or any(cell.judged for cell in history.run.cells)):
                 problems.append(f"the {kind} run of {history.folder.parent.name} judged nothing")
         summaries += [f"**Problem:** {inline_markdown(problem)}\n" for problem in problems]
@@ -157,14 +161,16 @@ class Nightly:
     def night(self, options: argparse.Namespace) -> int:
         tonight, today = plans(options), options.date.isoformat()
         read_acceptances(self.history)  # a damaged file would stop the job only after its runs
+        self._mark_as_unfinished(today)
+        tonight[DISCOVERY] += [f"--retry={case}" for case in self._open_discoveries()]
         python = Path(sys.executable) if options.no_upgrade else upgraded_python(self.folder)
         done = [
             kind for kind, arguments in tonight.items() if _finishes(python, arguments, self.history / today / kind)
         ]
         problems = [f"the {kind} run of {today} did not finish" for kind in tonight if kind not in done]
         histories = self.publish(done, problems)
-        alarm = any(one.diff.regressions or (options.strict and one.run.status == 1) for one in histories)
-        return 2 if problems else int(alarm)
+        is_red = any(one.open or (options.strict and one.run.status == 1) for one in histories)
+        return 2 if problems else int(is_red)
 
     def accept(self, patterns: list[str], why: str) -> int:
         """The newest complete night becomes the baseline of these ops."""

@@ -80,21 +80,27 @@ class CellJudge:
             self._witnessed.shown.setdefault(entry, classified.result)
             self._touched[entry] |= {architecture_of(recipe)} - {""}
 
-    def judge_further(self, seed: int) -> None:
+    def further_cases(self, seed: int) -> Iterable[Drawn]:
         """An excused case tests little else. Where those are many, as many more avoid the triggers that were met."""
         if self._avoidable <= _MOST_EXCUSED * sum(self._tally.cell.counts.values()):
-            return
+            return ()
 
         def is_clear(drawn: Drawn) -> bool:
             found = traits(drawn[1])
             return not any(entry.covers(found) for entry in self._excused if all(entry.traits))
 
         candidates = draw_further(self.op, seed, _TRIES * self._avoidable, self._subsets)
-        for recipe, case, classified in self._classifier.classify_drawn(
-            islice(filter(is_clear, candidates), self._avoidable)
-        ):
+        return islice(filter(is_clear, candidates), self._avoidable)
+
+    def judge_further(self, seed: int) -> None:
+        for recipe, case, classified in self._classifier.classify_drawn(self.further_cases(seed)):
             self._tally.add_further(case, classified)
             self._note(recipe, case, classified)
+
+    def retry(self, cases: Sequence[Case]) -> None:
+        """The case of an earlier run's finding. Like a witness, it counts only if it fails in a way that is new."""
+        if (found := self._classifier.classify(cases, confirm=True)).new:
+            self._witnessed.new.append(found)
 
     def _cell(self, examples: int) -> Cell:
         cell = self._tally.cell
@@ -123,6 +129,7 @@ class CellJudge:
                 "trigger": fault.trigger,
                 "exact_trigger": fault.exact,
                 "onset": fault.onset,
+                "passed": self.grouper.passes_within(fault),
                 "architectures": sorted({architecture_of(seen.recipe) for seen in fault.cases} - {""}),
                 "also": [symptom.cause for symptom in fault.symptoms[1:]],
             }

@@ -66,7 +66,7 @@ def explore(
     Wide rounds take turns with climbing ones, in which a case costs twice as much and is like the one before.
     """
     strategies = [cases(op, conditions, power=_FLATNESS) for conditions in subsets]
-    novelty, scores = Novelty(), dict[int, tuple[int, float]]()
+    novelty, scores = Novelty(), dict[str, tuple[int, float]]()
     closest: list[tuple[float, Recipe]] = []
 
     def scored(drawn: Drawn | None) -> tuple[int, float]:

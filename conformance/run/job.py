@@ -3,7 +3,7 @@
 import hashlib
 import platform
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
@@ -11,7 +11,8 @@ from typing import Any
 
 from backends.claims import unclaimed_defaults
 from backends.cpu import processor
-from backends.kinds import VARIANTS
+from backends.kinds import KINDS, VARIANTS
+from backends.listed import listed_build
 from backends.process import Backend
 from backends.secrets import without_secrets
 from backends.specs import resolve
@@ -27,9 +28,11 @@ from conformance.run.fuzz import fuzz
 from conformance.run.reduced_build import PromisedBackend, covered_ops, promised_cases, uncovered_ops
 from conformance.subsets import Subsets
 from conformance.triage.witnesses import Witnesses
+from generators.case import Case
 from generators.conditions import Conditions
 from generators.drawing import draw_graphs, draw_profile
 from generators.errors import InputError
+from generators.folder import read_cases
 from generators.graphs.patterns import PATTERNS
 from generators.ops import GENERATORS
 from generators.real import forms_of
@@ -58,6 +61,10 @@ def this_machine() -> dict[str, Any]:
         "versions": {"python": platform.python_version(), **packages, "suite": _suite_digest(), "bounds": _BOUNDS},
         "processor": {"name": name, "platform": system, "features": sorted(features)},
     }
+
+
+def _can_be_held_to_its_list(backend: Backend) -> bool:
+    return backend.is_listed or listed_build(backend.spec) is not None
 
 
 def rule_info(op: str) -> RuleInfo:
@@ -90,6 +97,9 @@ class Job:
         self._own_known = [*map(Path, options.known or []), *(path for spec in specs for path in spec.known)]
         self._known = [] if options.no_known else load_known(self._own_known)
         self._witnesses: dict[str, Witnesses] = {}
+        self._to_retry: dict[str, list[list[Case]]] = {}
+        for cases in (read_cases(Path(folder)) for folder in options.retry or ()):
+            self._to_retry.setdefault(cases[0].op, []).append(cases)
 
     def _warnings(self) -> list[str]:
         found = of_known(entry for entry in self._known if not entry.built_in)
@@ -101,6 +111,22 @@ class Job:
                     f"{spec.name} is your own adapter, so the built-in known findings of {spec.kind} do not apply"
                 )
         return [f"warning: {text}" for text in found]
+
+    def _notes_on_builds(self, eager: bool) -> Iterator[str]:
+        """On each backend that is not the release for which the known findings were written."""
+        for name, backend in self.backends.items():
+            if not backend.spec.is_built_in or backend.spec.kind not in KINDS or backend.is_listed:
+                continue
+            if not _can_be_held_to_its_list(backend):
+                yield (
+                    f"warning: {name} is not checked against the listed release, {KINDS[backend.spec.kind].listed}, so "
+                    "the built-in known findings do not apply, and a refusal is never an error"
+                )
+            elif eager and backend.listed:
+                yield (
+                    f"{name} is a later release or your own build, so its known faults and its refusals were checked "
+                    f"against {backend.listed.spec.name}"
+                )
 
     def _keep_listed_ops(self, config: OpsConfig) -> None:
         self.ops = sorted(set(self.ops) & set(covered_ops(config)))
@@ -127,11 +153,15 @@ class Job:
             real = ", ".join(op for op in GENERATORS if forms_of(op))
             raise InputError(f"no published architecture in the suite has the selected ops; --profile real has {real}")
 
-    def begin(self, remote: bool = False) -> Run:
-        """Check all that could stop the run later, and describe it. `remote` workers tell their own versions."""
+    def begin(self, remote: bool = False, of_a_model: bool = False) -> Run:
+        """Check all that could stop the run later, and describe it. `remote` workers tell their own versions.
+
+        A model that is right needs no listed release, so for one that is not fetched ahead.
+        """
         options = self._options
         self._subsets.check()
         self.notes += [*self._warnings(), *self._subsets.notes()]
+        self.notes += [] if remote else self._notes_on_builds(eager=not of_a_model)
         return Run(
             started=datetime.now(UTC).isoformat(timespec="seconds"),
             complete=False,
@@ -171,7 +201,12 @@ class Job:
         of_suite = (entry for entry in self._known if any_suite or entry.suite == self._options.suite)
         known = [entry for entry in of_suite if backend.spec.is_built_in or not entry.built_in]
         own = [entry for entry in known if entry.backend in names and entry.applies_to(backend.version, features)]
-        return own + ([] if kind in VARIANTS else borrowed_by(kind, known))
+        borrowed = [] if kind in VARIANTS else borrowed_by(kind, known)
+        if _can_be_held_to_its_list(backend):
+            return own + borrowed
+        # Nothing tells on which cases such a build shares a fault of the listed release, but for that fault's message.
+        by_message = (entry.errors_alone() for entry in borrowed if entry.error and not entry.takes_any_error)
+        return [*(entry for entry in own if not entry.built_in), *by_message]
 
     def witnesses(self, backend: Backend) -> Witnesses:
         if backend.spec.name not in self._witnesses:
@@ -203,6 +238,8 @@ class Job:
             judge.judge(self.draw(subsets, op, options.seed, options.examples))
             if options.suite == "ops" and options.profile != "real" and not self._config:
                 judge.judge_further(options.seed)
+        for cases in self._to_retry.get(op, ()):
+            judge.retry(cases)
         examples = 0 if options.fuzz_until else options.examples
         result = judge.result(self.others(backend), not options.no_shrink, examples)
         if options.keep_outputs:

@@ -8,7 +8,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Generator, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ import pytest
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
+from conformance.output_folder import OutputFolder
 from conformance.run.cell import CellResult
 from conformance.run.cross_backend import CrossBackend, Sample
 from conformance.run.job import Job, rule_info, this_machine
@@ -26,9 +27,10 @@ from generators.graphs.case import GRAPH
 from reports.merge import disagreement
 from reports.records import Cell, Finding, processor_text
 from reports.site import write_run_report
-from reports.store import RESULTS, ResultsError, check_replaceable, write_files, write_run, writing_to
+from reports.store import RESULTS, ResultsError, write_files, write_run
 from reports.text import matrix, one_line, printable, totals
 
+_BAD_USAGE = pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.NO_TESTS_COLLECTED
 _PAYLOAD = pytest.StashKey[dict[str, Any]]()
 
 
@@ -90,13 +92,9 @@ class Judging:
 
 
 class Recording:
-    def __init__(self, config: pytest.Config, job: Job) -> None:
-        self._config = config
+    def __init__(self, config: pytest.Config, job: Job, folder: OutputFolder) -> None:
+        self._config, self._folder = config, folder
         self._out = Path(config.option.out)
-        check_replaceable(self._out)
-        held = ExitStack()
-        config.add_cleanup(held.close)
-        held.enter_context(writing_to(self._out))
         workers = getattr(config.option, "tx", None) or []
         self._remote = bool(workers) and not any("popen" in worker.partition("//")[0] for worker in workers)
         self._run = job.begin(self._remote)
@@ -220,12 +218,15 @@ class Recording:
             self._progress.stop()
         self._run.complete = len(self._run.cells) == self._planned and not self._problem
         self._run.cells += self._lost
-        if self._run.cells or self._no_ops:  # or the results of an earlier run would be lost for nothing
+        if self._run.cells or self._no_ops:
             self._save({})
-            try:
+        try:
+            if (self._out / RESULTS).exists():
                 self._notes += write_run_report(self._run, self._out)
-            except ResultsError as error:
-                self._problem = self._problem or str(error)
+            elif self._problem or session.exitstatus in _BAD_USAGE:
+                self._folder.give_back()
+        except ResultsError as error:
+            self._problem = self._problem or str(error)
         if self._no_ops and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
             session.exitstatus = 0  # there are more shards than ops
         most = self._config.option.maxfail or 0

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import onnx
@@ -72,14 +73,18 @@ class PromisedBackend(Backend):
         self, model: bytes, input_sets: Sequence[dict[str, Array]], timeout: float = math.inf, **how: Any
     ) -> Outcome:
         outcome = super().run(model, input_sets, timeout, **how)
-        if outcome.status == "unsupported" and (outcome.lacks_op or self._lacks_kernel(outcome, model, input_sets)):
-            return Outcome("error", outcome.outputs, outcome.stage, f"a listed kernel is missing: {outcome.message}")
-        return outcome
+        if outcome.status != "unsupported" or not (outcome.lacks_op or self._may_lack_a_kernel(outcome)):
+            return outcome
+        if outcome.lacks_op or self._full_build_has_a_kernel(model, input_sets):
+            message = f"a listed kernel is missing: {outcome.message}"
+            return Outcome("error", outcome.outputs, outcome.stage, message, stated_refusal=True)
+        return replace(outcome, stated_refusal=True)
 
-    def _lacks_kernel(self, outcome: Outcome, model: bytes, input_sets: Sequence[dict[str, Array]]) -> bool:
-        # The built-in runtimes refuse options too. Of an adapter file's words nothing is known.
-        if self.spec.is_built_in and not re.search(r"find (an implementation|kernel) for", outcome.message):
-            return False
+    def _may_lack_a_kernel(self, refusal: Outcome) -> bool:
+        """The built-in runtimes refuse options too. Of an adapter file's words nothing is known."""
+        return not self.spec.is_built_in or bool(re.search(r"find (an implementation|kernel) for", refusal.message))
+
+    def _full_build_has_a_kernel(self, model: bytes, input_sets: Sequence[dict[str, Array]]) -> bool:
         full = self._full_build.run(model, input_sets[:1])
         return full.status == "ran" and full.execution == "kernel"
 

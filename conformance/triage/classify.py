@@ -1,7 +1,7 @@
 """Says whether a failure is known, new or flaky."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
@@ -10,10 +10,11 @@ from backends.oracle.core.context import Switch, named
 from backends.process import Backend
 from conformance.check.causes import UNSTABLE, Cause
 from conformance.check.diagnose import Hints
-from conformance.check.execute import Execution
+from conformance.check.execute import Execution, Runner
 from conformance.check.isolate import isolated
 from conformance.check.verdict import Checker, CheckResult
-from conformance.known.entries import KnownFinding, excuse
+from conformance.known.entries import KnownFinding, matching
+from conformance.triage.regression import excuse
 from generators.case import Case
 from generators.choices import Recipe
 from generators.recipes import build, input_sets
@@ -26,12 +27,29 @@ _BEYOND_CHANCE = 32  # wrong elements, which no diagnosis reproduces by coincide
 @dataclass(frozen=True, eq=False)
 class Classified:
     result: CheckResult
-    known: dict[KnownFinding, Cause]
-    new: list[Cause]
+    excuses: Mapping[Cause, KnownFinding | None]  # of each of its causes
+
+    @cached_property
+    def known(self) -> dict[KnownFinding, Cause]:
+        return {entry: cause for cause, entry in self.excuses.items() if entry}
+
+    @cached_property
+    def new(self) -> list[Cause]:
+        return [cause for cause, entry in self.excuses.items() if not entry]
 
     @cached_property
     def traits(self) -> Traits:
         return traits(self.result.case)
+
+
+def classified(result: CheckResult, backend: Runner, entries_for: Callable[[Cause], list[KnownFinding]]) -> Classified:
+    """`entries_for` gives the known findings whose trigger and symptom match a cause."""
+    excuses: dict[Cause, KnownFinding | None] = {}
+    for cause in result.causes:
+        excuses[cause], why_not = excuse(entries_for(cause), result, cause, backend)
+        if why_not and not result.regression:
+            result = replace(result, regression=why_not)
+    return Classified(result, excuses)
 
 
 def reseeded(recipe: Recipe, count: int = 3) -> list[Recipe]:
@@ -63,17 +81,17 @@ class Classifier:
 
     def _split(self, result: CheckResult) -> Classified:
         case_traits = traits(result.case) if result.causes else {}
-        excuses = {cause: excuse(self.known, cause, case_traits) for cause in result.causes}
-        known = {entry: cause for cause, entry in excuses.items() if entry}
-        return Classified(result, known, [cause for cause, entry in excuses.items() if not entry])
+        return classified(result, self.backend, lambda cause: matching(self.known, cause, case_traits))
 
     def _excused(self, result: CheckResult, first: CheckResult) -> str:
         """The known finding that excuses a run, given the first that failed."""
         found, known = self._split(result), self._split(first).known
         # Garbage can be told only from a repeat, which a later input set does not have.
         garbage = (entry for entry, cause in known.items() if cause.diagnosis is UNSTABLE and result is not first)
-        if result.verdict == "mismatch" and (entry := next((one for one in garbage if one.covers(found.traits)), None)):
-            return entry.id
+        if result.verdict == "mismatch":
+            covering = (entry for entry in garbage if entry.covers(found.traits))
+            if entry := excuse(covering, result, result.causes[0], self.backend)[0]:
+                return entry.id
         return "" if found.new else next(iter(found.known)).id
 
     def _classified(self, execution: Execution, confirm: bool, awaited: KnownFinding | None = None) -> Classified:

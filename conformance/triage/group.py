@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from conformance.check.causes import FLAKY, Cause
+from conformance.check.causes import FLAKY, STALE, UNSTABLE, Cause
+from conformance.known.entries import name_in_passed
 from conformance.triage.classify import Classified, Classifier
 from conformance.triage.fault import Fault, Seen, Symptom
 from conformance.triage.shrink import Experiments, Shrinker, changed, is_cured
@@ -59,6 +60,13 @@ class Grouper:
             if len(symptom.failures) < _MOST_KEPT:
                 symptom.failures.append(Seen(recipe, classified.traits, causes))
         return [symptom.cause for symptom in self._symptoms[known_symptoms:]]
+
+    def passes_within(self, fault: Fault) -> list[str]:
+        """The cases that its trigger takes in and that are right. A fault that comes by chance proves none so."""
+        if not fault.comes_each_time or fault.cause.diagnosis in (UNSTABLE, STALE, FLAKY):
+            return []
+        right = (seen for seen in self._ran if not seen.causes and matches(fault.trigger, seen.traits))
+        return [name_in_passed(build(seen.recipe)[1]) for seen in right]
 
     def symptoms(self) -> list[Fault]:
         """Without any experiment: one for each symptom, with its first case."""

@@ -1,13 +1,15 @@
 """Tries the witnesses of known findings, since a fault that has been fixed excuses nothing any more."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from backends.kinds import VARIANTS
 from backends.process import Backend
+from conformance.check.causes import Cause
 from conformance.check.verdict import CheckResult
 from conformance.known.entries import KnownFinding
 from conformance.triage.classify import Classified, Classifier
+from conformance.triage.regression import regression
 from generators.folder import read_cases
 
 
@@ -35,6 +37,17 @@ class Witnesses:
             self._cache[entry] = classifier.classify(cases, confirm=True, awaited=entry)
         return self._cache[entry]
 
+    def _with_its_release(self, entry: KnownFinding, result: CheckResult) -> KnownFinding:
+        """A user's entry is about the listed release too, if that fails the witness in the same way."""
+        listed = None if entry.of_listed_release else getattr(self._backend, "listed", None)
+        if listed is None or regression(result, next(filter(entry.shows, result.causes)), entry, listed):
+            return entry
+        return replace(entry, of_listed_release=True)
+
+    def reproduces(self, entry: KnownFinding, cause: Cause) -> bool:
+        """Whether the entry's witness fails with this very diagnosis or message, and by the same pass."""
+        return any(cause.key == one.key for one in self._tried(entry).result.causes)
+
     def of(self, op: str) -> Witnessed:
         found = Witnessed()
         for entry in self._about(op):
@@ -47,7 +60,9 @@ class Witnesses:
             is_wide = result.loose or bool(result.comparison and result.comparison.envelopes)
             passes = is_exact and result.verdict == "pass" and not (is_wide or entry.intermittent)
             if any(map(entry.shows, result.causes)):
-                found.shown |= {entry: result} if is_own else {}
+                entry = self._with_its_release(entry, result)
+                if is_own and not result.regression:
+                    found.shown[entry] = result
             elif entry.borrowed and (is_own or passes):
                 entry = entry.errors_alone()
             elif passes:

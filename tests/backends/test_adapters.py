@@ -132,6 +132,20 @@ def test_every_build_of_ort_reads_a_message_alike():
     assert type(translated("bits must be 4: 3 is not supported", is_refusal=False, on_cpu=False)) is NotImplementedError
 
 
+@pytest.mark.parametrize(
+    ("message", "kind"),
+    [
+        ("Unsupported tensor type: 32767", RuntimeError),
+        ("Unsupported tensor type: -1", RuntimeError),
+        ("Unsupported data type 0", RuntimeError),
+        ("Unsupported tensor type: 16", NotImplementedError),  # bfloat16
+        ("Unsupported type: 64-bit integers", NotImplementedError),
+    ],
+)
+def test_a_type_that_onnx_does_not_have_is_an_internal_error(message, kind):
+    assert type(translated(message, is_refusal=False, on_cpu=True)) is kind
+
+
 def test_a_limit_that_openvino_states_is_a_refusal_but_a_slip_in_the_same_words_is_not(backends):
     of_any_depth = model_of("GatherND", {"x": (T.FLOAT, ["a", "b"]), "i": (T.INT32, ["c", "d"])}, {"y": T.FLOAT})
     skipped_bias = model_of("FastGelu", {"x": (T.FLOAT, [2]), "": None}, {"y": T.FLOAT})

@@ -2,12 +2,19 @@
 
 import json
 import re
+import shutil
+import sys
 
 import pytest
 
+from backends import worker
+from backends.process import Backend
 from backends.releases import changes
+from backends.specs import resolve
 from conformance.cli import main
-from tests.backends.support import PAST_CASES, installed
+from tests.backends.support import PAST_CASES, ROOT, WITH_NUMPY_1, installed
+from tests.command import opconform
+from tests.test_audit import save
 
 VERDICTS = {"refused": ("error", "unsupported"), "mismatch": ("mismatch",), "crash": ("crash",)}
 [EMPTY_BIAS] = [str(folder) for folder in PAST_CASES if folder.name == "BiasGelu-empty"]
@@ -22,6 +29,24 @@ def test_a_past_bug_fails_and_passes_on_the_stated_releases(folder, capsys):
     old, new = json.loads(capsys.readouterr().out)
     assert old["verdict"] in VERDICTS[about["how"]]
     assert new["verdict"] == "pass"
+
+
+@pytest.mark.parametrize("name", WITH_NUMPY_1)
+def test_a_release_with_numpy_1_starts(name, tmp_path):
+    """That imports `secrets` as it loads, and a file beside the worker has this name."""
+    model = save(tmp_path, "g (float[2, 8] x) => (float[2, 8] y) { y = com.microsoft.Gelu(x) }")
+    for arguments in ["replay", "Gelu:0:1"], ["compare", model]:
+        done = opconform(*arguments, f"--backend={installed(name).name}", cwd=tmp_path)
+        assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_no_file_beside_the_worker_shadows_a_module(tmp_path, monkeypatch):
+    for name in {*sys.stdlib_module_names, "numpy", "onnxruntime"} - {"__future__"}:  # which has to come first
+        (tmp_path / f"{name}.py").write_text(f"raise SystemExit('{name} is shadowed')")
+    shutil.copytree(ROOT / "backends/adapters", tmp_path / "adapters")
+    monkeypatch.setattr(worker, "__file__", shutil.copy(ROOT / "backends/worker.py", tmp_path))
+    with Backend(resolve("ort"), 30) as backend:
+        assert backend.version
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,12 @@ def test_a_repeat_shows_no_change_and_other_cases_are_not_compared():
     assert other.differences == ["seed: 0 -> 1", "the cases are not the same in 1 cell: errors are not compared"]
 
 
+def test_a_failure_that_its_known_finding_no_longer_excuses_is_a_regression():
+    old, new = run(cell("ppkk"), finding(known="a")), [cell("ppmm"), finding()]
+    assert changes(old, run(*new))["new finding"]
+    assert not any(changes(old, run(*new, settings={"no_known": True})).values())
+
+
 def test_error_that_grows_while_passing_is_a_regression_with_its_case():
     old, new = judged(), judged(off_by(1 + 3e-7))
     assert new.cells[0].passes == 12

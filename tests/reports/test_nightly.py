@@ -1,11 +1,17 @@
 import shutil
 import subprocess
+import zipfile
+from importlib import metadata
 
+from backends.kinds import ORT_RELEASE
 from conformance.cli import _parser
 from conformance.nightly.job import plans, slim_down
+from generators.drawing import draw_cases
 from reports.store import read_run
-from tests.backends.support import TEST_TOOLS, unavailable
-from tests.reports.support import GELU_ADAPTER, ROOT, cell, finding, python, stored
+from tests.backends.support import TEST_TOOLS, installed, unavailable
+from tests.command import adapter
+from tests.later_release import patched
+from tests.reports.support import GELU_ADAPTER, ROOT, cell, finding, opconform, stored
 
 
 def test_three_nights(tmp_path):
@@ -23,7 +29,7 @@ def test_three_nights(tmp_path):
             "--backend=gelu.py",
             "--examples=5",
         ]
-        finished = python(ROOT / "tools/nightly.py", folder, *options, cwd=tmp_path, **environment)
+        finished = opconform("nightly", folder, *options, cwd=tmp_path, **environment)
         return finished, (folder / "summary.md").read_text(encoding="utf-8")
 
     finished, summary = night(1)
@@ -45,6 +51,71 @@ def test_three_nights(tmp_path):
     assert "3 runs in the history" in (folder / "site/index.html").read_text(encoding="utf-8")
     assert "2 runs in the history" in (folder / "site/discovery/index.html").read_text(encoding="utf-8")
     assert [read_run(folder / "history/2026-03-03" / kind).seed for kind in ("fixed", "discovery")] == [0, 20260303]
+
+
+def test_a_discovery_stays_open_until_its_case_passes(tmp_path):
+    """No later seed draws that case again, so that its absence would prove nothing."""
+    drawn = (case for _, case in draw_cases("Gelu", 20260301, 6))
+    case = next(case for case in drawn if case["X"].dtype == "float32" and case["X"].size > 1 and case.fed())
+    defect = f"if x.tobytes() == {case['X'].tobytes()!r} and not os.path.exists('mended'): y = y[None]"
+    options = "--no-upgrade", "-n0", "--op=Gelu", "--profile=small", "--examples=6", "--no-shrink"
+
+    def night(day):
+        backend = f"--backend={adapter(tmp_path, 'rare', defect)}"
+        return opconform("nightly", "nights", backend, *options, f"--date=2026-03-0{day}", cwd=tmp_path).returncode
+
+    assert [night(1), night(2)] == [1, 1]
+    assert not read_run(tmp_path / "nights/history/2026-03-02/fixed").findings
+    (tmp_path / "mended").touch()
+    assert night(3) == 0
+
+
+def wheel(folder, name, version, files):
+    info = f"{name}-{version}.dist-info"
+    files = files | {f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"}
+    files[f"{info}/WHEEL"] = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+    with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as archive:
+        for path, content in files.items():
+            archive.writestr(path, content)
+        archive.writestr(f"{info}/RECORD", "".join(f"{path},,\n" for path in (*files, f"{info}/RECORD")))
+
+
+def later_ort(folder, version, body):
+    """A wheel that hands on to the installed ONNX Runtime, whose answers it changes."""
+    packages = str(metadata.distribution("onnxruntime").locate_file(""))
+    hands_on = f"""
+import importlib.machinery, importlib.util, sys
+spec = importlib.machinery.PathFinder.find_spec(__name__, [{packages!r}])
+sys.modules[__name__] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules[__name__])
+"""
+    patch = (patched(folder, "ort", version, body) / "sitecustomize.py").read_text()
+    wheel(folder, "onnxruntime", version, {"onnxruntime/__init__.py": hands_on + patch})
+
+
+def test_a_night_upgrades_its_runtimes_and_holds_them_to_the_listed_release(tmp_path):
+    installed(f"ort@{ORT_RELEASE}")
+    (index := tmp_path / "wheels").mkdir()
+    (tmp_path / "uv.toml").write_text(f"no-index = true\nfind-links = ['{index}']\n")
+
+    def night(day):
+        options = "--backend=ort", "--op=QLinearSoftmax", "--examples=12", "--no-shrink", f"--date=2026-03-0{day}"
+        return opconform("nightly", "nights", "-n0", *options, cwd=tmp_path, UV_CONFIG_FILE=str(tmp_path / "uv.toml"))
+
+    finished = night(1)
+    assert (finished.returncode, "cannot install the newest runtimes" in finished.stderr) == (2, True)
+
+    wheel(index, "openvino", "2099.1.0", {})
+    later_ort(index, "1.98.0", "pass")
+    finished = night(1)
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    first = read_run(tmp_path / "nights/history/2026-03-01/fixed")
+    assert (first.backends["ort"].version, first.versions["numpy"]) == ("1.98.0", metadata.version("numpy"))
+    assert first.cells[0].known and metadata.version("onnxruntime") == ORT_RELEASE
+
+    later_ort(index, "1.99.0", "outputs[0][...] = ~outputs[0]")
+    assert [night(2).returncode, night(3).returncode] == [1, 1]
+    assert "with 1.99" in (tmp_path / "nights/summary.md").read_text(encoding="utf-8")
 
 
 def test_fusions_are_a_part_of_the_night_unless_the_options_ask_for_something_else():

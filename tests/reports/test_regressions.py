@@ -70,6 +70,38 @@ def test_each_processor_has_its_own_baseline(tmp_path):
     assert alarms == [0, 0, 0, 0, 1]
 
 
+def on_processor(name, *parts):
+    return list(parts), {"processor": {"name": name}, "backends": {"ort": BackendInfo("ort", "1")}}
+
+
+RIGHT_ON_A, RIGHT_ON_B = on_processor("A", cell()), on_processor("B", cell())
+WRONG_ON_A, WRONG_ON_B = (on_processor(name, cell("ppmm"), finding()) for name in "AB")
+
+
+def test_a_finding_of_one_processor_raises_one_alarm_and_stays_open_on_the_others_nights(tmp_path):
+    nights = [RIGHT_ON_A, WRONG_ON_B, RIGHT_ON_A, WRONG_ON_B, RIGHT_ON_A]
+    alarms, history = followed(tmp_path / "open", nights)
+    assert (alarms, len(history.open)) == ([0, 1, 0, 0, 0], 1)
+    assert followed(tmp_path / "mended", [*nights, RIGHT_ON_B])[1].open == []
+
+
+@pytest.mark.parametrize("night", ["02", "03"], ids=["on its own night", "on the other's night"])
+def test_an_accepted_finding_does_not_come_back_with_its_processor(night, tmp_path):
+    nights = [RIGHT_ON_A, WRONG_ON_B, RIGHT_ON_A, WRONG_ON_B, RIGHT_ON_A, WRONG_ON_B]
+    alarms, history = followed(tmp_path, nights, [Acceptance(night, [], "it is reported")])
+    assert (alarms[3:], history.open) == ([0, 0, 0], [])
+
+
+@pytest.mark.parametrize(
+    "later",
+    [[RIGHT_ON_A, WRONG_ON_A], [RIGHT_ON_B, WRONG_ON_B], [on_processor("B", cell("pmmm"), finding(count=3))]],
+    ids=["it reaches another processor", "it was mended", "it spreads"],
+)
+def test_an_acceptance_does_not_cover_what_gets_worse(later, tmp_path):
+    alarms, history = followed(tmp_path, [RIGHT_ON_A, WRONG_ON_B, *later], [Acceptance("02", [], "it is reported")])
+    assert (alarms[-1], len(history.open)) == (1, 1)
+
+
 def test_the_file_of_acceptances(tmp_path):
     sample = (ROOT / "tests/samples/accepted-format-1.json").read_bytes()
     (tmp_path / "accepted.json").write_bytes(b"\xef\xbb\xbf" + sample)
@@ -89,7 +121,7 @@ def test_a_creep_from_the_alarm_to_its_acceptance(tmp_path, capsys):
             "nightly", folder, *options, cwd=tmp_path, PLANTED=str(1 + error), RELEASE=f"{day}.0"
         ).returncode
 
-    assert [night(1, 0), night(2, 4e-7), night(3, 4e-7)] == [0, 1, 0]
+    assert [night(1, 0), night(2, 4e-7), night(3, 4e-7)] == [0, 1, 1]
     summary = (folder / "summary.md").read_text(encoding="utf-8")
     assert "1 regression still open" in summary and "with 2.0" in summary
     case = summary.partition("opconform replay ")[2].split()[0]
@@ -104,3 +136,4 @@ def test_a_creep_from_the_alarm_to_its_acceptance(tmp_path, capsys):
     for name in ("summary.md", "site/index.html"):
         text = (folder / name).read_text(encoding="utf-8")
         assert "a faster erf" in text and "Open regressions" not in text
+    assert night(4, 4e-7) == 0

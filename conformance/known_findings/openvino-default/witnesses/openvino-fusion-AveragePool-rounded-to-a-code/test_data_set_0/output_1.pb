@@ -1,0 +1,1 @@
+Baveragepool_usedJ '¨½9²¾L½>zA×¾Šqà¿! ¿L=¾zAW?

@@ -1,0 +1,108 @@
+"""No kill leaves an older result looking like this one's, nor copies of a model's weights."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from conformance.output_folder import EARLIER
+from reports.store import read_run
+from tests.command import OPCONFORM, adapter, opconform
+from tests.test_audit import save
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
+
+MODEL = "g (float[2, 32] x) => (float[2, 32] y) { h = com.microsoft.Gelu(x)  y = com.microsoft.Gelu(h) }"
+# Right for any model of Gelu nodes, until there is a file called `hang`.
+HANGS = """
+import os, time, onnxruntime
+
+def load(model):
+    if os.path.exists("hang"):
+        open("hanging", "w").close()
+        time.sleep(600)
+    return lambda inputs: onnxruntime.InferenceSession(model).run(None, inputs)
+"""
+COMMANDS = {
+    "run": ["run", "--op=Gelu", "--examples=2", "--where=dtype=float32", "-n0", "--junitxml=junit.xml"],
+    "audit": ["audit", "model.onnx"],
+    "compare": ["compare", "model.onnx"],
+}
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def green_and_then_killed(folder, arguments, number):
+    """Returns the exit status of the second command."""
+    save(folder, MODEL), (folder / "hangs.py").write_text(HANGS), (folder / "tmp").mkdir()
+    assert opconform(*arguments, "--backend=hangs.py", cwd=folder).returncode == 0
+    (folder / "hang").touch()
+    command, environment = [*OPCONFORM, *arguments, "--backend=hangs.py"], os.environ | {"TMPDIR": str(folder / "tmp")}
+    with subprocess.Popen(command, cwd=folder, env=environment, stderr=subprocess.PIPE) as process:
+        wait_for(lambda: (folder / "hanging").exists() or process.poll() is not None)
+        process.send_signal(number)
+        assert b"Traceback" not in process.communicate(timeout=60)[1]
+    return process.returncode
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGKILL"])
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_kill_leaves_nothing_that_looks_green(command, name, tmp_path):
+    out = tmp_path / "out"
+    status = green_and_then_killed(tmp_path, [*COMMANDS[command], "--out=out"], getattr(signal, name))
+    assert status == {"SIGTERM": 2 if command == "run" else 128 + signal.SIGTERM, "SIGKILL": -signal.SIGKILL}[name]
+    if command != "run" and name == "SIGTERM":
+        assert "Cut short" in (out / "index.html").read_text(encoding="utf-8")
+        assert (read_run(out).complete, len(read_run(out).nodes)) == (False, 2 * (command == "audit"))
+    else:
+        assert not {"index.html", "summary.md", "matrix.csv"} & {path.name for path in out.iterdir()}
+        assert not read_run(out).complete if (out / "results.json").exists() else read_run(out / EARLIER).complete
+    assert opconform("diff", out, out, cwd=tmp_path).returncode == 2
+    wait_for(lambda: not [path for path in (tmp_path / "tmp").rglob("*") if path.suffix in (".data", ".onnx")])
+
+    (tmp_path / "hang").unlink()
+    assert opconform(*COMMANDS[command], "--out=out", "--backend=hangs.py", cwd=tmp_path).returncode == 0
+    assert not (out / EARLIER).exists()
+
+
+def test_a_killed_run_leaves_no_earlier_junit_report(tmp_path):
+    green_and_then_killed(tmp_path, COMMANDS["run"], signal.SIGKILL)
+    assert (tmp_path / "junit.xml").read_bytes() == b""
+
+
+def test_a_killed_night_leaves_no_earlier_summary(tmp_path):
+    arguments = "nightly", "nights", "--no-upgrade", "--op=Gelu", "--examples=2", "--where=dtype=float32", "-n0"
+    assert green_and_then_killed(tmp_path, arguments, signal.SIGTERM) == 128 + signal.SIGTERM
+    for name in ("summary.md", "site/index.html", "site/summary.md", "site/discovery/index.html"):
+        assert "has begun and has not finished" in (tmp_path / "nights" / name).read_text(encoding="utf-8")
+    assert "No new finding" not in (tmp_path / "nights/summary.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["run", "--op=Gleu"],
+        ["run", "--op=Gelu", "--backend=ort", "-k=nothing"],
+        ["audit", "missing.onnx"],
+        ["compare", "missing.onnx"],
+        ["merge", "missing"],
+        ["report", "missing"],
+    ],
+    ids=" ".join,
+)
+def test_bad_input_costs_no_earlier_result(arguments, tmp_path):
+    def content():
+        return {path: path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file()}
+
+    opconform("run", "--op=Gelu", "--examples=1", f"--backend={adapter(tmp_path, 'right')}", "--out=out", cwd=tmp_path)
+    before = content()
+    assert (opconform(*arguments, "--out=out", cwd=tmp_path).returncode, content()) == (2, before)
+    assert len(before) > 4 and not (tmp_path / "out" / EARLIER).exists()
