@@ -112,6 +112,28 @@ def test_tests_for_openvino_hold_on_the_real_runtime(tmp_path, runtimes, capsys)
     assert (status, printed.count("does not pass it today")) == (0, 1)
     results = on_openvino(out)()
     assert (results.pop("onnx_wrong"), [*results.values()]) == ("not close", ["passes"] * 5)
+    # Whatever the processor's defaults are: bfloat16, activations in groups of 32, a cache of 8 bits.
+    assert [path.read_text().split() for path in out.glob("*.properties")] == [["f32", "0", "f32"]] * 6
+
+
+@needs_compiler
+def test_a_test_for_openvino_fails_on_a_nan_and_on_a_wrong_integer(tmp_path, capsys):
+    gelu = Case("Gelu", {}, (Input("X", np.float32([1.5, -2])),), ("Y",))
+    ends = {"start": 2, "limit": 9, "delta": 3}
+    counting = Case("Range", {}, tuple(Input(name, np.array(n, np.int64)) for name, n in ends.items()), ("Y",))
+    folders = saved(tmp_path / "gelu", [gelu]), saved(tmp_path / "range", [counting])
+    assert command(capsys, "export", *folders, "--format=openvino", "--out", tmp_path)[0] == 0
+    for name, right_input, wrong_input in ("gelu", "{1.5f,", '{std::nanf(""),'), ("range", "{2})", "{1})"):
+        text = (tmp_path / f"{name}.cpp").read_text().replace(f"onnx_{name}", f"wrong_{name}")
+        (tmp_path / f"wrong_{name}.cpp").write_text(text.replace(right_input, wrong_input))
+    passes, fails = dict.fromkeys(["onnx_gelu", "onnx_range"], "passes"), ["wrong_gelu", "wrong_range"]
+    assert on_openvino(tmp_path)() == passes | dict.fromkeys(fails, "not close")
+
+
+def test_a_test_for_openvino_leaves_on_what_its_tolerance_allows(tmp_path, capsys):
+    arguments = "export", "Gelu:0:0", "--format=openvino", "--reading=bfloat16 storage", "--out", tmp_path
+    assert command(capsys, *arguments)[0] == 0
+    assert '{"INFERENCE_PRECISION_HINT", "bf16"}' in next(tmp_path.glob("*.cpp")).read_text()
 
 
 @needs_compiler
@@ -119,9 +141,9 @@ def test_the_lstm_of_the_port_gets_a_tolerance_that_shows_a_wrong_zero_point(tmp
     vector = shared / "vectors/DynamicQuantizeLSTM-forward"
     assert command(capsys, "export", vector, "--format=openvino", "--backend=openvino", "--out", tmp_path)[0] == 0
     text = (tmp_path / "dynamic_quantize_lstm_forward.cpp").read_text()
-    assert float(re.search(r"run_with_tolerance_as_fp\((.*)f\)", text)[1]) < 1e-5
+    assert max(map(float, re.findall(r"\}, (\S+)f\);", text))) < 1e-5
     for name, zero_point in ("w", 1), ("r", -2):
-        wrong = text.replace(f"<int8_t>(Shape{{1}}, {{{zero_point}}})", f"<int8_t>(Shape{{1}}, {{{zero_point + 1}}})")
+        wrong = text.replace(f"<int8_t>{{{zero_point}}})", f"<int8_t>{{{zero_point + 1}}})")
         (tmp_path / f"{name}.cpp").write_text(wrong.replace("onnx_dynamic_quantize_lstm_forward", name))
     assert on_openvino(tmp_path)() == {
         "onnx_dynamic_quantize_lstm_forward": "passes",
@@ -144,8 +166,16 @@ def test_tests_for_optester_take_the_real_outputs_and_no_others(tmp_path, runtim
     folders = [saved(tmp_path / name, sets[:1]) for name, sets in cases.items()]
     assert command(capsys, "export", *folders, "--format=optester", "--out", out)[0] == 0
     run = results_of(sorted(out.glob("*.cpp")), out)
-    for shift, verdict in (0, "passes"), (1, "not close"):
+    cpu, gpu = "CPUExecutionProvider", "CUDAExecutionProvider"
+    # Where the CPU has no kernel for the types, OpTester runs nothing on it, and another provider must not stand in.
+    for shift, providers, verdict in (
+        (0, cpu, "passes"),
+        (1, cpu, "not close"),
+        (0, "", "not close"),
+        (0, gpu, "not close"),
+    ):
         for name, (case, *_) in cases.items():
+            (out / f"{name}.providers").write_text(providers)
             for n, got in enumerate(Checker(ort).check([case]).readings.got):
                 error = shift * (0.02 * np.abs(got).max(initial=0) if got.dtype.kind == "f" else -np.sign(got))
                 (out / f"{name}.{n}.got").write_text(" ".join(map(repr, (got.astype(float) + error).ravel().tolist())))
@@ -156,6 +186,11 @@ def test_tests_for_optester_take_the_real_outputs_and_no_others(tmp_path, runtim
             constant, *values = map(float, numbers.split())
             assert (text, constant) == (given.name, given.constant)
             assert values[: given.value.size] == given.value.astype(float).ravel().tolist()
+
+
+def test_a_case_that_needs_bound_buffers_is_not_exported_for_optester(tmp_path, capsys):
+    status, printed = command(capsys, "export", "SparseAttention:0:1", "--format=optester", "--out", tmp_path)
+    assert (status, "OpTester binds no buffers" in printed, [*tmp_path.iterdir()]) == (2, True, [])
 
 
 def outcomes(folder):
@@ -174,6 +209,7 @@ def test_python_tests_need_only_numpy_and_the_runtime(tmp_path, runtimes, capsys
         "plain": ("ort", [*map(with_odd_names, passing(ort, "GroupQueryAttention", needs=has_open))]),
         "strings": ("ort", [next(case for _, case in drawn("Tokenizer") if Checker(ort).check([case]).reading)]),
         "settings": ("ort-default", passing(ort, "QLinearAdd", needs=has_ties)),
+        "bound": ("ort", passing(ort, "SparseAttention", "dtype=float32")),
         "bits": ("openvino", passing(openvino, "Gelu", "dtype=bfloat16")),
         "lstm": ("openvino", passing(openvino, "DynamicQuantizeLSTM")),
         "own": (adapter(tmp_path, "own"), passing(ort, "Gelu", "dtype=float32")),

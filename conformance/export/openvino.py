@@ -1,7 +1,7 @@
 """A test for OpenVINO's ONNX frontend, which is a model in text form and an OPENVINO_TEST.
 
-Its `run_with_tolerance_as_fp` takes one absolute tolerance for all outputs, and fails an element only if its error is
-greater, which NaN never is. It knows float32, and int32, which it compares exactly.
+It does without that suite's `TestCase`, which takes no properties. That would compile in bfloat16 on a recent
+processor, where a tolerance for float32 fails, and it lets a NaN in the results pass.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,11 @@ import onnx
 from google.protobuf import text_format
 from onnx import TensorProto, helper, numpy_helper
 
+from backends.oracle.cached_attention.parts import CACHE_IN_8_BITS
+from backends.oracle.core.evaluation import ALL_IN_FLOAT16, BFLOAT16_STORAGE
 from backends.oracle.core.expected import Expected
+from backends.oracle.core.quantization import GROUPED_ACTIVATIONS
+from backends.secrets import without_secrets
 from conformance.export import cpp
 from conformance.export.prepare import Allowed, Prepared
 from conformance.model_file import tensors_within
@@ -24,12 +28,15 @@ _TYPES = cpp.INTEGERS | {"float32": "float", "float64": "double", "bool": "char"
 _TYPES |= {"float16": "ov::float16", "bfloat16": "ov::bfloat16"}
 _TYPES |= {"float8_e4m3fn": "ov::float8_e4m3", "float8_e5m2": "ov::float8_e5m2", "float8_e8m0fnu": "ov::float8_e8m0"}
 _WHOLE = 2**24  # float32 holds each integer up to this
-_HEAD = """#include <cstdint>
+_HEAD = """#include <algorithm>
+#include <cmath>
+#include <cstdint>
 #include <limits>
 #include <string>
+#include <type_traits>
 #include <vector>
 
-#include "common_test_utils/test_case.hpp"
+#include "common_test_utils/ov_plugin_cache.hpp"
 #include "common_test_utils/test_control.hpp"
 #include "onnx_utils.hpp"
 
@@ -39,6 +46,44 @@ using namespace ov::frontend::onnx::tests;
 static std::string s_manifest = onnx_backend_manifest("${MANIFEST}");
 static std::string s_device = backend_name_to_device("${BACKEND_NAME}");
 """
+_COMPILE = """    auto core = ov::test::utils::create_core();
+    const auto supported = core.get_property(s_device, ov::supported_properties);
+    AnyMap properties;
+    for (const auto& property : assumed) {
+        if (std::find(supported.begin(), supported.end(), property.first) != supported.end())
+            properties.insert(property);
+    }
+    auto request = core.compile_model(model, s_device, properties).create_infer_request();"""
+# A test is pasted into a file with many others, so its helpers are its own.
+_HELPERS = {
+    "feed": """    const auto feed = [&](size_t index, const Shape& shape, const auto& values) {
+        using T = typename std::decay_t<decltype(values)>::value_type;
+        auto tensor = request.get_input_tensor(index);
+        tensor.set_shape(shape);
+        std::copy(values.begin(), values.end(), static_cast<T*>(tensor.data()));
+    };""",
+    "expect_equal": """    const auto expect_equal = [&](size_t index, const Shape& shape, const auto& expected) {
+        using T = typename std::decay_t<decltype(expected)>::value_type;
+        auto got = request.get_output_tensor(index);
+        ASSERT_EQ(got.get_element_type(), element::from<T>());
+        ASSERT_EQ(got.get_shape(), shape);
+        for (size_t i = 0; i < expected.size(); ++i) {
+            ASSERT_EQ(static_cast<const T*>(got.data())[i], expected[i]) << "output " << index << ", element " << i;
+        }
+    };""",
+    "expect_near": """    const auto expect_near =
+        [&](size_t index, const Shape& shape, const std::vector<float>& expected, float tolerance) {
+            auto got = request.get_output_tensor(index);
+            ASSERT_EQ(got.get_element_type(), element::f32);
+            ASSERT_EQ(got.get_shape(), shape);
+            for (size_t i = 0; i < expected.size(); ++i) {
+                const float value = static_cast<const float*>(got.data())[i];
+                if (!std::isnan(expected[i]) && value != expected[i]) {
+                    EXPECT_NEAR(value, expected[i], tolerance) << "output " << index << ", element " << i;
+                }
+            }
+        };""",
+}
 
 
 def _unjudged(output: Expected) -> Array:
@@ -81,58 +126,90 @@ def _prototxt(model: onnx.ModelProto, cast: Sequence[int]) -> bytes:
     return str(text_format.MessageToString(model, use_short_repeated_primitives=True)).encode()
 
 
-def _call(method: str, array: Array) -> str:
+def _call(helper: str, index: int, array: Array, *more: str) -> str:
     if name_of(array.dtype) not in _TYPES:
-        raise InputError(f"OpenVINO's TestCase cannot take a tensor of {name_of(array.dtype)}")
-    values = cpp.braces(cpp.elements(array), "    ")
-    return f"    test_case.{method}<{_TYPES[name_of(array.dtype)]}>(Shape{cpp.sizes(array.shape)}, {values});"
+        raise InputError(f"an exported test for OpenVINO cannot take a tensor of {name_of(array.dtype)}")
+    values = f"std::vector<{_TYPES[name_of(array.dtype)]}>{cpp.braces(cpp.elements(array), '    ')}"
+    return f"    {helper}({', '.join([str(index), f'Shape{cpp.sizes(array.shape)}', values, *more])});"
+
+
+def _assumed_properties(prepared: Prepared) -> dict[str, str]:
+    """Those under which the tolerance holds. What its reading does not allow a device to trade is turned off."""
+    spec, traded = prepared.spec, prepared.switches
+    own = spec.settings.get("properties", {}) if spec.runtime == "openvino" else {}
+    precision = (spec.precision or "float32").split()[0]
+    if BFLOAT16_STORAGE in traded or ALL_IN_FLOAT16 in traded:
+        precision = "bfloat16" if BFLOAT16_STORAGE in traded else "float16"
+    return {
+        **{key: ("NO", "YES")[one] if isinstance(one, bool) else str(one) for key, one in without_secrets(own).items()},
+        "INFERENCE_PRECISION_HINT": {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}[precision],
+        **({} if GROUPED_ACTIVATIONS in traded else {"DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}),
+        **({} if CACHE_IN_8_BITS in traded else {"KV_CACHE_PRECISION": "f32"}),
+    }
+
+
+def _set_up(prepared: Prepared, body: Sequence[str]) -> list[str]:
+    pairs = (f"{{{cpp.string(key)}, {cpp.string(value)}}}" for key, value in _assumed_properties(prepared).items())
+    why = (
+        "The tolerance assumes these properties. TestCase cannot set them, and their defaults depend on the processor."
+    )
+    return [
+        f'    const auto model = convert_model("com.microsoft/{prepared.name}.onnx");',
+        *cpp.comment([why], "    "),
+        f"    const AnyMap assumed = {cpp.braces(pairs, '    ')};",
+        _COMPILE,
+        *(source for name, source in _HELPERS.items() if any(line.startswith(f"    {name}(") for line in body)),
+    ]
+
+
+def _checks(outputs: Sequence[Expected], exact: Sequence[bool]) -> tuple[list[str], list[Array]]:
+    """The lines that check one data set's outputs, and the error that they allow each element."""
+    lines, allowed = [], []
+    for index, (output, is_exact) in enumerate(zip(outputs, exact)):
+        if is_exact:
+            lines.append(_call("expect_equal", index, output.rounded()))
+            allowed.append(np.zeros(output.value.shape))
+        else:
+            values, need = _as_float32(output)
+            tolerance = rounded_up(need * (1 + 2.0**-20))  # so that it is no less as a float32
+            lines.append(_call("expect_near", index, values, cpp.real(tolerance)))
+            allowed.append(np.where(np.isnan(values), np.inf, tolerance))
+    why = []
+    if not all(exact):
+        why.append(
+            "A tolerance is the most by which rounding can move an element of a right result, derived from the op's "
+            "formula and these inputs. It is not fitted to any runtime."
+        )
+    if any(np.isinf(one).any() for one in allowed):
+        why.append("An expected NaN is not compared: the spec leaves it open, or it lies at a tie of a rounding.")
+    return [*cpp.comment(why, "    "), *lines], allowed
 
 
 def files(prepared: Prepared) -> tuple[dict[str, bytes], Allowed]:
     model = onnx.load_model_from_string(prepared.cases[0].model or b"")
     names, columns = [info.name for info in fed_inputs(model.graph)], list(zip(*prepared.outputs))
-    as_int32 = [all(one.dtype == np.int32 and _is_exact(one) for one in column) for column in columns]
-    has_tolerance = all(exact or all(map(_fits_float32, column)) for exact, column in zip(as_int32, columns))
-    if not has_tolerance and not all(_is_exact(one) for column in columns for one in column):
-        raise InputError("OpenVINO's TestCase has a tolerance only for float32, which cannot hold these outputs")
-    in_floats = [has_tolerance and not exact for exact in as_int32]
-    cast = [n for n, column in enumerate(columns) if in_floats[n] and column[0].dtype != np.float32]
-
-    lines = [f'    const auto model = convert_model("com.microsoft/{prepared.name}.onnx");']
-    allowed = []
-    shapes: list[tuple[int, ...]] | None = None
-    for case, outputs in zip(prepared.cases, prepared.outputs):
-        inputs, lines = [case.fed()[name] for name in names if name in case.fed()], [*lines, ""]
-        if len(inputs) < len(names) or len(case.fed()) > len(names):
-            raise InputError("OpenVINO's TestCase needs a model whose inputs are just those of its node")
-        if shapes != [one.shape for one in inputs]:  # a TestCase keeps the shapes of its first inputs
-            lines.append(f"    {'auto ' * (shapes is None)}test_case = ov::test::TestCase(model, s_device);")
-            shapes = [one.shape for one in inputs]
-        pairs = [_as_float32(one) if floats else (one.rounded(), 0.0) for one, floats in zip(outputs, in_floats)]
-        lines += [
-            *(_call("add_input", one) for one in inputs),
-            *(_call("add_expected_output", one) for one, _ in pairs),
-        ]
-        why = [
-            "The tolerance is the most by which rounding can move an element of a right result, derived from the op's "
-            "formula and these inputs. It is not fitted to any runtime."
-            if has_tolerance
-            else "These outputs are exact.",
-            *["The model casts outputs to float32, since the comparison knows no other float type."] * bool(cast),
-            *["An expected NaN is not compared: the spec leaves it open, or it lies at a tie of a rounding."]
-            * any(_unjudged(one).any() for one in outputs),
-        ]
-        tolerance = rounded_up(max(need for _, need in pairs) * (1 + 2.0**-20))  # it subtracts in float32
-        allowed.append(
-            [np.where(_unjudged(one), np.inf, tolerance * floats) for one, floats in zip(outputs, in_floats)]
+    exact = [all(map(_is_exact, column)) for column in columns]
+    if not all(is_exact or all(map(_fits_float32, column)) for is_exact, column in zip(exact, columns)):
+        raise InputError(
+            "an exported test for OpenVINO has a tolerance only for float32, which cannot hold its outputs"
         )
-        run = f"run_with_tolerance_as_fp({cpp.real(tolerance)})" if has_tolerance else "run()"
-        lines += [*cpp.comment(why, "    "), f"    test_case.{run};"]
+    cast = [n for n, column in enumerate(columns) if not exact[n] and column[0].dtype != np.float32]
 
+    body, allowed = [], []
+    for case, outputs in zip(prepared.cases, prepared.outputs):
+        if case.fed().keys() != set(names):
+            raise InputError("an exported test for OpenVINO needs a model whose inputs are just those of its node")
+        checks, errors = _checks(outputs, exact)
+        feeds = (_call("feed", index, case.fed()[name]) for index, name in enumerate(names))
+        body += ["", *feeds, "    request.infer();", *checks]
+        allowed.append(errors)
+
+    origin = [*prepared.origin, "The model casts outputs to float32, in which they are compared."]
     test = [
-        *cpp.comment(prepared.origin),
+        *cpp.comment(origin if cast else prepared.origin),
         f"OPENVINO_TEST(${{BACKEND_NAME}}, onnx_{prepared.name}) {{",
-        *lines,
+        *_set_up(prepared, body),
+        *body,
         "}",
         "",
     ]

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 import onnx
 
+from backends.kinds import BackendSpec
 from backends.oracle.core.expected import Expected
 from conformance.case_folders import allowance_around_stored
 from conformance.export import cpp
-from conformance.export.prepare import Allowed, Prepared
+from conformance.export.prepare import Allowed, Prepared, needs_bound_buffers
 from conformance.ops_config import cpp_name
 from conformance.replay.atol_rtol import flat_tolerance
 from generators.case import Case
@@ -118,10 +119,34 @@ def _allowed(outputs: Sequence[Expected]) -> list[Array]:
     return [allowance_around_stored(one) if each or not is_float(one.dtype) else flat(one) for one in outputs]
 
 
+def _provider_of(spec: BackendSpec) -> str:
+    """The one that the test is for. Empty if the backend is not ONNX Runtime, so that any will do."""
+    provider = spec.settings.get("provider", "wasm") if spec.runtime == "ort" else ""
+    return {"wasm": "CPUExecutionProvider", "webnn": ""}.get(provider, provider)
+
+
+def _check_that_it_ran(provider: str) -> list[str]:
+    why = "Run() skips each provider that has no kernel for these types, and passes. A second one shows which ran."
+    note, condition = f"{provider or 'every provider'} lacks the kernel", f"name == {cpp.string(provider)}"
+    return [
+        *cpp.comment([why], "  "),
+        "  bool has_run = false;",
+        "  test.SetCustomOutputVerifier([&](const std::vector<OrtValue>&, const std::string& name) {",
+        f"    has_run = has_run || {condition if provider else '!name.empty()'};",
+        "  });",
+        "  test.Run();",
+        f"  ASSERT_EQ(has_run, true) << {cpp.string(note)};",
+    ]
+
+
 def _body(case: Case, outputs: Sequence[Expected]) -> list[str]:
     schema, by_position = case.schema, dict(zip(case.output_positions, outputs))
     if any(slot.sparse for slot in schema.inputs):
         raise InputError(f"{case.op} has a sparse input, which an exported OpTester cannot take")
+    if needs_bound_buffers(case):
+        raise InputError(
+            f"{case.op} needs an output in the buffer of an input, and OpTester binds no buffers; use --format pytest"
+        )
     if len(by_position) != len(outputs) or len(by_position) < sum(map(bool, case.outputs)):
         raise InputError("OpTester needs a model whose outputs are just those of its node")
     opsets = {one.domain: one.version for one in onnx.load_model_from_string(case.model or b"").opset_import}
@@ -152,6 +177,7 @@ def files(prepared: Prepared) -> tuple[dict[str, bytes], Allowed]:
     lines = [_HEAD, *cpp.comment(prepared.origin)]
     for number, (case, outputs) in enumerate(zip(prepared.cases, prepared.outputs)):
         name = "".join(word.capitalize() for word in prepared.name.split("_")) + f"Set{number}" * bool(number)
-        lines += [f"TEST({case.op}ConformanceTest, {name}) {{", *_body(case, outputs), "}", ""]
+        lines += [f"TEST({case.op}ConformanceTest, {name}) {{", *_body(case, outputs)]
+        lines += [*_check_that_it_ran(_provider_of(prepared.spec)), "}", ""]
     lines += ["}  // namespace test", "}  // namespace onnxruntime", ""]
     return {f"{prepared.name}_test.cpp": "\n".join(lines).encode()}, [*map(_allowed, prepared.outputs)]

@@ -27,6 +27,7 @@ from generators.case import Case
 from generators.drawing import draw_cases
 from generators.dtypes import Array
 from generators.errors import InputError
+from generators.graphs.case import GraphCase
 from reports.records import installed_version
 
 _MOST_ELEMENTS = 1_000_000  # of the inputs or of the outputs, which become literals
@@ -43,6 +44,7 @@ class Prepared:
     cases: Sequence[Case]  # the data sets of one model
     outputs: Sequence[Sequence[Expected]]  # of each
     spec: BackendSpec
+    switches: frozenset[Switch]  # the readings under which the outputs are expected
     origin: Sequence[str]  # for a comment; it holds users' text
     failure: str  # of the backend, which a test of a fault is expected to have
     wrong: Mapping[int, Sequence[Array]]  # its outputs, by the data sets on which they are wrong
@@ -71,6 +73,14 @@ def _under(output: Expected, allowed: Array) -> Expected:
 
 def _admits(output: Expected, allowed: Array, got: Array) -> bool:
     return got.dtype == output.dtype and not compare_output(_under(output, allowed), got).mismatch
+
+
+def needs_bound_buffers(case: Case) -> bool:
+    """Whether ONNX Runtime's kernel demands that an output is the very buffer of an input, which it updates."""
+    if case.op in ("ConvStateReplay", "GatedDeltaNetStateReplay"):
+        return True
+    has_a_cache_output = any(case.outputs[1:3]) and not isinstance(case, GraphCase)
+    return case.op in ("SparseAttention", "PagedAttention", "SparsePagedAttention") and has_a_cache_output
 
 
 def identifier(source: Path, taken: Collection[str]) -> str:
@@ -152,4 +162,4 @@ def prepare(source: Path, name: str, backend: Backend, reading: str | None) -> P
         *([f"That is the reading of {spec.name} {backend.version}".strip() + "."] if is_its_own else []),
         *([f"The arithmetic is {spec.precision}."] if spec.precision else []),
     ]
-    return Prepared(name, cases, outputs, spec, origin, failure, wrong)
+    return Prepared(name, cases, outputs, spec, switches, origin, failure, wrong)

@@ -13,7 +13,7 @@ from backends.oracle.core.expected import Expected
 from backends.process import TELEMETRY_OFF
 from backends.secrets import without_secrets
 from conformance.case_folders import allowance_around_stored
-from conformance.export.prepare import Allowed, Prepared
+from conformance.export.prepare import Allowed, Prepared, needs_bound_buffers
 from conformance.findings.reproducer import adapter_files, written_environment
 from generators.dtypes import Array, adapter_dtype, is_float
 from reports.text import one_line
@@ -59,6 +59,7 @@ def _plain_runtime(prepared: Prepared) -> str:
     dtypes = [*(value.dtype for value in case.fed().values()), *(output.dtype for output in prepared.outputs[0])]
     is_plain = all(dtype.kind in "biuf" and adapter_dtype(dtype) == dtype for dtype in dtypes)
     is_plain &= not any(slot.sparse for slot in case.schema.inputs) and spec.is_built_in and not spec.settings
+    is_plain &= not needs_bound_buffers(case)
     return spec.kind if is_plain and spec.kind in ("ort", "openvino") else ""
 
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common_test_utils/test_case.hpp"
+#include "openvino/runtime/core.hpp"
 
 inline std::string backend_name_to_device(const std::string&) {
     return "CPU";
@@ -13,7 +13,8 @@ inline std::string onnx_backend_manifest(const std::string& name) {
 }
 
 inline std::shared_ptr<Model> convert_model(const std::string& path) {
-    return test::core().read_model(path);
+    static Core* reader = new Core;
+    return reader->read_model(path);
 }
 
 }  // namespace ov::frontend::onnx::tests

@@ -1,5 +1,6 @@
 // A stand-in for ONNX Runtime's OpTester, with its calls and way of comparing. It runs nothing: a test's outputs are
-// the numbers in TEST.N.got, and it writes what it was given to TEST.given.
+// the numbers in TEST.N.got, and it writes what it was given to TEST.given. Like the real one, it passes without a word
+// for a provider that has no kernel. Those that have one are listed in TEST.providers.
 #pragma once
 
 #include <algorithm>
@@ -101,14 +102,20 @@ public:
     void SetCustomOutputVerifier(Verifier function) { verifier = function; }
 
     void Run() {
+        std::ifstream providers(running_test + ".providers");
+        for (std::string provider; providers >> provider;)
+            verify(provider);
+    }
+
+private:
+    void verify(const std::string& provider) {
         if (verifier)
-            return verifier(fetches, "CPUExecutionProvider");
+            return verifier(fetches, provider);
         for (const auto& one : outputs)
             for (size_t i = 0; i < one.got.size(); ++i)
                 EXPECT_NEAR(one.got[i], one.expected[i], one.is_float * (one.absolute + one.relative * std::fabs(one.expected[i])));
     }
 
-private:
     struct Output {
         std::string name;
         std::vector<double> expected, got;
