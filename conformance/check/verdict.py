@@ -33,7 +33,6 @@ class CheckResult:
     # If the backend gave outputs:
     readings: Readings | None = None
     comparison: Comparison | None = None  # under the accepted reading that it matched, or came nearest to
-    diagnosed: Comparison | None = None  # under the diagnoses among its causes
     use: float | None = None
     loose: bool = False
     symptom: str = ""  # of a flaky failure
@@ -214,7 +213,6 @@ class Checker:
                 causes.append(diagnosed(UNSTABLE))
             else:
                 causes += [*map(diagnosed, diagnoses), *unexplained(best.mismatches)]
-                result = replace(result, diagnosed=best) if diagnoses else result
         return replace(result, causes=causes)
 
 
