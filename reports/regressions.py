@@ -6,8 +6,9 @@ All of it follows from the runs and the acceptances, so a night can be run again
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import msgspec
 
@@ -23,7 +24,17 @@ _GROWTH = 1.25  # beyond its size at the last alarm
 _OF_ERRORS = ("tolerance regression", "reading changed")
 
 Key: TypeAlias = tuple[str, str]  # an op or a model, and a backend
-Kind: TypeAlias = tuple[str, str]  # a change's name, and for a fault its symptom
+
+
+class Kind(NamedTuple):
+    """What makes the regressions of two nights the same one."""
+
+    change: str
+    symptom: str = ""  # only a fault has one
+
+    @property
+    def is_fault(self) -> bool:
+        return bool(self.symptom)
 
 
 @dataclass(frozen=True)
@@ -80,13 +91,14 @@ class _Part:
     def regressions(self, before: "_Part") -> list[Change]:
         return diff(before.run, self.run).regressions
 
+    @cached_property
     def faults(self) -> dict[Kind, list[Change]]:
         """What is wrong whatever came before: new findings, and a model that does not agree."""
         return _by_kind(news(self.run).regressions, _kind_of_fault)
 
 
 def _kind_of_fault(change: Change) -> Kind:
-    return change.change, symptom_of(change.finding) if change.finding else "the model"
+    return Kind(change.change, symptom_of(change.finding) if change.finding else "the model")
 
 
 def _by_kind(changes: Iterable[Change], kind_of: Callable[[Change], Kind]) -> dict[Kind, list[Change]]:
@@ -160,13 +172,13 @@ class _Watch:
             one.alarm, one.alarming_size = night, one.size
 
     def _follow_faults(self, part: _Part) -> None:
-        faults = part.faults()
+        faults = part.faults
         for kind, one in list(self.open.items()):
-            if kind[1] and kind not in faults and part.processor in one.against:
+            if kind.is_fault and kind not in faults and part.processor in one.against:
                 del self.open[kind]
         for kind, processors in list(self.accepted.items()):
             # One that is mended raises the alarm if it comes back. Other cases, or chance, do not show it mended.
-            if self.same_cases and kind not in faults and part.processor in processors and FLAKY not in kind[1]:
+            if self.same_cases and kind not in faults and part.processor in processors and FLAKY not in kind.symptom:
                 del self.accepted[kind]
         for kind, changes in faults.items():
             if kind in self.accepted:
@@ -178,18 +190,17 @@ class _Watch:
         """The regressions that are not followed as faults. An accepted fault can still spread."""
 
         def is_followed_as_a_fault(change: Change) -> bool:
-            is_a_fault = _kind_of_fault(change) in faults
+            is_a_fault = _kind_of_fault(change) in part.faults
             return is_a_fault and (_kind_of_fault(change) in self.open or before.processor != part.processor)
 
-        faults = part.faults()
         changes = (change for change in part.regressions(before) if not is_followed_as_a_fault(change))
-        return _by_kind(changes, lambda change: (change.change, ""))
+        return _by_kind(changes, lambda change: Kind(change.change))
 
     def _follow_open_changes(self, part: _Part) -> None:
         for kind, one in list(self.open.items()):
             if (before := one.against.get(part.processor)) is None:
                 continue
-            if kind[0] in _OF_ERRORS and not (part.has_errors_like(before) and part.processor == before.processor):
+            if kind.change in _OF_ERRORS and not (part.has_errors_like(before) and part.processor == before.processor):
                 continue  # nothing shows that it is mended
             if changes := self._changes(part, before).get(kind):
                 self._show(kind, changes, part, before)
@@ -202,7 +213,7 @@ class _Watch:
         accepted = accepted if release == part.night.version(self.backend) else set()
         for before in filter(None, [baseline, last]):
             for kind, changes in self._changes(part, before).items():
-                if kind[0] in accepted:
+                if kind.change in accepted:
                     baseline = None
                 elif kind not in self.open or part.processor not in self.open[kind].against:
                     self._show(kind, changes, part, before)
@@ -217,10 +228,10 @@ class _Watch:
     def accept(self) -> None:
         if self.latest is None:
             return
-        release, kinds = self.latest.night.version(self.backend), {kind[0] for kind in self.open}
+        release, kinds = self.latest.night.version(self.backend), {kind.change for kind in self.open}
         for processor in self.last.keys() - {self.latest.processor}:
             self.awaited[processor] = release, kinds | self.awaited.get(processor, ("", set()))[1]
-        self.accepted |= {kind: set(one.against) for kind, one in self.open.items() if kind[1]}
+        self.accepted |= {kind: set(one.against) for kind, one in self.open.items() if kind.is_fault}
         self.open.clear()
         self.baselines = dict(self.last)
 
