@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from conformance.options import RunOptions, add_model_options, add_options
 
 if TYPE_CHECKING:
-    from reports.records import Finding, Run
+    from reports.records import Finding
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,9 +41,13 @@ def _listed(options: argparse.Namespace) -> "list[Finding]":
     return findings
 
 
-def _audited(options: argparse.Namespace) -> "Run":
-    from conformance.audit.run import audited
+def _report_on_model(options: argparse.Namespace) -> int:
+    """Prints the faults that the model meets, and returns an audit's exit status."""
+    from dataclasses import replace
+
+    from conformance.audit.run import audited, status_of
     from conformance.scratch import scratch_folder
+    from reports.impact import SEVERITY_OF
 
     with scratch_folder() as scratch:
         run, _ = audited(argparse.Namespace(**vars(options), out=scratch / "out", optimize=False), scratch, True)
@@ -51,23 +55,17 @@ def _audited(options: argparse.Namespace) -> "Run":
         print(f"{unjudged} nodes were not judged; `opconform audit` says why", file=sys.stderr)
     for whole in (one for one in run.comparisons if one.verdict != "agrees"):
         print(f"the whole model {whole.verdict} on {whole.backend}; `opconform compare` says why", file=sys.stderr)
-    return run
+    name = options.model.name
+    findings = [replace(one, architectures=[name], severity=SEVERITY_OF[one.verdict]) for one in run.findings]
+    _print(findings, options.json)
+    return status_of(run)
 
 
 def main(options: argparse.Namespace) -> int:
-    from dataclasses import replace
-
-    from conformance.audit.run import status_of
-    from reports.impact import SEVERITY_OF
-
-    if not options.model:
-        _print(_listed(options), options.json)
-        return 0
-    run, name = _audited(options), options.model.name
-    _print(
-        [replace(one, architectures=[name], severity=SEVERITY_OF[one.verdict]) for one in run.findings], options.json
-    )
-    return status_of(run)
+    if options.model:
+        return _report_on_model(options)
+    _print(_listed(options), options.json)
+    return 0
 
 
 def _print(findings: "list[Finding]", as_json: bool) -> None:
