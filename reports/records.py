@@ -225,6 +225,7 @@ class BlamedNode:
     cause: str
     effect: Size | None = None  # how far its fault alone moves the model's outputs, as `error` is measured
     fused_with: list[str] = field(default_factory=list)  # the other nodes that the fault needs
+    fused_ops: list[str] = field(default_factory=list)  # their op types
     by: str = ""  # the optimiser's pass without which it is right
     verdict: str = "mismatch"
     known: str | None = None
@@ -255,18 +256,40 @@ class Step:
 
 
 @dataclass
+class OutputError:
+    """One output of a model, on the input set that is furthest off."""
+
+    name: str
+    error: Size | None  # its relative L2 distance from the reference; None if the reference cannot tell what is right
+    noise: Size | None  # the same distance, between two runs of the reference that only round differently
+
+
+@dataclass
+class Remedy:
+    """A setting that was tried, and that helped."""
+
+    text: str  # a line to paste
+    error: Size  # of the model, with that setting
+
+
+@dataclass
 class ModelComparison:
     """A whole model on one backend."""
 
     backend: str
-    verdict: str  # "agrees", "differs" or "fails"
+    verdict: str  # "fails", "differs", "imprecise", "inconclusive" or "agrees"
     error: Size | None = None  # the largest relative L2 distance of an output from the reference's
-    noise: Size | None = None  # the same, between right results
+    noise: Size | None = None  # of that output
     notes: list[str] = field(default_factory=list)
     readings: list[str] = field(default_factory=list)  # that some nodes need
     nodes: list[BlamedNode] = field(default_factory=list)  # the worst first
     depths: list[Depth] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
+    outputs: list[OutputError] = field(default_factory=list)
+    worst_input: str = ""  # the input set, and the row of its batch, that is furthest off
+    remedies: list[Remedy] = field(default_factory=list)
+    # How many nodes were judged by the "oracle", by the "reference" for want of a formula, or by "nothing".
+    judged_by: dict[str, Count] = field(default_factory=dict)
 
     @property
     def accepted(self) -> bool:
