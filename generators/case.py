@@ -14,6 +14,8 @@ class Input:
     value: Array
     constant: bool = False  # an initializer, rather than fed
     symbolic_axes: tuple[int, ...] = ()
+    # It was read from a run whose consumer may have got it unrounded, so it stands for any number that rounds to it.
+    inexact: bool = False
 
     def declaration(self) -> tuple[object, ...]:
         """What a model says of this input."""

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from backends.oracle.core import long_sums
-from backends.oracle.core.context import Arithmetic, Envelope, current, envelope
+from backends.oracle.core.context import Arithmetic, Envelope, current, envelope, values_only
 from backends.oracle.core.long_sums import LONG
 from generators.dtypes import Array
 
@@ -48,6 +48,8 @@ class Bounded:
         return not radius.size or not (radius.item(0) or np.count_nonzero(radius))  # the first nearly always tells
 
     def widened(self, extra: Array | float) -> "Bounded":
+        if values_only():
+            return self
         radius = self.radius + extra
         if is_moderate(self.value):
             return Bounded(self.value, radius, self.noise)
@@ -126,12 +128,16 @@ class Bounded:
 
     def __mul__(self, other: Operand) -> "Bounded":
         other = bounded(other)
+        if values_only():
+            return Bounded(self.value * other.value)
         product = rounded(self.value * other.value, _carried_through(np.multiply, self, other))
         return _with_noise(product, self, other, multiplies=True)
 
     def __truediv__(self, other: Operand) -> "Bounded":
         other = bounded(other)
         quotient = self.value / other.value
+        if values_only():
+            return Bounded(quotient)
         carried = (self.radius + np.abs(quotient) * other.radius) / np.maximum(np.abs(other.value) - other.radius, 0)
         carried = np.where((self.value == 0) & (self.radius == 0), 0, carried)  # even if the divisor could be 0
         # Kernels multiply by the reciprocal, which is rounded unless the divisor is a power of two.
@@ -151,6 +157,8 @@ class Bounded:
     __rmul__ = __mul__
 
     def sum(self, axis: Axes = None, keepdims: bool = False) -> "Bounded":
+        if values_only():
+            return Bounded(self.value.sum(axis, keepdims=keepdims))
         total, carried, magnitude = (
             array.sum(axis, keepdims=keepdims) for array in (self.value, self.radius, np.abs(self.value))
         )
@@ -185,6 +193,8 @@ def bounded(operand: Operand) -> Bounded:
     """A constant or plain array. A kernel holds it in its own arithmetic, which may round it."""
     if isinstance(operand, Bounded):
         return operand
+    if values_only():
+        return Bounded(operand)
     if isinstance(operand, int | float):
         return Bounded(operand, _rounding_of_constant(operand, current().arithmetic))
     return rounded(np.asarray(operand, np.float64), 0.0, is_result=False)
@@ -209,6 +219,8 @@ def _settled(value: Array, radius: Array) -> Bounded:
 
 def rounded(value: Array, carried: Array | float, *, is_result: bool = True) -> Bounded:
     """Add one rounding. What is exact and fits the arithmetic stays exact, so that ties can be tested."""
+    if values_only():
+        return Bounded(value)
     arithmetic = current().arithmetic
     magnitude = np.abs(value)
     result = _settled(value, arithmetic.unit * magnitude + ((1 + arithmetic.unit) * carried + arithmetic.tiny))
@@ -277,6 +289,8 @@ def _in_tf32(factor: Bounded) -> Bounded:
 
 def bilinear(product: Callable[[Array, Array], Array], a: Bounded, b: Bounded, terms: int) -> Bounded:
     """Any `product` whose elements are sums of `terms` products of one element of `a` and one of `b`."""
+    if values_only():
+        return Bounded(product(a.value, b.value))
     if current().storage == current().arithmetic.dtype == np.float32 and envelope(TF32_PRODUCTS):
         a, b = _in_tf32(a), _in_tf32(b)
     magnitude = product(np.abs(a.value), np.abs(b.value))

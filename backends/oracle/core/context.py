@@ -112,6 +112,7 @@ class Context:
     storage: DType = field(default_factory=lambda: np.dtype("float32"))  # the case's float dtype
     switches: frozenset[Switch] = frozenset()  # the readings, envelopes and defects that are on
     backend_outputs: Mapping[int, Array] = field(default_factory=dict)
+    values_only: bool = False  # no radius is wanted, so the work on it is skipped
     # What the formula has asked about, in order.
     readings: dict[tuple[Reading, ...], Reading] = field(default_factory=dict)
     envelopes: dict[Envelope, bool] = field(default_factory=dict)
@@ -132,6 +133,11 @@ def evaluating(context: Context) -> Iterator[Context]:
             yield context
     finally:
         _CURRENT.reset(token)
+
+
+def values_only() -> bool:
+    context = current(None)
+    return context is not None and context.values_only
 
 
 def the_case() -> Case:

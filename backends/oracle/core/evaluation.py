@@ -23,8 +23,8 @@ from backends.oracle.core.context import (
     evaluating,
     ignored,
 )
-from backends.oracle.core.expected import Expected, OracleError, Output, expectation
-from backends.oracle.core.functions import TRUNCATES_TO_BFLOAT16, stored, taken_in
+from backends.oracle.core.expected import Expected, OracleError, Output, expectation, is_all_open
+from backends.oracle.core.functions import TRUNCATES_TO_BFLOAT16, is_at_the_limit, stored, taken_in
 from generators.case import Case
 from generators.dtypes import Array, DType, integer_range, is_float, name_of
 from generators.errors import InputError, Invalid
@@ -114,7 +114,7 @@ def _maybe_narrowed(value: Array, constant: bool = False) -> Array:
     return value
 
 
-def _operand(value: Array, constant: bool = False) -> Bounded | Array:
+def _operand(value: Array, constant: bool = False, inexact: bool = False) -> Bounded | Array:
     if value.dtype == np.uint32 and constant and defect(UINT32_NARROWED):  # fed ones keep their bits
         value = np.asarray(np.minimum(value, 2**31 - 1))
     if not is_float(value.dtype):
@@ -124,7 +124,7 @@ def _operand(value: Array, constant: bool = False) -> Bounded | Array:
     for narrow, rounds in ROUNDED_INPUTS.items():
         if value.dtype.itemsize > 2 and defect(rounds):
             value = value.astype(narrow).astype(value.dtype)
-    return taken_in(value)
+    return taken_in(value, inexact)
 
 
 def _attributes(case: Case) -> dict[str, Any]:
@@ -147,7 +147,7 @@ def _operands(case: Case) -> list[Bounded | Array | None]:
             continue
         name, optional = schema.input_name(position), schema.input_slot(position).optional
         if not (optional or "zero_point" in name) or not defect(ignored(name)):
-            operands[position] = _operand(given.value, given.constant)
+            operands[position] = _operand(given.value, given.constant, given.inexact)
         elif not optional:
             operands[position] = _operand(np.zeros_like(given.value))
     return operands
@@ -186,7 +186,7 @@ def _results(case: Case, operands: Sequence[Bounded | Array | None]) -> list[Out
 
 
 def _within_a_graph(case: Case, operands: Sequence[Bounded | Array | None]) -> list[Output]:
-    """By the node's own positions. What follows an open element cannot be judged."""
+    """By the node's own positions."""
     context = current()
     graph, theirs = context.case, context.backend_outputs
     context.case, context.backend_outputs = case, {}
@@ -195,9 +195,7 @@ def _within_a_graph(case: Case, operands: Sequence[Bounded | Array | None]) -> l
         outputs = iter(_results(case, [*(one if one is None else one.copy() for one in operands), *absent]))
     finally:
         context.case, context.backend_outputs = graph, theirs
-    results = [next(outputs) if name else Output(np.zeros(0), dtype=bool) for name in case.outputs]
-    context.undefined |= any(one.open is not None and np.any(one.open) for one in results)
-    return results
+    return [next(outputs) if name else Output(np.zeros(0), dtype=bool) for name in case.outputs]
 
 
 def _as_measured(name: str, value: Array, allowance: float) -> Expected:
@@ -206,20 +204,37 @@ def _as_measured(name: str, value: Array, allowance: float) -> Expected:
     return Expected(name, value.dtype, value.astype(np.float64), np.full(value.shape, allowance), None)
 
 
+def _open_beyond_float16(outputs: Sequence[Expected], as_read: Sequence[Expected]) -> list[Expected]:
+    """An inexact input at float16's limit may be of any size beyond it. What depends on that size is open."""
+    opened = []
+    for output, other in zip(outputs, as_read):
+        if output.value.shape == other.value.shape and output.value.dtype.kind != "O":
+            depends = ~np.isclose(output.value.astype(np.float64), other.value.astype(np.float64), rtol=1e-9, atol=0)
+            output = replace(output, open=np.asarray(depends if output.open is None else depends | output.open))
+        opened.append(output)
+    current().undefined |= is_all_open(opened)
+    return opened
+
+
 def evaluate(
     case: Case,
     switches: frozenset[Switch] = frozenset(),
     backend_outputs: Mapping[int, Array] | None = None,
     precision: str | None = None,
+    values_only: bool = False,
 ) -> Evaluation:
-    """`switches` names the readings and defects that are on. `precision` is a dtype that a backend computes in."""
+    """`switches` names the readings and defects that are on. `precision` is a dtype that a backend computes in.
+
+    With `values_only` the allowances mean nothing, and a NaN or an overflow stays as IEEE arithmetic gives it.
+    """
     if case.op not in FORMULAS and not isinstance(case, GraphCase):
         raise InputError(f"the oracle has no formula for {case.op}")
-    remembered = _remembered.get()
+    remembered = None if values_only else _remembered.get()
     memory = remembered if remembered is not None and case in (_only.get() or [case]) else {}
     if (known := memory.get((case, switches, precision))) and not (known.asked.observes and backend_outputs):
         return known
     context = Context(case, storage=_storage_dtype(case), switches=switches, backend_outputs=backend_outputs or {})
+    context.values_only = values_only
     with evaluating(context):
         context.arithmetic = arithmetic_of(_compute_dtype(context.storage, precision))
         if isinstance(case, GraphCase) and case.measured:
@@ -234,6 +249,9 @@ def evaluate(
             results = _results(case, _operands(case))
             names = (case.schema.outputs[position].name for position in case.output_positions)
             outputs = [expectation(name, np.dtype(one.dtype), one) for name, one in zip(names, results)]
+        if not values_only and any(one and one.inexact and is_at_the_limit(one.value).any() for one in case.inputs):
+            as_read = evaluate(case, switches, backend_outputs, precision, values_only=True)
+            outputs = _open_beyond_float16(outputs, as_read.outputs)
     evaluation = Evaluation(outputs, context)
     # Not what depends on one backend's outputs, nor the many defects that a diagnosis tries.
     if not (context.observes and backend_outputs) and all(isinstance(switch, Reading) for switch in switches):

@@ -1,12 +1,13 @@
 """What a formula returns, and what the judge gets from it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from backends.oracle.core.bounded import Bounded, is_moderate
-from backends.oracle.core.context import arithmetic_of, current
+from backends.oracle.core.context import arithmetic_of, current, values_only
 from generators.dtypes import Array, DType, is_float
 
 
@@ -51,6 +52,12 @@ class Expected:
         return got if got.shape[axis] == length else np.pad(got, padding).take(range(length), axis)
 
 
+def is_all_open(outputs: Sequence[Expected]) -> bool:
+    """Whether there are elements, and none of them is judged."""
+    filled = [output for output in outputs if output.value.size]
+    return bool(filled) and all(output.open is not None and output.open.all() for output in filled)
+
+
 def rounding_to(dtype: DType, value: Array, radius: Array) -> Array:
     """What rounding to a float dtype adds to a radius. It is relative, except among the subnormals."""
     arithmetic = arithmetic_of(dtype)
@@ -86,6 +93,8 @@ def expectation(name: str, dtype: DType, output: Output) -> Expected:
         if not is_float(dtype):
             return Expected(name, dtype, np.asarray(values).astype(dtype), None, open_elements, output.spare_from)
         values = Bounded(values)
+    if values_only():
+        return Expected(name, dtype, values.value, np.zeros(values.shape), open_elements, output.spare_from)
     if not is_moderate(values.radius):
         open_elements = _with_unbounded(open_elements, values.radius)
     radius = values.radius if open_elements is None else np.where(open_elements, 0, values.radius)

@@ -8,8 +8,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
-from backends.oracle.core.bounded import Bounded, Operand, between, bilinear, bounded, summation_error
-from backends.oracle.core.context import Diagnosis, arithmetic_of, current, defect
+from backends.oracle.core.bounded import Bounded, Operand, between, bilinear, bounded, rounded, summation_error
+from backends.oracle.core.context import Diagnosis, arithmetic_of, current, defect, values_only
 from backends.oracle.core.long_sums import LONG
 from generators.dtypes import Array
 
@@ -19,6 +19,9 @@ FUNCTION_UNITS = 6.0
 # Kernels take erf from formulas of Abramowitz and Stegun that cancel near 0. The worse is 7.1.28, 1 - (1 + p(x))^-16.
 # It is off by 5 units, the power makes 16 of the sum's rounding, and its four squarings add 15.
 ERF_ABSOLUTE_UNITS = 36.0
+_LARGEST_FLOAT16 = 65504.0
+# The radius of a number beyond that. A float32 rounding at this size is still far too small to change its sign.
+_FAR_BEYOND_FLOAT16 = 2.0**30
 TRUNCATES_TO_BFLOAT16 = Diagnosis("truncates to bfloat16")
 TRUNCATES_TO_FLOAT16 = Diagnosis("truncates to float16")
 
@@ -31,6 +34,8 @@ def monotone(function: Callable[[Array], Array], x: Operand, relative: float = 0
 
 
 def _approximated(y: Bounded, relative: float, absolute: float) -> Bounded:
+    if values_only():
+        return y
     arithmetic = current().arithmetic
     unit, storing = arithmetic.inner.unit, arithmetic.unit if arithmetic.wide else 0
     return y.widened((unit * relative + storing) * (np.abs(y.value) + y.radius) + (unit * absolute + arithmetic.tiny))
@@ -89,7 +94,7 @@ def square(x: Operand) -> Bounded:
 
 def sin(x: Operand) -> Bounded:
     x = _range_reduced(x)
-    return Bounded(np.sin(x.value), np.minimum(x.radius, 2) + _function_error())
+    return Bounded(np.sin(x.value)).widened(np.minimum(x.radius, 2) + _function_error())
 
 
 def cos(x: Operand) -> Bounded:
@@ -112,7 +117,7 @@ def stored(x: Bounded, dtype: DTypeLike | None = None) -> Bounded:
     """An intermediate that a kernel may store in the case's 16-bit dtype, or may keep as it is."""
     context = current()
     storage = arithmetic_of(context.storage if dtype is None else np.dtype(dtype))
-    if storage.unit <= context.arithmetic.unit:
+    if storage.unit <= context.arithmetic.unit or context.values_only:
         return x
     truncates = storage.dtype == ml_dtypes.bfloat16 and defect(TRUNCATES_TO_BFLOAT16)
     units = 2 if truncates or TRUNCATES_TO_FLOAT16 in context.switches else 1
@@ -123,8 +128,28 @@ def stored(x: Bounded, dtype: DTypeLike | None = None) -> Bounded:
     return x.widened(rounding)
 
 
-def taken_in(value: Array) -> Bounded:
+def is_at_the_limit(value: Array) -> Array:
+    """Which elements may be all that float16 could keep of a larger number."""
+    return np.abs(value) >= _LARGEST_FLOAT16 if value.dtype == np.float16 else np.zeros((), bool)
+
+
+def _before_rounding(value: Array) -> Bounded:
+    """All the numbers that round to `value`."""
+    limits, exact = ml_dtypes.finfo(value.dtype), value.astype(np.float64)
+    _, exponent = np.frexp(np.maximum(np.abs(exact), float(limits.smallest_normal)))
+    half_a_step = np.where(np.isfinite(exact), np.ldexp(float(limits.eps), exponent - 2), 0)
+    if not (beyond := is_at_the_limit(value)).any():
+        return Bounded(exact, half_a_step)
+    middle = np.copysign(_FAR_BEYOND_FLOAT16 + _LARGEST_FLOAT16 - 16, exact)  # 16 is half of float16's last step
+    return Bounded(np.where(beyond, middle, exact), np.where(beyond, _FAR_BEYOND_FLOAT16, half_a_step))
+
+
+def taken_in(value: Array, inexact: bool = False) -> Bounded:
     """A model's float input or weight, which a backend with a narrower arithmetic rounds as it reads it."""
+    if inexact and not values_only():
+        numbers = _before_rounding(value)
+        is_narrowed = current().arithmetic.unit > arithmetic_of(value.dtype).unit
+        return rounded(numbers.value, numbers.radius) if is_narrowed else numbers
     arithmetic, exact = current().arithmetic, value.astype(np.float64)
     if value.dtype == arithmetic.dtype or value.dtype.itemsize < arithmetic.dtype.itemsize:
         return Bounded(exact)
@@ -149,6 +174,9 @@ def softmax(x: Bounded, axis: int = -1) -> Bounded:
     """Bounded as a whole, since numerator and denominator err together. A row of -inf gives NaN."""
     arithmetic = current().arithmetic
     shifted = x.value - x.value.max(axis, keepdims=True, initial=-np.inf)
+    if values_only():
+        terms = np.exp(shifted)
+        return Bounded(terms / terms.sum(axis, keepdims=True))
     shift_and_exp = (arithmetic.unit + arithmetic.inner.unit) * np.abs(shifted) + _function_error()
     slack = np.where(np.isfinite(shifted), x.radius + shift_and_exp, 0)
     low, terms, high = np.exp(shifted - slack), np.exp(shifted), np.exp(np.minimum(shifted + slack, 200))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from backends.oracle.core.bounded import Bounded, is_moderate
-from backends.oracle.core.context import the_case
+from backends.oracle.core.context import the_case, values_only
 from backends.oracle.core.expected import Output
 from generators.dtypes import Array, is_float
 
@@ -18,7 +18,7 @@ def indeterminate(result: Bounded, *factors: Bounded) -> Array | bool:
 
     Name the `factors` of a product: infinity times one that a kernel may round to 0 is no better defined.
     """
-    if is_moderate(result.value) or not _has_infinite_input():
+    if values_only() or is_moderate(result.value) or not _has_infinite_input():
         return False
     found: Array = np.isnan(result.value)
     for factor in factors:

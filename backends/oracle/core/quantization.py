@@ -76,6 +76,8 @@ def dequantize(codes: Array, scale: Operand, zero_point: Array | None) -> Bounde
 def dequantized_weights(codes: Array, zero: Bounded, scale: Bounded) -> Bounded:
     """(codes - zero) * scale. Kernels may also scale the two apart, and subtract the products."""
     context = current()
+    if context.values_only:
+        return Bounded((codes - zero.value) * scale.value)
     unit, size = context.arithmetic.unit, np.abs(scale.value)
     is_plain = codes.size >= _MANY_WEIGHTS and scale.is_exact and zero.is_exact and not np.any(zero.value % 1)
     if not (
@@ -136,7 +138,7 @@ def integer_matmul(a: Bounded, a_zero_point: Array | None, b: Array, b_zero_poin
     `a` comes with `a_zero_point` already taken off, since a code and its zero point can be uncertain together.
     """
     weights = centered(b, b_zero_point)
-    product, radius = a.value @ weights, a.radius @ np.abs(weights) if a.radius.any() else 0.0
+    product, radius = a.value @ weights, 0.0 if a.is_exact else a.radius @ np.abs(weights)
     if b.dtype == np.int8 and defect(INT16_SATURATION):
         codes = a.value + (0 if a_zero_point is None else a_zero_point)
         lost, reach = _lost_to_int16_saturation(codes, b.astype(np.float64))

@@ -13,7 +13,7 @@ from onnx import numpy_helper
 
 from backends.oracle.core.bounded import UNBOUNDED, Bounded
 from backends.oracle.core.context import Arithmetic, current
-from backends.oracle.core.expected import Expected, Output, expectation
+from backends.oracle.core.expected import Expected, Output, expectation, is_all_open
 from backends.oracle.core.functions import stored, taken_in
 from backends.oracle.graphs import fused, integers, moves  # noqa: F401 (they register their formulas)
 from backends.oracle.graphs.fused import Held
@@ -60,11 +60,11 @@ class _Walk:
             scope |= zip(node.output, results)
         return [scope[output.name] for output in graph.output]
 
-    def given(self, value: Array) -> Held:
+    def given(self, value: Array, inexact: bool = False) -> Held:
         if not is_float(value.dtype):
             return _held(value)
         self._compute_in([value.dtype])
-        return Held(taken_in(value), value.dtype)
+        return Held(taken_in(value, inexact), value.dtype)
 
     def _compute_in(self, dtypes: Sequence[DType]) -> None:
         context = current()
@@ -101,38 +101,50 @@ class _Walk:
             outputs = self._of_the_suite(node, inputs)
         else:
             raise InputError(f"the oracle of graphs has no formula for {node.op_type}")
-        results = (Held(one.values, np.dtype(one.dtype)) for one in outputs)
-        is_finite = all(np.isfinite(getattr(one.values, "value", 0)).all() for one in given)
-        return [_kept(fused.after(node.op_type, attributes_of(node), given, one), is_finite) for one in results]
+        context = current()
+        context.undefined |= any(one.spoils for one in given) and not context.values_only
+        attributes, results = attributes_of(node), []
+        for output in outputs:
+            result = Held(output.values, np.dtype(output.dtype), spare_from=output.spare_from)
+            results.append(_kept(fused.after(node.op_type, attributes, given, result), output.open, given))
+        return results
 
 
-def _kept(result: Held, from_finite: bool) -> Held:
-    """In its dtype. What follows a NaN or an overflow differs from kernel to kernel, so then nothing is judged."""
-    values = result.values
+def _kept(result: Held, left_open: Array | bool | None, inputs: Sequence[Held]) -> Held:
+    """The result in its dtype. Kernels differ in what they make of a NaN or an overflow, so those elements are open."""
+    values, dtype = result.values, result.dtype
+    if left_open is not None and np.any(left_open):
+        result = replace(result, open=np.broadcast_to(left_open, values.shape), spoils=True)
     if not isinstance(values, Bounded):
-        return replace(
-            result,
-            values=_held(np.asarray(values)).values
-            if is_float(result.dtype)
-            else np.asarray(values).astype(result.dtype),
-        )
-    largest = float(ml_dtypes.finfo(result.dtype).max) if is_float(result.dtype) else 2.0**63
-    lost = np.isnan(values.value) | ~(values.radius < UNBOUNDED**0.5) | ((np.abs(values.value) > largest) & from_finite)
-    if lost.any():
-        current().undefined = True
-        values = Bounded(np.where(lost, 1, values.value), np.where(lost, 0, values.radius))
-    if is_float(result.dtype):
-        return replace(result, values=stored(Bounded(values.value, values.radius), result.dtype))
-    return replace(result, values=values.value.astype(result.dtype) if values.is_exact else values)
+        array = np.asarray(values)
+        return replace(result, values=_held(array).values if is_float(dtype) else array.astype(dtype, copy=False))
+    if current().values_only:
+        return replace(result, values=Bounded(values.value) if is_float(dtype) else values.value.astype(dtype))
+    largest = float(ml_dtypes.finfo(dtype).max) if is_float(dtype) else 2.0**64
+    unusual = ~((np.abs(values.value) <= largest) & (values.radius < UNBOUNDED**0.5))
+    if unusual.any():
+        infinite = np.isinf(values.value) & is_float(dtype)
+        lost = unusual & ~infinite
+        values = Bounded(np.where(lost, 1, values.value), np.where(unusual, 0, values.radius))
+        if lost.any():
+            result = replace(result, open=lost if result.open is None else lost | result.open, spoils=True)
+        elif all(np.isfinite(one.values.value).all() for one in inputs if isinstance(one.values, Bounded)):
+            result = replace(result, spoils=True)
+    if is_float(dtype):
+        return replace(result, values=stored(Bounded(values.value, values.radius), dtype))
+    return replace(result, values=values.value.astype(dtype) if values.is_exact else values)
 
 
 def graph_outputs(case: GraphCase, arithmetic_for: Callable[[DType], Arithmetic], contrib: Contrib) -> list[Expected]:
     context, model = current(), case.proto
     opset = next((one.version for one in model.opset_import if one.domain in ("", "ai.onnx")), 1)
     storage, walk = context.storage, _Walk(opset, arithmetic_for, contrib)
-    results = walk.graph(model.graph, {name: walk.given(value) for name, value in case.fed().items()})
+    fed = {one.name: walk.given(one.value, one.inexact) for one in case.inputs if one and not one.constant}
+    results = walk.graph(model.graph, fed)
     context.storage = storage
-    return [
-        expectation(name, one.dtype, Output(one.values, open=context.undefined))
+    outputs = [
+        expectation(name, one.dtype, Output(one.values, context.undefined or one.open, spare_from=one.spare_from))
         for name, one in zip(case.outputs, results)
     ]
+    context.undefined |= is_all_open(outputs) and not context.values_only
+    return outputs

@@ -53,6 +53,9 @@ class Held:
     mean: float = 0.0  # the size of the mean that it is, or that has been taken off it
     is_convolved: bool = False  # it is a convolution's result, or that quantized, or dequantized again
     made_of: Sequence["Held"] = ()  # the codes, scale and zero point that it is dequantized from
+    open: Array | None = None  # true where an element cannot be judged
+    spare_from: tuple[int, int] | None = None
+    spoils: bool = False  # it has open elements or a new infinity, so what is computed from it cannot be judged
 
 
 def _largest(values: Any) -> float:
@@ -61,7 +64,7 @@ def _largest(values: Any) -> float:
 
 def _refolded(weights: Held) -> Bounded | Array:
     """A scale that follows may be folded into the weights, which are then stored in their type again."""
-    if not isinstance(weights.values, Bounded) or not is_float(weights.dtype):
+    if not isinstance(weights.values, Bounded) or not is_float(weights.dtype) or current().values_only:
         return weights.values
     return weights.values.widened(float(ml_dtypes.finfo(weights.dtype).eps) * np.abs(weights.values.value))
 
@@ -135,7 +138,7 @@ def after(op: str, attributes: Mapping[str, Any], inputs: Sequence[Held], result
         result = replace(
             result, block=attributes.get("block_size") or _BLOCK, step=_largest(inputs[1].values), made_of=inputs
         )
-    if not isinstance(values, Bounded) or not is_float(result.dtype) or op in _EXACT:
+    if not isinstance(values, Bounded) or not is_float(result.dtype) or op in _EXACT or current().values_only:
         return result
     # A step that happens to be exact here need not be so in another form.
     extra = current().arithmetic.unit * np.abs(values.value)

@@ -6,8 +6,9 @@ import numpy as np
 
 from backends.oracle import convolution
 from backends.oracle.core.bounded import Bounded
+from backends.oracle.core.context import defect
 from backends.oracle.core.expected import Output
-from backends.oracle.core.quantization import centered, integer_matmul, quantize
+from backends.oracle.core.quantization import INT16_SATURATION, centered, integer_matmul, quantize
 from backends.oracle.graphs.standard import Values, numbers, standard
 from generators.dtypes import Array
 from generators.errors import InputError
@@ -31,11 +32,17 @@ def MatMulInteger(a: Values, b: Values, a_zero: Values | None = None, b_zero: Va
     of_a, of_b = (Bounded(0) if zero is None else numbers(zero) for zero in (a_zero, b_zero))
     of_a, of_b = (one.reshape() if one.size == 1 else one for one in (of_a, of_b))
     of_a = of_a[:, None] if of_a.ndim == 1 else of_a
-    left, right = centered(numbers(a), of_a), centered(numbers(b), of_b)
+    left = centered(numbers(a), of_a)
+    if not isinstance(b, Bounded) and of_b.is_exact:
+        weights = b.astype(np.float64)
+        weights -= of_b.value
+        radius = 0 if left.is_exact else left.radius @ np.abs(weights)
+        saturates = b.dtype == np.int8 and defect(INT16_SATURATION)
+        sums = integer_matmul(left, of_a.value, b, of_b.value).value if saturates else left.value @ weights
+        return Output(Bounded(sums, radius), dtype=np.int32)
+    right = centered(numbers(b), of_b)
     radius = left.radius @ (np.abs(right.value) + right.radius) + np.abs(left.value) @ right.radius
-    if isinstance(b, Bounded):
-        return Output(Bounded(left.value @ right.value, radius), dtype=np.int32)
-    return Output(Bounded(integer_matmul(left, of_a.value, b, of_b.value).value, radius), dtype=np.int32)
+    return Output(Bounded(left.value @ right.value, radius), dtype=np.int32)
 
 
 @standard

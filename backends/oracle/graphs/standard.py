@@ -281,6 +281,8 @@ def DequantizeLinear(
     along = functools.partial(_along, shape=x.shape, axis=axis, block_size=block_size)
     step, dtype = scale.rearranged(along), helper.tensor_dtype_to_np_dtype(output_dtype) if output_dtype else dtypes[1]
     codes, offset = numbers(x), Bounded(0) if zero is None else numbers(zero).rearranged(along)
+    if current().values_only:
+        return Output(Bounded((codes.value - offset.value) * step.value), dtype=dtype)
     least = integer_range(dtypes[0])[0] if is_integer(dtypes[0]) and dtypes[0].itemsize == 1 else 0
     apart = (
         current().arithmetic.unit * (np.abs(codes.value - least) + np.abs(offset.value - least)) * np.abs(step.value)
