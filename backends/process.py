@@ -46,6 +46,7 @@ class Outcome:
     over_limit: bool = False  # of time, memory or the outputs' size, so it is dear to repeat
     # A refusal that the user's configuration has settled: as clean, or as an error, which the status then is.
     stated_refusal: bool = False
+    on_cpu: tuple[str, ...] = ()  # the nodes of a `whole` model that another provider left to the CPU, as "name (op)"
 
 
 @dataclass(frozen=True)
@@ -304,7 +305,8 @@ class Backend:
         """Load the model once and call it on each input set, all within its own time limit and this one.
 
         `how` is for a built-in adapter that loads a graph: `observed`, with the optimiser `off`, or `without` passes.
-        For any adapter, it may name a `file` that stands in for `model`.
+        For any adapter, it may name a `file` that stands in for `model`, and say that it is a user's `whole` model, of
+        which a provider of ONNX Runtime may leave some nodes to the CPU.
         """
         arrays = [np.frombuffer(model, np.uint8), *(array for inputs in input_sets for array in inputs.values())]
         # The first input set, and its repeat at the end, follow no step.

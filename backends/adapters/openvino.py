@@ -178,9 +178,14 @@ def _optimiser() -> dict[str, Any]:
 
 
 def _load_graph(
-    model: bytes, file: str = "", observed: bool = False, off: bool = False, without: Sequence[str] = ()
+    model: bytes,
+    file: str = "",
+    observed: bool = False,
+    off: bool = False,
+    without: Sequence[str] = (),
+    whole: bool = False,
 ) -> Run:
-    """Its `execution` names the layers that an `observed` graph became."""
+    """Its `execution` names the layers that an `observed` graph became. A `whole` model needs nothing special."""
     graph = _read(file or model)
     count, names = len(graph.outputs), {name for port in graph.inputs for name in port.get_names()}
     if off:

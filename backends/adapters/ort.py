@@ -54,6 +54,7 @@ SETTINGS: dict[str, Any] = {
     "session_options": {},
     "threads": 1,  # 0 leaves them to the runtime
     "arenas": False,  # reused memory hides unwritten outputs
+    "memory_reuse": True,  # whether values of one run may share a buffer
 }
 _executions: dict[tuple[str, frozenset[str]], str] = {}
 
@@ -191,13 +192,21 @@ def _as_text(options: dict[str, Any]) -> dict[str, str]:
 
 
 def _session(
-    model: bytes, file: str = "", save_to: str = "", off: bool = False, without: Sequence[str] = (), log_level: int = 4
+    model: bytes,
+    file: str = "",
+    save_to: str = "",
+    off: bool = False,
+    without: Sequence[str] = (),
+    whole: bool = False,
+    log_level: int = 4,
 ) -> Any:
     options, level = ort.SessionOptions(), "none" if off else SETTINGS["optimization"]
     options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, "ORT_" + LEVELS[level])
     options.intra_op_num_threads = SETTINGS["threads"]
     options.log_severity_level = log_level
-    options.enable_cpu_mem_arena = options.enable_mem_pattern = SETTINGS["arenas"]
+    options.enable_cpu_mem_arena = SETTINGS["arenas"]
+    options.enable_mem_pattern = SETTINGS["arenas"] and SETTINGS["memory_reuse"]
+    options.enable_mem_reuse = SETTINGS["memory_reuse"]
     if save_to:
         options.optimized_model_filepath = save_to
     for key, value in _as_text(SETTINGS["session_options"]).items():
