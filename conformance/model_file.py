@@ -58,9 +58,14 @@ def tensors_within(graph: onnx.GraphProto) -> Iterator[TensorProto]:
             yield from tensors_within(subgraph)
 
 
+def symbol_of(dim: onnx.TensorShapeProto.Dimension) -> str:
+    """An axis's symbolic name. A placeholder such as `?` counts as none, since the axes that have it are unrelated."""
+    return "" if dim.dim_param.strip().lower() in ("", "?", "*", "-1", "none") else str(dim.dim_param)
+
+
 def symbolic_axes(graph: onnx.GraphProto) -> dict[str, tuple[int, ...]]:
     """By tensor, the axes that follow the sizes of the model's inputs. A runtime may take another path for those."""
-    symbols = {dim.dim_param for info in graph.input for dim in info.type.tensor_type.shape.dim} - {""}
+    symbols = {symbol_of(dim) for info in graph.input for dim in info.type.tensor_type.shape.dim} - {""}
     graphs = [graph, *(inner for node in nodes_within(graph) for inner in subgraphs(node))]
     axes = {
         info.name: tuple(n for n, dim in enumerate(info.type.tensor_type.shape.dim) if dim.dim_param in symbols)

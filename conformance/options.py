@@ -139,7 +139,13 @@ def _dimension(text: str) -> tuple[str, int]:
 
 def add_model_options(add: Callable[..., object], timeout: float | None = MODEL_SECONDS) -> None:
     """Those of the commands that run a user's model."""
-    add("--inputs", type=Path, metavar="PATH", help="an .npz file or a backend-test folder; the rest is made up")
+    add(
+        "--inputs",
+        type=Path,
+        action="append",
+        metavar="PATH",
+        help="an .npz file, a folder of them or a backend-test folder; repeatable; inputs not given are made up",
+    )
     add("--dim", type=_dimension, action="append", metavar="NAME=SIZE", help="a symbolic size; repeatable")
     add_options(add, "--seed", help="picks the made-up inputs (default: 0)")
     add_options(add, "--case-timeout", default=timeout, help="seconds for one run (default: 300, or 30 for a case)")

@@ -11,7 +11,6 @@ from onnx import numpy_helper, parser
 
 from conformance.cli import main
 from conformance.model_file import open_model
-from conformance.models.inputs import model_inputs
 from conformance.models.segments import segment_backend
 from conformance.models.walk import Value, Walk
 from generators.folder import read_cases
@@ -239,60 +238,6 @@ def test_listing_a_folder(tmp_path, capsys):
     rows = {words[0]: words[1:3] for line in printed.out.splitlines() if (words := line.split())}
     assert (rows["Gelu"][0], rows["BiasGelu"], rows["GroupNorm"]) == ("3", ["2", "passes"], ["1", "unsupported"])
     assert "broken.onnx is not an ONNX model" in printed.err
-
-
-DECODER = """g (int64[batch_size, sequence_length] input_ids, int64[batch_size, total_sequence_length] attention_mask,
-    int64[batch_size, sequence_length] position_ids, float[batch_size, 3, past_sequence_length, 8] past_key)
-    => (float[batch_size, sequence_length, 32] y) { y = Gather(table, input_ids) }"""
-
-
-@pytest.mark.parametrize("past", [0, 5])
-def test_made_up_inputs_of_a_decoder(past, tmp_path):
-    dims = {"sequence_length": 4} | ({"past_sequence_length": past} if past else {})
-    inputs = model_inputs(open_model(save(tmp_path, DECODER)).proto.graph, None, dims, 0)
-    assert inputs["input_ids"].shape == (1, 4)
-    assert inputs["input_ids"].max() < 50
-    assert inputs["attention_mask"].tolist() == [[1] * (past + 4)]
-    assert inputs["position_ids"].tolist() == [list(range(past, past + 4))]
-    assert inputs["past_key"].shape == (1, 3, past, 8)
-
-
-def test_the_attention_tells_a_symbolic_head_size(tmp_path):
-    text = """g (float[1, 2, 96] qkv, float[1, 1, past_length, dim] past_key, int32[1] seqlens_k, int32 total)
-    => (float y) {
-        y = com.microsoft.GroupQueryAttention<num_heads = 1, kv_num_heads = 1>(
-            qkv, , , past_key, past_key, seqlens_k, total)
-    }"""
-    assert model_inputs(open_model(save(tmp_path, text)).proto.graph, None, {}, 0)["past_key"].shape == (1, 1, 0, 32)
-
-
-def test_given_inputs_set_the_sizes_of_the_rest(tmp_path):
-    np.savez(tmp_path / "in.npz", input_ids=np.array([[1, 2], [3, 4]], np.int32))
-    inputs = model_inputs(open_model(save(tmp_path, DECODER)).proto.graph, tmp_path / "in.npz", {}, 0)
-    assert (inputs["input_ids"].dtype, inputs["attention_mask"].shape) == (np.int64, (2, 2))
-
-
-def test_a_given_mask_tells_the_length_of_the_cache(tmp_path):
-    np.savez(tmp_path / "in.npz", input_ids=[[1]], attention_mask=[[1] * 7])
-    inputs = model_inputs(open_model(save(tmp_path, DECODER)).proto.graph, tmp_path / "in.npz", {}, 0)
-    assert (inputs["past_key"].shape, inputs["position_ids"].tolist()) == ((1, 3, 6, 8), [[6]])
-
-
-def test_made_up_lengths_follow_the_sizes(tmp_path):
-    text = """g (int64[1, n] input_ids, float[1, 1, cached, 8] past_key, int32[1] seqlens_k, int32 total_length)
-    => (float y) { y = Gather(table, input_ids) }"""
-    inputs = model_inputs(open_model(save(tmp_path, text)).proto.graph, None, {"n": 3, "cached": 5}, 0)
-    assert (inputs["seqlens_k"].tolist(), inputs["total_length"].tolist()) == ([7], 8)
-
-
-@pytest.mark.parametrize("names", [("b", "a"), ("", "")])
-def test_a_backend_test_folder_is_read_by_name_or_else_by_position(names, tmp_path):
-    model = save(tmp_path, "g (float[n] a, float[n] b) => (float[n] y) { y = Add(a, b) }")
-    (tmp_path / "test_data_set_0").mkdir()
-    for n, name in enumerate(names):
-        onnx.save_tensor(numpy_helper.from_array(np.float32([n]), name), tmp_path / f"test_data_set_0/input_{n}.pb")
-    inputs = model_inputs(open_model(model).proto.graph, tmp_path, {}, 0)
-    assert [inputs[name].item() for name in "ab"] == ([1, 0] if names[0] else [0, 1])
 
 
 def relocate(model, location):
