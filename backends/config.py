@@ -90,6 +90,8 @@ def _backend(name: str, table: Any, folder: Path) -> BackendSpec:
     checked(table, COMMON_KEYS | own_keys, at + ".{}")
     own = {key: table[key] for key in own_keys if key in table}
     own |= {key: str(_path(own[key], folder)) for key in own if own_keys[key] == PathText}
+    if "custom_ops" in own:
+        own["custom_ops"] = [str(_path(each, folder)) for each in listed(own["custom_ops"])]
     spec = _launched(replace(spec, name=name), table, folder)
     settings = spec.settings | own.get("settings", own)
     if "session_options" in spec.settings:

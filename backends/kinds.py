@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from backends import installs
 from generators.conditions import Conditions
-from generators.documents import FilledText, Flag, PathText, Positive, Table
+from generators.documents import FilledText, Flag, PathText, Positive, Table, Texts
 from generators.errors import InputError, nearest
 
 ADAPTERS = Path(__file__).with_name("adapters")
@@ -120,9 +120,9 @@ def _migraphx(release: str) -> BackendSpec:
 
 
 _ORT: dict[str, Any] = {"optimization": Literal["none", "basic", "extended", "all"], "session_options": Table}
-_NATIVE_ORT = _ORT | {"provider_options": Table, "device": FilledText, "threads": Positive}
+_NATIVE_ORT = _ORT | {"provider_options": Table, "device": FilledText, "threads": Positive, "custom_ops": Texts}
 _ANY_ORT = _NATIVE_ORT | {"provider": FilledText, "plugin": FilledText}
-_OPENVINO = {"device": FilledText, "properties": Table}
+_OPENVINO = {"device": FilledText, "properties": Table, "custom_ops": Texts}
 _WEB = _ORT | {"node_modules": PathText, "wasm": PathText}
 _WEBNN = _WEB | {"browser": PathText, "device": Literal["cpu", "gpu", "npu"], "force_int32": Flag}
 _MIGRAPHX = {"library": PathText, "target": Literal["ref", "gpu", "cpu"]}

@@ -74,6 +74,7 @@ def listed_build(spec: BackendSpec) -> BackendSpec | None:
         return None
     listed = _published(kind, Version(kind.listed))[0]
     settings = {key: value for key, value in spec.settings.items() if key not in _LOCATING}
+    settings.pop("custom_ops", None)  # A library is built for one release, and may not load in another.
     return replace(
         spec,
         name=f"{spec.kind}@{kind.listed}" if kind.package else spec.kind,

@@ -317,6 +317,7 @@ class Backend:
         process.history.append(Request(model, input_sets))
         process.history_bytes += max(len(request), _LEAST_REQUEST_BYTES)
         outputs: list[list[np.ndarray]] = []
+        on_cpu: tuple[str, ...] = ()
         stage, execution = "load", ""
         try:
             process.allow(min(self.timeout, timeout))
@@ -325,6 +326,9 @@ class Backend:
                 reply, arrays = process.receive()
                 if "execution" in reply:
                     stage, execution = "run", reply["execution"]
+                if placed := reply.get("on_cpu"):
+                    named_before = set(on_cpu)
+                    on_cpu += tuple(node for node in placed if node not in named_before)
                 if "outputs" in reply:
                     outputs.append(arrays)
                 if status := reply.get("status"):
@@ -332,9 +336,10 @@ class Backend:
                     if status == "crash":
                         self._stop()
                     message, lacks_op = reply.get("message", ""), reply.get("lacks_op", False)
-                    return Outcome(status, outputs, stage, message, lacks_op, execution, "over_limit" in reply)
+                    over_limit = "over_limit" in reply
+                    return Outcome(status, outputs, stage, message, lacks_op, execution, over_limit, on_cpu=on_cpu)
         except _WorkerLost as lost:
-            return Outcome(lost.status, outputs, stage, lost.message, execution=execution, over_limit=lost.over_limit)
+            return Outcome(lost.status, outputs, stage, lost.message, False, execution, lost.over_limit, on_cpu=on_cpu)
         except BaseException:  # Ctrl-C in the middle of an exchange
             process.stop()
             raise

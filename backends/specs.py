@@ -17,7 +17,8 @@ def configured() -> dict[str, BackendSpec]:
 def resolve(spec: str) -> BackendSpec:
     own = configured()
     if spec in own:
-        for path in (own[spec].adapter, *own[spec].known):
+        libraries = own[spec].settings.get("custom_ops", ()) if own[spec].is_built_in else ()
+        for path in (own[spec].adapter, *own[spec].known, *map(Path, libraries)):
             if not path.is_file():
                 raise InputError(f"{find_config()}: backends.{spec} names {path}, which is not a file")
         if own[spec].claims:

@@ -20,6 +20,7 @@ import contextlib
 import ctypes
 import importlib.util
 import json
+import math
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -45,7 +46,7 @@ def pack(header: dict[str, Any], arrays: Sequence[np.ndarray] = ()) -> bytes:
             layouts.append((array.ravel().tolist(), array.shape))
         else:
             layouts.append((array.dtype.str, array.shape))
-            data.append(array.tobytes())
+            data.append(_bytes_of(np.ascontiguousarray(array)))
     text = json.dumps((header, layouts)).encode("ascii")
     return b"".join([SIZES.pack(len(text), sum(map(len, data))), text, *data])
 
@@ -56,14 +57,25 @@ def unpack(stream: IO[bytes], limit: int = sys.maxsize) -> tuple[dict[str, Any],
     if text_size + data_size > limit:
         raise ValueError("the frame is too large")
     header, layouts = json.loads(_read(stream, text_size).decode("ascii"))
-    data, offset, arrays = _read(stream, data_size), 0, []
+    arrays, left = [], data_size
     for content, shape in layouts:
         if isinstance(content, list):
             arrays.append(np.array(content, dtype=object).reshape(shape))
-        else:
-            arrays.append(np.ndarray(shape, content, data, offset).copy())
-            offset += arrays[-1].nbytes
+            continue
+        left -= math.prod(shape) * np.dtype(content).itemsize
+        if left < 0:
+            raise ValueError("the frame has less data than its arrays need")
+        arrays.append(np.empty(shape, content))
+        if stream.readinto(_bytes_of(arrays[-1])) < arrays[-1].nbytes:  # type: ignore[attr-defined]
+            raise EOFError
+    if left:
+        raise ValueError("the frame has more data than its arrays need")
     return header, arrays
+
+
+def _bytes_of(contiguous: np.ndarray) -> memoryview:
+    """A view, since outputs can take hundreds of megabytes."""
+    return contiguous.reshape(-1).view(np.uint8).data
 
 
 def _read(stream: IO[bytes], size: int) -> bytes:
@@ -99,8 +111,8 @@ def _kind_of(value: object) -> str:
 def _as_tensor(array: np.ndarray, index: int) -> np.ndarray:
     dtype = array.dtype
     if dtype.type.__module__ == "ml_dtypes":
-        if dtype.name in ("int4", "uint4"):
-            return array.astype(dtype.name.replace("4", "8"))
+        if dtype.name in ("int4", "uint4", "int2", "uint2"):
+            return array.astype(dtype.name[:-1] + "8")
         return array.view(f"u{dtype.itemsize}")
     if dtype.kind in "biufc":
         return array if dtype.isnative else array.astype(dtype.newbyteorder("="))
@@ -146,9 +158,19 @@ def _has_form_of(output: Any, given: np.ndarray) -> bool:
 
 def load(adapter: ModuleType, model: bytes, how: dict[str, Any]) -> Any:
     """A large model comes as a `file`. A built-in adapter opens that itself, and so finds its external data."""
-    if how and adapter.__dict__.get("_is_built_in") and hasattr(adapter, "_load_graph"):
+    is_built_in = adapter.__dict__.get("_is_built_in")
+    if how and is_built_in and hasattr(adapter, "_load_graph"):
         return adapter._load_graph(model, **how)
-    return adapter.load(Path(how["file"]).read_bytes() if "file" in how else model)
+    if "file" in how:
+        model = Path(how["file"]).read_bytes()
+    if how.get("whole") and is_built_in and hasattr(adapter, "_load_whole"):
+        return adapter._load_whole(model)
+    return adapter.load(model)
+
+
+def _on_cpu(run: Any) -> list[str]:
+    """Asked after each call too, since an adapter may load the model anew for other sizes."""
+    return [str(node) for node in getattr(run, "on_cpu", ())]
 
 
 def run_case(
@@ -164,21 +186,23 @@ def run_case(
         run = load(adapter, model, how)
         if not callable(run):
             raise BadOutputs(f"load() returned {_kind_of(run)}, not a function")
-        frame = pack({"execution": str(getattr(run, "execution", "")), "status": None if input_sets else "ran"})
+        loaded = {"execution": str(getattr(run, "execution", "")), "on_cpu": _on_cpu(run)}
+        frame = pack({**loaded, "status": None if input_sets else "ran"})
         outputs: Any = []
         for index, inputs in enumerate(input_sets):
             yield frame
             for name, position in fed_back[index].items():
                 if position < len(outputs) and _has_form_of(outputs[position], inputs[name]):
                     inputs[name] = outputs[position]  # the very array, as a decoding loop passes it on
-            del outputs
+            del outputs, frame
             mallopt(M_PERTURB, FILL_BYTES[index % len(FILL_BYTES)] ^ 0xFF)
             try:
                 outputs = run(inputs)
             finally:
                 mallopt(M_PERTURB, 0)
             last = index == len(input_sets) - 1
-            frame = pack({"outputs": True, "status": "ran" if last else None}, checked_outputs(outputs))
+            header = {"outputs": True, "on_cpu": _on_cpu(run), "status": "ran" if last else None}
+            frame = pack(header, checked_outputs(outputs))
         del outputs, run  # before the last frame: a crash in freeing a damaged heap belongs to this case
         yield frame
     except NotImplementedError as refusal:
@@ -294,6 +318,7 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
         input_sets = [{name: next(tensors) for name in names} for names in request["names"]]
         for frame in run_case(adapter, model, input_sets, request["fed_back"], request["how"], mallopt):
             send(frame)
+            del frame  # or it would stay in memory during the next run
 
 
 def main() -> None:

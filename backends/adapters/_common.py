@@ -34,5 +34,10 @@ def matches(patterns: Iterable[str], message: str) -> bool:
 
 
 def nibbles(packed: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-    """4-bit integers, one to a byte. The low half comes first; shifting int8 to the right extends the sign."""
-    return np.reshape(np.stack([packed << 4, packed], axis=-1).ravel()[: math.prod(shape)] >> 4, shape)
+    return unpacked(packed, shape, bits=4)
+
+
+def unpacked(packed: np.ndarray, shape: Sequence[int], bits: int) -> np.ndarray:
+    """Elements of 4 or 2 bits, one to a byte. The low bits come first; shifting int8 to the right extends the sign."""
+    at_the_top = np.stack([packed << shift for shift in range(8 - bits, -1, -bits)], axis=-1)
+    return np.reshape(at_the_top.ravel()[: math.prod(shape)] >> (8 - bits), shape)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnxruntime as ort
 
-from ._common import nibbles
+from ._common import unpacked
 
 # Types that NumPy lacks: their ONNX number, and the dtype that holds their bits.
 RAW_TYPES = {
@@ -18,8 +18,12 @@ RAW_TYPES = {
     "tensor(float8e5m2fnuz)": (20, "uint8"),
     "tensor(uint4)": (21, "uint8"),
     "tensor(int4)": (22, "int8"),
+    "tensor(float4e2m1)": (23, "uint8"),
     "tensor(float8e8m0)": (24, "uint8"),
+    "tensor(uint2)": (25, "uint8"),
+    "tensor(int2)": (26, "int8"),
 }
+PACKED_BITS = {"tensor(uint4)": 4, "tensor(int4)": 4, "tensor(float4e2m1)": 4, "tensor(uint2)": 2, "tensor(int2)": 2}
 
 
 class Device(NamedTuple):
@@ -44,7 +48,8 @@ def run_bound(
             binding.bind_input(name, *addresses[name])
         else:
             binding.bind_ortvalue_input(name, values[name])
-    names = [value.name for value in session.get_outputs()]
+    declared = [value.name for value in session.get_outputs()]
+    names = list(dict.fromkeys(declared))  # A graph may list an output twice, and a binding holds it once.
     for name in names:
         if name not in shared:
             binding.bind_output(name)
@@ -54,11 +59,14 @@ def run_bound(
             binding.bind_ortvalue_output(name, values[shared[name]])
     session.run_with_iobinding(binding)
     if shared and device.name == "webgpu":  # its buffers cannot be read one by one
-        return list(binding.copy_outputs_to_cpu())
-    return [
-        np.array(values[shared[name]].numpy()) if shared.get(name) in addresses else _as_array(value, types[name])
-        for name, value in zip(names, binding.get_outputs())
-    ]
+        arrays = list(binding.copy_outputs_to_cpu())
+    else:
+        arrays = [
+            np.array(values[shared[name]].numpy()) if shared.get(name) in addresses else _as_array(value, types[name])
+            for name, value in zip(names, binding.get_outputs())
+        ]
+    by_name = dict(zip(names, arrays))
+    return [by_name[name] for name in declared]
 
 
 def _on_host(array: np.ndarray, tensor_type: str) -> Any:
@@ -79,7 +87,7 @@ def _as_array(value: Any, tensor_type: str) -> np.ndarray:
     if tensor_type not in RAW_TYPES:
         return np.array(value.numpy())
     dtype, count = np.dtype(RAW_TYPES[tensor_type][1]), math.prod(value.shape())
-    packed = tensor_type.endswith("int4)")
-    size = (count + 1) // 2 if packed else count * dtype.itemsize
+    width = PACKED_BITS.get(tensor_type, 8 * dtype.itemsize)
+    size = (count * width + 7) // 8
     bits = np.frombuffer(ctypes.string_at(value.data_ptr(), size) if size else b"", dtype)
-    return nibbles(bits, value.shape()) if packed else bits.reshape(value.shape())
+    return unpacked(bits, value.shape(), width) if width < 8 else bits.reshape(value.shape())

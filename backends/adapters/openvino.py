@@ -6,6 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
 from typing import Any
 
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
@@ -84,8 +85,9 @@ PINNED: dict[str, dict[str, Any]] = {
 }
 VIRTUAL_DEVICES = ("AUTO", "HETERO", "MULTI", "BATCH")  # they hand a model to others, and refuse their properties
 RAW_BITS = {"bf16": "uint16", "f8e4m3": "uint8", "f8e5m2": "uint8", "f8e8m0": "uint8"}
+FOUR_BITS = {"i4": "int8", "u4": "uint8", "f4e2m1": "uint8"}
 
-SETTINGS: dict[str, Any] = {"device": "CPU", "properties": {}, "defaults": False}
+SETTINGS: dict[str, Any] = {"device": "CPU", "properties": {}, "defaults": False, "custom_ops": []}
 core = ov.Core()
 
 
@@ -97,6 +99,12 @@ def configure(settings: dict[str, Any]) -> None:
     SETTINGS.update(settings)
     _supported.cache_clear()
     _hardware.cache_clear()
+    for library in SETTINGS["custom_ops"]:
+        try:
+            core.add_extension(library)
+        except RuntimeError as error:
+            cause = _point_of(error).rpartition("This error happened: ")[2].replace(library, Path(library).name)
+            raise RuntimeError(f"custom_ops: OpenVINO cannot load {Path(library).name}: {cause}") from None
     try:
         for device in _hardware():  # loads the plugins, outside any case's time
             core.set_property(device, _properties(device))
@@ -164,7 +172,8 @@ def _trades() -> dict[str, list[str]]:
 
 
 def _survives_fork() -> bool:
-    return bool(SETTINGS["device"] == "CPU")
+    """A user's library may hold a device."""
+    return SETTINGS["device"] == "CPU" and not SETTINGS["custom_ops"]
 
 
 _PASSES = {"LowPrecision": ("LP_TRANSFORMS_MODE", "NO"), "Snippets": ("SNIPPETS_MODE", "DISABLE")}
@@ -194,7 +203,8 @@ def _load_graph(
     compiled, run_all = _compiled(graph, dict(_PASSES[name] for name in (_optimiser()["passes"] if off else without)))
 
     def run(inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
-        if (inputs.keys() - names) & {str(name, "utf-8") for name in find(model, 7, 5, 8)}:
+        unknown = inputs.keys() - names
+        if unknown and unknown & _initializers(model, file):
             raise NotImplementedError("the frontend takes each initializer for a constant, so none can be overridden")
         return run_all(inputs)[:count]
 
@@ -204,6 +214,10 @@ def _load_graph(
         layers = (op.get_rt_info()["layerType"].astype(str) for op in ops)
         run.execution = ", ".join(one for one in layers if one not in ("Input", "Output", "Const", "Reorder"))  # type: ignore[attr-defined]
     return run
+
+
+def _initializers(model: bytes, file: str) -> set[str]:
+    return {str(name, "utf-8") for name in find(Path(file).read_bytes() if file else model, 7, 5, 8)}
 
 
 def load(model: bytes) -> Run:
@@ -259,8 +273,8 @@ def _as_array(tensor: Any) -> np.ndarray:
     if name == "string":
         return np.array(tensor.str_data, dtype=object).reshape(shape)
     data: np.ndarray = np.array(tensor.data)
-    if name in ("i4", "u4"):
-        return nibbles(data.ravel().view(name[0] + "1"), shape)
+    if name in FOUR_BITS:
+        return nibbles(data.ravel().view(FOUR_BITS[name]), shape)
     return data.view(RAW_BITS[name]).reshape(shape) if name in RAW_BITS else data
 
 

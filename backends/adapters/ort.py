@@ -9,7 +9,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -18,26 +18,13 @@ import onnxruntime as ort
 
 from ._common import IN_FLOAT16, ON_ARM, ORT_IN_FLOAT16, MissingOp, matches
 from ._ort_binding import RAW_TYPES, Device, run_bound
+from ._ort_caches import REPLAY_SLOTS, Node, nodes_of, shared_buffers
+from ._ort_log import CPU, TAKES_NO_NODE, placements, with_log
 from ._ort_messages import CUDA_LIMITS, translated
 from ._ort_passes import passes
-from ._protobuf import fields, find, op_names
+from ._protobuf import find, op_names
 
-# Kernels that update a cache in place need past and present in one buffer: op -> (input slot -> output slot).
-CACHE_SLOTS = {
-    "Attention": {4: 1},
-    "DecoderMaskedMultiHeadAttention": {5: 1, 6: 2},
-    "DecoderMaskedSelfAttention": {4: 1},
-    "GroupQueryAttention": {3: 1, 4: 2},
-    "MultiHeadAttention": {6: 1, 7: 2},
-    "PagedAttention": {3: 1, 4: 2},
-    "QAttention": {8: 1},
-    "SparseAttention": {3: 1, 4: 2},
-    "SparsePagedAttention": {3: 1, 4: 2},
-}
-# These write into a part of an input. Only WebGPU has them, and it demands a buffer of its own.
-REPLAY_SLOTS = {"ConvStateReplay": {2: 0}, "GatedDeltaNetStateReplay": {2: 0}}
 LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
-CPU = "CPUExecutionProvider"
 Run = Callable[[dict[str, np.ndarray]], list[np.ndarray]]
 # A model of one Identity node.
 IDENTITY = bytes.fromhex(
@@ -55,15 +42,10 @@ SETTINGS: dict[str, Any] = {
     "threads": 1,  # 0 leaves them to the runtime
     "arenas": False,  # reused memory hides unwritten outputs
     "memory_reuse": True,  # whether values of one run may share a buffer
+    "custom_ops": [],  # libraries
 }
+_libraries: list[Any] = []  # options that hold the libraries of custom ops, which are unloaded with their last holder
 _executions: dict[tuple[str, frozenset[str]], str] = {}
-
-
-class Node(NamedTuple):
-    op: str
-    inputs: list[str]
-    outputs: list[str]
-    integers: dict[str, int]
 
 
 def version() -> str:
@@ -80,6 +62,8 @@ def configure(settings: dict[str, Any]) -> None:
     ort.set_default_logger_severity(4)
     if _survives_fork():
         _kernels()  # once, and not in each fork
+    for library in SETTINGS["custom_ops"]:
+        _load_library(library)
     provider, plugin = SETTINGS["provider"], SETTINGS["plugin"]
     if plugin:
         library = plugin if Path(plugin).is_file() else importlib.import_module(plugin).get_library_path()
@@ -90,6 +74,15 @@ def configure(settings: dict[str, Any]) -> None:
         raise RuntimeError(f"this build has no {provider}, only {', '.join(ort.get_available_providers())}")
     elif provider != CPU:
         _check_that_it_loads(provider)
+
+
+def _load_library(library: str) -> None:
+    _libraries.append(ort.SessionOptions())
+    try:
+        _libraries[-1].register_custom_ops_library(library)
+    except Exception as error:
+        cause = str(_translated(error, [])).replace(library, Path(library).name)
+        raise RuntimeError(f"custom_ops: ONNX Runtime cannot load {Path(library).name}: {cause}") from None
 
 
 def _check_that_it_loads(provider: str) -> None:
@@ -121,15 +114,16 @@ def _is_cuda() -> bool:
 
 
 def _survives_fork() -> bool:
-    return bool(SETTINGS["provider"] == CPU)
+    """A user's library may hold a device."""
+    return SETTINGS["provider"] == CPU and not SETTINGS["custom_ops"]
 
 
 def _optimiser() -> dict[str, Any]:
     if SETTINGS["optimization"] == "none" or SETTINGS["provider"] != CPU:
         return {}
-    names = passes(lambda: _session(IDENTITY, log_level=1))
+    _, log = with_log(lambda: _session(IDENTITY, log_level=1))
     return {
-        "passes": names,
+        "passes": passes(log),
         "switch": "disabled_optimizers={}",
         "off": "with the optimiser off",
         "makes_contrib_ops": True,
@@ -137,13 +131,11 @@ def _optimiser() -> dict[str, Any]:
 
 
 def _load_graph(model: bytes, observed: bool = False, **how: Any) -> Run:
-    """Its `execution` names the nodes that an `observed` graph became."""
-    if "file" in how:
-        model = Path(how["file"]).read_bytes()
+    """Its `execution` names the nodes that an `observed` graph became, and `on_cpu` those that a provider left."""
     if not observed or SETTINGS["provider"] != CPU:
         return _load(model, **how)
     with tempfile.TemporaryDirectory() as folder:
-        run = _load(model, save_to=str(Path(folder, "model.onnx")))
+        run = _load(model, save_to=str(Path(folder, "model.onnx")), **how)
         run.execution = ", ".join(op_names(find(Path(folder, "model.onnx").read_bytes(), 7)[0]))  # type: ignore[attr-defined]
     return run
 
@@ -152,33 +144,46 @@ def load(model: bytes) -> Run:
     return _load(model)
 
 
-def _load(model: bytes, **how: Any) -> Run:
-    nodes = _nodes(model)
-    is_alone = [node.op for node in nodes[1:]] in ([], ["Shape", "Reshape"])  # but for a consumer of its output
+def _load(model: bytes, whole: bool = False, **how: Any) -> Run:
+    nodes = nodes_of(Path(how["file"]).read_bytes() if "file" in how else model)
+    # A case of one op. Its output may go through a Shape and a Reshape.
+    is_alone = bool(nodes) and not whole and [node.op for node in nodes[1:]] in ([], ["Shape", "Reshape"])
     try:
-        session = _session(model, **how)
+        if whole and SETTINGS["provider"] != CPU:
+            session, on_cpu = _session_with_fallback(model, **how)
+        else:
+            session, on_cpu = _session(model, **how), []
     except Exception as error:
         raise _translated(error, nodes) from None
+    if session is None:
+        raise NotImplementedError(TAKES_NO_NODE)
     ends = *session.get_inputs(), *session.get_overridable_initializers(), *session.get_outputs()
     types = {value.name: value.type for value in ends}
     names = [value.name for value in session.get_outputs()]
-    shared = _shared_buffers(nodes[0], types) if nodes and is_alone else {}
-    device = _device(nodes[0].op if nodes else "")
+    caches = shared_buffers(nodes)
+    if is_alone and not all(name in types for pair in caches.items() for name in pair):
+        raise NotImplementedError("a cache that is updated in place cannot be an initializer")
+    device = _device({node.op for node in nodes})
     sparse = [name for name, declared in types.items() if declared.startswith("sparse_")]
-    plain = not shared and RAW_TYPES.keys().isdisjoint(types.values())
+    has_raw_types = not RAW_TYPES.keys().isdisjoint(types.values())
 
     def run(inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
+        # No caller can bind an inner value, so such a cache is left to the runtime.
+        shared = {present: past for present, past in caches.items() if past in inputs and present in names}
         try:
             inputs = {name: _as_sparse(array) if name in sparse else array for name, array in inputs.items()}
-            outputs = list(session.run(names, inputs)) if plain else run_bound(session, inputs, types, shared, device)
+            if shared or has_raw_types:
+                outputs = run_bound(session, inputs, types, shared, device)
+            else:
+                outputs = list(session.run(names, inputs))
         except Exception as error:
             raise _translated(error, nodes) from None
         if unmade := [name for name, output in zip(names, outputs) if output is None]:
             raise RuntimeError(f"the kernel never makes the output `{unmade[0]}`")
         return outputs
 
-    run.types = types  # type: ignore[attr-defined]
-    if nodes and is_alone and not how and SETTINGS["provider"] == CPU:
+    run.types, run.on_cpu = types, on_cpu  # type: ignore[attr-defined]
+    if is_alone and not how and SETTINGS["provider"] == CPU:
         run.execution = _execution(model, nodes[0].op, frozenset(types.values()))  # type: ignore[attr-defined]
     return run
 
@@ -197,7 +202,7 @@ def _session(
     save_to: str = "",
     off: bool = False,
     without: Sequence[str] = (),
-    whole: bool = False,
+    may_fall_back: bool = False,
     log_level: int = 4,
 ) -> Any:
     options, level = ort.SessionOptions(), "none" if off else SETTINGS["optimization"]
@@ -209,10 +214,13 @@ def _session(
     options.enable_mem_reuse = SETTINGS["memory_reuse"]
     if save_to:
         options.optimized_model_filepath = save_to
-    for key, value in _as_text(SETTINGS["session_options"]).items():
+    for library in SETTINGS["custom_ops"]:
+        options.register_custom_ops_library(library)
+    # Idle threads stop spinning when a run ends. Within a run they spin as by default, or a race would show less often.
+    for key, value in _as_text({"session.force_spinning_stop": 1, **SETTINGS["session_options"]}).items():
         options.add_session_config_entry(key, value)
     provider, provider_options = SETTINGS["provider"], _as_text(SETTINGS["provider_options"])
-    if provider != CPU:  # or the CPU would pass in the provider's name
+    if provider != CPU and not may_fall_back:  # or the CPU would pass in the provider's name
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     if SETTINGS["plugin"]:
         options.add_provider_for_devices(_plugin_devices(), provider_options)
@@ -224,6 +232,17 @@ def _session(
     return session
 
 
+def _session_with_fallback(model: bytes, **how: Any) -> tuple[Any, list[str]]:
+    """The session, or None if the provider takes no node, and the nodes that are left to the CPU."""
+    session, log = with_log(lambda: _session(model, may_fall_back=True, log_level=0, **how))
+    placed = placements(log)
+    if not placed:  # A build that does not tell where its nodes are has to put them all on the provider.
+        return _session(model, **how), []
+    if list(placed) == [CPU]:
+        return None, []
+    return session, placed.get(CPU, [])
+
+
 def _execution(model: bytes, op: str, types: frozenset[str]) -> str:
     """Whether the op's own kernel runs on these types, or one between Casts, or the op's expansion into others."""
     if op in _kernels() and types.isdisjoint(("tensor(float16)", "tensor(bfloat16)")):
@@ -232,7 +251,7 @@ def _execution(model: bytes, op: str, types: frozenset[str]) -> str:
         try:
             with tempfile.TemporaryDirectory() as folder:
                 _session(model, save_to=str(Path(folder, "model.onnx")))
-                ops = [node.op for node in _nodes(Path(folder, "model.onnx").read_bytes())]
+                ops = [node.op for node in nodes_of(Path(folder, "model.onnx").read_bytes())]
         except Exception:
             return ""
         _executions[op, types] = (
@@ -248,28 +267,11 @@ def _kernels() -> frozenset[str]:
     return frozenset(kernel.op_name for kernel in kernels if kernel.provider == CPU)
 
 
-def _shared_buffers(node: Node, fed_or_returned: dict[str, str]) -> dict[str, str]:
-    """The outputs that must be the very buffer of an input."""
-    if not (
-        node.op in ("SparseAttention", "PagedAttention", "SparsePagedAttention", *REPLAY_SLOTS)
-        or node.integers.get("past_present_share_buffer")
-        or node.integers.get("sliding_window_cache")
-        or (node.op == "MultiHeadAttention" and any(node.inputs[8:9]))  # past_sequence_length
-    ):
-        return {}
-    inputs, outputs = dict(enumerate(node.inputs)), dict(enumerate(node.outputs))
-    slots = (CACHE_SLOTS | REPLAY_SLOTS).get(node.op, {}).items()
-    shared = {outputs[present]: inputs[past] for past, present in slots if inputs.get(past) and outputs.get(present)}
-    if not all(name in fed_or_returned for pair in shared.items() for name in pair):
-        raise NotImplementedError("a cache that is updated in place cannot be an initializer")
-    return shared
-
-
-def _device(op: str) -> Device:
+def _device(ops: set[str]) -> Device:
     """A provider copies an input from the host into a buffer that is not the output's."""
     if _is_cuda():
         return Device(SETTINGS["device"] or "cuda", int(SETTINGS["provider_options"].get("device_id", 0)))
-    needs_webgpu = op in REPLAY_SLOTS and SETTINGS["provider"] == "WebGpuExecutionProvider"
+    needs_webgpu = not ops.isdisjoint(REPLAY_SLOTS) and SETTINGS["provider"] == "WebGpuExecutionProvider"
     return Device(SETTINGS["device"] or ("webgpu" if needs_webgpu else "cpu"))
 
 
@@ -289,13 +291,3 @@ def _translated(error: Exception, nodes: list[Node]) -> Exception:
             return MissingOp(f"no CPU kernel for {node.op}")
     is_limit = _is_cuda() and matches(CUDA_LIMITS, str(error))
     return translated(str(error), is_refusal=no_kernel or is_limit, on_cpu=on_cpu)
-
-
-def _nodes(model: bytes) -> list[Node]:
-    nodes = []
-    for node in map(fields, find(model, 7, 1)):
-        op, inputs, outputs = ([str(text, "utf-8") for text in node[number]] for number in (4, 1, 2))
-        attributes = map(fields, node[5] if op[0] in CACHE_SLOTS else [])  # slow, and no other op's matter
-        integers = {str(each[1][0], "utf-8"): each[3][0] for each in attributes if each[3]}
-        nodes.append(Node(op[0], inputs, outputs, integers))
-    return nodes

@@ -13,8 +13,11 @@ from typing import Any
 import numpy as np
 
 from ._common import IN_FLOAT16, ORT_IN_FLOAT16, matches, nibbles
+from ._ort_log import CPU, TAKES_NO_NODE, placements
 from ._ort_messages import translated
 from ._protobuf import find
+
+Run = Callable[[dict[str, np.ndarray]], list[np.ndarray]]
 
 # Clean refusals, besides those of every build.
 WEB_REFUSALS = [
@@ -35,7 +38,7 @@ function server(ort, settings) {
   const toText = bytes => globalThis.Buffer ? Buffer.from(bytes).toString('base64')
     : btoa(Array.from(bytes, byte => String.fromCharCode(byte)).join(''));
   const webnn = settings.provider === 'webnn';
-  let session, context, dispatches = 0;
+  let session, context, dispatches = 0, log = [];
   const withoutInt64 = (key, value) => key === 'dataTypes' ? value.filter(type => !/int64/.test(type)) : value;
   const actions = {
     async start() {
@@ -43,6 +46,8 @@ function server(ort, settings) {
       ort.env.logLevel = 'fatal';
       if (webnn) {
         if (!navigator.ml) throw new Error('this browser has no WebNN');
+        // The WebAssembly module writes its log to the function that is here when it starts.
+        console.error = line => { if (/VerifyEachNodeIsAssignedToAnEp/.test(line)) log.push(line); };
         const {dispatch, opSupportLimits} = MLContext.prototype;
         MLContext.prototype.dispatch = function (...all) { dispatches++; return dispatch.apply(this, all); };
         if (settings.force_int32) MLContext.prototype.opSupportLimits = function () {
@@ -55,16 +60,17 @@ function server(ort, settings) {
       await actions.load({model: '', sizes: {}}).catch(error => { if (!/ERROR_CODE/.test(error)) throw error; });
       return {version: ort.env.versions.web};
     },
-    async load({model, sizes}) {
+    async load({model, sizes, fallback}) {
       const previous = session;
       session = null;
       await previous?.release();
-      const extra = {...settings.session_options, ...(webnn && {'session.disable_cpu_ep_fallback': '1'})};
+      log = [];
+      const extra = {...settings.session_options, ...(webnn && !fallback && {'session.disable_cpu_ep_fallback': '1'})};
       session = await ort.InferenceSession.create(fromText(model), {
         executionProviders: [webnn ? {name: 'webnn', context, deviceType: settings.device} : 'wasm'],
         graphOptimizationLevel: settings.optimization === 'none' ? 'disabled' : settings.optimization,
-        freeDimensionOverrides: sizes, logSeverityLevel: 4, extra});
-      return {};
+        freeDimensionOverrides: sizes, logSeverityLevel: fallback ? 0 : 4, extra});
+      return {log: log.join('\n')};
     },
     async run({inputs}) {
       const feeds = Object.fromEntries(Object.entries(inputs).map(([name, {type, dims, data}]) =>
@@ -184,7 +190,16 @@ def configure(settings: dict[str, Any]) -> None:
     release = _ask(action="start")["version"]
 
 
-def load(model: bytes) -> Callable[[dict[str, np.ndarray]], list[np.ndarray]]:
+def load(model: bytes) -> Run:
+    return _load(model, may_fall_back=False)
+
+
+def _load_whole(model: bytes) -> Run:
+    """Its `on_cpu` names the nodes that WebNN left to the WebAssembly kernels."""
+    return _load(model, may_fall_back=SETTINGS["provider"] == "webnn")
+
+
+def _load(model: bytes, may_fall_back: bool) -> Run:
     if node is None:
         configure({})
     declared, text = _declared_inputs(model), base64.b64encode(model).decode()
@@ -195,7 +210,12 @@ def load(model: bytes) -> Callable[[dict[str, np.ndarray]], list[np.ndarray]]:
         global loaded
         if loaded != (run, sizes):
             loaded = None
-            _ask(action="load", model=text, sizes=sizes)
+            placed = placements(_ask(action="load", model=text, sizes=sizes, fallback=may_fall_back)["log"])
+            if may_fall_back and not placed:  # A build that does not tell where its nodes are may not fall back.
+                _ask(action="load", model=text, sizes=sizes)
+            if list(placed) == [CPU]:
+                raise NotImplementedError(TAKES_NO_NODE)
+            run.on_cpu = placed.get(CPU, [])  # type: ignore[attr-defined]
             loaded = (run, sizes)
 
     def run(inputs: dict[str, np.ndarray]) -> list[np.ndarray]:

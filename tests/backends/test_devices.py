@@ -193,7 +193,7 @@ def test_ort_takes_the_address_of_bits_for_a_type_that_numpy_lacks(adapter_of, s
 def test_webgpu_updates_a_buffer_of_its_own_in_place(tmp_path):
     """The released plugin has neither replay op, so an attention is bound as they are."""
     spec, adapter = installed("ort-webgpu"), tmp_path / "adapter.py"
-    as_a_replay = 'REPLAY_SLOTS["GroupQueryAttention"] = CACHE_SLOTS["GroupQueryAttention"]'
+    as_a_replay = 'REPLAY_SLOTS["GroupQueryAttention"] = {3: 1, 4: 2}'
     adapter.write_text(spec.adapter.read_text(encoding="utf-8") + as_a_replay, encoding="utf-8")
     token, cache = np.ones((1, 1, 8), np.float32), np.full((1, 1, 4, 8), 3, np.float32)
     feeds = {"query": 0 * token, "key": token, "value": token, "past_key": cache, "past_value": cache}
