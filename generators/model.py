@@ -16,6 +16,7 @@ from generators.schema import CONTRIB_DOMAIN, Schema, schemas
 _BASE_VERSIONS = (8, 17)
 _VERSIONS_BY_TYPE_PREFIX = {"float8": (9, 19), "int4": (10, 21), "uint4": (10, 21), "float4": (11, 23)}
 CONSUMED = "consumed"
+STANDARD_DOMAINS = ("", "ai.onnx")
 # Apart from this op, the contrib ops of the default domain are deprecated from opset 10 on.
 _STILL_CURRENT = "SimplifiedLayerNormalization"
 _LAST_OPSET_OF_THE_DEPRECATED = 9
@@ -167,6 +168,17 @@ def _graph_case(model: onnx.ModelProto, feeds: Mapping[str, Array], op: str) -> 
     return GraphCase(op, {}, tuple(inputs.values()), tuple(one.name for one in graph.output), model.SerializeToString())
 
 
+def _is_judged_as_a_graph(node: onnx.NodeProto) -> bool:
+    """A standard node is, unless it is a form of one of the few standard ops that the suite has as its own."""
+    if node.domain not in STANDARD_DOMAINS or not onnx.defs.has(node.op_type):
+        return False
+    own = schemas().get(node.op_type)
+    if own is None or own.domain:
+        return True
+    added_later = onnx.defs.get_schema(node.op_type).attributes.keys() - own.attributes.keys()
+    return any(attribute.name in added_later for attribute in node.attribute)
+
+
 def from_model(model: onnx.ModelProto, feeds: Mapping[str, Array]) -> Case:
     """The case of a model, whoever made it."""
     graph = model.graph
@@ -181,7 +193,7 @@ def from_model(model: onnx.ModelProto, feeds: Mapping[str, Array]) -> Case:
     if not nodes:
         raise InputError("the model has no node")
     stated = {entry.key: entry.value for entry in model.metadata_props}
-    if PATTERN in stated or nodes[0].op_type == "If" or (len(nodes) > 1 and not consumer):
+    if PATTERN in stated or _is_judged_as_a_graph(nodes[0]) or (len(nodes) > 1 and not consumer):
         return _graph_case(model, feeds, stated[PATTERN] if stated.get(PATTERN) in schemas() else GRAPH)
     node = nodes[0]
     schema_of(node)

@@ -1,7 +1,7 @@
 """Convolutions: fused, channels-last, quantized and transposed."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from backends.oracle.core.bounded import Bounded, bilinear
 from backends.oracle.core.context import Diagnosis, defect
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
-from backends.oracle.core.functions import clip, einsum, stored, tanh, where
+from backends.oracle.core.functions import clip, concatenate, einsum, stored, tanh, where
 from backends.oracle.core.layers import biased
 from backends.oracle.core.nonlinear import BY_NAME, hard_sigmoid, silu
 from backends.oracle.core.quantization import centered, integer_matmul, quantize
@@ -32,13 +32,30 @@ from generators.errors import InputError
 RETURNS_Z = Diagnosis("returns `Z` unchanged")
 QUARTER_OFFSET = Diagnosis("reads channels at a quarter of their offset")
 UNSCALED_BIAS = Diagnosis("`B` is added without its scale")
+_TAPS_AT_ONCE = 1 << 20  # the patches hold the input once for each tap, so they are made a stretch at a time
 
 
-def _patches(x: Array, sliding: Windows, group: int) -> Array:
-    """(batch, group, windows, taps * channels of a group)"""
-    batch, channels, count, taps = (gathered := sliding.gather(x)).shape
-    grouped = gathered.reshape(batch, group, channels // group, count, taps).transpose(0, 1, 3, 4, 2)
-    return grouped.reshape(batch, group, count, taps * channels // group)
+def _pixels(x: Array, group: int) -> Array:
+    """(batch, group, pixels, channels of a group), with a last pixel of zeros that stands for the padding."""
+    (batch, channels), count = x.shape[:2], math.prod(x.shape[2:])
+    pixels = np.zeros((batch, group, count + 1, channels // group))
+    pixels[:, :, :-1] = x.reshape(batch, group, channels // group, count).swapaxes(2, 3)
+    return pixels
+
+
+def _patches(X: Bounded, sliding: Windows, group: int, weights: int) -> Iterator[Bounded]:
+    """(batch, group, windows, taps * channels of a group), for one stretch of windows after another.
+
+    A stretch is no smaller than the weights, since each goes through those again.
+    """
+    arrays = [_pixels(array, group) for array in ((X.value,) if X.is_exact else (X.value, X.radius))]
+    index = np.where(sliding.inside, sliding.index, -1)
+    (count, taps), (batch, channels) = index.shape, X.shape[:2]
+    step = max(max(_TAPS_AT_ONCE, weights) // max(batch * channels * taps, 1), 1)
+    for first in range(0, max(count, 1), step):
+        stretch = index[first : first + step]
+        shape = batch, group, len(stretch), taps * channels // group
+        yield Bounded(*(array.take(stretch, 2).reshape(shape) for array in arrays))
 
 
 def _filters(w: Array, group: int) -> Array:
@@ -57,10 +74,12 @@ def convolve(
 ) -> Bounded:
     """ONNX's Conv, but with a channels-last result."""
     sliding = windows(X.shape[2:], kernel_shape or W.shape[2:], **geometry)
-    patches = X.rearranged(lambda x: _patches(x, sliding, group))
-    return _biased(
-        _ungrouped(patches @ W.rearranged(lambda w: _filters(w, group)), sliding), B, W.size // max(len(W), 1)
-    )
+    filters = W.rearranged(lambda w: _filters(w, group))
+    parts = [patches @ filters for patches in _patches(X, sliding, group, W.size)]
+    Y = concatenate(parts, 2)
+    if len(parts) > 1 and not W.is_exact:  # the stretches share the weights' errors
+        Y.noise = None
+    return _biased(_ungrouped(Y, sliding), B, W.size // max(len(W), 1))
 
 
 def convolve_integers(
@@ -75,9 +94,39 @@ def convolve_integers(
 ) -> Bounded:
     """ONNX's ConvInteger, but with a channels-last result."""
     sliding = windows(x.shape[2:], kernel_shape or w.shape[2:], **geometry)
-    patches = Bounded(_patches(centered(x, x_zero), sliding, group))
+    stretches = _patches(Bounded(centered(x, x_zero)), sliding, group, w.size)
     w_zeros = np.broadcast_to(w_zero.ravel(), len(w)).reshape(group, 1, len(w) // group)
-    return _ungrouped(integer_matmul(patches, x_zero, _filters(w, group), w_zeros), sliding)
+    parts = [integer_matmul(patches, x_zero, _filters(w, group), w_zeros) for patches in stretches]
+    return _ungrouped(concatenate(parts, 2), sliding)
+
+
+def transposed_size(X: Bounded, W: Bounded, strides: Array, dilations: Array) -> Array:
+    """How far the filters of a transposed convolution reach along each axis."""
+    return np.asarray((np.array(X.shape[2:]) - 1) * strides + (np.array(W.shape[2:]) - 1) * dilations + 1)
+
+
+def convolve_transposed(
+    X: Bounded, W: Bounded, B: Bounded | None, size: Array, pads: Array, group: int, strides: Array, dilations: Array
+) -> Bounded:
+    """Each input pixel adds its filter to the window that a convolution would have read it from.
+
+    `size` is that of the output before `pads`, with a row for the starts and one for the ends, are cut off.
+    """
+    (batch, channels, *image), (_, filters, *kernel) = X.shape, W.shape
+
+    def spread(x: Array, w: Array) -> Array:
+        x = x.reshape(batch, group, channels // group, math.prod(image))
+        w = w.reshape(group, channels // group, filters, math.prod(kernel)).transpose(3, 0, 2, 1).copy()
+        y = np.zeros((batch, group * filters, *size))
+        for of_tap, tap in zip(w, np.ndindex(*kernel)):
+            first = np.array(tap) * dilations
+            reached: Any = ..., *map(slice, first, first + strides * image, strides)
+            y[reached] += (of_tap @ x).reshape(*y.shape[:2], *image)
+        return y
+
+    terms = channels // group * math.prod(kernel)
+    Y = bilinear(spread, X, W, terms)[(..., *map(slice, pads[0], size - pads[1]))]
+    return _biased(Y.moveaxis(1, -1), B, terms).moveaxis(-1, 1)
 
 
 def _biased(Y: Bounded, B: Bounded | None, terms: int) -> Bounded:
@@ -249,28 +298,13 @@ def ConvTransposeWithDynamicPads(
     dilations: Sequence[int] = (),
     output_padding: Sequence[int] = (),
 ) -> Bounded:
-    """Each input pixel adds its filter to the window that a convolution would have read it from."""
-    batch, channels, *image = X.shape
-    rank, kernel = len(image), kernel_shape or W.shape[2:]
+    image, rank = X.shape[2:], X.ndim - 2
     stride, dilation = (np.array(steps or [1] * rank) for steps in (strides, dilations))
-    size = (np.array(image) - 1) * stride + (np.array(kernel) - 1) * dilation + 1 + (output_padding or 0)
+    size = transposed_size(X, W, stride, dilation) + (output_padding or 0)
     pads = np.zeros((2, rank), int) if Pads is None or auto_pad not in ("", "NOTSET") else Pads.reshape(2, rank)
     if auto_pad.startswith("SAME"):
         pads = np.transpose([same_padding(max(total, 0), auto_pad) for total in size - image * stride])
-    sliding = windows(size.tolist(), kernel, strides=strides, dilations=dilations)
-    targets = sliding.index.reshape(*sliding.shape, -1)[tuple(map(slice, image))].reshape(math.prod(image), -1)
-
-    def spread(x: Array, w: Array) -> Array:
-        x = x.reshape(batch, group, channels // group, len(targets))
-        w = w.reshape(group, channels // group, W.shape[1], targets.shape[1])
-        y = np.zeros((batch, group, W.shape[1], math.prod(size)))
-        for tap, target in enumerate(targets.T):
-            y[..., target] += w[..., tap].swapaxes(1, 2) @ x
-        return y.reshape(batch, group * W.shape[1], *size)
-
-    terms = channels // group * math.prod(kernel)
-    Y = bilinear(spread, X, W, terms)[(..., *map(slice, pads[0], size - pads[1]))]
-    return _biased(Y.moveaxis(1, -1), B, terms).moveaxis(-1, 1)
+    return convolve_transposed(X, W, B, size, pads, group, stride, dilation)
 
 
 @validity_of("WordConvEmbedding")

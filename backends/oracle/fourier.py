@@ -42,7 +42,7 @@ def _check_signal(node: Validity) -> None:
     node.check(all(node.sizes[-node.signal_ndim :]), "the signal axes of `X` must not be empty")
 
 
-def _transform_error(magnitudes: Array, radii: Array, axes: tuple[int, ...], terms: int) -> Array:
+def transform_error(magnitudes: Array, radii: Array, axes: tuple[int, ...], terms: int) -> Array:
     """Each output sums all inputs, turned by rounded twiddle factors. A fast transform does so in log2(n) stages."""
     stages = math.log2(max(terms, 2))
     relative = sum(summation_error(terms)) + stages * FUNCTION_UNITS * current().arithmetic.unit
@@ -60,7 +60,7 @@ def _rfft(node: Validity) -> None:
 def Rfft(X: Bounded, *, signal_ndim: int = 1, normalized: int = 0, onesided: int = 1) -> Bounded:
     axes = tuple(range(-signal_ndim, 0))
     spectrum = np.fft.rfftn(X.value, axes=axes)
-    radius = _transform_error(np.abs(X.value), X.radius, axes, math.prod(X.shape[-signal_ndim:]))
+    radius = transform_error(np.abs(X.value), X.radius, axes, math.prod(X.shape[-signal_ndim:]))
     return Bounded(np.stack([spectrum.real, spectrum.imag], -1), radius[..., None])
 
 
@@ -78,4 +78,4 @@ def Irfft(X: Bounded, *, signal_ndim: int, normalized: int = 0, onesided: int = 
     signal = np.fft.irfftn(spectrum, axes=axes)
     terms = math.prod(signal.shape[-signal_ndim:])
     # Each bin counts for its mirror image too.
-    return Bounded(signal, 2 / terms * _transform_error(np.abs(spectrum), X.radius.sum(-1), axes, terms))
+    return Bounded(signal, 2 / terms * transform_error(np.abs(spectrum), X.radius.sum(-1), axes, terms))

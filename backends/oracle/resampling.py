@@ -1,6 +1,7 @@
 """Ops that sample an image at given coordinates."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import reduce
 from itertools import product
 from typing import TypeAlias
 
@@ -14,21 +15,21 @@ from backends.oracle.core.functions import either, where
 from backends.oracle.core.validity import Validity, validity_of
 from generators.dtypes import Array, is_float
 
-Pixels: TypeAlias = Callable[[Array, Array], Bounded]  # from whole rows and columns; the channels come first
+Pixels: TypeAlias = Callable[..., Bounded]  # from a whole position on each spatial axis; the channels come first
 
 
-def _linear(distance: Array) -> Array:
+def linear_weight(distance: Array) -> Array:
     return np.where(distance < 1, 1 - distance, 0)
 
 
-def _cubic(d: Array, a: float = -0.75) -> Array:
+def cubic_weight(d: Array, a: float = -0.75) -> Array:
     return np.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, np.where(d < 2, a * (((d - 5) * d + 8) * d - 4), 0))
 
 
 # The weight by distance, how far it reaches, its steepest slope, and the units of roundoff that computing it costs.
 _KERNELS: dict[str, tuple[Callable[[Array], Array], int, float, int]] = {
-    "bilinear": (_linear, 1, 1.0, 2),
-    "bicubic": (_cubic, 2, 1.35, 24),
+    "bilinear": (linear_weight, 1, 1.0, 2),
+    "bicubic": (cubic_weight, 2, 1.35, 24),
 }
 
 
@@ -41,18 +42,25 @@ def _taps(position: Bounded, mode: str) -> tuple[Array, Bounded]:
     return taps.astype(np.int64), Bounded(weight(distance), error)
 
 
-def _interpolated(pixels: Pixels, y: Bounded, x: Bounded, mode: str) -> Bounded:
-    (rows, row_weights), (columns, column_weights) = _taps(y, mode), _taps(x, mode)
-    around = pixels(rows[..., :, None], columns[..., None, :])
-    return ((around * column_weights[..., None, :]).sum(-1) * row_weights).sum(-1)
+def _interpolated(pixels: Pixels, positions: Sequence[Bounded], mode: str) -> Bounded:
+    """Each spatial axis gets an axis of taps, and those are summed from the last to the first."""
+    places, weights, rank = [], [], len(positions)
+    for axis, position in enumerate(positions):
+        taps, of_taps = _taps(position, mode)
+        places.append(taps[..., *[None] * axis, :, *[None] * (rank - 1 - axis)])
+        weights.append(of_taps[..., *[None] * axis, :])
+    result = pixels(*places)
+    for of_taps in reversed(weights):
+        result = (result * of_taps).sum(-1)
+    return result
 
 
-def _nearest(pixels: Pixels, y: Bounded, x: Bounded, rounding: Callable[[Array], Array]) -> Bounded:
+def _nearest(pixels: Pixels, positions: Sequence[Bounded], rounding: Callable[[Array], Array]) -> Bounded:
     """Near a tie, either pixel."""
-    rows, columns = ([rounding(end).astype(np.int64) for end in position.ends()] for position in (y, x))
-    result = pixels(rows[1], columns[1])
-    for row, column in product(rows[::2], columns[::2]):
-        result = either(result, pixels(row, column))
+    ends = [[rounding(end).astype(np.int64) for end in position.ends()] for position in positions]
+    result = pixels(*(middle for _, middle, _ in ends))
+    for corner in product(*(one[::2] for one in ends)):
+        result = either(result, pixels(*corner))
     return result
 
 
@@ -86,11 +94,9 @@ def _grid_sample(node: Validity) -> None:
     _check_samples(node, node.mode, node.batch, node.rows, node.columns)
 
 
-@formula
-def GridSample(
-    X: Bounded, Grid: Bounded, *, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: int = 0
-) -> Output:
-    batch, _, height, width = X.shape
+def grid_sampled(X: Bounded, grid: Bounded, mode: str, padding_mode: str, align_corners: int) -> Bounded:
+    """GridSample over any number of spatial axes. The grid names them from the last to the first."""
+    batch, _, *image = X.shape
 
     def position(grid: Bounded, size: int) -> Bounded:
         place = (grid + 1) / 2 * (size - 1) if align_corners else ((grid + 1) * size - 1) / 2
@@ -100,15 +106,24 @@ def GridSample(
         outside = (place.value < 0) | (place.value > size - 1)
         return place.widened(outside * 4 * current().arithmetic.unit * (np.abs(place.value) + size))
 
-    def pixels(rows: Array, columns: Array) -> Bounded:
-        images = np.arange(batch).reshape(batch, *[1] * (rows.ndim - 1))
-        row, column = (_padded(*axis, padding_mode, align_corners) for axis in ((rows, height), (columns, width)))
-        values = X.swapaxes(0, 1)[:, images, row, column]
-        return where((row == rows) & (column == columns), values, 0) if padding_mode == "zeros" else values
+    def pixels(*places: Array) -> Bounded:
+        images = np.arange(batch).reshape(batch, *[1] * (places[0].ndim - 1))
+        within = [_padded(place, size, padding_mode, align_corners) for place, size in zip(places, image)]
+        values = X.swapaxes(0, 1)[:, images, *within]
+        inside = reduce(np.logical_and, map(np.equal, within, places))
+        return where(inside, values, 0) if padding_mode == "zeros" else values
 
-    y, x = position(Grid[..., 1], height), position(Grid[..., 0], width)
-    Y = _nearest(pixels, y, x, np.rint) if mode == "nearest" else _interpolated(pixels, y, x, mode)
-    return Output(Y.swapaxes(0, 1), _near_a_non_number(Y.swapaxes(0, 1)), dtype_of("X"))
+    positions = [position(grid[..., -1 - axis], size) for axis, size in enumerate(image)]
+    Y = _nearest(pixels, positions, np.rint) if mode == "nearest" else _interpolated(pixels, positions, mode)
+    return Y.swapaxes(0, 1)
+
+
+@formula
+def GridSample(
+    X: Bounded, Grid: Bounded, *, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: int = 0
+) -> Output:
+    Y = grid_sampled(X, Grid, mode, padding_mode, align_corners)
+    return Output(Y, _near_a_non_number(Y), dtype_of("X"))
 
 
 def _spaced(start: Bounded, end: Bounded, count: int, size: int) -> Bounded:
@@ -158,9 +173,9 @@ def CropAndResize(
     y = _spaced(rois[:, 0], rois[:, 2], int(crop_size[0]), height)[:, :, None]
     x = _spaced(rois[:, 1], rois[:, 3], int(crop_size[1]), width)[:, None, :]
     if mode.lower() == "nearest":
-        sampled = _nearest(pixels, y, x, lambda position: np.floor(position + 0.5))
+        sampled = _nearest(pixels, (y, x), lambda position: np.floor(position + 0.5))
     else:
-        sampled = _interpolated(pixels, y, x, mode.lower())
+        sampled = _interpolated(pixels, (y, x), mode.lower())
     (y_inside, y_unsure), (x_inside, x_unsure) = _within(y, height), _within(x, width)
     inside, unsure = y_inside & x_inside, (y_unsure | x_unsure) & (y_inside | y_unsure) & (x_inside | x_unsure)
     Y = either(where(inside, sampled, extrapolation_value), where(inside, extrapolation_value, sampled), unsure)

@@ -118,12 +118,12 @@ def _transpose(inputs: Inputs, x: Known, y: Known, perm: list[int] | None = None
     yield perm is None or len(perm) == len(x.shape), "`perm` must name each axis"
 
 
-def _div(inputs: Inputs, x: Known, y: Known) -> Rules:
+def _div(inputs: Inputs, x: Known, y: Known, **_: Any) -> Rules:
     divisor = inputs[1].value if inputs[1] else None
     yield x.dtype.kind not in "iu" or divisor is None or divisor.all(), "an integer must not be divided by 0"
 
 
-def _range(inputs: Inputs, x: Known, y: Known) -> Rules:
+def _range(inputs: Inputs, x: Known, y: Known, **_: Any) -> Rules:
     step = inputs[2].value if inputs[2] else None
     yield step is None or step.all(), "the step must not be 0"
 
@@ -195,7 +195,7 @@ def validate_graph(model: onnx.ModelProto, values: Mapping[str, Array]) -> dict[
         numpy_helper.from_array(v, name) for name, v in values.items() if name not in constants
     )
     fixed.graph.name = fixed.graph.name or "graph"
-    for output in fixed.graph.output:  # the checker wants a shape, where runtimes do without
+    for output in list(fixed.graph.output):  # the checker wants a shape, where runtimes do without
         if not output.type.tensor_type.HasField("shape"):
             fixed.graph.output.remove(output)
     return inferred(fixed, values)

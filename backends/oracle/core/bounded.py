@@ -164,7 +164,7 @@ class Bounded:
         )
         terms = self._count(axis)
         if terms < LONG or not total.size or not is_moderate(magnitude):
-            return _accumulated(total, carried, magnitude, terms)
+            return accumulated(total, carried, magnitude, terms)
         axes = np.arange(self.ndim) if axis is None else np.atleast_1d(axis)
         rows = np.moveaxis(self.value, axes.tolist(), range(-len(axes), 0)).reshape(-1, terms)
         errors = long_sums.of_terms(rows, magnitude.reshape(-1), current().arithmetic.inner)
@@ -174,6 +174,8 @@ class Bounded:
         return self.sum(axis, keepdims) / self._count(axis)
 
     def max(self, axis: Axes = None, keepdims: bool = False, initial: float = -np.inf) -> "Bounded":
+        if self.is_exact:
+            return Bounded(np.max(self.value, axis, keepdims=keepdims, initial=initial))
         low, middle, high = (np.max(v, axis, keepdims=keepdims, initial=initial) for v in self.ends())
         return between(low, middle, high)
 
@@ -250,7 +252,7 @@ def summation_error(terms: int) -> tuple[float, float]:
     return 2 * (1 + math.sqrt(terms)) * unit, terms * unit / 2
 
 
-def _accumulated(total: Array, carried: Array | float, magnitude: Array, terms: int) -> Bounded:
+def accumulated(total: Array, carried: Array | float, magnitude: Array, terms: int) -> Bounded:
     of_magnitudes, of_total = summation_error(terms)
     flushed = terms * current().arithmetic.inner.tiny * (magnitude > 0)
     radius = of_magnitudes * magnitude + of_total * np.abs(total) + flushed + (1 + of_magnitudes) * carried
@@ -296,7 +298,7 @@ def bilinear(product: Callable[[Array, Array], Array], a: Bounded, b: Bounded, t
     magnitude = product(np.abs(a.value), np.abs(b.value))
     total = product(a.value, b.value)
     if terms < LONG or not is_moderate(magnitude):
-        return _accumulated(total, _carried_through(product, a, b), magnitude, terms)
+        return accumulated(total, _carried_through(product, a, b), magnitude, terms)
     factors = [long_sums.Factor(one.value, None if one.is_exact else one.radius) for one in (a, b)]
     bias, noise = long_sums.of_products(
         product, factors[0], factors[1], total, magnitude, terms, current().arithmetic.inner

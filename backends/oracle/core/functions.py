@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 
 import ml_dtypes
 import numpy as np
@@ -19,6 +20,7 @@ FUNCTION_UNITS = 6.0
 # Kernels take erf from formulas of Abramowitz and Stegun that cancel near 0. The worse is 7.1.28, 1 - (1 + p(x))^-16.
 # It is off by 5 units, the power makes 16 of the sum's rounding, and its four squarings add 15.
 ERF_ABSOLUTE_UNITS = 36.0
+_ERF_GRID, _ERF_AT_ONCE = 1024, 1 << 14  # points in a unit, and elements that stay in the processor's cache
 _LARGEST_FLOAT16 = 65504.0
 # The radius of a number beyond that. A float32 rounding at this size is still far too small to change its sign.
 _FAR_BEYOND_FLOAT16 = 2.0**30
@@ -46,13 +48,35 @@ def _function_error() -> float:
     return FUNCTION_UNITS * arithmetic.inner.unit + (arithmetic.unit if arithmetic.wide else 0)
 
 
+@cache
+def _erf_series() -> Array:
+    """The first Taylor coefficients of erf at each point of a grid up to 6, from where on erf is 1 in float64."""
+    x = np.arange(6 * _ERF_GRID + 1) / _ERF_GRID
+    series = [np.array([*map(math.erf, x)]), 2 / math.sqrt(math.pi) * np.exp(-x * x)]
+    for n in range(4):  # from y'' = -2 x y'
+        series.append(-2 * (x * (n + 1) * series[n + 1] + n * series[n]) / ((n + 1) * (n + 2)))
+    return np.array(series)
+
+
 def _erf(x: Array) -> Array:
-    return np.fromiter(map(math.erf, x.ravel().tolist()), np.float64, x.size).reshape(x.shape)
+    if x.size < _ERF_AT_ONCE:
+        return np.fromiter(map(math.erf, x.ravel().tolist()), np.float64, x.size).reshape(x.shape)
+    flat, y = x.ravel(), np.empty(x.size)
+    for part in (slice(start, start + _ERF_AT_ONCE) for start in range(0, x.size, _ERF_AT_ONCE)):
+        size = np.minimum(np.abs(flat[part]), 6)
+        point = np.rint(np.fmax(size, 0) * _ERF_GRID).astype(np.intp)  # a NaN takes any point, and stays in `rest`
+        rest, total = size - point / _ERF_GRID, 0.0
+        for coefficients in _erf_series()[::-1]:
+            total = total * rest + coefficients.take(point)
+        y[part] = np.copysign(total, flat[part])
+    return y.reshape(x.shape)
 
 
 def erf(x: Operand) -> Bounded:
-    """NumPy has no erf and Python's is slow, so its steepest slope within the radius stands in for the two ends."""
+    """Computing erf is slow, so its steepest slope within the radius stands in for the two ends."""
     x = bounded(x)
+    if x.is_exact:
+        return _approximated(Bounded(_erf(x.value)), FUNCTION_UNITS, ERF_ABSOLUTE_UNITS)
     slope = 2 / math.sqrt(math.pi) * np.exp(-np.square(np.maximum(np.abs(x.value) - x.radius, 0)))
     return _approximated(Bounded(_erf(x.value), np.fmin(slope * x.radius, 2)), FUNCTION_UNITS, ERF_ABSOLUTE_UNITS)
 
@@ -69,14 +93,14 @@ def softplus(x: Operand) -> Bounded:
     return monotone(lambda v: np.logaddexp(0, v), x, FUNCTION_UNITS, FUNCTION_UNITS)
 
 
-def _range_reduced(x: Operand) -> Bounded:
+def range_reduced(x: Operand) -> Bounded:
     """Kernels first reduce the argument by a rounded constant, which costs accuracy in proportion to it."""
     x = bounded(x)
     return x.widened(current().arithmetic.inner.unit * np.abs(x.value))
 
 
 def exp(x: Operand) -> Bounded:
-    return monotone(np.exp, _range_reduced(x), FUNCTION_UNITS)
+    return monotone(np.exp, range_reduced(x), FUNCTION_UNITS)
 
 
 def log(x: Operand) -> Bounded:
@@ -93,7 +117,7 @@ def square(x: Operand) -> Bounded:
 
 
 def sin(x: Operand) -> Bounded:
-    x = _range_reduced(x)
+    x = range_reduced(x)
     return Bounded(np.sin(x.value)).widened(np.minimum(x.radius, 2) + _function_error())
 
 
@@ -101,12 +125,18 @@ def cos(x: Operand) -> Bounded:
     return Bounded(np.cos(bounded(x).value), sin(x).radius)
 
 
+def _chosen(choose: np.ufunc, a: Bounded, b: Bounded) -> Bounded:
+    if a.is_exact and b.is_exact:
+        return Bounded(choose(a.value, b.value))
+    return between(*(choose(x, y) for x, y in zip(a.ends(), b.ends())))
+
+
 def maximum(a: Operand, b: Operand) -> Bounded:
-    return between(*(np.maximum(x, y) for x, y in zip(bounded(a).ends(), bounded(b).ends())))
+    return _chosen(np.maximum, bounded(a), bounded(b))
 
 
 def minimum(a: Operand, b: Operand) -> Bounded:
-    return between(*(np.minimum(x, y) for x, y in zip(bounded(a).ends(), bounded(b).ends())))
+    return _chosen(np.minimum, bounded(a), bounded(b))
 
 
 def clip(x: Operand, low: Operand, high: Operand) -> Bounded:

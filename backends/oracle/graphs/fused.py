@@ -20,6 +20,7 @@ from backends.oracle.core.quantization import (
     maybe_in_groups,
     round_to_even,
 )
+from backends.oracle.graphs.standard import EXACT
 from generators.dtypes import Array, DType, is_float
 
 QUANTIZED_BIAS = Envelope("a float bias is rounded to the steps of its quantized product")
@@ -36,7 +37,6 @@ MOVERS = {
     "Gather",
     "Slice",
 }
-_EXACT = MOVERS | {"Concat", "Where", "Pad", "Relu", "Clip", "Neg", "MaxPool", "Cast"}
 _LINEAR = MOVERS | {"Add", "Sub", "Sum", "Mul", "Div", "Cast", "BatchNormalization"}
 _BLOCK = 32  # of the activations, where the weights have no blocks
 
@@ -77,13 +77,13 @@ def before(op: str, inputs: Sequence[Held | None]) -> list[Bounded | Array | Non
     """The operands of a node."""
     operands = [one.values if one else None for one in inputs]
     first, weights = operands[0] if operands else None, inputs[1] if len(inputs) > 1 else None
-    if op in ("Add", "Sub", "Sum") and inputs[0] and is_float(inputs[0].dtype):
+    if op in ("Add", "Sub", "Sum") and inputs[0] and is_float(inputs[0].dtype) and not current().values_only:
         # Terms may be added in another order, and a sum of products may start from one of them.
         terms = max(one.terms for one in inputs if one)
         share = current().arithmetic.unit + (sum(summation_error(terms)) if terms else 0)
         floats = [(one.values, _unrounded(one)) for one in inputs if one and isinstance(one.values, Bounded)]
         return [values.widened(share * np.abs(values.value) + unrounded) for values, unrounded in floats]
-    if op in ("MatMul", "Gemm", "Conv", "BatchNormalization"):
+    if op in ("MatMul", "Gemm", "Conv", "ConvTranspose", "BatchNormalization"):
         operands[1:] = [_refolded(one) if one else None for one in inputs[1:]]
     if op in ("Gemm", "Conv") and len(inputs) > 2 and inputs[0] and weights and (bias := inputs[2]) and not bias.step:
         step = inputs[0].step * weights.step
@@ -132,13 +132,13 @@ def after(op: str, attributes: Mapping[str, Any], inputs: Sequence[Held], result
         result = replace(result, terms=terms, mean=mean, block=inputs[0].block if is_weight else 0)
     elif op in ("MatMul", "MatMulInteger"):
         result = replace(result, terms=inputs[0].values.shape[-1])
-    elif op in ("Gemm", "Conv"):
+    elif op in ("Gemm", "Conv", "ConvTranspose"):
         result = replace(result, terms=inputs[1].values.size // max(values.shape[-1 if op == "Gemm" else 1], 1))
     elif op == "DequantizeLinear":
         result = replace(
             result, block=attributes.get("block_size") or _BLOCK, step=_largest(inputs[1].values), made_of=inputs
         )
-    if not isinstance(values, Bounded) or not is_float(result.dtype) or op in _EXACT or current().values_only:
+    if not isinstance(values, Bounded) or not is_float(result.dtype) or op in EXACT or current().values_only:
         return result
     # A step that happens to be exact here need not be so in another form.
     extra = current().arithmetic.unit * np.abs(values.value)

@@ -9,7 +9,7 @@ from backends.oracle.core.bounded import Bounded
 from backends.oracle.core.context import defect
 from backends.oracle.core.expected import Output
 from backends.oracle.core.quantization import INT16_SATURATION, centered, integer_matmul, quantize
-from backends.oracle.graphs.standard import Values, numbers, standard
+from backends.oracle.graphs.standard import Values, numbers, standard, value_of
 from generators.dtypes import Array
 from generators.errors import InputError
 
@@ -47,11 +47,11 @@ def MatMulInteger(a: Values, b: Values, a_zero: Values | None = None, b_zero: Va
 
 @standard
 def ConvInteger(
-    x: Array, w: Array, x_zero: Array | None = None, w_zero: Array | None = None, **geometry: Any
+    x: Values, w: Values, x_zero: Values | None = None, w_zero: Values | None = None, **geometry: Any
 ) -> Output:
     _certain(x, w)
     of_x, of_w = _certain(x_zero, w_zero)
-    return _exact(convolution.convolve_integers(x, of_x, w, of_w, **geometry).moveaxis(-1, 1))
+    return _exact(convolution.convolve_integers(value_of(x), of_x, value_of(w), of_w, **geometry).moveaxis(-1, 1))
 
 
 @standard

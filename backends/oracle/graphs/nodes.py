@@ -1,0 +1,113 @@
+"""Calls the formula of one standard node, once the node is seen to have a form that the formula is written for."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import onnx
+
+from backends.oracle.core.bounded import Bounded
+from backends.oracle.core.context import current
+from backends.oracle.core.expected import Output
+from backends.oracle.graphs import (  # noqa: F401 (they register their formulas)
+    arithmetic,
+    attention,
+    casts,
+    fourier,
+    fused,
+    images,
+    indexing,
+    integers,
+    logic,
+    moves,
+    normalization,
+    ranking,
+    recurrent,
+    reductions,
+    resizing,
+    sources,
+    unary,
+)
+from backends.oracle.graphs.fused import Held
+from backends.oracle.graphs.standard import STANDARD, Observed, Values, require
+from generators.dtypes import Array, is_float, name_of
+from generators.errors import InputError, Invalid, nearest
+
+
+@cache
+def _parameters(op: str) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(STANDARD[op]).parameters
+
+
+@cache
+def _type_of_input(op: str, position: int) -> Any:
+    inputs = [one for one in _parameters(op).values() if one.kind in (one.POSITIONAL_OR_KEYWORD, one.VAR_POSITIONAL)]
+    require(
+        position < len(inputs) or any(one.kind == one.VAR_POSITIONAL for one in inputs), f"{op} with so many inputs"
+    )
+    return inputs[min(position, len(inputs) - 1)].annotation
+
+
+@cache
+def _stated_attributes(op: str, opset: int) -> dict[str, float | None]:
+    """Each with its default if that is a float. Those are float32 numbers, which shows in float64."""
+    require(opset <= onnx.defs.onnx_opset_version() and onnx.defs.has(op, opset), f"{op} in opset {opset}")
+    stated = onnx.defs.get_schema(op, opset).attributes.items()
+    return {name: one.default_value.f if one.default_value.HasField("f") else None for name, one in stated}
+
+
+def _with_defaults(op: str, opset: int, attributes: Mapping[str, Any]) -> dict[str, Any]:
+    stated = _stated_attributes(op, opset)
+    for name in sorted(attributes.keys() - stated.keys()):
+        raise Invalid(f"{op} has no attribute `{name}` in opset {opset}{nearest(name, stated)}")
+    complete = {name: default for name, default in stated.items() if default is not None} | dict(attributes)
+    if all(one.kind != one.VAR_KEYWORD for one in _parameters(op).values()):
+        for name in complete:
+            require(name in _parameters(op), f"{op} with the attribute `{name}`")
+    return complete
+
+
+def certain(given: Held, use: str) -> Array:
+    """The integers or booleans that decide a shape or a branch, for which no radius can stand."""
+    if isinstance(given.values, Bounded) or (given.spoils and not current().values_only):
+        raise InputError(f"{use} depends on an earlier rounding, a NaN or an overflow")
+    return given.values
+
+
+def _fitted(op: str, position: int, given: Held, operand: Values) -> Values:
+    """The operand as the formula's parameter takes it."""
+    taken = _type_of_input(op, position)
+    if taken in (Bounded, Bounded | None):
+        require(is_float(given.dtype), f"{op} with {name_of(given.dtype)} as input {position}")
+    elif taken in (Array, Array | None):
+        require(not is_float(given.dtype), f"{op} with {name_of(given.dtype)} as input {position}")
+        if op not in indexing.TAKE_INDICES:
+            return certain(given, f"input {position} of {op}")
+        if isinstance(operand, Bounded):  # any element could be the one that is meant
+            current().undefined = True
+            return operand.value.astype(given.dtype)
+    return operand
+
+
+def standard_outputs(
+    node: onnx.NodeProto, attributes: Mapping[str, Any], inputs: Sequence[Held | None], opset: int, observed: Observed
+) -> list[Output]:
+    op, wanted = node.op_type, [bool(name) for name in node.output]
+    dtypes = [one.dtype if one else np.dtype(bool) for one in inputs]
+    attributes = _with_defaults(op, opset, attributes)
+    known = {"opset": opset, "dtypes": dtypes, "outputs": wanted, "observed": observed}
+    asked = {name: value for name, value in known.items() if name in _parameters(op)}
+    try:
+        operands = [
+            _fitted(op, position, given, operand) if given and operand is not None else None
+            for position, (given, operand) in enumerate(zip(inputs, fused.before(op, inputs)))
+        ]
+        results = STANDARD[op](*operands, **attributes, **asked)
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise InputError(f"the oracle can make no sense of these inputs and attributes of {op}: {error}") from error
+    results = fused.saturated(op, attributes, inputs, results)
+    results = results if isinstance(results, tuple) else (results,)
+    require(not any(wanted[len(results) :]), f"{op} with {len(wanted)} outputs")
+    return [one if isinstance(one, Output) else Output(one, dtype=dtypes[0]) for one in results]
