@@ -40,8 +40,16 @@ def is_integer(dtype: DType) -> bool:
     return "int" in name_of(dtype)
 
 
+@cache
+def bits_of(dtype: DType) -> int:
+    """The bits that one element takes in an ONNX file, where narrow types are packed."""
+    if dtype.type.__module__ != "ml_dtypes":
+        return 8 * dtype.itemsize
+    return int(ml_dtypes.finfo(dtype).bits if is_float(dtype) else ml_dtypes.iinfo(dtype).bits)
+
+
 def is_sub_byte(dtype: DType) -> bool:
-    return name_of(dtype) in ("int4", "uint4", "int2", "uint2", "float4_e2m1fn")
+    return bits_of(dtype) < 8
 
 
 def integer_range(dtype: DType) -> tuple[int, int]:

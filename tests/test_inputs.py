@@ -100,6 +100,11 @@ def test_made_up_inputs_of_a_voice():
     assert values_of(text, {"input": [[1, 2, 3]]})[0]["input_lengths"].tolist() == [3]
 
 
+def test_a_made_up_divisor_is_not_zero():
+    sets = values_of("g (int64[999] a, int64[999] b) => (int64[999] y) { y = Div(a, b) }")
+    assert [(one["a"].min(), one["b"].min()) for one in sets] == [(0, 1), (0, 1)]
+
+
 @pytest.mark.parametrize("placeholder", ["?", "", "-1", "None"])
 def test_axes_with_a_placeholder_for_a_name_are_unrelated(placeholder):
     graph = graph_of("g (float[a, 3, a, a] x) => (float[a] y) { y = Neg(x) }")

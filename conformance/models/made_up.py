@@ -114,6 +114,8 @@ class Maker:
             return np.zeros(shape, bool)
         if re.fullmatch(r"sr|sampl(e|ing)_rate", name):
             return np.full(shape, _SAMPLE_RATE)
+        if any(node.op_type in ("Div", "Mod") and position == 1 for node, position in self._readers(info.name)):
+            return rng.integers(1, _SMALL_VOCABULARY, shape)
         return rng.integers(0, self._table_rows(info.name) or _SMALL_VOCABULARY, shape)
 
     @cached_property
