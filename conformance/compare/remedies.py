@@ -15,6 +15,7 @@ from onnx import TensorProto
 
 from backends.adapters._protobuf import find
 from backends.process import Backend
+from backends.secrets import without_secrets
 from conformance.model_file import ModelFile, nodes_within, tensors_within
 from generators.errors import InputError
 from reports.records import Remedy
@@ -186,7 +187,8 @@ def _exact_ort(backend: Backend, ops: set[str], weights: set[str]) -> Iterator[_
     turned_on = {key for key, value in settings.get("session_options", {}).items() if value in (1, "1")}
     fuses = settings.get("optimization") in ("extended", "all")
     if "float32 products in TF32" in trades:
-        code = f'providers = [({json.dumps(settings["provider"])}, {{"use_tf32": 0}})]'
+        options = without_secrets(settings.get("provider_options", {})) | {"use_tf32": 0}
+        code = f"providers = {[(settings['provider'], options)]}"
         yield _Change(_PRECISION, "float32 in place of TF32", code, {"provider_options": {"use_tf32": 0}})
     if "bfloat16 storage" in trades:
         yield _config_entry(_PRECISION, "float32 inference", "mlas.enable_gemm_fastmath_arm64_bfloat16", "0")
