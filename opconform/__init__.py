@@ -8,13 +8,13 @@
     def test_fused_matmul(case):
         assert_conforms(case, my_runtime.load)
 
-A wrong argument raises ValueError. Only the four functions in `__all__` are offered.
+`compare` judges a whole model. A wrong argument raises ValueError. Only the functions in `__all__` are offered.
 """
 
 from importlib.util import find_spec
 from pathlib import Path
 
-__all__ = ["assert_conforms", "cases", "expected", "judge"]
+__all__ = ["assert_conforms", "cases", "compare", "expected", "judge"]
 
 for _package in ("backends", "conformance", "generators", "reports"):
     _found = find_spec(_package)
@@ -26,3 +26,4 @@ for _package in ("backends", "conformance", "generators", "reports"):
         )
 
 from opconform._api import assert_conforms, cases, expected, judge  # noqa: E402
+from opconform._compare import compare  # noqa: E402

@@ -1,4 +1,4 @@
-"""The four functions, as a thin layer over the pipeline that the commands use."""
+"""The functions for single ops, as a thin layer over the pipeline that the commands use."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager

@@ -37,6 +37,7 @@ class InputSet:
     values: dict[str, Array]  # may also override an initializer that is listed among the graph's inputs
     made_up: tuple[str, ...]  # the inputs that were made up
     optional: bool = False  # the second made-up set, which is dropped if the model cannot take it
+    padded: bool = False  # it is made up, and a mask or a length marks some of its positions as padding
 
 
 def _make_up(maker: Maker) -> dict[str, Array]:
@@ -92,8 +93,8 @@ def _given_sets(
     graph: onnx.GraphProto, given: Sequence[Path | Mapping[str, Array]], set_dims: Mapping[str, int], seed: int
 ) -> list[InputSet]:
     sources: list[Path | Mapping[str, Array]] = []
-    for one in given:
-        sources += [one] if isinstance(one, Mapping) else sets_at(one)
+    for argument in given:
+        sources += [argument] if isinstance(argument, Mapping) else sets_at(argument)
     if len(sources) > MOST_SETS:
         raise InputError(f"there are {len(sources):,} input sets, and the limit is {MOST_SETS:,}; give fewer sets")
     stored = 0
@@ -125,12 +126,13 @@ def _made_up_set(maker: Maker) -> InputSet:
     facts = [f"{name}={size}" for name, size in maker.sizes.dims.items() if size and not is_total(name)]
     if len(facts) > 4:  # a decoder whose axes have no names has hundreds
         facts[4:] = ["..."]
-    if maker.padded and not _are_equal(values, _make_up(replace(maker, padded=False))):
+    is_padded = maker.padded and not _are_equal(values, _make_up(replace(maker, padded=False)))
+    if is_padded:
         facts.append("padded")
     elif maker.varied:
         facts.append("other values")
     name = f"made-up inputs ({', '.join(facts)})" if facts else "made-up inputs"
-    return InputSet(name if values else "no inputs", values, tuple(values), optional=maker.varied)
+    return InputSet(name if values else "no inputs", values, tuple(values), optional=maker.varied, padded=is_padded)
 
 
 def _made_up_sets(graph: onnx.GraphProto, set_dims: Mapping[str, int], seed: int) -> list[InputSet]:

@@ -57,11 +57,15 @@ def plans(options: argparse.Namespace) -> dict[str, list[str]]:
 
 
 def _finishes(python: Path, arguments: list[str], out: Path) -> bool:
-    """With or without findings."""
+    """With or without findings. Status 2 means bad input, unless the results say that a model is inconclusive."""
     results = out / RESULTS
     before = results.stat().st_mtime_ns if results.exists() else None
     status = subprocess.run([str(python), *_START, *arguments, f"--out={out}"]).returncode
-    return status in (0, 1) and results.exists() and results.stat().st_mtime_ns != before and read_run(out).complete
+    if status not in (0, 1, 2) or not results.exists() or results.stat().st_mtime_ns == before:
+        return False
+    run = read_run(out)
+    is_inconclusive = any(one.verdict == "inconclusive" for one in run.comparisons)
+    return run.complete and (status != 2 or is_inconclusive)
 
 
 def slim_down(folder: Path) -> None:
