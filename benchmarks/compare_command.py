@@ -18,7 +18,7 @@ from benchmarks.command import OPCONFORM
 Row = dict[str, Any]
 
 _PR_SET_CHILD_SUBREAPER = 36
-_SAMPLE_SECONDS = 0.05
+_SAMPLE_SECONDS = 0.1
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """Asks `replay`, `audit` and `compare` whether each built-in witness is wrong, and counts where they disagree.
 
-`python -m benchmarks.one_judge [--match GLOB] [--shard I/N] [--crosswise]`. The witnesses are those of ONNX Runtime
-and OpenVINO, each on the backend that its known finding names. For a fusion, that backend has its optimiser on.
+`python -m benchmarks.one_judge [--match GLOB] [--shard I/N] [--crosswise] [--optimize]`. The witnesses are those of
+ONNX Runtime and OpenVINO, each on the backend that its known finding names. For a fusion, that backend has its
+optimiser on.
 """
 
 import argparse
@@ -72,12 +73,12 @@ def _model_file(witness: Path, scratch: Path) -> Path:
     return scratch / "model.onnx"
 
 
-def answers(witness: Path, backend: str) -> dict[str, Answer]:
+def answers(witness: Path, backend: str, *audit_options: str) -> dict[str, Answer]:
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         shared = _model_file(witness, scratch), "--inputs", witness, "--backend", backend, "--no-known"
         replay = _run("replay", witness, "--backend", backend, "--json")
-        audit = _run("audit", *shared, "--out", scratch / "audit")
+        audit = _run("audit", *shared, *audit_options, "--out", scratch / "audit")
         compare = _run("compare", *shared, "--out", scratch / "compare", "--json")
     of_replay = WRONG if replay.status == 1 else {"pass": RIGHT, "": BROKEN}.get(replay.verdict, UNJUDGED)
     of_audit = {0: RIGHT, 1: WRONG, None: BROKEN}.get(audit.status, UNJUDGED)
@@ -118,6 +119,7 @@ def main() -> int:
     add("--match", default="*", metavar="GLOB", help="on a finding's id, or on BACKEND/WITNESS, such as 'ort/Gelu*'")
     add("--shard", type=shard, default=(1, 1), metavar="I/N", help="take the I-th of N parts")
     add("--crosswise", action="store_true", help="run each witness on the other runtime, where it is mostly right")
+    add("--optimize", action="store_true", help="audit the witnesses of fusions with --optimize")
     options = parser.parse_args()
     entries = _selected(options)
     if not entries:
@@ -128,7 +130,8 @@ def main() -> int:
             print(f"{_name(entry)} is left out: its fault needs earlier models, which only replay runs", flush=True)
             continue
         backend = _OTHER_RUNTIME[entry.backend] if options.crosswise else entry.backend
-        given = answers(entry.witness, backend)
+        audit_options = ["--optimize"] if options.optimize and entry.suite == "fusions" else []
+        given = answers(entry.witness, backend, *audit_options)
         outcome = _outcome(given)
         counts.setdefault(f"{entry.backend}, {entry.suite} | {backend}", Counter())[outcome] += 1
         is_unjudged_by_one = outcome == UNJUDGED and given["replay"].opinion == RIGHT
