@@ -91,9 +91,10 @@ def Mod(a: Values, b: Values, *, fmod: int = 0) -> Bounded | Output:
 
 @standard
 def Pow(x: Values, y: Values, *, dtypes: Sequence[DType]) -> Bounded | Output:
-    if not isinstance(x, Bounded) and not isinstance(y, Bounded) and (y >= 0).all():
-        return in_integers(np.power, x, y.astype(x.dtype))
-    result = power(numbers(x), numbers(y))
+    exponent = numbers(y)
+    if not isinstance(x, Bounded) and exponent.is_exact and np.isin(exponent.value, range(64)).all():
+        return in_integers(np.power, x, exponent.value.astype(x.dtype))
+    result = power(numbers(x), exponent)
     return result if is_float(dtypes[0]) else f.monotone(np.trunc, result)
 
 

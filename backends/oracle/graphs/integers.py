@@ -63,9 +63,10 @@ def QLinearConv(*operands: Any, **geometry: Any) -> Output:
 
 @standard
 def QLinearMatMul(
-    a: Array, a_scale: Bounded, a_zero: Array, b: Array, b_scale: Bounded, b_zero: Array, scale: Bounded, zero: Array
+    a: Values, a_scale: Bounded, a_zero: Array, b: Values, b_scale: Bounded, b_zero: Array, scale: Bounded, zero: Array
 ) -> Output:
     _certain(a, b)
+    a, b = value_of(a), value_of(b)
     of_a, of_b, of_y = _certain(a_zero, b_zero, zero)
     of_a, a_scale = (of_a[:, None], a_scale[:, None]) if of_a.ndim == 1 else (of_a, a_scale)
     sums = integer_matmul(Bounded(centered(a, of_a)), of_a, b, of_b)

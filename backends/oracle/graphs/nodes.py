@@ -85,9 +85,9 @@ def _fitted(op: str, position: int, given: Held, operand: Values) -> Values:
         require(not is_float(given.dtype), f"{op} with {name_of(given.dtype)} as input {position}")
         if op not in indexing.TAKE_INDICES:
             return certain(given, f"input {position} of {op}")
-        if isinstance(operand, Bounded):  # any element could be the one that is meant
-            current().undefined = True
-            return operand.value.astype(given.dtype)
+        if isinstance(operand, Bounded) or (given.spoils and not current().values_only):
+            current().undefined = True  # any element could be the one that is meant, so only the shape is of use
+            return np.zeros(operand.shape, given.dtype)
     return operand
 
 

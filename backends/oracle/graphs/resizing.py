@@ -130,6 +130,8 @@ def _length_by_scale(length: int, scale: float) -> int:
     resized = math.floor(length * scale)
     in_float32 = math.floor(np.float32(length) * np.float32(scale))
     require(resized == in_float32, f"Resize of {length} elements by {scale:.9g}, whose length depends on a rounding")
+    # Runtimes either copy such an axis or sample it by the scale, and the spec supports both.
+    require(resized != length or scale == 1 or not length, f"Resize by {scale:.9g} that keeps the length of {length}")
     return resized
 
 
@@ -191,6 +193,8 @@ def Resize(
         require(0 in shape, "Resize of an empty tensor to one with elements")
         return np.zeros(shape, dtypes[0])
     crops = transformation == "tf_crop_and_resize"
+    is_by_scales = factors is not None and factors.size > 0
+    require(not (crops and is_by_scales), "Resize that crops by scales, whose output size runtimes compute differently")
     located = [(axis, _coordinates(axis, transformation)) for axis in resized]
     for axis, places in located:
         if np.array_equal(places.value, np.arange(axis.length)) and places.is_exact:
