@@ -324,6 +324,8 @@ class Backend:
             process.send(request)
             while True:
                 reply, arrays = process.receive()
+                if how.get("whole"):  # it may get any number of input sets, so each has the time limit to itself
+                    process.allow(min(self.timeout, timeout))
                 if "execution" in reply:
                     stage, execution = "run", reply["execution"]
                 if placed := reply.get("on_cpu"):

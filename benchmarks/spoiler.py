@@ -71,15 +71,18 @@ def _without_its_tail(build: _Builder, _: onnx.NodeProto, fault: Fault) -> str:
 
 def _unmasked(build: _Builder, node: onnx.NodeProto, fault: Fault) -> str:
     """A twin of the node, whose mask hides nothing."""
-    if node.op_type == "GroupQueryAttention":  # its mask is each row's last position, and the next input is the length
-        neutral = build.add("Sub", node.input[fault.mask + 1], build.constant(1, "int32"))
-    elif node.op_type == "Where":  # as `masked_fill` is exported, with the fill value first
-        neutral = build.constant(False, "bool")
-    else:
-        neutral = build.constant({"Add": 0, "Mul": 1}[node.op_type], fault.dtype)
     twin = onnx.NodeProto(name="planted/twin", op_type=node.op_type, domain=node.domain, attribute=node.attribute)
     twin.input.extend(node.input)
-    twin.input[fault.mask] = build.fenced(build.filled_like(node.input[fault.mask], neutral))
+    if node.op_type == "GroupQueryAttention":
+        # It loses its causal mask. Its lengths only change the results at padded positions, which the spec leaves open.
+        del twin.attribute[:]
+        twin.attribute.extend(
+            [*(one for one in node.attribute if one.name != "causal"), helper.make_attribute("causal", 0)]
+        )
+    else:
+        # Where is how `masked_fill` is exported, with the fill value first.
+        neutral = {"Where": (False, "bool"), "Add": (0, fault.dtype), "Mul": (1, fault.dtype)}[node.op_type]
+        twin.input[fault.mask] = build.fenced(build.filled_like(node.input[fault.mask], build.constant(*neutral)))
     twin.output.extend(name and f"planted/twin/{position}" for position, name in enumerate(node.output))
     build.nodes.append(twin)
     return str(twin.output[fault.output])

@@ -34,6 +34,8 @@ options.log_severity_level = 4
 options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights.data")
 options.add_session_config_entry("session.disable_prepacking", "1")
 try:
+    for library in sys.argv[3:]:
+        options.register_custom_ops_library(library)
     ort.InferenceSession(sys.argv[1], options, ["CPUExecutionProvider"])
 except Exception as error:
     sys.exit(" ".join(str(error).split()))
@@ -263,6 +265,7 @@ def optimized(path: Path, scratch: Path, release: BackendSpec | None = None) -> 
     open_model(path).check_external_data()
     target = scratch / "optimized.onnx"
     command = [*release.command, "-c", _OPTIMIZE, str(path.absolute()), str(target.absolute())]
+    command += release.settings.get("custom_ops", ())
     done = subprocess.run(command, env=worker_environment(release), capture_output=True, check=False)
     if done.returncode:
         cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"exit status {done.returncode}"

@@ -4,10 +4,11 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from reports.records import Depth, ModelComparison, Run
+from reports.records import BlamedNode, Depth, ModelComparison, Run
 from reports.text import command_line, counted, one_line
 
 _MOST_NODES = 12  # on a terminal
+_MOST_NAMES = 8  # in a sentence
 _DECADES = 8  # that the plot shows below an error of 1
 
 
@@ -17,9 +18,46 @@ def size_text(share: float | None) -> str:
     return "another shape, type or NaN" if share >= 1e9 else f"{100 * share:.3g}%" if share >= 1e-3 else f"{share:.1e}"
 
 
+def listed_nodes(names: Sequence[str]) -> str:
+    more = len(names[_MOST_NAMES:])
+    return ", ".join(names[:_MOST_NAMES]) + (f" and {more} more" if more else "")
+
+
 def measures(comparison: ModelComparison) -> str:
+    if comparison.error is None:
+        return "it gave no outputs" if comparison.verdict == "fails" else "its error cannot be measured"
+    if comparison.error >= 1e9:
+        return "an output has another shape or type than the reference, or a NaN or an infinity"
     noise = "without limit" if (comparison.noise or 0) >= 1e9 else size_text(comparison.noise)
     return f"error {size_text(comparison.error)}, noise {noise}"
+
+
+def _furthest(comparison: ModelComparison) -> str:
+    output = next((one.name for one in comparison.outputs if one.error == comparison.error), "")
+    return f"`{output}` is furthest off, on {comparison.worst_input}." if output and comparison.error else ""
+
+
+def _coverage(comparison: ModelComparison) -> str:
+    counts = comparison.judged_by
+    if not (total := sum(counts.values())):
+        return ""
+    others = f", and {counts['reference']} were held against the reference" if counts.get("reference") else ""
+    return f"The oracle judged {counts.get('oracle', 0)} of {counted(total, 'node')}{others}."
+
+
+def others_of(node: BlamedNode) -> str:
+    """The other nodes that its fault needs."""
+    ops = node.fused_ops or [""] * len(node.fused_with)
+    return ", ".join(f"{name} ({op})" if op else name for name, op in zip(node.fused_with, ops))
+
+
+def said_once(nodes: Sequence[BlamedNode]) -> list[tuple[BlamedNode, int]]:
+    """Each with the number of nodes that it stands for. Those of one op that stop in the same way are one."""
+    groups: dict[object, list[BlamedNode]] = {}
+    for number, node in enumerate(nodes):
+        stops = node.verdict in ("unsupported", "error", "crash", "timeout")
+        groups.setdefault((node.op, node.case or node.cause) if stops else number, []).append(node)
+    return [(group[0], len(group)) for group in groups.values()]
 
 
 def parting(comparison: ModelComparison) -> str:
@@ -27,13 +65,19 @@ def parting(comparison: ModelComparison) -> str:
         if step.got != step.expected:
             tie = "a near tie" if step.near_tie else "no near tie"
             choice = f"{step.got} in place of {step.expected}, whose logit is {step.margin:.2g} higher"
-            return f"the choices part at token {number + 1}: {choice}; that is {tie}"
-    return f"all {len(comparison.steps)} tokens are the reference's" * bool(comparison.steps)
+            return f"For token {number + 1} it picks {choice}. That is {tie}."
+    return f"It picks the same {len(comparison.steps)} tokens as the reference." * bool(comparison.steps)
 
 
 def remarks(comparison: ModelComparison) -> list[str]:
-    readings = [f"some nodes are right under: {'; '.join(comparison.readings)}"] * bool(comparison.readings)
-    return [text for text in (*comparison.notes, *readings, parting(comparison)) if text]
+    readings = [f"Some nodes are right only with: {'; '.join(comparison.readings)}."] * bool(comparison.readings)
+    # The message with which a model has stopped is said with the nodes that give it.
+    messages = {node.cause.partition(": ")[2] for node in comparison.nodes} if comparison.verdict == "fails" else set()
+    notes = [note for note in comparison.notes if note.partition(": ")[2] not in messages - {""}]
+    if len(notes) < len(comparison.notes) and comparison.worst_input:
+        notes.append(f"It stops on {comparison.worst_input}.")
+    facts = _furthest(comparison), _coverage(comparison), *readings, parting(comparison)
+    return [text for text in (*notes, *facts) if text]
 
 
 def headline(run: Run) -> str:
@@ -46,11 +90,12 @@ def describe_comparisons(run: Run, folder: Path) -> str:
         lines.append(one_line(f"{comparison.backend}: {comparison.verdict}; {measures(comparison)}"))
         lines += [f"  {one_line(text)}" for text in remarks(comparison)]
         cases = set()
-        for node in comparison.nodes[:_MOST_NODES]:
+        for node, count in (nodes := said_once(comparison.nodes))[:_MOST_NODES]:
+            who = f"{node.name} ({node.op})" if count == 1 else f"{count} {node.op} nodes, such as {node.name}"
             effect = "" if node.effect is None else f", effect {size_text(node.effect)}"
-            lines.append("  " + one_line(f"{node.name} ({node.op}){effect}: {node.cause}"))
+            lines.append("  " + one_line(f"{who}{effect}: {node.cause}"))
             rows = {
-                "with": ", ".join(node.fused_with),
+                "with": others_of(node),
                 "fusion": next((one.fusion for one in run.findings if one.case == node.case), ""),
                 "known": node.known,
                 "like": ", ".join(node.resembles),
@@ -58,14 +103,13 @@ def describe_comparisons(run: Run, folder: Path) -> str:
                     ["opconform", "replay", str(folder / node.case), "--backend", comparison.backend]
                 ),
             }
-            lines += [
-                f"    {label:<7}{one_line(text)}" for label, text in rows.items() if text and node.case not in cases
-            ]
+            shown = rows if node.case and node.case not in cases else {"with": rows["with"]}
+            lines += [f"    {label:<7}{one_line(text)}" for label, text in shown.items() if text]
             cases.add(node.case)
-        if more := len(comparison.nodes[_MOST_NODES:]):
+        if more := sum(count for _, count in nodes[_MOST_NODES:]):
             lines.append(f"  and {counted(more, 'more node')}; the report lists all")
-    if stand_ins := run.settings.get("stand_ins"):
-        lines.append(f"in the reference, the oracle stood in for {counted(len(stand_ins), 'node')}")
+        for remedy in comparison.remedies:
+            lines += [f"  This setting leaves an error of {size_text(remedy.error)}:", f"    {one_line(remedy.text)}"]
     return "\n".join(lines)
 
 

@@ -14,12 +14,10 @@ _SUITE = "opconform compare"
 
 
 def _outcome(comparison: ModelComparison) -> str:
-    """The element that holds its text. A fault that the user has accepted is skipped, since it is no pass."""
+    """The element that holds its text."""
     if comparison.verdict == "agrees":
         return "system-out"
-    if comparison.verdict not in ("fails", "differs", "imprecise"):
-        return "error"
-    return "skipped" if comparison.accepted else "failure"
+    return "failure" if comparison.verdict in ("fails", "differs", "imprecise") else "error"
 
 
 def _test_case(model: str, name: str, outcome: str, kind: str, text: str) -> Element:

@@ -352,13 +352,16 @@ class Run:
 
     @property
     def failing_comparisons(self) -> list[ModelComparison]:
-        return [one for one in self.comparisons if one.verdict != "agrees" and not (self.is_audit and one.accepted)]
+        wrong = (one for one in self.comparisons if one.verdict not in ("agrees", "inconclusive"))
+        return [one for one in wrong if not (self.is_audit and one.accepted)]
 
     @property
     def status(self) -> int:
         """The exit status that it deserves."""
         falls_short = self.settings.get("strict") and any(cell.shortfall for cell in self.cells)
-        return 2 if not self.complete else int(bool(falls_short or self.failing_findings or self.failing_comparisons))
+        if self.complete and (falls_short or self.failing_findings or self.failing_comparisons):
+            return 1
+        return 2 if not self.complete or any(one.verdict == "inconclusive" for one in self.comparisons) else 0
 
     def case_name(self, cell: Cell, number: int) -> str:
         """What `replay` draws again. Empty for an audit's nodes, and where the run did not record it."""

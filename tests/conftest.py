@@ -1,3 +1,4 @@
+import json
 import os
 from pathlib import Path
 
@@ -23,3 +24,18 @@ def runtimes():
 
     with Backend(resolve("ort"), 60) as ort, Backend(resolve("openvino"), 60) as openvino:
         yield {"ort": ort, "openvino": openvino}
+
+
+@pytest.fixture
+def compare(tmp_path, capsys):
+    from conformance.cli import main
+
+    def run(model, *backends, more=()):
+        arguments = [model, "--json", "--out", tmp_path / "out", *(f"--backend={one}" for one in backends), *more]
+        status = main(["compare", *map(str, arguments)])
+        rows = json.loads(capsys.readouterr().out)
+        verdicts = {row["verdict"] for row in rows}
+        assert status == (1 if verdicts - {"agrees", "inconclusive"} else 2 if "inconclusive" in verdicts else 0)
+        return rows
+
+    return run

@@ -268,7 +268,7 @@ def given(model, **arrays):
         (lambda model: given(model, input_ids=np.zeros(2, int)), "has shape [2]"),
         (lambda model: given(model, input_ids=np.full((1, 2), 0.5)), "is float64"),
         (lambda model: ["--inputs", model], "neither a whole .npz"),
-        (lambda model: ["--inputs", model.parent], "input_0.pb is missing"),
+        (lambda model: ["--inputs", model.parent], "has no inputs"),
         (lambda model: ["--dim", "sequense=3"], "did you mean sequence"),
         (lambda model: ["--dim", "sequence=1000000000000"], "limit of 256 MB"),
     ],

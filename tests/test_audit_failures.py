@@ -117,7 +117,7 @@ def test_a_node_keeps_the_models_symbolic_sizes(length, verdict, tmp_path):
         [attention] y, k, v = com.microsoft.GroupQueryAttention<num_heads = 1, kv_num_heads = 1>(
             qkv, , , past_key, past_value, last, total)
     }}"""
-    adapter = spoiled(tmp_path, "ys[0] += b'past_key_2' not in model")
+    adapter = spoiled(tmp_path, "ys[0] += b'past_key_2' not in model and b'past_length' not in model")
     _, run = audit(save(tmp_path, text), *["--dim", "past_length=5"] * (verdict == "pass"), backend=adapter)
     assert verdicts(run) == {"attention": verdict}
 
@@ -168,6 +168,7 @@ def test_a_node_is_evaluated_once_for_each_reading(tmp_path, monkeypatch):
     monkeypatch.setattr(
         evaluation, "_attributes", lambda case, own=evaluation._attributes: calls.append(case.op) or own(case)
     )
+    monkeypatch.setattr("conformance.audit.whole.WholeModel.judge_if_small", lambda self: None)
     audit(save(tmp_path, ENCODER), "--no-known", "--backend", spoiled(tmp_path, "pass"))
     assert calls.pop(0) == "GroupNorm"  # on other sizes, to find the symbolic axes after it
     assert calls == ["BiasGelu", "DynamicQuantizeMatMul", "DynamicQuantizeMatMul", "GroupNorm", "BiasGelu"]

@@ -1,6 +1,5 @@
 """Whole models against the reference, with faults planted in nodes by their names."""
 
-import json
 import subprocess
 import sys
 
@@ -10,8 +9,7 @@ import pytest
 from onnx import numpy_helper, parser
 
 from conformance.cli import main
-from conformance.compare.distance import distance
-from reports.store import read_run
+from conformance.compare.distance import gap
 from tests.test_audit import ENCODER, HEAD, MERGED, audit, save
 
 # ONNX Runtime, on a model in which `spoil(node)` may have named a factor for a node's output, or raised.
@@ -71,18 +69,6 @@ def spoiler(folder, body):
     return folder / "spoiler.py"
 
 
-@pytest.fixture
-def compare(tmp_path, capsys):
-    def run(model, *backends, more=()):
-        arguments = [model, "--json", "--out", tmp_path / "out", *(f"--backend={one}" for one in backends), *more]
-        status = main(["compare", *map(str, arguments)])
-        rows = json.loads(capsys.readouterr().out)
-        assert status == any(row["verdict"] != "agrees" for row in rows)
-        return rows
-
-    return run
-
-
 @pytest.mark.parametrize(("layer", "least", "most"), [(FLOAT_LAYER, 1e-7, 1e-4), (QUANTIZED_LAYER, 1e-4, 0.3)])
 def test_a_right_model_agrees_within_its_own_noise(layer, least, most, tmp_path, compare):
     rows = compare(stack(tmp_path, layer, 6, external=True), more=["--dim", "rows=200"])
@@ -95,7 +81,7 @@ def test_a_right_model_agrees_within_its_own_noise(layer, least, most, tmp_path,
 
 
 def test_every_faulty_node_is_named_and_the_worst_first(tmp_path, compare):
-    """A standard op, one without a formula, and a contrib op, further apart than one window."""
+    """Two standard ops and a contrib op."""
     adapter = spoiler(tmp_path, "return {'softmax1': 1.002, 'sine12': 1.01, 'gelu24': 1.3}.get(node.name)")
     (row,) = compare(stack(tmp_path, FLOAT_LAYER, 25, external=True), adapter)
     assert (row["verdict"], [node["name"] for node in row["nodes"]]) == ("differs", ["gelu24", "sine12", "softmax1"])
@@ -124,17 +110,18 @@ def test_a_model_that_does_not_load_fails_with_each_node(stop, tmp_path, compare
     )
 
 
-def test_a_fault_that_only_the_whole_has_still_differs(tmp_path, compare):
+def test_a_fault_that_needs_the_whole_graph_is_laid_to_its_node(tmp_path, compare):
     adapter = spoiler(tmp_path, "return node.name == 'softmax0' and 1.1")
     adapter.write_text(adapter.read_text().replace(":= spoil(node)", ":= model.graph.name == 'g' and spoil(node)"))
-    (row,) = compare(stack(tmp_path, FLOAT_LAYER, 2), adapter)
-    assert (row["verdict"], row["nodes"], row["notes"]) == ("differs", [], ["no part of the model shows it alone"])
+    (row,) = compare(stack(tmp_path, QUANTIZED_LAYER, 16), adapter)
+    assert (row["verdict"], [node["name"] for node in row["nodes"]]) == ("differs", ["softmax0"])
+    assert "not when it is cut out" in row["nodes"][0]["cause"]
 
 
 def test_the_users_own_limit(tmp_path, compare):
     model = stack(tmp_path, FLOAT_LAYER, 2)
     verdicts = [compare(model, "openvino", more=["--max-error", limit])[0]["verdict"] for limit in ("1e-12", "1e-2")]
-    assert verdicts == ["differs", "agrees"]
+    assert verdicts == ["imprecise", "agrees"]
 
 
 WRONG_AXIS = """g (float[2, 3, 4] x, float[2, 3, 4] skip) => (float[2, 3, 4] y) {
@@ -175,10 +162,9 @@ def test_the_reference_does_not_saturate(tmp_path, compare):
     assert (row["verdict"], row["error"]) == ("agrees", 0)
 
 
-def test_the_oracle_stands_in_for_a_kernel_that_ort_lacks(tmp_path, compare):
+def test_a_model_for_which_ort_lacks_a_kernel_fails_there(tmp_path, compare):
     (row,) = compare(save(tmp_path, ENCODER), "ort")
     assert (row["verdict"], [node["op"] for node in row["nodes"]]) == ("fails", ["GroupNorm"])
-    assert read_run(tmp_path / "out").settings["stand_ins"] == ["norm"]
 
 
 def test_a_decoder_runs_on_its_own_caches(tmp_path, compare):
@@ -194,7 +180,7 @@ def test_a_decoder_runs_on_its_own_caches(tmp_path, compare):
 def test_the_token_at_which_a_decoder_parts(tmp_path, capsys):
     adapter = spoiler(tmp_path, "return node.name == 'head' and -1")
     assert main(["compare", str(model_file(tmp_path, DECODER)), f"--backend={adapter}", f"--out={tmp_path}/out"]) == 1
-    assert "the choices part at token 1" in (printed := capsys.readouterr().out)
+    assert "For token 1 it picks" in (printed := capsys.readouterr().out)
     assert "no near tie" in printed
 
 
@@ -203,7 +189,7 @@ def test_the_branch_of_a_merged_decoder_is_cut_too(tmp_path, compare):
     run = "[y * (1.01 if b'fresh' in model else 1) for y in onnxruntime.InferenceSession(model).run(None, x)]"
     adapter.write_text(f"import onnxruntime\nload = lambda model: lambda x: {run}")
     (row,) = compare(save(tmp_path, MERGED.replace("(float out)", "(float[a, b, c] out)")), adapter)
-    assert [node["name"] for node in row["nodes"]] == ["fresh"]
+    assert (row["nodes"][0]["name"], bool(row["nodes"][0]["case"])) == ("fresh", True)
 
 
 def test_an_inner_node_keeps_the_models_symbolic_axes(tmp_path, compare):
@@ -216,10 +202,17 @@ def test_an_inner_node_keeps_the_models_symbolic_axes(tmp_path, compare):
     assert audit(model_file(tmp_path, text.replace("[n,", "[3,")), backend=adapter)[0] == 1
 
 
-def test_a_model_that_the_reference_cannot_run_is_bad_input(tmp_path, capsys):
-    model = model_file(tmp_path, "g (float[2] x) => (float[2] y) { [mine] y = local.Secret(x) }")
+@pytest.mark.parametrize(
+    ("nodes", "message"),
+    [
+        ("[mine] y = Add(x, gamma)", "the Add node 'mine' is invalid"),
+        ("y = Add(x, z)", "nothing in it gives the value 'z'"),
+    ],
+)
+def test_an_invalid_model_is_bad_input(nodes, message, tmp_path, capsys):
+    model = model_file(tmp_path, f"g (float[2] x) => (float[2] y) {{ {nodes} }}")
     assert main(["compare", str(model), "--out", str(tmp_path / "out")]) == 2
-    assert "the Secret node 'mine' did not run" in capsys.readouterr().err
+    assert message in capsys.readouterr().err
 
 
 def test_bisect_takes_a_model(tmp_path, monkeypatch, capsys):
@@ -230,8 +223,11 @@ def test_bisect_takes_a_model(tmp_path, monkeypatch, capsys):
 
 def test_distances():
     masked = np.float32([3, 4, -3e38, np.nan, np.inf])
-    assert distance(masked, np.float32([3, 5, -2e38, np.nan, np.inf])) == pytest.approx(0.2)
-    assert distance(masked, np.float32([3, 4, -3e38, 0, np.inf])) == distance(masked, masked[1:]) == 1e9
+    assert gap(masked, np.float32([3, 5, -2e38, 0, np.inf])) == pytest.approx((0.2, 1))
+    assert gap(masked, np.float32([3, np.nan, -3e38, 0, np.inf])).relative == gap(masked, masked[1:]).relative == 1e9
+    assert gap(np.float32([3, 4, -1e9]), np.float32([3, 5, -1e9])).relative == pytest.approx(0.2)
+    assert gap(np.float32([3, 4, -np.inf]), np.float32([3, 4, -0.5])).relative == 1e9
+    assert gap(np.int64([2**60, 1]), np.int64([2**60 + 1, 1])).largest == 1
 
 
 def test_the_nightly_job_follows_a_model(tmp_path):
@@ -245,23 +241,3 @@ def test_the_nightly_job_follows_a_model(tmp_path):
     assert "agrees" in night(1, "pass")
     assert "model differs since 2026" in (summary := night(2, "return node.name == 'softmax1' and 1.1"))
     assert (tmp_path / "nights" / summary.partition("opconform replay ")[2].split()[0] / "repro.py").is_file()
-
-
-@pytest.mark.parametrize(("shift", "verdict"), [(1e-7, "agrees"), (1, "differs")])
-def test_an_infinity_is_no_fault_where_rounding_decides_the_divisor(shift, verdict, tmp_path, compare):
-    """Cos has no formula. This backend gets 0 for the cosine of the float that is nearest to pi / 2."""
-    model = model_file(tmp_path, "g (float[4] x) => (float[4] y) { c = Cos(x)  y = Reciprocal(c) }")
-    np.savez(tmp_path / "in.npz", x=np.float32([0.1, 0.2, 0.3, np.pi / 2 + shift]))
-    run = "[np.where([0, 0, 0, b'Cos' in m and b'Recip' in m], np.inf, y) for y in session(m).run(None, x)]"
-    head = "import numpy as np\nfrom onnxruntime import InferenceSession as session"
-    (tmp_path / "zero.py").write_text(f"{head}\nload = lambda m: lambda x: {run}")
-    assert compare(model, tmp_path / "zero.py", more=["--inputs", tmp_path / "in.npz"])[0]["verdict"] == verdict
-
-
-@pytest.mark.parametrize(("flipped", "verdict"), [(1, "agrees"), (12, "differs")])
-def test_a_tie_in_a_comparison_excuses_only_a_few_truth_values(flipped, verdict, tmp_path, compare):
-    model = model_file(tmp_path, "g (float[200] a, float[200] b) => (bool[200] y) { y = Greater(a, b) }")
-    np.savez(tmp_path / "in.npz", a=np.float32([1 + 2**-23, *range(2, 201)]), b=np.ones(200, np.float32))
-    run = f"[(x['a'] > x['b']) ^ (np.arange(200) < {flipped})]"
-    (tmp_path / "flip.py").write_text(f"import numpy as np\nload = lambda m: lambda x: {run}")
-    assert compare(model, tmp_path / "flip.py", more=["--inputs", tmp_path / "in.npz"])[0]["verdict"] == verdict

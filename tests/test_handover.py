@@ -120,7 +120,8 @@ def test_an_audit_survives_a_crash_between_its_nodes(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(
         "import os, onnxruntime as ort\n"
         "real = ort.InferenceSession\n"
-        "ort.InferenceSession = lambda model, *a, **k: os.abort() if b'Softsign' in model else real(model, *a, **k)\n"
+        "read = lambda model: model if isinstance(model, bytes) else open(model, 'rb').read()\n"
+        "ort.InferenceSession = lambda m, *a, **k: os.abort() if b'Softsign' in read(m) else real(m, *a, **k)\n"
     )
     text = """g (float[4] x) => (float[4] y) {
         [before] a = com.microsoft.Gelu(x)
@@ -129,7 +130,7 @@ def test_an_audit_survives_a_crash_between_its_nodes(tmp_path, monkeypatch):
     }"""
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     status, run = audit(save(tmp_path / "model", text))
-    assert (status, verdicts(run)["before"]) == (0, "pass")
+    assert (status, verdicts(run)["before"], verdicts(run)["b"]) == (1, "pass", "crash")
     assert "ONNX Runtime crashed" in verdicts(run)["after"]
 
 

@@ -104,11 +104,11 @@ def test_each_verdict_has_its_outcome_in_valid_xml(folder):
     ]
     write_junit(folder / "a/b/junit.xml", Run(settings={"model": odd}, comparisons=rows), Path("out"))
     found = outcomes("a/b/junit.xml")
-    assert [one.tag for one in found.values()] == ["system-out", *["failure"] * 3, "error", "skipped", "error"]
+    assert [one.tag for one in found.values()] == ["system-out", *["failure"] * 3, "error", "failure", "error"]
     assert r"<a>&\x00\x1b\ufffe\ud800é (Add)" in found["differs"].text
     assert found["differs"].get("message").startswith("differs: differs")
     suite = ElementTree.parse("a/b/junit.xml").find("testsuite")
-    assert [suite.get(count) for count in ("tests", "failures", "errors", "skipped")] == ["7", "3", "2", "1"]
+    assert [suite.get(count) for count in ("tests", "failures", "errors", "skipped")] == ["7", "4", "2", "0"]
 
 
 def test_an_inconclusive_model_is_an_error_in_junit_and_a_finished_night(folder):

@@ -1,6 +1,7 @@
 """Judges the nodes that a walk stops at, and keeps the records."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import onnx
@@ -13,6 +14,7 @@ from conformance.check.readings import Readings
 from conformance.model_file import ModelFile, is_contrib, subgraphs
 from conformance.models.control_flow import CONTROL_FLOW
 from conformance.models.findings import NodeFindings
+from conformance.models.inputs import InputSet
 from conformance.models.nodes import by_position, name_of_node, node_case, passed_on
 from conformance.models.symbolic import SymbolicAxes, probe_axes
 from conformance.models.walk import Value, Walk
@@ -24,7 +26,7 @@ from generators.case import Case
 from generators.dtypes import Array
 from generators.errors import InputError, Invalid
 from generators.ops import GENERATORS
-from reports.records import AuditedNode, NodeVerdict, Run
+from reports.records import FAILURES, AuditedNode, NodeVerdict, Run
 
 _CUT_SHORT = "the audit was cut short"
 
@@ -57,26 +59,32 @@ class Auditor:
         self._job, self._backends, self._run, self._findings, self._on_node = job, backends, run, findings, on_node
         self._nodes = _contrib_nodes(model.proto.graph)  # held, so that each keeps its identity
         earlier = {(one.name, one.op): one for one in run.nodes}  # of another form
-        self._unvisited: dict[int, AuditedNode] = {}
+        self._records: dict[int, AuditedNode] = {}
         for node, _ in self._nodes:
             if not (record := earlier.pop((name_of_node(node), node.op_type), None)):
                 run.nodes.append(record := AuditedNode(name_of_node(node), node.op_type, skipped=_CUT_SHORT))
-            self._unvisited[id(node)] = record
+            self._records[id(node)] = record
+        self._unvisited = dict(self._records)  # on the current input set
+        self._reached: set[int] = set()  # on any
         self._model, self._symbolic = model, SymbolicAxes()
         self._classifiers: dict[tuple[str, str], tuple[Classifier, Tally]] = {}
 
-    def audit(self, inputs: Mapping[str, Array], segments: Backend) -> None:
+    def audit(self, sets: Sequence[InputSet], segments: Backend) -> None:
+        """A second made-up set is worth its time only for its padding."""
         if self._nodes:
-            self._symbolic = probe_axes(self._model, inputs, segments)
-        given = {name: Value(value) for name, value in inputs.items()}
-        Walk(self._model, self._model.proto.graph, given, self.visit, segments).run()
+            self._symbolic = probe_axes(self._model, sets[0].values, segments)
+        for one in (one for one in sets if one.padded or not one.optional):
+            self._unvisited = dict(self._records)
+            given = {name: Value(value) for name, value in one.values.items()}
+            Walk(self._model, self._model.proto.graph, given, partial(self.visit, one.optional), segments).run()
         for node, unreached in self._nodes:  # those that are left lie off the walk's way
-            if record := self._unvisited.get(id(node)):
-                record.skipped = unreached
+            if id(node) not in self._reached:
+                self._records[id(node)].skipped = unreached
 
-    def visit(self, node: onnx.NodeProto, values: Mapping[str, Value]) -> Sequence[Any] | None:
+    def visit(self, is_optional: bool, node: onnx.NodeProto, values: Mapping[str, Value]) -> Sequence[Any] | None:
         """A node in a loop is judged on its first visit. The outputs are ORT's where right, else the oracle's."""
-        record = self._unvisited.pop(id(node), None)
+        record, is_first = self._unvisited.pop(id(node), None), id(node) not in self._reached
+        self._reached.add(id(node))
         try:
             case = node_case(node, values, self._symbolic.of)
             with remembering(case):
@@ -84,7 +92,7 @@ class Auditor:
                 if record:
                     outputs = self._judge_on_all(case, record) or outputs
         except (InputError, OracleError) as error:
-            if record:
+            if record and (is_first or (isinstance(error, Invalid) and not is_optional)):
                 record.skipped = f"the oracle failed: {error}" if isinstance(error, OracleError) else str(error)
                 if isinstance(error, Invalid):
                     record.skipped = f"it is invalid: {error}"
@@ -101,13 +109,18 @@ class Auditor:
 
     def _judge_on_all(self, case: Case, record: AuditedNode) -> list[Array] | None:
         """Returns ORT's outputs, if they are right."""
+        if any(one.verdict == "invalid" for one in record.verdicts.values()):  # on an earlier input set
+            return None
         outputs, record.skipped = None, _CUT_SHORT
         for backend in self._backends:
+            earlier = record.verdicts.get(backend.spec.name)
+            if earlier and earlier.verdict in FAILURES and not earlier.known:
+                continue
             result = self._judge(case, record, backend).result
             if result.readings and backend.spec.name == "ort" and result.verdict == "pass":
                 outputs = list(result.readings.got)
         if noise := Readings(case, [], evaluate(case), rule_of(case.op).accepts).noise():
-            record.noise = noise[1]
+            record.noise = max(record.noise or 0, noise[1])
         record.skipped = ""
         return outputs
 
@@ -124,8 +137,11 @@ class Auditor:
     def _judge(self, case: Case, record: AuditedNode, backend: Backend) -> Classified:
         classifier, tally = self._cell(case.op, backend)
         classified = classifier.classify([case], confirm=True)
+        result, earlier = classified.result, record.verdicts.get(backend.spec.name)
+        # On a later input set, a node's verdict can only get worse.
+        if earlier and not (classified.new or (result.causes and earlier.verdict not in FAILURES)):
+            return classified
         tally.add(case, classified, record.name)
-        result = classified.result
         verdict = record.verdicts[backend.spec.name] = NodeVerdict(
             result.verdict,
             result.use,

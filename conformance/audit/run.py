@@ -10,9 +10,10 @@ from pathlib import Path
 from rich.console import Console
 
 from conformance.audit.auditor import Auditor
-from conformance.audit.fusions import FUSIONS_UNJUDGED, forms_for, judge_fusions
+from conformance.audit.forms import forms_for
 from conformance.audit.listing import ModelOps, listing, model_ops
 from conformance.audit.missing_kernels import lines_to_add
+from conformance.audit.whole import FUSIONS_UNJUDGED, WholeModel
 from conformance.compare.run import begin, inputs_of
 from conformance.model_file import open_model, optimized
 from conformance.models.findings import NodeFindings
@@ -69,14 +70,14 @@ def _check_config(options: argparse.Namespace, paths: list[Path]) -> int:
 
 def audited(options: argparse.Namespace, scratch: Path, as_set: bool = False) -> tuple[Run, list[str]]:
     """The run, and notes for the user. `as_set` also judges the fusions of those backends that optimise anyway."""
-    out, began, inputs = Path(options.out), time.monotonic(), inputs_of(options.model, options)
+    out, began, sets = Path(options.out), time.monotonic(), inputs_of(options.model, options)
     with closing(Job(RunOptions.of(options))) as job, Progress() as progress:
-        run = begin(job, options.model, inputs, optimize=options.optimize)
+        run = begin(job, options.model, sets, optimize=options.optimize)
         forms = list(forms_for(options.model, job, scratch, options.optimize))
         if options.optimize:
             run.settings["fusions"] = {one.spec.name: form.whose for form in forms for one in form.backends}
             job.notes += [f"{name}: {whose}" for name, whose in run.settings["fusions"].items()]
-        with closing(NodeFindings(run, out, job.others)) as findings, segment_backend() as segments:
+        with closing(NodeFindings(run, out, job.others)) as findings, segment_backend(job.specs) as segments:
 
             def on_node(_: AuditedNode) -> None:
                 progress.show("judging nodes", sum(bool(node.verdicts) for node in run.nodes), len(run.nodes))
@@ -88,9 +89,11 @@ def audited(options: argparse.Namespace, scratch: Path, as_set: bool = False) ->
             auditors = [Auditor(form.model, job, form.backends, run, findings, on_node) for form in forms]
             try:
                 for auditor in auditors:
-                    auditor.audit(inputs, segments)
+                    auditor.audit(sets, segments)
+                whole = WholeModel(options.model, sets, job, run, findings, progress)
                 if options.optimize or as_set:
-                    judge_fusions(options.model, inputs, job, run, findings, progress, as_set)
+                    whole.judge_fusions(as_set)
+                whole.judge_if_small()
                 run.complete = True
             except KeyboardInterrupt:
                 print(printable(f"interrupted; the nodes so far are in {out / RESULTS}"), file=sys.stderr)
@@ -105,10 +108,10 @@ def audited(options: argparse.Namespace, scratch: Path, as_set: bool = False) ->
 
 def status_of(run: Run) -> int:
     """The exit status. Where no fault was found, 0 would read as a clean bill, so all must have had an answer."""
+    if (problem := run.settings.get(FUSIONS_UNJUDGED)) and not run.failing_findings:
+        raise InputError(f"the fusions could not be held against what they replace: {problem}")
     if run.status:
         return run.status
-    if problem := run.settings.get(FUSIONS_UNJUDGED):
-        raise InputError(f"the fusions could not be held against what they replace: {problem}")
     if run.nodes and not run.findings and not any(cell.judged for cell in run.cells):
         first = run.nodes[0]
         verdicts = (f"{one.verdict} on {name}: {one.detail}" for name, one in first.verdicts.items())
@@ -129,10 +132,12 @@ def _judge(options: argparse.Namespace, scratch: Path) -> int:
         known = f"\n  {label:<8} {finding.known}: {finding.reason}" if finding.known else ""
         print(explain(finding, out) + printable(known))
     if run.comparisons:
-        print("The whole model, with the optimiser on:", describe_comparisons(run, out), sep="\n")
+        print("The whole model, with the optimiser on:" if options.optimize else "The whole model:")
+        print(describe_comparisons(run, out))
     skipped = sum(bool(node.skipped) for node in run.nodes)
     hint = "" if run.nodes or options.optimize else "; --optimize shows those that ONNX Runtime's fusions make"
-    summary = f"{counted(len(run.nodes), 'contrib node')}, {skipped} not judged{hint}"
+    contrib = sum(node.op in run.rules or bool(node.skipped) for node in run.nodes)  # the whole model may add others
+    summary = f"{counted(contrib, 'contrib node')}, {skipped} not judged{hint}"
     print(printable(": ".join(filter(None, [audit_headline(run) or nothing_judged(run), summary]))))
     print(*map(printable, [*notes, f"results: {out / RESULTS}"]), sep="\n")
     return status_of(run) or int(options.strict and skipped > 0)

@@ -55,7 +55,7 @@ def _of_a_model(options: argparse.Namespace) -> Iterator[Judge]:
     from reports.comparisons import measures
 
     path, timeout = options.folder, options.case_timeout or MODEL_SECONDS
-    with Progress() as progress, baseline_of(path, inputs_of(path, options), timeout, progress) as baseline:
+    with Progress() as progress, baseline_of(path, inputs_of(path, options), (), progress) as baseline:
 
         def judge(spec: "BackendSpec") -> tuple[str | None, str]:
             with Backend(with_room(spec, baseline), timeout) as backend:

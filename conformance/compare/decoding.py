@@ -8,7 +8,8 @@ from typing import Self
 import numpy as np
 import onnx
 
-from generators.dtypes import Array, from_adapter
+from conformance.compare.right_outputs import RightOutputs
+from generators.dtypes import Array
 from generators.model import fed_inputs
 from reports.records import Step
 
@@ -32,20 +33,24 @@ class Decoder:
             cls(outputs.index("logits"), caches) if caches and "input_ids" in inputs and "logits" in outputs else None
         )
 
-    def last_logits(self, outputs: Sequence[Array]) -> Array:
+    @staticmethod
+    def last_logits(logits: Array) -> Array:
         """By sequence of the batch and by token."""
-        logits = outputs[self.logits]
         return logits[:, -1] if logits.ndim == 3 else logits
 
-    def with_caches(self, inputs: Mapping[str, Array], before: Sequence[Array]) -> dict[str, Array]:
-        """A merged decoder returns its encoder's caches only once, and empty ones after that."""
-        return dict(inputs) | {name: before[n] for name, n in self.caches.items() if getattr(before[n], "size", 0)}
+    def with_own_caches(self, inputs: Mapping[str, Array], before: Sequence[Array]) -> dict[str, Array]:
+        """As a worker feeds them: with the backend's outputs of the step before, where those have the right form."""
+        forms = {name: (inputs[name].dtype, inputs[name].shape) for name in self.caches}
+        return dict(inputs) | {
+            name: before[n] for name, n in self.caches.items() if (before[n].dtype, before[n].shape) == forms[name]
+        }
 
     def next_inputs(self, inputs: Mapping[str, Array], outputs: Sequence[Array]) -> dict[str, Array]:
-        following = self.with_caches(inputs, outputs)
+        """A merged decoder returns its encoder's caches only once, and empty ones after that."""
+        following = dict(inputs) | {name: outputs[n] for name, n in self.caches.items() if outputs[n].size}
         for name, value in inputs.items():
             if name == "input_ids":
-                following[name] = self.last_logits(outputs).argmax(-1)[:, None].astype(value.dtype)
+                following[name] = self.last_logits(outputs[self.logits]).argmax(-1)[:, None].astype(value.dtype)
             elif name in ("attention_mask", "decoder_attention_mask"):
                 following[name] = np.concatenate([value, np.ones_like(value[..., :1])], -1)
             elif "position" in name and value.ndim:
@@ -56,10 +61,12 @@ class Decoder:
                 following[name] = np.asarray(value + 1)
         return following
 
-    def step(self, expected: Sequence[Array], got: Sequence[Array], error: float, tolerance: float) -> Step:
+    def step(self, right: RightOutputs, got: Sequence[Array], error: float, tolerance: float) -> Step:
         """Of the sequence in which the choices lie furthest apart."""
-        wanted = self.last_logits(expected).astype(np.float64)
-        tokens = from_adapter(self.last_logits(got), expected[self.logits].dtype).astype(np.float64).argmax(-1)
+        wanted = self.last_logits(right.values[self.logits]).astype(np.float64)
+        tokens = self.last_logits(got[self.logits]).astype(np.float64).argmax(-1)
+        if (is_open := right.open[self.logits]) is not None:  # as at a padded position, where any token will do
+            tokens = np.where(self.last_logits(is_open).any(-1), wanted.argmax(-1), tokens)
         margins = np.nan_to_num(wanted.max(-1) - wanted[np.arange(len(wanted)), tokens], posinf=1e9)
         row = int(margins.argmax())
         typical = np.sqrt(np.mean(np.square(wanted[row]), where=np.isfinite(wanted[row])))

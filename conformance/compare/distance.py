@@ -1,7 +1,8 @@
-"""How far a model's outputs lie from the reference's, and how much of that rounding explains."""
+"""How far apart two versions of a tensor are."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -13,11 +14,24 @@ from backends.process import Backend
 from conformance.check.compare import BEYOND
 from generators.dtypes import Array, DType, from_adapter, is_float
 
-# Kernels round once at each step, and not only in the weights, so those move by several units in the last place.
-_LEAST_STEP = 4 * 2.0**-23
-_LEAST_FLOOR = 16 * _LEAST_STEP
+# A kernel rounds several times within one node, so float32 values move by several units in the last place.
+FLOAT32_STEP = 4 * 2.0**-23
+_LEAST_FLOOR = 16 * FLOAT32_STEP
 _CHUNK = 1 << 16
-MASKED = 1e30  # an attention mask's stand-in for minus infinity would drown all other elements
+# Attention masks use a very negative number for minus infinity: -10000, -1e9 or the lowest of their type.
+_MASKED = -9000.0
+_HUGE = 1e30
+
+
+class Gap(NamedTuple):
+    relative: float  # in the L2 norm, as a share of the first tensor's
+    largest: float  # the largest difference between floats. For other types, the number of elements that differ
+
+    def joined(self, other: "Gap") -> "Gap":
+        return Gap(max(self.relative, other.relative), max(self.largest, other.largest))
+
+
+NO_GAP, UNLIKE = Gap(0.0, 0.0), Gap(BEYOND, math.inf)
 
 
 def _epsilon(dtype: DType | str) -> float:
@@ -25,12 +39,12 @@ def _epsilon(dtype: DType | str) -> float:
 
 
 def precision_of(backend: Backend) -> float:
-    """The relative step of the floats that it computes in."""
+    """The relative step of the floats that the backend says it computes in."""
     traded = backend.trades.get("*", ())
     bands = ("bfloat16", BFLOAT16_STORAGE), ("float16", ALL_IN_FLOAT16), ("float16", TF32_PRODUCTS)  # as many bits
     narrow = [name for name, band in bands if band.text in traded]
     narrow += [backend.spec.precision.removesuffix(STORAGE)] if backend.spec.precision else []
-    return max([_LEAST_STEP, *map(_epsilon, narrow)])
+    return max([FLOAT32_STEP, *map(_epsilon, narrow)])
 
 
 def step_of(dtype: DType, precision: float) -> float:
@@ -38,48 +52,63 @@ def step_of(dtype: DType, precision: float) -> float:
 
 
 def floor_of(dtype: DType, precision: float) -> float:
-    """A distance that a few roundings give, and that is not worth looking into."""
-    return max(_LEAST_FLOOR, 2 * step_of(dtype, precision))
+    """A relative distance that a few roundings give, and that is not worth looking into. Integers have none."""
+    return max(_LEAST_FLOOR, 2 * step_of(dtype, precision)) if is_float(dtype) else 0.0
 
 
-def in_chunks(*arrays: Array) -> Iterator[list[Array]]:
-    """As float64, a stretch at a time, since an activation can take much of the memory."""
+def _in_chunks(*arrays: Array) -> Iterator[list[Array]]:
+    """As float64, a few elements at a time, since an activation can take much of the memory."""
     flat = [array.reshape(-1) for array in arrays]
     for start in range(0, flat[0].size, _CHUNK):
         yield [one[start : start + _CHUNK].astype(np.float64) for one in flat]
 
 
-def largest_difference(first: Array, second: Array) -> float:
-    """Among the ordinary numbers."""
+def _mask_threshold(value: Array) -> float:
+    """Elements below this stand for minus infinity: they lie far below all others, and would drown them."""
+    others = [
+        np.abs(chunk).max(where=(chunk > _MASKED) & (chunk < _HUGE), initial=-1.0) for (chunk,) in _in_chunks(value)
+    ]
+    largest = max(others, default=-1.0)
+    return min(_MASKED, -100 * largest) if is_float(value.dtype) and largest >= 0 else -_HUGE
+
+
+def magnitude(value: Array) -> float:
+    """Of the largest element that is an ordinary number."""
+    threshold = _mask_threshold(value)
+    sizes = (np.abs(one).max(where=(one > threshold) & (one < _HUGE), initial=0) for (one,) in _in_chunks(value))
+    return float(max(sizes, default=0))
+
+
+def gap(right: Array, got: Any, is_open: Array | None = None) -> Gap:
+    """Elements that are open, or that are NaN in `right`, are left out."""
+    got = from_adapter(got, right.dtype) if isinstance(got, np.ndarray) else None
+    if got is None or (got.shape, got.dtype) != (right.shape, right.dtype):
+        return UNLIKE
+    if is_open is not None:
+        right, got = right[~is_open], got[~is_open]
     with np.errstate(all="ignore"):
-        differences = (
-            np.abs(a - b).max(where=np.abs(a) + np.abs(b) < MASKED, initial=0) for a, b in in_chunks(first, second)
-        )
-        return float(max(differences, default=0))
-
-
-def distance(expected: Array, got: Array | None) -> float:
-    """Relative, in the L2 norm."""
-    got = from_adapter(got, expected.dtype) if isinstance(got, np.ndarray) else None
-    if got is None or (got.shape, got.dtype) != (expected.shape, expected.dtype):
-        return BEYOND
-    if expected.dtype.kind in "Oc":
-        return float(np.mean(got != expected)) if got.size else 0.0
-    error = size = 0.0
-    for wanted, numbers in in_chunks(expected, got):
-        with np.errstate(all="ignore"):
-            is_masked = (np.abs(wanted) > MASKED) & (wanted * numbers > MASKED**2)
-            is_aside = is_masked | (np.isnan(wanted) & np.isnan(numbers))
+        if not (unequal := int(np.count_nonzero(got != right))):
+            return NO_GAP
+        if right.dtype.kind in "Oc":
+            return Gap(unequal / right.size, unequal)
+        error = size = largest = 0.0
+        threshold = _mask_threshold(right)
+        for wanted, numbers in _in_chunks(right, got):
+            is_masked = (wanted < threshold) & (numbers < _MASKED)
+            is_aside = is_masked | ((wanted > _HUGE) & (numbers == wanted)) | np.isnan(wanted)
             wanted[is_aside] = numbers[is_aside] = 0
             error, size = math.hypot(error, np.linalg.norm(numbers - wanted)), math.hypot(size, np.linalg.norm(wanted))
-    return min(error / (size or math.sqrt(got.size)), BEYOND) if 0 < error < math.inf else BEYOND * (error != 0)
+            largest = max(largest, float(np.abs(numbers - wanted).max()))
+    if not math.isfinite(error):
+        return UNLIKE
+    return Gap(min(error / (size or math.sqrt(got.size)), BEYOND), largest if is_float(right.dtype) else unequal)
 
 
-def distances(expected: Sequence[Array], got: Sequence[Array]) -> list[float]:
-    if len(got) != len(expected):
-        return [BEYOND] * len(expected)
-    return [distance(*pair) for pair in zip(expected, got)]
+def floor_gap(value: Array, precision: float) -> Gap:
+    """What a few roundings give."""
+    floor = floor_of(value.dtype, precision)
+    return Gap(floor, floor * magnitude(value) if floor else 0.0)
 
 
-def is_beyond_rounding(expected: Sequence[Array], got: Sequence[Array], precision: float) -> bool:
-    return any(far > floor_of(one.dtype, precision) for one, far in zip(expected, distances(expected, got)))
+def is_within(found: Gap, allowed: Gap, times: float = 1) -> bool:
+    return found.relative <= times * allowed.relative and found.largest <= times * allowed.largest

@@ -4,14 +4,21 @@ from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator
 
 from backends.process import Backend, Outcome
+from conformance.check.causes import without_particulars
 from conformance.compare.cuts import Cuts, Piece
-from conformance.compare.distance import is_beyond_rounding, precision_of
+from conformance.compare.distance import floor_gap, gap, is_within, precision_of
 from conformance.model_file import ModelFile
 from conformance.models.segments import run_beside
 from generators.dtypes import to_adapter
 
 # Windows overlap by half, so a fusion of up to 48 nodes lies within one. Short ones come first, being cheap.
 WINDOWS = 4, 16, 96
+_PARTS = "parts"
+
+
+def run_piece(backend: Backend, model: ModelFile, piece: Piece) -> Outcome:
+    feeds = {name: to_adapter(value) for name, value in piece.inputs.items()}
+    return run_beside(backend, model, piece.proto, [feeds], whole=True)
 
 
 class Search:
@@ -20,49 +27,66 @@ class Search:
         self._precision = precision_of(backend)
         self._ends: dict[frozenset[int], str] = {}
 
-    def run(self, piece: Piece) -> Outcome:
-        feeds = {name: to_adapter(value) for name, value in piece.inputs.items()}
-        return run_beside(self._backend, self._model, piece.proto, [feeds])
+    def _parts(self, piece: Piece, outcome: Outcome) -> bool:
+        if not piece.stretch.layout.random.isdisjoint(piece.stretch.numbers):
+            return False
+        pairs = zip(piece.expected.values(), [*outcome.outputs[0], *[None] * len(piece.expected)])
+        return not all(is_within(gap(right, got), floor_gap(right, self._precision)) for right, got in pairs)
 
-    def end_of(self, members: Collection[int]) -> str:
-        """How the backend stops on these nodes, or "differs", or nothing if it agrees."""
-        if (key := frozenset(members)) not in self._ends:
-            piece, end = self._cuts.piece(members), ""
-            if piece.expected and (outcome := self.run(piece)).status != "ran":
+    def _end_of(self, positions: Collection[int]) -> str:
+        """How the backend stops on these nodes, or that it parts from the reference, or nothing if it agrees."""
+        if (key := frozenset(positions)) not in self._ends:
+            piece, end = self._cuts.piece(positions), ""
+            if piece.expected and (outcome := run_piece(self._backend, self._model, piece)).status != "ran":
                 end = outcome.status
-            elif piece.expected and is_beyond_rounding([*piece.expected.values()], outcome.outputs[0], self._precision):
-                end = "differs"
+            elif piece.expected and self._parts(piece, outcome):
+                end = _PARTS
             self._ends[key] = end
         return self._ends[key]
 
     def _shortest(self, start: int, limit: int) -> range:
         """Of the ranges that show something, the one that ends first and begins last."""
-        end = start + 1 + bisect_left(range(start + 1, limit), True, key=lambda n: bool(self.end_of(range(start, n))))
-        reach = next(n for n in (1, 4, 16, end - start) if n >= end - start or self.end_of(range(end - n, end)))
+        end = start + 1 + bisect_left(range(start + 1, limit), True, key=lambda n: bool(self._end_of(range(start, n))))
+        reach = next(n for n in (1, 4, 16, end - start) if n >= end - start or self._end_of(range(end - n, end)))
         lengths = range(1, min(reach, end - start))
-        return range(end - 1 - bisect_left(lengths, True, key=lambda n: bool(self.end_of(range(end - n, end)))), end)
+        return range(end - 1 - bisect_left(lengths, True, key=lambda n: bool(self._end_of(range(end - n, end)))), end)
 
     def _pruned(self, found: range) -> list[int]:
         """Without the nodes that only happen to lie between."""
-        members, end, size = list(found), self.end_of(found), len(found) // 2
+        positions, end, size = list(found), self._end_of(found), len(found) // 2
         while size:
-            for first in range(1, len(members) - 1, size)[::-1]:
-                fewer = members[:first] + members[min(first + size, len(members) - 1) :]
-                members = fewer if self.end_of(fewer) == end else members
+            for first in range(1, len(positions) - 1, size)[::-1]:
+                fewer = positions[:first] + positions[min(first + size, len(positions) - 1) :]
+                positions = fewer if self._end_of(fewer) == end else positions
             size //= 2
-        return members
+        return positions
 
-    def pieces(self, on_position: Callable[[int], None], whole: bool = False) -> Iterator[Piece]:
-        """In the model's order. With `whole`, a piece may span all of it."""
-        start, count = 0, len(self._cuts.nodes)
-        windows = (*WINDOWS, *[count] * whole)
+    def _stops_only_when_cut_out(self, positions: list[int], stop: Outcome | None) -> bool:
+        """A piece that stops is not to blame if the model runs, or if it runs with the nodes that follow."""
+        if self._end_of(positions) == _PARTS:
+            return False
+        if stop is None:
+            return True
+        own = run_piece(self._backend, self._model, self._cuts.piece(positions))
+        if without_particulars(own.message) == without_particulars(stop.message):
+            return False
+        further = range(positions[0], min(positions[-1] + WINDOWS[1], len(self._cuts.order)))
+        return self._end_of(further) in ("", _PARTS)
+
+    def pieces(
+        self, stop: Outcome | None = None, on_position: Callable[[int, int], None] = lambda done, total: None
+    ) -> Iterator[list[int]]:
+        """Their positions, in the model's order. `stop` is how the whole model has stopped, if it has."""
+        start, count = 0, len(self._cuts.order)
         while start < count:
-            on_position(start)
+            on_position(start, count)
             self._cuts.forget(start)
-            limits = (min(start + length, count) for length in windows)
-            if limit := next((one for one in limits if self.end_of(range(start, one))), 0):
+            limits = (min(start + length, count) for length in WINDOWS)
+            if limit := next((one for one in limits if self._end_of(range(start, one))), 0):
                 found = self._shortest(start, limit)
-                yield self._cuts.piece(self._pruned(found))
+                if not self._stops_only_when_cut_out(positions := self._pruned(found), stop):
+                    yield positions
                 start = found.start + 1
             else:
-                start = count if start + windows[-1] >= count else start + windows[-1] // 2
+                start = count if start + WINDOWS[-1] >= count else start + WINDOWS[-1] // 2
+        self._cuts.forget()

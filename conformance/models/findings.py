@@ -1,9 +1,11 @@
-"""Writes up the failures of a model's nodes, each cut down to a small case."""
+"""Writes up the failures of a model's nodes and fusions, each cut down to a small case."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+
+import onnx
 
 from backends.oracle.core.evaluation import evaluate, remembering
 from backends.process import Backend
@@ -16,16 +18,26 @@ from conformance.known.entries import KnownFinding
 from conformance.models.shrink import form_of, shrink_node
 from conformance.triage.classify import Classified, Classifier
 from generators.case import Case
-from reports.records import Finding, Run
+from generators.graphs.case import GraphCase
+from reports.records import BlamedNode, Finding, Run
 from reports.store import write_files
 
 # Runs of the backend for cutting a failing node down: the first with each cause, and those after it.
 _BUDGETS = 150, 50
+_BUDGET_OF_A_GRAPH = 12  # each of its runs also looks for the optimiser's pass
 _HANG_SECONDS = 2.0  # for each cut of a node that hangs. The smallest is then confirmed with the whole time limit
 
 
 def symptom_of(cause: Cause) -> tuple[str, ...]:
     return *cause.key, *([cause.stage, cause.text] if cause.kind == "crash" else [])
+
+
+def _standing_alone(case: Case) -> Case:
+    """With the schema's names for its tensors, and no model of its own, so that its axes can be cut."""
+    inputs = [given and replace(given, name=case.schema.input_name(n)) for n, given in enumerate(case.inputs)]
+    outputs = tuple(f"{slot.name}_out" if given else "" for slot, given in zip(case.schema.outputs, case.outputs))
+    name = onnx.load_model_from_string(case.model or b"").graph.node[0].name
+    return Case(case.op, case.attributes, tuple(inputs), outputs, name=name or "node")
 
 
 class NodeFindings:
@@ -37,17 +49,12 @@ class NodeFindings:
     def close(self) -> None:
         self._referee.close()
 
-    def add(self, result: CheckResult, cause: Cause, backend: Backend, entry: KnownFinding | None, op: str) -> Finding:
-        """As it is, under the name of `op`."""
-        finding, files = build_finding(result, cause, backend, self._others(backend), entry, count=1)
-        finding.op = op
-        write_files(self._out, files)
-        self._run.findings += [finding] * bool(result.causes)
-        return finding
-
     def _smallest(self, classifier: Classifier, classified: Classified, cause: Cause, budget: int) -> Classified:
         backend, original = classifier.backend, classified.result.case
         entry = classified.excuses[cause]
+        # A cut would lose what shows such a fault: the one run in which it came, or the reference's outputs.
+        if cause.diagnosis is FLAKY or (isinstance(original, GraphCase) and original.measured):
+            return classified
 
         def objection(case: Case) -> str:
             """ORT's checks are a second guard against an invalid cut."""
@@ -69,11 +76,37 @@ class NodeFindings:
 
         hasty = replace(classifier, careful=True, timeout=_HANG_SECONDS if cause.kind == "timeout" else math.inf)
         budget //= 5 if cause.kind in ("crash", "timeout") else 1  # each costs a new process
-        case = shrink_node(original, still_fails, budget)
+        if isinstance(original, GraphCase):
+            case = shrink_node(original, still_fails, min(budget, _BUDGET_OF_A_GRAPH))
+        elif original.model is None:
+            case = shrink_node(original, still_fails, budget)
+        else:
+            alone = _standing_alone(original)
+            case = shrink_node(alone, still_fails, budget) if still_fails(alone) else original
         if case is original:
             return classified
         smallest = classifier.classify([case], confirm=True)
         return smallest if shows(smallest) else classified
+
+    def _written(self, result: CheckResult, cause: Cause, backend: Backend, entry: KnownFinding | None) -> Finding:
+        finding, files = build_finding(result, cause, backend, self._others(backend), entry)
+        write_files(self._out, files)
+        return finding
+
+    def of_a_piece(self, classifier: Classifier, classified: Classified, node: BlamedNode) -> Finding:
+        """Pieces with the same ops and cause share one case. A refusal is no fault, so it is no finding of the run."""
+        result, backend = classified.result, classifier.backend
+        cause = next(iter(result.causes), Cause("error", result.why, stage=result.outcome.stage))
+        entry = classified.excuses.get(cause)
+        symptom = () if cause.outputs else cause.key  # the outputs of two pieces have other names
+        key = (backend.spec.name, node.op, *node.fused_ops), (cause.kind, cause.by, symptom, entry)
+        if key not in self._findings:
+            result = self._smallest(classifier, classified, cause, _BUDGETS[0]).result if result.causes else result
+            self._findings[key] = finding = self._written(result, cause, backend, entry)
+            finding.op = node.op
+            self._run.findings += [finding] if result.causes else []
+        self._findings[key].count += 1
+        return self._findings[key]
 
     def write_up(self, classifier: Classifier, classified: Classified, cause: Cause) -> Finding:
         """Each node with a new failure gets a case folder. Nodes with one cause make one finding."""
@@ -83,10 +116,8 @@ class NodeFindings:
             finding.count += 1
             return finding
         is_seen = any(seen == symptom for seen, _ in self._findings)
-        is_flaky = cause.diagnosis is FLAKY
-        result = (classified if is_flaky else self._smallest(classifier, classified, cause, _BUDGETS[is_seen])).result
-        finding, files = build_finding(result, cause, backend, self._others(backend), entry)
-        write_files(self._out, files)
+        result = self._smallest(classifier, classified, cause, _BUDGETS[is_seen]).result
+        finding = self._written(result, cause, backend, entry)
         # A diagnosis or a message names a cause. Other failures are told apart by what their smallest cases need.
         key = symptom, None if entry or cause.kind in ("diagnosis", "error") else form_of(result.case)
         if key not in self._findings:

@@ -1,12 +1,13 @@
 """A node of a user's model as a case."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 import onnx
 
 from backends.oracle.core.expected import Expected
+from backends.oracle.graphs.fused import MOVERS
 from conformance.model_file import MOST_MODEL_BYTES
 from conformance.models.segments import Shape
 from conformance.models.walk import Unavailable, Value
@@ -15,6 +16,16 @@ from generators.case import Case, Input
 from generators.dtypes import Array, is_float
 from generators.errors import InputError
 from generators.model import attributes_of, schema_of
+
+# They carry a value from one node that computes to the next.
+WRAPPERS = MOVERS | {"QuantizeLinear", "DequantizeLinear", "Cast", "Shape"}
+
+
+def main_node(nodes: Sequence[onnx.NodeProto]) -> onnx.NodeProto:
+    """The one after which several nodes are named, where a fault needs them all."""
+    computing = [node for node in nodes if node.op_type not in WRAPPERS]
+    converting = [node for node in nodes if node.op_type not in MOVERS | {"Shape"}]  # the first one loses the digits
+    return computing[-1] if computing else next(iter(converting), nodes[-1])
 
 
 def name_of_node(node: onnx.NodeProto) -> str:

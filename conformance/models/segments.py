@@ -1,8 +1,7 @@
-"""Runs a stretch of a model's nodes on ONNX Runtime, in a worker, to get the activations that follow."""
+"""Runs a segment of a model's nodes on ONNX Runtime, in a worker, to get the activations that follow."""
 
 import json
-import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any, TypeAlias
@@ -11,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from backends.kinds import ADAPTERS, built_in
+from backends.kinds import ADAPTERS, BackendSpec, built_in
 from backends.process import Backend, Outcome
 from conformance.model_file import EMBEDDED_BYTES, ModelFile, nodes_within, tensors_within
 from generators.dtypes import Array, adapter_dtype, from_adapter, from_onnx_name, is_sub_byte, to_adapter
@@ -21,11 +20,15 @@ Shape: TypeAlias = tuple[int, ...]
 _SECONDS = 3600.0
 
 
-def segment_backend() -> Backend:
-    """It may take all the memory and threads that a model needs."""
-    spec = replace(
-        built_in("ort"), adapter=ADAPTERS / "ort_segment.py", settings={"threads": 0}, memory_limit_mb=1 << 30
-    )
+def segment_backend(beside: Iterable[BackendSpec] = ()) -> Backend:
+    """It may take all the memory that a model needs. It has one thread, since some kernels race on more.
+
+    It gets the libraries of custom ops that the backends `beside` it give to ONNX Runtime.
+    """
+    of_ort = (one for one in beside if one.adapter == built_in("ort").adapter)
+    libraries = list(dict.fromkeys(path for one in of_ort for path in one.settings.get("custom_ops", ())))
+    settings = {"custom_ops": libraries} if libraries else {}
+    spec = replace(built_in("ort"), adapter=ADAPTERS / "ort_segment.py", settings=settings, memory_limit_mb=1 << 30)
     return Backend(spec, _SECONDS)
 
 
@@ -59,17 +62,17 @@ def run_beside(
     model: ModelFile,
     part: onnx.ModelProto,
     input_sets: Sequence[dict[str, Array]],
-    timeout: float = math.inf,
+    **how: Any,
 ) -> Outcome:
     """Runs a part of a model. Where it refers to weights of a stored copy, it is written beside those."""
     if not any(tensor.data_location == onnx.TensorProto.EXTERNAL for tensor in tensors_within(part.graph)):
-        return backend.run(part.SerializeToString(), input_sets, timeout)
+        return backend.run(part.SerializeToString(), input_sets, **how)
     if not backend.opens_files:
         part = model.self_contained(part)
     path = model.path.with_name("part.onnx")
     path.write_bytes(part.SerializeToString())
     del part
-    return backend.run(b"", input_sets, timeout, file=str(path))
+    return backend.run(b"", input_sets, file=str(path), **how)
 
 
 def run_segment(

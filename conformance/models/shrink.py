@@ -1,4 +1,4 @@
-"""Makes a real node's failing case smaller. It has no recipe to shrink, so parts are dropped and axes are cut."""
+"""Makes a failing node or graph of a model smaller. It has no recipe, so parts are dropped and axes are cut."""
 
 import math
 import re
@@ -9,23 +9,29 @@ from itertools import chain, combinations
 from typing import TypeAlias
 
 import numpy as np
+import onnx
+from onnx import numpy_helper
 
 from backends.oracle.core.expected import OracleError
 from backends.oracle.core.validity import checked_evaluation
 from generators.case import Case
 from generators.errors import InputError
+from generators.graphs.case import GraphCase
+from generators.model import from_model
 
 Member: TypeAlias = tuple[int, int] | str  # an input's position and axis, or an attribute that is a size
 Group: TypeAlias = tuple[Member, ...]
 Shapes: TypeAlias = list[tuple[int, ...]]
 Keep: TypeAlias = Callable[[int], range]  # the positions to keep of so many
 
-_MOST_CANDIDATES = 3000
+_MOST_CANDIDATES, _MOST_OF_A_GRAPH = 3000, 60  # a graph is written anew for each
 _SIZE_ATTRIBUTE = re.compile(r"[KN]\w?|(?!block)\w*(size|heads|groups?|dim)")
 _CUTS: tuple[Keep, ...] = (lambda n: range(1), lambda n: range((n + 1) // 2), lambda n: range(n // 2, n))
 
 
 def _without_parts(case: Case) -> Iterator[Case]:
+    if isinstance(case, GraphCase):
+        return
     for position, given in reversed(list(enumerate(case.inputs))):
         slot = case.schema.input_slot(position)
         if given and slot.optional:
@@ -46,6 +52,8 @@ def _by_size(case: Case) -> list[list[Member]]:
     """What has one size is likely to be one dimension. The largest come first."""
     members: dict[int, list[Member]] = defaultdict(list)
     for position, given in enumerate(case.inputs):
+        if given and isinstance(case, GraphCase) and given.constant and given.value.dtype == np.int64:
+            continue  # it holds a shape, or axes
         for axis, size in enumerate(given.value.shape if given else ()):
             if not position or size not in case.attributes.get("kernel_shape", ()):
                 members[size].append((position, axis))
@@ -72,7 +80,21 @@ def _resized(case: Case, group: Group, keep: Keep) -> Case:
         elif given := inputs[member[0]]:
             positions = np.array(keep(given.value.shape[member[1]]))
             inputs[member[0]] = replace(given, value=given.value.take(positions, member[1], mode="wrap"))
-    return replace(case, inputs=tuple(inputs), attributes=attributes)
+    resized = replace(case, inputs=tuple(inputs), attributes=attributes)
+    return _written_anew(resized) if isinstance(resized, GraphCase) else resized
+
+
+def _written_anew(case: GraphCase) -> Case:
+    """A graph with the values that its case has now."""
+    proto, values = onnx.load_model_from_string(case.model or b""), {one.name: one.value for one in case.inputs if one}
+    del proto.graph.value_info[:]
+    for tensor in proto.graph.initializer:
+        tensor.CopyFrom(numpy_helper.from_array(values[tensor.name], tensor.name))
+    for info in proto.graph.input:
+        for dim, size in zip(info.type.tensor_type.shape.dim, values[info.name].shape):
+            if dim.HasField("dim_value"):
+                dim.dim_value = size
+    return from_model(proto, case.fed())
 
 
 def _output_shapes(case: Case) -> Shapes:
@@ -111,7 +133,7 @@ def shrink_node(case: Case, still_fails: Callable[[Case], bool], budget: int) ->
     while True:
         for candidate in _candidates(case):
             tried += 1
-            if budget <= 0 or tried > _MOST_CANDIDATES:
+            if budget <= 0 or tried > (_MOST_OF_A_GRAPH if isinstance(case, GraphCase) else _MOST_CANDIDATES):
                 return case
             if candidate and form_of(candidate) not in needed:
                 budget -= 1

@@ -1,7 +1,7 @@
-"""Runs a model once, and stops at each contrib node with that node's inputs.
+"""Runs a model once, and stops at chosen nodes with their inputs: an audit at contrib nodes, the reference at all.
 
-Only what leads to a contrib node runs, a stretch at a time, and each value is dropped after its last use. So
-memory holds one node's work, and a node that ONNX Runtime has no kernel for does not stop the rest.
+ONNX Runtime runs what lies between, a segment at a time, and each value is dropped after its last use. So memory
+holds one node's work, and a node that ONNX Runtime has no kernel for does not stop the rest.
 """
 
 import math
@@ -37,8 +37,10 @@ class Value:
     constant: bool = False  # it follows from initializers alone
 
 
-# Gets a contrib node and its inputs by name. Returns its outputs by position, or None to leave them to ORT.
+# Gets a node and its inputs by name. Returns its outputs by position, or None to leave them to ONNX Runtime.
 Visitor: TypeAlias = Callable[[onnx.NodeProto, Mapping[str, Value]], Sequence[Any] | None]
+# Gets each value that the walk passes on, with its name, and returns the one to go on with.
+Change: TypeAlias = Callable[[str, Any], Any]
 
 
 def reads(node: onnx.NodeProto) -> list[str]:
@@ -91,12 +93,12 @@ class Walk:
         visit: Visitor,
         ort: Backend,
         stops_at: Callable[[onnx.NodeProto], bool] = is_contrib,
-        changes: Mapping[str, Callable[[Any], Any]] | None = None,
+        change: Change = lambda name, value: value,
         shapes: dict[str, Shape] | None = None,
     ) -> None:
-        """`changes` alter values by name as they are made. `shapes` gains the shape of each."""
+        """`shapes` gains the shape of each value."""
         self._model, self._visit, self._ort = model, visit, ort
-        self._stops_at, self._changes, self._shapes = stops_at, changes or {}, shapes
+        self._stops_at, self._change, self._shapes = stops_at, change, shapes
         self._nodes = list(graph.node)
         self._reads = [reads(node) for node in self._nodes]
         self._stops = [_has(node, stops_at) for node in self._nodes]
@@ -124,12 +126,12 @@ class Walk:
 
     def _run(self, numbers: list[int]) -> None:
         segment: list[int] = []
-        weights, is_changed = 0, False
+        weights = 0
         most = _SEGMENT_NODES if self._shapes is None else _MEASURED_NODES
         for number in numbers:
             stored = (self._values[name].content for name in self._reads[number] if name in self._values)
             own = sum(math.prod(one.dims) for one in stored if isinstance(one, TensorProto))
-            if self._stops[number] or len(segment) >= most or weights + own > _SEGMENT_WEIGHTS or is_changed:
+            if self._stops[number] or len(segment) >= most or weights + own > _SEGMENT_WEIGHTS:
                 self._run_on_ort(segment)
                 segment, weights = [], 0
             if self._stops[number]:
@@ -137,7 +139,6 @@ class Walk:
             else:
                 segment.append(number)
                 weights += own
-            is_changed = not self._changes.keys().isdisjoint(self._nodes[number].output)
         self._run_on_ort(segment)
 
     def _enter(self, number: int) -> Sequence[Any] | None:
@@ -147,7 +148,7 @@ class Walk:
 
         def run_subgraph(graph: onnx.GraphProto, arguments: Sequence[Any]) -> list[Any]:
             given = outer | {info.name: Value(argument) for info, argument in zip(graph.input, arguments)}
-            walk = Walk(self._model, graph, given, self._visit, self._ort, self._stops_at, self._changes, self._shapes)
+            walk = Walk(self._model, graph, given, self._visit, self._ort, self._stops_at, self._change, self._shapes)
             return walk.run([info.name for info in graph.output])
 
         inputs = [self._value(name).content if name else None for name in node.input]
@@ -172,6 +173,8 @@ class Walk:
             self._finish([number], dict(zip(node.output, results or ())))
 
     def _run_on_ort(self, numbers: list[int]) -> None:
+        if not numbers:
+            return
         nodes = [self._nodes[number] for number in numbers]
         made = {name: None for node in nodes for name in node.output if name}
         within = Counter(name for number in numbers for name in self._reads[number])
@@ -199,7 +202,7 @@ class Walk:
             known = (constant.get(name) or (name in self._values and self._values[name].constant) for name in names)
             constant |= dict.fromkeys(self._nodes[number].output, all(known))
             self._uses.subtract(names)
-        results = {name: self._changes[name](one) if name in self._changes else one for name, one in results.items()}
+        results = {name: self._change(name, one) for name, one in results.items() if name}
         if self._shapes is not None:
             self._shapes |= {name: one.shape for name, one in results.items() if isinstance(one, np.ndarray)}
         self._values |= {name: Value(content, constant[name]) for name, content in results.items() if self._uses[name]}

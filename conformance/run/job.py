@@ -11,7 +11,7 @@ from typing import Any
 
 from backends.claims import unclaimed_defaults
 from backends.cpu import processor
-from backends.kinds import KINDS, VARIANTS
+from backends.kinds import KINDS, VARIANTS, BackendSpec
 from backends.listed import listed_build
 from backends.process import Backend
 from backends.secrets import without_secrets
@@ -245,6 +245,10 @@ class Job:
         if options.keep_outputs:
             result.files |= judge.kept.files(op, backend_name)
         return result
+
+    @property
+    def specs(self) -> list[BackendSpec]:
+        return [backend.spec for backend in self.backends.values()]
 
     def close(self) -> None:
         for backend in self.backends.values():

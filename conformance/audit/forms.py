@@ -1,0 +1,48 @@
+"""For `--optimize`: the form that each backend's optimiser gives a model."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from backends.kinds import BackendSpec
+from backends.process import Backend
+from conformance.model_file import ModelFile, open_model, optimized
+from conformance.run.job import Job
+from generators.errors import InputError
+from reports.records import installed_version
+
+
+@dataclass
+class Form:
+    model: ModelFile
+    backends: list[Backend]
+    whose: str = ""  # its fusions are
+
+
+def is_ort_on_cpu(spec: BackendSpec) -> bool:
+    return spec.is_built_in and spec.adapter.stem == "ort" and spec.settings.get("provider", "CPU").startswith("CPU")
+
+
+def forms_for(path: Path, job: Job, scratch: Path, optimize: bool) -> Iterator[Form]:
+    """Only ONNX Runtime fuses to contrib nodes. A backend of which we cannot tell gets those of the installed one."""
+    groups: dict[tuple[str, ...], list[Backend]] = {}
+    for backend in job.backends.values():
+        if not optimize or backend.spec.runtime == "openvino":
+            groups.setdefault((), []).append(backend)
+        else:
+            is_usual = backend.spec.command == BackendSpec.command and not backend.spec.settings.get("custom_ops")
+            own = is_ort_on_cpu(backend.spec) and not is_usual
+            groups.setdefault((backend.version, backend.spec.name) if own else ("",), []).append(backend)
+    for number, (key, backends) in enumerate(groups.items()):
+        if not key:
+            yield Form(
+                open_model(path), backends, "its own fusions make no contrib node, so it gets the model as it is"
+            )
+            continue
+        (folder := scratch / str(number)).mkdir()
+        release = f"ONNX Runtime {key[0] or installed_version('onnxruntime')}"
+        try:
+            model = optimized(path, folder, backends[0].spec if key[0] else None)
+            yield Form(model, backends, f"the fusions are those of {release}")
+        except InputError as error:
+            yield Form(open_model(path), backends, f"it gets the model as it is, since {error}")

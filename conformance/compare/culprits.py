@@ -1,0 +1,113 @@
+"""The nodes that are to blame on one backend."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+
+from backends.process import Backend, Outcome
+from conformance.check.causes import without_particulars
+from conformance.compare.baseline import Baseline
+from conformance.compare.cuts import Cuts, piece_of
+from conformance.compare.distance import floor_of, precision_of
+from conformance.compare.effects import Errors
+from conformance.compare.exposure import Call
+from conformance.compare.layout import Layout, Stretch
+from conformance.compare.noise import TIMES_NOISE
+from conformance.compare.pieces import Judged, PieceJudge
+from conformance.compare.right_outputs import RightOutputs
+from conformance.compare.search import Search
+from conformance.known.entries import KnownFinding
+from conformance.models.progress import Progress
+from conformance.models.symbolic import SymbolicAxes
+from conformance.triage.classify import Classified, Classifier
+from generators.dtypes import Array
+from reports.records import BlamedNode
+
+_MOST_EFFECTS = 12  # each takes a run of the reference
+
+# Gets each node that is blamed, and the case that shows its fault if there is one.
+WriteUp = Callable[[BlamedNode, Classifier, Classified | None], None]
+
+
+class Culprits:
+    def __init__(
+        self, baseline: Baseline, backend: Backend, known: Sequence[KnownFinding], progress: Progress, write_up: WriteUp
+    ) -> None:
+        self._baseline, self._backend, self._progress, self._write_up = baseline, backend, progress, write_up
+        self.judge = PieceJudge(baseline.own_values, backend, known)
+        self.nodes: list[BlamedNode] = []
+        self.avoided: list[BlamedNode] = []  # faults of pieces or exposed runs that the model as it is does not meet
+        self._guilty: set[str] = set()  # the outputs of the nodes that are blamed
+        self._reproduced: list[BlamedNode] = []  # those that a case shows
+        self._in_the_model: dict[RightOutputs, Judged] = {}
+
+    def are_within(self, stretch: Stretch) -> bool:
+        return any(not self._guilty.isdisjoint(node.output) for node in stretch.nodes)
+
+    def in_pieces(
+        self, layout: Layout, inputs: Mapping[str, Array], right: RightOutputs, stop: Outcome | None = None
+    ) -> Iterator[Judged]:
+        """Each smallest piece on which the backend parts from the reference, or stops as the model has."""
+        cuts = Cuts(right.reference, layout, inputs, self._baseline.symbolic)
+        work = f"searching on {self._backend.spec.name}"
+        search = Search(cuts, self._baseline.model, self._backend)
+        for positions in search.pieces(stop, lambda done, total: self._progress.show(work, done, total)):
+            if self.are_within((piece := cuts.piece(positions)).stretch):
+                continue
+            judged = self.judge.judge(piece)
+            if judged.node and judged.node.verdict == "mismatch" and not judged.node.by and len(positions) > 1:
+                # One node may be wrong by too little to part from the reference, until the later ones magnify it.
+                alone = (self.judge.judge(one) for one in map(cuts.piece, zip(positions)) if one.expected)
+                judged = next((one for one in alone if one.node and one.got), judged)
+            if stop or not judged.node or judged.node.verdict == "mismatch":
+                yield judged
+
+    def in_the_model_itself(self, right: RightOutputs) -> Judged | None:
+        """A small model is a case by itself, which can reproduce a fault that no piece of it shows."""
+        baseline, values = self._baseline, {**right.inputs, **dict(zip(right.names, right.values))}
+        if not baseline.is_small or baseline.draws or right.why_unknown():
+            return None
+        whole = Layout(baseline.model.proto.graph, right.inputs, keeps_ifs=True).whole()
+        if not whole.leaving:
+            return None
+        piece = piece_of(whole, values.__getitem__, SymbolicAxes(), baseline.model.proto)
+        if right not in self._in_the_model:
+            as_it_is = replace(piece, proto=baseline.model.proto, inputs=dict(right.inputs))
+            self._in_the_model[right] = self.judge.judge(as_it_is)
+        return self._in_the_model[right]
+
+    def add(self, judged: Judged, right: RightOutputs, call: Call | None = None) -> bool:
+        """False for a fault that would move the outputs of `call` far more than they have moved."""
+        node = judged.node
+        assert node
+        if judged.got and sum(one.effect is not None for one in self.nodes) < _MOST_EFFECTS and any(right.is_known):
+            with closing(Errors(right)) as errors:
+                errors.add(judged.stretch, judged.expected, judged.got)
+                node.effect = max(one.relative for one in errors.effect())
+        if call and node.effect is not None and not self._could_be_in(call, node.effect):
+            self.avoided.append(node)
+            return False
+        self.nodes.append(node)
+        if judged.found and not judged.needs_the_model:
+            self._reproduced.append(node)
+        self._guilty.update(name for one in judged.stretch.varying_nodes for name in one.output if name)
+        self._write_up(node, self.judge.classifier, judged.found)
+        return True
+
+    def _could_be_in(self, call: Call, effect: float) -> bool:
+        right, precision = call.right, precision_of(self._backend)
+        floors = [floor_of(value.dtype, precision) for value in call.outputs]
+        if effect <= TIMES_NOISE * max([*floors, *(one.relative for one in right.gaps(call.outputs))]):
+            return True
+        return effect <= TIMES_NOISE * max(one.relative for one in right.noise())
+
+    def ranked(self, message: str) -> list[BlamedNode]:
+        """What stops the model comes first, and of that, what it has stopped with. Then the largest effect."""
+
+        def urgency(node: BlamedNode) -> tuple[bool, bool, float]:
+            is_the_stop = bool(message) and without_particulars(message) in without_particulars(node.cause)
+            # A fault that shows in a piece too is the surer one, so it goes before another of a similar size.
+            weight = TIMES_NOISE if any(node is one for one in self._reproduced) else 1
+            return node.verdict == "mismatch", not is_the_stop, -(node.effect or 0) * weight
+
+        return sorted(self.nodes, key=urgency)

@@ -1,0 +1,127 @@
+"""What a model should give on one input set, and how far rounding alone moves that."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from backends.oracle.core.context import Switch
+from conformance.compare.distance import FLOAT32_STEP, NO_GAP, Gap, floor_gap, gap, is_within
+from conformance.compare.noise import TIMES_NOISE, Draw, rounded_values
+from conformance.compare.reference import Log, Origin, Reference
+from conformance.models.walk import Change, Unavailable
+from generators.dtypes import Array, is_float
+
+LIMIT = 0.05  # of an output's relative error, unless its noise is larger
+# Noise comes in jumps, as when one code of a quantization flips. So more is drawn before a backend is held to it.
+_FIRST_DRAWS, _MOST_DRAWS = 2, 8
+_SAMPLE = 4096  # elements of an inner value
+
+
+def sample(value: Any) -> Array:
+    return value.flat[:_SAMPLE] if isinstance(value, np.ndarray) else np.zeros(0)
+
+
+def _differing(first: Any, second: Any) -> Array | None:
+    """None if the two cannot be compared element by element."""
+    if not isinstance(first, np.ndarray) or first.shape != getattr(second, "shape", None):
+        return None
+    return np.asarray((first != second) & ((first == first) | (second == second)))  # a NaN is unequal to itself
+
+
+class RightOutputs:
+    def __init__(self, reference: Reference, inputs: Mapping[str, Array], sampled: Collection[str] = ()) -> None:
+        """Of the `sampled` inner values it keeps the first elements."""
+        self.reference, self.inputs, self._sampled = reference, inputs, sampled
+        self.names = [info.name for info in reference.model.proto.graph.output]
+        self.log, self.samples = Log(), dict[str, Array]()
+        self.values = reference.run(inputs, self.names, change=self._keeping_samples(self.samples), log=self.log)
+        # By output, the elements that depend on a choice which the spec leaves open, or None if there are none.
+        self.open: list[Array | None] = [None] * len(self.names)
+        self.is_known = [isinstance(value, np.ndarray) for value in self.values]  # at least in part
+        if self.log.has_choices:
+            for n, pair in enumerate(zip(self.values, reference.run(inputs, self.names, other_choices=True))):
+                differing = _differing(*pair)
+                self.is_known[n] = differing is not None and not (differing.size and differing.all())
+                self.open[n] = differing if differing is not None and differing.any() else None
+        self._draws: dict[float, list[list[Gap]]] = {}
+        self.noise_of_samples = dict.fromkeys(sampled, 0.0)
+
+    def _keeping_samples(self, samples: dict[str, Array], change: Change = lambda name, value: value) -> Change:
+        def keep(name: str, value: Any) -> Any:
+            value = change(name, value)
+            if name in self._sampled:
+                samples[name] = sample(value)
+            return value
+
+        return keep
+
+    def choosing(self, readings: Collection[Switch] = (), draws: Mapping[str, Array] | None = None) -> "RightOutputs":
+        """With these readings and random draws, where the spec leaves the choice to the runtime."""
+        reference = self.reference
+        if not draws and reference.readings.issuperset(readings):
+            return self
+        chosen = replace(reference, readings=reference.readings.union(readings), draws=draws or reference.draws)
+        return RightOutputs(chosen, self.inputs, self._sampled)
+
+    def why_unknown(self) -> str:
+        return next((value.reason for value in self.values if isinstance(value, Unavailable)), "")
+
+    def breakdown(self) -> tuple[str, Origin] | None:
+        """An output that has a NaN or an overflow although the inputs do not, and where that begins."""
+        floats = (value for value in self.inputs.values() if is_float(value.dtype))
+        are_finite = all(np.isfinite(value).all() for value in floats)
+        origins = ((name, self.log.origins[name]) for name in self.names if name in self.log.origins)
+        return next(((name, origin) for name, origin in origins if are_finite or origin.is_overflow), None)
+
+    def gaps(self, got: Sequence[Any], others: Sequence[Any] | None = None) -> list[Gap]:
+        """Of each output from the right one, or from `others`. Where nothing is known to be right, there is none."""
+        if len(got) != len(self.values):
+            got = [None] * len(self.values)
+        found = []
+        for n, (base, own) in enumerate(zip(self.values if others is None else others, got)):
+            if not self.is_known[n]:
+                found.append(NO_GAP)
+            else:
+                is_open = self.open[n] if getattr(base, "shape", None) == self.values[n].shape else None
+                found.append(gap(base, own, is_open))
+        return found
+
+    def gaps_with(self, change: Change) -> list[Gap]:
+        """How far the outputs move if some inner values are changed."""
+        return self.gaps(self.reference.run(self.inputs, self.names, change=change))
+
+    @property
+    def has_noise(self) -> bool:
+        """Whether it has been measured already."""
+        return bool(self._draws)
+
+    def noise(self, draws: int = _FIRST_DRAWS, precision: float = FLOAT32_STEP) -> list[Gap]:
+        """By output, the largest gap in at least so many draws, with each node's result rounded at random."""
+        made = self._draws.setdefault(precision, [])
+        while len(made) < draws:
+            names = rounded_values(self.reference.model.proto.graph, set(self.inputs))
+            samples = dict[str, Array]()
+            made.append(self.gaps_with(self._keeping_samples(samples, Draw(len(made), precision, names).moved)))
+            for name in samples if precision == FLOAT32_STEP else ():
+                apart = gap(self.samples[name], samples[name]).relative
+                self.noise_of_samples[name] = max(self.noise_of_samples[name], apart)
+        return [Gap(*map(max, zip(*gaps))) for gaps in zip(*made)]
+
+    def is_past_the_limit(self, output: int, error: float) -> bool:
+        draws = range(_FIRST_DRAWS, _MOST_DRAWS + 1, 2)
+        return error > LIMIT and all(error > TIMES_NOISE * self.noise(count)[output].relative for count in draws)
+
+    def rounding_explains(self, gaps: Sequence[Gap], precision: float, also: Sequence[Gap] = ()) -> bool:
+        """Whether outputs this far apart can both be right. `also` are gaps that a right run is known to have."""
+        allowed = [
+            floor_gap(value, precision) if is_known else NO_GAP for value, is_known in zip(self.values, self.is_known)
+        ]
+        allowed = list(map(Gap.joined, allowed, also)) if also else allowed
+        # The last draws are wider, since a long sum in another order moves a value by more than its own rounding.
+        for draws, step in ((0, 0.0), (_FIRST_DRAWS, precision), (_MOST_DRAWS, precision), (4, 16 * FLOAT32_STEP)):
+            allowed = list(map(Gap.joined, allowed, self.noise(draws, step))) if draws else allowed
+            if all(is_within(found, most, TIMES_NOISE) for found, most in zip(gaps, allowed)):
+                return True
+        return False

@@ -1,0 +1,108 @@
+"""Runs a user's file on a backend: every trial on one loaded model, and then the first again."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+
+from backends.oracle.core.context import Switch
+from backends.process import Backend, Outcome
+from conformance.compare.baseline import Baseline
+from conformance.compare.distance import gap
+from conformance.compare.exposure import Call
+from conformance.model_file import open_model, tensors_within
+from generators.case import Feeds
+from generators.dtypes import from_adapter, to_adapter
+
+# A race spoils only some runs, so a model that is cheap to run is repeated more often.
+_REPEATS_IF_CHEAP, _CHEAP_ELEMENTS = 6, 2 * 10**7
+
+
+class Offset(NamedTuple):
+    """How far one output of one call is from the reference."""
+
+    call: Call
+    output: int
+    error: float
+
+    def is_past(self, max_error: float | None) -> bool:
+        return self.error > max_error if max_error else self.call.right.is_past_the_limit(self.output, self.error)
+
+    def place(self) -> str:
+        """The input set, and the row of its batch that is furthest off."""
+        right, got = self.call.right.values[self.output], self.call.outputs[self.output]
+        is_batch = right.ndim > 0 and any(value.shape[:1] == right.shape[:1] for value in self.call.inputs.values())
+        if not (self.error and is_batch and len(right) > 1 and right.shape == got.shape):
+            return self.call.name
+        is_open = self.call.right.open[self.output]
+        rows = [slice(row, row + 1) for row in range(len(right))]
+        errors = [gap(right[row], got[row], None if is_open is None else is_open[row]).relative for row in rows]
+        return f"{self.call.name}, row {np.argmax(errors)}"
+
+
+@dataclass(frozen=True)
+class WholeRun:
+    outcome: Outcome
+    calls: list[Call]  # of the trials that have run
+    repeats: list[Call]  # of the first
+
+    def offsets(self) -> list[Offset]:
+        """Of the outputs whose right values are known, the furthest first."""
+        found = (
+            Offset(call, output, one.relative)
+            for call in (*self.calls, *self.repeats)
+            for output, one in enumerate(call.right.gaps(call.outputs))
+            if call.right.is_known[output]
+        )
+        return sorted(found, key=lambda one: -one.error)
+
+    def choosing(self, readings: Collection[Switch]) -> "WholeRun":
+        """Held against a reference that reads the spec as the backend does."""
+        rights = {call.right: call.right.choosing(readings) for call in self.calls}
+        calls, repeats = (
+            [replace(one, right=rights[one.right]) for one in some] for some in (self.calls, self.repeats)
+        )
+        return WholeRun(self.outcome, calls, repeats)
+
+
+def _loadable(path: Path, backend: Backend, folder: Path) -> Path:
+    """An adapter that gets a model as bytes cannot find its external data."""
+    if backend.opens_files:
+        return path
+    model = open_model(path)
+    if all(tensor.data_location != onnx.TensorProto.EXTERNAL for tensor in tensors_within(model.proto.graph)):
+        return path
+    (folder / "whole.onnx").write_bytes(model.self_contained(model.proto).SerializeToString())
+    return folder / "whole.onnx"
+
+
+def run_whole(baseline: Baseline, backend: Backend, path: Path, draws: Collection[str] = ()) -> WholeRun:
+    """`draws` names the random values that the file has as further outputs. The reference then gets the same."""
+    trials, decoder = baseline.trials, baseline.decoder
+    repeats = 0 if draws else _REPEATS_IF_CHEAP if baseline.elements < _CHEAP_ELEMENTS else 1
+    sequence, sets = [*trials, *trials[:1] * repeats], []
+    for trial in sequence + trials[:1] * (repeats == 0):  # a worker gives the last set no caches, as it is a repeat
+        sets.append(feeds := Feeds((name, to_adapter(value)) for name, value in trial.right.inputs.items()))
+        feeds.fed_back = decoder.caches if decoder and trial.step else {}
+    backend.restart()
+    outcome = backend.run(
+        b"", sets, file=str(_loadable(path, backend, baseline.model.path.parent).absolute()), whole=True
+    )
+    calls: list[Call] = []
+    for number, (trial, raw) in enumerate(zip(sequence, outcome.outputs)):
+        right, inputs = trial.right, trial.right.inputs
+        outputs = [from_adapter(one, getattr(own, "dtype", one.dtype)) for one, own in zip(raw, right.values)]
+        if draws:
+            named = dict(zip([*right.names, *(name for name in draws if name not in right.names)], raw))
+            types = {name: known[0] for name in draws if name in named and (known := right.log.types.get(name))}
+            right = right.choosing(draws={name: from_adapter(named[name], dtype) for name, dtype in types.items()})
+        else:
+            outputs += raw[len(outputs) :]
+        if decoder and trial.step and len(calls[-1].outputs) == len(right.values):
+            inputs = decoder.with_own_caches(inputs, calls[-1].outputs)
+        name = trial.name if number < len(trials) else f"{trial.name}, when it is run again"
+        calls.append(Call(name, inputs, right, outputs, trial.step))
+    return WholeRun(outcome, calls[: len(trials)], calls[len(trials) :])
