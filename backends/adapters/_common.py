@@ -33,11 +33,18 @@ def matches(patterns: Iterable[str], message: str) -> bool:
     return any(re.search(pattern, message, re.IGNORECASE) for pattern in patterns)
 
 
-def nibbles(packed: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-    return unpacked(packed, shape, bits=4)
+def nibbles(data: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    return unpacked(data, shape, bits=4)
 
 
-def unpacked(packed: np.ndarray, shape: Sequence[int], bits: int) -> np.ndarray:
+def unpacked(data: np.ndarray, shape: Sequence[int], bits: int) -> np.ndarray:
     """Elements of 4 or 2 bits, one to a byte. The low bits come first; shifting int8 to the right extends the sign."""
-    at_the_top = np.stack([packed << shift for shift in range(8 - bits, -1, -bits)], axis=-1)
+    at_the_top = np.stack([data << shift for shift in range(8 - bits, -1, -bits)], axis=-1)
     return np.reshape(at_the_top.ravel()[: math.prod(shape)] >> (8 - bits), shape)
+
+
+def packed(array: np.ndarray, bits: int) -> np.ndarray:
+    """The bytes that hold elements of 4 or 2 bits, as ONNX packs them. It undoes `unpacked`."""
+    codes = array.ravel().astype(np.uint8) & np.uint8((1 << bits) - 1)
+    groups = np.pad(codes, (0, -codes.size % (8 // bits))).reshape(-1, 8 // bits)
+    return np.asarray(np.bitwise_or.reduce(groups << np.arange(0, 8, bits, dtype=np.uint8), axis=1))

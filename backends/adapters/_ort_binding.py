@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnxruntime as ort
 
-from ._common import unpacked
+from ._common import packed, unpacked
 
 # Types that NumPy lacks: their ONNX number, and the dtype that holds their bits.
 RAW_TYPES = {
@@ -70,6 +70,10 @@ def run_bound(
 
 
 def _on_host(array: np.ndarray, tensor_type: str) -> Any:
+    if tensor_type in PACKED_BITS:
+        # ONNX Runtime takes the shape from the array, and reads the packed elements from the start of its memory.
+        data = packed(array, PACKED_BITS[tensor_type])
+        array = np.pad(data, (0, array.size - data.size)).reshape(array.shape)
     if tensor_type in RAW_TYPES:
         return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.copy(), RAW_TYPES[tensor_type][0])
     return ort.OrtValue.ortvalue_from_numpy(array.copy())

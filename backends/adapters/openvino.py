@@ -17,7 +17,7 @@ sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
 import numpy as np  # noqa: E402
 import openvino as ov  # noqa: E402
 
-from ._common import COMMON_INTERNAL_ERRORS, COMMON_REFUSALS, MissingOp, matches, nibbles  # noqa: E402
+from ._common import COMMON_INTERNAL_ERRORS, COMMON_REFUSALS, MissingOp, matches, packed, unpacked  # noqa: E402
 from ._protobuf import find  # noqa: E402
 
 Run = Callable[[dict[str, np.ndarray]], list[np.ndarray]]
@@ -29,6 +29,7 @@ REFUSALS = [
     r"GatherBlockQuantized: .*(must be a multiple of block_size|must differ|rank must be >= 2|must be the last dim)",
     r"X and scale must be of same type",
     r"Cannot use both 'past' and 'extra_add'",
+    r"floating point, then `fmod` attribute must be set to 1",
 ]
 INTERNAL_ERRORS = [
     *COMMON_INTERNAL_ERRORS,
@@ -50,7 +51,7 @@ STATED_LIMITS = [
     r"group_idx to be a 1D tensor with a static size",
     r"doesn't support (GatherND|Squeeze) operation with dynamic rank",  # of a NullNode it is a converter's slip
     r"Matmul doesn't support a degenerate case when (other ops are fused|bias is provided)",
-    r"unsupported src_prc: f8e",
+    r"unsupported src_prc: (f8e|string)",
     r"(Unknown|Unsupported) activation function",  # an LSTM's, of those that ONNX calls optional
 ]
 # A failure to compile or run is an internal error on a valid model, unless it matches one of these.
@@ -85,7 +86,8 @@ PINNED: dict[str, dict[str, Any]] = {
 }
 VIRTUAL_DEVICES = ("AUTO", "HETERO", "MULTI", "BATCH")  # they hand a model to others, and refuse their properties
 RAW_BITS = {"bf16": "uint16", "f8e4m3": "uint8", "f8e5m2": "uint8", "f8e8m0": "uint8"}
-FOUR_BITS = {"i4": "int8", "u4": "uint8", "f4e2m1": "uint8"}
+# Types of which a byte holds several elements: their bits, and the dtype that holds one of them.
+PACKED = {"i4": (4, "int8"), "u4": (4, "uint8"), "f4e2m1": (4, "uint8"), "u2": (2, "uint8")}
 
 SETTINGS: dict[str, Any] = {"device": "CPU", "properties": {}, "defaults": False, "custom_ops": []}
 core = ov.Core()
@@ -236,6 +238,8 @@ def _compiled(graph: Any, properties: dict[str, str]) -> tuple[Any, Run]:
         compiled = core.compile_model(graph, SETTINGS["device"], _properties(SETTINGS["device"]) | properties)
         request = compiled.create_infer_request()
     except Exception as error:
+        if "operation with dynamic rank" in str(error) and _has_fed_axes(graph):
+            raise NotImplementedError(_point_of(error)) from None
         raise _translated(error, LATE_REFUSALS) from None
 
     def run(inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
@@ -250,6 +254,15 @@ def _compiled(graph: Any, properties: dict[str, str]) -> tuple[Any, Run]:
     return compiled, run
 
 
+def _has_fed_axes(graph: Any) -> bool:
+    """Axes that are an input of the model leave a rank unknown, and the CPU plugin states that it needs each rank."""
+    return any(
+        re.fullmatch(r"Unsqueeze|Reduce\w+", op.get_type_name())
+        and op.input_value(1).get_node().get_type_name() == "Parameter"
+        for op in graph.get_ordered_ops()
+    )
+
+
 def _fed_to(port: Any, inputs: dict[str, np.ndarray]) -> np.ndarray:
     for name in (*port.get_names(), port.get_node().get_friendly_name()):
         if name in inputs:
@@ -260,9 +273,12 @@ def _fed_to(port: Any, inputs: dict[str, np.ndarray]) -> np.ndarray:
 def _fill(tensor: Any, array: np.ndarray) -> None:
     """The request's own tensor, as infer(inputs) does. Replacing it corrupts the heap if it is also an output."""
     tensor.shape = ov.Shape(list(array.shape))
+    name = tensor.get_element_type().get_type_name()
     if array.size and array.dtype == object:
         tensor.bytes_data = np.array([text.encode() for text in array.flat]).reshape(array.shape)
-    elif array.size and tensor.get_element_type().get_type_name() in RAW_BITS:
+    elif array.size and name in PACKED:
+        tensor.data.view(np.uint8)[...] = packed(array, PACKED[name][0])
+    elif array.size and name in RAW_BITS:
         tensor.data.view(array.dtype)[...] = array.reshape(tensor.data.shape)
     elif array.size:
         tensor.data[...] = array
@@ -273,8 +289,9 @@ def _as_array(tensor: Any) -> np.ndarray:
     if name == "string":
         return np.array(tensor.str_data, dtype=object).reshape(shape)
     data: np.ndarray = np.array(tensor.data)
-    if name in FOUR_BITS:
-        return nibbles(data.ravel().view(FOUR_BITS[name]), shape)
+    if name in PACKED:
+        bits, dtype = PACKED[name]
+        return unpacked(data.ravel().view(dtype), shape, bits)
     return data.view(RAW_BITS[name]).reshape(shape) if name in RAW_BITS else data
 
 

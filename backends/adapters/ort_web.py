@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ._common import IN_FLOAT16, ORT_IN_FLOAT16, matches, nibbles
+from ._common import IN_FLOAT16, ORT_IN_FLOAT16, matches, nibbles, packed
 from ._ort_log import CPU, TAKES_NO_NODE, placements
 from ._ort_messages import translated
 from ._protobuf import find
@@ -32,7 +32,8 @@ SERVER = r"""
 function server(ort, settings) {
   const arrays = {bool: Uint8Array, float16: Uint16Array, float32: Float32Array, float64: Float64Array,
     int8: Int8Array, int16: Int16Array, int32: Int32Array, int64: BigInt64Array,
-    uint8: Uint8Array, uint16: Uint16Array, uint32: Uint32Array, uint64: BigUint64Array};
+    uint8: Uint8Array, uint16: Uint16Array, uint32: Uint32Array, uint64: BigUint64Array,
+    int4: Uint8Array, uint4: Uint8Array};
   const bytesOf = letters => new Uint8Array(letters.length).map((_, index) => letters.charCodeAt(index));
   const fromText = text => globalThis.Buffer ? new Uint8Array(Buffer.from(text, 'base64')) : bytesOf(atob(text));
   const toText = bytes => globalThis.Buffer ? Buffer.from(bytes).toString('base64')
@@ -160,9 +161,16 @@ SETTINGS: dict[str, Any] = {
     "device": "cpu",
     "force_int32": False,  # hide WebNN's int64, so that ORT's fallback to int32 runs
 }
-ONNX_TYPES_BEYOND_JAVASCRIPT = {14: "complex64", 15: "complex128", 16: "bfloat16"} | dict.fromkeys(
-    range(17, 21), "float8"
-)
+ONNX_TYPES_BEYOND_JAVASCRIPT = {
+    14: "complex64",
+    15: "complex128",
+    16: "bfloat16",
+    23: "float4",
+    25: "uint2",
+    26: "int2",
+    **dict.fromkeys((17, 18, 19, 20, 24), "float8"),
+}
+FOUR_BIT_TYPES = {21: "uint4", 22: "int4"}
 node: subprocess.Popen[bytes] | None = None
 release = ""
 loaded: object = None  # which model and sizes the one session holds
@@ -203,6 +211,7 @@ def _load(model: bytes, may_fall_back: bool) -> Run:
     if node is None:
         configure({})
     declared, text = _declared_inputs(model), base64.b64encode(model).decode()
+    four_bits = _four_bit_inputs(model)
     # WebNN takes static shapes only, so symbolic sizes are fixed to those of each call.
     symbols = [each for each in declared if SETTINGS["provider"] == "webnn"]
 
@@ -220,7 +229,8 @@ def _load(model: bytes, may_fall_back: bool) -> Run:
 
     def run(inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
         hold({symbol: inputs[name].shape[axis] for name, axis, symbol in symbols if name in inputs})
-        reply = _ask(action="run", inputs={name: _encoded(array) for name, array in inputs.items()})
+        encoded = {name: _encoded(array, four_bits.get(name)) for name, array in inputs.items()}
+        reply = _ask(action="run", inputs=encoded)
         return [_decoded(**tensor) for tensor in reply["outputs"]]
 
     if not symbols:
@@ -228,10 +238,11 @@ def _load(model: bytes, may_fall_back: bool) -> Run:
     return run
 
 
-def _encoded(array: np.ndarray) -> dict[str, Any]:
+def _encoded(array: np.ndarray, four_bit_type: str | None) -> dict[str, Any]:
     if array.dtype == object:
         return {"type": "string", "dims": array.shape, "data": array.ravel().tolist()}
-    return {"type": array.dtype.name, "dims": array.shape, "data": base64.b64encode(array.tobytes()).decode()}
+    data = (packed(array, 4) if four_bit_type else array).tobytes()
+    return {"type": four_bit_type or array.dtype.name, "dims": array.shape, "data": base64.b64encode(data).decode()}
 
 
 def _decoded(type: str, dims: list[int], data: Any) -> np.ndarray:
@@ -256,6 +267,16 @@ def _ask(**request: Any) -> Any:
     if "error" in reply:
         raise translated(reply["error"], is_refusal=matches(WEB_REFUSALS, reply["error"]), on_cpu=False)
     return reply
+
+
+def _four_bit_inputs(model: bytes) -> dict[str, str]:
+    """The type of each, which its array cannot tell."""
+    return {
+        str(find(value, 1)[0], "utf-8"): FOUR_BIT_TYPES[number]
+        for value in find(model, 7, 11)
+        for number in find(value, 2, 1, 1)
+        if number in FOUR_BIT_TYPES
+    }
 
 
 def _declared_inputs(model: bytes) -> list[tuple[str, int, str]]:

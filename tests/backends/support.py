@@ -5,13 +5,15 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
-from onnx import helper, numpy_helper
+from onnx import TensorProto, helper, load_from_string, numpy_helper
 
 from backends.config import read_config
 from backends.installs import cache_folder
 from backends.process import Backend
 from backends.specs import resolve
+from generators.dtypes import to_adapter
 from generators.errors import InputError
 
 ROOT = Path(__file__).parents[2]
@@ -37,6 +39,21 @@ def model_of(op, inputs, outputs, *, constants=None, domain="com.microsoft", **a
     )
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
     return helper.make_model(graph, ir_version=10, opset_imports=opsets).SerializeToString()
+
+
+def assert_reads_packed_inputs(backend, type_name):
+    """Feeds every code of a type of 4 or 2 bits, in rows that end within a byte."""
+    dtype, bits = np.dtype(type_name), 2 if type_name.endswith("2") else 4
+    values = (np.arange(1, 22, dtype=np.uint8) % 2**bits).view(dtype).reshape(3, 7)
+    inputs = {"x": (helper.np_dtype_to_tensor_dtype(dtype), [3, 7]), "scale": None}
+    constants = {"scale": np.array(1, np.float32)}
+    model = load_from_string(
+        model_of("DequantizeLinear", inputs, {"y": TensorProto.FLOAT}, constants=constants, domain="")
+    )
+    model.opset_import[0].version = 25 if bits == 2 else 23 if "float" in type_name else 21
+    outcome = backend.run(model.SerializeToString(), [{"x": to_adapter(values)}])
+    assert outcome.status == "ran", outcome.message
+    assert outcome.outputs[0][0].tolist() == values.astype(np.float32).tolist()
 
 
 def unavailable(reason):

@@ -11,7 +11,7 @@ from backends.adapters._ort_messages import translated
 from backends.cpu import KERNEL_FEATURES, parse_cpuinfo, parse_sysctl, processor
 from backends.process import Backend
 from backends.specs import resolve
-from tests.backends.support import model_of
+from tests.backends.support import assert_reads_packed_inputs, model_of
 
 
 @pytest.fixture(scope="module")
@@ -56,6 +56,17 @@ def test_a_4_bit_output_is_unpacked(backend, onnx_type, dtype, values):
     inputs = {"x": (T.FLOAT, [3]), "scale": None, "zero": None}
     model = model_of("QuantizeLinear", inputs, {"y": onnx_type}, constants=constants)
     np.testing.assert_array_equal(backend.run(model, [{"x": np.float32(values)}]).outputs[0][0], values, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "type_name"),
+    [
+        *(("ort", one) for one in ("int4", "uint4", "int2", "uint2")),
+        *(("openvino", one) for one in ("int4", "uint4", "float4_e2m1fn")),
+    ],
+)
+def test_an_input_of_4_or_2_bits_is_packed(backends, name, type_name):
+    assert_reads_packed_inputs(backends[name], type_name)
 
 
 def test_an_input_that_passes_straight_through_survives_reuse(backend):
@@ -152,3 +163,11 @@ def test_a_limit_that_openvino_states_is_a_refusal_but_a_slip_in_the_same_words_
     outcomes = [backends["openvino"].run(model, []) for model in (of_any_depth, skipped_bias)]
     assert all("operation with dynamic rank" in outcome.message for outcome in outcomes)
     assert [outcome.status for outcome in outcomes] == ["unsupported", "error"]
+
+
+@pytest.mark.parametrize("op", ["Unsqueeze", "ReduceLogSum"])
+def test_openvino_refuses_axes_that_are_fed(backends, op):
+    how = {"keepdims": 0} if op == "ReduceLogSum" else {}
+    model = model_of(op, {"x": (T.FLOAT, [2, 3, 4]), "axes": (T.INT64, [2])}, {"y": T.FLOAT}, domain="", **how)
+    outcome = backends["openvino"].run(model, [])
+    assert outcome.status == "unsupported" and "dynamic rank" in outcome.message

@@ -13,7 +13,16 @@ from conformance.known.load import read_known
 from conformance.run.cell import judge_cell
 from conformance.triage.witnesses import Witnesses
 from generators.errors import InputError
-from tests.backends.support import EXAMPLES, FURTHER_RUNTIMES, PAST_CASES, ROOT, installed, model_of, started
+from tests.backends.support import (
+    EXAMPLES,
+    FURTHER_RUNTIMES,
+    PAST_CASES,
+    ROOT,
+    assert_reads_packed_inputs,
+    installed,
+    model_of,
+    started,
+)
 
 KNOWN_SAMPLE = ROOT / "tests/samples/known-format-1.toml"
 NORMALIZATION = model_of(
@@ -47,6 +56,12 @@ def test_it_computes_rightly_and_refuses_what_it_lacks(name):
         inverse = model_of("Inverse", {"x": (T.FLOAT, [1, 1])}, {"y": T.FLOAT})
         on_orts_cpu = backend.spec.kind in ("ort", "ort-wasm")
         assert backend.run(inverse, [{"x": np.float32([[2]])}]).status == ("ran" if on_orts_cpu else "unsupported")
+
+
+def test_a_4_bit_input_reaches_javascript_packed():
+    with started(installed("ort-wasm")) as backend:
+        assert_reads_packed_inputs(backend, "int4")
+        assert_reads_packed_inputs(backend, "uint4")
 
 
 @pytest.mark.parametrize(("force_int32", "total"), [(False, 2**31 + 3), (True, -(2**31) + 3)])
