@@ -20,6 +20,8 @@ from generators.graphs.case import GraphCase
 STORED_OUTPUT_IS_OFF = {
     "test_averagepool_2d_ceil_last_window_starts_on_pad": "its stored outputs have four decimals",
     "test_gridsample_bicubic": "its stored outputs have four decimals",
+    "test_roialign_aligned_false": "its stored outputs have four decimals",
+    "test_roialign_aligned_true": "its stored outputs have four decimals",
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "it counts taps past the padding",
     "test_mish_expanded_ver29": "its graph computes in float64, and its stored outputs were computed in float32",
 }
@@ -62,6 +64,13 @@ def _fails(evaluation, outputs):
 def test_the_stored_outputs_pass(node_tests):
     failing = {name for name, (_, stored, evaluation) in node_tests.items() if _fails(evaluation, stored)}
     assert failing == STORED_OUTPUT_IS_OFF.keys() & node_tests.keys()
+
+
+def test_the_outputs_with_four_decimals_are_right_to_those(node_tests):
+    for name in STORED_OUTPUT_IS_OFF.keys() & node_tests.keys():
+        if "four decimals" in STORED_OUTPUT_IS_OFF[name]:
+            _, [stored], evaluation = node_tests[name]
+            np.testing.assert_allclose(evaluation.outputs[0].value, stored, rtol=0, atol=1e-4, err_msg=name)
 
 
 def test_the_values_alone_are_the_same(node_tests):

@@ -2,6 +2,7 @@
 
 import math
 import tracemalloc
+from itertools import product
 
 import ml_dtypes
 import numpy as np
@@ -14,6 +15,7 @@ from backends.oracle.core import functions
 from backends.oracle.core.context import Context, evaluating
 from backends.oracle.core.evaluation import evaluate, remembering
 from conformance.check.compare import compare, compare_output
+from conformance.check.verdict import Checker
 from generators.case import Case, Input
 from generators.dtypes import is_float
 from generators.errors import InputError
@@ -102,6 +104,12 @@ RIGHT = [
     (node("Div", f32([-1]), f32([0])), f32([-INF])),
     (node("Add", f32([-INF]), f32([1])), f32([-INF])),
     (node("QuantizeLinear", f32([-9, 1, 9]), f32(1), ml_dtypes.int2(0), opset=25), np.array([-2, 1, 1], "int2")),
+    (node("PRelu", -np.ones((1, 2, 2), f32), f32([1, 2]), opset=6), f32([[[-1, -1], [-2, -2]]])),
+    (node("Col2Im", [[[BIG, 1], [2, 3]]], [1, 3], [1, 2]), [[[[BIG, 3, 3]]]]),
+    (node("MaxUnpool", f32([[[1, 2]]]), [[[0, 2]]], kernel_shape=[3], strides=[2], pads=[1, 1]), f32([[[1, 0, 2]]])),
+    (node("RoiAlign", np.ones((1, 1, 2, 2), f32), np.zeros((0, 4), f32), i64([])), np.zeros((0, 1, 1, 1), f32)),
+    (node("NonMaxSuppression", np.zeros((1, 0, 4), f32), np.zeros((1, 2, 0), f32), [5]), np.zeros((0, 3), i64)),
+    (node("NonMaxSuppression", f32([[[0, 0, 1, 1]]]), f32([[[1]]])), np.zeros((0, 3), i64)),
 ]
 
 
@@ -129,6 +137,12 @@ OPEN = [
     (node("Reciprocal", f16([1, 0]), inexact=True), [False, True]),
     (node("Mul", f16([1, 65504, -INF]), f16(1e-3), inexact=True), [False, True, True]),
     (node("Softmax", f16([1, 2, -65504, -INF]), inexact=True), [False] * 4),
+    (node("GridSample", np.ones((1, 1, 2), f32), f32([[[0], [NAN], [INF]]])), [[[False, True, True]]]),
+    (node("MaxUnpool", f32([[[1, 2]]]), [[[1, 1]]], kernel_shape=[2]), [[[False, True, False]]]),
+    (
+        node("RoiAlign", f32([[[[1]]]]), f32([[0, 0, 1, 1], [0, 0, 1, INF]]), [0, 0]),
+        [[[[False]]], [[[True]]]],
+    ),
 ]
 
 
@@ -187,6 +201,68 @@ def test_an_unsorted_top_k_may_come_in_any_order():
         got = [f32([5, 1, 9, 7])[indices], i64(indices)]
         expected = evaluate(case, backend_outputs=dict(enumerate(got))).outputs
         assert (not any(one.mismatch for one in compare(expected, got))) == is_right
+
+
+def _accepts(case, got):
+    return not compare_output(only(case, backend_outputs={0: got}), got).mismatch
+
+
+APART = [[0, 0, 1, 1], [0, 2, 1, 3], [0, 4, 1, 5]]
+CHAINED = [[0, 0, 1, 2], [0, 1, 1, 3], [0, 2, 1, 4]]  # each overlaps the next by a third of their union
+
+
+@pytest.mark.parametrize(
+    ("boxes", "scores", "settings", "right"),
+    [
+        (APART, [1, 3, 2], (3, 0.5, 0), {(1, 2, 0)}),
+        (APART, [3, 2, 2], (2, 0.5, 0), {(0, 1), (0, 2)}),
+        (APART, [3, 2, 1], (3, 0.5, 2), {(0,), (0, 1)}),
+        (CHAINED, [3, 2, 1], (3, 0.33, 0), {(0, 2)}),
+        (CHAINED, [3, 2, 1], (3, 0.34, 0), {(0, 1, 2)}),
+        (CHAINED, [3, 2, 1], (3, 1 / 3, 0), {(0, 2), (0, 1), (0, 1, 2)}),
+        (CHAINED, [2, 2, 1], (3, 0.2, 0), {(0, 2), (1,)}),
+        ([[0, 0, 1, 2], [1, 1, 0, 0], [0, 0, 0, 0]], [3, 2, 1], (3, 0.5, 0), {(0, 1, 2)}),  # an overlap of just 0.5
+    ],
+)
+def test_each_right_selection_of_boxes_passes_and_no_other(boxes, scores, settings, right):
+    limit, overlap, least = settings
+    case = node("NonMaxSuppression", f32([boxes]), f32([[scores]]), [limit], f32([overlap]), f32([least]))
+    answers = {
+        one: i64([[0, 0, box] for box in one]).reshape(-1, 3) for n in range(4) for one in product(range(3), repeat=n)
+    }
+    assert {one for one, rows in answers.items() if _accepts(case, rows)} == right
+    unguided = only(case)
+    assert (unguided.spare_from is None) == (len(right) == 1)
+    assert not any(compare_output(unguided, answers[one]).mismatch for one in right)
+
+
+@pytest.mark.parametrize("center_point_box", [0, 1])
+def test_the_boxes_that_onnx_runtime_selects_among_tied_scores_pass(runtimes, center_point_box):
+    rng = np.random.default_rng(0)
+    boxes, scores = f32(rng.integers(0, 20, (2, 80, 4))), f32(rng.integers(0, 10, (2, 3, 80)))
+    case = node(
+        "NonMaxSuppression", boxes, scores, [2**63 - 1], f32([0.2]), f32([3]), center_point_box=center_point_box
+    )
+    result = Checker(runtimes["ort"]).check([case])
+    assert (result.verdict, result.loose) == ("pass", False)
+    [got] = result.outcome.outputs[0]
+    assert not _accepts(case, got[1:]) and not _accepts(case, got[::-1])
+
+
+def test_roi_align_may_take_the_largest_sample_or_its_largest_term_but_not_both():
+    case = node("RoiAlign", f32([[[[4, 8]], [[4, 8]]]]), f32([[0, 0, 2, 1]]), [0], mode="max", sampling_ratio=1)
+    answers = [6, 6], [4, 4], [6, 4], [5, 5]
+    assert [_accepts(case, f32(one).reshape(1, 2, 1, 1)) for one in answers] == [True, True, False, False]
+
+
+def test_an_attention_mask_of_one_key_broadcasts_only_before_opset_24():
+    inputs = np.zeros((1, 1, 1, 1), f32), np.zeros((1, 1, 2, 1), f32), f32([[[[2], [4]]]]), f32([[0]])
+    assert [only(node("Attention", *inputs, opset=opset)).value.item() for opset in (23, 24)] == [3, 2]
+
+
+def test_an_integer_is_not_rounded_to_float32_on_its_way_to_float64():
+    case = node("Cast", [2**24 + 1], to=TensorProto.DOUBLE)
+    assert _accepts(case, np.float64([2**24 + 1])) and not _accepts(case, np.float64([2**24]))
 
 
 @pytest.mark.parametrize(
@@ -278,6 +354,17 @@ def _drawn_nodes(dtype):
     yield node("DFT", x(2, 64, 2), inverse=1)
     yield node("STFT", x(1, 2000, 1), i64(160), x(400))
     yield node("Range", dtype(0.3), dtype(20), dtype(0.7))
+    corners = rng.uniform(-6, 24, (9, 2))
+    rois = np.hstack([corners, corners + rng.uniform(0, 20, (9, 2))]).astype(dtype), rng.integers(0, 2, 9)
+    for opset, how in (10, {}), (16, {}), (16, {"sampling_ratio": 2}), (16, {"mode": "max"}):
+        yield node("RoiAlign", image, *rois, output_height=3, output_width=2, spatial_scale=0.5, opset=opset, **how)
+    geometry = {"strides": [2, 1], "pads": [1, 0, 1, 1], "dilations": [1, 2]}
+    yield node("Col2Im", x(2, 12, 20), [7, 6], [3, 2], **geometry)
+    offsets, mask = x(2, 24, 4, 5, scale=2), x(2, 12, 4, 5)
+    yield node("DeformConv", x(2, 4, 7, 6), x(6, 2, 3, 2), offsets, x(6), mask, group=2, offset_group=2, **geometry)
+    yield node("AffineGrid", x(2, 2, 3), [2, 1, 150, 47], align_corners=1)
+    yield node("AffineGrid", x(2, 3, 4), [2, 1, 3, 5, 7])
+    yield node("MelWeightMatrix", i64(80), i64(400), i64(16000), dtype(0), dtype(8000))
 
 
 @pytest.mark.parametrize(("dtype", "scale", "least"), [(f32, 1.01, 100), (f16, 1.05, 95)])

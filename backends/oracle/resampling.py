@@ -42,7 +42,7 @@ def _taps(position: Bounded, mode: str) -> tuple[Array, Bounded]:
     return taps.astype(np.int64), Bounded(weight(distance), error)
 
 
-def _interpolated(pixels: Pixels, positions: Sequence[Bounded], mode: str) -> Bounded:
+def interpolated(pixels: Pixels, positions: Sequence[Bounded], mode: str) -> Bounded:
     """Each spatial axis gets an axis of taps, and those are summed from the last to the first."""
     places, weights, rank = [], [], len(positions)
     for axis, position in enumerate(positions):
@@ -114,7 +114,7 @@ def grid_sampled(X: Bounded, grid: Bounded, mode: str, padding_mode: str, align_
         return where(inside, values, 0) if padding_mode == "zeros" else values
 
     positions = [position(grid[..., -1 - axis], size) for axis, size in enumerate(image)]
-    Y = _nearest(pixels, positions, np.rint) if mode == "nearest" else _interpolated(pixels, positions, mode)
+    Y = _nearest(pixels, positions, np.rint) if mode == "nearest" else interpolated(pixels, positions, mode)
     return Y.swapaxes(0, 1)
 
 
@@ -175,7 +175,7 @@ def CropAndResize(
     if mode.lower() == "nearest":
         sampled = _nearest(pixels, (y, x), lambda position: np.floor(position + 0.5))
     else:
-        sampled = _interpolated(pixels, (y, x), mode.lower())
+        sampled = interpolated(pixels, (y, x), mode.lower())
     (y_inside, y_unsure), (x_inside, x_unsure) = _within(y, height), _within(x, width)
     inside, unsure = y_inside & x_inside, (y_unsure | x_unsure) & (y_inside | y_unsure) & (x_inside | x_unsure)
     Y = either(where(inside, sampled, extrapolation_value), where(inside, extrapolation_value, sampled), unsure)

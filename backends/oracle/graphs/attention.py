@@ -15,14 +15,16 @@ from backends.oracle.graphs.standard import Values, require, standard
 from generators.dtypes import Array, DType, is_float
 
 
-def _bias_of(mask: Values | None, dtype: DType | None, keys: int) -> Bounded:
-    """What the mask adds to the scores. Keys beyond its last axis are hidden."""
+def _bias_of(mask: Values | None, dtype: DType | None, keys: int, opset: int) -> Bounded:
+    """What the mask adds to the scores. From opset 24, keys beyond its last axis are hidden, even if that is 1."""
     if mask is None:
         return f.zeros(keys)
     if not isinstance(mask, Bounded):
         mask = Bounded(np.where(mask, 0, -np.inf) if dtype == np.bool_ else mask)
     else:
         require(dtype is not None and is_float(dtype), "Attention with a mask that depends on an earlier rounding")
+    if opset < 24 and mask.shape[-1:] in ((), (1,)):
+        return mask
     beyond = Bounded(np.full((*mask.shape[:-1], keys - mask.shape[-1]), -np.inf))
     return f.concatenate([mask, beyond], -1)
 
@@ -46,6 +48,7 @@ def Attention(
     qk_matmul_output_mode: int = 0,
     left_window_size: int = -1,
     right_window_size: int = -1,
+    opset: int,
     dtypes: Sequence[DType],
     outputs: Sequence[bool],
 ) -> tuple[Bounded, Output, Output, Bounded]:
@@ -62,7 +65,7 @@ def Attention(
     visible = (np.arange(keys) < ends) & ((ahead <= 0) | (not is_causal))
     visible &= (-ahead <= left_window_size) | (left_window_size < 0)
     visible &= (ahead <= right_window_size) | (right_window_size < 0)
-    bias = _bias_of(mask, None if mask is None else dtypes[3], keys)
+    bias = _bias_of(mask, None if mask is None else dtypes[3], keys, opset)
     bias = bias.rearranged(lambda array: np.broadcast_to(array, (batch, heads, queries, keys)))
     factor = 1 / math.sqrt(size) if scale is None else scale
     root = f.stored(f.sqrt(abs(factor)))  # the spec scales both Q and K by it

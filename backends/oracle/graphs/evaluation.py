@@ -88,7 +88,9 @@ class _Walk:
     def _node(self, node: onnx.NodeProto, inputs: Sequence[Held | None]) -> list[Held]:
         context, op, attributes = current(), node.op_type, attributes_of(node)
         given = [one for one in inputs if one]
-        self._compute_in([one.dtype for one in given])
+        # An integer that is cast to float64 must not be rounded to float32 on its way.
+        to_float64 = op == "Cast" and attributes.get("to") == onnx.TensorProto.DOUBLE
+        self._compute_in([one.dtype for one in given] + [np.dtype(np.float64)] * to_float64)
         is_spoilt = any(one.spoils for one in given) and not context.values_only
         context.undefined |= is_spoilt
         if is_spoilt and any(one.spare_from for one in given):

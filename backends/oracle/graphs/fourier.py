@@ -1,12 +1,14 @@
-"""The standard Fourier transforms. A last axis of 1 holds real numbers, and one of 2 complex numbers."""
+"""The standard Fourier transforms and mel filters. A last axis of 1 holds real numbers, and one of 2 complex ones."""
 
 import numpy as np
+from onnx import helper
 
 from backends.oracle.core import functions as f
-from backends.oracle.core.bounded import Bounded
+from backends.oracle.core.bounded import Bounded, bounded
+from backends.oracle.core.expected import Output
 from backends.oracle.fourier import transform_error
-from backends.oracle.graphs.standard import standard
-from generators.dtypes import Array
+from backends.oracle.graphs.standard import require, standard
+from generators.dtypes import Array, is_float
 
 
 @standard
@@ -51,3 +53,37 @@ def STFT(
     starts = np.arange(0, signal.shape[1] - length + 1, frame_step.item())
     frames = signal[:, starts[:, None] + np.arange(length)]
     return DFT(frames if window is None else f.stored(frames * window[:, None]), onesided=onesided, opset=20)
+
+
+@standard
+def MelWeightMatrix(
+    num_mel_bins: Array,
+    dft_length: Array,
+    sample_rate: Array,
+    lower_edge_hertz: Bounded,
+    upper_edge_hertz: Bounded,
+    *,
+    output_datatype: int = 1,
+) -> Output:
+    """The spec's text does not place the triangles, so their corners lie on whole bins as in its node test.
+
+    A triangle is open if a rounding could move one of its corners to the next bin.
+    """
+    dtype, bands, length = helper.tensor_dtype_to_np_dtype(output_datatype), num_mel_bins.item(), dft_length.item()
+    require(is_float(dtype), "a MelWeightMatrix of integers")
+    # The mel scale's factor cancels on the way back to hertz, but kernels round by it in both directions.
+    factor = bounded(2595 / np.log(10))
+    low, high = (factor * f.log(1 + edge.reshape() / 700) for edge in (lower_edge_hertz, upper_edge_hertz))
+    hertz = 700 * (f.exp((low + (high - low) / (bands + 2) * np.arange(bands + 2)) / factor) - 1)
+    places = hertz * (length + 1) / sample_rate.item()
+    # The first corner is the lower edge itself, which the round trip in float64 must not move below a whole bin.
+    places.value[0] = lower_edge_hertz.value.item() * (length + 1) / sample_rate.item()
+    corners = f.monotone(np.floor, f.maximum(places, 0))
+    bins = np.arange(length // 2 + 1)[:, None]
+    is_within = lower_edge_hertz.value.item() >= 0 and low.value <= high.value and corners.value[-1] <= len(bins)
+    require(is_within, "a MelWeightMatrix whose edges do not lie in order within the spectrum")
+    left, peak, right = corners.value[:-2], corners.value[1:-1], corners.value[2:]
+    rising, falling = (bins - left) / np.maximum(peak - left, 1), (right - bins) / np.maximum(right - peak, 1)
+    weights = np.where(bins == peak, 1, np.where(bins < peak, rising, falling).clip(0))
+    may_move = corners.radius > 0
+    return Output(bounded(weights), may_move[:-2] | may_move[1:-1] | may_move[2:], dtype)

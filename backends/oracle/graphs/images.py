@@ -1,5 +1,6 @@
 """The standard convolutions and poolings."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,11 +9,17 @@ import numpy as np
 
 from backends.oracle.convolution import convolve, convolve_transposed, transposed_size
 from backends.oracle.core import functions as f
-from backends.oracle.core.bounded import Bounded
+from backends.oracle.core.bounded import Bounded, accumulated
+from backends.oracle.core.context import values_only
 from backends.oracle.core.expected import Output
+from backends.oracle.core.layers import biased
 from backends.oracle.core.windows import Windows, same_padding, windows
+from backends.oracle.graphs.indexing import ScatterElements
 from backends.oracle.graphs.normalization import norm
-from backends.oracle.graphs.standard import Values, exact, numbers, require, standard, undefined_where
+from backends.oracle.graphs.standard import Values, exact, in_integers, numbers, require, standard, undefined_where
+from backends.oracle.resampling import interpolated
+from generators.dtypes import Array, DType
+from generators.errors import Invalid
 
 _TAPS_AT_ONCE = 1 << 20
 
@@ -52,6 +59,77 @@ def ConvTranspose(
     return convolve_transposed(x, w, bias, size, cut, group, stride, dilation)
 
 
+def _sampled(image: Bounded, positions: Sequence[Bounded]) -> Bounded:
+    """Linear samples of (channels, *image), around which lie zeros."""
+
+    def pixels(*places: Array) -> Bounded:
+        within = [place.clip(0, size - 1) for place, size in zip(places, image.shape[1:])]
+        return f.where(functools.reduce(np.logical_and, map(np.equal, within, places)), image[:, *within], 0)
+
+    is_lost = ~np.asarray(np.isfinite([position.value for position in positions]).all(0))
+    return undefined_where(is_lost, interpolated(pixels, positions, "bilinear"))
+
+
+@standard
+def DeformConv(
+    x: Bounded,
+    w: Bounded,
+    offset: Bounded,
+    bias: Bounded | None = None,
+    mask: Bounded | None = None,
+    *,
+    group: int = 1,
+    offset_group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+    dilations: Sequence[int] = (),
+) -> Bounded:
+    """A convolution whose taps are each moved by an offset and scaled by the mask."""
+    (batch, channels, *image), kernel = x.shape, w.shape[2:]
+    shape = windows(image, kernel, pads=pads, strides=strides, dilations=dilations).shape
+    rank, taps, count = len(image), math.prod(kernel), math.prod(shape)
+    stride, dilation = (np.array(steps or [1] * rank)[:, None] for steps in (strides, dilations))
+    origins = np.indices(shape).reshape(rank, count) * stride - np.array(pads[:rank] or [0] * rank)[:, None]
+    unmoved = origins + np.indices(kernel).reshape(rank, taps).T[..., None] * dilation
+    positions = offset.reshape(batch, offset_group, taps, rank, count) + unmoved
+    images = x.reshape(batch, offset_group, channels // offset_group, *image)
+    columns = f.zeros(*images.shape[:3], taps, count)
+    for n, part, tap in np.ndindex(batch, offset_group, taps):
+        columns[n, part, :, tap] = _sampled(images[n, part], list(positions[n, part, tap]))
+    if mask is not None:
+        columns = f.stored(columns) * mask.reshape(batch, offset_group, 1, taps, count)
+    terms = channels // group * taps
+    y = w.reshape(group, len(w) // group, terms) @ f.stored(columns).reshape(batch, group, terms, count)
+    return biased(y.reshape(batch, len(w), *shape).moveaxis(1, -1), bias, terms).moveaxis(-1, 1)
+
+
+@standard
+def Col2Im(x: Values, image_shape: Array, block_shape: Array, **geometry: Any) -> Bounded | Output:
+    """Each column is added to the window that a convolution would have read it from."""
+    image = image_shape.tolist()
+    sliding = windows(image, block_shape.tolist(), **geometry)
+    count, taps = sliding.index.shape
+    batch, channels = len(x), x.shape[1] // taps
+    if x.shape != (batch, channels * taps, count):
+        raise Invalid(f"Col2Im needs a row for each of {taps} taps of each channel, and {count} columns")
+
+    def folded(columns: Array) -> Array:
+        columns = columns.reshape(batch, channels, taps, count)
+        y = np.zeros((batch, channels, math.prod(image)), columns.dtype)
+        for tap, inside in enumerate(sliding.inside.T):
+            y[..., sliding.index[inside, tap]] += columns[:, :, tap, inside]
+        return y.reshape(batch, channels, *image)
+
+    if not isinstance(x, Bounded):
+        require(x.dtype.kind in "iu", f"Col2Im of {x.dtype} values")
+        return in_integers(folded, x)
+    if values_only():
+        return Bounded(folded(x.value))
+    terms = int(np.bincount(sliding.index[sliding.inside]).max(initial=0))
+    return accumulated(folded(x.value), folded(x.radius), folded(np.abs(x.value)), terms)
+
+
 def _pooled(x: Bounded, sliding: Windows, pool: Callable[[Bounded], Bounded]) -> Bounded:
     """`pool` takes (1, channels, *image) to (1, channels, windows). It gets a few channels at a time."""
     channels, step = math.prod(x.shape[:2]), max(_TAPS_AT_ONCE // max(sliding.index.size, 1), 1)
@@ -84,6 +162,28 @@ def MaxPool(
         index = np.asarray(np.ravel_multi_index(np.unravel_index(index, image), image, order="F"))
     starts = np.arange(math.prod(x.shape[:2])).reshape(*x.shape[:2], *[1] * len(image)) * math.prod(image)
     return y, Output(starts + index, open=(places.radius > 0) | sliding.empty, dtype=np.int64)
+
+
+@exact
+def MaxUnpool(
+    x: Bounded,
+    indices: Array,
+    output_shape: Array | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+    dtypes: Sequence[DType],
+) -> Output:
+    """The indices count through the whole output. An element that gets different values is open."""
+    rank = x.ndim - 2
+    cut = np.reshape(pads or [0] * 2 * rank, (2, rank)).sum(0)
+    image = (np.array(x.shape[2:]) - 1) * (strides or 1) + kernel_shape - cut
+    shape = [*x.shape[:2], *image.tolist()] if output_shape is None else output_shape.tolist()
+    if indices.shape != x.shape or (indices < 0).any():
+        raise Invalid("MaxUnpool needs an index for each element, and none may be negative")
+    y = ScatterElements(f.zeros(math.prod(shape)), indices.ravel(), x.reshape(x.size), dtypes=dtypes)
+    return Output(y.values.reshape(*shape), np.reshape(np.asarray(y.open), shape), dtypes[0])
 
 
 @standard

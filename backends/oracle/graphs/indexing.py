@@ -23,8 +23,13 @@ from backends.oracle.graphs.standard import (
 from generators.dtypes import Array, DType, is_float
 from generators.errors import Invalid
 
-# No shape depends on the values of these ops' indices.
-TAKE_INDICES = {"Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND", "TensorScatter"}
+# The position of each op's indices, on whose values no shape depends.
+TAKE_INDICES = {
+    **dict.fromkeys(("Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND"), 1),
+    "MaxUnpool": 1,
+    "RoiAlign": 2,
+    "TensorScatter": 2,
+}
 
 
 def _from_the_front(indices: Array, sizes: int | Sequence[int]) -> Array:

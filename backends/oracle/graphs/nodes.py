@@ -15,6 +15,7 @@ from backends.oracle.graphs import (  # noqa: F401 (they register their formulas
     arithmetic,
     attention,
     casts,
+    detection,
     fourier,
     fused,
     images,
@@ -83,7 +84,7 @@ def _fitted(op: str, position: int, given: Held, operand: Values) -> Values:
         require(is_float(given.dtype), f"{op} with {name_of(given.dtype)} as input {position}")
     elif taken in (Array, Array | None):
         require(not is_float(given.dtype), f"{op} with {name_of(given.dtype)} as input {position}")
-        if op not in indexing.TAKE_INDICES:
+        if indexing.TAKE_INDICES.get(op) != position:
             return certain(given, f"input {position} of {op}")
         if isinstance(operand, Bounded) or (given.spoils and not current().values_only):
             current().undefined = True  # any element could be the one that is meant, so only the shape is of use

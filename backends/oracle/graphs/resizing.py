@@ -10,7 +10,7 @@ import numpy as np
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded, bounded, summation_error
 from backends.oracle.core.context import arithmetic_of, current, values_only
-from backends.oracle.graphs.standard import Values, exact, moved, numbers, require, standard
+from backends.oracle.graphs.standard import Values, exact, moved, numbers, require, standard, undefined_where
 from backends.oracle.resampling import cubic_weight, grid_sampled, linear_weight
 from generators.dtypes import Array, DType, is_float
 
@@ -229,4 +229,20 @@ def GridSample(
 ) -> Bounded:
     """Opset 20 has dropped the "bi" from the names of the modes."""
     mode = {"linear": "bilinear", "cubic": "bicubic"}.get(mode, mode)
-    return grid_sampled(x, grid, mode, padding_mode, align_corners)
+    is_lost = ~np.asarray(np.isfinite(grid.value).all(-1))  # the spec gives no sample for a NaN or an infinity
+    return undefined_where(is_lost[:, None], grid_sampled(x, grid, mode, padding_mode, align_corners))
+
+
+@standard
+def AffineGrid(theta: Bounded, size: Array, *, align_corners: int = 0) -> Bounded:
+    """The coordinates name the axes from the last to the first, as GridSample takes them."""
+    image = size.tolist()[2:]
+    require(not align_corners or 1 not in image, "AffineGrid that aligns both corners with one pixel")
+    lines = [np.linspace(-1, 1, n) if align_corners else (2 * np.arange(n) + 1) / n - 1 for n in image]
+    places = Bounded(np.stack(np.meshgrid(*lines, indexing="ij")[::-1], -1).reshape(-1, len(image)))
+    # The function that defines the op counts from -1 with Range, which may round once for each step.
+    steps = np.indices(image).reshape(len(image), -1)[::-1].T
+    arithmetic = current().arithmetic
+    places = f.stored(places.widened(_ROUNDINGS_OF_A_COORDINATE * arithmetic.unit + steps * arithmetic.inner.unit))
+    homogeneous = f.concatenate([places, Bounded(np.ones((len(places), 1)))], 1)
+    return (homogeneous @ theta.swapaxes(1, 2)).reshape(len(theta), *image, len(image))

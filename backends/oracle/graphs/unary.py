@@ -152,7 +152,10 @@ def LeakyRelu(x: Bounded, *, alpha: float) -> Bounded:
 
 
 @standard
-def PRelu(x: Values, slope: Values) -> Bounded | Output:
+def PRelu(x: Values, slope: Values, *, opset: int) -> Bounded | Output:
+    """Before opset 7 a slope of one axis has a value for each channel. Since then it broadcasts as in NumPy."""
+    if opset < 7 and slope.ndim == 1 and x.ndim > 2:
+        slope = slope.reshape(slope.size, *[1] * (x.ndim - 2))
     if not isinstance(x, Bounded) and not isinstance(slope, Bounded):
         return in_integers(lambda v, factor: np.where(v < 0, v * factor, v), x, slope)
     return f.maximum(numbers(x), 0) + numbers(slope) * f.minimum(numbers(x), 0)
