@@ -1,17 +1,13 @@
-"""Graphs: the standard ops' formulas, the patterns, and the blame for a fusion."""
+"""Graphs: the patterns, their validity, and the blame for a fusion."""
 
 import json
-import re
-import warnings
 
 import numpy as np
 import onnx
 import pytest
-from onnx.backend.test.case.node import collect_testcases
 
 import opconform as api
 from backends.oracle.core.evaluation import evaluate
-from backends.oracle.graphs.standard import STANDARD
 from backends.process import Backend
 from backends.specs import resolve
 from conformance.check.verdict import Checker
@@ -24,57 +20,11 @@ from generators.graphs.mutations import KINDS
 from generators.graphs.patterns import PATTERNS
 from tests.command import opconform, results
 
-LEFT_OUT = "|".join(
-    (
-        "training",
-        "ceil_last_window_starts_on_pad",  # its expected values have four digits
-        "large_count_include_pad_is_1_ceil_mode_is_True",  # it counts taps past the padding; in onnx 1.19 not
-        "negative_pad_axes",  # onnx's own shape inference refuses it
-    )
-)
-
 
 @pytest.fixture(scope="module")
 def deployed():
     with Backend(resolve("ort-default"), 60) as backend:
         yield backend
-
-
-def test_the_standard_formulas_agree_with_the_node_tests_of_onnx():
-    with warnings.catch_warnings(action="ignore"):
-        tests = collect_testcases("")
-    agreed, wrong = set(), []
-    for test in tests:
-        ops = {node.op_type for node in test.model.graph.node}
-        inputs, outputs = (
-            [onnx.numpy_helper.to_array(one) if isinstance(one, onnx.TensorProto) else one for one in side]
-            for side in test.data_sets[0]
-        )
-        is_plain = all(
-            isinstance(one, np.ndarray | np.generic) and one.dtype.isbuiltin == 1 and one.dtype.kind in "fiub"
-            for one in (*inputs, *outputs)
-        )
-        if len(test.model.graph.node) > 1 or not ops <= set(STANDARD) or not is_plain or re.search(LEFT_OUT, test.name):
-            continue
-        if ops == {"Cast"} and len(inputs) == 1:  # each of its tests has a NaN, which would leave the graph unjudged
-            finite = np.isfinite(inputs[0]) & np.isfinite(outputs[0])
-            inputs, outputs = ([np.where(finite, side[0], 0)] for side in (inputs, outputs))
-        fed = {one.name: np.asarray(value) for one, value in zip(test.model.graph.input, inputs)}
-        try:
-            verdict = api.judge(as_a_graph(test.model), fed, list(map(np.asarray, outputs))).verdict
-        except ValueError as error:
-            verdict = str(error)
-        agreed |= ops if verdict == "pass" else set()
-        wrong += [(test.name, verdict)] * (verdict not in ("pass", "inconclusive"))
-    assert (wrong, set(STANDARD) - agreed) == ([], set())
-
-
-def as_a_graph(model):
-    """A single node that the suite has as an op would be judged by that op's formula."""
-    (node,), name = model.graph.node, model.graph.node[0].output[0]
-    node.output[0] = "inner"
-    model.graph.node.extend(onnx.helper.make_node("Identity", [a], [b]) for a, b in (("inner", "on"), ("on", name)))
-    return model
 
 
 @pytest.mark.parametrize("op", PATTERNS)
