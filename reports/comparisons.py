@@ -15,7 +15,11 @@ _DECADES = 8  # that the plot shows below an error of 1
 def size_text(share: float | None) -> str:
     if share is None:
         return "unknown"
-    return "another shape, type or NaN" if share >= 1e9 else f"{100 * share:.3g}%" if share >= 1e-3 else f"{share:.1e}"
+    if share >= 1e9:  # as for another shape or a NaN
+        return "unbounded"
+    if share >= 9.995:
+        return f"{100 * share:,.0f}%"
+    return f"{100 * share:.3g}%" if share >= 1e-3 else f"{share:.1e}" if share else "0"
 
 
 def listed_nodes(names: Sequence[str]) -> str:
@@ -26,10 +30,11 @@ def listed_nodes(names: Sequence[str]) -> str:
 def measures(comparison: ModelComparison) -> str:
     if comparison.error is None:
         return "it gave no outputs" if comparison.verdict == "fails" else "its error cannot be measured"
+    if min(comparison.error, comparison.noise or 0) >= 1e9:
+        return "rounding alone can change an output's shape or make it infinite, so its error cannot be measured"
     if comparison.error >= 1e9:
         return "an output has another shape or type than the reference, or a NaN or an infinity"
-    noise = "without limit" if (comparison.noise or 0) >= 1e9 else size_text(comparison.noise)
-    return f"error {size_text(comparison.error)}, noise {noise}"
+    return f"error {size_text(comparison.error)}, noise {size_text(comparison.noise)}"
 
 
 def _furthest(comparison: ModelComparison) -> str:
@@ -41,8 +46,9 @@ def _coverage(comparison: ModelComparison) -> str:
     counts = comparison.judged_by
     if not (total := sum(counts.values())):
         return ""
-    others = f", and {counts['reference']} were held against the reference" if counts.get("reference") else ""
-    return f"The oracle judged {counts.get('oracle', 0)} of {counted(total, 'node')}{others}."
+    words = {"reference": "held against the reference", "loose bound": "passed only under a loose bound"}
+    others = ", ".join(f"{counts[judge]} {how}" for judge, how in words.items() if counts.get(judge))
+    return f"The oracle judged {counts.get('oracle', 0)} of {counted(total, 'node')}{f' ({others})' if others else ''}."
 
 
 def others_of(node: BlamedNode) -> str:
@@ -94,9 +100,11 @@ def describe_comparisons(run: Run, folder: Path) -> str:
             who = f"{node.name} ({node.op})" if count == 1 else f"{count} {node.op} nodes, such as {node.name}"
             effect = "" if node.effect is None else f", effect {size_text(node.effect)}"
             lines.append("  " + one_line(f"{who}{effect}: {node.cause}"))
+            finding = next((one for one in run.findings if one.case == node.case), None)
             rows = {
                 "with": others_of(node),
-                "fusion": next((one.fusion for one in run.findings if one.case == node.case), ""),
+                "worst": finding and finding.worst,
+                "fusion": finding and finding.fusion,
                 "known": node.known,
                 "like": ", ".join(node.resembles),
                 "replay": command_line(

@@ -10,6 +10,7 @@ from msgspec import Meta
 FORMAT = 1
 FAILURES = ("mismatch", "error", "crash", "timeout")
 VERDICTS = ("pass", "unsupported", *FAILURES, "inconclusive", "invalid")
+MODEL_VERDICTS = ("fails", "differs", "imprecise", "inconclusive", "agrees")  # the first that holds is given
 # In `Cell.verdicts`, each case has its verdict's first letter, or this if known findings excuse it.
 EXCUSED = "k"
 FLAKY = "fails, but not again in a fresh process"  # the cause of a failure that comes by chance
@@ -277,7 +278,7 @@ class ModelComparison:
     """A whole model on one backend."""
 
     backend: str
-    verdict: str  # "fails", "differs", "imprecise", "inconclusive" or "agrees"
+    verdict: str  # one of MODEL_VERDICTS
     error: Size | None = None  # the largest relative L2 distance of an output from the reference's
     noise: Size | None = None  # of that output
     notes: list[str] = field(default_factory=list)
@@ -288,7 +289,7 @@ class ModelComparison:
     outputs: list[OutputError] = field(default_factory=list)
     worst_input: str = ""  # the input set, and the row of its batch, that is furthest off
     remedies: list[Remedy] = field(default_factory=list)
-    # How many nodes were judged by the "oracle", by the "reference" for want of a formula, or by "nothing".
+    # How many nodes were judged by the "oracle", by the "reference" and its noise, by a "loose bound", or by "nothing".
     judged_by: dict[str, Count] = field(default_factory=dict)
 
     @property

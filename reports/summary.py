@@ -58,7 +58,10 @@ def tally(run: Run) -> dict[str, Counter[str]]:
 def audit_headline(run: Run) -> str:
     """What is wrong with the model of an audit. Empty if nothing is."""
     faults = run.failing_findings if run.is_audit else []
-    said = [f"{one.verdict} on {one.backend}" for one in run.failing_comparisons if run.is_audit]
+    verbs = {"imprecise": "is imprecise"}
+    said = [
+        f"{verbs.get(one.verdict, one.verdict)} on {one.backend}" for one in run.failing_comparisons if run.is_audit
+    ]
     if faults:
         known = sum(bool(one.known) for one in faults)
         said.insert(0, f"meets {counted(len(faults), 'fault')}" + (f" ({known} known)" if known else ""))

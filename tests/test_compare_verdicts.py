@@ -127,7 +127,9 @@ def load(model):
 @pytest.mark.parametrize(("first", "answer"), [(3000, ("imprecise", ["to_float"])), (0, ("agrees", []))])
 def test_sixteen_bits_excuse_each_step_but_not_their_sum(first, answer, tmp_path, compare, monkeypatch):
     (tmp_path / "narrow.py").write_text(IN_BFLOAT16)
-    (tmp_path / "opconform.toml").write_text('[backends.narrow]\nadapter = "narrow.py"\nprecision = "bfloat16-storage"')
+    (tmp_path / "opconform.toml").write_text(
+        '[backends.narrow]\nadapter = "narrow.py"\nprecision = { storage = "bfloat16" }'
+    )
     monkeypatch.chdir(tmp_path)
     inputs = given(tmp_path, position_ids=first + np.arange(16)[None])
     assert said(compare(model_file(tmp_path, ROTARY), "narrow", more=inputs)[0]) == answer
@@ -183,17 +185,12 @@ def test_made_up_inputs_have_padding_and_are_said_to_be_made_up(tmp_path, compar
     assert (said(row), "padded" in row["worst_input"]) == (("differs", ["attention"]), True)
 
 
-def test_a_fault_from_the_second_run_on(tmp_path, compare):
+@pytest.mark.parametrize(("spoilt", "nodes"), [("'x25'", ["x25"]), ("len(ys) == 1 and 'x25'", [])])
+def test_a_fault_from_the_second_run_on(spoilt, nodes, tmp_path, compare):
     model, inputs = stack(tmp_path, FLOAT_LAYER, 25), given(tmp_path, x0=np.ones((1, 2, 128)))
-    (row,) = compare(
-        model,
-        changer(
-            tmp_path,
-            "if call and 's3' in ys: ys['s3'] *= 2\n        ys[next(iter(ys))] *= 1 + bool(call and len(graph.node) > 99)",
-        ),
-        more=inputs,
-    )
-    assert (row["verdict"], "run again" in row["worst_input"]) == ("differs", True)
+    adapter = changer(tmp_path, f"if call and graph.name == 'g' and (name := {spoilt}): ys[name] *= 1.01")
+    (row,) = compare(model, adapter, more=inputs)
+    assert (said(row), "run again" in row["worst_input"]) == (("differs", nodes), True)
     assert any("Two runs on the same inputs" in note for note in row["notes"])
 
 
@@ -213,7 +210,7 @@ def test_every_input_set_runs_and_the_worst_is_named(tmp_path, compare):
 def test_a_fault_that_a_further_output_hides_is_laid_to_that_node(tmp_path, compare):
     """As a fusion does that needs the whole graph."""
     adapter = spoiler(tmp_path, "return node.name == 'softmax2' and 1.1")
-    hidden = "model.graph.name == 'g' and 's2' not in [one.name for one in model.graph.output] and 'x3' not in [one.name for one in model.graph.output][1:]"
+    hidden = "model.graph.name == 'g' and not {'s2', 'x3'} & {one.name for one in model.graph.output}"
     adapter.write_text(adapter.read_text().replace(":= spoil(node)", f":= {hidden} and spoil(node)"))
     (row,) = compare(stack(tmp_path, FLOAT_LAYER, 25), adapter)
     assert said(row) == ("differs", ["softmax2"])
@@ -224,6 +221,16 @@ def test_a_fault_that_only_a_further_output_brings_is_not_the_models(tmp_path, c
     (row,) = compare(stack(tmp_path, FLOAT_LAYER, 5), adapter)
     assert said(row) == ("agrees", [])
     assert any("product3 (MatMul)" in note for note in row["notes"])
+
+
+@pytest.mark.parametrize(("output", "verdict"), [("", "agrees"), (", int64[1] end", "differs")])
+def test_an_endless_slice_may_end_at_the_largest_int32(output, verdict, tmp_path, compare):
+    """OpenVINO computes int64 in 32 bits."""
+    text = f"""g (float[n] x, int64[1] start) => (float[m] y{output}) {{
+        endless = Constant<value = int64 {{{2**63 - 1}}}>()  axes = Constant<value = int64[1] {{0}}>()
+        end = Unsqueeze(endless, axes)  y = Slice(x, start, end) }}"""
+    (row,) = compare(model_file(tmp_path, text), "openvino", more=given(tmp_path, x=np.ones(5), start=[2]))
+    assert row["verdict"] == verdict
 
 
 def test_a_fault_of_dequantized_weights_is_laid_to_their_node(tmp_path, compare):
@@ -267,7 +274,7 @@ def test_a_node_without_a_formula_is_held_against_the_reference(tmp_path, compar
     model = model_file(tmp_path, "g (float[5, 3, 3] x) => (float[5] y) { [it] y = Det(x) }")
     right, wrong = compare(model, "ort-default", spoiler(tmp_path, "return 1.01"))
     assert (said(right), said(wrong)) == (("agrees", []), ("differs", ["it"]))
-    assert right["judged_by"] == {"oracle": 0, "reference": 1, "nothing": 0}
+    assert right["judged_by"] == {"oracle": 0, "reference": 1, "loose bound": 0, "nothing": 0}
 
 
 def test_onnx_runtime_does_not_vouch_for_itself(tmp_path, compare, monkeypatch):
@@ -334,3 +341,58 @@ def test_an_audit_does_not_pass_a_small_model_that_replay_finds_wrong(tmp_path):
     model = model_file(tmp_path, "g (float[4] x) => (float[4] y) { a = Neg(x)  [it] y = Sin(a) }")
     status, run = audit(model, backend=spoiler(tmp_path, "return node.name == 'it' and 1.01"))
     assert (status, [finding.op for finding in run.findings]) == (1, ["Sin"])
+
+
+def test_a_fusion_across_a_cut_cannot_hide_in_the_noise_of_a_quantized_model(tmp_path, compare):
+    adapter = spoiler(tmp_path, "return node.name == 'softmax2' and 1.002")
+    fused = (
+        "any('x3' in one.input for one in model.graph.node) and not {'s2', 'x3'} & {o.name for o in model.graph.output}"
+    )
+    adapter.write_text(adapter.read_text().replace(":= spoil(node)", f":= {fused} and spoil(node)"))
+    (row,) = compare(stack(tmp_path, QUANTIZED_LAYER, 16), adapter, more=["--dim", "rows=50"])
+    assert row["error"] < 4 * row["noise"]
+    assert (row["verdict"], "softmax2" in [row["nodes"][0]["name"], *row["nodes"][0]["fused_with"]]) == (
+        "differs",
+        True,
+    )
+
+
+def test_a_fusion_that_further_outputs_do_not_undo_is_no_fault(tmp_path, compare):
+    """OpenVINO makes one HSwish of these, which has no cancellation in x + 3."""
+    text = """g (float[4000] x) => (float[4000] y) {
+        three = Constant<value = float {3}>()  six = Constant<value = float {6}>()  zero = Constant<value = float {0}>()
+        a = Add(x, three)  c = Clip(a, zero, six)  m = Mul(x, c)  y = Div(m, six) }"""
+    assert said(compare(model_file(tmp_path, text), "openvino")[0]) == ("agrees", [])
+
+
+def test_an_inner_nan_does_not_excuse_a_fusion(tmp_path, compare):
+    text = """g (float[50] x) => (float[50] y) {
+        positive = Greater(x, step)  [root] r = Sqrt(x)  y = Where(positive, r, x) }"""
+    adapter = spoiler(tmp_path, "return node.name == 'root' and 1.03")
+    adapter.write_text(
+        adapter.read_text().replace(
+            ":= spoil(node)", ":= 'r' not in {o.name for o in model.graph.output} and spoil(node)"
+        )
+    )
+    wrong, right = compare(model_file(tmp_path, text), adapter, "ort-default")
+    assert (said(wrong), said(right)) == (("differs", ["root"]), ("agrees", []))
+
+
+def test_outputs_that_the_spec_leaves_open_are_no_pass(tmp_path, compare):
+    model = model_file(tmp_path, "g (uint8[2] x) => (uint8[2] y) { y = Add(x, x) }")
+    rows = [compare(model, "ort", more=given(tmp_path, x=x))[0] for x in ([200, 250], [200, 2])]
+    assert [(row["verdict"], "leaves elements of `y` open" in row["notes"][-1]) for row in rows] == [
+        ("inconclusive", True),
+        ("agrees", True),
+    ]
+
+
+def test_small_random_draws_do_not_excuse_a_large_error(tmp_path, compare):
+    zeros = changer(tmp_path, "if graph.name == 'g' and len(ys) == 1: ys['y'][:] = 0")
+    assert compare(model_file(tmp_path, RANDOM), zeros, more=given(tmp_path, scale=[1e-3]))[0]["verdict"] == "differs"
+
+
+def test_made_up_inputs_give_one_shape_two_values(tmp_path, compare):
+    model = model_file(tmp_path, "g (float[n, 4] x) => (float[n, 4] y) { y = Neg(x) }")
+    stale = changer(tmp_path, "ys = session.__dict__.setdefault(str(xs['x'].shape), ys)")
+    assert compare(model, stale)[0]["verdict"] == "differs"

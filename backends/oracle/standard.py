@@ -3,8 +3,8 @@
 import numpy as np
 from onnx import helper
 
-from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.context import Diagnosis, defect, the_case
+from backends.oracle.core.bounded import Bounded, bounded
+from backends.oracle.core.context import Diagnosis, current, defect, the_case
 from backends.oracle.core.evaluation import UINT32_NARROWED, formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.validity import Validity, validity_of
@@ -56,7 +56,10 @@ def Cast(input: Bounded | Array, *, to: int) -> Output:
             return Output(values.astype(np.uint8) != 0, dtype=dtype)
         return Output(values != 0, dtype=dtype)
     if not is_integer(dtype):
-        return Output(Bounded(values.astype(np.float64)), dtype=dtype)
+        numbers = values.astype(np.float64)
+        if current().arithmetic.dtype.itemsize < 4:  # a runtime that computes in 16 bits holds the result in those
+            return Output(bounded(numbers).widened(getattr(input, "radius", 0)), dtype=dtype)
+        return Output(Bounded(numbers), dtype=dtype)
     low, high = integer_range(dtype)
     if isinstance(input, Bounded):
         return Output(values.astype(dtype), open=~((low - 1 < values) & (values < high + 1)), dtype=dtype)

@@ -10,7 +10,8 @@ from backends.kinds import BackendSpec
 from backends.process import Backend
 from conformance.audit.forms import is_ort_on_cpu
 from conformance.compare.baseline import MOST_ELEMENTS_OF_A_CASE, MOST_NODES_OF_A_CASE, Baseline
-from conformance.compare.comparer import Comparer
+from conformance.compare.comparer import compared
+from conformance.compare.examination import Examination
 from conformance.compare.run import baseline_of, with_room
 from conformance.model_file import nodes_within, open_model, tensors_within
 from conformance.models.findings import NodeFindings
@@ -61,8 +62,8 @@ class WholeModel:
                 node.verdict, detail=node.cause, known=bool(node.known), case=node.case
             )
 
-    def _comparer(self, baseline: Baseline, backend: Backend) -> Comparer:
-        return Comparer(self.path, baseline, backend, self.job.known_for(backend, any_suite=True), self.progress)
+    def _examination(self, baseline: Baseline, backend: Backend) -> Examination:
+        return Examination(self.path, baseline, backend, self.job.known_for(backend, any_suite=True), self.progress)
 
     def judge_fusions(self, as_set: bool) -> None:
         """Adds the verdicts on the whole model to the run. `as_set` leaves each backend's optimiser as it is set."""
@@ -78,7 +79,7 @@ class WholeModel:
             with baseline_of(self.path, self.sets, self.job.specs, self.progress) as baseline:
                 for name, spec in fusing.items():
                     with Backend(with_room(spec, baseline), run.settings["case_timeout"]) as backend:
-                        whole = self._comparer(baseline, backend).compare(partial(self._record, name))
+                        whole = compared(self._examination(baseline, backend), partial(self._record, name))
                     # A backend that the user did not name gets a column only if there is something to show in it.
                     whole.backend = name if whole.verdict == "agrees" else spec.name
                     run.backends.setdefault(whole.backend, run.backends[name])
@@ -101,8 +102,9 @@ class WholeModel:
         try:
             with baseline_of(self.path, self.sets, self.job.specs, self.progress) as baseline:
                 for name in names if baseline.is_small and not baseline.trials[0].right.why_unknown() else ():
-                    comparer = self._comparer(baseline, self.job.backends[name])
-                    if comparer.finds_it_wrong(partial(self._record, name)):
-                        run.comparisons.append(comparer.result)
+                    exam = self._examination(baseline, self.job.backends[name])
+                    whole = compared(exam, partial(self._record, name), skips_refusals=True)
+                    if whole.verdict in ("fails", "differs"):
+                        run.comparisons.append(whole)
         except InputError:  # the model is invalid, which the nodes' own verdicts say
             return

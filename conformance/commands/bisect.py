@@ -49,7 +49,8 @@ def _of_a_case(options: argparse.Namespace) -> Iterator[Judge]:
 @contextmanager
 def _of_a_model(options: argparse.Namespace) -> Iterator[Judge]:
     from backends.process import Backend
-    from conformance.compare.comparer import Comparer
+    from conformance.compare.comparer import compared
+    from conformance.compare.examination import Examination
     from conformance.compare.run import baseline_of, inputs_of, with_room
     from conformance.models.progress import Progress
     from reports.comparisons import measures
@@ -59,7 +60,7 @@ def _of_a_model(options: argparse.Namespace) -> Iterator[Judge]:
 
         def judge(spec: "BackendSpec") -> tuple[str | None, str]:
             with Backend(with_room(spec, baseline), timeout) as backend:
-                result = Comparer(path, baseline, backend, [], progress).compare()
+                result = compared(Examination(path, baseline, backend, [], progress))
             causes = [f"{node.name}: {node.cause}" for node in result.nodes] or result.notes
             return result.verdict, "; ".join([measures(result), *causes[:1]])
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-import numpy as np
 import onnx
 
 from backends.process import Backend
@@ -61,6 +60,9 @@ class Baseline:
         self.reference = Reference(model, ort)
         self.own_values = OwnValues(self.reference)
         self.decoder = Decoder.of(model.proto.graph)
+        for info in model.proto.graph.output:
+            if info.type.WhichOneof("value") not in ("tensor_type", None):
+                raise InputError(f"the model's output {info.name!r} is not a tensor, and only tensors can be compared")
         layout = Layout(model.proto.graph, sets[0].values)
         for name in sorted({*layout.readers, *layout.outputs} - {*layout.makers, *layout.weights, *sets[0].values}):
             raise InputError(f"the model is invalid: nothing in it gives the value {name!r}")
@@ -79,11 +81,10 @@ class Baseline:
 
     def _add(self, given: InputSet) -> None:
         right = RightOutputs(self.reference, given.values, self.depths)
-        for name, value in zip(right.names, right.values):
-            if not isinstance(value, np.ndarray) and name in right.log.types:
-                raise InputError(f"the model's output {name!r} is not a tensor, and only tensors can be compared")
-        if given.optional and (right.log.invalid or right.breakdown()):
+        if given.optional and right.log.invalid:
             self.notes.append(f"The model cannot take the {given.name}, so they were left out.")
+        elif given.optional and right.breakdown():
+            self.notes.append(f"The {given.name} lead to a NaN or an overflow, so they were left out.")
         elif right.log.invalid:
             raise InputError(f"the model cannot run on {given.name}: {right.log.invalid}")
         else:

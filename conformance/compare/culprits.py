@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 
+import numpy as np
+
 from backends.process import Backend, Outcome
 from conformance.check.causes import without_particulars
 from conformance.compare.baseline import Baseline
 from conformance.compare.cuts import Cuts, piece_of
-from conformance.compare.distance import floor_of, precision_of
+from conformance.compare.distance import FLOAT32_STEP, floor_of, precision_of
 from conformance.compare.effects import Errors
 from conformance.compare.exposure import Call
 from conformance.compare.layout import Layout, Stretch
@@ -24,9 +26,25 @@ from generators.dtypes import Array
 from reports.records import BlamedNode
 
 _MOST_EFFECTS = 12  # each takes a run of the reference
+_ENDLESS = 65504  # the largest float16, which is the lowest limit to which a runtime clamps
 
 # Gets each node that is blamed, and the case that shows its fault if there is one.
 WriteUp = Callable[[BlamedNode, Classifier, Classified | None], None]
+
+
+def _only_clamps(judged: Judged) -> bool:
+    """Whether it only makes a number smaller that stands for "endless", such as the end of a Slice or a mask."""
+
+    def clamped(value: Array) -> Array:
+        return np.asarray(np.clip(value.astype(np.float64), -_ENDLESS, _ENDLESS))
+
+    pairs = [(expected, judged.got.get(name)) for name, expected in judged.expected.items()]
+    for expected, got in pairs:
+        if got is None or (got.dtype, got.shape) != (expected.dtype, expected.shape) or got.dtype.kind not in "iuf":
+            return False
+        if not np.allclose(clamped(expected), clamped(got), floor_of(got.dtype, FLOAT32_STEP), 0, equal_nan=True):
+            return False
+    return any((np.abs(clamped(expected)) == _ENDLESS).any() for expected, _ in pairs)
 
 
 class Culprits:
@@ -68,7 +86,7 @@ class Culprits:
         if not baseline.is_small or baseline.draws or right.why_unknown():
             return None
         whole = Layout(baseline.model.proto.graph, right.inputs, keeps_ifs=True).whole()
-        if not whole.leaving:
+        if len(whole.leaving) < len(right.names):  # an output is an input, a weight, or there twice
             return None
         piece = piece_of(whole, values.__getitem__, SymbolicAxes(), baseline.model.proto)
         if right not in self._in_the_model:
@@ -76,23 +94,23 @@ class Culprits:
             self._in_the_model[right] = self.judge.judge(as_it_is)
         return self._in_the_model[right]
 
-    def add(self, judged: Judged, right: RightOutputs, call: Call | None = None) -> bool:
-        """False for a fault that would move the outputs of `call` far more than they have moved."""
+    def add(self, judged: Judged, right: RightOutputs, call: Call | None = None) -> None:
+        """Not a fault that would move the outputs of `call` far more than they have moved, since it is not in that."""
         node = judged.node
         assert node
         if judged.got and sum(one.effect is not None for one in self.nodes) < _MOST_EFFECTS and any(right.is_known):
             with closing(Errors(right)) as errors:
                 errors.add(judged.stretch, judged.expected, judged.got)
                 node.effect = max(one.relative for one in errors.effect())
-        if call and node.effect is not None and not self._could_be_in(call, node.effect):
+        is_harmless = node.effect is not None and node.effect <= FLOAT32_STEP and _only_clamps(judged)
+        if is_harmless or (call and node.effect is not None and not self._could_be_in(call, node.effect)):
             self.avoided.append(node)
-            return False
+            return
         self.nodes.append(node)
         if judged.found and not judged.needs_the_model:
             self._reproduced.append(node)
         self._guilty.update(name for one in judged.stretch.varying_nodes for name in one.output if name)
         self._write_up(node, self.judge.classifier, judged.found)
-        return True
 
     def _could_be_in(self, call: Call, effect: float) -> bool:
         right, precision = call.right, precision_of(self._backend)

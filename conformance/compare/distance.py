@@ -1,7 +1,7 @@
 """How far apart two versions of a tensor are."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -112,3 +112,8 @@ def floor_gap(value: Array, precision: float) -> Gap:
 
 def is_within(found: Gap, allowed: Gap, times: float = 1) -> bool:
     return found.relative <= times * allowed.relative and found.largest <= times * allowed.largest
+
+
+def are_near(right: Mapping[str, Array], got: Mapping[str, Array], precision: float) -> bool:
+    """Whether they are no further apart than the roundings of a few nodes take them."""
+    return all(is_within(gap(one, got.get(name)), floor_gap(one, precision), 4) for name, one in right.items())

@@ -32,7 +32,7 @@ class Errors:
         self.stretches: list[Stretch] = []  # those that have an error, in the order in which they came
 
     def add(self, stretch: Stretch, expected: Mapping[str, Any], got: Mapping[str, Array]) -> None:
-        comparable = [name for name in stretch.leaving if name in got and isinstance(expected[name], np.ndarray)]
+        comparable = [name for name in stretch.leaving if name in got and name in expected]
         if wrong := [name for name in comparable if gap(expected[name], got[name]) != NO_GAP]:
             self.stretches.append(stretch)
         for name in wrong:

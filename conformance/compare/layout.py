@@ -25,6 +25,11 @@ def is_random(node: onnx.NodeProto) -> bool:
     return any(rule_of(one.op_type).random if is_contrib(one) else one.op_type.startswith(_RANDOM) for one in within)
 
 
+def key_of(node: onnx.NodeProto) -> str:
+    """Nodes need no name, but no two have the same outputs."""
+    return ", ".join(node.output)
+
+
 def taken_branches(graph: onnx.GraphProto, inputs: Mapping[str, Array]) -> dict[int, str]:
     """By the position of each If whose condition is an input of the model, the attribute that holds its branch."""
     on_inputs = ((n, node) for n, node in enumerate(graph.node) if node.op_type == "If" and node.input[0] in inputs)
@@ -64,6 +69,10 @@ class Stretch:
     @property
     def nodes(self) -> list[onnx.NodeProto]:
         return [self.layout.nodes[number] for number in self.numbers]
+
+    @property
+    def is_random(self) -> bool:
+        return not self.layout.random.isdisjoint(self.numbers)
 
     @property
     def varying_nodes(self) -> list[onnx.NodeProto]:

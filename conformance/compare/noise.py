@@ -10,6 +10,7 @@ from conformance.models.walk import reads
 from generators.dtypes import Array, is_float
 
 TIMES_NOISE = 4  # the distance that a right backend may have, since the noise is only the largest of a few draws
+_WITH_ONE_RESULT = MOVERS | {"Cast"}  # every runtime that computes these gives the same bits
 _SETTINGS = {"Resize": 1, "Upsample": 1, "Range": 0, "Pow": 1}  # from this position on, floats are no measurements
 
 
@@ -18,14 +19,14 @@ def rounded_values(graph: onnx.GraphProto, inputs: set[str]) -> set[str]:
 
     Floats that follow from shapes and constants alone are left out, since they often end as a size.
     """
-    varying, moved, settings = set(inputs), set[str](), set[str]()
+    varying, exact, settings = set(inputs), set[str](), set[str]()
     for node in nodes_within(graph):
         varying.update(info.name for inner in subgraphs(node) for info in inner.input)
         if node.op_type not in ("Shape", "Size") and not varying.isdisjoint(reads(node)):
             varying.update(node.output)
-            moved.update(node.output if node.op_type in MOVERS else ())
+            exact.update(node.output if node.op_type in _WITH_ONE_RESULT else ())
         settings.update(node.input[_SETTINGS.get(node.op_type, len(node.input)) :])
-    return varying - moved - settings
+    return varying - exact - settings
 
 
 class Draw:

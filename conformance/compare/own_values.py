@@ -4,8 +4,8 @@ No error of an earlier node counts, and none of this stretch travels further. No
 """
 
 import hashlib
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -30,12 +30,18 @@ class Seen:
     worst: str = ""  # of a mismatch, the element that is furthest off
     readings: frozenset[Switch] = frozenset()  # that a pass needs, besides the spec's own
     loose: bool = False  # its bound is so wide that it proves little
+    is_open: bool = False  # the spec leaves all of its elements open, so no reference can say what is right
 
 
-def _seen(result: CheckResult) -> Seen:
-    comparison = result.comparison
-    if result.causes or not comparison:
-        return Seen("mismatch", describe_worst(comparison) if comparison else result.why)
+def _seen(result: CheckResult, names: Sequence[str]) -> Seen:
+    """`names` are the model's own for the outputs, where a case has those of its op's schema."""
+    if not (comparison := result.comparison):
+        return Seen("mismatch", result.why)
+    outputs = [replace(one, expected=replace(one.expected, name=name)) for one, name in zip(comparison.outputs, names)]
+    if result.causes:
+        return Seen("mismatch", describe_worst(replace(comparison, outputs=outputs)))
+    if all(one.expected.open is not None and one.expected.open.all() for one in outputs):
+        return Seen("inconclusive", loose=True, is_open=not comparison.evaluation.asked.undefined)
     return Seen("pass" if result.verdict == "pass" else "inconclusive", "", comparison.switches, comparison.loose)
 
 
@@ -77,11 +83,12 @@ class OwnValues:
             got = [np.asarray(part.of(values[name])) for name in stretch.leaving]
             checker = Checker(Recorded(got, backend.spec, backend.trades), lambda _: Hints(evaluations=0))
             with remembering(case := case_of(part, stretch.leaving, model.proto, inexact)):
-                found.append(_seen(checker.check([case])))
+                found.append(_seen(checker.check([case]), stretch.leaving))
             if found[-1].verdict == "mismatch":
                 return Seen("mismatch", found[-1].worst + part.place())
         return Seen(
             "pass" if all(one.verdict == "pass" for one in found) else "inconclusive",
             readings=frozenset().union(*(one.readings for one in found)),
             loose=any(one.loose for one in found),
+            is_open=all(one.is_open for one in found),
         )

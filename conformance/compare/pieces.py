@@ -12,15 +12,16 @@ from backends.oracle.core.evaluation import remembering
 from backends.oracle.core.validity import checked_evaluation, validate
 from backends.process import Backend
 from conformance.compare.cuts import Piece
-from conformance.compare.distance import floor_of, gap, magnitude, precision_of
+from conformance.compare.distance import are_near, floor_of, gap, magnitude, precision_of
 from conformance.compare.layout import Stretch
 from conformance.compare.noise import TIMES_NOISE, Draw, rounded_values
 from conformance.compare.own_values import OwnValues
+from conformance.compare.reference import Log
 from conformance.compare.search import run_piece
 from conformance.known.entries import KnownFinding
 from conformance.model_file import is_contrib
 from conformance.models.classifier import PieceClassifier
-from conformance.models.nodes import main_node, name_of_node
+from conformance.models.nodes import WRAPPERS, main_node, name_of_node
 from conformance.triage.classify import Classified
 from conformance.triage.witnesses import Witnesses
 from generators.case import Case
@@ -31,6 +32,7 @@ from generators.model import from_model
 from reports.records import BlamedNode
 
 _MOST_ELEMENTS = 10**7
+_MOST_TRIED_AS_GUILTY = 16  # nodes of a piece
 _DRAWS, _STEPS = 8, 4  # a piece is small, so it can have more and wider draws than a model
 
 
@@ -44,8 +46,8 @@ class Judged:
     needs_the_model: bool = False  # no piece shows it
 
 
-def blamed(stretch: Stretch, cause: str, verdict: str = "mismatch") -> BlamedNode:
-    node = main_node(stretch.varying_nodes)
+def blamed(stretch: Stretch, cause: str, verdict: str = "mismatch", node: onnx.NodeProto | None = None) -> BlamedNode:
+    node = node or main_node(stretch.varying_nodes)
     others = [one for one in stretch.varying_nodes if one is not node]
     names, ops = [name_of_node(one) for one in others], [one.op_type for one in others]
     return BlamedNode(name_of_node(node), node.op_type, cause, fused_with=names, fused_ops=ops, verdict=verdict)
@@ -141,17 +143,34 @@ class PieceJudge:
         """Of a piece that the oracle cannot take at once, or on which its bound says nothing."""
         if len(got) < len(piece.expected):
             return True
-        if not piece.stretch.layout.random.isdisjoint(piece.stretch.numbers):
+        if piece.stretch.is_random:
             return False
         verdict = self._own_values.judge(piece.stretch, {**piece.inputs, **got}, self._backend).verdict
-        return verdict in ("mismatch", "no formula")
+        if verdict != "inconclusive" or len(piece.stretch.varying_nodes) == 1:
+            return verdict in ("mismatch", "no formula")
+        # An inner NaN can leave a graph without a bound. The reference still holds, unless it has made a choice.
+        self._reference.run(piece.inputs, list(piece.expected), piece.proto.graph, log=(log := Log()))
+        return not log.has_choices and not any(origin.is_overflow for origin in log.origins.values())
+
+    def _guilty_node(self, piece: Piece) -> onnx.NodeProto | None:
+        """Of a piece whose nodes are right alone: the first whose result, as a further output, mends it."""
+        for node in piece.stretch.varying_nodes[:-1][:_MOST_TRIED_AS_GUILTY]:
+            if node.op_type in WRAPPERS - {"Cast"} or node.output[0] in piece.expected:
+                continue
+            proto = onnx.ModelProto()
+            proto.CopyFrom(piece.proto)
+            proto.graph.output.add(name=node.output[0])
+            outputs = run_piece(self._backend, self._reference.model, replace(piece, proto=proto)).outputs
+            if outputs and are_near(piece.expected, dict(zip(piece.expected, outputs[0])), precision_of(self._backend)):
+                return node
+        return None
 
     def judge(self, piece: Piece) -> Judged:
         found = self._by_the_oracle(piece)
         outcome = found.result.outcome if found else run_piece(self._backend, self._reference.model, piece)
         outputs = found.result.readings.got if found and found.result.readings else next(iter(outcome.outputs), [])
         got = {name: from_adapter(one, right.dtype) for (name, right), one in zip(piece.expected.items(), outputs)}
-        if not found and self._may_be_wrong(piece, got):
+        if (not found or found.result.verdict == "inconclusive") and self._may_be_wrong(piece, got):
             found = self._by_the_reference(piece, got)
         if not found or found.result.verdict in ("pass", "inconclusive"):
             return Judged(piece.stretch, piece.expected, got)
@@ -159,7 +178,9 @@ class PieceJudge:
         cause = result.why if result.causes else f"it is refused: {result.why}"
         if getattr(result.case, "measured", ()) and result.verdict == "mismatch":
             cause += " (against the reference and its noise, since the oracle has no bound here)"
-        node = blamed(piece.stretch, cause, result.verdict)
+        is_a_fusion = any(one.by for one in result.causes)  # which any of its inner values would undo
+        guilty = self._guilty_node(piece) if result.causes and not is_a_fusion else None
+        node = blamed(piece.stretch, cause, result.verdict, guilty)
         if result.causes:
             node.by = result.causes[0].by
             if found.new:

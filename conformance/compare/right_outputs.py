@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from backends.oracle.core.context import Switch
+from conformance.check.compare import BEYOND
 from conformance.compare.distance import FLOAT32_STEP, NO_GAP, Gap, floor_gap, gap, is_within
 from conformance.compare.noise import TIMES_NOISE, Draw, rounded_values
 from conformance.compare.reference import Log, Origin, Reference
@@ -40,8 +41,10 @@ class RightOutputs:
         # By output, the elements that depend on a choice which the spec leaves open, or None if there are none.
         self.open: list[Array | None] = [None] * len(self.names)
         self.is_known = [isinstance(value, np.ndarray) for value in self.values]  # at least in part
+        self.spread = [0.0] * len(self.names)  # how far other choices move each output
         if self.log.has_choices:
             for n, pair in enumerate(zip(self.values, reference.run(inputs, self.names, other_choices=True))):
+                self.spread[n] = gap(*pair).relative if self.is_known[n] else BEYOND
                 differing = _differing(*pair)
                 self.is_known[n] = differing is not None and not (differing.size and differing.all())
                 self.open[n] = differing if differing is not None and differing.any() else None

@@ -9,12 +9,14 @@ from functools import partial
 from pathlib import Path
 
 from backends.kinds import BackendSpec
+from conformance.compare.accuracy import try_remedies
 from conformance.compare.baseline import Baseline
-from conformance.compare.comparer import Comparer
+from conformance.compare.comparer import compared
 from conformance.compare.copies import stored_copy
+from conformance.compare.examination import Examination
 from conformance.model_file import open_model
 from conformance.models.findings import NodeFindings
-from conformance.models.inputs import InputSet, input_sets
+from conformance.models.inputs import InputSet, input_sets, with_the_first_sizes_again
 from conformance.models.progress import Progress
 from conformance.models.segments import segment_backend
 from conformance.options import AS_DEPLOYED, RunOptions
@@ -30,7 +32,9 @@ _TIMES_WEIGHTS = 12  # that a runtime may need, since it can unpack 4-bit weight
 
 def inputs_of(path: Path, options: argparse.Namespace) -> list[InputSet]:
     (model := open_model(path)).check_external_data()
-    return input_sets(model.proto.graph, options.inputs or (), dict(options.dim or ()), options.seed)
+    graph, dims = model.proto.graph, dict(options.dim or ())
+    sets = input_sets(graph, options.inputs or (), dims, options.seed)
+    return sets if options.inputs else with_the_first_sizes_again(graph, sets, dims, options.seed)
 
 
 @contextmanager
@@ -85,10 +89,10 @@ def compare(options: argparse.Namespace) -> tuple[Run, list[str]]:
                     backend.close()
                     backend.spec = with_room(backend.spec, baseline)
                     known = job.known_for(backend, any_suite=True)
-                    comparer = Comparer(options.model, baseline, backend, known, progress, options.max_error)
-                    save(comparer.compare(partial(write_up, comparer.result)))
+                    exam = Examination(options.model, baseline, backend, known, progress, options.max_error)
+                    save(compared(exam, partial(write_up, exam.result)))
                     backend.close()
-                    comparer.try_remedies()
+                    try_remedies(exam)
                     backend.close()
                 run.complete = True
             finally:

@@ -1,7 +1,8 @@
 """Finds each smallest piece of a model on which a backend stops, or parts from the reference."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import TypeVar
 
 from backends.process import Backend, Outcome
 from conformance.check.causes import without_particulars
@@ -14,6 +15,16 @@ from generators.dtypes import to_adapter
 # Windows overlap by half, so a fusion of up to 48 nodes lies within one. Short ones come first, being cheap.
 WINDOWS = 4, 16, 96
 _PARTS = "parts"
+
+Item = TypeVar("Item")
+
+
+def first_that(holds: Callable[[Sequence[Item]], bool], items: Sequence[Item]) -> Item:
+    """By halving, of items for which it holds together."""
+    while len(items) > 1:
+        half = items[: len(items) // 2]
+        items = half if holds(half) else items[len(half) :]
+    return items[0]
 
 
 def run_piece(backend: Backend, model: ModelFile, piece: Piece) -> Outcome:
@@ -28,7 +39,7 @@ class Search:
         self._ends: dict[frozenset[int], str] = {}
 
     def _parts(self, piece: Piece, outcome: Outcome) -> bool:
-        if not piece.stretch.layout.random.isdisjoint(piece.stretch.numbers):
+        if piece.stretch.is_random:
             return False
         pairs = zip(piece.expected.values(), [*outcome.outputs[0], *[None] * len(piece.expected)])
         return not all(is_within(gap(right, got), floor_gap(right, self._precision)) for right, got in pairs)

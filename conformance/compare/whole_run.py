@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ import onnx
 
 from backends.oracle.core.context import Switch
 from backends.process import Backend, Outcome
+from conformance.check.compare import BEYOND
 from conformance.compare.baseline import Baseline
 from conformance.compare.distance import gap
 from conformance.compare.exposure import Call
@@ -33,9 +35,11 @@ class Offset(NamedTuple):
 
     def place(self) -> str:
         """The input set, and the row of its batch that is furthest off."""
+        if not 0 < self.error < BEYOND:
+            return self.call.name
         right, got = self.call.right.values[self.output], self.call.outputs[self.output]
         is_batch = right.ndim > 0 and any(value.shape[:1] == right.shape[:1] for value in self.call.inputs.values())
-        if not (self.error and is_batch and len(right) > 1 and right.shape == got.shape):
+        if not is_batch or len(right) < 2:
             return self.call.name
         is_open = self.call.right.open[self.output]
         rows = [slice(row, row + 1) for row in range(len(right))]
@@ -49,6 +53,7 @@ class WholeRun:
     calls: list[Call]  # of the trials that have run
     repeats: list[Call]  # of the first
 
+    @cached_property
     def offsets(self) -> list[Offset]:
         """Of the outputs whose right values are known, the furthest first."""
         found = (

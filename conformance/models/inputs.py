@@ -149,6 +149,18 @@ def _made_up_sets(graph: onnx.GraphProto, set_dims: Mapping[str, int], seed: int
     return [first] if _are_equal(first.values, second.values) else [first, second]
 
 
+def with_the_first_sizes_again(
+    graph: onnx.GraphProto, made_up: list[InputSet], set_dims: Mapping[str, int], seed: int
+) -> list[InputSet]:
+    """A runtime that keeps a result for each shape is wrong only where one shape gets two different values."""
+    first = made_up[0]
+    if len({repr([value.shape for value in one.values.values()]) for one in made_up}) == 1:
+        return made_up
+    again = _made_up_sets(graph, set_dims, abs(seed) + 1)[0]
+    name = f"{first.name} with other values"
+    return made_up if _are_equal(first.values, again.values) else [*made_up, replace(again, name=name, optional=True)]
+
+
 def input_sets(
     graph: onnx.GraphProto, given: Sequence[Path | Mapping[str, Array]], set_dims: Mapping[str, int], seed: int
 ) -> list[InputSet]:

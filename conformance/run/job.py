@@ -39,7 +39,7 @@ from generators.real import forms_of
 from generators.recipes import Drawn
 from reports.records import BackendInfo, RuleInfo, Run, installed_version
 
-_BOUNDS = "3"  # raise it when allowances change, since a diff must not compare their uses across that
+_BOUNDS = "4"  # raise it when allowances change, since a diff must not compare their uses across that
 
 
 def _suite_digest() -> str:

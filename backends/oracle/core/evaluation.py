@@ -23,7 +23,7 @@ from backends.oracle.core.context import (
     evaluating,
     ignored,
 )
-from backends.oracle.core.expected import Expected, OracleError, Output, expectation, is_all_open
+from backends.oracle.core.expected import Expected, OracleError, Output, expectation, is_all_open, rounding_to
 from backends.oracle.core.functions import TRUNCATES_TO_BFLOAT16, is_at_the_limit, stored, taken_in
 from generators.case import Case
 from generators.dtypes import Array, DType, integer_range, is_float, name_of
@@ -201,7 +201,10 @@ def _within_a_graph(case: Case, operands: Sequence[Bounded | Array | None]) -> l
 def _as_measured(name: str, value: Array, allowance: float) -> Expected:
     if not (allowance or is_float(value.dtype)):
         return Expected(name, value.dtype, value, None, None)
-    return Expected(name, value.dtype, value.astype(np.float64), np.full(value.shape, allowance), None)
+    numbers = value.astype(np.float64)
+    # A mask's huge numbers are left out when the allowance is measured, so each element gets its own rounding too.
+    own = 2 * rounding_to(value.dtype, numbers, np.full(value.shape, allowance)) if is_float(value.dtype) else 0
+    return Expected(name, value.dtype, numbers, np.full(value.shape, allowance) + own, None)
 
 
 def _open_beyond_float16(outputs: Sequence[Expected], as_read: Sequence[Expected]) -> list[Expected]:

@@ -1,0 +1,130 @@
+"""How far are a backend's outputs from what the model means? If too far, and no node is at fault, it is `imprecise`."""
+
+from contextlib import closing
+from pathlib import Path
+
+from backends.oracle.core.context import Envelope
+from backends.process import Backend
+from conformance.check.compare import BEYOND
+from conformance.compare.distance import gap
+from conformance.compare.effects import Errors
+from conformance.compare.examination import Examination
+from conformance.compare.exposure import Call
+from conformance.compare.layout import key_of
+from conformance.compare.noise import TIMES_NOISE
+from conformance.compare.pieces import blamed
+from conformance.compare.remedies import remedies
+from conformance.compare.right_outputs import LIMIT
+from conformance.compare.whole_run import Offset, WholeRun, run_whole
+from reports.comparisons import size_text
+from reports.records import Depth, OutputError, Step
+
+
+def _with_its_conventions(exam: Examination, ran: WholeRun) -> WholeRun:
+    """Where the spec can be read in several ways, the reference takes the backend's. It never trades accuracy."""
+    return ran.choosing([one for one in exam.seen.readings if not (one.of_activations or isinstance(one, Envelope))])
+
+
+def _steps(exam: Examination, ran: WholeRun) -> dict[Call, Step]:
+    """A decoder's choice of a token in each call."""
+    if not (decoder := exam.baseline.decoder):
+        return {}
+    steps = {}
+    for call in ran.calls:
+        right, errors = call.right, [one.relative for one in call.right.gaps(call.outputs)]
+        if right.is_known[decoder.logits] and errors[decoder.logits] < BEYOND:
+            steps[call] = decoder.step(right, call.outputs, max(errors), LIMIT)
+            if not steps[call].near_tie:
+                limit = max(LIMIT, TIMES_NOISE * right.noise()[decoder.logits].relative)
+                steps[call] = decoder.step(right, call.outputs, max(errors), limit)
+    return steps
+
+
+def _past_the_limit(exam: Examination, ran: WholeRun) -> Offset | None:
+    """The output that is furthest off among those that are."""
+    steps = _steps(exam, ran)
+    picks_the_right_tokens = len(steps) == len(ran.calls) and all(step.near_tie for step in steps.values())
+    if picks_the_right_tokens and not exam.max_error:
+        return None
+    return next((one for one in ran.offsets if one.is_past(exam.max_error)), None)
+
+
+def _record(exam: Examination, ran: WholeRun, worst: Offset) -> None:
+    result, right = exam.result, worst.call.right
+    exam.progress.show("measuring the noise")
+    result.error, result.noise, result.worst_input = worst.error, right.noise()[worst.output].relative, worst.place()
+    for own in {one.output: one for one in reversed(ran.offsets)}.values():
+        noise = (own.call.right if own.call.right.has_noise else right).noise()[own.output].relative
+        result.outputs[own.output] = OutputError(right.names[own.output], own.error, noise)
+    result.steps = [step for call, step in _steps(exam, ran).items() if call is ran.calls[0] or call.step]
+    samples = {} if exam.baseline.draws else exam.seen.samples.get(worst.call.name, {})  # which had other draws
+    result.depths = [
+        Depth(*place, gap(right.samples[name], samples[name]).relative, right.noise_of_samples[name])
+        for name, place in exam.baseline.depths.items()
+        if name in samples and name in right.samples
+    ]
+
+
+def _name_the_costliest(exam: Examination, past: Offset) -> None:
+    exam.progress.show("finding the node whose rounding costs most")
+    with closing(Errors(past.call.right)) as errors:
+
+        def explain_it() -> bool:
+            return errors.effect()[past.output].relative >= past.error / TIMES_NOISE
+
+        next(exam.inspections([past.call])).errors_of_nodes(errors)
+        if not explain_it():  # then it takes a fusion
+            errors.clear()
+            exam.search(past.call, errors)
+            if exam.culprits.nodes or not explain_it():
+                return
+        stretch, effect = errors.costliest(past.output)
+    traded = sorted({one.text for node in stretch.nodes for one in exam.seen.needs.get(key_of(node), ())})
+    how = f"it is right for a runtime that uses {' and '.join(traded)}" if traded else "it is within its tolerance"
+    node = blamed(stretch, f"{how}, but its error moves the outputs most", "imprecise")
+    node.effect = effect
+    exam.result.nodes.append(node)
+
+
+def measure(exam: Examination, ran: WholeRun) -> None:
+    result, baseline = exam.result, exam.baseline
+    if baseline.draws:
+        with_draws = run_whole(baseline, exam.backend, baseline.with_draws.path, baseline.draws)
+        if with_draws.outcome.status == "ran":
+            ran = with_draws
+            result.notes.append("The model draws random numbers. To measure its error, the reference got the same.")
+    ran = _with_its_conventions(exam, ran)
+    result.outputs = [OutputError(name, None, None) for name in ran.calls[0].right.names]
+    if not ran.offsets:
+        return
+    past = _past_the_limit(exam, ran)
+    _record(exam, ran, past or ran.offsets[0])
+    if past and result.verdict == "agrees":
+        _name_the_costliest(exam, past)
+    if past and result.verdict == "agrees":
+        limit = size_text(exam.max_error or max(LIMIT, TIMES_NOISE * (result.noise or 0)))
+        name = past.call.right.names[past.output]
+        exam.conclude("imprecise", f"No fault was found, but `{name}` is further off than the limit of {limit}.")
+
+
+def try_remedies(exam: Examination) -> None:
+    result, baseline, optimiser = exam.result, exam.baseline, exam.backend.optimiser
+    before = max([result.error or 0, *(node.effect or 0 for node in result.nodes)])
+    is_refused = bool(result.nodes) and result.nodes[0].verdict == "unsupported"
+    if result.verdict in ("agrees", "inconclusive") or is_refused or (result.verdict == "differs" and not before):
+        return
+
+    def error_on(backend: Backend, path: Path) -> float | None:
+        exam.progress.show(f"trying remedies on {result.backend}")
+        ran = _with_its_conventions(exam, run_whole(baseline, backend, path, baseline.draws))
+        if ran.outcome.status != "ran" or not ran.offsets or _past_the_limit(exam, ran):
+            return None
+        # An output that is mostly noise stays as far off as it was, and says nothing of the remedy.
+        left = next((one.error for one in ran.offsets if one.error <= LIMIT), ran.offsets[0].error)
+        is_far_better = result.verdict != "differs" or left <= before / TIMES_NOISE
+        return left if is_far_better else None
+
+    blamed_passes = dict.fromkeys(node.by for node in result.nodes)
+    passes = [name for name in blamed_passes if optimiser and name in optimiser.passes]
+    model = baseline.with_draws if baseline.draws else baseline.model
+    result.remedies = remedies(exam.backend, model.path if baseline.draws else exam.path, model, passes, error_on)

@@ -1,0 +1,67 @@
+"""What the steps of one backend's comparison share."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from backends.process import Backend
+from conformance.compare.baseline import Baseline
+from conformance.compare.culprits import Culprits, WriteUp
+from conformance.compare.distance import precision_of
+from conformance.compare.effects import Errors
+from conformance.compare.exposure import Call, Exposure
+from conformance.compare.inspection import Inspection, Observations
+from conformance.compare.layout import Layout, taken_branches
+from conformance.known.entries import KnownFinding
+from conformance.models.progress import Progress
+from conformance.triage.classify import Classified, Classifier
+from reports.records import MODEL_VERDICTS, BlamedNode, ModelComparison
+
+
+class Examination:
+    def __init__(
+        self,
+        path: Path,
+        baseline: Baseline,
+        backend: Backend,
+        known: Sequence[KnownFinding],
+        progress: Progress,
+        max_error: float | None = None,
+    ) -> None:
+        self.path, self.baseline, self.backend, self.progress = path, baseline, backend, progress
+        self.max_error, self.precision = max_error, precision_of(backend)
+        self.seen = Observations()
+        self.culprits = Culprits(baseline, backend, known, progress, self._on_fault)
+        self.result = ModelComparison(backend.spec.name, "agrees", notes=list(baseline.notes))
+        self.write_up: WriteUp = lambda *_: None
+
+    def _on_fault(self, node: BlamedNode, classifier: Classifier, found: Classified | None) -> None:
+        self.conclude("differs")
+        self.result.nodes.append(node)
+        self.write_up(node, classifier, found)
+
+    def conclude(self, verdict: str, note: str = "") -> None:
+        """A verdict that is worse stays."""
+        self.result.verdict = min(self.result.verdict, verdict, key=MODEL_VERDICTS.index)
+        if note:
+            self.result.notes.append(note)
+
+    def layout(self, call: Call) -> Layout:
+        return Layout(self.baseline.model.proto.graph, call.inputs)
+
+    def inspections(self, calls: Sequence[Call]) -> Iterator[Inspection]:
+        """One for the calls that take the same branches, and feed the same inputs."""
+        model, groups = self.baseline.model, dict[str, list[Call]]()
+        for call in calls:
+            form = taken_branches(model.proto.graph, call.inputs), sorted(call.inputs)
+            groups.setdefault(repr(form), []).append(call)
+        for group in groups.values():
+            exposure = Exposure(self.backend, model, self.layout(group[0]), group)
+            yield Inspection(self.baseline, self.backend, exposure, self.culprits, self.seen, self.progress)
+
+    def search(self, call: Call, rounding: Errors) -> None:
+        """Looks for faults in pieces that are cut out. `rounding` gains the errors of the pieces that are right."""
+        for judged in self.culprits.in_pieces(self.layout(call), call.inputs, call.right):
+            if judged.node:
+                self.culprits.add(judged, call.right, call)
+            else:
+                rounding.add(judged.stretch, judged.expected, judged.got)

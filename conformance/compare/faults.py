@@ -1,0 +1,151 @@
+"""Is each step right, given what the backend says that it trades for speed? If not, the model `fails` or `differs`."""
+
+import math
+from collections import Counter
+from contextlib import closing
+
+import numpy as np
+
+from conformance.check.compare import BEYOND, identical
+from conformance.compare.distance import Gap, gap, magnitude
+from conformance.compare.effects import Errors
+from conformance.compare.examination import Examination
+from conformance.compare.exposure import Call
+from conformance.compare.layout import Layout
+from conformance.compare.pieces import Judged, blamed
+from conformance.compare.stretch_judge import JUDGES
+from conformance.compare.whole_run import WholeRun
+from conformance.models.nodes import name_of_node
+from generators.dtypes import Array, is_float
+from reports.comparisons import listed_nodes, size_text
+from reports.records import BlamedNode
+
+# Calls are judged node by node while their weights and inner values come to no more elements than this.
+_INSPECTED_ELEMENTS, _MOST_INSPECTED = 5 * 10**7, 16
+_DRAWS_THAT_AVERAGE, _TIMES_SPREAD = 32, 20  # with fewer, one run can be far nearer to the mean than the next
+_HIDDEN = "the model is right only if this node's result is an output too, so a fusion or a reuse of memory spoils it"
+
+
+def find_the_stop(exam: Examination, ran: WholeRun) -> None:
+    trials, outcome, culprits = exam.baseline.trials, ran.outcome, exam.culprits
+    is_a_repeat = len(ran.calls) == len(trials)
+    trial = trials[0 if is_a_repeat else len(ran.calls)]
+    where = ""
+    if outcome.stage == "run":
+        exam.result.worst_input = f"{trial.name}, when it is run again" if is_a_repeat else trial.name
+        where = f" on {exam.result.worst_input}"
+    exam.conclude("fails", f"{outcome.status} at {outcome.stage}{where}: {outcome.message}")
+    right = trial.right
+    for judged in culprits.in_pieces(
+        Layout(exam.baseline.model.proto.graph, right.inputs), right.inputs, right, outcome
+    ):
+        if judged.node:
+            culprits.add(judged, right)
+    if all(node.verdict == "mismatch" for node in culprits.nodes):
+        as_it_is = culprits.in_the_model_itself(right)
+        if as_it_is and as_it_is.node and as_it_is.node.verdict != "mismatch":
+            culprits.add(as_it_is, right)
+    for node in right.log.unknown:  # which no piece can hold, since the reference has no outputs for them
+        if node.op_type in outcome.message:
+            cause = f"it is refused: {outcome.message}"
+            culprits.nodes.append(BlamedNode(name_of_node(node), node.op_type, cause, verdict="unsupported"))
+
+
+def _worst_element(call: Call) -> float:
+    """Its error, which that of a whole output can hide."""
+    sizes = (magnitude(one) if is_float(one.dtype) else 1.0 for one in call.outputs)
+    return max((one.largest / (size or 1) for one, size in zip(call.right.gaps(call.outputs), sizes)), default=0.0)
+
+
+def _calls_to_inspect(exam: Examination, ran: WholeRun) -> list[Call]:
+    """The first, the most suspicious of each kind, and as many others as are cheap. In the order of the run."""
+    first, repeats = ran.calls[0], set(ran.repeats)
+    by_error = [call for call in dict.fromkeys([*(one.call for one in ran.offsets), *ran.calls]) if call not in repeats]
+    sets = [call for call in by_error if not call.step and call is not first]
+    steps = [call for call in by_error if call.step]  # which all take the same kernels
+    unlike = [call for call in ran.repeats if any(first.right.is_known) and not identical(call.outputs, first.outputs)]
+    chosen = dict.fromkeys([first, *sets[:1], *sorted(sets, key=_worst_element)[-1:], *steps[:1], *unlike[:1]])
+    count = max(len(chosen), min(_INSPECTED_ELEMENTS // (exam.baseline.elements + 1), _MOST_INSPECTED))
+    inspected = set(list(chosen | dict.fromkeys(sets))[:count])
+    if left_out := len(set(sets) - inspected):
+        exam.result.notes.append(f"For the {left_out} input sets with the least error, only the outputs were checked.")
+    return [call for call in (*ran.calls, *ran.repeats) if call in inspected]
+
+
+def _hold_against_the_exposed_run(exam: Examination, call: Call) -> None:
+    """Asking for inner values can undo a fusion or change the plan of memory, and with that a fault."""
+    right, exposed = call.right, exam.seen.outputs.get(call)
+    known_to_be_right = right.gaps(exposed or right.values)
+
+    def is_right(outputs: list[Array]) -> bool:
+        return right.rounding_explains(right.gaps(outputs, exposed), exam.precision, known_to_be_right)
+
+    if is_right(call.outputs):
+        return
+    with closing(Errors(right)) as rounding:
+        exam.search(call, rounding)
+        known_to_be_right = list(map(Gap.joined, known_to_be_right, rounding.effect()))
+    if exam.culprits.nodes or is_right(call.outputs):
+        return
+    apart = size_text(max(one.relative for one in right.gaps(call.outputs, exposed)))
+    exam.conclude("differs", f"On {call.name}, the outputs are off by more than rounding explains ({apart}).")
+    if stretch := exposed and next(exam.inspections([call])).node_that_hides_a_fault(is_right):
+        exam.culprits.add(Judged(stretch, {}, {}, blamed(stretch, _HIDDEN)), right)
+    else:
+        exam.result.notes.append("No part of the model shows that by itself.")
+
+
+def _hold_repeats_against_the_first(exam: Examination, ran: WholeRun) -> None:
+    first, exposed = ran.calls[0], exam.seen.outputs.get(ran.calls[0])
+    known_to_be_right = first.right.gaps(exposed) if exposed and not exam.culprits.nodes else ()
+    for again in ran.repeats:
+        gaps = first.right.gaps(again.outputs, first.outputs)
+        if not first.right.rounding_explains(gaps, exam.precision, known_to_be_right):
+            apart = size_text(max(one.relative for one in gaps))
+            exam.conclude("differs", f"Two runs on the same inputs differ by more than rounding explains ({apart}).")
+            return
+
+
+def _check_random_outputs(exam: Examination, ran: WholeRun) -> None:
+    """The user's own file has other draws each time. They give no other type and no NaN, and reach only so far."""
+    for call in (*ran.calls, *ran.repeats):
+        types = (call.right.log.types.get(name) for name in exam.baseline.draws)
+        has_many_draws = all(known and math.prod(known[1]) >= _DRAWS_THAT_AVERAGE for known in types)
+        exposed = exam.seen.outputs.get(call)
+        for n, (name, right, got) in enumerate(zip(call.right.names, call.right.values, call.outputs)):
+            if not isinstance(right, np.ndarray):
+                continue
+            breaks_down = is_float(got.dtype) and not np.isfinite(got).all() and np.isfinite(right).all()
+            if (right.dtype, right.ndim) != (got.dtype, got.ndim) or breaks_down:
+                exam.conclude("differs", f"On {call.name}, `{name}` has a NaN, an infinity, or another type or rank.")
+                return
+            if has_many_draws and exposed and is_float(right.dtype) and right.size >= _DRAWS_THAT_AVERAGE:
+                spread = max(call.right.spread[n], gap(right, exposed[n]).relative)
+                if call.right.spread[n] and _TIMES_SPREAD * spread < gap(right, got).relative < BEYOND:
+                    exam.conclude("differs", f"On {call.name}, `{name}` is further off than its random draws explain.")
+                    return
+
+
+def find_faults(exam: Examination, ran: WholeRun) -> None:
+    result, seen, inspected = exam.result, exam.seen, _calls_to_inspect(exam, ran)
+    for inspection in exam.inspections(inspected):
+        inspection.each_node()
+        inspection.fusions()
+    if exam.baseline.is_small:
+        for inspection in exam.inspections([*ran.calls, *ran.repeats]):
+            inspection.as_one_case()
+    for call in inspected:
+        if result.verdict == "agrees" and call not in ran.repeats:
+            _hold_against_the_exposed_run(exam, call)
+    _hold_repeats_against_the_first(exam, ran)
+    if exam.baseline.draws:
+        _check_random_outputs(exam, ran)
+    if seen.problem:
+        result.notes.append(f"The backend does not give the model's inner values ({seen.problem}).")
+    if avoided := listed_nodes(list(dict.fromkeys(f"{one.name} ({one.op})" for one in exam.culprits.avoided))):
+        result.notes.append(
+            f"These nodes are wrong when they are looked at, but that does not reach the outputs: {avoided}."
+        )
+    counts = Counter(seen.judges.values())
+    result.judged_by = {judge: counts[judge] for judge in JUDGES}
+    result.readings = sorted(one.text for one in seen.readings)

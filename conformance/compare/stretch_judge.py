@@ -1,0 +1,156 @@
+"""Judges one stretch of a backend's run, and finds out whose fault it is if its values are wrong."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx
+
+from backends.process import Backend
+from conformance.check.compare import identical
+from conformance.compare.baseline import Baseline
+from conformance.compare.culprits import Culprits
+from conformance.compare.cuts import Piece, piece_of
+from conformance.compare.distance import FLOAT32_STEP, are_near, precision_of
+from conformance.compare.exposure import Call
+from conformance.compare.layout import Layout, Stretch
+from conformance.compare.own_values import Seen
+from conformance.compare.pieces import Judged, blamed
+from conformance.compare.search import first_that
+from generators.dtypes import Array
+
+JUDGES = ORACLE, REFERENCE, LOOSE_BOUND, NOTHING = "oracle", "reference", "loose bound", "nothing"  # the best first
+BY_CHANCE = "wrong values in some runs of the whole model, and not in others"
+_NEEDS_THE_MODEL = "wrong values within the whole model, though not when it is cut out"
+_MOST_NEEDING_THE_MODEL = 8  # each takes another run of it, and more of them would tell nothing new
+_MOST_BEFORE = 24  # nodes that are cut out with a stretch, to see whether its fault is that of a fusion
+
+
+@dataclass(frozen=True)
+class Exposed:
+    """One call of a model that has `cuts` as further outputs."""
+
+    call: Call
+    cuts: Collection[str]
+    values: Mapping[str, Array]
+    again: Callable[[Sequence[str]], Mapping[str, Array]]  # the values of another such run, with these cuts too
+
+    def fed_to(self, stretch: Stretch) -> dict[str, Array]:
+        return {name: self.values[name] for name in stretch.fed}
+
+    def exact(self, stretch: Stretch) -> dict[str, Array]:
+        """What the reference makes of the backend's operands. Empty if it cannot compute them."""
+        found = self.call.right.reference.run(self.fed_to(stretch), stretch.leaving, stretch.graph)
+        return dict(zip(stretch.leaving, found)) if all(isinstance(one, np.ndarray) for one in found) else {}
+
+    def is_near_the_reference(self, stretch: Stretch, precision: float) -> bool:
+        exact = self.exact(stretch)
+        return bool(exact) and are_near(exact, self.values, precision)
+
+
+class StretchJudge:
+    def __init__(self, baseline: Baseline, backend: Backend, culprits: Culprits) -> None:
+        self._baseline, self._backend, self._culprits = baseline, backend, culprits
+        self._needing_the_model = 0  # faults that no piece has shown
+
+    def _piece(self, stretch: Stretch, run: Exposed) -> Piece | None:
+        if not (exact := run.exact(stretch)):
+            return None
+        values = run.fed_to(stretch) | exact
+        return piece_of(stretch, values.__getitem__, self._baseline.symbolic, self._baseline.model.proto)
+
+    def verdict(self, stretch: Stretch, run: Exposed, inexact: Collection[str] = ()) -> tuple[Seen, str]:
+        """And which of the JUDGES has given it."""
+        seen = self._baseline.own_values.judge(stretch, run.values, self._backend, inexact)
+        if seen.verdict == "mismatch" or (seen.verdict == "pass" and not seen.loose):
+            return seen, ORACLE
+        if stretch.is_random:
+            return seen, NOTHING if seen.verdict == "no formula" else LOOSE_BOUND
+        if seen.verdict != "no formula":
+            if not seen.is_open and run.is_near_the_reference(stretch, precision_of(self._backend)):
+                return seen, REFERENCE
+            return seen, LOOSE_BOUND if seen.verdict == "pass" else NOTHING
+        if not (piece := self._piece(stretch, run)):
+            return seen, NOTHING
+        if self._culprits.judge.allowances_exceeded(piece, run.values):
+            return Seen("mismatch", "it is further from the reference than its noise explains"), REFERENCE
+        is_unconfirmed = any(node in run.call.right.log.unconfirmed for node in stretch.nodes)
+        return Seen("pass"), NOTHING if is_unconfirmed and self._backend.spec.runtime == "ort" else REFERENCE
+
+    def faults_of_pieces(self, stretch: Stretch, run: Exposed) -> Iterator[Judged]:
+        fed = run.fed_to(stretch)
+        return (one for one in self._culprits.in_pieces(Layout(stretch.graph, fed), fed, run.call.right) if one.node)
+
+    def _faults_when_cut_out(self, stretch: Stretch, run: Exposed) -> list[Judged]:
+        if self._culprits.are_within(stretch):
+            return []
+        has_pieces = len(stretch.varying_nodes) > 1 or stretch.nodes[-1].op_type == "If"
+        if has_pieces and (faults := list(self.faults_of_pieces(stretch, run))):
+            return faults
+        judged = self._culprits.judge.judge(piece) if (piece := self._piece(stretch, run)) else None
+        return [judged] if judged and judged.node and judged.node.verdict == "mismatch" else []
+
+    def _on_unrounded_operands(self, stretch: Stretch, run: Exposed) -> str:
+        return self.verdict(stretch, run, [name for name in stretch.fed if name in stretch.layout.makers])[0].verdict
+
+    def _with_what_comes_before(self, stretch: Stretch, run: Exposed) -> Stretch:
+        while True:
+            wider = stretch.layout.with_makers(stretch, run.cuts)
+            is_at_hand = all(name in run.values for name in wider.fed) and not self._culprits.are_within(wider)
+            if wider.numbers == stretch.numbers or len(wider.numbers) > _MOST_BEFORE or not is_at_hand:
+                return stretch
+            stretch = wider
+
+    def faults(self, stretch: Stretch, run: Exposed, seen: Seen) -> list[Judged]:
+        """Of a stretch whose values are wrong. Where it can be, a fault is shown on a piece that is cut out.
+
+        A runtime may hand out a rounded copy of a value and go on with a more exact one, or fuse nodes although their
+        values are asked for. So a stretch that is right when it is cut out gets the benefit of those doubts.
+        """
+        if faults := self._faults_when_cut_out(stretch, run):
+            return faults
+        if self._needing_the_model >= _MOST_NEEDING_THE_MODEL and self._culprits.nodes:
+            return []
+        if self._on_unrounded_operands(stretch, run) in ("pass", "inconclusive"):
+            return []
+        with_makers = stretch.layout.with_makers(stretch, run.cuts)
+        if with_makers.numbers != stretch.numbers and self._on_unrounded_operands(with_makers, run) == "pass":
+            return []
+        widest = self._with_what_comes_before(stretch, run)
+        if widest.numbers != stretch.numbers and (faults := self._faults_when_cut_out(widest, run)):
+            made = {name for one in faults for node in one.stretch.nodes for name in node.output}
+            if not made.isdisjoint(stretch.leaving):
+                return faults
+        if run.is_near_the_reference(stretch, FLOAT32_STEP):
+            return []
+        self._needing_the_model += 1
+        return [self._fault_of_the_whole(stretch, run, seen)]
+
+    def _fault_of_the_whole(self, stretch: Stretch, run: Exposed, seen: Seen) -> Judged:
+        expected = run.exact(stretch)
+        got = {name: run.values[name] for name in expected}
+        as_it_is = self._culprits.in_the_model_itself(run.call.right)
+        if as_it_is and as_it_is.node and as_it_is.node.verdict == "mismatch":
+            node, found = as_it_is.node, as_it_is.found
+            if len(stretch.numbers) < len(stretch.layout.nodes) or as_it_is.node.op == "If":
+                own = blamed(stretch, "")
+                node = replace(node, name=own.name, op=own.op, fused_with=own.fused_with, fused_ops=own.fused_ops)
+            return Judged(stretch, expected, got, replace(node), found, needs_the_model=True)
+        first, second = (
+            [values[name] for name in stretch.leaving] for values in (run.values, run.again([]) or run.values)
+        )
+        if identical(first, second):
+            node = blamed(stretch, f"{_NEEDS_THE_MODEL}: {seen.worst}", node=self._guilty_node(stretch, run))
+        else:
+            node = blamed(stretch, f"{BY_CHANCE}: {seen.worst}")
+        return Judged(stretch, expected, got, node, needs_the_model=True)
+
+    def _guilty_node(self, stretch: Stretch, run: Exposed) -> onnx.NodeProto | None:
+        """The first whose result, as a further output of the whole model, mends the stretch."""
+
+        def mend_it(nodes: Sequence[onnx.NodeProto]) -> bool:
+            values = run.again([name for node in nodes for name in node.output])
+            return bool(values) and self.verdict(stretch, replace(run, values=values))[0].verdict != "mismatch"
+
+        inner = stretch.varying_nodes[:-1]
+        return found if inner and mend_it([found := first_that(mend_it, inner)]) else None
