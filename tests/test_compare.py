@@ -8,8 +8,10 @@ import onnx
 import pytest
 from onnx import numpy_helper, parser
 
+from backends.process import Backend
+from backends.specs import resolve
 from conformance.cli import main
-from conformance.compare.distance import gap
+from conformance.compare.distance import FLOAT32_STEP, gap, precision_of
 from tests.test_audit import ENCODER, HEAD, MERGED, audit, save
 
 # ONNX Runtime, on a model in which `spoil(node)` may have named a factor for a node's output, or raised.
@@ -72,10 +74,11 @@ def spoiler(folder, body):
 @pytest.mark.parametrize(("layer", "least", "most"), [(FLOAT_LAYER, 1e-7, 1e-4), (QUANTIZED_LAYER, 1e-4, 0.3)])
 def test_a_right_model_agrees_within_its_own_noise(layer, least, most, tmp_path, compare):
     rows = compare(stack(tmp_path, layer, 6, external=True), more=["--dim", "rows=200"])
-    assert [(row["backend"], row["verdict"]) for row in rows] == [
-        ("ort-default", "agrees"),
-        ("openvino-default", "agrees"),
-    ]
+    assert [row["backend"] for row in rows] == ["ort-default", "openvino-default"]
+    assert rows[0]["verdict"] == "agrees"
+    with Backend(resolve("openvino-default")) as openvino:
+        infers_in_16_bits = precision_of(openvino) > FLOAT32_STEP  # which depends on the processor
+    assert rows[1]["verdict"] in (("agrees", "imprecise") if infers_in_16_bits else ("agrees",))
     assert least < rows[0]["noise"] < most
     assert "Error (solid)" in (tmp_path / "out/index.html").read_text(encoding="utf-8")
 

@@ -350,11 +350,8 @@ def test_a_fusion_across_a_cut_cannot_hide_in_the_noise_of_a_quantized_model(tmp
     )
     adapter.write_text(adapter.read_text().replace(":= spoil(node)", f":= {fused} and spoil(node)"))
     (row,) = compare(stack(tmp_path, QUANTIZED_LAYER, 16), adapter, more=["--dim", "rows=50"])
-    assert row["error"] < 4 * row["noise"]
-    assert (row["verdict"], "softmax2" in [row["nodes"][0]["name"], *row["nodes"][0]["fused_with"]]) == (
-        "differs",
-        True,
-    )
+    assert (row["verdict"], row["error"] < 0.05) == ("differs", True)
+    assert "softmax2" in [row["nodes"][0]["name"], *row["nodes"][0]["fused_with"]]
 
 
 def test_a_fusion_that_further_outputs_do_not_undo_is_no_fault(tmp_path, compare):
