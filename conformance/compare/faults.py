@@ -19,6 +19,7 @@ from conformance.models.nodes import name_of_node
 from generators.dtypes import Array, is_float
 from reports.comparisons import listed_nodes, size_text
 from reports.records import BlamedNode
+from reports.text import counted
 
 # Calls are judged node by node while their weights and inner values come to no more elements than this.
 _INSPECTED_ELEMENTS, _MOST_INSPECTED = 5 * 10**7, 16
@@ -68,7 +69,8 @@ def _calls_to_inspect(exam: Examination, ran: WholeRun) -> list[Call]:
     count = max(len(chosen), min(_INSPECTED_ELEMENTS // (exam.baseline.elements + 1), _MOST_INSPECTED))
     inspected = set(list(chosen | dict.fromkeys(sets))[:count])
     if left_out := len(set(sets) - inspected):
-        exam.result.notes.append(f"For the {left_out} input sets with the least error, only the outputs were checked.")
+        rest = counted(left_out, "input set")
+        exam.result.notes.append(f"For {rest} with the least error, only the outputs were checked.")
     return [call for call in (*ran.calls, *ran.repeats) if call in inspected]
 
 
