@@ -233,6 +233,21 @@ def test_an_endless_slice_may_end_at_the_largest_int32(output, verdict, tmp_path
     assert row["verdict"] == verdict
 
 
+@pytest.mark.parametrize("factor", [0.9, 1.1])
+def test_a_large_float_is_not_taken_for_an_endless_one(factor, tmp_path, compare):
+    model = model_file(tmp_path, "g (float[2] x) => (float[2] z) { [it] y = Neg(x)  z = Sign(y) }")
+    adapter = spoiler(tmp_path, f"return node.op_type == 'Neg' and {factor}")
+    assert said(compare(model, adapter, more=given(tmp_path, x=[1e9, -1e9]))[0]) == ("differs", ["it"])
+
+
+@pytest.mark.parametrize("then", ["Identity", "Sign"])
+def test_a_large_integer_is_not_taken_for_an_endless_one(then, tmp_path, compare):
+    """OpenVINO divides integers in float32, which moves this quotient by parts in 10^8."""
+    model = model_file(tmp_path, f"g (int64[1] a, int64[1] b) => (int64[1] z) {{ [it] y = Div(a, b)  z = {then}(y) }}")
+    (row,) = compare(model, "openvino", more=given(tmp_path, a=[1700000001], b=[3]))
+    assert said(row) == ("differs", ["it"])
+
+
 def test_a_fault_of_dequantized_weights_is_laid_to_their_node(tmp_path, compare):
     text = "g (float[2, 128] x) => (float[2, 128] y) { [weights] w = DequantizeLinear(c0, step)  y = MatMul(x, w) }"
     (row,) = compare(model_file(tmp_path, text), spoiler(tmp_path, "return node.name == 'weights' and 1.05"))

@@ -4,13 +4,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 
-import numpy as np
-
 from backends.process import Backend, Outcome
 from conformance.check.causes import without_particulars
 from conformance.compare.baseline import Baseline
+from conformance.compare.clamping import is_a_harmless_clamp
 from conformance.compare.cuts import Cuts, piece_of
-from conformance.compare.distance import FLOAT32_STEP, floor_of, precision_of
+from conformance.compare.distance import floor_of, precision_of
 from conformance.compare.effects import Errors
 from conformance.compare.exposure import Call
 from conformance.compare.layout import Layout, Stretch
@@ -26,25 +25,9 @@ from generators.dtypes import Array
 from reports.records import BlamedNode
 
 _MOST_EFFECTS = 12  # each takes a run of the reference
-_ENDLESS = 65504  # the largest float16, which is the lowest limit to which a runtime clamps
 
 # Gets each node that is blamed, and the case that shows its fault if there is one.
 WriteUp = Callable[[BlamedNode, Classifier, Classified | None], None]
-
-
-def _only_clamps(judged: Judged) -> bool:
-    """Whether it only makes a number smaller that stands for "endless", such as the end of a Slice or a mask."""
-
-    def clamped(value: Array) -> Array:
-        return np.asarray(np.clip(value.astype(np.float64), -_ENDLESS, _ENDLESS))
-
-    pairs = [(expected, judged.got.get(name)) for name, expected in judged.expected.items()]
-    for expected, got in pairs:
-        if got is None or (got.dtype, got.shape) != (expected.dtype, expected.shape) or got.dtype.kind not in "iuf":
-            return False
-        if not np.allclose(clamped(expected), clamped(got), floor_of(got.dtype, FLOAT32_STEP), 0, equal_nan=True):
-            return False
-    return any((np.abs(clamped(expected)) == _ENDLESS).any() for expected, _ in pairs)
 
 
 class Culprits:
@@ -98,11 +81,12 @@ class Culprits:
         """Not a fault that would move the outputs of `call` far more than they have moved, since it is not in that."""
         node = judged.node
         assert node
+        is_harmless = False
         if judged.got and sum(one.effect is not None for one in self.nodes) < _MOST_EFFECTS and any(right.is_known):
             with closing(Errors(right)) as errors:
                 errors.add(judged.stretch, judged.expected, judged.got)
-                node.effect = max(one.relative for one in errors.effect())
-        is_harmless = node.effect is not None and node.effect <= FLOAT32_STEP and _only_clamps(judged)
+                effects = errors.effect()
+            node.effect, is_harmless = max(one.relative for one in effects), is_a_harmless_clamp(judged, right, effects)
         if is_harmless or (call and node.effect is not None and not self._could_be_in(call, node.effect)):
             self.avoided.append(node)
             return

@@ -1,0 +1,46 @@
+"""Exporters write the largest number of a type for "endless", as the end of a Slice or in a mask.
+
+A runtime that computes in a narrower type puts that type's largest number there, which means the same.
+"""
+
+from collections.abc import Sequence
+
+import ml_dtypes
+import numpy as np
+
+from conformance.compare.distance import FLOAT32_STEP, Gap, floor_gap, floor_of, is_within
+from conformance.compare.pieces import Judged
+from conformance.compare.right_outputs import RightOutputs
+from generators.dtypes import Array, is_float, is_integer
+
+_FLOAT_LIMITS = [float(ml_dtypes.finfo(name).max) for name in ("float16", "bfloat16", "float32")]
+_INTEGER_LIMITS = [float(np.iinfo(name).max) for name in ("int32", "uint32")]
+_NEAR_A_LIMIT = 0.01  # since a score or an offset may have been added to it
+
+
+def _is_clamped(expected: Array, got: Array | None) -> bool:
+    """Whether each wrong element stands at the limit of a narrower type, and should lie beyond it."""
+    if got is None or (got.dtype, got.shape) != (expected.dtype, expected.shape):
+        return False
+    if is_float(got.dtype):
+        is_right = np.isclose(got.astype(float), expected.astype(float), floor_of(got.dtype, FLOAT32_STEP), 0, True)
+        limits = _FLOAT_LIMITS
+    elif is_integer(got.dtype):
+        is_right, limits = got == expected, _INTEGER_LIMITS
+    else:
+        return bool(np.array_equal(got, expected))
+    wanted, wrong = expected[~is_right].astype(float), got[~is_right].astype(float)
+    is_at_a_limit = np.isclose(np.abs(wrong)[:, None], limits, _NEAR_A_LIMIT, 0).any(axis=1)
+    return bool(np.all(is_at_a_limit & (wanted * np.sign(wrong) > np.abs(wrong))))
+
+
+def is_a_harmless_clamp(judged: Judged, right: RightOutputs, effects: Sequence[Gap]) -> bool:
+    """Whether a piece is wrong only in that way, at an inner value, and moves no output. `effects` is by output."""
+    are_inner = set(judged.expected).isdisjoint(right.names)
+    moves_nothing = all(
+        is_within(effect, floor_gap(value, FLOAT32_STEP))
+        for effect, value, is_known in zip(effects, right.values, right.is_known)
+        if is_known
+    )
+    only_clamps = all(_is_clamped(value, judged.got.get(name)) for name, value in judged.expected.items())
+    return are_inner and moves_nothing and only_clamps
