@@ -369,6 +369,21 @@ def test_a_fusion_across_a_cut_cannot_hide_in_the_noise_of_a_quantized_model(tmp
     assert "softmax2" in [row["nodes"][0]["name"], *row["nodes"][0]["fused_with"]]
 
 
+@pytest.mark.parametrize("way", ["mask = Mul(hidden, lowest)", "flat = Mul(hidden, lowest)  mask = Identity(flat)"])
+def test_a_mask_at_the_limit_of_float16_does_not_excuse_its_loss(way, tmp_path, compare):
+    """Only the whole model loses it, and that is too long to be judged as one case."""
+    tail = " ".join(f"s{n + 1} = Neg(s{n})" for n in range(100))
+    text = f"""g (float16[4] x, float16[4] hidden) => (float16[4] y) {{
+        wide = Constant<value = float {{-65504}}>()  lowest = Cast<to = 10>(wide)  {way}
+        [masking] scores = Add(x, mask)  s0 = Softmax(scores)  {tail}  y = Neg(s100) }}"""
+    lose_it = "if node.name == 'masking' and len(model.graph.node) > 99: node.op_type = 'Identity'; del node.input[1]"
+    adapter = spoiler(tmp_path, "pass")
+    adapter.write_text(adapter.read_text().replace("if factor :=", f"{lose_it}\n        if factor :="))
+    inputs = given(tmp_path, x=np.float16([1, 2, 3, 4]), hidden=np.float16([0, 0, 1, 1]))
+    wrong, right = compare(model_file(tmp_path, text), adapter, "ort-default", more=inputs)
+    assert (said(wrong), said(right)) == (("differs", ["masking"]), ("agrees", []))
+
+
 def test_a_fusion_that_further_outputs_do_not_undo_is_no_fault(tmp_path, compare):
     """OpenVINO makes one HSwish of these, which has no cancellation in x + 3."""
     text = """g (float[4000] x) => (float[4000] y) {

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx
 
+from backends.oracle.core.functions import is_at_the_limit
 from backends.process import Backend
 from conformance.check.compare import identical
 from conformance.compare.baseline import Baseline
@@ -16,8 +17,8 @@ from conformance.compare.exposure import Call
 from conformance.compare.layout import Layout, Stretch
 from conformance.compare.own_values import Seen
 from conformance.compare.pieces import Judged, blamed
-from conformance.compare.search import first_that
-from generators.dtypes import Array
+from conformance.compare.search import first_that, run_piece
+from generators.dtypes import Array, from_adapter
 
 JUDGES = ORACLE, REFERENCE, LOOSE_BOUND, NOTHING = "oracle", "reference", "loose bound", "nothing"  # the best first
 BY_CHANCE = "wrong values in some runs of the whole model, and not in others"
@@ -90,16 +91,35 @@ class StretchJudge:
         judged = self._culprits.judge.judge(piece) if (piece := self._piece(stretch, run)) else None
         return [judged] if judged and judged.node and judged.node.verdict == "mismatch" else []
 
-    def _on_unrounded_operands(self, stretch: Stretch, run: Exposed) -> str:
-        return self.verdict(stretch, run, [name for name in stretch.fed if name in stretch.layout.makers])[0].verdict
-
-    def _with_what_comes_before(self, stretch: Stretch, run: Exposed) -> Stretch:
+    def _ever_wider(self, stretch: Stretch, run: Exposed) -> Iterator[Stretch]:
+        """The stretch itself, and then with more and more of the nodes that come before it."""
         while True:
+            yield stretch
             wider = stretch.layout.with_makers(stretch, run.cuts)
             is_at_hand = all(name in run.values for name in wider.fed) and not self._culprits.are_within(wider)
             if wider.numbers == stretch.numbers or len(wider.numbers) > _MOST_BEFORE or not is_at_hand:
-                return stretch
+                return
             stretch = wider
+
+    def _on_unrounded_operands(self, stretch: Stretch, run: Exposed) -> str:
+        """An operand at float16's limit, such as a mask, could have been of any size. Its makers tell which it was."""
+        verdicts = []
+        for wider in self._ever_wider(stretch, run):
+            computed = [name for name in wider.fed if name in stretch.layout.makers]
+            verdicts.append(self.verdict(wider, run, computed)[0].verdict)
+            if verdicts[-1] == "mismatch" or not any(is_at_the_limit(run.values[name]).any() for name in computed):
+                break
+        return "mismatch" if "mismatch" in verdicts else verdicts[0]
+
+    def _passes_in_one_run_when_cut_out(self, stretch: Stretch, run: Exposed) -> bool:
+        """A case of the suite gets a fresh process, which would take too long for every node of a float16 model."""
+        if len(stretch.varying_nodes) > 1 or not (piece := self._piece(stretch, run)):
+            return False
+        outputs = next(iter(run_piece(self._backend, self._baseline.model, piece).outputs), [])
+        got = {name: from_adapter(one, right.dtype) for (name, right), one in zip(piece.expected.items(), outputs)}
+        if len(got) < len(piece.expected):
+            return False
+        return self._baseline.own_values.judge(stretch, {**run.values, **got}, self._backend).verdict == "pass"
 
     def faults(self, stretch: Stretch, run: Exposed, seen: Seen) -> list[Judged]:
         """Of a stretch whose values are wrong. Where it can be, a fault is shown on a piece that is cut out.
@@ -107,16 +127,17 @@ class StretchJudge:
         A runtime may hand out a rounded copy of a value and go on with a more exact one, or fuse nodes although their
         values are asked for. So a stretch that is right when it is cut out gets the benefit of those doubts.
         """
+        may_be_rounding = self._on_unrounded_operands(stretch, run) in ("pass", "inconclusive")
+        if may_be_rounding and self._passes_in_one_run_when_cut_out(stretch, run):
+            return []
         if faults := self._faults_when_cut_out(stretch, run):
             return faults
-        if self._needing_the_model >= _MOST_NEEDING_THE_MODEL and self._culprits.nodes:
-            return []
-        if self._on_unrounded_operands(stretch, run) in ("pass", "inconclusive"):
+        if may_be_rounding or (self._needing_the_model >= _MOST_NEEDING_THE_MODEL and self._culprits.nodes):
             return []
         with_makers = stretch.layout.with_makers(stretch, run.cuts)
         if with_makers.numbers != stretch.numbers and self._on_unrounded_operands(with_makers, run) == "pass":
             return []
-        widest = self._with_what_comes_before(stretch, run)
+        *_, widest = self._ever_wider(stretch, run)
         if widest.numbers != stretch.numbers and (faults := self._faults_when_cut_out(widest, run)):
             made = {name for one in faults for node in one.stretch.nodes for name in node.output}
             if not made.isdisjoint(stretch.leaving):
