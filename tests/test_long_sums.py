@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from backends.oracle.convolution import convolve, convolve_transposed
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
 from backends.oracle.core.expected import Output, expectation
@@ -74,6 +75,33 @@ def test_a_few_values_that_cancel_still_round_one_way():
         with arithmetic("float32"):
             assert_within(in_orders(a * b)[0], (Bounded(a) @ Bounded(b.T))[0])
             assert_within(in_orders(a * b)[0], Bounded(a * b).sum(-1))
+
+
+def test_runs_of_terms_that_cancel_take_the_running_sum_far_beyond_its_total():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(0.5, 1.5, (64, 4096)).astype(np.float32)
+    w = (np.repeat([1, -1], 2048) * rng.uniform(0.5, 1.5, 4096)).astype(np.float32)
+    with arithmetic("float32"):
+        for bound in (Bounded(x) @ Bounded(w), f.einsum("nk,k->n", x, w), Bounded(x * w).sum(-1)):
+            assert_within(in_orders(x * w)[0], bound)
+            assert bound.radius.max() < 0.1 * 4096 * 2.0**-24 * 2048  # the worst case for such a running sum
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("by_tap", [False, True])
+def test_a_convolution_may_add_tap_by_tap_or_channel_by_channel(by_tap, transposed):
+    rng, one = np.random.default_rng(0), np.ones(1, int)
+    signs = np.array([1, 1, -1, -1]) if by_tap else np.repeat([1, -1], 512)[:, None]
+    x = rng.uniform(0.5, 1.5, (64, 1024, 4)).astype(np.float32)
+    w = (signs * rng.uniform(0.5, 1.5, (1, 1024, 4))).astype(np.float32)
+    got = in_orders(((x * w).swapaxes(1, 2) if by_tap else x * w).reshape(64, -1))[0]
+    with arithmetic("float32"):
+        if transposed:
+            flipped = Bounded(w[..., ::-1].swapaxes(0, 1))
+            bound = convolve_transposed(Bounded(x), flipped, None, 7 * one, np.array([[3], [3]]), 1, one, one)
+        else:
+            bound = convolve(Bounded(x), Bounded(w), None)
+        assert_within(got, bound.reshape(64))
 
 
 def operands(dtype, terms=11008, columns=1024):

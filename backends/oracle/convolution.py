@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from backends.oracle.core.bounded import Bounded, bilinear
+from backends.oracle.core.bounded import Bounded, bilinear, matmul
 from backends.oracle.core.context import Diagnosis, defect
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
@@ -15,6 +15,7 @@ from backends.oracle.core.layers import biased
 from backends.oracle.core.nonlinear import BY_NAME, hard_sigmoid, silu
 from backends.oracle.core.quantization import centered, integer_matmul, quantize
 from backends.oracle.core.requantization import scalar
+from backends.oracle.core.running_sums import blocks
 from backends.oracle.core.validity import Validity, validity_of
 from backends.oracle.core.windows import (
     Windows,
@@ -75,7 +76,10 @@ def convolve(
     """ONNX's Conv, but with a channels-last result."""
     sliding = windows(X.shape[2:], kernel_shape or W.shape[2:], **geometry)
     filters = W.rearranged(lambda w: _filters(w, group))
-    parts = [patches @ filters for patches in _patches(X, sliding, group, W.size)]
+    # The patches go tap by tap. A kernel that works on channels-first data goes channel by channel.
+    taps = math.prod(W.shape[2:])
+    by_channel = [np.arange(filters.shape[1]).reshape(taps, -1).T.ravel()] if taps > 1 else []
+    parts = [matmul(patches, filters, *by_channel) for patches in _patches(X, sliding, group, W.size)]
     Y = concatenate(parts, 2)
     if len(parts) > 1 and not W.is_exact:  # the stretches share the weights' errors
         Y.noise = None
@@ -114,18 +118,26 @@ def convolve_transposed(
     """
     (batch, channels, *image), (_, filters, *kernel) = X.shape, W.shape
 
-    def spread(x: Array, w: Array) -> Array:
-        x = x.reshape(batch, group, channels // group, math.prod(image))
-        w = w.reshape(group, channels // group, filters, math.prod(kernel)).transpose(3, 0, 2, 1).copy()
+    taps = list(np.ndindex(*kernel))
+
+    def spread(x: Array, w: Array, of_taps: slice = np.s_[:], of_channels: slice = np.s_[:]) -> Array:
+        x = x.reshape(batch, group, channels // group, math.prod(image))[:, :, of_channels]
+        w = w.reshape(group, channels // group, filters, len(taps))[:, of_channels, :, of_taps]
         y = np.zeros((batch, group * filters, *size))
-        for of_tap, tap in zip(w, np.ndindex(*kernel)):
+        for of_tap, tap in zip(w.transpose(3, 0, 2, 1).copy(), taps[of_taps]):
             first = np.array(tap) * dilations
             reached: Any = ..., *map(slice, first, first + strides * image, strides)
             y[reached] += (of_tap @ x).reshape(*y.shape[:2], *image)
         return y
 
-    terms = channels // group * math.prod(kernel)
-    Y = bilinear(spread, X, W, terms)[(..., *map(slice, pads[0], size - pads[1]))]
+    def by_tap(x: Array, w: Array) -> Iterator[Array]:
+        return (spread(x, w, of_taps=block) for block in blocks(len(taps)))
+
+    def by_channel(x: Array, w: Array) -> Iterator[Array]:
+        return (spread(x, w, of_channels=block) for block in blocks(channels // group))
+
+    terms = channels // group * len(taps)
+    Y = bilinear(spread, X, W, terms, [by_tap, by_channel])[(..., *map(slice, pads[0], size - pads[1]))]
     return _biased(Y.moveaxis(1, -1), B, terms).moveaxis(-1, 1)
 
 

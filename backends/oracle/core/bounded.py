@@ -4,7 +4,7 @@ A formula written on it reads like the spec and yields its own tolerance. docs/t
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias
 
@@ -13,6 +13,7 @@ import numpy as np
 from backends.oracle.core import long_sums
 from backends.oracle.core.context import Arithmetic, Envelope, current, envelope, values_only
 from backends.oracle.core.long_sums import LONG
+from backends.oracle.core.running_sums import Order, Product, along
 from generators.dtypes import Array
 
 Operand: TypeAlias = "Bounded | Array | float | np.number[Any]"
@@ -148,7 +149,7 @@ class Bounded:
         return bounded(other) / self
 
     def __matmul__(self, other: Operand) -> "Bounded":
-        return bilinear(np.matmul, self, bounded(other), terms=self.shape[-1])
+        return matmul(self, bounded(other))
 
     def __rmatmul__(self, other: Operand) -> "Bounded":
         return bounded(other) @ self
@@ -275,7 +276,7 @@ def _with_noise(result: Bounded, a: Bounded, b: Bounded, multiplies: bool = Fals
     return result
 
 
-def _carried_through(product: Callable[[Array, Array], Array], a: Bounded, b: Bounded) -> Array | float:
+def _carried_through(product: Product, a: Bounded, b: Bounded) -> Array | float:
     """How far the operands' radii can move their product."""
     if b.is_exact:
         return 0.0 if a.is_exact else product(a.radius, np.abs(b.value))
@@ -289,7 +290,13 @@ def _in_tf32(factor: Bounded) -> Bounded:
     return factor.widened(np.where(fits, 0, 2.0**-10 * (np.abs(factor.value) + factor.radius)))
 
 
-def bilinear(product: Callable[[Array, Array], Array], a: Bounded, b: Bounded, terms: int) -> Bounded:
+def matmul(a: Bounded, b: Bounded, *other_orders: Array) -> Bounded:
+    """A kernel may add the terms from first to last, or by one of the other lists of their positions."""
+    orders = [along(np.matmul, -1, max(b.ndim - 2, 0), positions) for positions in (None, *other_orders)]
+    return bilinear(np.matmul, a, b, a.shape[-1], orders)
+
+
+def bilinear(product: Product, a: Bounded, b: Bounded, terms: int, orders: Sequence[Order]) -> Bounded:
     """Any `product` whose elements are sums of `terms` products of one element of `a` and one of `b`."""
     if values_only():
         return Bounded(product(a.value, b.value))
@@ -301,6 +308,6 @@ def bilinear(product: Callable[[Array, Array], Array], a: Bounded, b: Bounded, t
         return accumulated(total, _carried_through(product, a, b), magnitude, terms)
     factors = [long_sums.Factor(one.value, None if one.is_exact else one.radius) for one in (a, b)]
     bias, noise = long_sums.of_products(
-        product, factors[0], factors[1], total, magnitude, terms, current().arithmetic.inner
+        product, orders, factors[0], factors[1], total, magnitude, terms, current().arithmetic.inner
     )
     return _stored_sum(total, bias + noise, noise)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 
 import ml_dtypes
 import numpy as np
@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 from backends.oracle.core.bounded import Bounded, Operand, between, bilinear, bounded, rounded, summation_error
 from backends.oracle.core.context import Diagnosis, arithmetic_of, current, defect, values_only
 from backends.oracle.core.long_sums import LONG
+from backends.oracle.core.running_sums import of_einsum
 from generators.dtypes import Array
 
 # Vectorised kernels use polynomials and rational functions that are good to a few units of roundoff. For the
@@ -228,7 +229,8 @@ def einsum(subscripts: str, a: Operand, b: Operand) -> Bounded:
     operands, kept = subscripts.split("->")
     sizes = dict(zip(operands.replace(",", ""), a.shape + b.shape))
     terms = math.prod(size for letter, size in sizes.items() if letter not in kept)
-    return bilinear(lambda x, y: np.einsum(subscripts, x, y), a, b, terms)
+    product = partial(np.einsum, subscripts)
+    return bilinear(product, a, b, terms, of_einsum(product, subscripts, a.value, b.value))
 
 
 def zeros(*shape: int) -> Bounded:

@@ -4,17 +4,15 @@ Roundings that are independent add in quadrature: that is noise. Those of terms 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import TypeAlias
 
 import numpy as np
 
 from backends.oracle.core.context import Arithmetic, arithmetic_of
+from backends.oracle.core.running_sums import Order, Product, mean_square
 from generators.dtypes import Array
-
-Product: TypeAlias = Callable[[Array, Array], Array]
 
 LONG = 128  # terms, from which these rules apply
 SIGMAS = 6.0  # standard deviations in a radius of noise
@@ -45,22 +43,25 @@ class Factor:
         return max(shares)
 
 
-def _reach(total: Array, squares: Array) -> Array:
-    """A running sum moves towards its total, and wanders about that way by the root of its terms' squares."""
-    return np.asarray(np.sqrt(np.square(total) + squares))
+def _reach(total: Array, squares: Array, measured: Array | float) -> Array:
+    """A running sum moves towards its total, and wanders about that way by the root of its terms' squares.
+
+    Where runs of terms cancel each other it goes further, and then its `measured` mean square counts.
+    """
+    return np.asarray(np.sqrt(np.maximum(np.square(total) + squares, measured)))
 
 
-def _bias_of_equal_terms(total: Array, squares: Array, repeats: Array | float, terms: int, unit: float) -> Array:
+def _bias_of_equal_terms(reach: Array, repeats: Array | float, terms: int, unit: float) -> Array:
     """Equal terms round one way, also where others cancel them and the running sum only wanders.
 
     Groups of equal terms err apart, and the share that `repeats` a partner is the sum of the groups' squared shares.
     """
-    bias: Array = terms * unit / 2 * _reach(total, squares) * np.minimum(2 * np.sqrt(repeats), 1)
+    bias: Array = terms * unit / 2 * reach * np.minimum(2 * np.sqrt(repeats), 1)
     return bias
 
 
-def _rounding_noise(total: Array, squares: Array, magnitude: Array, terms: int, unit: float) -> Array:
-    quadrature = SIGMAS * math.sqrt(terms / 3) * _reach(total, squares)
+def _rounding_noise(reach: Array, magnitude: Array, terms: int, unit: float) -> Array:
+    quadrature = SIGMAS * math.sqrt(terms / 3) * reach
     noise: Array = unit * np.minimum(quadrature, 2 * (1 + math.sqrt(terms)) * magnitude)
     return noise
 
@@ -84,10 +85,11 @@ def of_terms(rows: Array, magnitude: Array, arithmetic: Arithmetic) -> Array:
     is_kept = sizes > rounding
     swallowed = np.where(is_kept, 0, sizes).sum(-1)
     pairs = np.count_nonzero((np.abs(rows - rows.take(_partners(terms), -1)) <= rounding) & is_kept, -1)
-    total, squares = rows.sum(-1), np.einsum("ij,ij->i", rows, rows)
-    lost = np.minimum(swallowed, terms * (unit * _reach(total, squares) + arithmetic.tiny))
-    bias = _bias_of_equal_terms(total, squares, pairs / terms, terms, unit) + lost
-    radius: Array = bias + _rounding_noise(total, squares, magnitude, terms, unit)
+    running = rows.cumsum(-1)
+    reach = _reach(rows.sum(-1), np.einsum("ij,ij->i", rows, rows), np.einsum("ij,ij->i", running, running) / terms)
+    lost = np.minimum(swallowed, terms * (unit * reach + arithmetic.tiny))
+    bias = _bias_of_equal_terms(reach, pairs / terms, terms, unit) + lost
+    radius: Array = bias + _rounding_noise(reach, magnitude, terms, unit)
     return radius
 
 
@@ -116,7 +118,14 @@ def _carried(product: Product, inexact: Factor, other: Factor) -> tuple[Array, A
 
 
 def of_products(
-    product: Product, a: Factor, b: Factor, total: Array, magnitude: Array, terms: int, arithmetic: Arithmetic
+    product: Product,
+    orders: Sequence[Order],
+    a: Factor,
+    b: Factor,
+    total: Array,
+    magnitude: Array,
+    terms: int,
+    arithmetic: Arithmetic,
 ) -> tuple[Array, Array]:
     """The bias and the noise of sums of products."""
     unit, tiny = arithmetic.unit, arithmetic.tiny
@@ -129,12 +138,13 @@ def of_products(
     by_weight = np.abs(total) / np.maximum(magnitude, 1e-300)
     agreement = np.abs(product(a.signs, b.signs)) / terms
     squares = product(a.squares, b.squares)
+    reach = _reach(total, squares, mean_square(orders, a.value, b.value))
     # A running sum is half its total on average, unless a few terms make it up and may come first.
     running = np.abs(total) * np.clip(2 * np.sqrt(squares) / np.maximum(magnitude, 1e-300), 0.5, 1)
     bias = terms * unit * running * agreement * np.minimum(2 * by_weight, 1)
     if repeats := a.repeats and a.repeats * b.repeats:  # or whatever their signs, if both factors have few values
-        bias = np.maximum(bias, _bias_of_equal_terms(total, squares, repeats, terms, unit))
-    noise = _rounding_noise(total, squares, magnitude, terms, unit)
+        bias = np.maximum(bias, _bias_of_equal_terms(reach, repeats, terms, unit))
+    noise = _rounding_noise(reach, magnitude, terms, unit)
     # A subnormal term may be flushed, which takes it towards 0.
     bias += np.minimum(terms * tiny * np.maximum(agreement, by_weight * (magnitude < terms * tiny)), magnitude)
     noise += np.minimum(SIGMAS * math.sqrt(terms) * tiny, magnitude)

@@ -13,6 +13,7 @@ from backends.oracle.core.bounded import Bounded, accumulated, bilinear, bounded
 from backends.oracle.core.context import current, values_only
 from backends.oracle.core.expected import Output
 from backends.oracle.core.layers import biased
+from backends.oracle.core.running_sums import of_einsum
 from backends.oracle.graphs.standard import (
     Values,
     could_be_zero,
@@ -224,7 +225,8 @@ def Einsum(*operands: Values, equation: str, dtypes: Sequence[DType]) -> Bounded
         return in_integers(contracted, *integers)
     factors, terms = [*map(numbers, operands)], _terms_of(equation, [one.shape for one in operands])
     if len(factors) == 2:
-        return bilinear(contracted, factors[0], factors[1], terms)
+        a, b = factors
+        return bilinear(contracted, a, b, terms, of_einsum(contracted, equation, a.value, b.value))
     total = contracted(*(one.value for one in factors))
     if values_only():
         return Bounded(total)
