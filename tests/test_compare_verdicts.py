@@ -223,6 +223,12 @@ def test_a_fault_that_only_a_further_output_brings_is_not_the_models(tmp_path, c
     assert any("product3 (MatMul)" in note for note in row["notes"])
 
 
+def test_a_fault_that_only_a_further_output_brings_hides_no_other(tmp_path, compare):
+    change = "if len(graph.node) > 99: ys['x25'] *= 1.001 if len(ys) == 1 else 2"
+    (row,) = compare(stack(tmp_path, FLOAT_LAYER, 25), changer(tmp_path, change))
+    assert row["verdict"] == "differs"
+
+
 @pytest.mark.parametrize(("output", "verdict"), [("", "agrees"), (", int64[1] end", "differs")])
 def test_an_endless_slice_may_end_at_the_largest_int32(output, verdict, tmp_path, compare):
     """OpenVINO computes int64 in 32 bits."""
@@ -382,6 +388,15 @@ def test_a_mask_at_the_limit_of_float16_does_not_excuse_its_loss(way, tmp_path, 
     inputs = given(tmp_path, x=np.float16([1, 2, 3, 4]), hidden=np.float16([0, 0, 1, 1]))
     wrong, right = compare(model_file(tmp_path, text), adapter, "ort-default", more=inputs)
     assert (said(wrong), said(right)) == (("differs", ["masking"]), ("agrees", []))
+
+
+def test_a_lost_variance_is_blamed_although_it_makes_garbage_of_the_outputs(tmp_path, compare):
+    """Added to the reference's own variance, the backend's error can give a negative one, and so a NaN."""
+    layer = """p{n} = MatMul(x{n}, w{n})  s{n} = Mul(p{n}, p{n})  [variance{n}] v{n} = ReduceMean<axes = [-1]>(s{n})
+        r{n} = Sqrt(v{n})  d{n} = Add(r{n}, step)  x{m} = Div(p{n}, d{n})"""
+    (row,) = compare(stack(tmp_path, layer, 20), spoiler(tmp_path, "return node.name == 'variance3' and 1e-30"))
+    assert said(row) == ("differs", ["variance3"])
+    assert row["nodes"][0]["effect"] < 1
 
 
 def test_a_fusion_that_further_outputs_do_not_undo_is_no_fault(tmp_path, compare):

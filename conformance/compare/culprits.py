@@ -38,6 +38,7 @@ class Culprits:
         self.judge = PieceJudge(baseline.own_values, backend, known)
         self.nodes: list[BlamedNode] = []
         self.avoided: list[BlamedNode] = []  # faults of pieces or exposed runs that the model as it is does not meet
+        self.exposure_is_spoilt = False  # by one of those, so that its outputs are no measure of the model's
         self._guilty: set[str] = set()  # the outputs of the nodes that are blamed
         self._reproduced: list[BlamedNode] = []  # those that a case shows
         self._in_the_model: dict[RightOutputs, Judged] = {}
@@ -89,6 +90,7 @@ class Culprits:
             node.effect, is_harmless = max(one.relative for one in effects), is_a_harmless_clamp(judged, right, effects)
         if is_harmless or (call and node.effect is not None and not self._could_be_in(call, node.effect)):
             self.avoided.append(node)
+            self.exposure_is_spoilt |= not is_harmless
             return
         self.nodes.append(node)
         if judged.found and not judged.needs_the_model:
@@ -99,7 +101,11 @@ class Culprits:
     def _could_be_in(self, call: Call, effect: float) -> bool:
         right, precision = call.right, precision_of(self._backend)
         floors = [floor_of(value.dtype, precision) for value in call.outputs]
-        if effect <= TIMES_NOISE * max([*floors, *(one.relative for one in right.gaps(call.outputs))]):
+        gaps = right.gaps(call.outputs)
+        if effect <= TIMES_NOISE * max([*floors, *(one.relative for one in gaps)]):
+            return True
+        # The backend may make less of garbage, such as a NaN, than the reference does.
+        if effect >= 1 and not right.rounding_explains(gaps, precision):
             return True
         return effect <= TIMES_NOISE * max(one.relative for one in right.noise())
 

@@ -20,9 +20,12 @@ def _shifted(expected: Array, got: Array, value: Any) -> Any:
         return got
     with np.errstate(all="ignore"):
         wide = np.float32 if got.dtype.itemsize < 4 or got.dtype == np.float32 else np.float64
-        moved = value.astype(wide) + (got.astype(wide) - expected.astype(wide))
+        error, drift = got.astype(wide) - expected.astype(wide), np.abs(value.astype(wide) - expected.astype(wide))
+        moved = value.astype(wide) + error
         moved = moved.clip(*integer_range(got.dtype)) if is_integer(got.dtype) else moved
-        return np.where(got == expected, value, np.where(value == expected, got, moved.astype(got.dtype)))
+        # A result that is lost, such as a variance of 0, must not become negative by the drift of earlier nodes.
+        is_lost = (np.abs(got.astype(wide)) < drift) & (drift < np.abs(error))
+        return np.where(got == expected, value, np.where((value == expected) | is_lost, got, moved.astype(got.dtype)))
 
 
 class Errors:

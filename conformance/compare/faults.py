@@ -76,7 +76,7 @@ def _calls_to_inspect(exam: Examination, ran: WholeRun) -> list[Call]:
 
 def _hold_against_the_exposed_run(exam: Examination, call: Call) -> None:
     """Asking for inner values can undo a fusion or change the plan of memory, and with that a fault."""
-    right, exposed = call.right, exam.seen.outputs.get(call)
+    right, exposed = call.right, None if exam.culprits.exposure_is_spoilt else exam.seen.outputs.get(call)
     known_to_be_right = right.gaps(exposed or right.values)
 
     def is_right(outputs: list[Array]) -> bool:
