@@ -13,6 +13,7 @@ from backends.cpu import processor
 from conformance.cli import main
 from conformance.compare import exposure, parts
 from conformance.compare.layout import Layout
+from conformance.known.load import load_known
 from tests.test_audit import audit
 from tests.test_compare import FLOAT_LAYER, QUANTIZED_LAYER, model_file, spoiler, stack
 
@@ -362,6 +363,13 @@ def test_an_audit_does_not_pass_a_small_model_that_replay_finds_wrong(tmp_path):
     model = model_file(tmp_path, "g (float[4] x) => (float[4] y) { a = Neg(x)  [it] y = Sin(a) }")
     status, run = audit(model, backend=spoiler(tmp_path, "return node.name == 'it' and 1.01"))
     assert (status, [finding.op for finding in run.findings]) == (1, ["Sin"])
+
+
+def test_an_audit_does_not_pass_a_small_model_that_only_the_optimiser_keeps_from_loading(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    witness = next(entry.witness for entry in load_known() if entry.id == "ort-fusion-QDQ-float16")
+    command = ["audit", str(witness / "model.onnx"), "--inputs", str(witness), "--no-known", "--backend"]
+    assert [main([*command, backend]) for backend in ("ort-default", "ort")] == [1, 0]
 
 
 def test_a_fusion_across_a_cut_cannot_hide_in_the_noise_of_a_quantized_model(tmp_path, compare):

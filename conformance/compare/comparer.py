@@ -11,6 +11,12 @@ from reports.records import MODEL_VERDICTS, ModelComparison
 from reports.text import counted
 
 
+def _is_the_optimisers_fault(exam: Examination) -> bool:
+    """A small model that is refused only for a node which the optimiser has made is no limit of the runtime."""
+    as_a_case = exam.culprits.in_the_model_itself(exam.baseline.trials[0].right)
+    return bool(as_a_case and as_a_case.node and as_a_case.node.verdict == "error")
+
+
 def compared(exam: Examination, write_up: WriteUp = lambda *_: None, skips_refusals: bool = False) -> ModelComparison:
     """With `skips_refusals`, a model that the backend refuses is `inconclusive`, and is not looked into."""
     result, exam.write_up = exam.result, write_up
@@ -18,7 +24,7 @@ def compared(exam: Examination, write_up: WriteUp = lambda *_: None, skips_refus
     ran = run_whole(exam.baseline, exam.backend, exam.path)
     if on_cpu := ran.outcome.on_cpu:
         result.notes.append(f"{counted(len(on_cpu), 'node')} ran on the CPU: {listed_nodes(on_cpu)}.")
-    if ran.outcome.status == "unsupported" and skips_refusals:
+    if ran.outcome.status == "unsupported" and skips_refusals and not _is_the_optimisers_fault(exam):
         exam.conclude("inconclusive")
     elif ran.outcome.status != "ran":
         find_the_stop(exam, ran)
