@@ -28,7 +28,7 @@ def is_within(old, new):
     return old == new
 
 
-@pytest.mark.parametrize("path", sorted(SAMPLES.rglob("results.json")), ids=lambda path: path.parent.name)
+@pytest.mark.parametrize("path", sorted(SAMPLES.parent.rglob("results.json")), ids=lambda path: path.parent.name)
 def test_results_open_whole(path, capsys):
     assert is_within(json.loads(path.read_bytes()), {"format": 1, **msgspec.to_builtins(read_run(path))})
     assert command(capsys, "report", path, "--out", "site")[0] == 0
