@@ -76,7 +76,7 @@ def test_a_right_model_agrees_within_its_own_noise(layer, least, most, tmp_path,
     rows = compare(stack(tmp_path, layer, 6, external=True), more=["--dim", "rows=200"])
     assert [row["backend"] for row in rows] == ["ort-default", "openvino-default"]
     assert rows[0]["verdict"] == "agrees"
-    with Backend(resolve("openvino-default")) as openvino:
+    with Backend(resolve("openvino-default"), 60) as openvino:
         infers_in_16_bits = precision_of(openvino) > FLOAT32_STEP  # which depends on the processor
     assert rows[1]["verdict"] in (("agrees", "imprecise") if infers_in_16_bits else ("agrees",))
     assert least < rows[0]["noise"] < most
