@@ -240,7 +240,7 @@ def test_an_endless_slice_may_end_at_the_largest_int32(output, verdict, tmp_path
     assert row["verdict"] == verdict
 
 
-@pytest.mark.parametrize("factor", [0.9, 1.1])
+@pytest.mark.parametrize("factor", [0.9, 1.1, 1.000004])
 def test_a_large_float_is_not_taken_for_an_endless_one(factor, tmp_path, compare):
     model = model_file(tmp_path, "g (float[2] x) => (float[2] z) { [it] y = Neg(x)  z = Sign(y) }")
     adapter = spoiler(tmp_path, f"return node.op_type == 'Neg' and {factor}")

@@ -18,20 +18,20 @@ _INTEGER_LIMITS = [float(np.iinfo(name).max) for name in ("int32", "uint32")]
 _NEAR_A_LIMIT = 0.01  # since a score or an offset may have been added to it
 
 
-def _is_clamped(expected: Array, got: Array | None) -> bool:
-    """Whether each wrong element stands at the limit of a narrower type, and should lie beyond it."""
+def _clamped(expected: Array, got: Array | None) -> list[bool]:
+    """For each wrong element, whether it stands at the limit of a narrower type and should lie beyond it."""
     if got is None or (got.dtype, got.shape) != (expected.dtype, expected.shape):
-        return False
+        return [False]
     if is_float(got.dtype):
         is_right = np.isclose(got.astype(float), expected.astype(float), floor_of(got.dtype, FLOAT32_STEP), 0, True)
         limits = _FLOAT_LIMITS
     elif is_integer(got.dtype):
         is_right, limits = got == expected, _INTEGER_LIMITS
     else:
-        return bool(np.array_equal(got, expected))
+        return [] if np.array_equal(got, expected) else [False]
     wanted, wrong = expected[~is_right].astype(float), got[~is_right].astype(float)
     is_at_a_limit = np.isclose(np.abs(wrong)[:, None], limits, _NEAR_A_LIMIT, 0).any(axis=1)
-    return bool(np.all(is_at_a_limit & (wanted * np.sign(wrong) > np.abs(wrong))))
+    return list(is_at_a_limit & (wanted * np.sign(wrong) > np.abs(wrong)))
 
 
 def is_a_harmless_clamp(judged: Judged, right: RightOutputs, effects: Sequence[Gap]) -> bool:
@@ -42,5 +42,5 @@ def is_a_harmless_clamp(judged: Judged, right: RightOutputs, effects: Sequence[G
         for effect, value, is_known in zip(effects, right.values, right.is_known)
         if is_known
     )
-    only_clamps = all(_is_clamped(value, judged.got.get(name)) for name, value in judged.expected.items())
-    return are_inner and moves_nothing and only_clamps
+    clamped = [one for name, value in judged.expected.items() for one in _clamped(value, judged.got.get(name))]
+    return are_inner and moves_nothing and any(clamped) and all(clamped)
