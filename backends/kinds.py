@@ -5,6 +5,8 @@ import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
+from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,6 +19,14 @@ ADAPTERS = Path(__file__).with_name("adapters")
 # The listed releases, for which the built-in known findings were written.
 ORT_RELEASE, OPENVINO_RELEASE, WEB_RELEASE, MIGRAPHX_RELEASE = "1.32.0", "2026.5.1", "1.31.1", "2.14.0"
 WEBGPU_PACKAGES = ("onnxruntime-ep-webgpu==0.4.0", f"onnxruntime=={ORT_RELEASE}")
+ONNXSCRIPT_RELEASE = "0.7.2"
+# Offline optimisers, each with the packages that it needs. The first is the tool's own.
+TOOLS = {"ort-transformers": ("onnxruntime", "onnx", "sympy"), "onnxscript": ("onnxscript", "onnxruntime")}
+# With these beside them their known findings were written. That release of ml_dtypes takes a second to import.
+_BESIDE_A_LISTED_TOOL = {
+    "ort-transformers": ("onnx==1.24.0", "sympy==1.14.0", "ml_dtypes!=0.7.0"),
+    "onnxscript": (f"onnxruntime=={ORT_RELEASE}", "onnx==1.24.0", "onnx-ir==1.2.0", "ml_dtypes!=0.7.0"),
+}
 PLAYWRIGHT = "playwright-core@1.66.1"
 # Other settings of a runtime on the CPU, each with the kind whose known findings apply to it too.
 VARIANTS = {"ort-default": "ort", "ort-opt-in": "ort", "openvino-default": "openvino"}
@@ -53,6 +63,8 @@ class BackendSpec:
     @property
     def runtime(self) -> str:
         """The same for all releases, builds and settings of one runtime."""
+        if self.is_built_in and self.kind in TOOLS:  # ONNX Runtime runs what they write
+            return "ort"
         return self.kind.partition("-")[0] if self.is_built_in else f"{self.kind}.py"
 
     def inside(self, environment: installs.Install) -> "BackendSpec":
@@ -84,6 +96,20 @@ def _ort(release: str) -> BackendSpec:
 def _openvino(release: str) -> BackendSpec:
     spec = BackendSpec("openvino", "openvino", ADAPTERS / "openvino.py", recycle_after=1000)
     return _from_wheel(spec, "openvino", release)
+
+
+def _is_installed(package: str) -> bool:
+    return any(metadata.distributions(name=package))
+
+
+def _tool(name: str, adapter: str, release: str) -> BackendSpec:
+    """By default the tool that is installed beside opconform, and if there is none, its listed release."""
+    spec, (package, *others) = BackendSpec(name, name, ADAPTERS / adapter), TOOLS[name]
+    if not release and all(map(_is_installed, TOOLS[name])):
+        return spec
+    if release in ("", KINDS[name].listed):
+        return _from_wheel(spec, package, KINDS[name].listed, *_BESIDE_A_LISTED_TOOL[name])
+    return _from_wheel(spec, package, release, *others)
 
 
 def _variant(build: Callable[[str], BackendSpec], name: str, **settings: Any) -> Callable[[str], BackendSpec]:
@@ -126,6 +152,7 @@ _OPENVINO = {"device": FilledText, "properties": Table, "custom_ops": Texts}
 _WEB = _ORT | {"node_modules": PathText, "wasm": PathText}
 _WEBNN = _WEB | {"browser": PathText, "device": Literal["cpu", "gpu", "npu"], "force_int32": Flag}
 _MIGRAPHX = {"library": PathText, "target": Literal["ref", "gpu", "cpu"]}
+_TRANSFORMERS = {"model_type": FilledText, "num_heads": Positive, "hidden_size": Positive, "fusion_options": Table}
 
 KINDS = {
     "ort": Kind(_ort, _ANY_ORT, ORT_RELEASE, "onnxruntime"),
@@ -139,6 +166,10 @@ KINDS = {
     "ort-opt-in": Kind(
         _variant(_ort, "ort-opt-in", optimization="all", session_options=_OPT_IN), _ANY_ORT, ORT_RELEASE, "onnxruntime"
     ),
+    "ort-transformers": Kind(
+        partial(_tool, "ort-transformers", "ort_transformers.py"), _TRANSFORMERS, ORT_RELEASE, "onnxruntime"
+    ),
+    "onnxscript": Kind(partial(_tool, "onnxscript", "onnxscript_fusions.py"), {}, ONNXSCRIPT_RELEASE, "onnxscript"),
     "ort-wasm": Kind(
         lambda release: _web("wasm", release), _WEB, WEB_RELEASE, "onnxruntime-web", installs.npm_releases
     ),

@@ -17,7 +17,12 @@ from backends.kinds import KINDS, BackendSpec, Kind
 # These can put other code in the place of an installed wheel's.
 _SHADOWING = ("PYTHONPATH", "LD_PRELOAD", "DYLD_LIBRARY_PATH", "DYLD_INSERT_LIBRARIES", "OPENVINO_LIB_PATHS")
 _LOCATING = ("node_modules", "wasm", "library", "plugin")  # settings that say where a runtime's files are
-_PYTHON_ADAPTERS = {"ort.py": "onnxruntime", "openvino.py": "openvino"}  # and the wheels that they import
+_PYTHON_ADAPTERS = {  # and the wheels that they import
+    "ort.py": "onnxruntime",
+    "openvino.py": "openvino",
+    "ort_transformers.py": "onnxruntime",
+    "onnxscript_fusions.py": "onnxscript",
+}
 
 
 def release_of(version: str) -> Version | None:

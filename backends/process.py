@@ -9,7 +9,7 @@ import threading
 import time
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -47,16 +47,23 @@ class Outcome:
     # A refusal that the user's configuration has settled: as clean, or as an error, which the status then is.
     stated_refusal: bool = False
     on_cpu: tuple[str, ...] = ()  # the nodes of a `whole` model that another provider left to the CPU, as "name (op)"
+    # Of an offline optimiser:
+    rewritten: bytes | None = None  # the model that it wrote
+    remark: str = ""  # on that model, for a finding
+    stand_in: str = ""  # why some of `outputs` are the oracle's values of that model, and not the kernels'
+    unvouched: bool = False  # the oracle does not know all of those values
 
 
 @dataclass(frozen=True)
 class Optimiser:
-    """What a built-in adapter can turn off, to find what made a graph fail."""
+    """What an adapter can turn off, to find what made a graph fail."""
 
     passes: list[str]  # in the order in which they run
-    switch: str  # the setting that turns a list of them off, as a format
+    switch: str  # the setting that turns a list of them off, as a format; empty if there is none
     off: str  # words for the run without any fusion
     makes_contrib_ops: bool = False  # or it has fusions of its own
+    is_offline: bool = False  # a tool that rewrites the model, which ONNX Runtime then runs
+    switches: dict[str, str] = field(default_factory=dict)  # without a `switch`, the option of each pass that has one
 
 
 @dataclass(eq=False)
@@ -270,6 +277,11 @@ class Backend:
         return (self._first_worker or self._ready_worker()).optimiser
 
     @property
+    def rewrites(self) -> bool:
+        """Whether it is an offline optimiser, after which ONNX Runtime runs."""
+        return self.optimiser is not None and self.optimiser.is_offline
+
+    @property
     def opens_files(self) -> bool:
         """Whether it finds the external data of a model that it gets as a `file`."""
         return (self._first_worker or self._ready_worker()).opens_files
@@ -304,7 +316,7 @@ class Backend:
     ) -> Outcome:
         """Load the model once and call it on each input set, all within its own time limit and this one.
 
-        `how` is for a built-in adapter that loads a graph: `observed`, with the optimiser `off`, or `without` passes.
+        `how` is for a built-in adapter or a `rewrite`: `observed`, with the optimiser `off`, or `without` passes.
         For any adapter, it may name a `file` that stands in for `model`, and say that it is a user's `whole` model, of
         which a provider of ONNX Runtime may leave some nodes to the CPU.
         """
@@ -319,6 +331,13 @@ class Backend:
         outputs: list[list[np.ndarray]] = []
         on_cpu: tuple[str, ...] = ()
         stage, execution = "load", ""
+        rewritten: bytes | None = None
+
+        def ended(status: Status, message: str, lacks_op: bool, over_limit: bool) -> Outcome:
+            return Outcome(
+                status, outputs, stage, message, lacks_op, execution, over_limit, on_cpu=on_cpu, rewritten=rewritten
+            )
+
         try:
             process.allow(min(self.timeout, timeout))
             process.send(request)
@@ -326,8 +345,10 @@ class Backend:
                 reply, arrays = process.receive()
                 if how.get("whole"):  # it may get any number of input sets, so each has the time limit to itself
                     process.allow(min(self.timeout, timeout))
+                if "became" in reply:
+                    execution, rewritten = reply["became"], arrays[0].tobytes()
                 if "execution" in reply:
-                    stage, execution = "run", reply["execution"]
+                    stage, execution = "run", reply["execution"] or execution
                 if placed := reply.get("on_cpu"):
                     named_before = set(on_cpu)
                     on_cpu += tuple(node for node in placed if node not in named_before)
@@ -337,11 +358,9 @@ class Backend:
                     process.allow(math.inf)
                     if status == "crash":
                         self._stop()
-                    message, lacks_op = reply.get("message", ""), reply.get("lacks_op", False)
-                    over_limit = "over_limit" in reply
-                    return Outcome(status, outputs, stage, message, lacks_op, execution, over_limit, on_cpu=on_cpu)
+                    return ended(status, reply.get("message", ""), reply.get("lacks_op", False), "over_limit" in reply)
         except _WorkerLost as lost:
-            return Outcome(lost.status, outputs, stage, lost.message, False, execution, lost.over_limit, on_cpu=on_cpu)
+            return ended(lost.status, lost.message, False, lost.over_limit)
         except BaseException:  # Ctrl-C in the middle of an exchange
             process.stop()
             raise

@@ -27,7 +27,7 @@ def _release_of(name: str) -> tuple[str, Version]:
     kind, _, release = name.partition("@")
     if kind not in KINDS or not KINDS[kind].package:
         raise InputError(f"{name} has no releases to search; give one such as ort@1.26.0")
-    release = release or version_of(spec)
+    release = release or version_of(spec).partition(" with ")[0]  # a tool also names the runtime that follows it
     try:
         return kind, Version(release)
     except InvalidVersion:

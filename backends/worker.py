@@ -168,6 +168,10 @@ def load(adapter: ModuleType, model: bytes, how: dict[str, Any]) -> Any:
     return adapter.load(model)
 
 
+def _rewrites(adapter: ModuleType) -> bool:
+    return not isinstance(adapter, ModuleType)
+
+
 def _on_cpu(run: Any) -> list[str]:
     """Asked after each call too, since an adapter may load the model anew for other sizes."""
     return [str(node) for node in getattr(run, "on_cpu", ())]
@@ -183,7 +187,13 @@ def run_case(
 ) -> Iterator[bytes]:
     """A frame after the load and after each input set, so that a crash has a stage. The last has the status."""
     try:
-        run = load(adapter, model, how)
+        if _rewrites(adapter) and not how.get("whole"):  # a whole model is not sent back: it may take gigabytes
+            model = Path(how["file"]).read_bytes() if "file" in how else model
+            rewritten, ops = adapter.rewritten(model, how.get("off", False), how.get("without", ()))
+            yield pack({"became": ", ".join(ops)}, [np.frombuffer(rewritten, np.uint8)])
+            run = adapter.load_rewritten(model, rewritten)
+        else:
+            run = load(adapter, model, how)
         if not callable(run):
             raise BadOutputs(f"load() returned {_kind_of(run)}, not a function")
         loaded = {"execution": str(getattr(run, "execution", "")), "on_cpu": _on_cpu(run)}
@@ -228,13 +238,23 @@ def import_adapter(path: str, settings: dict[str, Any]) -> ModuleType:
         raise RuntimeError("the adapter is not a .py file")
     adapter = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(adapter)
-    if not callable(getattr(adapter, "load", None)):
-        raise RuntimeError("the adapter defines no load(model)")
+    loads = callable(getattr(adapter, "load", None))
+    if not loads and not callable(getattr(adapter, "rewrite", None)):
+        raise RuntimeError("the adapter defines no load(model), and no rewrite(model)")
     if hasattr(adapter, "configure"):
         adapter.configure(settings)
     elif settings:
         raise RuntimeError(f"the adapter defines no configure(settings) to take {', '.join(settings)}")
-    return adapter
+    return adapter if loads else _with_onnx_runtime(adapter)
+
+
+def _with_onnx_runtime(tool: ModuleType) -> Any:
+    """For an adapter that defines `rewrite`. The result is no module, but has the functions of an adapter."""
+    try:
+        rewriting = importlib.import_module("opconform_adapters._rewriting")
+    except ImportError as error:
+        raise RuntimeError(f"an adapter with rewrite(model) needs onnxruntime in its Python: {error}") from None
+    return rewriting.Rewriting(tool)
 
 
 def take_pipes() -> tuple[IO[bytes], IO[bytes]]:
@@ -300,6 +320,8 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
         version = " ".join(str(adapter.version()).split()) if hasattr(adapter, "version") else ""
         trades: dict[str, list[str]] = getattr(adapter, "_trades", dict)()
         optimiser: dict[str, Any] = getattr(adapter, "_optimiser", dict)() if built_in else {}
+        if _rewrites(adapter):
+            optimiser = adapter.optimiser()
         opens_files = built_in and hasattr(adapter, "_load_graph")
     except BaseException as error:
         send(pack({"problem": describe(error)}))

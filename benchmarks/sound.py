@@ -61,6 +61,7 @@ def _described(op: str, backend: str, symptoms: dict[tuple[str, str], _Symptom],
             trigger_text(*learn_trigger(classified.traits, classified.traits, [], symptom.cases, passes)),
             describe_node(classified.result.case),
             *([describe_worst(classified.result.comparison)] if classified.result.comparison else []),
+            *([classified.result.fusion] if classified.result.fusion else []),
             str(folder),
         ]
         lines.append(f"  {len(symptom.cases):5} NEW {next(cause for cause in classified.new if cause.key == key)}")
@@ -85,6 +86,8 @@ def survey(cell: tuple[str, str]) -> tuple[Counter[str], list[str]]:
         counts.update(
             [*(f"known: {entry.id}" for entry in classified.known), *["after a fault"] * bool(result.corrupted_by)]
         )
+        if result.outcome.stand_in and not result.causes:
+            counts.update(["by the oracle alone", f"kernels: {without_particulars(result.outcome.stand_in)[:150]}"])
         if result.verdict == "pass":
             passes += [classified.traits] * (len(passes) < _MOST_KEPT)
             counts.update([f"reading: {result.reading}", *["loose"] * result.loose])

@@ -159,7 +159,7 @@ def _fed(info: onnx.ValueInfoProto, value: Array) -> Input:
     return Input(info.name, value, symbolic_axes=tuple(axis for axis, size in enumerate(sizes) if size is None))
 
 
-def _graph_case(model: onnx.ModelProto, feeds: Mapping[str, Array], op: str) -> GraphCase:
+def graph_case(model: onnx.ModelProto, feeds: Mapping[str, Array], op: str) -> GraphCase:
     graph = model.graph
     if lacking := [info.name for info in fed_inputs(graph) if info.name not in feeds]:
         raise InputError(f"there is no value for input `{lacking[0]}`")
@@ -194,7 +194,7 @@ def from_model(model: onnx.ModelProto, feeds: Mapping[str, Array]) -> Case:
         raise InputError("the model has no node")
     stated = {entry.key: entry.value for entry in model.metadata_props}
     if PATTERN in stated or _is_judged_as_a_graph(nodes[0]) or (len(nodes) > 1 and not consumer):
-        return _graph_case(model, feeds, stated[PATTERN] if stated.get(PATTERN) in schemas() else GRAPH)
+        return graph_case(model, feeds, stated[PATTERN] if stated.get(PATTERN) in schemas() else GRAPH)
     node = nodes[0]
     schema_of(node)
     outputs = (*nodes[-1].output[:1], *node.output[1:])

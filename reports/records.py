@@ -13,6 +13,7 @@ VERDICTS = ("pass", "unsupported", *FAILURES, "inconclusive", "invalid")
 MODEL_VERDICTS = ("fails", "differs", "imprecise", "inconclusive", "agrees")  # the first that holds is given
 # In `Cell.verdicts`, each case has its verdict's first letter, or this if known findings excuse it.
 EXCUSED = "k"
+BY_THE_ORACLE = "oracle"  # in `Cell.execution`: passes of a rewritten model that the kernels got wrong or did not run
 FLAKY = "fails, but not again in a fresh process"  # the cause of a failure that comes by chance
 
 Count = Annotated[int, Meta(ge=0, le=10**15)]

@@ -10,7 +10,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from reports.records import Cell, Finding, Run
+from reports.records import BY_THE_ORACLE, Cell, Finding, Run
 
 
 def printable(text: str) -> str:
@@ -72,6 +72,7 @@ def cell_text(cell: Cell) -> Text:
     parts = [
         (cell.new, f"{cell.new} NEW", "bold red"),
         (passes, passed + (f" ({cell.loose} loose)" if cell.loose else ""), "green" * (cell.status == "confirmed")),
+        (cell.execution.get(BY_THE_ORACLE), f"{cell.execution.get(BY_THE_ORACLE)} of them by the oracle alone", ""),
         (cell.known, f"{cell.known} known", "yellow"),
         (cell.witnessed, f"{cell.witnessed} known by a witness", "yellow"),
         (cell.further, further_text(cell), "bold red" * bool(cell.further.get("new"))),

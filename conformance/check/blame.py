@@ -43,7 +43,23 @@ def _culprit(passes: Sequence[str], off: Sequence[str], is_right: Callable[..., 
     return passes[right]
 
 
-def blame(optimiser: Optimiser, became: str, verdict: str, verdict_of: Callable[..., str]) -> Blame:
+def _what_it_became(outcome: Outcome) -> list[str]:
+    words = [f"it became {outcome.execution}" if outcome.execution else "", outcome.remark]
+    if outcome.stand_in:
+        words.append(f"the oracle evaluated the rewritten model in place of ONNX Runtime ({outcome.stand_in})")
+    return [part for part in words if part]
+
+
+def _way_around(optimiser: Optimiser, culprits: list[str]) -> list[str]:
+    if optimiser.switch:
+        return [f"to work around it, set {optimiser.switch.format(culprits)}"]
+    if all(name in optimiser.switches for name in culprits):
+        switches = dict.fromkeys(optimiser.switches[name] for name in culprits)
+        return [f"to work around it, turn off {' and '.join(switches)}"]
+    return []
+
+
+def blame(optimiser: Optimiser, outcome: Outcome, verdict: str, verdict_of: Callable[..., str]) -> Blame:
     """`verdict_of` runs the graph, with the optimiser `off` or `without` some passes."""
 
     def is_right(**how: Any) -> bool:
@@ -52,8 +68,10 @@ def blame(optimiser: Optimiser, became: str, verdict: str, verdict_of: Callable[
     plain = verdict_of(off=True)
     if plain not in ("pass", "inconclusive"):
         return Blame("", f"it {'is refused' if plain == 'unsupported' else 'fails too'} {optimiser.off}")
-    words = [f"it passes {optimiser.off}", *[f"it became {became}"] * bool(became)]
-    if not optimiser.passes or not is_right(without=optimiser.passes):
+    words = [f"it passes {optimiser.off}", *_what_it_became(outcome)]
+    if not optimiser.passes:
+        return Blame(THE_OPTIMISER, "; ".join(words))
+    if not is_right(without=optimiser.passes):
         return Blame(THE_OPTIMISER, "; ".join([*words, "turning single passes off does not mend it"]))
     # An earlier pass may spoil the graph in another way, which is not what this failure is to be laid to.
     culprits = [_culprit(optimiser.passes, [], lambda **how: verdict_of(**how) != verdict)]
@@ -61,5 +79,5 @@ def blame(optimiser: Optimiser, became: str, verdict: str, verdict_of: Callable[
         if len(culprits) == _MOST_PASSES:
             return Blame(culprits[0], "; ".join(words))
         culprits.append(_culprit(optimiser.passes, culprits, is_right))
-    words.append(f"{culprits[0]} did it; to work around it, set {optimiser.switch.format(culprits)}")
+    words += [f"{culprits[0]} did it", *_way_around(optimiser, culprits)]
     return Blame(culprits[0], "; ".join(words))

@@ -4,17 +4,22 @@ import copy
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol, Self
 
 from backends.claims import as_stated
 from backends.kinds import BackendSpec
+from backends.oracle.core.context import Switch, named
 from backends.oracle.core.evaluation import Evaluation, evaluate
 from backends.process import Outcome, Request
 from conformance.check.compare import identical
+from conformance.check.rewrites import RewriteJudge
+from conformance.rules import rule_of
 from generators.case import Case
 from generators.dtypes import Array
-from generators.graphs.case import GraphCase
+from generators.graphs.case import GRAPH, GraphCase
 from generators.model import to_model
+from generators.schema import is_named
 
 # Outputs beyond this are dropped, since triage holds those of hundreds of runs at once.
 _SPARE_BYTES, _TIMES_EXPECTED = 4 << 20, 4
@@ -34,6 +39,19 @@ class Runner(Protocol):
     def run(
         self, model: bytes, input_sets: Sequence[dict[str, Array]], timeout: float = ..., **how: Any
     ) -> Outcome: ...
+
+
+def granted(grants: Mapping[str, Sequence[str]], op: str) -> list[str]:
+    return [name for ops, names in grants.items() if is_named(op, ops) for name in names]
+
+
+def accepted_readings(backend: Runner, case: Case) -> set[Switch]:
+    """Those of the op's rule, those that the user grants, and those that a built-in backend states."""
+    ops = [GRAPH, *(node.op_type for node in case.nodes if node.domain)] if isinstance(case, GraphCase) else [case.op]
+    stated = (
+        name for op in {case.op, *ops} for table in (backend.spec.grants, backend.trades) for name in granted(table, op)
+    )
+    return {*(reading for op in ops for reading in rule_of(op).accepts), *named(stated)}
 
 
 def model_of(case: Case, expected: Evaluation) -> bytes:
@@ -62,6 +80,9 @@ class Execution:
         self.earlier = tuple(self._backend.history)
         feeds, how = [case.feeds() for case in (*self.cases, self.cases[0])], {"observed": True}
         outcome = self._backend.run(self.model, feeds, timeout, **(how if isinstance(self.cases[0], GraphCase) else {}))
+        if outcome.rewritten is not None:
+            judge = RewriteJudge(self.model, partial(accepted_readings, self._backend), self._backend.spec.precision)
+            outcome = judge.judged(outcome, self.cases, self.expected)
         if isinstance(self.cases[0], GraphCase):  # another graph of its pattern may do without that op
             outcome = replace(outcome, lacks_op=False)
         self.outcome = as_stated(outcome, self._backend.spec, self.cases[len(outcome.outputs) % len(self.cases)])

@@ -1,26 +1,24 @@
 """Gives one model its verdict, with the causes of a failure."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from backends.claims import BROKEN_CLAIM
-from backends.oracle.core.context import Switch, named
 from backends.oracle.core.evaluation import Evaluation
 from backends.process import Outcome
 from conformance.check.blame import Tuned, blame
 from conformance.check.causes import EXTRA_OUTPUTS, STALE, UNSTABLE, WRONG_DTYPE, Cause, diagnosed, unexplained
 from conformance.check.compare import BEYOND, identical
 from conformance.check.diagnose import Hints, diagnose
-from conformance.check.execute import Execution, Runner
+from conformance.check.execute import Execution, Runner, accepted_readings
 from conformance.check.readings import Comparison, Readings
 from conformance.rules import rule_of
 from generators.case import Case
 from generators.dtypes import Array, DType, from_adapter, is_float, is_sub_byte, to_adapter
-from generators.graphs.case import GRAPH, GraphCase
+from generators.graphs.case import GraphCase
 from generators.model import CONSUMED, consumer_alone
-from generators.schema import is_named
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,19 +55,6 @@ class CheckResult:
         """The causes of a failure, or the words of a refusal."""
         causes = "; ".join(map(str, self.causes))
         return f"{causes} ({self.symptom})" if self.symptom else causes or self.outcome.message
-
-
-def granted(grants: Mapping[str, Sequence[str]], op: str) -> list[str]:
-    return [name for ops, names in grants.items() if is_named(op, ops) for name in names]
-
-
-def accepted_readings(backend: Runner, case: Case) -> set[Switch]:
-    """Those of the op's rule, those that the user grants, and those that a built-in backend states."""
-    ops = [GRAPH, *(node.op_type for node in case.nodes if node.domain)] if isinstance(case, GraphCase) else [case.op]
-    stated = (
-        name for op in {case.op, *ops} for table in (backend.spec.grants, backend.trades) for name in granted(table, op)
-    )
-    return {*(reading for op in ops for reading in rule_of(op).accepts), *named(stated)}
 
 
 @dataclass(frozen=True)
@@ -122,7 +107,8 @@ class Checker:
             later = (one for one in map(self._blamed, map(self._explained, runs if excuse else ())) if one.causes)
             return next((one for one in later if not self.excuse(one, first)), first)
         worst = max(passes[: len(execution.cases)], key=lambda one: one.use or 0)
-        if any(one.loose and one.comparison and one.comparison.inconclusive for one in passes):
+        admits_zeros = any(one.loose and one.comparison and one.comparison.inconclusive for one in passes)
+        if admits_zeros or execution.outcome.unvouched:
             return replace(worst, verdict="inconclusive", loose=False)
         return replace(worst, loose=True) if any(one.loose for one in passes) else worst
 
@@ -145,12 +131,14 @@ class Checker:
         optimiser = getattr(self.backend, "optimiser", None)
         if not optimiser or not isinstance(result.case, GraphCase):
             return result
+        if optimiser.is_offline and result.verdict == "unsupported":  # a tool may write ops that only a GPU has
+            return result
 
         def verdict_of(**how: Any) -> str:
             checker = Checker(Tuned(self.backend, how), lambda _: Hints(evaluations=0), timeout=self.timeout)
             return checker.check(result.cases).verdict
 
-        found, outcome = blame(optimiser, result.outcome.execution, result.verdict, verdict_of), result.outcome
+        found, outcome = blame(optimiser, result.outcome, result.verdict, verdict_of), result.outcome
         if result.verdict == "unsupported" and found.by:
             result = replace(result, verdict="error", causes=[Cause("error", outcome.message, stage=outcome.stage)])
         causes = [replace(cause, by=found.by) for cause in result.causes]

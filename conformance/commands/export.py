@@ -34,6 +34,8 @@ def main(options: argparse.Namespace) -> int:
     with Backend(resolve(options.backend or _BACKENDS[options.format]), options.case_timeout) as backend:
         if not options.reading:
             backend.version  # noqa: B018 (raises if it does not start)
+            if backend.rewrites and options.format != "pytest":
+                raise InputError(f"{options.backend} is an offline optimiser, which only --format pytest can call")
         for source in options.cases:
             names.add(name := identifier(source, names))
             try:

@@ -18,10 +18,11 @@ from backends.process import Backend
 from conformance.case_folders import case_folder, valid_cases
 from conformance.check.compare import compare_output
 from conformance.check.describe import describe_node
+from conformance.check.execute import accepted_readings
 from conformance.check.isolate import check_alone
 from conformance.check.named_readings import readings_named
 from conformance.check.readings import SPEC_READING, Readings
-from conformance.check.verdict import CheckResult, accepted_readings
+from conformance.check.verdict import CheckResult
 from conformance.rules import rule_of
 from generators.case import Case
 from generators.drawing import draw_cases
@@ -48,6 +49,7 @@ class Prepared:
     origin: Sequence[str]  # for a comment; it holds users' text
     failure: str  # of the backend, which a test of a fault is expected to have
     wrong: Mapping[int, Sequence[Array]]  # its outputs, by the data sets on which they are wrong
+    rewrites: bool = False  # the backend is an offline optimiser
 
     def notes(self, allowed: Allowed) -> Iterator[str]:
         """What the user must know of a test that allows these errors."""
@@ -148,6 +150,8 @@ def prepare(source: Path, name: str, backend: Backend, reading: str | None) -> P
     _check_size(output.value for some in outputs for output in some)
 
     failure = next((f"{one.verdict}: {one.why}" for one in results if one.causes or one.verdict == "unsupported"), "")
+    for why in (one.outcome.stand_in for one in results if one.outcome.stand_in):
+        raise InputError(f"a test would fail on ONNX Runtime's kernels, whatever the tool does ({why})")
     if taken is None:
         failure += "; nor any other case, so the spec's reading is expected, and --reading names another"
     wrong = {n: one.readings.got for n, one in enumerate(results) if one.causes and one.readings}
@@ -162,4 +166,4 @@ def prepare(source: Path, name: str, backend: Backend, reading: str | None) -> P
         *([f"That is the reading of {spec.name} {backend.version}".strip() + "."] if is_its_own else []),
         *([f"The arithmetic is {spec.precision}."] if spec.precision else []),
     ]
-    return Prepared(name, cases, outputs, spec, switches, origin, failure, wrong)
+    return Prepared(name, cases, outputs, spec, switches, origin, failure, wrong, not reading and backend.rewrites)

@@ -97,13 +97,28 @@ def run_earlier_models(adapter: ModuleType, facts: Any, arrays: Any) -> None:
                 run({name: with_objects(arrays[f"earlier/{number}/{n}/{i}"]) for i, name in enumerate(names)})
 
 
+def check_without_kernels(adapter: Any, why: str) -> None:
+    """For a wrong rewrite that ONNX Runtime could not show, since it lacks a kernel or has a fault of its own."""
+    rewritten, _ = adapter.rewritten((HERE / "model.onnx").read_bytes())
+    if rewritten == (HERE / "rewritten.onnx").read_bytes():
+        sys.exit(
+            "The tool still writes rewritten.onnx, which by the formulas of its ops computes something else than "
+            f"model.onnx. ONNX Runtime cannot show that here ({why})."
+        )
+    print("The tool no longer writes rewritten.onnx. If a kernel fails below, `opconform replay` can judge without it.")
+
+
 def reproduce(facts: Any, arrays: Any) -> None:
     package = sys.modules["opconform_adapters"] = ModuleType("opconform_adapters")  # the adapter and its helpers
     package.__path__ = [str(HERE)]
     adapter = importlib.import_module("opconform_adapters.adapter")
     if hasattr(adapter, "configure"):
         adapter.configure(with_secrets(facts["settings"]))
+    if not hasattr(adapter, "load"):  # an offline optimiser, after which ONNX Runtime runs
+        adapter = importlib.import_module("opconform_adapters._rewriting").Rewriting(adapter)
     faulthandler.enable()
+    if facts["judged_by_oracle"]:
+        check_without_kernels(adapter, facts["judged_by_oracle"])
     run_earlier_models(adapter, facts, arrays)
     try:
         for _ in range(facts["tries"]):
@@ -115,6 +130,8 @@ def reproduce(facts: Any, arrays: Any) -> None:
         is_listed = any(re.search(pattern, str(error), re.IGNORECASE) for pattern in facts["refusals"])
         if not (is_listed or isinstance(error, NotImplementedError)):
             raise
+        if facts["judged_by_oracle"]:
+            sys.exit(f"ONNX Runtime cannot run what the tool writes now, so the fault may still stand: {error}")
         if facts["claimed"]:
             sys.exit(f"The runtime refuses a model that it should run: {error}")
         print(f"The runtime refuses the model cleanly: {error}")

@@ -18,8 +18,9 @@ from backends.oracle.core.expected import Expected
 from backends.process import TELEMETRY_OFF, Backend
 from backends.secrets import without_secrets
 from conformance.case_folders import plain_case
+from conformance.check.execute import accepted_readings
 from conformance.check.readings import Readings
-from conformance.check.verdict import CheckResult, accepted_readings
+from conformance.check.verdict import CheckResult
 from conformance.check.whole import whole_of
 from conformance.findings.recurrence import Recurrence
 from generators.dtypes import Array, adapter_dtype, is_float
@@ -55,14 +56,16 @@ def _expected_arrays(output: Expected) -> dict[str, Array]:
 
 def _with_helpers(name: str, path: Path) -> dict[str, bytes]:
     files = {name: path.read_bytes()}
-    for helper in ADAPTERS.glob("_[a-z]*.py"):
+    for helper in ADAPTERS.glob("*.py"):
         if f"from .{helper.stem} import".encode() in files[name]:
             files |= _with_helpers(helper.name, helper)
     return files
 
 
-def adapter_files(spec: BackendSpec) -> dict[str, bytes]:
-    return _with_helpers("adapter.py", spec.adapter)
+def adapter_files(spec: BackendSpec, rewrites: bool) -> dict[str, bytes]:
+    """An adapter that `rewrites` comes with that of ONNX Runtime, which runs its models."""
+    runner = _with_helpers("_rewriting.py", ADAPTERS / "_rewriting.py") if rewrites else {}
+    return _with_helpers("adapter.py", spec.adapter) | runner
 
 
 def written_environment(spec: BackendSpec) -> dict[str, str]:
@@ -113,12 +116,13 @@ def _repro_files(result: CheckResult, backend: Backend, again: Recurrence) -> di
         "settings": without_secrets(backend.spec.settings),
         "environment": written_environment(backend.spec) | TELEMETRY_OFF,
         "timeout": backend.timeout,
+        "judged_by_oracle": result.outcome.stand_in,
     }
     return {
         "repro.py": (_HERE / "repro.py").read_bytes(),
         "repro.json": json.dumps(facts, indent=1).encode(),
         "repro.npz": archive.getvalue(),
-        **adapter_files(backend.spec),
+        **adapter_files(backend.spec, backend.rewrites),
     }
 
 
@@ -133,6 +137,8 @@ _JINJA.filters |= {
 def _bug_report(finding: Finding, result: CheckResult, backend: Backend) -> str:
     return _JINJA.get_template("report.md.jinja").render(
         finding=finding,
+        rewrites=backend.rewrites,
+        has_rewritten=result.outcome.rewritten is not None,
         is_graph=isinstance(result.case, GraphCase),
         domain=result.case.schema.domain or "ai.onnx",
         runtime=f"{backend.spec.kind} {backend.version}",
@@ -151,6 +157,8 @@ def finding_files(
     """By path relative to the run's folder."""
     files = plain_case(result.cases, result.expected) | _repro_files(result, backend, again or Recurrence(""))
     files |= _evidence(result, again) if again else {}
+    if result.outcome.rewritten is not None:
+        files["rewritten.onnx"] = result.outcome.rewritten
     files["report.md"] = _bug_report(finding, result, backend).encode()
     if passing:
         files |= {f"passing/{name}": content for name, content in plain_case(passing.cases, passing.expected).items()}

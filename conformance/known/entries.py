@@ -7,6 +7,7 @@ from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 
+from backends.kinds import TOOLS
 from backends.listed import release_of
 from conformance.check.causes import FLAKY, Cause, without_particulars
 from generators.case import Case
@@ -98,7 +99,9 @@ class KnownFinding:
 
 def borrowed_by(kind: str, known: Iterable[KnownFinding]) -> list[KnownFinding]:
     """ort-wasm is compiled from the CPU's kernels. ORT's other providers share its schemas and checks of inputs."""
-    lent = [entry for entry in known if kind.startswith("ort-") and entry.backend == "ort"]
+    if not kind.startswith("ort-") or kind in TOOLS:  # a kernel's fault is never laid to an offline optimiser
+        return []
+    lent = [entry for entry in known if entry.backend == "ort"]
     lent = [entry.errors_alone() if entry.cpu else entry for entry in lent if entry.error or not entry.cpu]
     if kind != "ort-wasm":
         lent = [replace(entry.errors_alone(), crash=entry.crash and entry.stage == "load") for entry in lent]

@@ -12,10 +12,11 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from backends.kinds import TOOLS, built_in
 from conformance.nightly.evidence import with_evidence
 from conformance.nightly.upgrade import upgraded_python
 from conformance.ops import select_ops
-from conformance.options import RunOptions, as_arguments
+from conformance.options import AS_DEPLOYED, RunOptions, as_arguments
 from conformance.run import kept_outputs
 from generators.errors import InputError, nearest
 from generators.graphs.patterns import PATTERNS
@@ -37,6 +38,12 @@ TITLES = {FIXED: "Fixed seed", DISCOVERY: "Discovery seed", FUSIONS: "Fusions"}
 _START = ["-P", "-c", "import sys; from conformance.cli import main; sys.exit(main())"]
 
 
+def _tools(no_upgrade: bool) -> list[str]:
+    """The offline optimisers. A night that is to install nothing runs those that are there."""
+    installs = {name: built_in(name).install for name in TOOLS}
+    return [name for name, install in installs.items() if not no_upgrade or install is None or install.done]
+
+
 def plans(options: argparse.Namespace) -> dict[str, list[str]]:
     """The arguments of each run. Fusions are left out where the options ask for something else."""
     chosen = RunOptions.of(options)
@@ -46,7 +53,8 @@ def plans(options: argparse.Namespace) -> dict[str, list[str]]:
     found = {FIXED: [*of_ops, "--seed=0", "--keep-outputs"], DISCOVERY: [*of_ops, f"--seed={options.date:%Y%m%d}"]}
     is_narrowed = chosen.backend or chosen.where or chosen.like or chosen.ops_config or chosen.profile != "mixed"
     if set(select_ops(chosen.op)) & set(PATTERNS) and not is_narrowed and chosen.suite == "ops":
-        found[FUSIONS] = [*run, "--suite=fusions", "--seed=0", "--keep-outputs"]
+        backends = [f"--backend={name}" for name in (*AS_DEPLOYED, *_tools(options.no_upgrade))]
+        found[FUSIONS] = [*run, *backends, "--suite=fusions", "--seed=0", "--keep-outputs"]
     shared = as_arguments(argparse.Namespace(backend=chosen.backend, known=chosen.known, no_known=chosen.no_known))
     for path in dict.fromkeys(options.model or ()):
         kind = MODEL + re.sub(r"[^\w-]+", "_", "-".join(path.absolute().with_suffix("").parts[-3:]), flags=re.ASCII)
@@ -167,7 +175,7 @@ class Nightly:
         read_acceptances(self.history)  # a damaged file would stop the job only after its runs
         self._mark_as_unfinished(today)
         tonight[DISCOVERY] += [f"--retry={case}" for case in self._open_discoveries()]
-        python = Path(sys.executable) if options.no_upgrade else upgraded_python(self.folder)
+        python = Path(sys.executable) if options.no_upgrade else upgraded_python(self.folder, FUSIONS in tonight)
         done = [
             kind for kind, arguments in tonight.items() if _finishes(python, arguments, self.history / today / kind)
         ]

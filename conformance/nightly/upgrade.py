@@ -1,4 +1,4 @@
-"""The environment in which a night runs: this one, with the newest runtimes in front of it."""
+"""The environment in which a night runs: this one, with the newest runtimes and offline optimisers in front of it."""
 
 import sys
 import sysconfig
@@ -8,9 +8,11 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from backends.installs import INTERPRETER, ToolFailed, uv
+from backends.kinds import TOOLS
 from generators.errors import InputError
 
 RUNTIMES = ("onnxruntime", "openvino")
+_OF_THE_TOOLS = sorted({package for packages in TOOLS.values() for package in packages} - set(RUNTIMES))
 
 
 def _pins() -> list[str]:
@@ -20,13 +22,14 @@ def _pins() -> list[str]:
     return [f"{name}=={metadata.version(name)}" for name in sorted(names - set(RUNTIMES))]
 
 
-def upgraded_python(folder: Path) -> Path:
+def upgraded_python(folder: Path, with_tools: bool) -> Path:
     venv = folder.absolute() / "runtimes"
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(venv), "platbase": str(venv)}))
+    tools = _OF_THE_TOOLS if with_tools else []
     try:
         uv("venv", "--clear", "--no-project", "--python", sys.executable, str(venv))
         newest = "--upgrade", "--only-binary", ":all:", "--constraints", "-", *RUNTIMES
-        uv("pip", "install", "--python", str(venv), *newest, feed="\n".join(_pins()))
+        uv("pip", "install", "--python", str(venv), *newest, *tools, feed="\n".join(_pins()))
         own = sysconfig.get_path("purelib")
         (packages / "opconform.pth").write_text(f"import site; site.addsitedir({own!a})\n", encoding="ascii")
     except (OSError, ToolFailed) as error:

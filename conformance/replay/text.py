@@ -80,7 +80,10 @@ def _rows(result: CheckResult, cases: Sequence[Case]) -> list[tuple[str, str]]:
 def _head(backend: str, result: CheckResult) -> str:
     detail = f"reading: {result.reading}; {result.use:.2g} of the allowance used" if result.reading else result.why
     if result.verdict == "inconclusive":
-        detail = f"since zeros would pass too; {detail}"
+        doubt = "the oracle does not know all its values" if result.outcome.unvouched else "zeros would pass too"
+        detail = f"since {doubt}; {detail}"
+    if result.outcome.stand_in and not result.causes:
+        detail += f"; the oracle evaluated the rewritten model in place of ONNX Runtime ({result.outcome.stand_in})"
     return f"{backend}: {result.verdict}{' (loose)' * result.loose}, {detail}"
 
 

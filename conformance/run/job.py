@@ -160,6 +160,12 @@ class Job:
         """
         options = self._options
         self._subsets.check()
+        if options.suite != "fusions" and not (of_a_model or remote):
+            for name in (name for name, backend in self.backends.items() if backend.rewrites):
+                raise InputError(
+                    f"{name} is an offline optimiser, and single ops give it nothing to fuse; "
+                    "use `opconform run --suite fusions`"
+                )
         self.notes += [*self._warnings(), *self._subsets.notes()]
         self.notes += [] if remote else self._notes_on_builds(eager=not of_a_model)
         return Run(

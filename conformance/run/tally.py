@@ -5,8 +5,8 @@ import hashlib
 from backends.kinds import BackendSpec
 from backends.process import Optimiser
 from conformance.check.causes import without_particulars
-from conformance.check.execute import model_of
-from conformance.check.verdict import CheckResult, granted
+from conformance.check.execute import granted, model_of
+from conformance.check.verdict import CheckResult
 from conformance.ops import status_of
 from conformance.run.cross_backend import Sample
 from conformance.triage.classify import Classified
@@ -16,7 +16,7 @@ from generators.graphs.case import GraphCase
 from generators.graphs.mutations import KINDS
 from generators.ops import GENERATORS
 from generators.schema import schemas
-from reports.records import EXCUSED, Cell
+from reports.records import BY_THE_ORACLE, EXCUSED, Cell
 
 _MOST_USES = 200  # recorded one by one
 _MOST_REFUSALS = 20  # distinct messages
@@ -37,7 +37,11 @@ def was_fused(case: GraphCase, result: CheckResult, optimiser: Optimiser | None)
     became = result.outcome.execution.replace("blocked Conv", "FusedConv").split(", ")
     if not result.outcome.execution:  # it did not load
         return any(cause.by for cause in result.causes)
-    return len(became) < len(case.nodes) if optimiser and not optimiser.makes_contrib_ops else case.op in became
+    if optimiser is None or optimiser.makes_contrib_ops:
+        return case.op in became
+    if optimiser.is_offline and case.op in became and all(node.op_type != case.op for node in case.nodes):
+        return True
+    return len(became) < len(case.nodes)
 
 
 class Tally:
@@ -111,6 +115,8 @@ class Tally:
         cell.coverage = {kind: cell.coverage.get(kind, {}) for kind in KINDS}
         if self._optimiser or result.outcome.execution:
             cell.fused = (cell.fused or 0) + was_fused(case, result, self._optimiser)
+        if result.verdict == "pass" and result.outcome.stand_in:
+            _add(cell.execution, BY_THE_ORACLE)
 
     def _add_pass(self, result: CheckResult, name: str) -> None:
         cell = self.cell

@@ -127,6 +127,18 @@ def test_fusions_are_a_part_of_the_night_unless_the_options_ask_for_something_el
     assert [fusions(one) for one in ("--op=Rfft", "--backend=ort", "--profile=real")] == [None] * 3
 
 
+def test_the_fusions_of_a_night_run_on_the_offline_optimisers_too(tmp_path, monkeypatch):
+    def backends(*options):
+        fusions = plans(_parser().parse_args(["nightly", "folder", *options]))["fusions"]
+        return [one.removeprefix("--backend=") for one in fusions if one.startswith("--backend=")]
+
+    assert backends() == ["ort-default", "openvino-default", "ort-transformers", "onnxscript"]
+    # A night that is to install nothing goes without the tools that are not there.
+    monkeypatch.setenv("OPCONFORM_CACHE", str(tmp_path))
+    monkeypatch.setattr("backends.kinds._is_installed", lambda package: package != "onnxscript")
+    assert backends("--no-upgrade") == ["ort-default", "openvino-default", "ort-transformers"]
+
+
 def test_only_the_cases_of_known_findings_are_dropped(tmp_path):
     findings = [finding(case="cases/new"), finding(known="a", case="cases/known"), finding(known="b", case="mine")]
     for one in findings:

@@ -225,10 +225,12 @@ def evaluate(
     backend_outputs: Mapping[int, Array] | None = None,
     precision: str | None = None,
     values_only: bool = False,
+    check_node: Callable[[Case], None] = lambda node: None,
 ) -> Evaluation:
     """`switches` names the readings and defects that are on. `precision` is a dtype that a backend computes in.
 
     With `values_only` the allowances mean nothing, and a NaN or an overflow stays as IEEE arithmetic gives it.
+    `check_node` sees each contrib node of a graph, with the values of its inputs, before its formula does.
     """
     if case.op not in FORMULAS and not isinstance(case, GraphCase):
         raise InputError(f"the oracle has no formula for {case.op}")
@@ -245,9 +247,11 @@ def evaluate(
         elif isinstance(case, GraphCase):
             from backends.oracle.graphs.evaluation import graph_outputs  # it builds on the families' formulas
 
-            outputs = graph_outputs(
-                case, lambda dtype: arithmetic_of(_compute_dtype(dtype, precision)), _within_a_graph
-            )
+            def contrib(node: Case, operands: Sequence[Bounded | Array | None]) -> list[Output]:
+                check_node(node)
+                return _within_a_graph(node, operands)
+
+            outputs = graph_outputs(case, lambda dtype: arithmetic_of(_compute_dtype(dtype, precision)), contrib)
         else:
             results = _results(case, _operands(case))
             names = (case.schema.outputs[position].name for position in case.output_positions)

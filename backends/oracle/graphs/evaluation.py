@@ -97,7 +97,9 @@ class _Walk:
             raise InputError(f"the shape of an input of {op} is open, or depends on an earlier rounding")
         if node.domain in STANDARD_DOMAINS and op in STANDARD:
             observed = partial(self._observed, node)
-            outputs: Sequence[Output] = standard_outputs(node, attributes, inputs, self._opset, observed)
+            # ONNX Runtime had this op before the standard did, so its optimisers write it in any opset.
+            opset = max(self._opset, 17) if op == "LayerNormalization" else self._opset
+            outputs: Sequence[Output] = standard_outputs(node, attributes, inputs, opset, observed)
         elif op in schemas() and (node.domain not in STANDARD_DOMAINS or not onnx.defs.has(op)):
             outputs = self._of_the_suite(node, inputs)
         else:

@@ -1,0 +1,175 @@
+"""Keeps the faults of an offline optimiser apart from those of the kernels that run its model afterwards.
+
+Outputs that are right for the original need nothing more. Otherwise the oracle evaluates the rewritten model. If the
+kernels computed that model correctly, their outputs stand, and the tool is at fault. If they did not, or do not exist,
+the oracle's values take their place, and are judged against the original like any backend's.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from graphlib import CycleError, TopologicalSorter
+
+import numpy as np
+import onnx
+import onnx.inliner
+from google.protobuf.message import DecodeError
+
+from backends.adapters._interface import INVALID, BrokenInterface, Interface
+from backends.oracle.core.context import Switch
+from backends.oracle.core.evaluation import Evaluation, evaluate
+from backends.oracle.core.expected import Expected, OracleError
+from backends.oracle.core.validity import validate
+from backends.process import Outcome
+from conformance.check.compare import compare_output
+from conformance.check.readings import Readings
+from conformance.model_file import nodes_within, subgraphs
+from generators.case import Case
+from generators.dtypes import Array, from_adapter, to_adapter
+from generators.errors import InputError, Invalid
+from generators.graphs.case import GraphCase
+from generators.model import graph_case
+
+
+def _reads(node: onnx.NodeProto) -> list[str]:
+    inner = (one for graph in subgraphs(node) for one in nodes_within(graph))
+    return [name for one in (node, *inner) for name in one.input if name]
+
+
+def _for_the_oracle(rewritten: bytes, interface: Interface) -> onnx.ModelProto:
+    """With the original's outputs. ONNX Runtime inlines functions and sorts nodes, so a tool may rely on that."""
+    try:
+        model = onnx.load_model_from_string(rewritten)
+        model = onnx.inliner.inline_local_functions(model) if model.functions else model
+        nodes = list(model.graph.node)
+        producers = {name: number for number, node in enumerate(nodes) for name in node.output}
+        needs = {n: [producers[name] for name in _reads(node) if name in producers] for n, node in enumerate(nodes)}
+        order = list(TopologicalSorter(needs).static_order())
+    except CycleError:
+        raise Invalid("its nodes form a cycle") from None
+    except (DecodeError, RuntimeError, onnx.checker.ValidationError) as error:
+        raise Invalid(str(error)) from None
+    outputs = interface.outputs(list(model.graph.output))
+    del model.graph.node[:], model.graph.output[:]
+    model.graph.node.extend(nodes[number] for number in order)
+    model.graph.output.extend(outputs)
+    return model
+
+
+def _checked_meaning(rewritten: GraphCase, precision: str | None) -> Evaluation:
+    """A formula takes its node for valid, and might compute the right values from one that no kernel has to accept."""
+    try:
+        return evaluate(rewritten, precision=precision, check_node=validate)
+    except (ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError) as error:
+        raise InputError(f"{type(error).__name__}: {error}") from error
+
+
+def _is_loose(output: Expected) -> bool:
+    return compare_output(output, None).loose
+
+
+class RewriteJudge:
+    """Of one original model, on one backend."""
+
+    def __init__(
+        self, original: bytes, accepted_for: Callable[[Case], Collection[Switch]], precision: str | None
+    ) -> None:
+        self._original, self._accepted_for, self._precision = original, accepted_for, precision
+
+    def judged(self, outcome: Outcome, cases: Sequence[Case], expected_of: Callable[[int], Evaluation]) -> Outcome:
+        """The outcome that is the tool's alone. The backend ran each of `cases`, and then the first again."""
+        if outcome.rewritten is None or outcome.message.startswith(INVALID):
+            return outcome
+        judged = replace(outcome, outputs=[])
+        try:
+            interface = Interface(self._original, outcome.rewritten)
+            if interface.dropped_inputs:
+                judged = replace(judged, remark=f"it has lost the input `{interface.dropped_inputs[0]}`")
+            for run in range(len(cases) + 1):
+                case, expected = cases[run % len(cases)], expected_of(run % len(cases))
+                given = outcome.outputs[run] if run < len(outcome.outputs) else None
+                if given is not None and self._is_right(given, case, expected):
+                    judged = replace(judged, outputs=[*judged.outputs, given])
+                    continue
+                try:
+                    judged = self._with_run(judged, outcome, given, interface, case, expected)
+                except (InputError, OracleError) as error:
+                    judged = _without_the_oracle(judged, error)
+                    if given is None:
+                        return _stopped(judged, error)
+                    judged = replace(judged, outputs=[*judged.outputs, given])
+        except (BrokenInterface, NotImplementedError):  # the worker has said the same
+            return outcome
+        return replace(judged, status="ran", stage="run", message="", lacks_op=False, over_limit=False)
+
+    def _readings(self, outputs: Sequence[Array], case: Case, expected: Evaluation) -> Readings:
+        got = [from_adapter(output, right.dtype) for output, right in zip(outputs, expected.outputs)]
+        return Readings(case, got, expected, self._accepted_for(case), self._precision)
+
+    def _is_right(self, outputs: Sequence[Array], case: Case, expected: Evaluation) -> bool:
+        readings = self._readings(outputs, case, expected)
+        return any(one.use <= 1 for one in readings.tight()) or any(one.use <= 1 for one in readings.wide())
+
+    def _rewritten_case(self, rewritten: bytes, interface: Interface, case: Case) -> GraphCase:
+        model, feeds = _for_the_oracle(rewritten, interface), interface.feeds(case.feeds())
+        try:
+            return graph_case(model, feeds, case.op)
+        except InputError as error:  # it declares other shapes than the original, which its inputs do not fit
+            raise Invalid(str(error)) from None
+
+    def _with_run(
+        self,
+        judged: Outcome,
+        outcome: Outcome,
+        given: list[Array] | None,
+        interface: Interface,
+        case: Case,
+        expected: Evaluation,
+    ) -> Outcome:
+        """Adds the outputs of a run in which the kernels gave nothing, or something that is wrong for the original."""
+        assert outcome.rewritten is not None
+        rewritten = self._rewritten_case(outcome.rewritten, interface, case)
+        meaning = _checked_meaning(rewritten, self._precision)
+        if given is not None and self._is_right(given, rewritten, meaning):
+            return replace(judged, outputs=[*judged.outputs, given])
+        # Where its ops can be read in several ways, a rewrite is right if one of those gives the original.
+        candidates = [_stand_in(one.evaluation, expected) for one in self._readings([], rewritten, meaning).tight()]
+        outputs, is_whole = next((one for one in candidates if self._is_right(one[0], case, expected)), candidates[0])
+        why = "its kernels compute it wrongly" if given is not None else f"{outcome.status}: {outcome.message}"
+        return replace(
+            judged,
+            outputs=[*judged.outputs, outputs],
+            stand_in=judged.stand_in or why,
+            unvouched=judged.unvouched or not is_whole,
+        )
+
+
+def _stand_in(meaning: Evaluation, expected: Evaluation) -> tuple[list[Array], bool]:
+    """The rewritten model's values, and whether the oracle knows them closely wherever it knows the original's.
+
+    An element that only the rewritten model leaves open gets the original's value, so that it raises no alarm.
+    """
+    outputs, is_whole = [], not meaning.asked.undefined
+    for mine, right in zip(meaning.outputs, expected.outputs):
+        values = right.fitted(mine.rounded())
+        if mine.open is not None and values.shape == right.value.shape:
+            unknown = right.fitted(mine.open)
+            values = np.where(unknown, right.rounded().astype(values.dtype), values)
+            if (unknown if right.open is None else unknown & ~right.open).any():
+                is_whole = False
+        if _is_loose(mine) and not _is_loose(right):
+            is_whole = False
+        outputs.append(to_adapter(values))
+    return outputs, is_whole
+
+
+def _without_the_oracle(judged: Outcome, error: Exception) -> Outcome:
+    if isinstance(error, Invalid):
+        return replace(judged, remark=f"that is invalid: {error}")
+    return replace(judged, remark=f"the oracle cannot evaluate that, so a kernel may be at fault instead: {error}")
+
+
+def _stopped(judged: Outcome, error: Exception) -> Outcome:
+    """A kernel that refuses an invalid node is right to. The error is the tool's."""
+    if judged.status == "unsupported" and isinstance(error, Invalid):
+        return replace(judged, status="error", message=f"{INVALID}: {error}", lacks_op=False, stated_refusal=True)
+    return judged
