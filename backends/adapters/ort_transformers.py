@@ -60,8 +60,10 @@ def configure(settings: dict[str, Any]) -> None:
 
 
 def _model_type(model: bytes) -> str:
-    """As its user would choose it. Only the types for diffusion models fuse a GroupNorm."""
-    return "unet" if "InstanceNormalization" in op_names(find(model, 7)[0]) else "bert"
+    """As its user would choose it. Only the type for Stable Diffusion fuses GroupNorm and BiasSplitGelu."""
+    ops = set(op_names(find(model, 7)[0]))
+    has_sliced_gelu = {"Slice", "Erf"} <= ops and "Softmax" not in ops
+    return "unet" if "InstanceNormalization" in ops or has_sliced_gelu else "bert"
 
 
 def _optimized(model: bytes, model_type: str) -> bytes:
