@@ -88,7 +88,7 @@ def case_folder(name: Path) -> Iterator[Path]:
     if numbered[4] not in (None, installed_version("opconform")):
         cure = f"replay {str(name).partition('@')[0]} with that release; this is {installed_version('opconform')}"
         raise InputError(f"{name} is a case that opconform {numbered[4]} draws; {cure}")
-    (op,) = select_ops([numbered[1]])
+    (op,) = select_ops([numbered[1]], with_graphs=True)
     cases, expected = input_sets(*draw_named(op, int(numbered[2]), numbered[3])), list[Evaluation]()
     for number, case in enumerate(cases):
         cases[number] = case.after([output.rounded() for output in expected[-1].outputs]) if expected else case

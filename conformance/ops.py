@@ -1,12 +1,13 @@
 """Which ops users have selected, and how far each one's oracle is confirmed. `tests.evidence` writes `status.json`."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 from generators.errors import InputError, nearest
+from generators.graphs.patterns import PATTERNS
 from generators.ops import EXEMPT, GENERATORS
 from generators.schema import is_named, schemas, without_domain
 
@@ -39,6 +40,8 @@ def evidence_of(op: str) -> list[str]:
 def status_of(op: str) -> OpStatus:
     if op in EXEMPT:
         return OpStatus("exempt", EXEMPT[op])
+    if op not in GENERATORS and op in PATTERNS:
+        return OpStatus("confirmed", "its graphs have only standard ops, whose formulas agree with ONNX's own tests")
     if op not in GENERATORS:
         return OpStatus("missing", "ONNX Runtime has its schema, but the suite has no generator and oracle for it")
     if evidence := recorded_evidence().get(op):
@@ -46,16 +49,21 @@ def status_of(op: str) -> OpStatus:
     return OpStatus("unconfirmed", "no kernel, published vector or composition has checked the oracle")
 
 
-def _matching(pattern: str) -> list[str]:
+def _matching(pattern: str, names: Collection[str]) -> list[str]:
     name = without_domain(pattern)
-    if ops := [op for op in GENERATORS if is_named(op, pattern)]:
+    if ops := [op for op in names if is_named(op, pattern)]:
         return ops
+    for op in PATTERNS:
+        if op.lower() == name:
+            raise InputError(f"{op} is a pattern and no op, so it needs --suite fusions")
     for op in schemas():
         if op.lower() == name:
             standing = status_of(op)
             raise InputError(f"{op} is {standing.status}: {standing.reason}")
-    raise InputError(f"unknown op {pattern}{nearest(name, GENERATORS)}")
+    raise InputError(f"unknown op {pattern}{nearest(name, names)}")
 
 
-def select_ops(patterns: Sequence[str] | None) -> list[str]:
-    return sorted({op for pattern in patterns or ["*"] for op in _matching(pattern)})
+def select_ops(patterns: Sequence[str] | None, with_graphs: bool = False) -> list[str]:
+    """`with_graphs` adds the patterns of the fusion suite that are not named after an op."""
+    names = [*GENERATORS, *(PATTERNS if with_graphs else ())]
+    return sorted({op for pattern in patterns or ["*"] for op in _matching(pattern, names)})

@@ -13,7 +13,7 @@ from generators.recipes import Drawn, build_with
 # From the running sums of the options' weights, to the number of one. Option 0 is the simplest.
 Choose: TypeAlias = Callable[[Sequence[float]], int]
 
-_SEEDS = 2**30
+SEEDS = 2**30
 _MOST_STRETCHED_BYTES = 500_000
 
 
@@ -34,7 +34,6 @@ class Aim:
     stretch: int | None = None  # the turn of the size that passes a tile with a tail
     real: bool = False
     architecture: int | None = None
-    graph: bool = False
 
 
 CROWDED = Aim((2.5,) * 6, crowded=True)
@@ -45,7 +44,7 @@ class Draft:
 
     def __init__(self, op: str, choose: Choose, aim: Aim) -> None:
         self.op, self.choose, self._aim = op, choose, aim
-        self._seed = choose(evenly(_SEEDS))
+        self._seed = choose(evenly(SEEDS))
         self._rate = 1.0 if aim.real else aim.feature_rates[choose(evenly(len(aim.feature_rates)))]
         self.picks: dict[str, int] = {}  # a negative one counts from the last option
         if aim.architecture is not None:
@@ -62,7 +61,7 @@ class Draft:
 
     def rebuild(self) -> None:
         aim = self._aim
-        self.drawn: Drawn = build_with(self.op, self._pick, self._seed, self._rate, 0, aim.real, aim.crowded, aim.graph)
+        self.drawn: Drawn = build_with(self.op, self._pick, self._seed, self._rate, 0, aim.real, aim.crowded)
 
     def stretch(self, turn: int) -> None:
         """The other sizes make room, as far as they must."""

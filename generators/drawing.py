@@ -1,21 +1,27 @@
 """The cases of a seed, and their names."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import count as numbers
 from itertools import islice
+from math import isqrt
 from random import Random
 
 from generators.case import Case
 from generators.conditions import Conditions, within
 from generators.covering import Covering
-from generators.draft import CROWDED, Aim, Draft
+from generators.draft import CROWDED, SEEDS, Aim, Choose, Draft, evenly
 from generators.dtypes import name_of
 from generators.errors import InputError
-from generators.graphs.patterns import PATTERNS
+from generators.graphs.mutations import KINDS
+from generators.graphs.patterns import PATTERNS, build_graph
+from generators.graphs.walk import recipe_of, walk
+from generators.ops import GENERATORS
 from generators.real import forms_of
-from generators.recipes import SPELLED_OUT, Drawn, from_spelling
+from generators.recipes import SPELLED_OUT, Drawn, build, from_spelling
 from generators.strategies import Choosing, aimed, seeded_example
 from generators.traits import traits
 
@@ -28,7 +34,6 @@ _MOST_IN_VAIN = 200  # draws in a row that give no new case
 _REAL_TRIES = {"real": 40, "mixed": 4}  # for one that is within a subset
 _FURTHER_FROM = 10**9  # the number of the first further case
 REAL, GRAPH, FURTHER = "real", "graph", "further"  # what the names of such cases begin with
-_GRAPHS = Aim((0.5, 0.8, 1.0, 1.3), graph=True)
 
 
 def _aim(number: int) -> Aim:
@@ -67,21 +72,38 @@ def draw_real(op: str, seed: int, number: int) -> Drawn:
     return replace(drawn[0], name=f"{REAL}{number}"), drawn[1]
 
 
+def _pair(op: str, kinds: Sequence[str], choose: Choose) -> Drawn:
+    """Any form and sizes, with mutations of two of these `kinds`, or now and then of three."""
+    seed, count, chosen = choose(evenly(SEEDS)), 2 + choose((4, 5)), set[str]()
+    while len(chosen) < count:
+        chosen.add(kinds[choose(evenly(len(kinds)))])
+    return build_graph(op, lambda name, edges: int(name in chosen) if name in KINDS else choose(edges), seed)
+
+
 def draw_graphs(op: str, seed: int, count: int, start: int = 0) -> Iterator[Drawn]:
-    """Of the pattern that fuses to this op."""
+    """Of a pattern: first the walk through its single mutations, and then pairs of them."""
+    steps = walk(op, seed)
+    changes = Counter(step.kind for step in steps if step.kind)
+    kinds = [kind for kind, many in sorted(changes.items()) for _ in range(isqrt(many))]
     for number in range(start, start + count):
-        if drawn := seeded_example(aimed(op, _GRAPHS), f"{seed} {op} graph {number}"):
-            yield replace(drawn[0], name=f"{GRAPH}{number}"), drawn[1]
+        name = f"{seed} {op} graph {number}"
+        if number < len(steps):
+            recipe, case = build(recipe_of(op, steps[number], Random(name)))
+        else:
+            recipe, case = seeded_example(Choosing(partial(_pair, op, kinds)), name)
+        yield replace(recipe, name=f"{GRAPH}{number}"), case
 
 
 def draw_named(op: str, seed: int, name: str) -> Drawn:
     """`name` is the N of OP:SEED:N, such as `17` or `real2`."""
-    if name.startswith(SPELLED_OUT):
-        return from_spelling(op, name)
     if name.startswith(GRAPH):
         if op not in PATTERNS:
             raise InputError(f"no pattern fuses to {op}")
         return next(draw_graphs(op, seed, 1, start=int(name.removeprefix(GRAPH))))
+    if op not in GENERATORS:
+        raise InputError(f"{op} is a pattern and no op, so its cases have names such as {op}:{seed}:{GRAPH}0")
+    if name.startswith(SPELLED_OUT):
+        return from_spelling(op, name)
     if name.startswith(FURTHER):
         return next(draw_further(op, seed, 1, start=int(name.removeprefix(FURTHER))))
     if not name.startswith(REAL):

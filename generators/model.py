@@ -10,6 +10,7 @@ from generators.case import Case, Input
 from generators.dtypes import Array, DType, from_adapter, name_of
 from generators.errors import InputError, Invalid, nearest
 from generators.graphs.case import GRAPH, PATTERN, GraphCase
+from generators.graphs.patterns import PATTERNS
 from generators.schema import CONTRIB_DOMAIN, Schema, schemas
 
 # Old releases reject new versions, so a model gets the lowest that its types need: (IR version, opset).
@@ -194,7 +195,8 @@ def from_model(model: onnx.ModelProto, feeds: Mapping[str, Array]) -> Case:
         raise InputError("the model has no node")
     stated = {entry.key: entry.value for entry in model.metadata_props}
     if PATTERN in stated or _is_judged_as_a_graph(nodes[0]) or (len(nodes) > 1 and not consumer):
-        return graph_case(model, feeds, stated[PATTERN] if stated.get(PATTERN) in schemas() else GRAPH)
+        is_drawn = PATTERN in stated and stated[PATTERN] in PATTERNS
+        return graph_case(model, feeds, stated[PATTERN] if is_drawn else GRAPH)
     node = nodes[0]
     schema_of(node)
     outputs = (*nodes[-1].output[:1], *node.output[1:])

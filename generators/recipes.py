@@ -29,10 +29,7 @@ def build_with(
     input_set: int = 0,
     real: bool = False,
     crowded: bool = False,
-    graph: bool = False,
 ) -> Drawn:
-    if graph:
-        return build_graph(op, picker, seed, feature_rate)
     if real:
         fill_real(real_node := RealBuilder(schemas()[op], picker, seed, input_set=input_set))
         node: NodeBuilder = real_node
@@ -48,7 +45,9 @@ def build(recipe: Recipe, input_set: int = 0) -> Drawn:
     def picker(name: str, edges: Sequence[float]) -> int:
         return min(recipe.picks[name], len(edges) - 1) if name in recipe.picks else 0
 
-    built, case = build_with(recipe.op, picker, recipe.seed, input_set=input_set, real=recipe.real, graph=recipe.graph)
+    if recipe.graph:
+        return build_graph(recipe.op, picker, recipe.seed)
+    built, case = build_with(recipe.op, picker, recipe.seed, input_set=input_set, real=recipe.real)
     return built if recipe.resizes else replace(built, resizes=False), case
 
 

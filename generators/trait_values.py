@@ -5,10 +5,11 @@ from functools import cache
 from itertools import islice
 
 from generators.conditions import Condition, forbids
-from generators.drawing import draw_graphs
 from generators.dtypes import name_of
 from generators.errors import InputError, nearest
 from generators.graphs.mutations import KINDS
+from generators.graphs.walk import forms_of
+from generators.graphs.writing import case_of
 from generators.ops import GENERATORS
 from generators.schema import schemas
 from generators.steering import sample
@@ -54,7 +55,7 @@ def graph_traits(ops: Iterable[str]) -> set[str]:
 
 @cache
 def _forms(op: str) -> set[str]:
-    return {key for _, case in draw_graphs(op, 0, _FOR_OWN_TRAITS) for key in traits(case)}
+    return {key for _, _, sketch in forms_of(op) for key in traits(case_of(sketch, op))}
 
 
 def has_trait(op: str, key: str) -> bool:

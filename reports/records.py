@@ -38,6 +38,14 @@ class Difference:
 
 
 @dataclass
+class NearMisses:
+    """The single mutations of a pattern."""
+
+    tried: Count
+    total: Count
+
+
+@dataclass
 class Cell:
     """One op on one backend."""
 
@@ -64,6 +72,7 @@ class Cell:
     traded: dict[str, Size] = field(default_factory=dict)  # by envelope, the largest error under it, relative likewise
     execution: dict[str, int] = field(default_factory=dict)
     fused: Count | None = None  # of a pattern's graphs, where the backend can tell
+    near_misses: NearMisses | None = None
     refusals: dict[str, int] = field(default_factory=dict)
     coverage: dict[str, dict[str, int]] = field(default_factory=dict)  # schema part -> verdict, known or loose -> cases
     fixed: list[str] = field(default_factory=list)  # known findings whose witness no longer fails

@@ -66,6 +66,12 @@ def further_text(cell: Cell) -> str:
     return f"{sum(cell.further.values())} further ({states})"
 
 
+def near_misses_text(cells: Iterable[Cell]) -> str:
+    """Such as "40 of 160". Backends get the same graphs, so a pattern counts once."""
+    by_pattern = {cell.op: cell.near_misses for cell in cells if cell.near_misses}.values()
+    return f"{sum(one.tried for one in by_pattern)} of {sum(one.total for one in by_pattern)}"
+
+
 def cell_text(cell: Cell) -> Text:
     passes = cell.counts.get("pass", 0)
     passed = f"{passes} {'pass' if cell.status == 'confirmed' else 'unconfirmed'}"
@@ -83,6 +89,7 @@ def cell_text(cell: Cell) -> Text:
             f"{cell.fused} fused" if cell.fused else "never fused",
             "" if cell.fused else "magenta",
         ),
+        (cell.near_misses, f"{near_misses_text([cell])} near misses", "dim"),
         (cell.grants, "with grants", "magenta"),
     ]
     return Text(", ").join(Text(text, style) for shown, text, style in parts if shown)

@@ -16,6 +16,9 @@ REFUSALS = [
     r"Type '\S+' of input parameter .* is invalid",
     r"is under development and support for this is limited",
     r"is not currently registered or supported",
+    # Limits of the standard ops in graphs.
+    r"Pad should be smaller than kernel|Pad reflect: \w+-pad \S+ exceeds maximum allowed",
+    r"MatmulInteger : input1 zero point must be a scalar",
     # Limits of the normalizations and other elementwise kernels.
     r"should have \d dimensions?(,| and) dimension size (is )?known",
     r"Size of X\.shape\[axis:\] must be at least 1",

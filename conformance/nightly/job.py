@@ -52,7 +52,7 @@ def plans(options: argparse.Namespace) -> dict[str, list[str]]:
     of_ops = [*run, *(f"--backend={name}" for name in BACKENDS if not chosen.backend)]
     found = {FIXED: [*of_ops, "--seed=0", "--keep-outputs"], DISCOVERY: [*of_ops, f"--seed={options.date:%Y%m%d}"]}
     is_narrowed = chosen.backend or chosen.where or chosen.like or chosen.ops_config or chosen.profile != "mixed"
-    if set(select_ops(chosen.op)) & set(PATTERNS) and not is_narrowed and chosen.suite == "ops":
+    if set(select_ops(chosen.op, with_graphs=True)) & set(PATTERNS) and not is_narrowed and chosen.suite == "ops":
         backends = [f"--backend={name}" for name in (*AS_DEPLOYED, *_tools(options.no_upgrade))]
         found[FUSIONS] = [*run, *backends, "--suite=fusions", "--seed=0", "--keep-outputs"]
     shared = as_arguments(argparse.Namespace(backend=chosen.backend, known=chosen.known, no_known=chosen.no_known))

@@ -1,6 +1,6 @@
 from backends.oracle.block_quantized import INT8_ACTIVATIONS
 from backends.oracle.core.windows import AUTO_PAD_ROUNDS_UP, KEEPS_OUTSIDE_WINDOW, NEGATIVE_PADDING
-from backends.oracle.graphs.fused import QUANTIZED_BIAS
+from backends.oracle.graphs.fused import MERGED_QUANTIZATIONS, QUANTIZED_BIAS
 from conformance.rules import rule
 from generators.graphs.case import GRAPH
 
@@ -10,6 +10,7 @@ rule(
     accepts={
         INT8_ACTIVATIONS: "A product with quantized weights is fused to one that quantizes its activations, by design.",
         QUANTIZED_BIAS: "An integer kernel takes its bias in those steps, so an optimiser quantizes it, by design.",
+        MERGED_QUANTIZATIONS: "ONNX Runtime does so by design, and has a session option to turn it off.",
         NEGATIVE_PADDING: "ONNX's formula for SAME padding has no floor, though its reference has one.",
         KEEPS_OUTSIDE_WINDOW: "Only later opsets say that such a window is dropped.",
         AUTO_PAD_ROUNDS_UP: "ONNX's formulas for `auto_pad` with `ceil_mode` differ from one opset to the next.",

@@ -34,10 +34,11 @@ from generators.drawing import draw_graphs, draw_profile
 from generators.errors import InputError
 from generators.folder import read_cases
 from generators.graphs.patterns import PATTERNS
+from generators.graphs.walk import covered
 from generators.ops import GENERATORS
 from generators.real import forms_of
 from generators.recipes import Drawn
-from reports.records import BackendInfo, RuleInfo, Run, installed_version
+from reports.records import BackendInfo, NearMisses, RuleInfo, Run, installed_version
 
 _BOUNDS = "4"  # raise it when allowances change, since a diff must not compare their uses across that
 
@@ -77,7 +78,7 @@ def rule_info(op: str) -> RuleInfo:
 class Job:
     def __init__(self, options: RunOptions) -> None:
         self._options = options
-        self.ops = select_ops(options.op)
+        self.ops = select_ops(options.op, with_graphs=options.suite == "fusions")
         self.notes: list[str] = []  # for the user, at the end
         self._config = read_ops_config(Path(options.ops_config)) if options.ops_config else None
         if self._config:
@@ -248,6 +249,8 @@ class Job:
             judge.retry(cases)
         examples = 0 if options.fuzz_until else options.examples
         result = judge.result(self.others(backend), not options.no_shrink, examples)
+        if options.suite == "fusions":
+            result.cell.near_misses = NearMisses(*covered(op, options.seed, sum(result.cell.counts.values())))
         if options.keep_outputs:
             result.files |= judge.kept.files(op, backend_name)
         return result

@@ -1,6 +1,7 @@
 """Adds verdicts up to a cell's record."""
 
 import hashlib
+from collections import Counter
 
 from backends.kinds import BackendSpec
 from backends.process import Optimiser
@@ -14,6 +15,7 @@ from generators.case import Case
 from generators.coverage import parts_used, schema_parts
 from generators.graphs.case import GraphCase
 from generators.graphs.mutations import KINDS
+from generators.graphs.patterns import PATTERNS
 from generators.ops import GENERATORS
 from generators.schema import schemas
 from reports.records import BY_THE_ORACLE, EXCUSED, Cell
@@ -33,28 +35,25 @@ def _state(classified: Classified) -> str:
 
 
 def was_fused(case: GraphCase, result: CheckResult, optimiser: Optimiser | None) -> bool:
-    """To its pattern's op, or by a runtime with fusions of its own, to fewer layers than it has nodes."""
-    became = result.outcome.execution.replace("blocked Conv", "FusedConv").split(", ")
+    """As its pattern says, or by a runtime with fusions of its own, to fewer layers than it has nodes."""
     if not result.outcome.execution:  # it did not load
         return any(cause.by for cause in result.causes)
+    before, after = Counter(node.op_type for node in case.nodes), Counter(result.outcome.execution.split(", "))
     if optimiser is None or optimiser.makes_contrib_ops:
-        return case.op in became
-    if optimiser.is_offline and case.op in became and all(node.op_type != case.op for node in case.nodes):
-        return True
-    return len(became) < len(case.nodes)
+        return PATTERNS[case.op].shows_in(before, after)
+    return after.total() < before.total() or (optimiser.is_offline and PATTERNS[case.op].shows_in(before, after))
 
 
 class Tally:
     def __init__(self, op: str, backend: BackendSpec, optimiser: Optimiser | None = None) -> None:
         self._optimiser = optimiser
-        self.cell = Cell(
-            op, backend.name, GENERATORS[op].family, status_of(op).status, grants=granted(backend.grants, op)
-        )
+        family = GENERATORS[op].family if op in GENERATORS else PATTERNS[op].family
+        self.cell = Cell(op, backend.name, family, status_of(op).status, grants=granted(backend.grants, op))
         self._digest = hashlib.sha256()
         self._refusals: dict[str, str] = {}  # the first message of each kind stands for the others
         self._noises = 0
         self.sample = Sample()
-        self.cell.coverage = {part: {} for part in schema_parts(schemas()[op])}
+        self.cell.coverage = {part: {} for part in schema_parts(schemas()[op])} if op in GENERATORS else {}
 
     def add(self, case: Case, classified: Classified, name: str = "", architecture: str = "") -> None:
         """`name` tells the case from the others of its op and seed."""

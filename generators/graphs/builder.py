@@ -1,8 +1,9 @@
 """What a pattern writes to. Its tensors have Python's operators, and each standard op is a method: `graph.Erf(x)`."""
 
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, TypeAlias
 
@@ -11,14 +12,15 @@ from numpy.typing import ArrayLike, DTypeLike
 from onnx import TensorProto
 
 from generators.choices import Choices, Option, Picker
-from generators.dtypes import integer_range
-from generators.graphs.sketch import Leaf, Node, Sketch
+from generators.dtypes import integer_range, is_float
+from generators.graphs.sketch import Leaf, Node, Sketch, Symbols
 from generators.values import Shape
 
-Operand: TypeAlias = "Tensor | float | None"
+Operand: TypeAlias = "Tensor | float | list[int] | np.int64 | None"
 
 # Products of uint8 with larger int8 codes saturate on x86 without VNNI. That is a kernel's fault, and no fusion's.
 WIDEST_CODE = 63
+ONE_SIZE, GOES_ON = "one size for all", "goes on"  # choices that every pattern has
 
 
 def _binary(op: str, reflected: bool = False) -> Callable[["Tensor", Operand], "Tensor"]:
@@ -32,7 +34,7 @@ class Tensor:
 
     __add__, __sub__, __mul__, __truediv__ = _binary("Add"), _binary("Sub"), _binary("Mul"), _binary("Div")
     __radd__, __rsub__, __rmul__ = _binary("Add", True), _binary("Sub", True), _binary("Mul", True)
-    __matmul__, __pow__ = _binary("MatMul"), _binary("Pow")
+    __matmul__, __pow__, __rtruediv__ = _binary("MatMul"), _binary("Pow"), _binary("Div", True)
 
 
 def middle_of(dtype: DTypeLike) -> int:
@@ -43,6 +45,7 @@ class GraphBuilder(Choices):
     """A pattern is written in float32 and one opset. Mutations bring all else."""
 
     opset, symbolic_axes = 17, 0
+    symbols: Symbols = "by size"
 
     def __init__(self, picker: Picker, seed: int, feature_rate: float = 1.0) -> None:
         super().__init__(picker, seed, feature_rate)
@@ -50,10 +53,17 @@ class GraphBuilder(Choices):
         self._leaves: dict[str, Leaf] = {}
         self._labels: dict[str, str] = {}
         self._counts: Counter[str] = Counter()
+        self._outputs: list[str] = []
+        self._is_surrounding = False
+        self.forms: dict[str, tuple[object, ...]] = {}  # the options of each
+        self.sizes: dict[str, tuple[int, ...]] = {}  # likewise
 
     def form(self, name: str, *options: Option) -> Option:
-        """One of the ways in which exporters write the pattern. It becomes a trait."""
-        option = self.one_of(name, *options)
+        """One of the ways in which exporters write the pattern. It becomes a trait.
+
+        Near misses start from the first option, so put first one that is fused.
+        """
+        option, self.forms[name] = self.one_of(name, *options), options
         self._labels[name] = ("no", "yes")[option] if isinstance(option, bool) else str(option)
         return option
 
@@ -63,10 +73,11 @@ class GraphBuilder(Choices):
     @cached_property
     def _one_size(self) -> int | None:
         """Where all axes have one size, taking one for another still gives a valid graph."""
-        return self.usually(self._degree("one size for all"), None, 2, 3, 4, p=0.35)
+        return self.usually(self._degree(ONE_SIZE), None, 2, 3, 4, p=0.35)
 
     def dim(self, name: str, *sizes: int) -> int:
-        return self._one_size or self.one_of(self._degree(name), *(sizes or (2, 3, 4, 1, 5, 8, 17)))
+        self.sizes[name] = sizes or (2, 3, 4, 1, 5, 8, 17)
+        return self._one_size or self.one_of(self._degree(name), *self.sizes[name])
 
     def dims(self, name: str, *ranks: int) -> list[int]:
         """Leading axes, of which there are one of these numbers."""
@@ -79,8 +90,10 @@ class GraphBuilder(Choices):
     def fed(self, name: str, shape: Shape, dtype: DTypeLike = np.float32) -> Tensor:
         return self.leaf(name, 1.5 * self.rng(name).standard_normal(shape), dtype, source="fed")
 
-    def weight(self, name: str, shape: Shape, deviation: float = 0.5, mean: float = 0.0) -> Tensor:
-        return self.leaf(name, mean + deviation * self.rng(name).standard_normal(shape))
+    def weight(
+        self, name: str, shape: Shape, deviation: float = 0.5, mean: float = 0.0, dtype: DTypeLike = np.float32
+    ) -> Tensor:
+        return self.leaf(name, mean + deviation * self.rng(name).standard_normal(shape), dtype)
 
     def positive(self, name: str, shape: Shape, typical: float) -> Tensor:
         return self.leaf(name, typical * self.rng(name).uniform(0.7, 1.4, shape))
@@ -95,21 +108,24 @@ class GraphBuilder(Choices):
     def value_of(self, tensor: Tensor) -> Any:
         return self._leaves[tensor.name].value
 
+    def _operand(self, name: str, operand: Operand) -> Tensor | None:
+        """A number is a float32 constant. A list, or a NumPy integer, is a shape or an index."""
+        if isinstance(operand, list | np.int64):
+            return self.structure(name, operand)
+        return self.leaf(name, operand) if isinstance(operand, int | float) else operand
+
     def add(self, op: str, *operands: Operand, outputs: int = 1, **attributes: Any) -> Tensor:
         """Returns the first output; `outputs_of` has the others."""
         self._counts[op] += 1
         label = op if self._counts[op] == 1 else f"{op}#{self._counts[op]}"
         name = label.lower().replace("#", "_")
-        tensors = (
-            self.leaf(f"{name}_c{n}", one) if isinstance(one, int | float) else one for n, one in enumerate(operands)
-        )
+        tensors = (self._operand(f"{name}_c{n}", one) for n, one in enumerate(operands))
         inputs = [one.name if one else "" for one in tensors]
         while not inputs[-1]:
             inputs.pop()
         stated = {key: value for key, value in attributes.items() if value is not None}
-        self._nodes.append(
-            Node(label, op, tuple(inputs), (name, *(f"{name}_out{n}" for n in range(1, outputs))), stated)
-        )
+        names = name, *(f"{name}_out{n}" for n in range(1, outputs))
+        self._nodes.append(Node(label, op, tuple(inputs), names, stated, self._is_surrounding))
         return Tensor(self, name)
 
     def outputs_of(self, first: Tensor) -> list[Tensor]:
@@ -120,10 +136,29 @@ class GraphBuilder(Choices):
             raise AttributeError(op)
         return partial(self.add, op)
 
+    @contextmanager
+    def surroundings(self) -> Iterator[None]:
+        """For nodes that a fusion only wants to see nearby, and that have a pattern of their own."""
+        outer, self._is_surrounding = self._is_surrounding, True
+        yield
+        self._is_surrounding = outer
+
+    def also_returns(self, *tensors: Tensor) -> None:
+        self._outputs += [tensor.name for tensor in tensors]
+
+    def _sketch(self) -> Sketch:
+        outputs = self._nodes[-1].outputs[0], *self._outputs
+        return Sketch(
+            tuple(self._nodes), self._leaves, outputs, self.opset, self.symbolic_axes, self.symbols, labels=self._labels
+        )
+
     def finish(self, result: Tensor) -> Sketch:
         """Most patterns lie within a model, where their result goes on. Some are fused only then."""
-        assert self._nodes[-1].outputs == (result.name,)
-        if self.form("goes on", False, True, True):
-            _ = self.Cast(result, to=TensorProto.INT32) if self._nodes[-1].op == "QuantizeLinear" else self.Neg(result)
-        sketch = Sketch(tuple(self._nodes), self._leaves, ("y",), self.opset, self.symbolic_axes, labels=self._labels)
-        return sketch.with_node(self._nodes[-1].label, outputs=("y",)).settled()
+        assert self._nodes[-1].outputs[0] == result.name
+        if self.form(GOES_ON, True, True, False):
+            dtype = self._sketch().settled().tensors[result.name].dtype
+            with self.surroundings():
+                _ = self.Neg(result) if is_float(dtype) else self.Cast(result, to=TensorProto.INT32)
+        last = self._nodes.pop()
+        self._nodes.append(replace(last, outputs=("y", *last.outputs[1:])))
+        return self._sketch().settled()

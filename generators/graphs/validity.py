@@ -37,6 +37,11 @@ def _batch_normalization(inputs: Inputs, x: Known, y: Known, **_: Any) -> Rules:
     yield all(one and one.shape == x.shape[1:2] for one in inputs[1:]), "each statistic needs a value for each channel"
 
 
+def _instance_normalization(inputs: Inputs, x: Known, y: Known, **_: Any) -> Rules:
+    yield len(x.shape) > 2, "the input needs a batch, channels and an image"
+    yield all(one and one.shape == x.shape[1:2] for one in inputs[1:3]), "each channel needs a scale and a bias"
+
+
 def _gemm(inputs: Inputs, a: Known, y: Known, transA: int = 0, transB: int = 0, **_: Any) -> Rules:
     yield (
         inputs[1] and a.shape[-2 if transA and len(a.shape) > 1 else -1] == inputs[1].shape[bool(transB)],
@@ -105,6 +110,18 @@ def _reshape(inputs: Inputs, x: Known, y: Known, **_: Any) -> Rules:
     )
 
 
+def _slice(inputs: Inputs, x: Known, y: Known, **_: Any) -> Rules:
+    yield all(len(one.shape) == 1 for one in inputs[1:] if one), "the starts, ends, axes and steps must be lists"
+
+
+def _expand(inputs: Inputs, x: Known, y: Known) -> Rules:
+    yield inputs[1] and len(inputs[1].shape) == 1, "the shape must be a list"
+
+
+def _prelu(inputs: Inputs, x: Known, y: Known, **_: Any) -> Rules:
+    yield _broadcasts_to(inputs[1], x.shape), "the slope must broadcast to X"
+
+
 def _softmax(inputs: Inputs, x: Known, y: Known, axis: int = -1) -> Rules:
     yield -len(x.shape) <= axis < len(x.shape), "`axis` must be an axis of the input"
 
@@ -135,6 +152,7 @@ def _image(inputs: Inputs, x: Known, y: Known) -> Rules:
 _RULES: dict[str, Callable[..., Rules]] = {
     "LayerNormalization": _layer_normalization,
     "BatchNormalization": _batch_normalization,
+    "InstanceNormalization": _instance_normalization,
     "Gemm": _gemm,
     "Conv": _conv,
     **dict.fromkeys(("MaxPool", "AveragePool"), _windows),
@@ -144,15 +162,31 @@ _RULES: dict[str, Callable[..., Rules]] = {
     "Clip": _clip,
     "Gather": _gather,
     "Reshape": _reshape,
+    "Slice": _slice,
+    "Expand": _expand,
+    "PRelu": _prelu,
     "Div": _div,
     "Range": _range,
-    **dict.fromkeys(("ReduceMean", "ReduceSum"), _reduction),
-    "Softmax": _softmax,
+    **dict.fromkeys(("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin"), _reduction),
+    **dict.fromkeys(("Softmax", "LogSoftmax"), _softmax),
     "Transpose": _transpose,
 }
 
 
-def inferred(model: onnx.ModelProto, values: Mapping[str, Array]) -> dict[str, Known]:
+def check_rules(node: onnx.NodeProto, inputs: Sequence[Known | None], result: Known, opset: int) -> None:
+    """Raises Invalid for the first rule that a standard node breaks."""
+    if node.op_type not in _RULES:
+        return
+    padded = [*inputs, None, None, None][: max(len(inputs), 4)]
+    stated = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+    if node.op_type in ("Softmax", "LogSoftmax") and opset < 13:
+        stated.setdefault("axis", 1)
+    for holds, words in _RULES[node.op_type](padded, padded[0], result, **stated):
+        if not holds:
+            raise Invalid(f"{node.op_type} `{node.name or node.output[0]}`: {words}")
+
+
+def _inferred(model: onnx.ModelProto, values: Mapping[str, Array]) -> dict[str, Known]:
     """The tensors of a valid model whose inputs are all initializers, as far as their shapes can be inferred."""
     try:
         onnx.checker.check_model(serialized := model.SerializeToString())
@@ -167,19 +201,8 @@ def inferred(model: onnx.ModelProto, values: Mapping[str, Array]) -> dict[str, K
             known.setdefault(info.name, Known(helper.tensor_dtype_to_np_dtype(declared.elem_type), shape))
     opset = next((one.version for one in model.opset_import if one.domain in ("", "ai.onnx")), 1)
     for node in graph.node:
-        if (
-            node.op_type in _RULES
-            and not node.domain
-            and all(one in known for one in (*node.input, node.output[0]) if one)
-        ):
-            inputs = [*map(known.get, node.input), None, None, None][: max(len(node.input), 4)]
-            stated = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
-            if node.op_type == "Softmax" and opset < 13:
-                stated.setdefault("axis", 1)
-            inputs = inputs[:5] if node.op_type == "BatchNormalization" else inputs
-            for holds, words in _RULES[node.op_type](inputs, inputs[0], known[node.output[0]], **stated):
-                if not holds:
-                    raise Invalid(f"{node.op_type} `{node.name or node.output[0]}`: {words}")
+        if node.op_type in _RULES and not node.domain and all(n in known for n in (*node.input, node.output[0]) if n):
+            check_rules(node, [*map(known.get, node.input)], known[node.output[0]], opset)
     return known
 
 
@@ -198,4 +221,4 @@ def validate_graph(model: onnx.ModelProto, values: Mapping[str, Array]) -> dict[
     for output in list(fixed.graph.output):  # the checker wants a shape, where runtimes do without
         if not output.type.tensor_type.HasField("shape"):
             fixed.graph.output.remove(output)
-    return inferred(fixed, values)
+    return _inferred(fixed, values)

@@ -20,11 +20,12 @@ from backends.oracle.core.quantization import (
     maybe_in_groups,
     round_to_even,
 )
-from backends.oracle.graphs.standard import EXACT
+from backends.oracle.graphs.standard import EXACT, value_of
 from generators.dtypes import Array, DType, is_float
 
 QUANTIZED_BIAS = Envelope("a float bias is rounded to the steps of its quantized product")
 UNROUNDED_RESIDUAL = Envelope("a quantized convolution is not rounded before a sum")
+MERGED_QUANTIZATIONS = Envelope("two quantizations in a row are merged into one")
 MOVERS = {
     "Identity",
     "Constant",
@@ -38,6 +39,7 @@ MOVERS = {
     "Slice",
 }
 _LINEAR = MOVERS | {"Add", "Sub", "Sum", "Mul", "Div", "Cast", "BatchNormalization"}
+_MOST_COUNTED = 128  # bfloat16 holds each sum of two such numbers
 _BLOCK = 32  # of the activations, where the weights have no blocks
 
 
@@ -52,6 +54,9 @@ class Held:
     step: float = 0.0  # the largest scale of the codes that it comes from
     mean: float = 0.0  # the size of the mean that it is, or that has been taken off it
     is_convolved: bool = False  # it is a convolution's result, or that quantized, or dequantized again
+    is_counted: bool = False  # it holds small whole numbers that were cast from integers, as a mask does
+    is_requantized: bool = False  # it is a float that was quantized, or that dequantized again
+    earlier_step: float = 0.0  # the largest scale of a quantization right before its own
     made_of: Sequence["Held"] = ()  # the codes, scale and zero point that it is dequantized from
     open: Array | None = None  # true where an element cannot be judged
     spare_from: tuple[int, int] | None = None
@@ -122,8 +127,38 @@ def saturated(op: str, attributes: Mapping[str, Any], inputs: Sequence[Held | No
     return result + (sums[0] - sums[1]) * a_scale * b_scale * attributes.get("alpha", 1)
 
 
-def after(op: str, attributes: Mapping[str, Any], inputs: Sequence[Held], result: Held) -> Held:
+def _is_small_and_whole(operand: Held) -> bool:
+    values = operand.values
+    if isinstance(values, Bounded) and not values.is_exact:
+        return False
+    numbers = value_of(values)
+    return numbers.dtype.kind in "biuf" and bool(((np.abs(numbers) <= _MOST_COUNTED) & (numbers % 1 == 0)).all())
+
+
+def _with_merging(op: str, inputs: Sequence[Held], result: Held) -> Held:
+    """Of a quantizer. The merged one has the range that both share, in steps of its own."""
+    source = inputs[0]
+    if op == "QuantizeLinear":
+        follows_another = source.is_requantized and bool(source.made_of)
+        return replace(result, is_requantized=True, earlier_step=source.step if follows_another else 0.0)
     values = result.values
+    if source.earlier_step and isinstance(values, Bounded) and envelope(MERGED_QUANTIZATIONS):
+        values = values.widened(source.earlier_step + _largest(inputs[1].values))
+    return replace(result, values=values, is_requantized=source.is_requantized)
+
+
+def after(op: str, attributes: Mapping[str, Any], inputs: Sequence[Held], result: Held) -> Held:
+    if op in ("QuantizeLinear", "DequantizeLinear"):
+        result = _with_merging(op, inputs, result)
+    values = result.values
+    if isinstance(values, Bounded) and is_float(result.dtype) and inputs:
+        # `1 - mask` is exact in any order and type. A rounding there would be multiplied by a fill of -3e38.
+        if op == "Cast" and not is_float(inputs[0].dtype):
+            result = replace(result, is_counted=_is_small_and_whole(inputs[0]))
+        elif op in MOVERS or op == "Cast":
+            result = replace(result, is_counted=inputs[0].is_counted)
+        elif op in ("Add", "Sub") and any(one.is_counted for one in inputs) and all(map(_is_small_and_whole, inputs)):
+            return replace(result, values=Bounded(values.value), is_counted=True)
     if op == "Conv" or (op in ("QuantizeLinear", "DequantizeLinear") and inputs[0].is_convolved):
         result = replace(result, is_convolved=True)
     if op in _LINEAR or op == "Pow":

@@ -1,26 +1,51 @@
-"""One module for each family of fusions. A pattern is a function named after the op that it fuses to."""
+"""One module for each family of fusions. A pattern is a function that writes the graph which an optimiser looks for."""
 
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from generators.choices import Picker, Recipe
 from generators.graphs.builder import GraphBuilder, Tensor
 from generators.graphs.case import GraphCase
 from generators.graphs.mutations import mutated
+from generators.graphs.writing import case_of
 from generators.registry import Registry
 
-Pattern: TypeAlias = Callable[[GraphBuilder], Tensor]
+Writer: TypeAlias = Callable[[GraphBuilder], Tensor]
+
+
+@dataclass(frozen=True)
+class Pattern:
+    write: Writer
+    becomes: tuple[str, ...]  # a graph was fused if it has gained a node of one of these ops,
+    loses: tuple[str, ...]  # or lost one of these
+    fused_by: str  # a backend that does so
+
+    def shows_in(self, before: Counter[str], after: Counter[str]) -> bool:
+        """Whether a graph with these ops was fused, if it became one with those."""
+        return any(after[op] > before[op] for op in self.becomes) or any(after[op] < before[op] for op in self.loses)
+
+    @property
+    def family(self) -> str:
+        return self.write.__module__.rpartition(".")[2]
+
 
 PATTERNS: Registry[Pattern] = Registry(__name__)
 
 
-def pattern(write: Pattern) -> Pattern:
-    PATTERNS.add(write.__name__, write)
-    return write
+def pattern(becomes: str = "", loses: str = "", fused_by: str = "ort-default") -> Callable[[Writer], Writer]:
+    """Ops are separated by commas. Without any, the pattern becomes the op that its function is named after."""
+
+    def register(write: Writer) -> Writer:
+        gained, lost = (tuple(filter(None, ops.split(", "))) for ops in (becomes, loses))
+        PATTERNS.add(write.__name__, Pattern(write, gained if gained or lost else (write.__name__,), lost, fused_by))
+        return write
+
+    return register
 
 
-def build_graph(op: str, picker: Picker, seed: int, feature_rate: float) -> tuple[Recipe, GraphCase]:
-    graph = GraphBuilder(picker, seed, feature_rate)
-    case = mutated(graph, graph.finish(PATTERNS[op](graph))).case(op)
+def build_graph(op: str, picker: Picker, seed: int) -> tuple[Recipe, GraphCase]:
+    graph = GraphBuilder(picker, seed)
+    case = case_of(mutated(graph, graph.finish(PATTERNS[op].write(graph))), op)
     return replace(graph.recipe(op), graph=True), case

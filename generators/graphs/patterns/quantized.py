@@ -6,10 +6,11 @@ from onnx import TensorProto
 
 from generators.graphs.builder import GraphBuilder, Tensor
 from generators.graphs.patterns import pattern
-from generators.graphs.patterns.products import convolution, image
+from generators.graphs.patterns.images import convolution, image
+from generators.graphs.patterns.parts import features
 from generators.values import Shape
 
-_STEP = 0.03
+STEP = 0.03
 
 
 def _integer_product(g: GraphBuilder, a: Tensor, a_scale: Tensor, a_zero: Tensor, k: int) -> Tensor:
@@ -20,48 +21,51 @@ def _integer_product(g: GraphBuilder, a: Tensor, a_scale: Tensor, a_zero: Tensor
     return y + g.weight("bias", [n]) if g.flag("biased") else y
 
 
-@pattern
+@pattern()
 def DynamicQuantizeMatMul(g: GraphBuilder) -> Tensor:
     x = g.fed("x", [*g.dims("leading", 1, 2, 0), k := g.dim("K")])
     a, scale, zero = g.outputs_of(g.DynamicQuantizeLinear(x, outputs=3))
     return _integer_product(g, a, scale, zero, k)
 
 
-@pattern
+@pattern()
 def MatMulIntegerToFloat(g: GraphBuilder) -> Tensor:
     shape = [*g.dims("leading", 1, 2, 0), k := g.dim("K")]
     if g.flag("dequantizes"):
-        return _input(g, "a", shape) @ _weights(g, [k, g.dim("N")], 1)[0]
-    a, scale = g.codes("a", shape, np.uint8, source="fed"), g.leaf("a_scale", _STEP, source="fed")
+        return dequantized(g, "a", shape) @ _weights(g, [k, g.dim("N")], 1)[0]
+    a, scale = g.codes("a", shape, np.uint8, source="fed"), g.leaf("a_scale", STEP, source="fed")
     return _integer_product(g, a, scale, g.codes("a_zero", [], np.uint8, 9), k)
 
 
-@pattern
+@pattern()
 def MatMulNBits(g: GraphBuilder) -> Tensor:
-    block, dtype = g.form("block_size", 16, 32), g.form("weights", "int4", "uint4", "int4", "uint4", "int8")
+    block, dtype = g.form("block_size", 16, 32), g.form("weights", "int4", "uint4", "int4", "uint4", "int8", "uint8")
     k, n = g.one_of("K", block, 2 * block, block + 5), g.dim("N")
     blocks = [-(-k // block), n]
     zero = g.codes("zero", blocks, dtype, 2) if g.flag("asymmetric") else None
     w = g.DequantizeLinear(
         g.codes("w", [k, n], dtype, 8), g.positive("scales", blocks, 0.05), zero, axis=0, block_size=block
     )
+    bias = g.form("bias", "none", "an Add", "a Gemm's")
+    if bias == "a Gemm's":
+        return g.Gemm(g.fed("x", [g.dim("M"), k]), w, g.weight("bias", [n]))
     y = g.fed("x", [*g.dims("leading", 1, 2, 0), k]) @ w
-    return y + g.weight("bias", [n]) if g.flag("biased") else y
+    return y + g.weight("bias", [n]) if bias == "an Add" else y
 
 
-def _parameters(g: GraphBuilder, name: str, step: float = _STEP) -> tuple[Tensor, Tensor]:
+def parameters(g: GraphBuilder, name: str, step: float = STEP) -> tuple[Tensor, Tensor]:
     return g.positive(f"{name}_scale", [], step), g.codes(f"{name}_zero", [], np.uint8, 9)
 
 
-def _input(g: GraphBuilder, name: str, shape: Shape) -> Tensor:
-    return g.DequantizeLinear(g.codes(name, shape, np.uint8, source="fed"), *_parameters(g, name))
+def dequantized(g: GraphBuilder, name: str, shape: Shape, step: float = STEP) -> Tensor:
+    return g.DequantizeLinear(g.codes(name, shape, np.uint8, source="fed"), *parameters(g, name, step))
 
 
-def _output(g: GraphBuilder, y: Tensor, step: float = _STEP, clips: bool = False) -> Tensor:
+def _output(g: GraphBuilder, y: Tensor, step: float = STEP, clips: bool = False) -> Tensor:
     """An optimiser drops a Relu or Clip that the quantization seems to make needless."""
     before = g.form("before the output", "nothing", "nothing", "nothing", "Relu", "Clip") if clips else "nothing"
     y = g.Relu(y) if before == "Relu" else g.Clip(y, -20, 20) if before == "Clip" else y
-    return g.QuantizeLinear(y, *_parameters(g, "y", step))
+    return g.QuantizeLinear(y, *parameters(g, "y", step))
 
 
 def _weights(g: GraphBuilder, shape: Shape, axis: int, dtype: DTypeLike = np.int8) -> tuple[Tensor, Tensor]:
@@ -81,88 +85,105 @@ def _bias(g: GraphBuilder, size: int, w_scale: Tensor) -> Tensor | None:
     )
 
 
-@pattern
+@pattern()
 def QGemm(g: GraphBuilder) -> Tensor:
     m, k, n = g.dim("M"), g.dim("K"), g.dim("N")
-    x, (w, scale) = _input(g, "x", [m, k]), _weights(g, [k, n], 1)
+    x, (w, scale) = dequantized(g, "x", [m, k]), _weights(g, [k, n], 1)
     y = g.Gemm(x, w, _bias(g, n, scale))
     return y if g.form("stays float", False, False, True) else _output(g, y, clips=True)
 
 
-@pattern
+@pattern()
+def QLinearMatMul(g: GraphBuilder) -> Tensor:
+    a, n = dequantized(g, "a", [*g.dims("leading", 1, 2, 0), k := g.dim("K")]), g.dim("N")
+    b = dequantized(g, "b", [k, n], 0.01) if g.flag("b is fed") else _weights(g, [k, n], 1)[0]
+    return _output(g, a @ b)
+
+
+@pattern(becomes="MatMulNBits")
+def QuantizedWeights(g: GraphBuilder) -> Tensor:
+    """With one scale, or one for each column, and activations that stay floats."""
+    k, n = g.dim("K", 16, 32, 5), g.dim("N")
+    x, (w, _) = g.fed("x", [g.dim("M"), k]), _weights(g, [k, n], 1, g.form("weights", "int8", "int4", "uint8"))
+    return g.Gemm(x, w, g.weight("bias", [n])) if g.flag("is a Gemm") else x @ w
+
+
+@pattern()
 def QLinearConv(g: GraphBuilder) -> Tensor:
     shape, kernel, group = convolution(g)
-    x, (w, scale) = _input(g, "x", shape), _weights(g, kernel, 0)
+    x, (w, scale) = dequantized(g, "x", shape), _weights(g, kernel, 0)
     return _output(g, g.Conv(x, w, _bias(g, kernel[0], scale), group=group), clips=True)
 
 
-@pattern
+@pattern()
 def NhwcMaxPool(g: GraphBuilder) -> Tensor:
     """It comes only after a convolution that has put the channels last."""
     shape = image(g, channels := g.dim("channels", 2, 3, 8))
     ones = [1] * (len(shape) - 2)
-    y = g.Conv(_input(g, "x", shape), _weights(g, [channels, channels, *ones], 0)[0])
-    parameters = _parameters(g, "y")
-    y = g.DequantizeLinear(g.QuantizeLinear(y, *parameters), *parameters)
-    return g.QuantizeLinear(g.MaxPool(y, kernel_shape=[2] * len(ones)), *parameters)
+    y = g.Conv(dequantized(g, "x", shape), _weights(g, [channels, channels, *ones], 0)[0])
+    same = parameters(g, "y")
+    y = g.DequantizeLinear(g.QuantizeLinear(y, *same), *same)
+    return g.QuantizeLinear(g.MaxPool(y, kernel_shape=[2] * len(ones)), *same)
 
 
 def _shape(g: GraphBuilder) -> list[int]:
-    return [*g.dims("leading", 1, 2, 0), g.dim("width")]
+    return features(g, 1, 2, 0)
 
 
 def _operands(g: GraphBuilder, shape: Shape) -> tuple[Tensor, Tensor]:
-    return _input(g, "a", shape), _input(g, "b", shape[-1:] if g.form("b is a row", False, False, True) else shape)
+    return dequantized(g, "a", shape), dequantized(
+        g, "b", shape[-1:] if g.form("b is a row", False, False, True) else shape
+    )
 
 
-@pattern
+@pattern()
 def QLinearAdd(g: GraphBuilder) -> Tensor:
     return _output(g, g.Add(*_operands(g, _shape(g))), clips=True)
 
 
-@pattern
+@pattern()
 def QLinearMul(g: GraphBuilder) -> Tensor:
     return _output(g, g.Mul(*_operands(g, _shape(g))))
 
 
-@pattern
+@pattern()
 def QLinearWhere(g: GraphBuilder) -> Tensor:
     shape = _shape(g)
     condition = g.leaf("which", g.rng("which").random(shape) < 0.5, bool, source="fed")
     if g.form("else a constant", False, False, True):
-        return _output(g, g.Where(condition, _input(g, "a", shape), -1.25))
+        return _output(g, g.Where(condition, dequantized(g, "a", shape), -1.25))
     return _output(g, g.Where(condition, *_operands(g, shape)))
 
 
-@pattern
+@pattern()
 def QLinearConcat(g: GraphBuilder) -> Tensor:
     shape = _shape(g)
-    return _output(g, g.Concat(*(_input(g, name, shape) for name in "abc"[: g.form("inputs", 2, 3)]), axis=-1))
+    return _output(g, g.Concat(*(dequantized(g, name, shape) for name in "abc"[: g.form("inputs", 2, 3)]), axis=-1))
 
 
-@pattern
+@pattern()
 def QLinearSigmoid(g: GraphBuilder) -> Tensor:
-    return _output(g, g.Sigmoid(_input(g, "x", _shape(g))), 1 / 128)
+    return _output(g, g.Sigmoid(dequantized(g, "x", _shape(g))), 1 / 128)
 
 
-@pattern
+@pattern()
 def QLinearLeakyRelu(g: GraphBuilder) -> Tensor:
-    return _output(g, g.LeakyRelu(_input(g, "x", _shape(g)), alpha=0.2))
+    return _output(g, g.LeakyRelu(dequantized(g, "x", _shape(g)), alpha=0.2))
 
 
-@pattern
+@pattern()
 def QLinearSoftmax(g: GraphBuilder) -> Tensor:
     """Quantizers give the result the whole range."""
-    return g.QuantizeLinear(g.Softmax(_input(g, "x", _shape(g)), axis=-1), 1 / 256, g.leaf("y_zero", 0, np.uint8))
+    return g.QuantizeLinear(g.Softmax(dequantized(g, "x", _shape(g)), axis=-1), 1 / 256, g.leaf("y_zero", 0, np.uint8))
 
 
-@pattern
+@pattern()
 def QLinearAveragePool(g: GraphBuilder) -> Tensor:
     shape = image(g, g.dim("channels", 2, 3, 1))
     pads = [1] * 2 * (len(shape) - 2) if g.flag("padded") else None
-    return _output(g, g.AveragePool(_input(g, "x", shape), kernel_shape=[2] * (len(shape) - 2), pads=pads))
+    return _output(g, g.AveragePool(dequantized(g, "x", shape), kernel_shape=[2] * (len(shape) - 2), pads=pads))
 
 
-@pattern
+@pattern()
 def QLinearGlobalAveragePool(g: GraphBuilder) -> Tensor:
-    return _output(g, g.GlobalAveragePool(_input(g, "x", image(g, g.dim("channels", 2, 3, 1)))), _STEP / 4)
+    return _output(g, g.GlobalAveragePool(dequantized(g, "x", image(g, g.dim("channels", 2, 3, 1)))), STEP / 4)

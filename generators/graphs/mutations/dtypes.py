@@ -1,0 +1,104 @@
+"""Mutations of the types of all or part of a graph."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from generators.dtypes import is_integer
+from generators.errors import Invalid
+from generators.graphs.mutations import mutation
+from generators.graphs.mutations.changes import (
+    QUANTIZERS,
+    Change,
+    Changes,
+    float_leaves,
+    inner_values,
+    leaf_uses,
+    own_leaves,
+    retyped,
+    stating,
+)
+from generators.graphs.sketch import Node, Sketch
+
+# The spec lets these take integers too, but does not say how their results are rounded.
+_ROUNDING = {"Erf", "Gemm", "Pow", "ReduceMean", "Resize", "ReduceL2", "ReduceLogSumExp", *QUANTIZERS}
+_GROWING = {"Add", "Sub", "Mul", "Div", "MatMul", "Sum", "ReduceSum"}  # which would overflow in 8 bits
+
+
+def _all_floats(dtype: str, sketch: Sketch) -> Sketch:
+    for node in (node for node in sketch.nodes if node.attributes.get("to") == TensorProto.FLOAT):
+        sketch = stating(node, "to", helper.np_dtype_to_tensor_dtype(np.dtype(dtype))).make(sketch)
+    return retyped(float_leaves(sketch, dtype), sketch)
+
+
+@mutation("type", 3)
+def _types(sketch: Sketch) -> Changes:
+    def exponent(label: str, dtype: str, sketch: Sketch) -> Sketch:
+        leaf = sketch.leaves[sketch.node(label).inputs[1]]
+        return sketch.with_leaf(label, 1, replace(leaf, value=leaf.value.astype(dtype)))
+
+    ops, dtypes = {node.op for node in sketch.nodes}, ["float16", "float64"]
+    if not ops & _ROUNDING:
+        dtypes += ["int32", "int64"] if ops & _GROWING else ["int32", "int8", "int64"]
+    if float_leaves(sketch, np.float32):
+        yield from (Change("all floats", dtype, partial(_all_floats, dtype)) for dtype in dtypes)
+    wide = {name: leaf for name, leaf in sketch.leaves.items() if leaf.value.dtype == np.int64}
+    of_slices = (name for node in sketch.nodes if node.op in ("Slice", "Gather") for name in node.inputs[1:])
+    groups = {
+        "indices": [name for name, leaf in wide.items() if leaf.source == "fed"],
+        "constant indices": [name for name in of_slices if name in wide and wide[name].source != "fed"],
+    }
+    for where, names in groups.items():
+        if names:
+            yield Change(where, "int32", partial(retyped, dict.fromkeys(names, np.dtype(np.int32))))
+    for node, position, _ in leaf_uses(sketch):
+        if (node.op, position) == ("Pow", 1):
+            for dtype in ("int64", "float64"):
+                yield Change(f"{node.label}.1", f"{dtype} alone", partial(exponent, node.label, dtype))
+
+
+@mutation("integer type", 2)
+def _integer_types(sketch: Sketch) -> Changes:
+    def codes_of(*nodes: Node) -> list[str]:
+        """With their zero points."""
+        names = (name for node in nodes for name in node.inputs if name in sketch.leaves)
+        return [name for name in names if is_integer(dtype := sketch.leaves[name].value.dtype) and dtype.itemsize == 1]
+
+    def is_of_weights(node: Node) -> bool:
+        return node.inputs[0] in sketch.leaves and sketch.leaves[node.inputs[0]].source != "fed"
+
+    quantizers = [node for node in sketch.own_nodes if node.op in QUANTIZERS]
+    groups = {"activations": codes_of(*(node for node in quantizers if not is_of_weights(node)))}
+    for node in quantizers:
+        if set(codes_of(node)) not in map(set, groups.values()):
+            groups[node.label] = codes_of(node)
+    for where, names in groups.items():
+        for dtype in map(np.dtype, ("int8", "uint8", "uint16", "int4", "int16", "uint4")):
+            if names and sketch.leaves[names[0]].value.dtype != dtype:
+                yield Change(where, dtype.name, partial(retyped, dict.fromkeys(names, dtype)))
+
+
+@mutation("cast", 1)
+def _casts(sketch: Sketch) -> Changes:
+    """All before a value is in another float type."""
+
+    def cast(name: str, dtype: str, sketch: Sketch) -> Sketch:
+        needed = {name}
+        for node in reversed(sketch.nodes):
+            needed |= set(node.inputs) if needed & set(node.outputs) else set()
+        nodes = [
+            replace(one, inputs=tuple(f"{n}_cast" if n == name else n for n in one.inputs)) for one in sketch.nodes
+        ]
+        users = [number for number, node in enumerate(sketch.nodes) if name in node.inputs]
+        nodes.insert(users[0], Node("added Cast", "Cast", (name,), (f"{name}_cast",), {"to": TensorProto.FLOAT}))
+        if not (earlier := {one: to for one, to in float_leaves(sketch, dtype).items() if one in needed}):
+            raise Invalid("nothing before it is float32")
+        return retyped(earlier, replace(sketch, nodes=tuple(nodes)))
+
+    values = {name: name for name in own_leaves(sketch)}
+    values |= {name: node.label for node, name in inner_values(sketch) if name == node.outputs[0]}
+    for name, where in values.items():
+        if sketch.tensors[name].dtype == np.float32 and sketch.tensors[name].shape:
+            yield from (Change(where, dtype, partial(cast, name, dtype)) for dtype in ("float16", "float64"))

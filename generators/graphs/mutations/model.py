@@ -1,0 +1,34 @@
+"""Mutations of how the model as a whole is written."""
+
+from dataclasses import replace
+from functools import partial
+
+from generators.graphs.mutations import mutation
+from generators.graphs.mutations.changes import Change, Changes
+from generators.graphs.sketch import Sketch
+
+
+@mutation("opset", 0.8)
+def _opsets(sketch: Sketch) -> Changes:
+    for opset in (21, 10, 13, 18, 23, 11, 20, 25, 7, 19, 14, 12, 22, 9, 24, 17):
+        if opset != sketch.opset:
+            yield Change(str(opset), "", partial(replace, opset=opset))
+
+
+@mutation("subgraph", 1.5)
+def _subgraphs(sketch: Sketch) -> Changes:
+    yield Change("without its constants", "", partial(replace, subgraph="without its constants"))
+    yield Change("with its constants", "", partial(replace, subgraph="with its constants"))
+
+
+@mutation("encoding", 0.6)
+def _encodings(sketch: Sketch) -> Changes:
+    def in_nodes(sketch: Sketch) -> Sketch:
+        constants = {name: leaf for name, leaf in sketch.leaves.items() if leaf.source == "initializer"}
+        changed = {name: replace(leaf, source="Constant node") for name, leaf in constants.items()}
+        return replace(sketch, leaves={**sketch.leaves, **changed})
+
+    yield Change("nodes without names", "", partial(replace, encoding="nodes without names"))
+    if any(leaf.source == "initializer" for leaf in sketch.leaves.values()):
+        yield Change("Constant nodes", "", in_nodes)
+        yield Change("tensors in typed fields", "", partial(replace, encoding="tensors in typed fields"))

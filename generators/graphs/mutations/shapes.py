@@ -1,0 +1,123 @@
+"""Mutations of the shapes of operands, and of what a model declares about them."""
+
+import math
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from generators.dtypes import Array
+from generators.graphs.mutations import mutation
+from generators.graphs.mutations.changes import (
+    QUANTIZERS,
+    Change,
+    Changes,
+    leaf_change,
+    leaf_uses,
+    own_leaves,
+    shared_change,
+    spread,
+    stating,
+    with_rank,
+    with_together,
+)
+from generators.graphs.sketch import Sketch
+
+_ELEMENTWISE = "Add", "Sub", "Mul", "Div", "Pow", "Where", "Sum", "Min", "Max", "PRelu", "Equal"
+_BROADCASTING = *_ELEMENTWISE, "Gemm", "LayerNormalization", "MatMul", "MatMulInteger", "Expand"
+_ALL_AXES = 9
+
+
+def _first(value: Array) -> Array:
+    return np.asarray(value[0])
+
+
+@mutation("rank", 1.5)
+def _ranks(sketch: Sketch) -> Changes:
+    for node, position, leaf in leaf_uses(sketch):
+        if (node.op in QUANTIZERS and position) or (leaf.is_structure and node.op not in ("Gather", "Expand")):
+            continue
+        own, rank = leaf.value.ndim, len(sketch.tensors[node.outputs[0]].shape)
+        if leaf.is_structure and node.op == "Expand":
+            yield leaf_change(node, position, "one more", lambda shape: np.append(1, shape))
+            continue
+        ranks = {rank + 1: "above the result's", own + 1: "one more"} | (
+            {rank: "the result's"} if rank > own + 1 else {}
+        )
+        yield from (leaf_change(node, position, how, partial(with_rank, n)) for n, how in ranks.items() if n > own)
+        if own and leaf.value.size:
+            yield leaf_change(node, position, "one less", _first)
+    for name, leaf in own_leaves(sketch).items():
+        if leaf.source == "fed" and leaf.value.size > 1 and sum(name in node.inputs for node in sketch.nodes) > 1:
+            yield shared_change(name, "one more", partial(with_rank, leaf.value.ndim + 1))
+            yield shared_change(name, "one less", _first)
+
+
+def _other_shapes(own: tuple[int, ...], full: tuple[int, ...]) -> dict[tuple[int, ...], str]:
+    shapes = {"column": (*full[-2:-1], 1), "row": full[-1:], "one element": (1,), "wider": (2, *full), "whole": full}
+    shapes |= {f"axis {n - len(own)} is 1": (*own[:n], 1, *own[n + 1 :]) for n in range(len(own))}
+    shapes |= {"scalar": (), "leading": (*full[:1], *[1] * (len(full) - 1))}
+    if len(full) > 2:
+        shapes |= {"matrix": full[-2:], "by channel": (*full[1:2], *[1] * (len(full) - 2))}
+    distinct: dict[tuple[int, ...], str] = {}
+    for how, shape in shapes.items():
+        if shape != own:
+            distinct.setdefault(shape, how)
+    return distinct
+
+
+@mutation("broadcast", 2.5)
+def _broadcasts(sketch: Sketch) -> Changes:
+    def hidden(change: Change, sketch: Sketch) -> Sketch:
+        """Axes without a size or a name look alike, though one of them is 1."""
+        return replace(change.make(sketch), symbolic_axes=_ALL_AXES, symbols="none")
+
+    for node, position, leaf in leaf_uses(sketch):
+        if node.op not in _BROADCASTING or leaf.is_structure or not leaf.value.size:
+            continue
+        own, full = leaf.value.shape, sketch.tensors[node.outputs[0]].shape
+        for shape, how in _other_shapes(own, full).items():
+            yield (change := leaf_change(node, position, how, partial(spread, shape, True)))
+            if leaf.source == "fed" and len(shape) == len(own) and how.startswith("axis"):
+                yield Change(change.where, f"{how}, undeclared", partial(hidden, change))
+        if not own and full:
+            yield leaf_change(node, position, "row of equal values", partial(spread, full[-1:], False))
+    for name, leaf in own_leaves(sketch).items():  # so that a constant is what gives the result its size
+        if leaf.source == "fed" and leaf.value.size > 1 and sum(name in node.inputs for node in sketch.nodes) > 1:
+            yield shared_change(name, "axis -1 is 1", lambda value: value[..., :1])
+
+
+@mutation("scales", 1.5)
+def _scales(sketch: Sketch) -> Changes:
+    def relaid(label: str, axis: int | None, shape: tuple[int, ...], block: int | None, sketch: Sketch) -> Sketch:
+        node = sketch.node(label)
+        for position in (position for position, name in enumerate(node.inputs) if position and name):
+            sketch = leaf_change(node, position, "", partial(spread, shape, True)).make(sketch)
+        return stating(node, "axis", axis).make(stating(node, "block_size", block).make(sketch))
+
+    def changes() -> Changes:
+        for node in (node for node in sketch.own_nodes if node.op in QUANTIZERS):
+            shape, own = sketch.tensors[node.inputs[0]].shape, sketch.tensors[node.inputs[1]].shape
+            block = node.attributes.get("block_size", 2)
+            layouts: list[tuple[str, int | None, tuple[int, ...], int | None]]
+            layouts = [(f"axis {axis}", axis, (shape[axis],), None) for axis in (*range(len(shape)), -1) if shape]
+            layouts = [*layouts[:2], ("one element", None, (1,), None), *layouts[2:], ("scalar", None, (), None)]
+            for axis in range(min(len(shape), 2)):
+                blocks = (*shape[:axis], -(-shape[axis] // block), *shape[axis + 1 :])
+                if math.prod(blocks) > 1:  # a single scale is one for the tensor, which takes no `block_size`
+                    layouts.append((f"blocks along axis {axis}", axis, blocks, block))
+            for how, axis, other, size in layouts:
+                if (axis, other) != (node.attributes.get("axis"), own):
+                    yield Change(node.label, how, partial(relaid, node.label, axis, other, size))
+
+    return with_together(changes(), sketch)
+
+
+@mutation("symbolic", 1.5)
+def _symbolic(sketch: Sketch) -> Changes:
+    for count, where in (_ALL_AXES, "all axes"), (0, "no axis"), (1, "the first axis"), (2, "two axes"):
+        if count != sketch.symbolic_axes:
+            yield Change(where, "", partial(replace, symbolic_axes=count))
+    for count, where in (_ALL_AXES, "all axes"), (2, "two axes"):
+        yield Change(where, "without names", partial(replace, symbolic_axes=count, symbols="none"))
+        yield Change(where, "each with its own name", partial(replace, symbolic_axes=count, symbols="by axis"))

@@ -1,0 +1,120 @@
+"""Nodes that an optimiser drops, or merges with their neighbours."""
+
+from typing import Any
+
+from onnx import TensorProto
+
+from generators.graphs.builder import GraphBuilder, Tensor
+from generators.graphs.patterns import pattern
+from generators.graphs.patterns.parts import END, features, fed_within
+
+
+@pattern(loses="Add, Sub, Mul, Div")
+def NeutralOperand(g: GraphBuilder) -> Tensor:
+    op = g.form("node", "Add", "Mul", "Sub", "Div")
+    return g.add(op, fed_within(g, "x", features(g)), 0 if op in ("Add", "Sub") else 1)
+
+
+@pattern(loses="Identity, Dropout, Cast, Expand, Slice")
+def NeutralNode(g: GraphBuilder) -> Tensor:
+    shape = features(g, 1, 2)
+    op = g.form("node", "Identity", "Dropout", "Cast", "Expand", "Slice", "Pad", "Reshape")
+    shape[0] = 1 if op == "Expand" and g.flag("has an axis of 1") else shape[0]
+    x = fed_within(g, "x", shape)
+    if op == "Dropout":
+        return g.Dropout(x, 0.5, g.leaf("training_mode", False, bool)) if g.flag("has a ratio") else g.Dropout(x)
+    if op == "Slice":
+        return g.Slice(x, [0], [END], [-1], [1])
+    if op in ("Expand", "Reshape", "Pad"):
+        return g.add(op, x, [0] * 2 * len(shape) if op == "Pad" else shape)
+    return g.Cast(x, to=TensorProto.FLOAT) if op == "Cast" else g.Identity(x)
+
+
+@pattern(loses="Relu, Clip")
+def ReluClip(g: GraphBuilder) -> Tensor:
+    x, first = g.fed("x", features(g, 1)), g.form("first", "Relu", "Relu", "Clip", "Max")
+    if first == "Max":
+        return g.Min(g.Max(x, -0.5), 1)
+    x = g.Relu(x) if first == "Relu" else g.Clip(x, -0.75, 0.5)
+    return g.Clip(x, 0.25 if g.flag("min is positive") else -1, 2)
+
+
+@pattern(loses="Mul")
+def DivMul(g: GraphBuilder) -> Tensor:
+    """`1 / a * b` is `b / a`."""
+    shape = features(g, 1, 2)
+    return 1 / g.leaf("a", g.rng("a").uniform(0.5, 3, shape), source="fed") * g.fed("b", shape)
+
+
+@pattern(loses="Not")
+def NotWhere(g: GraphBuilder) -> Tensor:
+    shape = features(g, 1, 2)
+    condition = g.leaf("which", g.rng("which").random(shape) < 0.5, bool, source="fed")
+    condition = g.Less(g.fed("c", shape), 0) if g.flag("compares") else condition
+    return g.Where(g.Not(condition), g.fed("a", shape), g.fed("b", shape))
+
+
+_CASTS = {"float16": TensorProto.FLOAT16, "float32": TensorProto.FLOAT, "float64": TensorProto.DOUBLE}
+_CASTS |= {"int32": TensorProto.INT32, "int64": TensorProto.INT64, "uint8": TensorProto.UINT8, "bool": TensorProto.BOOL}
+
+
+@pattern(loses="Cast")
+def CastChain(g: GraphBuilder) -> Tensor:
+    """The first Cast can go only if it loses nothing. Around a float16 node, ONNX Runtime adds Casts of its own."""
+    chains = [
+        "float32 float64 float32",
+        "float32 float32 int32",
+        "float16 float32 float16",
+        "float16 float32 int32",
+        "float16 int32 float32",
+        "float16 bool float16",
+        "float32 int32 float32",
+        "float32 int32 bool",
+        "float32 int64 float16",
+        "float32 bool float32",
+        "float32 uint8 float16",
+        "int32 int64 int32",
+        "int32 bool int32",
+        "int32 uint8 int32",
+        "int64 float32 int64",
+        "int64 float16 int32",
+    ]
+    first, middle, last = g.form("types", *chains).split()
+    shape = features(g, 1)
+    x = g.leaf("x", g.rng("x").uniform(0, 2.4 if "float" in first else 200, shape), first, source="fed")
+    with g.surroundings():
+        x = g.Abs(x) if g.form("follows a node", True, False) else x
+    return g.Cast(g.Cast(x, to=_CASTS[middle]), to=_CASTS[last])
+
+
+@pattern(loses="LeakyRelu, Add, Softmax, Clip, ReduceSum, Transpose")
+def CommonSubexpression(g: GraphBuilder) -> Tensor:
+    """Two nodes are the same, and so are their constants, until a mutation changes one."""
+    shape = features(g, 1, 2)
+    x, op = g.fed("x", shape), g.form("node", "LeakyRelu", "Add", "Softmax", "Clip", "ReduceSum", "Transpose")
+    operands = {"Add": [1.5], "Clip": [-0.5, 1]}.get(op, [])
+    stated: dict[str, dict[str, Any]] = {
+        "LeakyRelu": {"alpha": 0.2},
+        "Softmax": {"axis": -1},
+        "ReduceSum": {"axes": [-1]},
+        "Transpose": {"perm": [*range(1, len(shape)), 0]},
+    }
+    first, second = (g.add(op, x, *operands, **stated.get(op, {})) for _ in range(2))
+    with g.surroundings():
+        return first * g.Sigmoid(second)
+
+
+@pattern(loses="Unsqueeze, Transpose, Mul, Cast, Gather")
+def ConstantFolding(g: GraphBuilder) -> Tensor:
+    shape = features(g, 1)
+    w, op = g.weight("w", shape), g.form("node", "Unsqueeze", "Transpose", "Mul", "Cast", "Gather")
+    if op == "Unsqueeze":
+        folded = g.Unsqueeze(w, axes=[0, -1] if g.flag("two axes") else [0])
+    elif op == "Transpose":
+        folded = g.Transpose(w, perm=[1, 0])
+    elif op == "Cast":
+        folded = g.Cast(g.Cast(w * 4, to=TensorProto.INT32), to=TensorProto.FLOAT)
+    else:
+        folded = w * 3 if op == "Mul" else g.Gather(w, [0, -1])
+    with g.surroundings():
+        return g.fed("x", [1]) - folded

@@ -1,0 +1,153 @@
+"""The walk through a pattern: each form as it is, and each single mutation once, the most telling first.
+
+A near miss is a change to one place, and a place is a node with the kinds of its operands. So a node that is the same
+in two forms of a pattern is changed in only one of them, and a node that has other operands there is changed in both.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from random import Random
+from typing import TypeAlias
+
+from generators.choices import Recipe
+from generators.graphs.builder import GOES_ON, ONE_SIZE, GraphBuilder
+from generators.graphs.mutations import KINDS, applied, which
+from generators.graphs.patterns import PATTERNS
+from generators.graphs.sketch import Node, Sketch
+
+Picks: TypeAlias = Mapping[str, int]
+
+# Near misses are listed where all axes have the size 3, since taking one axis for another is then valid.
+_ALL_3 = {ONE_SIZE: 2}
+_CONFUSING_AXES = "axis", "attribute", "broadcast", "operand order", "scales", "sharing"  # so these keep one size
+# How far a change falls back, in places on its list: for each like node before it in the same graph, and for each
+# time that the same change has come up at a node of that op.
+_FOR_A_TWIN, _FOR_A_REPEAT = 0.7, 0.35
+_FORMS_AT, _SIZE_1_AT = 0.25, 1.0  # the unchanged forms come early, and those with an axis of 1 later
+
+
+@dataclass(frozen=True)
+class Step:
+    picks: Picks  # of the form
+    lateness: float  # its place in the order, to which a seed adds up to `spread`
+    spread: float
+    kind: str = ""  # of its mutation, if it has one
+    where: str = ""
+    how: str = ""
+
+
+def _written(op: str, picks: Picks, seed: int = 0) -> tuple[GraphBuilder, Sketch]:
+    graph = GraphBuilder(lambda name, edges: min(picks.get(name, 0), len(edges) - 1), seed)
+    return graph, graph.finish(PATTERNS[op].write(graph))
+
+
+@cache
+def forms_of(op: str) -> list[tuple[Picks, GraphBuilder, Sketch]]:
+    """The first form, and one for each other option of each choice, also of those that only some options lead to."""
+    found: list[tuple[Picks, GraphBuilder, Sketch]] = []
+    waiting, seen = [dict[str, int]()], {GOES_ON}
+    while waiting:
+        picks = waiting.pop(0)
+        graph, sketch = _written(op, picks | _ALL_3)
+        found.append((picks, graph, sketch))
+        for name, options in graph.forms.items():
+            if name not in seen:
+                waiting += [picks | {name: options.index(one)} for one in list(dict.fromkeys(options))[1:]]
+                seen.add(name)
+    return found
+
+
+def _places(sketch: Sketch) -> dict[str, tuple[Hashable, int]]:
+    """By label, what makes each node a place of its own, and how many nodes before it in the graph are just like it."""
+    makers = {name: node for node in sketch.nodes for name in node.outputs}
+
+    def operand(name: str) -> Hashable:
+        if leaf := sketch.leaves.get(name):
+            return leaf.source, leaf.value.dtype.name, leaf.value.size > 1, leaf.value.ndim == 1 and leaf.is_fed
+        return name and (makers[name].op, *sorted(makers[name].attributes))
+
+    def kind_of(node: Node) -> Hashable:
+        return node.op, *sorted(node.attributes), *map(operand, node.inputs)
+
+    places, counts = {}, Counter[Hashable]()
+    for node in sketch.nodes:
+        places[node.label] = kind_of(node), counts[kind_of(node)]
+        counts[kind_of(node)] += 1
+    return places
+
+
+def _near_misses(op: str) -> Iterator[Step]:
+    seen, repeats = set[Hashable](), Counter[Hashable]()
+    for picks, _, sketch in forms_of(op):
+        places, ops = _places(sketch), frozenset(node.op for node in sketch.nodes)
+        for name, kind in KINDS.items():
+            earlier = Counter[str]()  # valid changes of each place
+            for change in kind.changes(sketch):
+                label = re.split("[. ]", change.where)[0]
+                if label in places:
+                    place, twins = places[label]
+                    alike = name, sketch.node(label).op, change.where.removeprefix(label), change.how
+                else:  # What a type or a changed constant does to a whole graph depends on the ops that it has.
+                    place, twins = ops if name in ("type", "integer type", "constant") else None, 0
+                    alike = name, "", change.where, change.how
+                listed_with = "" if name == "opset" else change.where
+                if (key := (alike, place, twins)) in seen:
+                    earlier[listed_with] += 1
+                elif applied(sketch, name, change):
+                    behind = earlier[listed_with] + _FOR_A_TWIN * twins + _FOR_A_REPEAT * repeats[alike]
+                    yield Step(picks, behind / kind.weight, 1 / kind.weight, name, change.where, change.how)
+                    seen.add(key)
+                    earlier[listed_with] += 1
+                    repeats[alike] += 1
+
+
+def _unchanged(op: str) -> Iterator[Step]:
+    seen = set[str]()
+    for picks, graph, _ in forms_of(op):
+        yield Step(picks, 0, _FORMS_AT) if picks else Step(picks, -1, 0)
+        yield Step({**picks, GOES_ON: graph.forms[GOES_ON].index(False)}, 0, 2 * _FORMS_AT)
+        for name, sizes in graph.sizes.items():
+            if 1 in sizes and name not in seen:
+                yield Step({**picks, name: sizes.index(1)}, 0, _SIZE_1_AT)
+                seen.add(name)
+
+
+@cache
+def _steps(op: str) -> list[Step]:
+    return [*_unchanged(op), *_near_misses(op)]
+
+
+def walk(op: str, seed: int) -> list[Step]:
+    """Seeds differ in the order of steps that are about equally telling, and in each step's sizes and values."""
+    random = Random(f"{seed} {op} walk")
+    return sorted(_steps(op), key=lambda step: step.lateness + step.spread * random.random())
+
+
+def _sizes_above_1(sizes: Mapping[str, Sequence[int]], random: Random) -> dict[str, int]:
+    """An axis of 1 would hide most faults."""
+    options = {name: [n for n, size in enumerate(some) if size != 1] or [0] for name, some in sizes.items()}
+    return {name: some[int(random.random() * len(some))] for name, some in options.items()}
+
+
+def recipe_of(op: str, step: Step, random: Random) -> Recipe:
+    """With sizes of its own, if its mutation is valid there."""
+    seed = int(random.random() * 2**30)
+    sizes = {name: some for _, graph, _ in forms_of(op) for name, some in graph.sizes.items()}
+    own = {ONE_SIZE: 1 + int(3 * random.random())} if step.kind in _CONFUSING_AXES else _sizes_above_1(sizes, random)
+    if not step.kind:
+        return Recipe(op, seed, {**own, **step.picks}, graph=True)
+    for tried, values in ((own, seed), (_ALL_3, seed), (_ALL_3, 0)):
+        _, sketch = _written(op, {**tried, **step.picks}, values)
+        for number, change in enumerate(KINDS[step.kind].changes(sketch)):
+            if change[:2] == (step.where, step.how) and applied(sketch, step.kind, change):
+                return Recipe(op, values, {**tried, **step.picks, step.kind: 1, which(step.kind): number}, graph=True)
+    raise AssertionError(f"{step} was listed with the last of these")
+
+
+def covered(op: str, seed: int, count: int) -> tuple[int, int]:
+    """How many near misses the first `count` graphs of a seed have, and how many there are."""
+    steps = walk(op, seed)
+    return sum(bool(step.kind) for step in steps[:count]), sum(bool(step.kind) for step in steps)

@@ -1,0 +1,121 @@
+"""The ONNX model of a sketch, and its case."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from generators.case import Input
+from generators.dtypes import Array, is_float
+from generators.graphs.case import PATTERN, TRAIT, GraphCase
+from generators.graphs.sketch import IN_A_BRANCH, Leaf, Node, Sketch
+from generators.graphs.validity import Known
+
+
+def _declared(name: str, dtype: Any, shape: Sequence[int | str | None]) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), shape)
+
+
+def _output(name: str, known: Known) -> onnx.ValueInfoProto:
+    return _declared(name, known.dtype, [None] * len(known.shape))
+
+
+def _tensor(sketch: Sketch, name: str, value: Array) -> onnx.TensorProto:
+    if sketch.encoding == "tensors in typed fields":
+        return helper.make_tensor(name, helper.np_dtype_to_tensor_dtype(value.dtype), value.shape, value.ravel())
+    return numpy_helper.from_array(value, name)
+
+
+def _if_node(
+    label: str,
+    condition: str,
+    body: Sequence[onnx.NodeProto],
+    constants: Sequence[onnx.TensorProto],
+    outputs: Mapping[str, Known],
+) -> onnx.NodeProto:
+    """The `body` gives each output, with `_then` after its name. The other branch gives zeros."""
+    zeros = [
+        helper.make_node(
+            "Constant", [], [f"{name}_else"], value=numpy_helper.from_array(np.zeros(one.shape, one.dtype))
+        )
+        for name, one in outputs.items()
+    ]
+    branches: dict[str, Any] = {
+        f"{side}_branch": helper.make_graph(
+            nodes, side, [], [_output(f"{name}_{side}", one) for name, one in outputs.items()], held
+        )
+        for side, nodes, held in (("then", body, constants), ("else", zeros, []))
+    }
+    return helper.make_node("If", [condition], list(outputs), label, **branches)
+
+
+def _node(sketch: Sketch, node: Node, known: Known) -> onnx.NodeProto:
+    label = "" if sketch.encoding == "nodes without names" else node.label
+    if node.op == IN_A_BRANCH:
+        (condition, read), (result,) = node.inputs, node.outputs
+        return _if_node(
+            label, condition, [helper.make_node("Identity", [read], [f"{result}_then"])], [], {result: known}
+        )
+    return helper.make_node(node.op, node.inputs, node.outputs, label, **node.attributes)
+
+
+def _input(sketch: Sketch, name: str, leaf: Leaf) -> Input:
+    count = int(leaf.has_free_length) if leaf.is_structure else sketch.symbolic_axes
+    axes = tuple(range(min(count, leaf.value.ndim))) if leaf.source == "fed" else ()
+    return Input(name, leaf.value, leaf.source == "initializer", axes)
+
+
+def _fed(sketch: Sketch, given: Input) -> onnx.ValueInfoProto:
+    """By default, axes of one size share a symbol, as in exported models, and as fusions want to see."""
+    shape: list[int | str | None] = list(given.value.shape)
+    for axis in given.symbolic_axes:
+        shape[axis] = {"by size": f"n{shape[axis]}", "by axis": f"{given.name}_{axis}", "none": None}[sketch.symbols]
+    return _declared(given.name, given.value.dtype, shape)
+
+
+def _misleading(value: Array) -> Array:
+    """The default of an initializer that is overridden. Whoever trusts it is off."""
+    if is_float(value.dtype):
+        return np.where(value == 0, 1, np.where(np.isinf(value), 0, value / 2)).astype(value.dtype)
+    return np.where(value == 0, 1, value // 2).astype(value.dtype)
+
+
+def case_of(sketch: Sketch, op: str) -> GraphCase:
+    lowered, leaves = sketch.lowered
+    results = {name: sketch.tensors[name] for name in sketch.outputs}
+    in_branch = {name: one for name, one in results.items() if sketch.subgraph and name not in leaves}
+
+    def renamed(names: Sequence[str]) -> tuple[str, ...]:
+        return tuple(f"{name}_then" if name in in_branch else name for name in names)
+
+    nodes = [
+        helper.make_node("Constant", [], [name], value=_tensor(sketch, "", leaf.value))
+        for name, leaf in leaves.items()
+        if leaf.source == "Constant node"
+    ]
+    for node in lowered:
+        written = replace(node, inputs=renamed(node.inputs), outputs=renamed(node.outputs))
+        nodes.append(_node(sketch, written, sketch.tensors[node.outputs[0]]))
+    inputs = [_input(sketch, name, leaf) for name, leaf in leaves.items() if leaf.source != "Constant node"]
+    constants = [_tensor(sketch, one.name, one.value) for one in inputs if one.constant]
+    defaults = [
+        _tensor(sketch, name, _misleading(leaf.value))
+        for name, leaf in leaves.items()
+        if leaf.source == "initializer that is overridden"
+    ]
+    if sketch.subgraph:
+        held = [one for one in constants if sketch.subgraph == "with its constants" and one.name not in results]
+        within = {one.name for one in held}
+        nodes = [_if_node("If", "condition", nodes, held, in_branch)]
+        constants = [one for one in constants if one.name not in within]
+        inputs = [*(one for one in inputs if one.name not in within), Input("condition", np.array(True))]
+    fed = [_fed(sketch, one) for one in inputs if not one.constant]
+    graph = helper.make_graph(nodes, op, fed, [_output(*pair) for pair in results.items()], [*constants, *defaults])
+    opsets = [helper.make_opsetid("", sketch.opset)]
+    ir_version = max(helper.find_min_ir_version_for(opsets), 4)
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=ir_version, producer_name="opconform")
+    helper.set_model_props(model, {PATTERN: op} | {TRAIT + key: value for key, value in sketch.labels.items()})
+    return GraphCase(op, {}, tuple(inputs), sketch.outputs, model.SerializeToString())
