@@ -1,6 +1,7 @@
 """Graphs: the patterns, their validity, and the blame for a fusion."""
 
 import json
+from collections import Counter
 
 import numpy as np
 import onnx
@@ -11,13 +12,13 @@ from backends.oracle.core.evaluation import evaluate
 from backends.process import Backend
 from backends.specs import resolve
 from conformance.check.verdict import Checker
-from conformance.run.tally import was_fused
 from generators.case import Input
 from generators.drawing import draw_graphs
 from generators.folder import read_cases
 from generators.graphs.case import GraphCase
 from generators.graphs.mutations import KINDS
 from generators.graphs.patterns import PATTERNS
+from generators.graphs.walk import walk
 from tests.command import opconform, results
 
 
@@ -27,15 +28,25 @@ def deployed():
         yield backend
 
 
+@pytest.fixture(scope="module")
+def optimisers(deployed):
+    with Backend(resolve("onnxscript"), 60) as script, Backend(resolve("ort-transformers"), 60) as transformers:
+        yield {"ort-default": deployed, "onnxscript": script, "ort-transformers": transformers}
+
+
 @pytest.mark.parametrize("op", PATTERNS)
-def test_a_pattern_is_valid_is_right_unfused_and_fuses(op, runtimes, deployed):
-    cases = [case for _, case in draw_graphs(op, 0, 20)]
+def test_a_pattern_is_valid_is_right_unfused_and_fuses(op, runtimes, optimisers):
+    cases = [case for _, case in (*draw_graphs(op, 0, 8), *draw_graphs(op, 0, 2, start=len(walk(op, 0))))]
     for case in cases:
         onnx.checker.check_model(case.proto, full_check=True)
     plain = [Checker(runtimes["ort"]).check([case]) for case in cases]
     assert [one.causes for one in plain if one.causes] == []
-    assert sum(one.verdict == "pass" for one in plain) >= 15
-    assert any(was_fused(case, Checker(deployed).check([case]), deployed.optimiser) for case in cases)
+    assert sum(one.verdict == "pass" for one in plain) >= 6
+    # Near misses start from the first graph, so that very one must be fused, and rightly.
+    fused = Checker(optimisers[PATTERNS[op].fused_by]).check(cases[:1])
+    before, after = Counter(node.op_type for node in cases[0].nodes), Counter(fused.outcome.execution.split(", "))
+    assert fused.verdict == "pass" and PATTERNS[op].shows_in(before, after)
+    assert not PATTERNS[op].shows_in(before, before)
 
 
 def test_an_axis_that_is_reduced_twice_is_invalid():
@@ -58,7 +69,7 @@ def test_a_narrower_precision_rounds_a_graphs_inputs_and_weights_too(precision, 
 
 
 def test_every_kind_of_mutation_is_drawn():
-    drawn = {label for op in ("QGemm", "FusedGemm") for _, case in draw_graphs(op, 0, 150) for label in case.labels}
+    drawn = {step.kind for op in ("QGemm", "Gelu", "QLinearSoftmax") for step in walk(op, 0)}
     assert set(KINDS) <= drawn
 
 

@@ -106,9 +106,9 @@ def _scales(sketch: Sketch) -> Changes:
                 blocks = (*shape[:axis], -(-shape[axis] // block), *shape[axis + 1 :])
                 if math.prod(blocks) > 1:  # a single scale is one for the tensor, which takes no `block_size`
                     layouts.append((f"blocks along axis {axis}", axis, blocks, block))
-            for how, axis, other, size in layouts:
-                if (axis, other) != (node.attributes.get("axis"), own):
-                    yield Change(node.label, how, partial(relaid, node.label, axis, other, size))
+            for how, along, other, size in layouts:
+                if (along, other) != (node.attributes.get("axis"), own):
+                    yield Change(node.label, how, partial(relaid, node.label, along, other, size))
 
     return with_together(changes(), sketch)
 

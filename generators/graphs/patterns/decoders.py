@@ -30,14 +30,16 @@ class _Attention:
             shape = shape_from(g, size_of(g, x, 0), size_of(g, x, 1), *sizes)
         return g.Reshape(x, shape, allowzero=0)
 
-    def angles(self, size: int, form: str) -> tuple[Tensor, Tensor]:
-        """Their cosines and sines. The second row of a batch starts later, as it does after padding on the left."""
+    def angles(self, size: int, form: str, rows_differ: bool) -> tuple[Tensor, Tensor]:
+        """Their cosines and sines. If the rows differ, the first lags behind, as after padding on the left."""
         g, frequencies = self.g, 100.0 ** -(np.arange(0, size, 2) / size)
-        counted = self.past + np.arange(self.tokens) + np.arange(self.batch)[:, None] % 2
+        counted = np.tile(self.past + np.arange(self.tokens), (self.batch, 1))
+        if rows_differ:
+            counted[0] = np.maximum(counted[0] - 1, 0)
         positions = g.leaf("position_ids", counted, np.int64, source="fed")
         if form == "table":  # before Transformers 4.38
             table = np.tile(np.outer(range(_MOST_POSITIONS), frequencies), 2)
-            length = size_of(g, positions, 1) + np.int64(self.past + 1)
+            length = size_of(g, positions, 1) + np.int64(self.past)
             cos, sin = (
                 g.Gather(g.Slice(g.leaf(name, values), [0], g.Unsqueeze(length, axes=[0]), [0], [1]), positions)
                 for name, values in (("cos_cached", np.cos(table)), ("sin_cached", np.sin(table)))
@@ -66,14 +68,14 @@ class _Attention:
         self.g.also_returns(present)
         return present
 
-    def mask(self, form: str) -> Tensor | None:
+    def mask(self, form: str, padding: str = "right") -> Tensor | None:
         """A term for the scores. A padded query may see itself, so that no row is hidden as a whole."""
         g, total = self.g, self.past + self.tokens
         if form == "none":
             return None
         if form == "fed":
             return g.fed("attention_bias", [self.batch, 1, self.tokens, total])
-        kept = g.Cast(g.Unsqueeze(padding_mask(g, self.batch, total), axes=[1, 2]), to=TensorProto.BOOL)
+        kept = g.Cast(g.Unsqueeze(padding_mask(g, self.batch, total, first=padding), axes=[1, 2]), to=TensorProto.BOOL)
         if form != "padding":
             distances = self.past + np.arange(self.tokens)[:, None] - np.arange(total)
             is_seen = (distances >= 0) & (distances < (2 if form == "sliding window" else total))
@@ -95,7 +97,7 @@ def RotaryEmbedding(g: GraphBuilder) -> Tensor:
     layer, heads = _Attention(g, has_cache=True), g.dim("heads", 2, 1, 3)
     x = g.Transpose(g.fed("x", [layer.batch, layer.tokens, heads, layer.size]), perm=[0, 2, 1, 3])
     size = layer.size // 2 if g.form("is partial", False, False, True) else layer.size
-    angles = layer.angles(size, g.form("angles", "MatMul", "Mul", "table"))
+    angles = layer.angles(size, g.form("angles", "MatMul", "Mul", "table"), rows_differ=True)
     if size == layer.size:
         return layer.rotated(x, *angles, size)
     turned = layer.rotated(g.Slice(x, [0], [size], [3], [1]), *angles, size)
@@ -124,14 +126,16 @@ def MultiHeadAttention(g: GraphBuilder) -> Tensor:
 @pattern(fused_by="onnxscript")
 def GroupQueryAttention(g: GraphBuilder) -> Tensor:
     """As in Llama, Mistral and Qwen, from the projections' results on."""
-    layer = _Attention(g, has_cache=g.form("has a cache", True, False))
+    step = g.form("step", "a chunk", "a prompt", "one token")
+    layer = _Attention(g, has_cache=step != "a prompt")
+    layer.batch, layer.tokens = 1 if step == "a chunk" else layer.batch, 1 if step == "one token" else layer.tokens
     groups, repeats = g.dim("key heads", 2, 1), g.one_of("heads of a group", 2, 3)
     q, k, v = (
         layer.by_head(g.fed(name, [layer.batch, layer.tokens, heads * layer.size]), heads)
         for name, heads in (("q", groups * repeats), ("k", groups), ("v", groups))
     )
     with g.surroundings():
-        angles = layer.angles(layer.size, "MatMul")
+        angles = layer.angles(layer.size, "MatMul", g.flag("positions lag"))
         q, k = layer.rotated(q, *angles, layer.size), layer.rotated(k, *angles, layer.size)
 
     def repeated(x: Tensor) -> Tensor:
@@ -140,7 +144,7 @@ def GroupQueryAttention(g: GraphBuilder) -> Tensor:
         return g.Reshape(copies, [layer.batch, groups * repeats, *each])
 
     k, v = repeated(layer.cached("past_key", k, groups)), repeated(layer.cached("past_value", v, groups))
-    return layer.attended(q, k, v, layer.mask(g.form("mask", "causal", "sliding window", "fed")))
+    return layer.attended(q, k, v, layer.mask(g.form("mask", "causal", "sliding window", "fed"), padding="none"))
 
 
 @pattern(becomes="SwiGLU, QuickGelu, Gelu, FastGelu")

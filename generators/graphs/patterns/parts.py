@@ -41,9 +41,9 @@ def linear(g: GraphBuilder, name: str, x: Tensor, inputs: int, outputs: int, bia
     return product + g.weight(f"{name}_bias", [outputs]) if biased else product
 
 
-def padding_mask(g: GraphBuilder, batch: int, tokens: int, dtype: str = "int64") -> Tensor:
+def padding_mask(g: GraphBuilder, batch: int, tokens: int, dtype: str = "int64", first: str = "right") -> Tensor:
     """As a tokenizer gives it. The first row has padding, if there is room for any."""
-    side = g.form("padding", "right", "left", "none")
+    side = g.form("padding", *dict.fromkeys((first, "right", "left", "none")))
     lengths = g.rng("mask").integers(1, tokens + 1, (batch, 1))
     lengths[0] = max(min(lengths[0, 0], tokens - 1), 1)
     kept = np.arange(tokens) < (tokens if side == "none" else lengths) * np.ones_like(lengths)
