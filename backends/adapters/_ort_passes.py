@@ -18,4 +18,5 @@ def passes(log: str) -> list[str]:
     names = re.findall(r"GraphTransformer (\w+) modified", log)
     # This one runs last, but makes the others run again on float32 weights, and so only paves their way.
     names.sort(key=lambda name: name != "FuseFp16InitializerToFp32NodeTransformer")
-    return list(dict.fromkeys(one for name in names for one in (*RULES.get(name, "").split(), name)))
+    # A transformer comes before its rules, or turning off all later passes would always lay their faults to it.
+    return list(dict.fromkeys(one for name in names for one in (name, *RULES.get(name, "").split())))

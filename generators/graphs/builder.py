@@ -61,8 +61,10 @@ class GraphBuilder(Choices):
     def form(self, name: str, *options: Option) -> Option:
         """One of the ways in which exporters write the pattern. It becomes a trait.
 
-        Near misses start from the first option, so put first one that is fused.
+        Near misses start from the first option, so put first one that is fused. A second call gives the same one.
         """
+        if name in self.forms:
+            return options[self._picks.get(name, 0)]
         option, self.forms[name] = self.one_of(name, *options), options
         self._labels[name] = ("no", "yes")[option] if isinstance(option, bool) else str(option)
         return option

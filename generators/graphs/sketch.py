@@ -126,6 +126,9 @@ class Sketch:
         """Those that no shape shows to be valid."""
         if node.op in ("Div", "Gather") and inputs[1] and inputs[1].dtype.kind in "iu" and inputs[1].value is None:
             raise Invalid("a divisor or an index that is computed could be out of range")
+        axes = np.ravel(node.attributes.get("axes", node.attributes.get("axis", 0)))
+        if node.op in ("Squeeze", "Unsqueeze", "Flatten") and self.opset < 11 and (axes < 0).any():
+            raise Invalid("before opset 11, these axes are counted only from the front")
         if node.op == "Dropout":
             ratio, is_training = (self.leaves[name].value if name else 0 for name in (*node.inputs, "", "")[1:3])
             if np.any(is_training) or np.ndim(ratio) or not 0 <= ratio < 1:
@@ -136,7 +139,7 @@ class Sketch:
         """Raises Invalid."""
         nodes, leaves = self.lowered
         known = {name: leaf.known for name, leaf in (*self.leaves.items(), *leaves.items())}
-        least = 0 if any(not leaf.value.size for leaf in leaves.values()) else 1  # only a pattern asks for that
+        least = 0 if any(not leaf.value.size for leaf in leaves.values()) else 1  # so none is empty by accident
         for node in nodes:
             inputs = [known[name] if name else None for name in node.inputs]
             if node.op == IN_A_BRANCH:

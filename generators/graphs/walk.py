@@ -4,6 +4,7 @@ A near miss is a change to one place, and a place is a node with the kinds of it
 in two forms of a pattern is changed in only one of them, and a node that has other operands there is changed in both.
 """
 
+import math
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ from typing import TypeAlias
 from generators.choices import Recipe
 from generators.graphs.builder import GOES_ON, ONE_SIZE, GraphBuilder
 from generators.graphs.mutations import KINDS, applied, which
+from generators.graphs.mutations.changes import Change
 from generators.graphs.patterns import PATTERNS
 from generators.graphs.sketch import Node, Sketch
 
@@ -23,10 +25,12 @@ Picks: TypeAlias = Mapping[str, int]
 # Near misses are listed where all axes have the size 3, since taking one axis for another is then valid.
 _ALL_3 = {ONE_SIZE: 2}
 _CONFUSING_AXES = "axis", "attribute", "broadcast", "operand order", "scales", "sharing"  # so these keep one size
-# How far a change falls back, in places on its list: for each like node before it in the same graph, and for each
-# time that the same change has come up at a node of that op.
-_FOR_A_TWIN, _FOR_A_REPEAT = 0.7, 0.35
-_FORMS_AT, _SIZE_1_AT = 0.25, 1.0  # the unchanged forms come early, and those with an axis of 1 later
+# A change comes the later, the more changes of its place come before it, the more nodes before its own are just like
+# it, and the more often the same change has come up in earlier forms. These are the delays for each, before its kind's
+# weight divides them. Only those for earlier forms grow ever more slowly, or a pattern's last forms would never come.
+_FOR_A_CHANGE, _FOR_A_TWIN, _FOR_A_FORM = 0.6, 0.5, 0.8
+_TELLING_OPSETS = "10", "21"  # which are tried in each form: the first with quantizers, and one that changed most ops
+_FORMS_AT, _SIZE_1_AT = 0.15, 0.7  # the unchanged forms come early, and those with an axis of 1 later
 
 
 @dataclass(frozen=True)
@@ -66,11 +70,12 @@ def _places(sketch: Sketch) -> dict[str, tuple[Hashable, int]]:
 
     def operand(name: str) -> Hashable:
         if leaf := sketch.leaves.get(name):
-            return leaf.source, leaf.value.dtype.name, leaf.value.size > 1, leaf.value.ndim == 1 and leaf.is_fed
+            return leaf.source, leaf.value.dtype.name, leaf.value.size > 1
         return name and (makers[name].op, *sorted(makers[name].attributes))
 
     def kind_of(node: Node) -> Hashable:
-        return node.op, *sorted(node.attributes), *map(operand, node.inputs)
+        is_of_a_vector = len(sketch.tensors[node.inputs[0]].shape) == 1  # which has the rank of a bias or a scale
+        return node.op, is_of_a_vector, *sorted(node.attributes), *map(operand, node.inputs)
 
     places, counts = {}, Counter[Hashable]()
     for node in sketch.nodes:
@@ -79,29 +84,38 @@ def _places(sketch: Sketch) -> dict[str, tuple[Hashable, int]]:
     return places
 
 
+def _identity(
+    kind: str, change: Change, sketch: Sketch, places: Mapping[str, tuple[Hashable, int]]
+) -> tuple[Hashable, Hashable, int]:
+    """What the change does, the place at which it does that, and how many twins of that place come before it."""
+    label = re.split("[. ]", change.where)[0]
+    if label in places:
+        return (kind, sketch.node(label).op, change.where.removeprefix(label), change.how), *places[label]
+    # What another type or opset does to a whole graph depends on the ops that it has.
+    depends_on_ops = kind in ("type", "integer type") or change.where in _TELLING_OPSETS
+    ops = tuple(sorted(node.op for node in sketch.nodes))
+    return (kind, change.where, change.how), ops if depends_on_ops else None, int(label == "every")
+
+
 def _near_misses(op: str) -> Iterator[Step]:
-    seen, repeats = set[Hashable](), Counter[Hashable]()
-    for picks, _, sketch in forms_of(op):
-        places, ops = _places(sketch), frozenset(node.op for node in sketch.nodes)
+    seen, forms_with = set[Hashable](), Counter[Hashable]()
+    for picks, _graph, sketch in forms_of(op):
+        places, made = _places(sketch), set[Hashable]()
         for name, kind in KINDS.items():
-            earlier = Counter[str]()  # valid changes of each place
+            earlier = Counter[str]()  # the valid changes of each place so far
             for change in kind.changes(sketch):
-                label = re.split("[. ]", change.where)[0]
-                if label in places:
-                    place, twins = places[label]
-                    alike = name, sketch.node(label).op, change.where.removeprefix(label), change.how
-                else:  # What a type or a changed constant does to a whole graph depends on the ops that it has.
-                    place, twins = ops if name in ("type", "integer type", "constant") else None, 0
-                    alike = name, "", change.where, change.how
+                deed, _, twins = identity = _identity(name, change, sketch, places)
                 listed_with = "" if name == "opset" else change.where
-                if (key := (alike, place, twins)) in seen:
-                    earlier[listed_with] += 1
-                elif applied(sketch, name, change):
-                    behind = earlier[listed_with] + _FOR_A_TWIN * twins + _FOR_A_REPEAT * repeats[alike]
-                    yield Step(picks, behind / kind.weight, 1 / kind.weight, name, change.where, change.how)
-                    seen.add(key)
-                    earlier[listed_with] += 1
-                    repeats[alike] += 1
+                if identity not in seen:
+                    if not applied(sketch, name, change):
+                        continue
+                    delay = _FOR_A_CHANGE * earlier[listed_with] + _FOR_A_TWIN * twins
+                    delay += _FOR_A_FORM * math.sqrt(forms_with[deed])
+                    yield Step(picks, delay / kind.weight, _FOR_A_CHANGE / kind.weight, name, change.where, change.how)
+                    seen.add(identity)
+                    made.add(deed)
+                earlier[listed_with] += 1
+        forms_with.update(made)
 
 
 def _unchanged(op: str) -> Iterator[Step]:

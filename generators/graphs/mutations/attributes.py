@@ -49,7 +49,7 @@ def _axes(sketch: Sketch) -> Changes:
 
 _FLAGS = "keepdims transA transB ceil_mode count_include_pad allowzero noop_with_empty_axes select_last_index largest"
 _OTHER_VALUES: dict[str, list[Any]] = {
-    **{name: [0.3, 0.0, -1.0, 2.0] for name in ("alpha", "beta", "gamma")},
+    **{name: [0.3, 0.0, -2.0] for name in ("alpha", "beta", "gamma")},
     **{name: [0, 1] for name in _FLAGS.split()},
     "epsilon": [0.5, 1e-12, 1e-3],
     "auto_pad": ["SAME_UPPER", "VALID", "SAME_LOWER"],
@@ -87,7 +87,7 @@ def _offered(sketch: Sketch) -> Iterator[tuple[Node, str, Any, list[Any]]]:
                 yield node, name, default, _OTHER_VALUES.get(f"{node.op}.{name}", _OTHER_VALUES.get(name, []))
 
 
-@mutation("attribute", 3)
+@mutation("attribute", 2.5)
 def _attributes(sketch: Sketch) -> Changes:
     def changes() -> Changes:
         for node, name, default, values in _offered(sketch):
@@ -125,7 +125,7 @@ _NEAR_OPS = {
 }
 
 
-@mutation("op", 0.4)
+@mutation("op", 0.3)
 def _ops(sketch: Sketch) -> Changes:
     for node in sketch.own_nodes:
         for op in _NEAR_OPS.get(node.op, []):

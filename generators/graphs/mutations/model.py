@@ -8,9 +8,9 @@ from generators.graphs.mutations.changes import Change, Changes
 from generators.graphs.sketch import Sketch
 
 
-@mutation("opset", 0.8)
+@mutation("opset", 1.5)
 def _opsets(sketch: Sketch) -> Changes:
-    for opset in (21, 10, 13, 18, 23, 11, 20, 25, 7, 19, 14, 12, 22, 9, 24, 17):
+    for opset in (10, 21, 13, 18, 23, 11, 20, 25, 7, 19, 14, 12, 22, 9, 24, 17):
         if opset != sketch.opset:
             yield Change(str(opset), "", partial(replace, opset=opset))
 

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from generators.dtypes import Array
+from generators.errors import Invalid
 from generators.graphs.mutations import mutation
 from generators.graphs.mutations.changes import (
     QUANTIZERS,
@@ -66,7 +67,16 @@ def _other_shapes(own: tuple[int, ...], full: tuple[int, ...]) -> dict[tuple[int
     return distinct
 
 
-@mutation("broadcast", 2.5)
+def _without_rows(sketch: Sketch) -> Sketch:
+    fed = {name: leaf for name, leaf in sketch.leaves.items() if leaf.source == "fed" and not leaf.is_structure}
+    rank = max((leaf.value.ndim for leaf in fed.values()), default=0)
+    if rank < 2:
+        raise Invalid("no input has a batch")
+    emptied = {name: replace(leaf, value=leaf.value[:0]) for name, leaf in fed.items() if leaf.value.ndim == rank}
+    return replace(sketch, leaves={**sketch.leaves, **emptied})
+
+
+@mutation("broadcast", 2)
 def _broadcasts(sketch: Sketch) -> Changes:
     def hidden(change: Change, sketch: Sketch) -> Sketch:
         """Axes without a size or a name look alike, though one of them is 1."""
@@ -82,12 +92,13 @@ def _broadcasts(sketch: Sketch) -> Changes:
                 yield Change(change.where, f"{how}, undeclared", partial(hidden, change))
         if not own and full:
             yield leaf_change(node, position, "row of equal values", partial(spread, full[-1:], False))
+    yield Change("all inputs", "an empty batch", _without_rows)
     for name, leaf in own_leaves(sketch).items():  # so that a constant is what gives the result its size
         if leaf.source == "fed" and leaf.value.size > 1 and sum(name in node.inputs for node in sketch.nodes) > 1:
             yield shared_change(name, "axis -1 is 1", lambda value: value[..., :1])
 
 
-@mutation("scales", 1.5)
+@mutation("scales", 2)
 def _scales(sketch: Sketch) -> Changes:
     def relaid(label: str, axis: int | None, shape: tuple[int, ...], block: int | None, sketch: Sketch) -> Sketch:
         node = sketch.node(label)

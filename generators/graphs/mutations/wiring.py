@@ -92,7 +92,7 @@ def _renamed(names: Sequence[str], new: Mapping[str, str]) -> tuple[str, ...]:
     return tuple(new.get(name, name) for name in names)
 
 
-@mutation("source", 1.2)
+@mutation("source", 1)
 def _sources(sketch: Sketch) -> Changes:
     for node, position, leaf in leaf_uses(sketch):
         if leaf.source == "fed":
@@ -106,6 +106,23 @@ def _sources(sketch: Sketch) -> Changes:
         if leaf.source == "fed" and leaf.value.ndim and leaf.value.size:
             hows = ["a second output", "of unknown rank", *(["a node"] if is_float(leaf.value.dtype) else [])]
             yield from (Change(name, how, partial(_computed, name, how)) for how in hows)
+
+
+@mutation("detour", 0.45)
+def _detours(sketch: Sketch) -> Changes:
+    """An operand comes through a node that another pass removes, so the fusion meets edges that were just rewired."""
+
+    def through_identity(label: str, position: int, sketch: Sketch) -> Sketch:
+        user = sketch.node(label)
+        node = Node("added Identity", "Identity", (user.inputs[position],), ("detour",), {})
+        at = sketch.nodes.index(user)
+        nodes = *sketch.nodes[:at], node, *sketch.nodes[at:]
+        return replace(sketch, nodes=nodes).with_input(label, position, "detour")
+
+    for node in sketch.own_nodes:
+        for position, name in enumerate(node.inputs[:2]):
+            if name and not (name in sketch.leaves and sketch.leaves[name].is_structure):
+                yield Change(f"{node.label}.{position}", "", partial(through_identity, node.label, position))
 
 
 def _again(starts: set[str], skipped: set[str], sketch: Sketch) -> Sketch:
@@ -132,7 +149,7 @@ def _again(starts: set[str], skipped: set[str], sketch: Sketch) -> Sketch:
     return replace(sketch, nodes=(*sketch.nodes, *nodes), leaves={**sketch.leaves, **leaves}, outputs=outputs)
 
 
-@mutation("second use", 1.6)
+@mutation("second use", 1.3)
 def _second_uses(sketch: Sketch) -> Changes:
     def read_by(node: Node, sketch: Sketch) -> Sketch:
         return replace(sketch, nodes=(*sketch.nodes, node), outputs=(*sketch.outputs, *node.outputs))
@@ -160,7 +177,7 @@ def _second_uses(sketch: Sketch) -> Changes:
             yield Change(name, "a consumer", partial(consumed, name))
 
 
-@mutation("sharing", 0.8)
+@mutation("sharing", 0.5)
 def _sharing(sketch: Sketch) -> Changes:
     def twice(sketch: Sketch) -> Sketch:
         """The whole graph again on other inputs, with the same constants."""

@@ -17,7 +17,8 @@ def batch_norm(g: GraphBuilder, x: Tensor, channels: int) -> Tensor:
 
 
 def _sizes(g: GraphBuilder) -> tuple[int, int, int]:
-    return g.dim("M"), g.dim("K"), g.dim("N")
+    m, k, n = g.dim("M"), g.dim("K"), g.dim("N")
+    return m, 0 if g.form("sums nothing", *[False] * 9, True) else k, n
 
 
 @pattern()
@@ -45,7 +46,8 @@ def FusedMatMul(g: GraphBuilder) -> Tensor:
         shape = [k] if vector == name else [*batch, rows, columns]
         return g.fed(name, shape) if name == "a" or g.form("b is fed", True, False) else g.weight(name, shape[-2:])
 
-    return operand("a", m, k) @ operand("b", k, n)
+    product = operand("a", m, k) @ operand("b", k, n)
+    return product / 4 if g.form("is scaled too", False, False, True) else product
 
 
 @pattern(becomes="FusedMatMul")
@@ -74,8 +76,7 @@ def FusedGemm(g: GraphBuilder) -> Tensor:
 
 @pattern(becomes="Gemm")
 def MatMulAdd(g: GraphBuilder) -> Tensor:
-    leading, k, n = g.dims("leading", 1, 2, 3, 0), g.dim("K"), g.dim("N")
-    k = 0 if g.form("sums nothing", False, False, False, False, True) else k
+    leading, (_, k, n) = g.dims("leading", 1, 2, 3, 0), _sizes(g)
     x, w = g.fed("x", [*leading, k]), g.fed("w", [k, n]) if g.flag("w is fed") else g.weight("w", [k, n])
     return x @ w + (g.fed("z", [*leading, n]) if g.flag("adds a residual") else g.weight("bias", [n]))
 

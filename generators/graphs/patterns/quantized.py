@@ -46,33 +46,58 @@ def MatMulNBits(g: GraphBuilder) -> Tensor:
     w = g.DequantizeLinear(
         g.codes("w", [k, n], dtype, 8), g.positive("scales", blocks, 0.05), zero, axis=0, block_size=block
     )
-    bias = g.form("bias", "none", "an Add", "a Gemm's")
-    if bias == "a Gemm's":
-        return g.Gemm(g.fed("x", [g.dim("M"), k]), w, g.weight("bias", [n]))
-    y = g.fed("x", [*g.dims("leading", 1, 2, 0), k]) @ w
-    return y + g.weight("bias", [n]) if bias == "an Add" else y
+    bias = g.form("bias", "none", "an Add", "a Gemm's", "both")
+    if bias in ("a Gemm's", "both"):
+        y = g.Gemm(g.fed("x", [g.dim("M"), k]), w, g.weight("own_bias", [n]))
+    else:
+        y = g.fed("x", [*g.dims("leading", 1, 2, 0), k]) @ w
+    return y + g.weight("bias", [n]) if bias in ("an Add", "both") else y
 
 
 def parameters(g: GraphBuilder, name: str, step: float = STEP) -> tuple[Tensor, Tensor]:
-    return g.positive(f"{name}_scale", [], step), g.codes(f"{name}_zero", [], np.uint8, 9)
+    return g.positive(f"{name}_scale", [], step), g.codes(
+        f"{name}_zero", [], np.int8 if _is_within_a_model(g) else np.uint8, 9
+    )
+
+
+def _is_within_a_model(g: GraphBuilder) -> bool:
+    """There each QuantizeLinear has its DequantizeLinear, and some passes look for that pair.
+
+    Its integers are signed, as ONNX Runtime's quantizer makes them by default.
+    """
+    return g.form("in pairs", False, False, True)
 
 
 def dequantized(g: GraphBuilder, name: str, shape: Shape, step: float = STEP) -> Tensor:
-    return g.DequantizeLinear(g.codes(name, shape, np.uint8, source="fed"), *parameters(g, name, step))
+    own = parameters(g, name, step)
+    if not _is_within_a_model(g):
+        return g.DequantizeLinear(g.codes(name, shape, np.uint8, source="fed"), *own)
+    with g.surroundings():
+        codes = g.QuantizeLinear(g.leaf(name, step * g.rng(name).uniform(-50, 50, shape), source="fed"), *own)
+    return g.DequantizeLinear(codes, *own)
 
 
 def _output(g: GraphBuilder, y: Tensor, step: float = STEP, clips: bool = False) -> Tensor:
     """An optimiser drops a Relu or Clip that the quantization seems to make needless."""
     before = g.form("before the output", "nothing", "nothing", "nothing", "Relu", "Clip") if clips else "nothing"
     y = g.Relu(y) if before == "Relu" else g.Clip(y, -20, 20) if before == "Clip" else y
-    return g.QuantizeLinear(y, *parameters(g, "y", step))
+    y = g.QuantizeLinear(y, *(own := parameters(g, "y", step)))
+    if not _is_within_a_model(g):
+        return y
+    with g.surroundings():
+        return g.DequantizeLinear(y, *own)
 
 
 def _weights(g: GraphBuilder, shape: Shape, axis: int, dtype: DTypeLike = np.int8) -> tuple[Tensor, Tensor]:
     """With their scale."""
     channels = [shape[axis]] if g.flag("per channel") else []
     scale, zero = g.positive("w_scale", channels, 0.01), g.codes("w_zero", channels, dtype, 0)
-    return g.DequantizeLinear(g.codes("w", shape, dtype), scale, zero, axis=axis if channels else None), scale
+    along = axis if channels else None
+    if g.form("weights are floats", False, False, False, True):  # as after training with quantization
+        codes = g.QuantizeLinear(g.leaf("w", g.rng("w").uniform(-0.4, 0.4, shape)), scale, zero, axis=along)
+    else:
+        codes = g.codes("w", shape, dtype)
+    return g.DequantizeLinear(codes, scale, zero, axis=along), scale
 
 
 def _bias(g: GraphBuilder, size: int, w_scale: Tensor) -> Tensor | None:

@@ -64,7 +64,7 @@ def PropagatedQuantization(g: GraphBuilder) -> Tensor:
             x = g.Sigmoid(dequantized(g, "x", _image(g)))
         return g.QuantizeLinear(_moved(g, x, *ops), *parameters(g, "y", 1 / 128))
     shape = _image(g)  # The Transposes around the sum cancel, once the integer weights are transposed too.
-    w = g.DequantizeLinear(g.codes("w", [shape[1], 1, 1], np.uint8), *parameters(g, "w"))
+    w = g.DequantizeLinear(g.codes("w", [shape[1], 1, 1], np.uint8), STEP, g.codes("w_zero", [], np.uint8, 9))
     x = g.Transpose(g.fed("x", [shape[0], *shape[2:], shape[1]]), perm=[0, 3, 1, 2])
     return g.Transpose(x + w, perm=[0, 2, 3, 1])
 
@@ -74,7 +74,10 @@ def DoubleQuantization(g: GraphBuilder) -> Tensor:
     x, first = g.fed("x", features(g, 1, 2)), parameters(g, "first")
     x = g.DequantizeLinear(g.QuantizeLinear(x, *first), *first)
     if g.form("second", "the same", "its own") == "the same":
-        second = g.leaf("second_scale", g.value_of(first[0])), g.leaf("second_zero", g.value_of(first[1]), np.uint8)
+        second = (
+            g.leaf("second_scale", g.value_of(first[0])),
+            g.leaf("second_zero", zero := g.value_of(first[1]), zero.dtype),
+        )
     else:
         second = parameters(g, "second")
     return g.DequantizeLinear(g.QuantizeLinear(x, *second), *second)
@@ -86,4 +89,6 @@ def ClippedQuantization(g: GraphBuilder) -> Tensor:
     shape, op = features(g, 1, 2), g.form("node", "Clip", "Relu")
     x = dequantized(g, "x", shape, 4 * STEP) if g.form("is dequantized", True, False) else g.fed("x", shape) * 4
     y = g.Clip(x, 0, 6) if op == "Clip" else g.Relu(x)
-    return g.QuantizeLinear(y, g.leaf("y_scale", 6 / 255), g.leaf("y_zero", 0, np.uint8))
+    return g.QuantizeLinear(
+        y, g.leaf("y_scale", 6 / 255), g.leaf("y_zero", *((-128, np.int8) if g.flag("is signed") else (0, np.uint8)))
+    )
