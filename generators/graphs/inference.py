@@ -1,5 +1,6 @@
 """The types and shapes of a sketch's tensors, node by node. Near misses share most nodes, so results are cached."""
 
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, lru_cache
@@ -50,6 +51,8 @@ _FOLDS: dict[str, Callable[..., Any]] = {
 def _folded(op: str, attributes: Mapping[str, Any], inputs: Sequence[Known | None], result: Known) -> Array | None:
     if op == "Shape" and inputs[0]:
         return np.array(inputs[0].shape[attributes.get("start") : attributes.get("end")], np.int64)
+    if op == "Size" and inputs[0]:
+        return np.array(math.prod(inputs[0].shape), np.int64)
     if op not in _FOLDS or result.dtype.kind not in "ib" or any(one and one.value is None for one in inputs):
         return None
     value = _FOLDS[op](*(one and one.value for one in inputs), **attributes)

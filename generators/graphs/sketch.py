@@ -72,7 +72,7 @@ class Sketch:
     symbolic_axes: int = 0  # the first of each fed input
     symbols: Symbols = "by size"
     subgraph: Literal["", "with its constants", "without its constants"] = ""
-    encoding: Literal["", "nodes without names", "tensors in typed fields"] = ""
+    encoding: Literal["", "all shapes stated", "nodes without names", "tensors in typed fields"] = ""
     labels: Mapping[str, str] = field(default_factory=dict)
 
     @property

@@ -29,13 +29,18 @@ _CONFUSING_AXES = "axis", "attribute", "broadcast", "operand order", "scales", "
 # it, and the more often the same change has come up in earlier forms. These are the delays for each, before its kind's
 # weight divides them. Only those for earlier forms grow ever more slowly, or a pattern's last forms would never come.
 _FOR_A_CHANGE, _FOR_A_TWIN, _FOR_A_FORM = 0.6, 0.5, 0.8
-_TELLING_OPSETS = "10", "21"  # which are tried in each form: the first with quantizers, and one that changed most ops
-_FORMS_AT, _SIZE_1_AT = 0.15, 0.7  # the unchanged forms come early, and those with an axis of 1 later
+# Changes to a whole model that are made in each form, as those of its types are. Opset 10 is the first with quantizers,
+# and 21 changed most ops.
+_IN_EACH_FORM = "10", "21", "all shapes stated"
+# Unchanged graphs are what exporters really write. Each form comes early; later come forms that differ from the first
+# in several choices, and those with an axis of 1.
+_FORMS_AT, _MIXED_FORMS_AT, _SIZE_1_AT = 0.15, 0.7, 0.7
+_MOST_MIXED_FORMS = 30
 
 
 @dataclass(frozen=True)
 class Step:
-    picks: Picks  # of the form
+    picks: Picks | None  # of the form; without them, the seed picks any
     lateness: float  # its place in the order, to which a seed adds up to `spread`
     spread: float
     kind: str = ""  # of its mutation, if it has one
@@ -92,7 +97,7 @@ def _identity(
     if label in places:
         return (kind, sketch.node(label).op, change.where.removeprefix(label), change.how), *places[label]
     # What another type or opset does to a whole graph depends on the ops that it has.
-    depends_on_ops = kind in ("type", "integer type") or change.where in _TELLING_OPSETS
+    depends_on_ops = kind in ("type", "integer type") or change.where in _IN_EACH_FORM
     ops = tuple(sorted(node.op for node in sketch.nodes))
     return (kind, change.where, change.how), ops if depends_on_ops else None, int(label == "every")
 
@@ -118,7 +123,13 @@ def _near_misses(op: str) -> Iterator[Step]:
         forms_with.update(made)
 
 
+def _choices(op: str) -> dict[str, tuple[object, ...]]:
+    return {name: options for _, graph, _ in forms_of(op) for name, options in graph.forms.items()}
+
+
 def _unchanged(op: str) -> Iterator[Step]:
+    combinations = math.prod(len(set(options)) for options in _choices(op).values())
+    yield from [Step(None, _FORMS_AT, _MIXED_FORMS_AT)] * min(combinations // 2, _MOST_MIXED_FORMS)
     seen = set[str]()
     for picks, graph, _ in forms_of(op):
         yield Step(picks, 0, _FORMS_AT) if picks else Step(picks, -1, 0)
@@ -140,10 +151,15 @@ def walk(op: str, seed: int) -> list[Step]:
     return sorted(_steps(op), key=lambda step: step.lateness + step.spread * random.random())
 
 
+def _one_of_each(options: Mapping[str, Sequence[int]], random: Random) -> dict[str, int]:
+    """Of Random's methods, only random() is promised to give the same sequence in every Python."""
+    return {name: some[int(random.random() * len(some))] for name, some in options.items()}
+
+
 def _sizes_above_1(sizes: Mapping[str, Sequence[int]], random: Random) -> dict[str, int]:
     """An axis of 1 would hide most faults."""
     options = {name: [n for n, size in enumerate(some) if size != 1] or [0] for name, some in sizes.items()}
-    return {name: some[int(random.random() * len(some))] for name, some in options.items()}
+    return _one_of_each(options, random)
 
 
 def recipe_of(op: str, step: Step, random: Random) -> Recipe:
@@ -151,6 +167,9 @@ def recipe_of(op: str, step: Step, random: Random) -> Recipe:
     seed = int(random.random() * 2**30)
     sizes = {name: some for _, graph, _ in forms_of(op) for name, some in graph.sizes.items()}
     own = {ONE_SIZE: 1 + int(3 * random.random())} if step.kind in _CONFUSING_AXES else _sizes_above_1(sizes, random)
+    if step.picks is None:
+        options = {name: [some.index(one) for one in dict.fromkeys(some)] for name, some in _choices(op).items()}
+        return Recipe(op, seed, {**own, **_one_of_each(options, random)}, graph=True)
     if not step.kind:
         return Recipe(op, seed, {**own, **step.picks}, graph=True)
     for tried, values in ((own, seed), (_ALL_3, seed), (_ALL_3, 0)):

@@ -113,7 +113,13 @@ def case_of(sketch: Sketch, op: str) -> GraphCase:
         constants = [one for one in constants if one.name not in within]
         inputs = [*(one for one in inputs if one.name not in within), Input("condition", np.array(True))]
     fed = [_fed(sketch, one) for one in inputs if not one.constant]
-    graph = helper.make_graph(nodes, op, fed, [_output(*pair) for pair in results.items()], [*constants, *defaults])
+    outputs, inner = [_output(*pair) for pair in results.items()], []
+    if sketch.encoding == "all shapes stated" and not any(one.symbolic_axes for one in inputs):
+        made = (name for node in nodes for name in node.output if name and name not in leaves)
+        stated = {name: _declared(name, *sketch.tensors[name][:2]) for name in made}
+        outputs = [stated.pop(name) for name in results]
+        inner = list(stated.values())
+    graph = helper.make_graph(nodes, op, fed, outputs, [*constants, *defaults], value_info=inner)
     opsets = [helper.make_opsetid("", sketch.opset)]
     ir_version = max(helper.find_min_ir_version_for(opsets), 4)
     model = helper.make_model(graph, opset_imports=opsets, ir_version=ir_version, producer_name="opconform")

@@ -21,13 +21,26 @@ def _subgraphs(sketch: Sketch) -> Changes:
     yield Change("with its constants", "", partial(replace, subgraph="with its constants"))
 
 
-@mutation("encoding", 0.6)
+@mutation("encoding", 1)
 def _encodings(sketch: Sketch) -> Changes:
     def in_nodes(sketch: Sketch) -> Sketch:
         constants = {name: leaf for name, leaf in sketch.leaves.items() if leaf.source == "initializer"}
         changed = {name: replace(leaf, source="Constant node") for name, leaf in constants.items()}
         return replace(sketch, leaves={**sketch.leaves, **changed})
 
+    def reordered(sketch: Sketch) -> Sketch:
+        """Of the nodes whose operands are ready, the last comes first. Passes visit nodes in about the file's order."""
+        ready, waiting, nodes = {"", *sketch.leaves}, list(sketch.nodes), []
+        while waiting:
+            nodes.append(node := next(one for one in reversed(waiting) if ready.issuperset(one.inputs)))
+            waiting.remove(node)
+            ready.update(node.outputs)
+        return replace(sketch, nodes=tuple(nodes))
+
+    if not sketch.symbolic_axes:
+        yield Change("all shapes stated", "", partial(replace, encoding="all shapes stated"))
+    if reordered(sketch).nodes != sketch.nodes:
+        yield Change("nodes in another order", "", reordered)
     yield Change("nodes without names", "", partial(replace, encoding="nodes without names"))
     if any(leaf.source == "initializer" for leaf in sketch.leaves.values()):
         yield Change("Constant nodes", "", in_nodes)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import combinations
 
 import numpy as np
 from onnx import TensorProto
@@ -12,6 +13,7 @@ from generators.errors import Invalid
 from generators.graphs.inference import schema_at
 from generators.graphs.mutations import mutation
 from generators.graphs.mutations.changes import (
+    QUANTIZERS,
     Change,
     Changes,
     inner_values,
@@ -23,18 +25,26 @@ from generators.graphs.mutations.changes import (
 )
 from generators.graphs.sketch import IN_A_BRANCH, Leaf, Node, Sketch
 
-_ORDERED = "Add", "Sub", "Mul", "Div", "Pow", "MatMul", "Where", "Concat", "Sum", "Min", "Max"
-
 
 @mutation("operand order", 1.2)
 def _orders(sketch: Sketch) -> Changes:
-    def swapped(label: str, sketch: Sketch) -> Sketch:
-        inputs = sketch.node(label).inputs
-        return sketch.with_node(label, inputs=(*inputs[:-2], inputs[-1], inputs[-2]))
+    """A fusion may see which op makes an operand, and not check which of the node's inputs that is."""
 
-    for node in sketch.own_nodes:
-        if (node.op in _ORDERED or node.op == "Clip") and len(set(node.inputs[-2:])) > 1:
-            yield Change(node.label, "", partial(swapped, node.label))
+    def swapped(label: str, first: int, second: int, sketch: Sketch) -> Sketch:
+        inputs = list(sketch.node(label).inputs)
+        inputs[first], inputs[second] = inputs[second], inputs[first]
+        return sketch.with_node(label, inputs=tuple(inputs))
+
+    for node in (node for node in sketch.own_nodes if node.op not in QUANTIZERS):
+        free = [
+            position
+            for position, name in enumerate(node.inputs[:3])
+            if name and not (name in sketch.leaves and sketch.leaves[name].is_structure)
+        ]
+        for first, second in reversed(list(combinations(free, 2))):
+            if node.inputs[first] != node.inputs[second]:
+                how = f"{first} and {second}" if len(node.inputs) > 2 else ""
+                yield Change(node.label, how, partial(swapped, node.label, first, second))
 
 
 @mutation("optional", 1.5)
@@ -72,10 +82,10 @@ def _optionals(sketch: Sketch) -> Changes:
 
 
 def _computed(name: str, how: str, sketch: Sketch) -> Sketch:
-    """A graph input gets a node before it, as it has within a model."""
+    """A leaf comes from a node that reads a graph input, as values do within a model."""
     leaf, made = sketch.leaves[name], f"{name}_made"
     if how == "a node":
-        leaves = {name: replace(leaf, value=np.negative(leaf.value))}
+        leaves = {name: replace(leaf, value=np.asarray(np.negative(leaf.value)), source="fed")}
         node = Node("added Neg", "Neg", (name,), (made,), {})
     elif how == "a second output":
         sizes = Leaf(np.array(leaf.value.shape[-1:] * 2, np.int64), is_structure=True)
@@ -101,7 +111,11 @@ def _sources(sketch: Sketch) -> Changes:
             others = ["fed"]
         else:
             others = ["initializer that is overridden", "fed"]
-        yield from (leaf_change(node, position, source, source=source) for source in others)
+        first, *rest = (leaf_change(node, position, source, source=source) for source in others)
+        yield first
+        if leaf.source != "fed" and is_float(leaf.value.dtype) and not leaf.is_structure:
+            yield Change(first.where, "a node", partial(_computed, node.inputs[position], "a node"))
+        yield from rest
     for name, leaf in own_leaves(sketch).items():
         if leaf.source == "fed" and leaf.value.ndim and leaf.value.size:
             hows = ["a second output", "of unknown rank", *(["a node"] if is_float(leaf.value.dtype) else [])]
@@ -115,7 +129,8 @@ def _detours(sketch: Sketch) -> Changes:
     def through_identity(label: str, position: int, sketch: Sketch) -> Sketch:
         user = sketch.node(label)
         node = Node("added Identity", "Identity", (user.inputs[position],), ("detour",), {})
-        at = sketch.nodes.index(user)
+        # As early as it can be, so that a pass has dealt with it by the time that it reaches the pattern.
+        at = max((n + 1 for n, one in enumerate(sketch.nodes) if node.inputs[0] in one.outputs), default=0)
         nodes = *sketch.nodes[:at], node, *sketch.nodes[at:]
         return replace(sketch, nodes=nodes).with_input(label, position, "detour")
 

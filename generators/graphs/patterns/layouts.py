@@ -33,9 +33,12 @@ def ComputedReshape(g: GraphBuilder) -> Tensor:
 @pattern(loses="Reshape, Squeeze, Unsqueeze")
 def ReshapeChain(g: GraphBuilder) -> Tensor:
     a, b, c = _axes(g, 3)
-    second = g.form("second", "Reshape", "Unsqueeze", "Squeeze", "Flatten", "Reshape of nothing")
+    second = g.form("second", "Reshape", "Unsqueeze", "Squeeze", "Flatten", "Reshape of nothing", "Reshape to it")
     if second == "Reshape of nothing":
         return g.Reshape(g.Reshape(g.fed("x", [0, b, c]), [b, c, -1]), [0, 0, c], allowzero=1)
+    if second == "Reshape to it":  # TorchScript flattens a shape before it uses it
+        x = g.fed("x", [a, b, c])
+        return g.Reshape(x, g.Reshape(g.Size(x), [-1]))
     x = g.Reshape(g.fed("x", [a, b, c]), [a * b, 1, c])
     if second == "Reshape":
         return g.Reshape(x, [0, -1] if g.flag("keeps an axis") else [a, b * c])
