@@ -74,7 +74,9 @@ def python_environment(requirements: Sequence[str]) -> Install:
         for python in pythons:
             try:
                 uv("venv", "--clear", "--no-project", "--python", python, str(folder))
-                uv("pip", "install", "--python", str(folder), "--only-binary", ":all:", "--", "numpy", *requirements)
+                # A worker writes no bytecode, and would take seconds to compile SymPy each time that it starts.
+                options = "--python", str(folder), "--only-binary", ":all:", "--compile-bytecode"
+                uv("pip", "install", *options, "--", "numpy", *requirements)
                 return
             except ToolFailed as complaint:
                 complaints.append(complaint)

@@ -22,10 +22,11 @@ WEBGPU_PACKAGES = ("onnxruntime-ep-webgpu==0.4.0", f"onnxruntime=={ORT_RELEASE}"
 ONNXSCRIPT_RELEASE = "0.7.2"
 # Offline optimisers, each with the packages that it needs. The first is the tool's own.
 TOOLS = {"ort-transformers": ("onnxruntime", "onnx", "sympy"), "onnxscript": ("onnxscript", "onnxruntime")}
-# With these beside them their known findings were written. That release of ml_dtypes takes a second to import.
+# Their known findings were written with these beside them. NumPy decides which of their slips raise an exception.
+_ONNX = "onnx==1.24.0", "numpy==2.4.6", "ml_dtypes==0.6.0"
 _BESIDE_A_LISTED_TOOL = {
-    "ort-transformers": ("onnx==1.24.0", "sympy==1.14.0", "ml_dtypes!=0.7.0"),
-    "onnxscript": (f"onnxruntime=={ORT_RELEASE}", "onnx==1.24.0", "onnx-ir==1.2.0", "ml_dtypes!=0.7.0"),
+    "ort-transformers": ("sympy==1.14.0", *_ONNX),
+    "onnxscript": (f"onnxruntime=={ORT_RELEASE}", "onnx-ir==1.2.0", *_ONNX),
 }
 PLAYWRIGHT = "playwright-core@1.66.1"
 # Other settings of a runtime on the CPU, each with the kind whose known findings apply to it too.

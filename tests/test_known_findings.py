@@ -9,6 +9,7 @@ from conformance.known.graphs import was_drafted_from
 from conformance.known.load import BUILT_IN, check_against_witness, load_known, read_known
 from generators.errors import InputError
 from generators.folder import read_cases
+from generators.graphs.patterns import PATTERNS
 from generators.ops import GENERATORS
 from generators.traits import traits
 
@@ -34,7 +35,8 @@ def test_built_in_entries_are_filed_by_backend_and_family(path):
     """`general` is for the faults of a runtime that are not those of one family."""
     for entry in read_known(path):
         assert entry.backend == path.parent.name
-        assert path.stem in ("general", GENERATORS[entry.op[0]].family.replace(" ", "_"))
+        owner = GENERATORS[entry.op[0]] if entry.op[0] in GENERATORS else PATTERNS[entry.op[0]]
+        assert path.stem in ("general", owner.family.replace(" ", "_"))
 
 
 def test_the_sample_of_drafts_means_what_it_meant():

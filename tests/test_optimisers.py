@@ -8,11 +8,17 @@ import numpy as np
 import onnx
 import pytest
 
-from backends.process import Backend
+from backends.kinds import TOOLS
+from backends.oracle.core.context import named
+from backends.process import Backend, Optimiser, Outcome
 from backends.specs import resolve
+from conformance.check.blame import blame
+from conformance.check.diagnose import Hints
 from conformance.check.verdict import Checker
 from conformance.findings.build import build_finding
+from conformance.known.load import load_known
 from generators.errors import InputError
+from generators.folder import read_cases
 from generators.model import graph_case
 from reports.store import write_files
 from tests.backends.support import installed
@@ -123,6 +129,9 @@ def test_a_rewrite_is_judged_where_no_kernel_exists(as_told, tmp_path):
         (SUM + "{ y = local.Unknown(x, b, s) }", "error", "the rewritten model is invalid"),
         (SUM + "{ y = com.microsoft.BiasAdd(x, s, b) }", "error", "the rewritten model is invalid"),
         (SUM + "{ y = com.microsoft.SkipLayerNormalization(x, b, s) }", "error", "that is invalid"),
+        # A standard node after a contrib one is held to its rules too.
+        (SUM + "{ t = com.microsoft.BiasAdd(x, b, s) y = Transpose<perm=[1, 0]>(t) }", "error", "is invalid"),
+        (SUM + "{ t = com.microsoft.BiasAdd(x, b, s) u = PRelu(b, s) y = Identity(t) }", "error", "must broadcast"),
         (PLAIN_SUM.replace("[1,2,320]", "[1,3,320]"), "error", "that is invalid: input `x` has shape"),
         ("1 / 0", "error", "ZeroDivisionError"),
         ("__import__('os').abort()", "crash", ""),
@@ -155,6 +164,26 @@ def test_a_rewrite_that_neither_a_kernel_nor_the_oracle_can_vouch_for_is_no_pass
     assert Checker(as_told).check([case_of(PLAIN_SUM, infinite)]).verdict == "inconclusive"
     unknown = SUM + "{ t = com.microsoft.BiasAdd(x, b, s) q = SequenceConstruct(t) y = ConcatFromSequence<axis=0>(q) }"
     assert Checker(as_told).check([case_of(PLAIN_SUM, unknown)]).verdict == "unsupported"
+
+
+def test_a_kernels_limit_is_not_laid_to_the_tool_where_the_oracle_cannot_follow(as_told):
+    """The CPU rotates only heads of 16, and the length of the cache that a later node reads is open."""
+    ends = "g (float[1,1,8] q, float[1,1,8] v) => (float[1,1,1,8] y)"
+    constants = "<int32[1] lengths = {0}, int32 total = {1}, float[1,4] cos = {1,1,1,1}, float[1,4] sin = {0,0,0,0}>"
+    attention = "com.microsoft.GroupQueryAttention<num_heads=1, kv_num_heads=1, do_rotary=1>"
+    constants = constants.replace(">", ", float[1,1,0,8] past = {}>")
+    fused = f"{ends} {constants} {{ o, k, c = {attention}(q, q, v, past, past, lengths, total, cos, sin) y = Neg(c) }}"
+    original = ends + "<int64[1] axes = {1}> { c = Unsqueeze(v, axes) y = Neg(c) }"
+    result = Checker(as_told).check([case_of(original, fused)])
+    assert result.verdict == "inconclusive" and "head_size shall be a multiple of 16" in result.outcome.stand_in
+
+
+def test_a_default_may_be_written_out_as_its_decimal_number(as_told):
+    ends = "g (double[8] x) => (double[8] y)"
+    by_hand = ends + "<double alpha = {%s}> { n = Neg(x) y = Mul(n, alpha) }"
+    cases = [case_of(ends + "{ n = Neg(x) y = LeakyRelu(n) }", by_hand % alpha) for alpha in ("0.01", "0.01000001")]
+    right, wrong = (Checker(as_told).check([case]) for case in cases)
+    assert "the decimal number" in right.reading and wrong.verdict == "mismatch"
 
 
 def test_a_users_careless_rewrite_from_the_run_to_the_known_finding(tmp_path):
@@ -240,3 +269,23 @@ def test_a_finding_names_the_rules_of_onnxscript(tools, tmp_path):
     assert [cause.by for cause in result.causes] == ["fused_matmul_rule_sets"]
     failed = repro(folder_of_finding(result, backend, tmp_path), backend.spec.command[0])
     assert failed.returncode == 1 and "of operator (FusedMatMul) is invalid" in failed.stderr
+
+
+def test_a_step_that_fails_only_while_later_ones_are_off_is_not_blamed():
+    def rerun(off=False, without=()):
+        """`early` raises an error only if `late` is off, and `late` always does."""
+        on = set() if off else {"early", "late"} - {*without}
+        status, message = ("error", max(on)) if on else ("ran", "")
+        return "error" if on else "pass", Outcome(status, [], "load", message)
+
+    optimiser = Optimiser(["early", "late"], "", "without the rewrite", is_offline=True)
+    assert blame(optimiser, rerun()[1], "error", rerun).by == "late"
+
+
+@pytest.mark.parametrize("entry", [one for one in load_known() if one.backend in TOOLS], ids=lambda entry: entry.id)
+def test_a_witness_shows_its_fault_and_no_kernel_is_under_suspicion(entry, tools):
+    result = Checker(tools[entry.backend], lambda case: Hints(named(entry.diagnosis), only_likely=True)).check(
+        read_cases(entry.witness)
+    )
+    assert any(map(entry.shows, result.causes)), result.why
+    assert "a kernel may be at fault" not in result.fusion

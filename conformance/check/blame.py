@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from backends.process import Optimiser, Outcome, Request
-from conformance.check.execute import Runner
+from conformance.check.execute import Runner, end_alike
 from generators.dtypes import Array
 
 THE_OPTIMISER = "the optimiser"  # where no pass that can be turned off is to blame
@@ -59,8 +59,19 @@ def _way_around(optimiser: Optimiser, culprits: list[str]) -> list[str]:
     return []
 
 
-def blame(optimiser: Optimiser, outcome: Outcome, verdict: str, verdict_of: Callable[..., str]) -> Blame:
-    """`verdict_of` runs the graph, with the optimiser `off` or `without` some passes."""
+def blame(optimiser: Optimiser, outcome: Outcome, verdict: str, rerun: Callable[..., tuple[str, Outcome]]) -> Blame:
+    """`rerun` gives the graph's verdict and outcome with the optimiser `off`, or `without` some passes."""
+
+    def verdict_of(**how: Any) -> str:
+        return rerun(**how)[0]
+
+    def first_culprit(bystanders: list[str]) -> str:
+        """A tool's step can fail just because later ones are off. It is a bystander if the failure does not need it."""
+        found = _culprit(optimiser.passes, bystanders, lambda **how: verdict_of(**how) != verdict)
+        may_be_a_bystander = optimiser.is_offline and len(bystanders) < _MOST_PASSES
+        if may_be_a_bystander and end_alike(rerun(without=[*bystanders, found])[1], outcome):
+            return first_culprit([*bystanders, found])
+        return found
 
     def is_right(**how: Any) -> bool:
         return verdict_of(**how) in ("pass", "inconclusive")
@@ -74,7 +85,7 @@ def blame(optimiser: Optimiser, outcome: Outcome, verdict: str, verdict_of: Call
     if not is_right(without=optimiser.passes):
         return Blame(THE_OPTIMISER, "; ".join([*words, "turning single passes off does not mend it"]))
     # An earlier pass may spoil the graph in another way, which is not what this failure is to be laid to.
-    culprits = [_culprit(optimiser.passes, [], lambda **how: verdict_of(**how) != verdict)]
+    culprits = [first_culprit([])]
     while not is_right(without=culprits):
         if len(culprits) == _MOST_PASSES:
             return Blame(culprits[0], "; ".join(words))

@@ -63,6 +63,11 @@ def fed_back(cases: Sequence[Case], outputs: Sequence[Sequence[Array]]) -> list[
     return [cases[0], *(case.after(before) for case, before in zip(cases[1:], outputs)), *cases[len(outputs) + 1 :]]
 
 
+def end_alike(first: Outcome, second: Outcome) -> bool:
+    ends = [(outcome.status, outcome.message, len(outcome.outputs)) for outcome in (first, second)]
+    return ends[0] == ends[1] and all(map(identical, first.outputs, second.outputs))
+
+
 class Execution:
     """The input sets of one model. The first runs again at the end."""
 
@@ -102,9 +107,7 @@ class Execution:
         return self.ends_like(copy.copy(self).run(timeout))
 
     def ends_like(self, other: "Execution") -> bool:
-        mine, theirs = self.outcome, other.outcome
-        ends = [(outcome.status, outcome.message, len(outcome.outputs)) for outcome in (mine, theirs)]
-        return ends[0] == ends[1] and all(map(identical, mine.outputs, theirs.outputs))
+        return end_alike(self.outcome, other.outcome)
 
     def on(self, other: Runner, attempt: int = 0) -> "Execution":
         """The same model on another build of its runtime. Each attempt but the first has a fresh process."""

@@ -7,60 +7,22 @@ the oracle's values take their place, and are judged against the original like a
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from graphlib import CycleError, TopologicalSorter
 
 import numpy as np
-import onnx
-import onnx.inliner
-from google.protobuf.message import DecodeError
 
 from backends.adapters._interface import INVALID, BrokenInterface, Interface
 from backends.oracle.core.context import Switch
-from backends.oracle.core.evaluation import Evaluation, evaluate
+from backends.oracle.core.evaluation import Evaluation
 from backends.oracle.core.expected import Expected, OracleError
-from backends.oracle.core.validity import validate
 from backends.process import Outcome
 from conformance.check.compare import compare_output
 from conformance.check.readings import Readings
-from conformance.model_file import nodes_within, subgraphs
+from conformance.check.rewritten_model import checked_meaning, rewritten_case
 from generators.case import Case
 from generators.dtypes import Array, from_adapter, to_adapter
 from generators.errors import InputError, Invalid
-from generators.graphs.case import GraphCase
-from generators.model import graph_case
 
-
-def _reads(node: onnx.NodeProto) -> list[str]:
-    inner = (one for graph in subgraphs(node) for one in nodes_within(graph))
-    return [name for one in (node, *inner) for name in one.input if name]
-
-
-def _for_the_oracle(rewritten: bytes, interface: Interface) -> onnx.ModelProto:
-    """With the original's outputs. ONNX Runtime inlines functions and sorts nodes, so a tool may rely on that."""
-    try:
-        model = onnx.load_model_from_string(rewritten)
-        model = onnx.inliner.inline_local_functions(model) if model.functions else model
-        nodes = list(model.graph.node)
-        producers = {name: number for number, node in enumerate(nodes) for name in node.output}
-        needs = {n: [producers[name] for name in _reads(node) if name in producers] for n, node in enumerate(nodes)}
-        order = list(TopologicalSorter(needs).static_order())
-    except CycleError:
-        raise Invalid("its nodes form a cycle") from None
-    except (DecodeError, RuntimeError, onnx.checker.ValidationError) as error:
-        raise Invalid(str(error)) from None
-    outputs = interface.outputs(list(model.graph.output))
-    del model.graph.node[:], model.graph.output[:]
-    model.graph.node.extend(nodes[number] for number in order)
-    model.graph.output.extend(outputs)
-    return model
-
-
-def _checked_meaning(rewritten: GraphCase, precision: str | None) -> Evaluation:
-    """A formula takes its node for valid, and might compute the right values from one that no kernel has to accept."""
-    try:
-        return evaluate(rewritten, precision=precision, check_node=validate)
-    except (ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError) as error:
-        raise InputError(f"{type(error).__name__}: {error}") from error
+_NO_FORMULA = "the oracle has no formula for"  # begins each of the oracle's refusals of an op or a form
 
 
 def _is_loose(output: Expected) -> bool:
@@ -94,9 +56,13 @@ class RewriteJudge:
                     judged = self._with_run(judged, outcome, given, interface, case, expected)
                 except (InputError, OracleError) as error:
                     judged = _without_the_oracle(judged, error)
-                    if given is None:
+                    if given is not None:
+                        judged = replace(judged, outputs=[*judged.outputs, given])
+                    elif isinstance(error, Invalid) or str(error).startswith(_NO_FORMULA):
                         return _stopped(judged, error)
-                    judged = replace(judged, outputs=[*judged.outputs, given])
+                    else:  # It has valid nodes, and values that are open. Nothing tells whose fault the failure is.
+                        outputs = [to_adapter(output.rounded()) for output in expected.outputs]
+                        judged = _with_stand_in(judged, outputs, _why_stopped(outcome), is_whole=False)
         except (BrokenInterface, NotImplementedError):  # the worker has said the same
             return outcome
         return replace(judged, status="ran", stage="run", message="", lacks_op=False, over_limit=False)
@@ -109,13 +75,6 @@ class RewriteJudge:
         readings = self._readings(outputs, case, expected)
         return any(one.use <= 1 for one in readings.tight()) or any(one.use <= 1 for one in readings.wide())
 
-    def _rewritten_case(self, rewritten: bytes, interface: Interface, case: Case) -> GraphCase:
-        model, feeds = _for_the_oracle(rewritten, interface), interface.feeds(case.feeds())
-        try:
-            return graph_case(model, feeds, case.op)
-        except InputError as error:  # it declares other shapes than the original, which its inputs do not fit
-            raise Invalid(str(error)) from None
-
     def _with_run(
         self,
         judged: Outcome,
@@ -127,20 +86,24 @@ class RewriteJudge:
     ) -> Outcome:
         """Adds the outputs of a run in which the kernels gave nothing, or something that is wrong for the original."""
         assert outcome.rewritten is not None
-        rewritten = self._rewritten_case(outcome.rewritten, interface, case)
-        meaning = _checked_meaning(rewritten, self._precision)
+        rewritten = rewritten_case(outcome.rewritten, interface, case)
+        meaning = checked_meaning(rewritten, self._precision)
         if given is not None and self._is_right(given, rewritten, meaning):
             return replace(judged, outputs=[*judged.outputs, given])
         # Where its ops can be read in several ways, a rewrite is right if one of those gives the original.
         candidates = [_stand_in(one.evaluation, expected) for one in self._readings([], rewritten, meaning).tight()]
         outputs, is_whole = next((one for one in candidates if self._is_right(one[0], case, expected)), candidates[0])
-        why = "its kernels compute it wrongly" if given is not None else f"{outcome.status}: {outcome.message}"
-        return replace(
-            judged,
-            outputs=[*judged.outputs, outputs],
-            stand_in=judged.stand_in or why,
-            unvouched=judged.unvouched or not is_whole,
-        )
+        why = _why_stopped(outcome) if given is None else "its kernels compute it wrongly"
+        return _with_stand_in(judged, outputs, why, is_whole)
+
+
+def _why_stopped(outcome: Outcome) -> str:
+    return f"{outcome.status}: {outcome.message}"
+
+
+def _with_stand_in(judged: Outcome, outputs: list[Array], why: str, is_whole: bool) -> Outcome:
+    unvouched = judged.unvouched or not is_whole
+    return replace(judged, outputs=[*judged.outputs, outputs], stand_in=judged.stand_in or why, unvouched=unvouched)
 
 
 def _stand_in(meaning: Evaluation, expected: Evaluation) -> tuple[list[Array], bool]:

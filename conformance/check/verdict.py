@@ -134,11 +134,12 @@ class Checker:
         if optimiser.is_offline and result.verdict == "unsupported":  # a tool may write ops that only a GPU has
             return result
 
-        def verdict_of(**how: Any) -> str:
+        def rerun(**how: Any) -> tuple[str, Outcome]:
             checker = Checker(Tuned(self.backend, how), lambda _: Hints(evaluations=0), timeout=self.timeout)
-            return checker.check(result.cases).verdict
+            again = checker.check(result.cases)
+            return again.verdict, again.outcome
 
-        found, outcome = blame(optimiser, result.outcome, result.verdict, verdict_of), result.outcome
+        found, outcome = blame(optimiser, result.outcome, result.verdict, rerun), result.outcome
         if result.verdict == "unsupported" and found.by:
             result = replace(result, verdict="error", causes=[Cause("error", outcome.message, stage=outcome.stage)])
         causes = [replace(cause, by=found.by) for cause in result.causes]

@@ -47,10 +47,11 @@ def _entry(table: dict[str, Any], folder: Path) -> KnownFinding:
     if not any(table.get(key) for key in _SYMPTOMS):
         raise InputError(f"it needs a symptom: one of {', '.join(_SYMPTOMS)}")
     fields |= {key: listed(table[key]) for key in _LISTS if key in table}
+    names = [*schemas(), *(PATTERNS if table.get("suite") == "fusions" else ())]
     for number, op in enumerate(fields["op"]):
-        is_a_glob = number > 0 and any(fnmatchcase(name, op) for name in schemas())
-        if op not in schemas() and op != GRAPH and not is_a_glob:
-            raise InputError(f"unknown op {op}{nearest(op, schemas())}")
+        is_a_glob = number > 0 and any(fnmatchcase(name, op) for name in names)
+        if op not in names and op != GRAPH and not is_a_glob:
+            raise InputError(f"unknown op {op}{nearest(op, names)}")
     try:
         fields["versions"] = SpecifierSet(table.get("versions", ""))
     except InvalidSpecifier:

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.context import current
+from backends.oracle.core.context import Reading, current, reading
 from backends.oracle.core.expected import Output
 from backends.oracle.graphs import (  # noqa: F401 (they register their formulas)
     arithmetic,
@@ -36,6 +36,9 @@ from backends.oracle.graphs.standard import STANDARD, Observed, Values, require
 from generators.dtypes import Array, is_float, name_of
 from generators.errors import InputError, Invalid, nearest
 
+FLOAT32_DEFAULTS = Reading("a float attribute's default is a float32 number")
+DECIMAL_DEFAULTS = Reading("a float attribute's default is the decimal number in the op's description")
+
 
 @cache
 def _parameters(op: str) -> Mapping[str, inspect.Parameter]:
@@ -59,11 +62,16 @@ def _stated_attributes(op: str, opset: int) -> dict[str, float | None]:
     return {name: one.default_value.f if one.default_value.HasField("f") else None for name, one in stated}
 
 
-def _with_defaults(op: str, opset: int, attributes: Mapping[str, Any]) -> dict[str, Any]:
+def _with_defaults(op: str, opset: int, attributes: Mapping[str, Any], in_float64: bool) -> dict[str, Any]:
     stated = _stated_attributes(op, opset)
     for name in sorted(attributes.keys() - stated.keys()):
         raise Invalid(f"{op} has no attribute `{name}` in opset {opset}{nearest(name, stated)}")
-    complete = {name: default for name, default in stated.items() if default is not None} | dict(attributes)
+    defaults = {name: default for name, default in stated.items() if default is not None and name not in attributes}
+    if in_float64:
+        decimal = {name: float(str(np.float32(default))) for name, default in defaults.items()}
+        if decimal != defaults and reading(FLOAT32_DEFAULTS, DECIMAL_DEFAULTS) is DECIMAL_DEFAULTS:
+            defaults = decimal
+    complete = defaults | dict(attributes)
     if all(one.kind != one.VAR_KEYWORD for one in _parameters(op).values()):
         for name in complete:
             require(name in _parameters(op), f"{op} with the attribute `{name}`")
@@ -97,7 +105,7 @@ def standard_outputs(
 ) -> list[Output]:
     op, wanted = node.op_type, [bool(name) for name in node.output]
     dtypes = [one.dtype if one else np.dtype(bool) for one in inputs]
-    attributes = _with_defaults(op, opset, attributes)
+    attributes = _with_defaults(op, opset, attributes, np.dtype(np.float64) in dtypes)
     known = {"opset": opset, "dtypes": dtypes, "outputs": wanted, "observed": observed}
     asked = {name: value for name, value in known.items() if name in _parameters(op)}
     try:

@@ -1,0 +1,1 @@
+Battention_biasJ4«¿¿ýÆ–>Ò'q¾u-À

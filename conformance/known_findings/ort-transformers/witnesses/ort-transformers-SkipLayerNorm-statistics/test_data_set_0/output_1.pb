@@ -1,0 +1,1 @@
+Blayernormalization_out1J tz‡>æo¿Äƒ@°–¿ˆìŠ¿É©O>:÷¹¿äÀ
