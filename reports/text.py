@@ -10,7 +10,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from reports.records import BY_THE_ORACLE, Cell, Finding, Run
+from reports.records import BY_THE_ORACLE, Cell, Finding, NearMisses, Run
 
 
 def printable(text: str) -> str:
@@ -66,10 +66,21 @@ def further_text(cell: Cell) -> str:
     return f"{sum(cell.further.values())} further ({states})"
 
 
-def near_misses_text(cells: Iterable[Cell]) -> str:
-    """Such as "40 of 160". Backends get the same graphs, so a pattern counts once."""
-    by_pattern = {cell.op: cell.near_misses for cell in cells if cell.near_misses}.values()
-    return f"{sum(one.tried for one in by_pattern)} of {sum(one.total for one in by_pattern)}"
+def near_misses_text(covered: NearMisses | None) -> str:
+    if not covered:
+        return ""
+    if covered.tried >= covered.total:
+        return f"all {covered.total} near misses"
+    return f"{covered.tried} of {covered.total} near misses ({100 * covered.tried // covered.total}%)"
+
+
+def near_misses_summary(run: Run) -> str:
+    """Backends get the same graphs, so each pattern counts once."""
+    patterns = {cell.op: cell.near_misses for cell in run.cells if cell.near_misses}.values()
+    covered = NearMisses(sum(one.tried for one in patterns), sum(one.total for one in patterns))
+    return f"tried {near_misses_text(covered)}" + (
+        "; more --examples try more" if covered.tried < covered.total else ""
+    )
 
 
 def cell_text(cell: Cell) -> Text:
@@ -89,7 +100,7 @@ def cell_text(cell: Cell) -> Text:
             f"{cell.fused} fused" if cell.fused else "never fused",
             "" if cell.fused else "magenta",
         ),
-        (cell.near_misses, f"{near_misses_text([cell])} near misses", "dim"),
+        (cell.near_misses, near_misses_text(cell.near_misses), "dim"),
         (cell.grants, "with grants", "magenta"),
     ]
     return Text(", ").join(Text(text, style) for shown, text, style in parts if shown)
@@ -136,6 +147,8 @@ def totals(run: Run) -> list[str]:
     lines = [": ".join(filter(None, [nothing_judged(run), f"{models} models; {counts}"]))]
     lines += dict.fromkeys(f"fixed: {name} no longer shows on {one.backend}" for one in run.cells for name in one.fixed)
     lines += [f"{cell.op} on {cell.backend}: {flaky_text(cell)}" for cell in run.cells if cell.unrepeated]
+    if any(cell.near_misses for cell in run.cells):
+        lines.append(near_misses_summary(run))
     wanted = run.settings.get("examples") if run.complete else None
     for cell in (cell for cell in run.cells if isinstance(wanted, int) and sum(cell.counts.values()) < wanted):
         lines.append(f"{cell.op} on {cell.backend}: only {sum(cell.counts.values())} of {wanted} cases were found")

@@ -43,6 +43,8 @@ INTERNAL_ERRORS = [
 STATED_LIMITS = [
     r"FakeQuantize doesn't support non per-tensor quantization for axis",
     r"AvgPool: (Batch size|Channel count) is zero",
+    r"^MaxPool: Batch size is zero|REFLECT padding mode requires",
+    r"Interpolate only supports resize on spatial dimensions",
     r"Convolution .*Doesn't support dynamic weights shape",
     r"sliding_window_cache is only supported for batch_size == 1",
     r"GroupQueryAttention supports following element types",
@@ -255,12 +257,20 @@ def _compiled(graph: Any, properties: dict[str, str]) -> tuple[Any, Run]:
 
 
 def _has_fed_axes(graph: Any) -> bool:
-    """Axes that are an input of the model leave a rank unknown, and the CPU plugin states that it needs each rank."""
-    return any(
-        re.fullmatch(r"Unsqueeze|Reduce\w+", op.get_type_name())
-        and op.input_value(1).get_node().get_type_name() == "Parameter"
-        for op in graph.get_ordered_ops()
-    )
+    """Axes or a shape that are fed can leave a rank unknown, and the CPU plugin states that it needs each rank."""
+
+    def is_fed(op: Any, *inputs: int) -> bool:
+        sources = (op.input_value(n).get_node() for n in inputs if n < op.get_input_size())
+        return any(source.get_type_name() == "Parameter" for source in sources)
+
+    def hides_a_rank(op: Any) -> bool:
+        if re.fullmatch(r"Unsqueeze|Reduce\w+", op.get_type_name()):
+            return is_fed(op, 1)
+        if op.get_type_name() == "Slice":  # of a shape, whose length is then unknown
+            return is_fed(op, 1, 2, 3, 4) and op.get_output_element_type(0).is_integral()
+        return op.get_type_name() == "Reshape" and is_fed(op, 1) and bool(op.get_input_partial_shape(1).is_dynamic)
+
+    return any(map(hides_a_rank, graph.get_ordered_ops()))
 
 
 def _fed_to(port: Any, inputs: dict[str, np.ndarray]) -> np.ndarray:

@@ -126,8 +126,8 @@ class Sketch:
         """Those that no shape shows to be valid."""
         if node.op in ("Div", "Gather") and inputs[1] and inputs[1].dtype.kind in "iu" and inputs[1].value is None:
             raise Invalid("a divisor or an index that is computed could be out of range")
-        axes = np.ravel(node.attributes.get("axes", node.attributes.get("axis", 0)))
-        if node.op in ("Squeeze", "Unsqueeze", "Flatten") and self.opset < 11 and (axes < 0).any():
+        counts_from_the_front = node.op in ("Squeeze", "Unsqueeze", "Flatten") and self.opset < 11
+        if counts_from_the_front and np.min(node.attributes.get("axes", node.attributes.get("axis", 0))) < 0:
             raise Invalid("before opset 11, these axes are counted only from the front")
         if node.op == "Dropout":
             ratio, is_training = (self.leaves[name].value if name else 0 for name in (*node.inputs, "", "")[1:3])
