@@ -21,7 +21,7 @@ from generators.errors import InputError
 from generators.folder import read_cases
 from generators.model import graph_case
 from reports.store import write_files
-from tests.backends.support import installed
+from tests.backends.support import ROOT, installed
 from tests.command import opconform, results
 
 # A tool that writes the model which the original's doc string spells out, or runs that text if it is no model.
@@ -289,3 +289,9 @@ def test_a_witness_shows_its_fault_and_no_kernel_is_under_suspicion(entry, tools
     )
     assert any(map(entry.shows, result.causes)), result.why
     assert "a kernel may be at fault" not in result.fusion
+
+
+def test_the_page_counts_the_faults():
+    page = " ".join((ROOT / "docs/optimisers.md").read_text(encoding="utf-8").split())
+    ort, script = (len({one.fault for one in load_known() if one.backend == name}) for name in TOOLS)
+    assert f"lists {ort} faults of ONNX Runtime's tool, and [{script} of ONNX Script]" in page
