@@ -68,6 +68,11 @@ def adapter_files(spec: BackendSpec, rewrites: bool) -> dict[str, bytes]:
     return _with_helpers("adapter.py", spec.adapter) | runner
 
 
+def _rewrites(backend: Backend) -> bool:
+    """A backend that is imitated in this process has no optimiser."""
+    return getattr(backend, "rewrites", False)
+
+
 def written_environment(spec: BackendSpec) -> dict[str, str]:
     """As the user wrote it, since what a variable expands to may be a secret."""
     return without_secrets({key: value for key, value in spec.environment.items() if value} | spec.written_environment)
@@ -122,7 +127,7 @@ def _repro_files(result: CheckResult, backend: Backend, again: Recurrence) -> di
         "repro.py": (_HERE / "repro.py").read_bytes(),
         "repro.json": json.dumps(facts, indent=1).encode(),
         "repro.npz": archive.getvalue(),
-        **adapter_files(backend.spec, backend.rewrites),
+        **adapter_files(backend.spec, _rewrites(backend)),
     }
 
 
@@ -137,7 +142,7 @@ _JINJA.filters |= {
 def _bug_report(finding: Finding, result: CheckResult, backend: Backend) -> str:
     return _JINJA.get_template("report.md.jinja").render(
         finding=finding,
-        rewrites=backend.rewrites,
+        rewrites=_rewrites(backend),
         has_rewritten=result.outcome.rewritten is not None,
         is_graph=isinstance(result.case, GraphCase),
         domain=result.case.schema.domain or "ai.onnx",
