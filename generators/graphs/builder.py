@@ -66,8 +66,12 @@ class GraphBuilder(Choices):
         if name in self.forms:
             return options[self._picks.get(name, 0)]
         option, self.forms[name] = self.one_of(name, *options), options
-        self._labels[name] = ("no", "yes")[option] if isinstance(option, bool) else str(option)
+        self.note(name, option)
         return option
+
+    def note(self, name: str, fact: object) -> None:
+        """Gives the graph a trait, such as one that follows from its sizes."""
+        self._labels[name] = ("no", "yes")[fact] if isinstance(fact, bool) else str(fact)
 
     def flag(self, name: str) -> bool:
         return self.form(name, False, True)

@@ -15,7 +15,9 @@ def _as_bert_was_exported(g: GraphBuilder) -> None:
 
 
 def _sizes(g: GraphBuilder) -> tuple[int, int, int, int]:
-    return g.dim("batch", 2, 1), g.dim("tokens", 3, 2, 1), g.dim("heads", 2, 1), g.dim("size", 2, 4)
+    batch, tokens, heads = g.dim("batch", 2, 1), g.dim("tokens", 3, 2, 1), g.dim("heads", 2, 1)
+    g.note("as many tokens as heads", tokens == heads)
+    return batch, tokens, heads, g.dim("size", 2, 4)
 
 
 def _closed(g: GraphBuilder, context: Tensor, x: Tensor, width: int) -> Tensor:
