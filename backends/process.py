@@ -50,7 +50,7 @@ class Outcome:
     # Of an offline optimiser:
     rewritten: bytes | None = None  # the model that it wrote
     remark: str = ""  # on that model, for a finding
-    stand_in: str = ""  # why some of `outputs` are the oracle's values of that model, and not the kernels'
+    stand_in: str = ""  # why the oracle judged that model in place of the kernels; `outputs` then has its values
     unvouched: bool = False  # the oracle does not know all of those values
 
 

@@ -100,6 +100,9 @@ def test_a_rewrite_is_judged_where_no_kernel_exists(as_told, tmp_path):
     assert right.verdict == "pass" and "no CPU kernel for BiasAdd" in right.outcome.stand_in
     assert wrong.verdict == "mismatch" and "it became BiasAdd; the oracle evaluated" in wrong.fusion
 
+    invalid = Checker(as_told).check([case_of(PLAIN_SUM, SUM + "{ y = com.microsoft.BiasAdd(x, s, b) }")])
+    assert "is invalid or computes" in repro(folder_of_finding(invalid, as_told, tmp_path)).stderr
+
     folder = folder_of_finding(wrong, as_told, tmp_path)
     assert "The tool still writes rewritten.onnx" in repro(folder).stderr
     (folder / "adapter.py").write_text("def rewrite(model): return model")

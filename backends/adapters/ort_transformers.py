@@ -1,5 +1,6 @@
 """ONNX Runtime's offline optimiser for transformers, `onnxruntime.transformers.optimizer.optimize_model`."""
 
+import logging
 import os
 import sys
 import tempfile
@@ -55,6 +56,8 @@ def configure(settings: dict[str, Any]) -> None:
     for name in SETTINGS["fusion_options"]:
         if not hasattr(optimizer.FusionOptions(SETTINGS["model_type"] or "unet"), name):
             raise RuntimeError(f"fusion_options: FusionOptions has no attribute {name}")
+    # The suite's graphs are written as PyTorch exports them, but do not bear its name.
+    logging.getLogger(optimizer.__name__).addFilter(lambda record: "producer not matched" not in record.getMessage())
     # The tool imports this on first use. If that fails, it does without shapes and says nothing.
     __import__("shape_infer_helper")
 

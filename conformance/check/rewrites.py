@@ -134,5 +134,6 @@ def _without_the_oracle(judged: Outcome, error: Exception) -> Outcome:
 def _stopped(judged: Outcome, error: Exception) -> Outcome:
     """A kernel that refuses an invalid node is right to. The error is the tool's."""
     if judged.status == "unsupported" and isinstance(error, Invalid):
-        return replace(judged, status="error", message=f"{INVALID}: {error}", lacks_op=False, stated_refusal=True)
+        why, message = _why_stopped(judged), f"{INVALID}: {error}"
+        return replace(judged, status="error", message=message, stand_in=why, lacks_op=False, stated_refusal=True)
     return judged

@@ -102,8 +102,8 @@ def check_without_kernels(adapter: Any, why: str) -> None:
     rewritten, _ = adapter.rewritten((HERE / "model.onnx").read_bytes())
     if rewritten == (HERE / "rewritten.onnx").read_bytes():
         sys.exit(
-            "The tool still writes rewritten.onnx, which by the formulas of its ops computes something else than "
-            f"model.onnx. ONNX Runtime cannot show that here ({why})."
+            "The tool still writes rewritten.onnx, which by the definitions of its ops is invalid or computes "
+            f"something else than model.onnx. ONNX Runtime cannot show that here ({why})."
         )
     print("The tool no longer writes rewritten.onnx. If a kernel fails below, `opconform replay` can judge without it.")
 
