@@ -117,3 +117,10 @@ def test_two_quantizations_may_be_merged_but_must_still_clip():
     )
     assert [one.verdict for one in (in_turn, merged, unclipped)] == ["pass", "pass", "mismatch"]
     assert "merged" in merged.reading and "merged" not in in_turn.reading
+
+
+def test_float_weights_of_a_quantized_input_may_lose_half_a_step_and_no_more():
+    model = _model("""g (uint8[1,1] x) => (float[1,2] y) <float s = {1}, float[1,2] w = {0.503, 2.55}>
+    { d = DequantizeLinear(x, s) y = Gemm(d, w) }""")
+    rounded, further = (api.judge(model, {"x": np.uint8([[1]])}, [np.float32([[y, 2.55]])]) for y in (0.5, 0.51))
+    assert (rounded.verdict, further.verdict) == ("pass", "mismatch") and "8 bits" in rounded.reading

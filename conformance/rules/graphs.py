@@ -1,6 +1,6 @@
 from backends.oracle.block_quantized import INT8_ACTIVATIONS
 from backends.oracle.core.windows import AUTO_PAD_ROUNDS_UP, KEEPS_OUTSIDE_WINDOW, NEGATIVE_PADDING
-from backends.oracle.graphs.fused import MERGED_QUANTIZATIONS, QUANTIZED_BIAS
+from backends.oracle.graphs.fused import MERGED_QUANTIZATIONS, QUANTIZED_BIAS, QUANTIZED_WEIGHTS
 from backends.oracle.graphs.nodes import DECIMAL_DEFAULTS
 from conformance.rules import rule
 from generators.graphs.case import GRAPH
@@ -11,6 +11,7 @@ rule(
     accepts={
         INT8_ACTIVATIONS: "A product with quantized weights is fused to one that quantizes its activations, by design.",
         QUANTIZED_BIAS: "An integer kernel takes its bias in those steps, so an optimiser quantizes it, by design.",
+        QUANTIZED_WEIGHTS: "ONNX Runtime quantizes them by design, so that an integer kernel can take the node.",
         MERGED_QUANTIZATIONS: "ONNX Runtime does so by design, and has a session option to turn it off.",
         DECIMAL_DEFAULTS: "The text says 1e-05, and the schema holds the nearest float32. Only float64 shows it.",
         NEGATIVE_PADDING: "ONNX's formula for SAME padding has no floor, though its reference has one.",

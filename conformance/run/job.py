@@ -40,7 +40,7 @@ from generators.real import forms_of
 from generators.recipes import Drawn
 from reports.records import BackendInfo, NearMisses, RuleInfo, Run, installed_version
 
-_BOUNDS = "4"  # raise it when allowances change, since a diff must not compare their uses across that
+_BOUNDS = "5"  # raise it when allowances change, since a diff must not compare their uses across that
 
 
 def _suite_digest() -> str:

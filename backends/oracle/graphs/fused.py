@@ -24,6 +24,7 @@ from backends.oracle.graphs.standard import EXACT, value_of
 from generators.dtypes import Array, DType, is_float
 
 QUANTIZED_BIAS = Envelope("a float bias is rounded to the steps of its quantized product")
+QUANTIZED_WEIGHTS = Envelope("float weights are rounded to 8 bits where their input is quantized")
 UNROUNDED_RESIDUAL = Envelope("a quantized convolution is not rounded before a sum")
 MERGED_QUANTIZATIONS = Envelope("two quantizations in a row are merged into one")
 MOVERS = {
@@ -90,10 +91,15 @@ def before(op: str, inputs: Sequence[Held | None]) -> list[Bounded | Array | Non
         return [values.widened(share * np.abs(values.value) + unrounded) for values, unrounded in floats]
     if op in ("MatMul", "Gemm", "Conv", "ConvTranspose", "BatchNormalization"):
         operands[1:] = [_refolded(one) if one else None for one in inputs[1:]]
-    if op in ("Gemm", "Conv") and len(inputs) > 2 and inputs[0] and weights and (bias := inputs[2]) and not bias.step:
-        step = inputs[0].step * weights.step
-        if step and isinstance(operands[2], Bounded) and envelope(QUANTIZED_BIAS):
-            operands[2] = operands[2].widened(step / 2)
+    if op in ("Gemm", "Conv") and inputs[0] and inputs[0].step and weights:
+        weight_step = weights.step
+        if not weight_step and isinstance(operands[1], Bounded) and envelope(QUANTIZED_WEIGHTS):
+            weight_step = float(np.ptp(np.append(operands[1].value, 0))) / 255
+            operands[1] = operands[1].widened(weight_step / 2)
+        bias = inputs[2] if len(inputs) > 2 else None
+        is_float_bias = bias and not bias.step and weight_step
+        if is_float_bias and isinstance(operands[2], Bounded) and envelope(QUANTIZED_BIAS):
+            operands[2] = operands[2].widened(inputs[0].step * weight_step / 2)
     if op in ("MatMul", "Gemm") and weights and weights.block and isinstance(first, Bounded) and first.size:
         if reading(FLOAT_ACTIVATIONS, INT8_ACTIVATIONS) == INT8_ACTIVATIONS:
             steps = int8_steps(first, weights.block)
