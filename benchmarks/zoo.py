@@ -1,4 +1,4 @@
-"""Makes the seven real models of the benchmarks of `compare`: `python -m benchmarks.zoo FOLDER [--model NAME]...`.
+"""Makes the real models of the benchmarks of `compare`: `python -m benchmarks.zoo FOLDER [--model NAME]...`.
 
 A model that is already in the folder is skipped. The others come from Hugging Face, and the tools that convert them
 are no dependencies of this project. So run this from a checkout, in an environment of its own that has torch,
@@ -82,10 +82,10 @@ def _resnet(path: Path) -> None:
     )
 
 
-def _decoder(path: Path) -> None:
+def _decoder(precision: str, path: Path) -> None:
     """The builder writes the weights into a file of their own. Here they go into the model's."""
     built = path.parent / "built"
-    options = ["-m", "HuggingFaceTB/SmolLM2-135M-Instruct", "-p", "int4", "-e", "cpu", "-o", str(built)]
+    options = ["-m", "HuggingFaceTB/SmolLM2-135M-Instruct", "-p", precision, "-e", "cpu", "-o", str(built)]
     options += ["-c", str(path.parent / "cache"), "--extra_options", "hf_token=false"]
     subprocess.run([sys.executable, "-m", "onnxruntime_genai.models.builder", *options], check=True)
     onnx.save_model(onnx.load_model(built / "model.onnx"), path)
@@ -98,24 +98,25 @@ MODELS: dict[str, Callable[[Path], None]] = {
     "minilm-4bit": _minilm_4bit,
     "resnet": _resnet,
     "piper": partial(_as_published, "rhasspy/piper-voices", _VOICE),
-    "decoder": _decoder,
+    "decoder": partial(_decoder, "int4"),
 }
+ORIGINALS: dict[str, Callable[[Path], None]] = {"decoder-float32": partial(_decoder, "fp32")}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--model", action="append", choices=MODELS, help="make only this one")
+    parser.add_argument("--model", action="append", choices=MODELS | ORIGINALS, help="make only this one")
     options = parser.parse_args()
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     options.folder.mkdir(parents=True, exist_ok=True)
-    for name in options.model or MODELS:
+    for name in options.model or MODELS | ORIGINALS:
         path = options.folder / f"{name}.onnx"
         if not path.exists():
             # A model gets its name only when it is whole, so that an interrupted run leaves none to be skipped.
             with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
                 try:
-                    MODELS[name](Path(scratch, path.name))
+                    (MODELS | ORIGINALS)[name](Path(scratch, path.name))
                 except ModuleNotFoundError as error:
                     parser.error(f"{name} needs {error.name}, which is not installed. See --help for the tools.")
                 Path(scratch, path.name).rename(path)

@@ -44,6 +44,7 @@ class Comparison(Record):
     worst_input: str
     nodes: list[Record]
     remedies: list[Record]
+    exclude: list[str]
 
     def __init__(self, row: Mapping[str, Any], text: str) -> None:
         super().__init__(row)
@@ -53,15 +54,15 @@ class Comparison(Record):
         return self._text
 
 
-def _saved(model: AnyPath | bytes | onnx.ModelProto, scratch: Path) -> Path:
+def _saved(model: AnyPath | bytes | onnx.ModelProto, argument: str, scratch: Path) -> Path:
     if isinstance(model, str | os.PathLike):
         return Path(model)
     if not isinstance(model, bytes | onnx.ModelProto):
-        raise InputError("`model` must be a path, a serialized ONNX model or a ModelProto")
-    path = scratch / "model.onnx"
+        raise InputError(f"`{argument}` must be a path, a serialized ONNX model or a ModelProto")
+    path = scratch / f"{argument}.onnx"
     path.write_bytes(model if isinstance(model, bytes) else model.SerializeToString())
     if any(one.data_location == onnx.TensorProto.EXTERNAL for one in tensors_within(open_model(path).proto.graph)):
-        raise InputError("`model` keeps weights in other files, so give its path")
+        raise InputError(f"`{argument}` keeps weights in other files, so give its path")
     return path
 
 
@@ -78,14 +79,16 @@ def compare(
     model: AnyPath | bytes | onnx.ModelProto,
     backend: AnyPath = "ort-default",
     inputs: GivenInputs | Sequence[GivenInputs] | None = None,
-    *,
+    original: AnyPath | bytes | onnx.ModelProto | None = None,
     max_error: float | None = None,
+    *,
     out: AnyPath | None = None,
 ) -> Comparison:
     """Judge a whole model on one backend, as `opconform compare` does.
 
     `backend` is what `--backend` takes. `inputs` is a dict of arrays, a path that `--inputs` takes, or a list of
-    those; whatever is not given is made up. `max_error` replaces the limit beyond which the model is imprecise.
+    those; whatever is not given is made up. `original` is the model from which this one was converted, and becomes
+    the reference. `max_error` replaces the limit beyond which the model is imprecise.
     The report and the failing cases are kept only if `out` names a folder for them.
 
     The result has the keys of a `--json` row as attributes: `assert result.verdict == "agrees", result`.
@@ -100,7 +103,8 @@ def compare(
         folder = scratch / "out" if out is None else Path(out)
         try:
             options = argparse.Namespace(
-                model=_saved(model, scratch),
+                model=_saved(model, "model", scratch),
+                original=None if original is None else _saved(original, "original", scratch),
                 backend=[os.fspath(backend)],
                 inputs=_listed(inputs),
                 dim=None,
@@ -112,7 +116,10 @@ def compare(
             with taken_over(folder):
                 run, notes = comparing.compare(options)
         except (InputError, ResultsError) as error:
-            raise ValueError(str(error).replace(str(scratch / "model.onnx"), "`model`")) from None
+            message = str(error).replace("--original", "`original`")
+            for argument in ("model", "original"):
+                message = message.replace(str(scratch / f"{argument}.onnx"), f"`{argument}`")
+            raise ValueError(message) from None
     for note in notes:
         if note.startswith("warning: "):
             warnings.warn(note.removeprefix("warning: "), stacklevel=2)

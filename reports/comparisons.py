@@ -1,14 +1,16 @@
 """A whole model's comparisons, in words and as the geometry of a plot."""
 
+import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from reports.records import BlamedNode, Depth, ModelComparison, Run
-from reports.text import command_line, counted, one_line
+from reports.records import BlamedNode, Depth, Exclusion, ModelComparison, Run
+from reports.text import command_line, counted, one_line, printable
 
 _MOST_NODES = 12  # on a terminal
 _MOST_NAMES = 8  # in a sentence
+_USUAL_LIMIT = 0.05
 _DECADES = 8  # that the plot shows below an error of 1
 
 
@@ -34,7 +36,39 @@ def measures(comparison: ModelComparison) -> str:
         return "rounding alone can change an output's shape or make it infinite, so its error cannot be measured"
     if comparison.error >= 1e9:
         return "an output has another shape or type than the reference, or a NaN or an infinity"
-    return f"error {size_text(comparison.error)}, noise {size_text(comparison.noise)}"
+    if not comparison.scored_output:
+        return f"error {size_text(comparison.error)}, noise {size_text(comparison.noise)}"
+    figures = [f"error {size_text(comparison.error)} against the original"]
+    if comparison.cosine is not None:
+        figures.append(f"cosine {comparison.cosine:.6f}")
+    if comparison.top_choice is not None:
+        figures.append(
+            f"the same top choice in {100 * comparison.top_choice:.4g}% of the rows of `{comparison.scored_output}`"
+        )
+    return ", ".join(figures)
+
+
+def _shares(comparison: ModelComparison) -> str:
+    if comparison.conversion_error is None:
+        return ""
+    lost = f"The conversion alone gives an error of {size_text(comparison.conversion_error)}."
+    if comparison.conversion_error >= 1e9:
+        return "The conversion alone gives an output another shape, a NaN or an infinity."
+    if comparison.backend_error is None:
+        return lost
+    return f"{lost} Against the converted model, the backend's own error is {size_text(comparison.backend_error)}."
+
+
+def advised(run: Run, comparison: ModelComparison) -> list[Exclusion]:
+    """The fewest nodes to leave unconverted that should bring the error within the limit, or else the first dozen."""
+    limit, exclusions = run.settings.get("max_error") or _USUAL_LIMIT, comparison.exclusions
+    has_a_fault = any(node.replaces and node.verdict == "mismatch" for node in comparison.nodes)
+    if comparison.verdict == "agrees" or not (has_a_fault or (comparison.conversion_error or 0) > limit / 2):
+        return []
+    measured = [one for one in exclusions if one.error_left is not None]
+    target = min(limit, (comparison.conversion_error or 0) / 2)
+    enough = (count for count, one in enumerate(measured, 1) if (one.error_left or 0) <= target)
+    return measured[: next(enough, _MOST_NODES)]
 
 
 def _furthest(comparison: ModelComparison) -> str:
@@ -82,7 +116,7 @@ def remarks(comparison: ModelComparison) -> list[str]:
     notes = [note for note in comparison.notes if note.partition(": ")[2] not in messages - {""}]
     if len(notes) < len(comparison.notes) and comparison.worst_input:
         notes.append(f"It stops on {comparison.worst_input}.")
-    facts = _furthest(comparison), _coverage(comparison), *readings, parting(comparison)
+    facts = _shares(comparison), _furthest(comparison), _coverage(comparison), *readings, parting(comparison)
     return [text for text in (*notes, *facts) if text]
 
 
@@ -112,10 +146,17 @@ def describe_comparisons(run: Run, folder: Path) -> str:
                 ),
             }
             shown = rows if node.case and node.case not in cases else {"with": rows["with"]}
+            if node.replaces:
+                shown["for"] = f"the original's {listed_nodes(node.replaces)}"
+            shown["on"] = node.worst_input
             lines += [f"    {label:<7}{one_line(text)}" for label, text in shown.items() if text]
             cases.add(node.case)
         if more := sum(count for _, count in nodes[_MOST_NODES:]):
             lines.append(f"  and {counted(more, 'more node')}; the report lists all")
+        if some := advised(run, comparison):
+            left, names = size_text(some[-1].error_left), json.dumps([one.name for one in some], ensure_ascii=False)
+            lines.append(f"  With {counted(len(some), 'node')} left unconverted, the estimated error is {left}:")
+            lines.append(f"    nodes_to_exclude={printable(names)}")
         for remedy in comparison.remedies:
             lines += [f"  This setting leaves an error of {size_text(remedy.error)}:", f"    {one_line(remedy.text)}"]
     return "\n".join(lines)

@@ -243,6 +243,10 @@ class BlamedNode:
     accepted: bool = False  # that known finding is one of the user's own
     resembles: list[str] = field(default_factory=list)  # known findings with its ops, pass and symptom
     case: str = ""  # the folder of a small case, relative to results.json
+    replaces: list[str] = field(
+        default_factory=list
+    )  # of a conversion: the original's nodes that its region stands for
+    worst_input: str = ""  # the input set on which a conversion's fault shows
 
 
 @dataclass
@@ -284,6 +288,15 @@ class Remedy:
 
 
 @dataclass
+class Exclusion:
+    """A node of the original that is better left unconverted."""
+
+    name: str
+    effect: Size  # how far the error of its conversion alone moves the outputs
+    error_left: Size | None  # an estimate of the conversion's error, without this node and those before it
+
+
+@dataclass
 class ModelComparison:
     """A whole model on one backend."""
 
@@ -301,6 +314,14 @@ class ModelComparison:
     remedies: list[Remedy] = field(default_factory=list)
     # How many nodes were judged by the "oracle", by the "reference" and its noise, by a "loose bound", or by "nothing".
     judged_by: dict[str, Count] = field(default_factory=dict)
+    # The rest is for a model with an original. Its `error` is then that of the backend against the original.
+    conversion_error: Size | None = None  # of the model against its original, both on the reference
+    backend_error: Size | None = None  # of the backend against the model's own reference
+    scored_output: str = ""  # the one that the next two are about
+    cosine: float | None = None
+    top_choice: Size | None = None  # the share of its rows whose largest element is the original's
+    exclude: list[str] = field(default_factory=list)  # names of the original's nodes, the most helpful first
+    exclusions: list[Exclusion] = field(default_factory=list)  # the same nodes, with figures
 
     @property
     def accepted(self) -> bool:

@@ -44,6 +44,12 @@ def _report_bad_usage(parser: argparse.ArgumentParser) -> None:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", type=Path, metavar="MODEL", help="an ONNX model")
+    add(
+        "--original",
+        type=Path,
+        metavar="FILE",
+        help="the model from which MODEL was optimised, quantized or converted; it becomes the reference",
+    )
     add_options(add, "--backend", help=f"a name or an adapter file; repeatable (default: {' and '.join(AS_DEPLOYED)})")
     add_model_options(add)
     add(

@@ -5,11 +5,10 @@ from pathlib import Path
 
 from backends.oracle.core.context import Envelope
 from backends.process import Backend
-from conformance.check.compare import BEYOND
+from conformance.compare.conversion.losses import record_losses
 from conformance.compare.distance import gap
 from conformance.compare.effects import Errors
 from conformance.compare.examination import Examination
-from conformance.compare.exposure import Call
 from conformance.compare.layout import key_of
 from conformance.compare.noise import TIMES_NOISE
 from conformance.compare.pieces import blamed
@@ -17,7 +16,7 @@ from conformance.compare.remedies import remedies
 from conformance.compare.right_outputs import LIMIT
 from conformance.compare.whole_run import Offset, WholeRun, run_whole
 from reports.comparisons import size_text
-from reports.records import Depth, OutputError, Step
+from reports.records import Depth, OutputError
 
 
 def _with_its_conventions(exam: Examination, ran: WholeRun) -> WholeRun:
@@ -25,28 +24,8 @@ def _with_its_conventions(exam: Examination, ran: WholeRun) -> WholeRun:
     return ran.choosing([one for one in exam.seen.readings if not (one.of_activations or isinstance(one, Envelope))])
 
 
-def _steps(exam: Examination, ran: WholeRun) -> dict[Call, Step]:
-    """A decoder's choice of a token in each call."""
-    if not (decoder := exam.baseline.decoder):
-        return {}
-    steps = {}
-    for call in ran.calls:
-        right, errors = call.right, [one.relative for one in call.right.gaps(call.outputs)]
-        if right.is_known[decoder.logits] and errors[decoder.logits] < BEYOND:
-            steps[call] = decoder.step(right, call.outputs, max(errors), LIMIT)
-            if not steps[call].near_tie:
-                limit = max(LIMIT, TIMES_NOISE * right.noise()[decoder.logits].relative)
-                steps[call] = decoder.step(right, call.outputs, max(errors), limit)
-    return steps
-
-
-def _past_the_limit(exam: Examination, ran: WholeRun) -> Offset | None:
-    """The output that is furthest off among those that are."""
-    steps = _steps(exam, ran)
-    picks_the_right_tokens = len(steps) == len(ran.calls) and all(step.near_tie for step in steps.values())
-    if picks_the_right_tokens and not exam.max_error:
-        return None
-    return next((one for one in ran.offsets if one.is_past(exam.max_error)), None)
+def _as_measured(exam: Examination, ran: WholeRun) -> WholeRun:
+    return exam.conversion.yardstick.applied_to(ran) if exam.conversion else ran
 
 
 def _record(exam: Examination, ran: WholeRun, worst: Offset) -> None:
@@ -56,7 +35,12 @@ def _record(exam: Examination, ran: WholeRun, worst: Offset) -> None:
     for own in {one.output: one for one in reversed(ran.offsets)}.values():
         noise = (own.call.right if own.call.right.has_noise else right).noise()[own.output].relative
         result.outputs[own.output] = OutputError(right.names[own.output], own.error, noise)
-    result.steps = [step for call, step in _steps(exam, ran).items() if call is ran.calls[0] or call.step]
+    result.steps = [step for call, step in ran.steps(exam.decoder).items() if call is ran.calls[0] or call.step]
+
+
+def _record_depths(exam: Examination, worst: Offset) -> None:
+    result, right = exam.result, worst.call.right
+    right.noise()
     samples = {} if exam.baseline.draws else exam.seen.samples.get(worst.call.name, {})  # which had other draws
     result.depths = [
         Depth(*place, gap(right.samples[name], samples[name]).relative, right.noise_of_samples[name])
@@ -86,6 +70,12 @@ def _name_the_costliest(exam: Examination, past: Offset) -> None:
     exam.result.nodes.append(node)
 
 
+def _backend_loses_most(exam: Examination) -> bool:
+    """Of a converted model."""
+    result = exam.result
+    return (result.backend_error or 0) > (result.conversion_error or 0)
+
+
 def measure(exam: Examination, ran: WholeRun) -> None:
     result, baseline = exam.result, exam.baseline
     if baseline.draws:
@@ -93,14 +83,22 @@ def measure(exam: Examination, ran: WholeRun) -> None:
         if with_draws.outcome.status == "ran":
             ran = with_draws
             result.notes.append("The model draws random numbers. To measure its error, the reference got the same.")
-    ran = _with_its_conventions(exam, ran)
+    own = _with_its_conventions(exam, ran)
+    ran = _as_measured(exam, own)
     result.outputs = [OutputError(name, None, None) for name in ran.calls[0].right.names]
     if not ran.offsets:
         return
-    past = _past_the_limit(exam, ran)
-    _record(exam, ran, past or ran.offsets[0])
+    past = ran.past_the_limit(exam.decoder, exam.max_error)
+    _record(exam, ran, worst := past or ran.offsets[0])
+    if exam.conversion:
+        record_losses(result, exam.conversion, own, ran, worst, exam.decoder)
+    else:
+        _record_depths(exam, worst)
     if past and result.verdict == "agrees":
-        _name_the_costliest(exam, past)
+        if exam.conversion and not _backend_loses_most(exam):
+            result.nodes += exam.conversion.costliest
+        else:
+            _name_the_costliest(exam, own.offsets[0] if exam.conversion else past)
     if past and result.verdict == "agrees":
         limit = size_text(exam.max_error or max(LIMIT, TIMES_NOISE * (result.noise or 0)))
         name = past.call.right.names[past.output]
@@ -113,11 +111,15 @@ def try_remedies(exam: Examination) -> None:
     is_refused = bool(result.nodes) and result.nodes[0].verdict == "unsupported"
     if result.verdict in ("agrees", "inconclusive") or is_refused or (result.verdict == "differs" and not before):
         return
+    if exam.conversion and (exam.conversion.faults or exam.conversion.is_past_the_limit):
+        return  # no setting of the backend gives back what the model has lost
 
     def error_on(backend: Backend, path: Path) -> float | None:
         exam.progress.show(f"trying remedies on {result.backend}")
         ran = _with_its_conventions(exam, run_whole(baseline, backend, path, baseline.draws))
-        if ran.outcome.status != "ran" or not ran.offsets or _past_the_limit(exam, ran):
+        if ran.outcome.status != "ran":
+            return None
+        if not (ran := _as_measured(exam, ran)).offsets or ran.past_the_limit(exam.decoder, exam.max_error):
             return None
         # An output that is mostly noise stays as far off as it was, and says nothing of the remedy.
         left = next((one.error for one in ran.offsets if one.error <= LIMIT), ran.offsets[0].error)

@@ -14,7 +14,7 @@ from conformance.compare.exposure import with_outputs
 from conformance.compare.layout import Layout, is_random
 from conformance.compare.noise import rounded_values
 from conformance.compare.own_values import OwnValues
-from conformance.compare.reference import Reference
+from conformance.compare.reference import Log, Reference
 from conformance.compare.right_outputs import RightOutputs
 from conformance.model_file import ModelFile, nodes_within, tensors_within
 from conformance.model_types import typed_nodes
@@ -22,7 +22,7 @@ from conformance.models.inputs import InputSet
 from conformance.models.nodes import name_of_node
 from conformance.models.progress import Progress
 from conformance.models.symbolic import SymbolicAxes, probe_axes
-from generators.dtypes import is_float
+from generators.dtypes import Array, is_float
 from generators.errors import InputError
 
 _MOST_DEPTHS = 24
@@ -54,9 +54,25 @@ def _depths(model: onnx.ModelProto, layout: Layout, inputs: set[str]) -> dict[st
     return {name: found[name] for name in names[:: -(-len(names) // _MOST_DEPTHS) or 1]}
 
 
+class CannotRun(InputError):
+    """A node breaks the rules of its op on one of the input sets."""
+
+    def __init__(self, inputs: str, log: Log) -> None:
+        super().__init__(f"the model cannot run on {inputs}: {log.invalid}")
+        self.inputs, self.log = inputs, log
+
+
 class Baseline:
-    def __init__(self, model: ModelFile, sets: Sequence[InputSet], ort: Backend, progress: Progress) -> None:
-        self.model, self._ort, self._progress = model, ort, progress
+    def __init__(
+        self,
+        model: ModelFile,
+        sets: Sequence[InputSet],
+        ort: Backend,
+        progress: Progress,
+        tokens: Sequence[Array] | None = None,
+    ) -> None:
+        """A decoder goes on with these `tokens`, one array for each step, or else with those that it picks."""
+        self.model, self._ort, self._progress, self._tokens = model, ort, progress, tokens
         self.reference = Reference(model, ort)
         self.own_values = OwnValues(self.reference)
         self.decoder = Decoder.of(model.proto.graph)
@@ -86,17 +102,22 @@ class Baseline:
         elif given.optional and right.breakdown():
             self.notes.append(f"The {given.name} lead to a NaN or an overflow, so they were left out.")
         elif right.log.invalid:
-            raise InputError(f"the model cannot run on {given.name}: {right.log.invalid}")
+            raise CannotRun(given.name, right.log)
         else:
             self.trials.append(Trial(given.name, right))
 
     def _decode(self, decoder: Decoder, prompt: str) -> None:
-        for step in range(1, STEPS + 1):
+        for step in range(1, (STEPS if self._tokens is None else len(self._tokens)) + 1):
             before = self.trials[-1].right
             if not before.is_known[decoder.logits] or before.why_unknown():
                 return
             self._progress.show("decoding on the reference", step, STEPS)
-            right = RightOutputs(self.reference, decoder.next_inputs(before.inputs, before.values), self.depths)
+            inputs = decoder.next_inputs(before.inputs, before.values)
+            if self._tokens is not None:
+                inputs["input_ids"] = self._tokens[step - 1].astype(inputs["input_ids"].dtype)
+            right = RightOutputs(self.reference, inputs, self.depths)
+            if right.log.invalid and self._tokens is not None:
+                raise CannotRun(f"{prompt}, decoding step {step}", right.log)
             if problem := right.log.invalid or right.why_unknown():
                 self.notes.append(f"Decoding ends before step {step}: {problem}.")
                 return

@@ -1,6 +1,7 @@
 """One backend against a model's baseline, step by step."""
 
 from conformance.compare.accuracy import measure
+from conformance.compare.conversion.losses import add_conversion
 from conformance.compare.culprits import WriteUp
 from conformance.compare.doubts import raise_doubts
 from conformance.compare.examination import Examination
@@ -19,7 +20,7 @@ def _is_the_optimisers_fault(exam: Examination) -> bool:
 
 def compared(exam: Examination, write_up: WriteUp = lambda *_: None, skips_refusals: bool = False) -> ModelComparison:
     """With `skips_refusals`, a model that the backend refuses is `inconclusive`, and is not looked into."""
-    result, exam.write_up = exam.result, write_up
+    result, conversion, exam.write_up = exam.result, exam.conversion, write_up
     exam.progress.show(f"running on {result.backend}")
     ran = run_whole(exam.baseline, exam.backend, exam.path)
     if on_cpu := ran.outcome.on_cpu:
@@ -30,8 +31,13 @@ def compared(exam: Examination, write_up: WriteUp = lambda *_: None, skips_refus
         find_the_stop(exam, ran)
     else:
         find_faults(exam, ran)
+        if conversion and conversion.verdict == "differs":
+            exam.conclude("differs")
         measure(exam, ran)
         raise_doubts(exam, ran)
     without_fault = [node for node in result.nodes if node.verdict in MODEL_VERDICTS]
     result.nodes = [*exam.culprits.ranked(ran.outcome.message), *without_fault]
+    if conversion:
+        exam.conclude(conversion.verdict)
+        add_conversion(result, conversion)
     return result

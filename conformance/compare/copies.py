@@ -2,11 +2,13 @@
 
 from itertools import chain
 from pathlib import Path
+from typing import BinaryIO
 
 import onnx
-from onnx import TensorProto
+from onnx import TensorProto, numpy_helper
 
 from conformance.model_file import EMBEDDED_BYTES, ModelFile, tensors_within
+from generators.dtypes import Array
 
 _WEIGHTS = "weights.data"
 _DATA = ("raw_data", "float_data", "int32_data", "int64_data", "uint64_data", "double_data", "external_data")
@@ -25,6 +27,25 @@ def _lift_constants(graph: onnx.GraphProto) -> None:
             del graph.node[number]
 
 
+def _point_to(tensor: TensorProto, file: BinaryIO, start: int) -> None:
+    """The tensor's data is what has been written to the file since `start`."""
+    tensor.data_location = TensorProto.EXTERNAL
+    for key, value in (("location", Path(file.name).name), ("offset", start), ("length", file.tell() - start)):
+        tensor.external_data.add(key=key, value=str(value))
+    file.write(bytes(-file.tell() % 4096))  # so that each can be mapped
+
+
+def write_externally(name: str, value: Array, file: BinaryIO) -> TensorProto:
+    """An initializer for a model in the folder of that file."""
+    tensor, start = numpy_helper.from_array(value, name), file.tell()
+    if value.nbytes < EMBEDDED_BYTES:
+        return tensor
+    file.write(tensor.raw_data)
+    tensor = TensorProto(name=name, dims=tensor.dims, data_type=tensor.data_type)
+    _point_to(tensor, file, start)
+    return tensor
+
+
 def stored_copy(model: ModelFile, folder: Path) -> ModelFile:
     """It uses up `model`, whose weights would otherwise be in memory twice."""
     folder.mkdir(exist_ok=True)
@@ -37,10 +58,7 @@ def stored_copy(model: ModelFile, folder: Path) -> ModelFile:
             for field in (*_DATA, "data_location"):
                 tensor.ClearField(field)
             if is_large:
-                tensor.data_location = TensorProto.EXTERNAL
-                for key, value in (("location", _WEIGHTS), ("offset", start), ("length", file.tell() - start)):
-                    tensor.external_data.add(key=key, value=str(value))
-                file.write(bytes(-file.tell() % 4096))  # so that each can be mapped
+                _point_to(tensor, file, start)
             else:
                 tensor.raw_data = first
     _lift_constants(model.proto.graph)

@@ -12,7 +12,7 @@ from conformance.compare.shelf import Shelf
 from generators.dtypes import Array, integer_range, is_float, is_integer
 
 
-def _shifted(expected: Array, got: Array, value: Any) -> Any:
+def shifted(expected: Array, got: Array, value: Any) -> Any:
     """`value` with the backend's error on it."""
     if getattr(value, "shape", None) != expected.shape:
         return value
@@ -47,7 +47,7 @@ class Errors:
         names = {name for one in stretches or self.stretches for name in one.leaving if name in self._got}
 
         def change(name: str, value: Any) -> Any:
-            return _shifted(self._expected.get(name), self._got.get(name), value) if name in names else value
+            return shifted(self._expected.get(name), self._got.get(name), value) if name in names else value
 
         return self._right.gaps_with(change) if names else [NO_GAP] * len(self._right.names)
 
@@ -65,8 +65,7 @@ class Errors:
 
     def clear(self) -> None:
         self.stretches = []
-        for name in self._got.names():
-            self._expected.drop(name)
-            self._got.drop(name)
+        self._expected.clear()
+        self._got.clear()
 
     close = clear

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from backends.process import Backend
 from conformance.compare.baseline import Baseline
+from conformance.compare.conversion.judge import Conversion
 from conformance.compare.culprits import Culprits, WriteUp
 from conformance.compare.distance import precision_of
 from conformance.compare.effects import Errors
@@ -26,7 +27,11 @@ class Examination:
         known: Sequence[KnownFinding],
         progress: Progress,
         max_error: float | None = None,
+        conversion: Conversion | None = None,
     ) -> None:
+        """With a `conversion`, the outputs are measured against those of the model's original."""
+        self.conversion = conversion
+        self.decoder = (conversion.yardstick.original if conversion else baseline).decoder
         self.path, self.baseline, self.backend, self.progress = path, baseline, backend, progress
         self.max_error, self.precision = max_error, precision_of(backend)
         self.seen = Observations()

@@ -6,8 +6,8 @@ from contextlib import closing
 
 import numpy as np
 
-from conformance.check.compare import BEYOND, identical
-from conformance.compare.distance import Gap, gap, magnitude
+from conformance.check.compare import BEYOND
+from conformance.compare.distance import Gap, gap
 from conformance.compare.effects import Errors
 from conformance.compare.examination import Examination
 from conformance.compare.exposure import Call
@@ -21,8 +21,6 @@ from reports.comparisons import listed_nodes, size_text
 from reports.records import BlamedNode
 from reports.text import counted
 
-# Calls are judged node by node while their weights and inner values come to no more elements than this.
-_INSPECTED_ELEMENTS, _MOST_INSPECTED = 5 * 10**7, 16
 _DRAWS_THAT_AVERAGE, _TIMES_SPREAD = 32, 20  # with fewer, one run can be far nearer to the mean than the next
 _HIDDEN = "the model is right only if this node's result is an output too, so a fusion or a reuse of memory spoils it"
 
@@ -52,26 +50,12 @@ def find_the_stop(exam: Examination, ran: WholeRun) -> None:
             culprits.nodes.append(BlamedNode(name_of_node(node), node.op_type, cause, verdict="unsupported"))
 
 
-def _worst_element(call: Call) -> float:
-    """Its error, which that of a whole output can hide."""
-    sizes = (magnitude(one) if is_float(one.dtype) else 1.0 for one in call.outputs)
-    return max((one.largest / (size or 1) for one, size in zip(call.right.gaps(call.outputs), sizes)), default=0.0)
-
-
 def _calls_to_inspect(exam: Examination, ran: WholeRun) -> list[Call]:
-    """The first, the most suspicious of each kind, and as many others as are cheap. In the order of the run."""
-    first, repeats = ran.calls[0], set(ran.repeats)
-    by_error = [call for call in dict.fromkeys([*(one.call for one in ran.offsets), *ran.calls]) if call not in repeats]
-    sets = [call for call in by_error if not call.step and call is not first]
-    steps = [call for call in by_error if call.step]  # which all take the same kernels
-    unlike = [call for call in ran.repeats if any(first.right.is_known) and not identical(call.outputs, first.outputs)]
-    chosen = dict.fromkeys([first, *sets[:1], *sorted(sets, key=_worst_element)[-1:], *steps[:1], *unlike[:1]])
-    count = max(len(chosen), min(_INSPECTED_ELEMENTS // (exam.baseline.elements + 1), _MOST_INSPECTED))
-    inspected = set(list(chosen | dict.fromkeys(sets))[:count])
-    if left_out := len(set(sets) - inspected):
+    inspected = ran.most_telling(exam.baseline.elements)
+    if left_out := sum(not call.step and call not in inspected for call in ran.calls):
         rest = counted(left_out, "input set")
         exam.result.notes.append(f"For {rest} with the least error, only the outputs were checked.")
-    return [call for call in (*ran.calls, *ran.repeats) if call in inspected]
+    return inspected
 
 
 def _hold_against_the_exposed_run(exam: Examination, call: Call) -> None:

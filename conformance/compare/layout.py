@@ -25,6 +25,10 @@ def is_random(node: onnx.NodeProto) -> bool:
     return any(rule_of(one.op_type).random if is_contrib(one) else one.op_type.startswith(_RANDOM) for one in within)
 
 
+def is_product(node: onnx.NodeProto) -> bool:
+    return any(word in node.op_type for word in _PRODUCTS)
+
+
 def key_of(node: onnx.NodeProto) -> str:
     """Nodes need no name, but no two have the same outputs."""
     return ", ".join(node.output)
@@ -159,7 +163,7 @@ class Layout:
     def _start_of_product(self, node: onnx.NodeProto) -> str | None:
         """The activations of a product with weights, before the nodes that runtimes fuse into that product."""
         has_weights = not self.constants.isdisjoint(node.input[1:4])
-        if not has_weights or not any(word in node.op_type for word in _PRODUCTS):
+        if not has_weights or not is_product(node):
             return None
         name = node.input[0]
         while name in self.makers and self.nodes[self.makers[name]].op_type in _BEFORE_A_PRODUCT:

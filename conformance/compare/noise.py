@@ -11,7 +11,7 @@ from generators.dtypes import Array, is_float
 
 TIMES_NOISE = 4  # the distance that a right backend may have, since the noise is only the largest of a few draws
 _WITH_ONE_RESULT = MOVERS | {"Cast"}  # every runtime that computes these gives the same bits
-_SETTINGS = {"Resize": 1, "Upsample": 1, "Range": 0, "Pow": 1}  # from this position on, floats are no measurements
+SETTINGS = {"Resize": 1, "Upsample": 1, "Range": 0, "Pow": 1}  # from this position on, floats are no measurements
 
 
 def rounded_values(graph: onnx.GraphProto, inputs: set[str]) -> set[str]:
@@ -25,7 +25,7 @@ def rounded_values(graph: onnx.GraphProto, inputs: set[str]) -> set[str]:
         if node.op_type not in ("Shape", "Size") and not varying.isdisjoint(reads(node)):
             varying.update(node.output)
             exact.update(node.output if node.op_type in _WITH_ONE_RESULT else ())
-        settings.update(node.input[_SETTINGS.get(node.op_type, len(node.input)) :])
+        settings.update(node.input[SETTINGS.get(node.op_type, len(node.input)) :])
     return varying - exact - settings
 
 

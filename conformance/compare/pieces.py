@@ -48,7 +48,7 @@ class Judged:
 
 def blamed(stretch: Stretch, cause: str, verdict: str = "mismatch", node: onnx.NodeProto | None = None) -> BlamedNode:
     node = node or main_node(stretch.varying_nodes)
-    others = [one for one in stretch.varying_nodes if one is not node]
+    others = [one for one in stretch.varying_nodes if one != node]
     names, ops = [name_of_node(one) for one in others], [one.op_type for one in others]
     return BlamedNode(name_of_node(node), node.op_type, cause, fused_with=names, fused_ops=ops, verdict=verdict)
 

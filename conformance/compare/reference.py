@@ -4,7 +4,7 @@ It trades no accuracy, and owes nothing to the backend that is being judged. Onl
 ONNX Runtime, on one thread and without its optimiser.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -47,6 +47,7 @@ class Log:
     unconfirmed: list[onnx.NodeProto] = field(default_factory=list)  # of those, the ones that nothing else agrees with
     unknown: list[onnx.NodeProto] = field(default_factory=list)  # the nodes that nothing could compute
     invalid: str = ""  # why a node cannot be computed by any runtime
+    invalid_node: onnx.NodeProto | None = None
     has_choices: bool = False  # some element is random, or open by its op's spec
     origins: dict[str, Origin] = field(default_factory=dict)  # by value
 
@@ -58,6 +59,8 @@ class Reference:
     # Where the spec leaves a choice, the reference can make the one that a backend has made.
     readings: frozenset[Switch] = frozenset()
     draws: Mapping[str, Array] = field(default_factory=dict)  # the outputs of random nodes
+    # Gets a node and its inputs, and returns the values on which to compute it, if those are to be other ones.
+    operands: Callable[[onnx.NodeProto, Mapping[str, Value]], dict[str, Any]] | None = None
 
     def run(
         self,
@@ -108,6 +111,8 @@ class _Visitor:
         values = {name: value.content for name, value in given.items()}
         if problem := next((one for one in values.values() if isinstance(one, Unavailable)), None):
             return [problem] * len(node.output)
+        if self._reference.operands:
+            values = self._reference.operands(node, given)
         names = [name for name in node.output if name]
         self._overflows = False
         try:
@@ -159,6 +164,7 @@ class _Visitor:
                 self._log.unknown.append(node)
             elif not self._log.invalid:
                 self._log.invalid = f"{subject} is invalid: {refusal if isinstance(refusal, Invalid) else error}"
+                self._log.invalid_node = node
             return [Unavailable(f"{subject} has no formula, and ONNX Runtime does not run it: {error}")] * len(names)
         self._log.by_ort.append(node)
         if self._is_logged and not is_random(node) and not self._is_confirmed(node, values, results):

@@ -38,6 +38,8 @@ class RightOutputs:
         self.names = [info.name for info in reference.model.proto.graph.output]
         self.log, self.samples = Log(), dict[str, Array]()
         self.values = reference.run(inputs, self.names, change=self._keeping_samples(self.samples), log=self.log)
+        self.dtypes = {name: value.dtype for name, value in inputs.items()}
+        self.dtypes |= {name: known[0] for name, known in self.log.types.items() if known}
         # By output, the elements that depend on a choice which the spec leaves open, or None if there are none.
         self.open: list[Array | None] = [None] * len(self.names)
         self.is_known = [isinstance(value, np.ndarray) for value in self.values]  # at least in part

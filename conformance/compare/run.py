@@ -3,20 +3,24 @@
 import argparse
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from backends.kinds import BackendSpec
 from conformance.compare.accuracy import try_remedies
-from conformance.compare.baseline import Baseline
+from conformance.compare.baseline import Baseline, CannotRun
 from conformance.compare.comparer import compared
+from conformance.compare.conversion.baselines import yardstick_of
+from conformance.compare.conversion.interface import Interface
+from conformance.compare.conversion.judge import Conversion
 from conformance.compare.copies import stored_copy
 from conformance.compare.examination import Examination
 from conformance.model_file import open_model
 from conformance.models.findings import NodeFindings
 from conformance.models.inputs import InputSet, input_sets, with_the_first_sizes_again
+from conformance.models.nodes import name_of_node
 from conformance.models.progress import Progress
 from conformance.models.segments import segment_backend
 from conformance.options import AS_DEPLOYED, RunOptions
@@ -30,9 +34,13 @@ from reports.store import write_run
 _TIMES_WEIGHTS = 12  # that a runtime may need, since it can unpack 4-bit weights to floats
 
 
-def inputs_of(path: Path, options: argparse.Namespace) -> list[InputSet]:
+def inputs_of(path: Path, options: argparse.Namespace, conversion: Path | None = None) -> list[InputSet]:
+    """They also fit the `conversion` of that model."""
     (model := open_model(path)).check_external_data()
     graph, dims = model.proto.graph, dict(options.dim or ())
+    if conversion:
+        (converted := open_model(conversion)).check_external_data()
+        dims = Interface.of(converted, model).fixed_sizes() | dims
     sets = input_sets(graph, options.inputs or (), dims, options.seed)
     return sets if options.inputs else with_the_first_sizes_again(graph, sets, dims, options.seed)
 
@@ -43,6 +51,30 @@ def baseline_of(
 ) -> Iterator[Baseline]:
     with scratch_folder() as scratch, segment_backend(specs) as ort:
         yield Baseline(stored_copy(open_model(path), scratch), sets, ort, progress)
+
+
+@contextmanager
+def _baselines(
+    options: argparse.Namespace, sets: Sequence[InputSet], specs: Iterable[BackendSpec], progress: Progress
+) -> Iterator[tuple[Baseline, Conversion | None]]:
+    """The model's own, and what its conversion has lost if it has an original."""
+    if not options.original:
+        with baseline_of(options.model, sets, specs, progress) as baseline:
+            yield baseline, None
+        return
+    with scratch_folder() as scratch, segment_backend(specs) as ort:
+        model = stored_copy(open_model(options.model), scratch / "model")
+        original = stored_copy(open_model(options.original), scratch / "original")
+        yardstick = yardstick_of(model, original, sets, ort, progress)
+        yield yardstick.model, Conversion(yardstick, progress, options.max_error)
+
+
+def _broken_by_its_conversion(backend: str, problem: CannotRun) -> ModelComparison:
+    note = f"The original runs on {problem.inputs}, and no runtime can run this model on them, so none was tried."
+    result = ModelComparison(backend, "fails", notes=[note], worst_input=problem.inputs)
+    if node := problem.log.invalid_node:
+        result.nodes.append(BlamedNode(name_of_node(node), node.op_type, problem.log.invalid, verdict="error"))
+    return result
 
 
 def with_room(spec: BackendSpec, baseline: Baseline) -> BackendSpec:
@@ -62,10 +94,12 @@ def begin(job: Job, path: Path, sets: Sequence[InputSet], **more: object) -> Run
 
 def compare(options: argparse.Namespace) -> tuple[Run, list[str]]:
     """The run, and notes for the user. Results are written as each fault is found."""
-    out, began, sets = Path(options.out), time.monotonic(), inputs_of(options.model, options)
+    out, began, original = Path(options.out), time.monotonic(), options.original
+    sets = inputs_of(original, options, options.model) if original else inputs_of(options.model, options)
+    stated = {"max_error": options.max_error, "original": original and str(original)}
     run_options = replace(RunOptions.of(options), backend=options.backend or list(AS_DEPLOYED))
     with closing(Job(run_options)) as job, Progress() as progress:
-        run = begin(job, options.model, sets, **({"max_error": options.max_error} if options.max_error else {}))
+        run = begin(job, options.model, sets, **{key: value for key, value in stated.items() if value})
 
         def save(result: ModelComparison) -> None:
             if all(one is not result for one in run.comparisons):
@@ -80,16 +114,23 @@ def compare(options: argparse.Namespace) -> tuple[Run, list[str]]:
                 node.case = findings.of_a_piece(classifier, found, node).case
             save(result)
 
-        with (
-            baseline_of(options.model, sets, job.specs, progress) as baseline,
-            closing(NodeFindings(run, out, job.others)) as findings,
-        ):
+        with ExitStack() as stack:
+            try:
+                baseline, conversion = stack.enter_context(_baselines(options, sets, job.specs, progress))
+            except CannotRun as problem:
+                if not original:
+                    raise
+                run.complete = True
+                for name in job.backends:
+                    save(_broken_by_its_conversion(name, problem))
+                return run, [*job.notes, *write_run_report(run, out)]
+            findings = stack.enter_context(closing(NodeFindings(run, out, job.others)))
             try:
                 for backend in job.backends.values():
                     backend.close()
                     backend.spec = with_room(backend.spec, baseline)
                     known = job.known_for(backend, any_suite=True)
-                    exam = Examination(options.model, baseline, backend, known, progress, options.max_error)
+                    exam = Examination(options.model, baseline, backend, known, progress, options.max_error, conversion)
                     save(compared(exam, partial(write_up, exam.result)))
                     backend.close()
                     try_remedies(exam)

@@ -46,3 +46,9 @@ class Shelf:
 
     def names(self) -> set[str]:
         return set(self._held)
+
+    def clear(self) -> None:
+        for name in self.names():
+            self.drop(name)
+
+    close = clear

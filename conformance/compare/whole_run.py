@@ -11,16 +11,22 @@ import onnx
 
 from backends.oracle.core.context import Switch
 from backends.process import Backend, Outcome
-from conformance.check.compare import BEYOND
+from conformance.check.compare import BEYOND, identical
 from conformance.compare.baseline import Baseline
-from conformance.compare.distance import gap
+from conformance.compare.decoding import Decoder
+from conformance.compare.distance import gap, magnitude
 from conformance.compare.exposure import Call
+from conformance.compare.noise import TIMES_NOISE
+from conformance.compare.right_outputs import LIMIT
 from conformance.model_file import open_model, tensors_within
 from generators.case import Feeds
-from generators.dtypes import from_adapter, to_adapter
+from generators.dtypes import from_adapter, is_float, to_adapter
+from reports.records import Step
 
 # A race spoils only some runs, so a model that is cheap to run is repeated more often.
 _REPEATS_IF_CHEAP, _CHEAP_ELEMENTS = 6, 2 * 10**7
+# Calls are judged node by node while their weights and inner values come to no more elements than this.
+_INSPECTED_ELEMENTS, _MOST_INSPECTED = 5 * 10**7, 16
 
 
 class Offset(NamedTuple):
@@ -47,6 +53,12 @@ class Offset(NamedTuple):
         return f"{self.call.name}, row {np.argmax(errors)}"
 
 
+def _worst_element(call: Call) -> float:
+    """Its error, which that of a whole output can hide."""
+    sizes = (magnitude(one) if isinstance(one, np.ndarray) and is_float(one.dtype) else 1.0 for one in call.outputs)
+    return max((one.largest / (size or 1) for one, size in zip(call.right.gaps(call.outputs), sizes)), default=0.0)
+
+
 @dataclass(frozen=True)
 class WholeRun:
     outcome: Outcome
@@ -63,6 +75,43 @@ class WholeRun:
             if call.right.is_known[output]
         )
         return sorted(found, key=lambda one: -one.error)
+
+    def most_telling(self, elements: int) -> list[Call]:
+        """The first, the most suspicious of each kind, and as many others as are cheap. In the order of the run.
+
+        `elements` is what it costs to look into one call.
+        """
+        first, repeats = self.calls[0], set(self.repeats)
+        by_error = dict.fromkeys([*(one.call for one in self.offsets), *self.calls])
+        sets = [call for call in by_error if not call.step and call is not first and call not in repeats]
+        steps = [call for call in by_error if call.step]  # which all take the same kernels
+        unlike = [
+            one for one in self.repeats if any(first.right.is_known) and not identical(one.outputs, first.outputs)
+        ]
+        chosen = dict.fromkeys([first, *sets[:1], *sorted(sets, key=_worst_element)[-1:], *steps[:1], *unlike[:1]])
+        count = max(len(chosen), min(_INSPECTED_ELEMENTS // (elements + 1), _MOST_INSPECTED))
+        inspected = set(list(chosen | dict.fromkeys(sets))[:count])
+        return [call for call in (*self.calls, *self.repeats) if call in inspected]
+
+    def steps(self, decoder: Decoder | None) -> dict[Call, Step]:
+        """A decoder's choice of a token in each call."""
+        steps: dict[Call, Step] = {}
+        for call in self.calls:
+            right, errors = call.right, [one.relative for one in call.right.gaps(call.outputs)]
+            if decoder and right.is_known[decoder.logits] and errors[decoder.logits] < BEYOND:
+                steps[call] = decoder.step(right, call.outputs, max(errors), LIMIT)
+                if not steps[call].near_tie:
+                    limit = max(LIMIT, TIMES_NOISE * right.noise()[decoder.logits].relative)
+                    steps[call] = decoder.step(right, call.outputs, max(errors), limit)
+        return steps
+
+    def past_the_limit(self, decoder: Decoder | None, max_error: float | None) -> Offset | None:
+        """The output that is furthest off among those that are."""
+        steps = self.steps(decoder)
+        picks_the_right_tokens = len(steps) == len(self.calls) and all(step.near_tie for step in steps.values())
+        if picks_the_right_tokens and not max_error:
+            return None
+        return next((one for one in self.offsets if one.is_past(max_error)), None)
 
     def choosing(self, readings: Collection[Switch]) -> "WholeRun":
         """Held against a reference that reads the spec as the backend does."""

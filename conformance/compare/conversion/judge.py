@@ -1,0 +1,180 @@
+"""Holds a converted model against its original, step by step. Both run on the reference, so no backend has a say."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+
+import numpy as np
+
+from backends.process import Outcome
+from conformance.compare.baseline import Baseline
+from conformance.compare.conversion.causes import fault_of, named
+from conformance.compare.conversion.costs import ranked
+from conformance.compare.conversion.false_pairs import false_pairs
+from conformance.compare.conversion.faults import Fault, faults_among
+from conformance.compare.conversion.interface import unrelated
+from conformance.compare.conversion.kinship import share_weights
+from conformance.compare.conversion.pairing import Pairing
+from conformance.compare.conversion.sides import Original, Side
+from conformance.compare.conversion.yardstick import Yardstick
+from conformance.compare.exposure import Call
+from conformance.compare.layout import Stretch
+from conformance.compare.right_outputs import RightOutputs
+from conformance.compare.whole_run import WholeRun
+from conformance.models.nodes import name_of_node
+from conformance.models.progress import Progress
+from reports.comparisons import listed_nodes, size_text
+from reports.records import MODEL_VERDICTS, BlamedNode, Exclusion
+from reports.text import counted
+
+_MOST_ROUNDS = 6  # of pairing anew without the pairs that have turned out to be false
+_COSTLIEST = 3  # nodes that are named for an imprecise conversion
+_FAR = 0.5  # an error at which the outputs no longer show that two models belong together
+_LOOSE = 1.0  # a region that may be this far off would pass with zeros
+
+
+class Conversion:
+    """What a conversion has changed and lost. It is the same for every backend."""
+
+    def __init__(self, yardstick: Yardstick, progress: Progress, max_error: float | None) -> None:
+        self.yardstick, self._progress, self._max_error = yardstick, progress, max_error
+        self.verdict, self.notes = "agrees", list[str]()
+        self.faults: list[BlamedNode] = []
+        self.costliest: list[BlamedNode] = []  # of the nodes without a fault
+        self.exclusions: list[Exclusion] = []
+        self._harmless: dict[str, None] = {}
+        self._banned: set[str] = set()
+        own = _on_the_reference(yardstick.model)
+        ran = yardstick.applied_to(own)
+        offsets = [one for one in ran.offsets if isinstance(one.call.outputs[one.output], np.ndarray)]
+        self.error = offsets[0].error if offsets else None
+        self.is_past_the_limit = bool(offsets and ran.past_the_limit(yardstick.original.decoder, max_error))
+        self._check_outputs(ran)
+        inspected = ran.most_telling(yardstick.model.elements + yardstick.original.elements)
+        worst = next((one for one in offsets if one.call in inspected), None)
+        inspected.sort(key=lambda call: not (worst and call is worst.call))
+        for number, call in enumerate(inspected):
+            progress.show("holding the model against its original", number, len(inspected))
+            with self._pairing(own.calls[ran.calls.index(call)].right, call.right) as pairing:
+                if not number and (self.error is None or self.error > _FAR):
+                    self._check_kinship(pairing)
+                faults = self._find_faults(pairing, call)
+                if not number:
+                    self._describe(pairing)
+                if worst and (not number or (faults and len(faults) == len(self.faults))):
+                    logits = yardstick.original.decoder.logits if yardstick.original.decoder else None
+                    self._rank(
+                        pairing, faults, logits if logits is not None and call.right.is_known[logits] else worst.output
+                    )
+        self.faults.sort(key=lambda node: -(node.effect or 0))
+        self._check_for_a_breakdown(own, ran)
+        if left_out := sum(not call.step and call not in inspected for call in ran.calls):
+            rest = counted(left_out, "input set")
+            self.notes.append(f"For {rest} with the least error, only the outputs were checked.")
+        if harmless := listed_nodes([name for name in self._harmless if all(name != one.name for one in self.faults)]):
+            self.notes.append(f"These nodes clip or change some elements, with little or no effect: {harmless}.")
+
+    def _conclude(self, verdict: str, note: str = "") -> None:
+        self.verdict = min(self.verdict, verdict, key=MODEL_VERDICTS.index)
+        if note:
+            self.notes.append(note)
+
+    @contextmanager
+    def _pairing(self, own: RightOutputs, theirs: RightOutputs) -> Iterator[Pairing]:
+        interface, original = self.yardstick.interface, Original(theirs)
+        with closing(original.values):
+            for rounds_left in reversed(range(_MOST_ROUNDS)):
+                with closing(
+                    Pairing(Side(own), original, interface.inputs, interface.outputs, self._banned)
+                ) as pairing:
+                    if not rounds_left or not (names := false_pairs(pairing) - self._banned):
+                        yield pairing
+                        return
+                self._banned |= names
+
+    def _check_outputs(self, ran: WholeRun) -> None:
+        """Whether the original gives something to hold the model against."""
+        outputs, names = self.yardstick.interface.outputs, ran.calls[0].right.names
+        if lost := listed_nodes([f"`{name}`" for name in names if name not in outputs.values()]):
+            self._conclude("differs", f"The model lacks these outputs of the original: {lost}.")
+        if added := listed_nodes(
+            [f"`{one}`" for one in self.yardstick.model.trials[0].right.names if one not in outputs]
+        ):
+            self.notes.append(f"The original lacks these outputs, so only the backend is judged on them: {added}.")
+        for call in ran.calls:
+            if reason := call.right.why_unknown():
+                return self._conclude("inconclusive", f"The original's outputs are unknown, since {reason}.")
+            if breakdown := call.right.breakdown():
+                output, origin = breakdown
+                begins = f"It begins at {name_of_node(origin.node)} ({origin.node.op_type}): {origin.words}."
+                note = f"On {call.name}, even the original's `{output}` has a NaN or an infinity. {begins}"
+                return self._conclude("inconclusive", note)
+        if not ran.offsets:
+            self._conclude("inconclusive", "The spec leaves all the outputs open, so they show nothing.")
+        return None
+
+    def _check_kinship(self, pairing: Pairing) -> None:
+        yardstick, interface = self.yardstick, self.yardstick.interface
+        right = [one for one in pairing.regions if not one.is_wrong and one.allowed.relative < _FAR]
+        weights = share_weights(yardstick.model.model, yardstick.original.model)
+        if weights is None:
+            keeps_a_name = any(own == name for own, name in interface.outputs.items())
+            if not right and not keeps_a_name and self.error:
+                raise unrelated("they have no output and no inner value in common")
+        elif not weights and not any(_has_a_matrix(one.stretch) for one in right):
+            raise unrelated("they have no weight in common, and their outputs are far apart")
+
+    def _find_faults(self, pairing: Pairing, call: Call) -> list[Fault]:
+        """Those that no earlier input set has shown, the largest effect first."""
+        faults, harmless = faults_among(pairing, self._max_error)
+        self._harmless |= dict.fromkeys(fault_of(pairing, one).name for one in harmless)
+        new = []
+        for fault in sorted(faults, key=lambda one: -(one.effect or 0)):
+            node = fault_of(pairing, fault.region)
+            if all((node.name, node.op) != (one.name, one.op) for one in self.faults):
+                self.faults.append(replace(node, effect=fault.effect, worst_input=call.name))
+                self._conclude("differs")
+                new.append(fault)
+        return new
+
+    def _describe(self, pairing: Pairing) -> None:
+        regions = pairing.regions
+        largest = max((len(one.stretch.varying_nodes) for one in regions), default=0)
+        judged = f"{counted(len(regions), 'region')} of up to {counted(largest, 'node')}"
+        self.notes.append(f"The model was held against its original in {judged}.")
+        if loose := [named(pairing, one, "", "").name for one in regions if one.allowed.relative >= _LOOSE]:
+            self.notes.append(f"These nodes are so coarse that a fault in them would not show: {listed_nodes(loose)}.")
+
+    def _rank(self, pairing: Pairing, faults: Sequence[Fault], output: int) -> None:
+        self._progress.show("measuring what each node costs")
+        costs, self.exclusions = ranked(pairing, faults, output)
+        self.costliest = []
+        for cost in costs[:_COSTLIEST]:
+            region = cost.region
+            own = size_text(max(region.found.relative, region.clipped.relative))
+            how = "clips some elements" if region.is_saturated else "rounds no more than its types and scales explain"
+            node = named(pairing, region, f"it {how}, which leaves it {own} off the original", "imprecise")
+            self.costliest.append(replace(node, effect=cost.effect))
+
+    def _check_for_a_breakdown(self, own: WholeRun, ran: WholeRun) -> None:
+        """Each region can be right on the original's values, while their small errors together end in a NaN."""
+        for mine, theirs in zip(own.calls, ran.calls):
+            if (breakdown := mine.right.breakdown()) and not theirs.right.breakdown() and not self.faults:
+                node, cause = breakdown[1].node, f"{breakdown[1].words}, and the original has no NaN or infinity"
+                self.faults.append(BlamedNode(name_of_node(node), node.op_type, cause, worst_input=mine.name))
+                self._conclude("differs")
+
+
+def _has_a_matrix(stretch: Stretch) -> bool:
+    return any(sum(size > 1 for size in stretch.layout.weights[name].dims) > 1 for name in stretch.weights)
+
+
+def _on_the_reference(baseline: Baseline) -> WholeRun:
+    """As if the reference were a backend. One draw of the random nodes serves both models."""
+    calls = []
+    for trial in baseline.trials:
+        right = trial.right
+        if baseline.draws:
+            right = right.choosing(draws=dict(zip(baseline.draws, right.reference.run(right.inputs, baseline.draws))))
+        calls.append(Call(trial.name, right.inputs, right, right.values, trial.step))
+    return WholeRun(Outcome("ran", [], "run"), calls, [])

@@ -1,0 +1,135 @@
+"""Pairs a converted model's inner values with its original's, and judges the region that ends at each pair.
+
+The model runs on the reference. Wherever it reaches a value that the original has too, it goes on with the original's.
+So each region gets the right inputs, its error is its own, and a renamed value is still near enough to be recognised.
+"""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from conformance.compare.conversion.codes import recast
+from conformance.compare.conversion.regions import Region, RegionJudge, Results
+from conformance.compare.conversion.sides import Original, Side
+from conformance.compare.distance import NO_GAP
+from conformance.compare.shelf import Shelf
+from conformance.models.nodes import WRAPPERS
+from generators.dtypes import Array, is_float
+
+_FURTHEST_PAIR, _FURTHEST_GUESS = 0.5, 0.9  # relative distances of a value from the one that it is taken for
+_EXACT = 1e-4
+_LEAST_ELEMENTS = 8  # a smaller tensor can be near another by chance
+_MOST_UNPAIRED = 5  # computing nodes in a row. After more, the model has probably parted from its original
+
+
+class Pairing:
+    def __init__(
+        self, model: Side, original: Original, inputs: Mapping[str, str], outputs: Mapping[str, str], banned: set[str]
+    ) -> None:
+        """`inputs` and `outputs` are paired from the start, and the `banned` values of the model never are."""
+        self.model, self.original, self.outputs, self._banned = model, original, outputs, banned
+        self.pairs = {own: theirs for own, theirs in inputs.items() if own in model.right.inputs}
+        self.judge = RegionJudge(model, original, self.pairs)
+        self.regions: list[Region] = []  # in the order in which they ran
+        self.misnamed: set[str] = set()  # values that are not what the original has under their name
+        self._results = Shelf(model.right.reference.model.path.parent)
+        self._names: Counter[str] = Counter()  # how often a name has been "kept" for the same value, or "reused"
+        self._unpaired: dict[str, int] = {}  # by each value so far, the computing nodes since the last pair
+        for name, value in model.right.inputs.items():
+            model.values.put(name, value)
+        model.right.reference.run(model.right.inputs, model.layout.outputs, model.layout.whole().graph, self._reached)
+
+    def results(self, region: Region) -> Results:
+        """Only those of a region with an error are kept."""
+        return Results(*(self._results.get(f"{part} {region.name}") for part in ("expected", "got", "rounded")))
+
+    def close(self) -> None:
+        self._results.clear()
+        self.model.values.clear()
+
+    @property
+    def _names_are_kept(self) -> bool:
+        """A tool that numbers its values anew gives old names to other values."""
+        return self._names["reused"] <= 3 + 2 * self._names["kept"]
+
+    def _is_still_to_come(self, original_name: str) -> bool:
+        return (
+            self._names_are_kept and original_name in self.model.layout.makers and original_name not in self._unpaired
+        )
+
+    def _is_dequantized_at_once(self, name: str) -> bool:
+        """Then its two nodes are judged as one region."""
+        layout = self.model.layout
+        readers = {layout.nodes[number].op_type for number in layout.readers.get(name, ())}
+        return layout.nodes[layout.makers[name]].op_type == "QuantizeLinear" and readers == {"DequantizeLinear"}
+
+    def _by_name(self, name: str, value: Array) -> tuple[Region, Results] | None:
+        known = self.original.right.log.types.get(name)
+        if name not in self.original.values or not known or known[1] != value.shape:
+            return None
+        are_numbers = is_float(value.dtype) or name in self.model.codings
+        if are_numbers != (is_float(known[0]) or name in self.original.codings) or value.dtype.kind == "O":
+            return None
+        return self.judge.judge(name, name, self.pairs.__contains__, value)
+
+    def _by_value(self, name: str, value: Array) -> tuple[Region, Results] | None:
+        coding = self.model.codings.get(name)
+        if not coding and not is_float(value.dtype):
+            return None
+        numbers = coding.decoded(value) if coding else value
+        nearest, distance = self.original.nearest(numbers, self.judge.limits(name), self.pairs.values()) or ("", 1.0)
+        is_lost = self._unpaired[name] > _MOST_UNPAIRED
+        if nearest == name or distance >= (_FURTHEST_GUESS if is_lost else _FURTHEST_PAIR):
+            return None
+        # A product without its bias is near the one with it, which the next node then gives under its old name.
+        if distance > _EXACT and (value.size < _LEAST_ELEMENTS or self._is_still_to_come(nearest)):
+            return None
+        judged = self.judge.judge(name, nearest, self.pairs.__contains__, value)
+        return judged if judged and (is_lost or not judged[0].is_wrong) else None
+
+    def _paired(self, name: str, value: Array) -> tuple[Region, Results] | None:
+        if self.outputs.get(name, "") in self.original.values:
+            return self.judge.judge(name, self.outputs[name], self.pairs.__contains__, value)
+        if name in self._banned or self._is_dequantized_at_once(name):
+            return None
+        by_name = self._by_name(name, value)
+        if by_name and not by_name[0].is_wrong:
+            self._names["kept"] += 1
+            return by_name
+        by_value = self._by_value(name, value)
+        if by_name and by_value and not by_value[0].is_wrong:
+            self._names["reused"] += 1
+            self.misnamed.add(name)
+            return by_value
+        return by_name if by_name and self._names_are_kept else by_value
+
+    def _reached(self, name: str, value: Any) -> Any:
+        """Returns the value with which the model goes on."""
+        model, original = self.model, self.original
+        if not model.is_inner(name, value):
+            return value
+        maker = model.layout.makers[name]
+        self._unpaired[name] = max((self._unpaired.get(one, 0) for one in model.layout.reads[maker]), default=0)
+        if model.layout.nodes[maker].op_type not in WRAPPERS and is_float(value.dtype):
+            self._unpaired[name] += 1
+        if not (judged := self._paired(name, value)):
+            return value
+        region, results = judged
+        if region.found != NO_GAP or region.clipped != NO_GAP:
+            self._keep(region, results)
+        if (theirs := original.values.get(region.original_name)).shape == value.shape:
+            held = recast(theirs, original.codings.get(region.original_name), value.dtype, model.codings.get(name))
+            # What the model's type cannot hold stays as the model has it, be that a mask or an overflow.
+            value = np.where(np.isfinite(held), held, value) if is_float(value.dtype) else held
+        self.regions.append(region)
+        self.pairs[name], self._unpaired[name] = region.original_name, 0
+        model.values.put(name, value)
+        return value
+
+    def _keep(self, region: Region, results: Results) -> None:
+        self._results.put(f"expected {region.name}", results.expected)
+        self._results.put(f"got {region.name}", results.got)
+        if region.is_wrong or region.is_saturated:
+            self._results.put(f"rounded {region.name}", results.rounded)

@@ -1,0 +1,160 @@
+"""Judges one region: the nodes that compute a value of the model from values that are paired with the original's."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from conformance.compare.conversion.coarseness import Disturbance
+from conformance.compare.conversion.codes import recast
+from conformance.compare.conversion.sides import Original, Side
+from conformance.compare.distance import FLOAT32_STEP, NO_GAP, UNLIKE, Gap, floor_gap, gap, step_of
+from conformance.compare.layout import Stretch
+from generators.dtypes import Array, is_float
+
+_TIMES_A_DRAW = 1.25  # a draw moves by a whole step, so this is 4.3 times the usual error of rounding
+# A small tensor needs many draws before one is as large as it can be. In a large one the first few tell.
+_FIRST_DRAWS, _MOST_DRAWS, _SMALL = 4, 16, 256
+_FLOAT32_FLOOR = 16 * FLOAT32_STEP  # as a step. A tool takes 1.4142 for the root of 2, and adds in another order
+NO_LIMITS = -math.inf, math.inf
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    stretch: Stretch  # of the model
+    replaced: Stretch  # the nodes of the original that compute the same. It has none where the model only requantizes
+    found: Gap  # between the two results, apart from what is clipped
+    allowed: Gap  # by the types and scales
+    clipped: Gap  # what the original's result loses if it is clipped to the range of the model's codes
+
+    @property
+    def name(self) -> str:
+        return self.stretch.leaving[0]
+
+    @property
+    def original_name(self) -> str:
+        return self.replaced.leaving[0]
+
+    @property
+    def is_wrong(self) -> bool:
+        return self.found.relative > self.allowed.relative or self.found.largest > self.allowed.largest
+
+    @property
+    def is_saturated(self) -> bool:
+        return self.clipped.relative > self.allowed.relative
+
+
+@dataclass(frozen=True, eq=False)
+class Results:
+    """Of a region and of the nodes that it replaced, on the same inputs. All have the original's type."""
+
+    expected: Array
+    got: Array
+    rounded: Array  # `expected` with the error of one draw, which is no fault
+
+
+class RegionJudge:
+    def __init__(self, model: Side, original: Original, pairs: Mapping[str, str]) -> None:
+        """`pairs` has, by a name in the model, the one in the original. It may still grow."""
+        self._model, self._original, self._pairs = model, original, pairs
+        theirs = original.layout.weights
+        self._shared_weights = {
+            name
+            for name, own in model.layout.weights.items()
+            if name in theirs and (theirs[name].data_type, theirs[name].dims) == (own.data_type, own.dims)
+        }
+
+    def as_the_original(self, name: str, value: Array, original_name: str) -> Array:
+        """A value of the model in the original's type."""
+        coding, theirs = self._model.codings.get(name), self._original.codings.get(original_name)
+        return recast(value, coding, self._original.right.dtypes[original_name], theirs)
+
+    def limits(self, name: str) -> tuple[float, float]:
+        """Of what a value can stand for, if it is made of codes or has just been dequantized."""
+        layout, codings = self._model.layout, self._model.codings
+        maker = layout.nodes[layout.makers[name]]
+        coding = codings.get(maker.input[0] if maker.op_type == "DequantizeLinear" else name)
+        return coding.limits if coding else NO_LIMITS
+
+    def _floor(self, own: Array, expected: Array) -> Gap:
+        step = step_of(own.dtype, _FLOAT32_FLOOR) if own.dtype.itemsize > 1 else _FLOAT32_FLOOR
+        return floor_gap(expected, step)
+
+    def _has_inner_codes(self, stretch: Stretch) -> bool:
+        inner = (name for node in stretch.varying_nodes[:-1] for name in node.output)
+        return any(name in self._model.codings for name in inner)
+
+    def _draws(
+        self, side: Side, stretch: Stretch, fed: Mapping[str, Any], exact: set[str], count: int
+    ) -> Iterator[Array | None]:
+        for number in range(count):
+            value = side.result(stretch, fed, Disturbance(number, exact, fed))
+            yield value if isinstance(value, np.ndarray) else None
+
+    def judge(
+        self, name: str, original_name: str, is_given: Callable[[str], bool], own: Any = None, below: float = math.inf
+    ) -> tuple[Region, Results] | None:
+        """`own` is the model's value, if it is at hand. None if there is none, or if it is `below` or more off."""
+        model, original = self._model, self._original
+        stretch = model.layout.stretch([model.layout.makers[name]], is_given, [name])
+        fed = {one: model.values.get(one) for one in stretch.fed}
+        if not isinstance(own := model.result(stretch, fed) if own is None else own, np.ndarray):
+            return None
+        got, expected = self.as_the_original(name, own, original_name), original.values.get(original_name)
+        starts = {self._pairs[one]: one for one in stretch.fed if one in self._pairs}
+        replaced = self._replaced(original_name, starts, is_given)
+        floor, found = self._floor(own, expected), gap(expected, got)
+        if not Region(stretch, replaced, found, floor, NO_GAP).is_wrong:
+            return Region(stretch, replaced, found, floor, NO_GAP), Results(expected, got, expected)
+
+        # The model may hold its inputs less exactly than the original does. Then the original gets those too.
+        theirs = {one: original.values.get(one) for one in replaced.fed}
+        held = {one: self.as_the_original(mine, fed[mine], one) for one, mine in starts.items()}
+        lossy = {one: value for one, value in held.items() if gap(original.values.get(one), value) != NO_GAP}
+        if not lossy.keys().isdisjoint(replaced.fed):
+            theirs |= {one: value for one, value in lossy.items() if one in theirs}
+            again = original.result(replaced, theirs)
+            expected = again if isinstance(again, np.ndarray) else expected
+        within_limits = expected
+        if is_float(expected.dtype) and (limits := self.limits(name)) != NO_LIMITS:
+            within_limits = np.asarray(expected.astype(np.float64).clip(*limits)).astype(expected.dtype)
+        found, clipped = gap(within_limits, got), gap(expected, within_limits)
+        if found.relative >= below:
+            return None
+
+        # Where codes within the region saturate, a few elements are further off than any draw takes them.
+        allowed = Gap(floor.relative, math.inf) if self._has_inner_codes(stretch) else floor
+        exact = self._shared_weights | {mine for one, mine in starts.items() if one not in lossy}
+        count, rounded = _MOST_DRAWS if got.size < _SMALL else _FIRST_DRAWS, expected
+        own_draws = self._draws(model, stretch, fed, exact, count)
+        their_draws = self._draws(original, replaced, theirs, self._shared_weights | set(theirs), count)
+        for number in range(2 * count if found != UNLIKE else 0):
+            if not Region(stretch, replaced, found, allowed, clipped).is_wrong:
+                break
+            if number < count:
+                drawn = next(own_draws)
+                error = _error(got, None if drawn is None else self.as_the_original(name, drawn, original_name))
+            else:
+                error = _error(expected, next(their_draws))
+            with np.errstate(all="ignore"):
+                moved = np.asarray(within_limits + error).astype(expected.dtype) if error.any() else within_limits
+            rounded = np.asarray(expected + error).astype(expected.dtype) if number == 0 and error.any() else rounded
+            allowed = allowed.joined(Gap(*(_TIMES_A_DRAW * size for size in gap(within_limits, moved))))
+        return Region(stretch, replaced, found, allowed, clipped), Results(expected, got, rounded)
+
+    def _replaced(self, name: str, starts: Mapping[str, str], is_given: Callable[[str], bool]) -> Stretch:
+        layout = self._original.layout
+        if name in starts or name not in layout.makers:
+            return Stretch(layout, (), [name], [], [name])
+        paired = {theirs for own, theirs in self._pairs.items() if is_given(own)}
+        return layout.stretch([layout.makers[name]], paired.__contains__, [name])
+
+
+def _error(value: Array, drawn: Array | None) -> Array:
+    """What a draw adds to a value. Where it leads to a NaN, an overflow or another shape, it explains nothing."""
+    if drawn is None or drawn.shape != value.shape or value.dtype.kind in "Oc":
+        return np.zeros(value.shape)
+    with np.errstate(all="ignore"):
+        return np.asarray(np.nan_to_num(drawn.astype(np.float64) - value.astype(np.float64), posinf=0, neginf=0))

@@ -1,0 +1,83 @@
+"""The two models on one input set, each with the values of its run on the reference."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from conformance.compare.conversion.coarseness import Disturbance
+from conformance.compare.conversion.codes import codings_of
+from conformance.compare.layout import Layout, Stretch
+from conformance.compare.right_outputs import RightOutputs
+from conformance.compare.shelf import Shelf
+from conformance.models.segments import Shape
+from generators.dtypes import Array, is_float
+
+_SAMPLE = 512  # elements by which values are searched
+_LARGEST = 9000.0  # of a sample's numbers, so that one kind of mask looks like another
+
+
+class Side:
+    def __init__(self, right: RightOutputs) -> None:
+        self.right, self.layout = right, Layout(right.reference.model.proto.graph, right.inputs)
+        self.codings = codings_of(self.layout, right.reference.model, right.dtypes)
+        self.values = Shelf(right.reference.model.path.parent)
+
+    def is_inner(self, name: str, value: Any) -> bool:
+        """Whether it is a tensor that a node of the main graph computes from the inputs."""
+        return isinstance(value, np.ndarray) and name in self.layout.makers and name not in self.layout.constants
+
+    def result(self, stretch: Stretch, fed: Mapping[str, Any], disturbance: Disturbance | None = None) -> Any:
+        """The one value that leaves the stretch."""
+        reference, (name,) = self.right.reference, stretch.leaving
+        if not disturbance:
+            return reference.run(fed, [name], stretch.graph)[0]
+        (value,) = replace(reference, operands=disturbance.operands).run(fed, [name], stretch.graph)
+        return disturbance.result(value, name in self.codings) if isinstance(value, np.ndarray) else value
+
+
+def _sample(value: Array) -> Array:
+    places = np.random.default_rng(0).integers(0, value.size, _SAMPLE) if value.size > _SAMPLE else slice(None)
+    return np.nan_to_num(value.reshape(-1)[places].astype(np.float64)).clip(-_LARGEST, None)
+
+
+class Original(Side):
+    """It keeps all its values, so that each can be looked up by its name or by what it holds."""
+
+    def __init__(self, right: RightOutputs) -> None:
+        super().__init__(right)
+        self._samples: dict[Shape, dict[str, Array]] = defaultdict(dict)
+
+        def keep(name: str, value: Any) -> Any:
+            if name in right.inputs or self.is_inner(name, value):
+                self.values.put(name, value)
+                if is_float(value.dtype) and value.size:
+                    self._samples[value.shape][name] = _sample(value)
+            return value
+
+        right.reference.run(right.inputs, self.layout.outputs, self.layout.whole().graph, keep)
+
+    def nearest(self, value: Array, limits: tuple[float, float], taken: Collection[str]) -> tuple[str, float] | None:
+        """The float that is most like `value` once it is clipped to `limits`, and roughly their relative distance.
+
+        Of several equal ones it is the first that is not `taken`.
+        """
+        if not value.size or not (candidates := self._samples.get(value.shape)):
+            return None
+        if (value == value.flat[0]).all():  # it would be like any other tensor of zeros or ones
+            return None
+        own, samples = _sample(value), np.stack(list(candidates.values()))
+
+        def distances(others: Array) -> Array:
+            with np.errstate(all="ignore"):
+                sizes = np.maximum(np.linalg.norm(others, axis=1), np.linalg.norm(own))
+                return np.asarray(np.nan_to_num(np.linalg.norm(others - own, axis=1) / sizes, nan=math.inf))
+
+        # A value and its Relu are the same once they are clipped at zero. The one that needs less clipping is meant.
+        clipped = distances(samples.clip(*limits))
+        order = zip(clipped + 0.1 * distances(samples), (name in taken for name in candidates), range(len(samples)))
+        *_, best = min(order)
+        return list(candidates)[best], float(clipped[best])

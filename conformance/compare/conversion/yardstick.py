@@ -1,0 +1,57 @@
+"""Holds a run of the converted model against the right outputs of its original."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from conformance.compare.baseline import Baseline
+from conformance.compare.conversion.codes import recast
+from conformance.compare.conversion.interface import Interface
+from conformance.compare.exposure import Call
+from conformance.compare.right_outputs import RightOutputs
+from conformance.compare.whole_run import WholeRun
+
+
+@dataclass(frozen=True)
+class Yardstick:
+    model: Baseline
+    original: Baseline  # which has each of its trials
+    interface: Interface
+
+    def _right(self, trial: str, own: RightOutputs) -> RightOutputs:
+        """The original's, with the readings and the random draws that the model's has."""
+        right, draws = next(one.right for one in self.original.trials if one.name == trial), own.reference.draws
+        names = zip(self.model.draws, self.original.draws) if len(self.model.draws) == len(self.original.draws) else ()
+        if set(self.original.draws) <= set(self.model.draws):
+            names = zip(self.original.draws, self.original.draws)
+        taken = {theirs: draws[mine].astype(right.dtypes[theirs]) for mine, theirs in names if mine in draws}
+        right = right.choosing(own.reference.readings, taken)
+        positions = {self.interface.outputs.get(name): n for n, name in enumerate(own.names)}
+        for n, name in enumerate(right.names):
+            # A fused op may leave the elements at padding open, which the nodes that it replaced did not.
+            is_open = own.open[positions[name]] if name in positions else None
+            if name not in positions:
+                right.is_known[n] = False
+            elif is_open is not None and is_open.shape == getattr(right.values[n], "shape", None):
+                right.open[n] = is_open if right.open[n] is None else is_open | right.open[n]
+                right.is_known[n] &= own.is_known[positions[name]]
+        return right
+
+    def _call(self, position: int, call: Call) -> Call:
+        right, outputs = (
+            self._right(self.model.trials[position].name, call.right),
+            dict[str, Any](dict.fromkeys(self.original.trials[0].right.names)),
+        )
+        for own, value in zip(call.right.names, call.outputs):
+            name = self.interface.outputs.get(own, "")
+            if isinstance(value, np.ndarray) and name in right.dtypes and value.dtype == call.right.dtypes.get(own):
+                coding, theirs = self.interface.codings.get(own), self.interface.original_codings.get(name)
+                value = recast(value, coding, right.dtypes[name], theirs)
+            outputs[name] = value
+        return Call(call.name, right.inputs, right, [outputs[name] for name in right.names], call.step)
+
+    def applied_to(self, ran: WholeRun) -> WholeRun:
+        """The same run, with its outputs in the original's order and types."""
+        calls = [self._call(position, call) for position, call in enumerate(ran.calls)]
+        return WholeRun(ran.outcome, calls, [self._call(0, call) for call in ran.repeats])
