@@ -22,9 +22,8 @@ def optimised(original: Path, path: Path, exclude: Sequence[str] = (), *, float1
 
 def in_float16(original: Path, path: Path, exclude: Sequence[str] = ()) -> None:
     """Its inputs and outputs become float16 too."""
-    model = import_module("onnxruntime.transformers.onnx_model").OnnxModel(onnx.load_model(original))
-    model.convert_float_to_float16(use_symbolic_shape_infer=False, keep_io_types=False, node_block_list=list(exclude))
-    model.save_model_to_file(str(path))
+    tool = import_module("onnxruntime.transformers.float16")
+    onnx.save_model(tool.convert_float_to_float16(onnx.load_model(original), node_block_list=list(exclude)), path)
 
 
 def dynamic_int8(original: Path, path: Path, exclude: Sequence[str] = ()) -> None:

@@ -1,12 +1,12 @@
 """A whole model's comparisons, in words and as the geometry of a plot."""
 
-import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from reports.records import BlamedNode, Depth, Exclusion, ModelComparison, Run
-from reports.text import command_line, counted, one_line, printable
+from reports.text import command_line, counted, one_line
 
 _MOST_NODES = 12  # on a terminal
 _MOST_NAMES = 8  # in a sentence
@@ -65,10 +65,19 @@ def advised(run: Run, comparison: ModelComparison) -> list[Exclusion]:
     has_a_fault = any(node.replaces and node.verdict == "mismatch" for node in comparison.nodes)
     if comparison.verdict == "agrees" or not (has_a_fault or (comparison.conversion_error or 0) > limit / 2):
         return []
-    measured = [one for one in exclusions if one.error_left is not None]
     target = min(limit, (comparison.conversion_error or 0) / 2)
-    enough = (count for count, one in enumerate(measured, 1) if (one.error_left or 0) <= target)
-    return measured[: next(enough, _MOST_NODES)]
+    enough = (n for n, one in enumerate(exclusions, 1) if one.error_left is not None and one.error_left <= target)
+    return exclusions[: next(enough, _MOST_NODES)]
+
+
+def advice(exclusions: Sequence[Exclusion]) -> str:
+    left = size_text(exclusions[-1].error_left)
+    return f"With {counted(len(exclusions), 'node')} left unconverted, the conversion's estimated error is {left}:"
+
+
+def exclusion_line(exclusions: Sequence[Exclusion]) -> str:
+    """Python to paste. Its escapes keep every name whole and harmless."""
+    return f"nodes_to_exclude={[one.name for one in exclusions]!a}"
 
 
 def _furthest(comparison: ModelComparison) -> str:
@@ -154,9 +163,7 @@ def describe_comparisons(run: Run, folder: Path) -> str:
         if more := sum(count for _, count in nodes[_MOST_NODES:]):
             lines.append(f"  and {counted(more, 'more node')}; the report lists all")
         if some := advised(run, comparison):
-            left, names = size_text(some[-1].error_left), json.dumps([one.name for one in some], ensure_ascii=False)
-            lines.append(f"  With {counted(len(some), 'node')} left unconverted, the estimated error is {left}:")
-            lines.append(f"    nodes_to_exclude={printable(names)}")
+            lines += [f"  {advice(some)}", f"    {exclusion_line(some)}"]
         for remedy in comparison.remedies:
             lines += [f"  This setting leaves an error of {size_text(remedy.error)}:", f"    {one_line(remedy.text)}"]
     return "\n".join(lines)
@@ -170,3 +177,29 @@ def height(size: float) -> float:
 def line(depths: Sequence[Depth], field: str) -> str:
     """An SVG path."""
     return "M" + "L".join(f"{100 * one.depth:.1f} {height(getattr(one, field))}" for one in depths)
+
+
+class Point(NamedTuple):
+    nodes: int  # that are left unconverted
+    error: float
+    x: float  # in a square of 100
+    y: float
+
+
+class Curve(NamedTuple):
+    top: float  # the error at the upper edge
+    points: list[Point]
+
+
+def errors_left(comparison: ModelComparison) -> Curve | None:
+    """An error that has no size, such as a NaN, lies at the upper edge."""
+    errors = [comparison.conversion_error, *(one.error_left for one in comparison.exclusions)]
+    known = [(count, error) for count, error in enumerate(errors) if error is not None]
+    top = max((error for _, error in known if error < 1e9), default=0)
+    if len(known) < 2 or not top:
+        return None
+    last = known[-1][0]
+    points = [
+        Point(n, error, round(100 * n / last, 1), round(100 - 100 * min(error / top, 1), 1)) for n, error in known
+    ]
+    return Curve(top, points)

@@ -32,10 +32,14 @@ def load(model):
 """
 SHARED = Path(os.environ.get("OPCONFORM_SHARED", "none")) / "cases/models"
 QUESTIONS = [
-    pytest.param(about.parent, ask, id=f"{about.parent.name} on {ask['backend']}")
+    pytest.param(
+        about.parent,
+        ask,
+        id=f"{about.parent.name} on {ask['backend']}{' with its original' if ask.get('original') else ''}",
+    )
     for about in sorted(SHARED.glob("*/about.json"))
     for ask in json.loads(about.read_text(encoding="utf-8"))["ask"]
-    if not ask.get("original") and "@" not in ask["backend"]
+    if "@" not in ask["backend"]
 ]
 
 
@@ -59,7 +63,8 @@ def test_the_answers_for_models_from_bug_reports(folder, ask, compare):
         pytest.skip("the race needs two processors")
     if ask.get("needs") and ask["needs"] not in processor()[1]:
         pytest.skip(f"it needs {ask['needs']}")
-    (row,) = compare(folder / "model.onnx", ask["backend"], more=["--inputs", folder])
+    original = ["--original", folder / "original.onnx"] if ask.get("original") else []
+    (row,) = compare(folder / "model.onnx", ask["backend"], more=["--inputs", folder, *original])
     assert row["verdict"] in ask["verdict"]
     assert "node" not in ask or row["nodes"][0]["name"] in ask["node"]
 

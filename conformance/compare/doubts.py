@@ -27,7 +27,8 @@ def _doubt_unjudged_nodes(exam: Examination, ran: WholeRun) -> None:
         return
     names = listed_nodes([f"{name_of_node(node)} ({node.op_type})" for node in unjudged])
     subject = f"{counted(len(unjudged), 'node')} could not be judged alone: {names}."
-    if all(_outputs_vouch(exam, call) for call in ran.calls if not call.step):
+    runs = [ran, exam.conversion.yardstick.applied_to(ran)] if exam.conversion else [ran]
+    if any(all(_outputs_vouch(exam, call) for call in one.calls if not call.step) for one in runs):
         exam.result.notes.append(f"{subject} The outputs are so near to the reference that they vouch for that part.")
     else:
         why = f", since {reason}" if (reason := ran.calls[0].right.why_unknown()) else ""

@@ -159,8 +159,9 @@ class _Visitor:
         try:
             results = run_segment(reference.ort, reference.model, [node], values, (), names)
         except (RuntimeError, ValueError) as error:
-            lacks_a_formula = isinstance(refusal, InputError | OracleError) and not isinstance(refusal, Invalid)
-            if lacks_a_formula:
+            # NumPy raises these for shapes that do not fit and for indices that are out of range.
+            breaks_a_rule = isinstance(refusal, Invalid) or isinstance(refusal.__cause__, ValueError | IndexError)
+            if isinstance(refusal, InputError | OracleError) and not breaks_a_rule:
                 self._log.unknown.append(node)
             elif not self._log.invalid:
                 self._log.invalid = f"{subject} is invalid: {refusal if isinstance(refusal, Invalid) else error}"

@@ -1,7 +1,9 @@
 """What a model should give on one input set, and how far rounding alone moves that."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from generators.dtypes import Array, is_float
 LIMIT = 0.05  # of an output's relative error, unless its noise is larger
 # Noise comes in jumps, as when one code of a quantization flips. So more is drawn before a backend is held to it.
 _FIRST_DRAWS, _MOST_DRAWS = 2, 8
+_ELEMENTS_THAT_SHOW_JUMPS, _SMOOTH_NOISE = 4 * 10**6, 1e-4
 _SAMPLE = 4096  # elements of an inner value
 
 
@@ -70,6 +73,11 @@ class RightOutputs:
         chosen = replace(reference, readings=reference.readings.union(readings), draws=draws or reference.draws)
         return RightOutputs(chosen, self.inputs, self._sampled)
 
+    def leave_open(self, output: int, elements: Array) -> None:
+        before = self.open[output]
+        self.open[output] = elements if before is None else before | elements
+        self.is_known[output] &= not np.all(self.open[output])
+
     def why_unknown(self) -> str:
         return next((value.reason for value in self.values if isinstance(value, Unavailable)), "")
 
@@ -97,6 +105,10 @@ class RightOutputs:
         """How far the outputs move if some inner values are changed."""
         return self.gaps(self.reference.run(self.inputs, self.names, change=change))
 
+    @cached_property
+    def _rounded(self) -> set[str]:
+        return rounded_values(self.reference.model.proto.graph, set(self.inputs))
+
     @property
     def has_noise(self) -> bool:
         """Whether it has been measured already."""
@@ -106,17 +118,27 @@ class RightOutputs:
         """By output, the largest gap in at least so many draws, with each node's result rounded at random."""
         made = self._draws.setdefault(precision, [])
         while len(made) < draws:
-            names = rounded_values(self.reference.model.proto.graph, set(self.inputs))
             samples = dict[str, Array]()
-            made.append(self.gaps_with(self._keeping_samples(samples, Draw(len(made), precision, names).moved)))
+            made.append(self.gaps_with(self._keeping_samples(samples, Draw(len(made), precision, self._rounded).moved)))
             for name in samples if precision == FLOAT32_STEP else ():
                 apart = gap(self.samples[name], samples[name]).relative
                 self.noise_of_samples[name] = max(self.noise_of_samples[name], apart)
         return [Gap(*map(max, zip(*gaps))) for gaps in zip(*made)]
 
+    @property
+    def is_smooth(self) -> bool:
+        """Whether the draws so far show that its noise has no jumps. Among millions of codes, every draw flips some."""
+        elements = sum(math.prod(known[1]) for name, known in self.log.types.items() if known and name in self._rounded)
+        is_measured = FLOAT32_STEP in self._draws and elements > _ELEMENTS_THAT_SHOW_JUMPS
+        return is_measured and all(one.relative < _SMOOTH_NOISE for one in self.noise())
+
     def is_past_the_limit(self, output: int, error: float) -> bool:
-        draws = range(_FIRST_DRAWS, _MOST_DRAWS + 1, 2)
-        return error > LIMIT and all(error > TIMES_NOISE * self.noise(count)[output].relative for count in draws)
+        for draws in range(_FIRST_DRAWS, _MOST_DRAWS + 1, 2):
+            if error <= LIMIT or error <= TIMES_NOISE * self.noise(draws)[output].relative:
+                return False
+            if self.is_smooth:
+                break
+        return True
 
     def rounding_explains(self, gaps: Sequence[Gap], precision: float, also: Sequence[Gap] = ()) -> bool:
         """Whether outputs this far apart can both be right. `also` are gaps that a right run is known to have."""

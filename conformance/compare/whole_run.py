@@ -100,7 +100,7 @@ class WholeRun:
             right, errors = call.right, [one.relative for one in call.right.gaps(call.outputs)]
             if decoder and right.is_known[decoder.logits] and errors[decoder.logits] < BEYOND:
                 steps[call] = decoder.step(right, call.outputs, max(errors), LIMIT)
-                if not steps[call].near_tie:
+                if not steps[call].near_tie and not any(one.right.is_smooth for one in self.calls):
                     limit = max(LIMIT, TIMES_NOISE * right.noise()[decoder.logits].relative)
                     steps[call] = decoder.step(right, call.outputs, max(errors), limit)
         return steps

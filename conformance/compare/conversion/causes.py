@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 
+from backends.oracle.graphs.fused import MOVERS
 from conformance.compare.conversion.coarseness import holds_codes
 from conformance.compare.conversion.pairing import Pairing
 from conformance.compare.conversion.regions import Region
@@ -34,8 +35,12 @@ def _suspect(pairing: Pairing, stretch: Stretch, replaced: Stretch) -> onnx.Node
         return any(name in codings or (name in dtypes and is_float(dtypes[name])) for name in names)
 
     kept = {_form(node) for node in replaced.nodes}
-    changed = [node for node in stretch.varying_nodes if _form(node) not in kept] or stretch.varying_nodes
-    computing = [node for node in changed if node.op_type not in _PREPARING]
+    computing = [node for node in stretch.varying_nodes if node.op_type not in _PREPARING]
+    changed = [node for node in stretch.varying_nodes if _form(node) not in kept]
+    if any(node in changed for node in computing) or any(node.op_type in MOVERS for node in changed):
+        computing = [node for node in computing if node in changed]
+    else:  # then it has other weights, or another scale
+        changed = stretch.varying_nodes
     on_activations = [node for node in computing if has_numbers(node.output) or "Integer" in node.op_type]
     with_weights = [node for node in on_activations if _has_weights(stretch, node)]
     return next(iter(with_weights or on_activations), None) or main_node(changed)

@@ -21,7 +21,8 @@ from reports.records import Exclusion
 
 _MOST_REGIONS = 256  # those with the largest errors of their own are measured
 _MOST_NODES = 48  # beyond these the list ends
-_MOST_ON_THE_REFERENCE = 16  # of both, where ONNX Runtime cannot run the original
+_ALL_COUNTS = 16  # beyond these, the error that is left is measured after every fourth node
+_MOST_ON_THE_REFERENCE = 16  # of regions and of nodes, where ONNX Runtime cannot run the original
 # A quantizer converts these only if their neighbours are converted, so they need no place in the list.
 _FOLLOWING = KEEP_THEIR_SCALE | {"Relu", "Clip"}
 
@@ -55,7 +56,9 @@ def _to_leave_unconverted(pairing: Pairing, region: Region) -> tuple[str, ...]:
     computing = [node for node in replaced if node.op_type not in WRAPPERS | _FOLLOWING]
     products = [node for node in computing if is_product(node)]
     nodes = products or computing
-    quantizes = any(node.op_type.startswith(("QuantizeLinear", "QLinear", "QGemm")) for node in region.stretch.varying_nodes)
+    quantizes = any(
+        node.op_type.startswith(("QuantizeLinear", "QLinear", "QGemm")) for node in region.stretch.varying_nodes
+    )
     if quantizes and pairing.judge.limits(region.name) != NO_LIMITS:  # a tensor is quantized while any neighbour is
         readers = _readers(pairing, region.original_name, lambda node: node.op_type in _FOLLOWING)
         nodes = [*(nodes or _makers(pairing, region.original_name))]
@@ -124,15 +127,15 @@ def ranked(pairing: Pairing, faults: Sequence[Fault], output: int) -> tuple[list
     def remains(needed: Sequence[str], count: int) -> bool:
         return not needed or not set(needed) <= set(names[:count])
 
-    counts = range(1, min(len(names), most) + 1)
-    subsets = [tuple(n for n, needed in enumerate(nodes) if remains(needed, count)) for count in counts]
-    distinct = [one for one in dict.fromkeys(subsets) if one]
+    counts = [n for n in range(1, min(len(names), most) + 1) if n <= _ALL_COUNTS or n % 4 == 0 or n == len(names)]
+    subsets = {count: tuple(n for n, needed in enumerate(nodes) if remains(needed, count)) for count in counts}
+    distinct = [one for one in dict.fromkeys(subsets.values()) if one]
     left = dict(zip(distinct, measure(distinct) or [BEYOND] * len(distinct))) if distinct else {}
     exclusions = []
     for count, name in enumerate(names, 1):
         # A fault in an integer or in a shape cannot be added to the original's values, but its effect is known.
         unprobed = [one.effect for one in of_faults if one.region not in regions and remains(one.nodes, count)]
-        error = max([left.get(subsets[count - 1], 0.0), *unprobed]) if count in counts else None
+        error = max([left.get(subsets[count], 0.0), *unprobed]) if count in counts else None
         effect = max(one.effect for one in (*costs, *of_faults) if name in one.nodes)
         exclusions.append(Exclusion(name, effect, error))
     guilty = {one.region for one in faults}

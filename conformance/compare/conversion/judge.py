@@ -50,13 +50,16 @@ class Conversion:
         self.error = offsets[0].error if offsets else None
         self.is_past_the_limit = bool(offsets and ran.past_the_limit(yardstick.original.decoder, max_error))
         self._check_outputs(ran)
+        if reason := next(filter(None, (call.right.why_unknown() for call in own.calls)), ""):
+            self.error = None
+            self.notes.append(f"A part of the model could not be held against its original, since {reason}.")
         inspected = ran.most_telling(yardstick.model.elements + yardstick.original.elements)
         worst = next((one for one in offsets if one.call in inspected), None)
         inspected.sort(key=lambda call: not (worst and call is worst.call))
         for number, call in enumerate(inspected):
             progress.show("holding the model against its original", number, len(inspected))
             with self._pairing(own.calls[ran.calls.index(call)].right, call.right) as pairing:
-                if not number and (self.error is None or self.error > _FAR):
+                if not number and (self.error or 0) > _FAR:
                     self._check_kinship(pairing)
                 faults = self._find_faults(pairing, call)
                 if not number:

@@ -4,14 +4,15 @@ The model runs on the reference. Wherever it reaches a value that the original h
 So each region gets the right inputs, its error is its own, and a renamed value is still near enough to be recognised.
 """
 
+import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from conformance.compare.conversion.codes import recast
-from conformance.compare.conversion.regions import Region, RegionJudge, Results
+from conformance.compare.conversion.regions import Judged, Region, RegionJudge, Results
 from conformance.compare.conversion.sides import Original, Side
 from conformance.compare.distance import NO_GAP
 from conformance.compare.shelf import Shelf
@@ -20,7 +21,7 @@ from generators.dtypes import Array, is_float
 
 _FURTHEST_PAIR, _FURTHEST_GUESS = 0.5, 0.9  # relative distances of a value from the one that it is taken for
 _EXACT = 1e-4
-_LEAST_ELEMENTS = 8  # a smaller tensor can be near another by chance
+_LEAST_ELEMENTS = 8
 _MOST_UNPAIRED = 5  # computing nodes in a row. After more, the model has probably parted from its original
 
 
@@ -65,31 +66,60 @@ class Pairing:
         readers = {layout.nodes[number].op_type for number in layout.readers.get(name, ())}
         return layout.nodes[layout.makers[name]].op_type == "QuantizeLinear" and readers == {"DequantizeLinear"}
 
-    def _by_name(self, name: str, value: Array) -> tuple[Region, Results] | None:
-        known = self.original.right.log.types.get(name)
-        if name not in self.original.values or not known or known[1] != value.shape:
+    def _by_name(self, name: str, value: Array) -> Judged | None:
+        theirs = self.original.values.get(name)
+        if theirs is None or theirs.shape != value.shape:
             return None
         are_numbers = is_float(value.dtype) or name in self.model.codings
-        if are_numbers != (is_float(known[0]) or name in self.original.codings) or value.dtype.kind == "O":
+        if are_numbers != (is_float(theirs.dtype) or name in self.original.codings) or value.dtype.kind == "O":
             return None
         return self.judge.judge(name, name, self.pairs.__contains__, value)
 
-    def _by_value(self, name: str, value: Array) -> tuple[Region, Results] | None:
+    def _candidates(self, name: str, value: Array) -> list[tuple[str, float]]:
+        """The original's values that it could be, the nearest first, with their distances."""
         coding = self.model.codings.get(name)
         if not coding and not is_float(value.dtype):
-            return None
+            return []
         numbers = coding.decoded(value) if coding else value
-        nearest, distance = self.original.nearest(numbers, self.judge.limits(name), self.pairs.values()) or ("", 1.0)
-        is_lost = self._unpaired[name] > _MOST_UNPAIRED
-        if nearest == name or distance >= (_FURTHEST_GUESS if is_lost else _FURTHEST_PAIR):
-            return None
+        ranking = self.original.most_like(numbers, self.judge.limits(name), set(self.pairs.values()))
         # A product without its bias is near the one with it, which the next node then gives under its old name.
-        if distance > _EXACT and (value.size < _LEAST_ELEMENTS or self._is_still_to_come(nearest)):
+        return [(one, distance) for one, distance in ranking if distance <= _EXACT or not self._is_still_to_come(one)]
+
+    def _by_value(self, name: str, value: Array, candidates: Sequence[tuple[str, float]]) -> Judged | None:
+        nearest, distance = candidates[0] if candidates else ("", math.inf)
+        if nearest == name or distance >= _FURTHEST_PAIR:
+            return None
+        # A tensor of zeros or ones is like any other, and a small one can be near another by chance.
+        if (value == value.flat[0]).all() or (distance > _EXACT and value.size < _LEAST_ELEMENTS):
             return None
         judged = self.judge.judge(name, nearest, self.pairs.__contains__, value)
-        return judged if judged and (is_lost or not judged[0].is_wrong) else None
+        return judged if judged and not judged[0].is_wrong else None
 
-    def _paired(self, name: str, value: Array) -> tuple[Region, Results] | None:
+    def _is_a_twin(self, name: str, original_name: str, is_near: bool) -> bool:
+        """Whether both come from the same inputs by the same op, such as a QLinearConv and a Conv."""
+        stretch, replaced = self.judge.stretches(name, original_name, self.pairs.__contains__)
+        if {self.pairs.get(one) for one in stretch.fed} != set(replaced.fed):
+            return False
+        theirs = [node.op_type for node in replaced.varying_nodes if node.op_type not in WRAPPERS]
+        own = stretch.varying_nodes if is_near else stretch.varying_nodes[-1:]
+        return any(op in node.op_type for op in theirs[:1] for node in own)
+
+    def _guessed(self, name: str, value: Array, candidates: Sequence[tuple[str, float]]) -> Judged | None:
+        """A wrong value that has lost its name too. It is known by its nodes, or by the lack of any pair before it."""
+        taken = set(self.pairs.values())
+        free = [(one, distance < _FURTHEST_GUESS) for one, distance in candidates if one not in taken]
+        layout = self.original.layout
+        next_ones = [
+            pair
+            for pair in free
+            if pair[0] in layout.makers and not taken.isdisjoint(layout.reads[layout.makers[pair[0]]])
+        ]
+        guesses = [one for one, is_near in (*free[:1], *next_ones) if self._is_a_twin(name, one, is_near)]
+        if self._unpaired[name] > _MOST_UNPAIRED:
+            guesses += [one for one, is_near in free[:1] if is_near]
+        return self.judge.judge(name, guesses[0], self.pairs.__contains__, value) if guesses else None
+
+    def _paired(self, name: str, value: Array) -> Judged | None:
         if self.outputs.get(name, "") in self.original.values:
             return self.judge.judge(name, self.outputs[name], self.pairs.__contains__, value)
         if name in self._banned or self._is_dequantized_at_once(name):
@@ -98,12 +128,13 @@ class Pairing:
         if by_name and not by_name[0].is_wrong:
             self._names["kept"] += 1
             return by_name
-        by_value = self._by_value(name, value)
-        if by_name and by_value and not by_value[0].is_wrong:
-            self._names["reused"] += 1
-            self.misnamed.add(name)
+        candidates = self._candidates(name, value)
+        if by_value := self._by_value(name, value, candidates):
+            if by_name:
+                self._names["reused"] += 1
+                self.misnamed.add(name)
             return by_value
-        return by_name if by_name and self._names_are_kept else by_value
+        return by_name if by_name and self._names_are_kept else self._guessed(name, value, candidates)
 
     def _reached(self, name: str, value: Any) -> Any:
         """Returns the value with which the model goes on."""

@@ -20,6 +20,7 @@ from conformance.models.segments import run_beside
 from generators.dtypes import Array, from_adapter, to_adapter
 
 _SWITCHES = "opconform switches"
+_SECONDS = 3600.0
 _MOST_BYTES = 1 << 27  # of the outputs of one batch of runs
 
 
@@ -88,7 +89,9 @@ class Probe:
         """For each subset of the regions, by their positions. None if ONNX Runtime cannot run the original."""
         reference, right = self._right.reference, self._right.values[self._output]
         size, found = max(_MOST_BYTES // max(right.nbytes, 1), 1), list[float]()
-        with closing(Backend(replace(reference.ort.spec, adapter=built_in("ort").adapter), 3600.0)) as ort:
+        settings = reference.ort.spec.settings | {"threads": 0, "arenas": True}  # on all cores
+        spec = replace(reference.ort.spec, adapter=built_in("ort").adapter, settings=settings)
+        with closing(Backend(spec, _SECONDS)) as ort:
             for start in range(0, len(subsets), size):
                 switched = (np.isin(range(len(self._regions)), [*one]) for one in [(), *subsets[start : start + size]])
                 outcome = run_beside(ort, reference.model, self._model, [self._fed | {_SWITCHES: s} for s in switched])

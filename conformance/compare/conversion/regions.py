@@ -1,9 +1,10 @@
 """Judges one region: the nodes that compute a value of the model from values that are paired with the original's."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -14,9 +15,9 @@ from conformance.compare.distance import FLOAT32_STEP, NO_GAP, UNLIKE, Gap, floo
 from conformance.compare.layout import Stretch
 from generators.dtypes import Array, is_float
 
-_TIMES_A_DRAW = 1.25  # a draw moves by a whole step, so this is 4.3 times the usual error of rounding
-# A small tensor needs many draws before one is as large as it can be. In a large one the first few tell.
-_FIRST_DRAWS, _MOST_DRAWS, _SMALL = 4, 16, 256
+_TIMES_A_DRAW = 0.75  # a draw moves by a whole step, so this is 2.6 times the usual error of rounding
+# A small tensor needs many draws before one is as large as it can be. In a large one, the first few show a gross fault.
+_FIRST_DRAWS, _MOST_DRAWS, _SMALL, _GROSS = 3, 16, 256, 3
 _FLOAT32_FLOOR = 16 * FLOAT32_STEP  # as a step. A tool takes 1.4142 for the root of 2, and adds in another order
 NO_LIMITS = -math.inf, math.inf
 
@@ -55,6 +56,9 @@ class Results:
     rounded: Array  # `expected` with the error of one draw, which is no fault
 
 
+Judged: TypeAlias = tuple[Region, Results]
+
+
 class RegionJudge:
     def __init__(self, model: Side, original: Original, pairs: Mapping[str, str]) -> None:
         """`pairs` has, by a name in the model, the one in the original. It may still grow."""
@@ -86,25 +90,17 @@ class RegionJudge:
         inner = (name for node in stretch.varying_nodes[:-1] for name in node.output)
         return any(name in self._model.codings for name in inner)
 
-    def _draws(
-        self, side: Side, stretch: Stretch, fed: Mapping[str, Any], exact: set[str], count: int
-    ) -> Iterator[Array | None]:
-        for number in range(count):
-            value = side.result(stretch, fed, Disturbance(number, exact, fed))
-            yield value if isinstance(value, np.ndarray) else None
-
     def judge(
         self, name: str, original_name: str, is_given: Callable[[str], bool], own: Any = None, below: float = math.inf
-    ) -> tuple[Region, Results] | None:
+    ) -> Judged | None:
         """`own` is the model's value, if it is at hand. None if there is none, or if it is `below` or more off."""
         model, original = self._model, self._original
-        stretch = model.layout.stretch([model.layout.makers[name]], is_given, [name])
+        stretch, replaced = self.stretches(name, original_name, is_given)
         fed = {one: model.values.get(one) for one in stretch.fed}
         if not isinstance(own := model.result(stretch, fed) if own is None else own, np.ndarray):
             return None
         got, expected = self.as_the_original(name, own, original_name), original.values.get(original_name)
         starts = {self._pairs[one]: one for one in stretch.fed if one in self._pairs}
-        replaced = self._replaced(original_name, starts, is_given)
         floor, found = self._floor(own, expected), gap(expected, got)
         if not Region(stretch, replaced, found, floor, NO_GAP).is_wrong:
             return Region(stretch, replaced, found, floor, NO_GAP), Results(expected, got, expected)
@@ -127,34 +123,52 @@ class RegionJudge:
         # Where codes within the region saturate, a few elements are further off than any draw takes them.
         allowed = Gap(floor.relative, math.inf) if self._has_inner_codes(stretch) else floor
         exact = self._shared_weights | {mine for one, mine in starts.items() if one not in lossy}
-        count, rounded = _MOST_DRAWS if got.size < _SMALL else _FIRST_DRAWS, expected
-        own_draws = self._draws(model, stretch, fed, exact, count)
-        their_draws = self._draws(original, replaced, theirs, self._shared_weights | set(theirs), count)
-        for number in range(2 * count if found != UNLIKE else 0):
-            if not Region(stretch, replaced, found, allowed, clipped).is_wrong:
+        own_draws = (model.result(stretch, fed, Disturbance(n, exact, fed)) for n in count())
+        their_exact = self._shared_weights | set(theirs)
+        their_draws = (original.result(replaced, theirs, Disturbance(n, their_exact, theirs)) for n in count())
+        region, rounded = Region(stretch, replaced, found, allowed, clipped), expected
+        for number in range(_MOST_DRAWS if found != UNLIKE else 0):
+            is_gross = found.relative > _GROSS * region.allowed.relative and got.size >= _SMALL
+            if not region.is_wrong or (is_gross and number >= _FIRST_DRAWS):
                 break
-            if number < count:
-                drawn = next(own_draws)
-                error = _error(got, None if drawn is None else self.as_the_original(name, drawn, original_name))
-            else:
-                error = _error(expected, next(their_draws))
-            with np.errstate(all="ignore"):
-                moved = np.asarray(within_limits + error).astype(expected.dtype) if error.any() else within_limits
-            rounded = np.asarray(expected + error).astype(expected.dtype) if number == 0 and error.any() else rounded
-            allowed = allowed.joined(Gap(*(_TIMES_A_DRAW * size for size in gap(within_limits, moved))))
-        return Region(stretch, replaced, found, allowed, clipped), Results(expected, got, rounded)
+            drawn = next(own_draws)
+            error = _error(got, self.as_the_original(name, drawn, original_name) if _is_like(own, drawn) else None)
+            region = _allowing(region, within_limits, error)
+            rounded = rounded if number else _with_error(expected, error)
+            if region.is_wrong and replaced.numbers:  # the original rounds too
+                region = _allowing(region, within_limits, _error(expected, next(their_draws)))
+        return region, Results(expected, got, rounded)
 
-    def _replaced(self, name: str, starts: Mapping[str, str], is_given: Callable[[str], bool]) -> Stretch:
-        layout = self._original.layout
-        if name in starts or name not in layout.makers:
-            return Stretch(layout, (), [name], [], [name])
-        paired = {theirs for own, theirs in self._pairs.items() if is_given(own)}
-        return layout.stretch([layout.makers[name]], paired.__contains__, [name])
+    def stretches(self, name: str, original_name: str, is_given: Callable[[str], bool]) -> tuple[Stretch, Stretch]:
+        """The model's nodes from the given values to this one, and the original's from their pairs to its own."""
+        own, theirs = self._model.layout, self._original.layout
+        stretch = own.stretch([own.makers[name]], is_given, [name])
+        if original_name in map(self._pairs.get, stretch.fed) or original_name not in theirs.makers:
+            return stretch, Stretch(theirs, (), [original_name], [], [original_name])
+        paired = {other for one, other in self._pairs.items() if is_given(one)}
+        return stretch, theirs.stretch([theirs.makers[original_name]], paired.__contains__, [original_name])
 
 
-def _error(value: Array, drawn: Array | None) -> Array:
+def _is_like(value: Array, drawn: Any) -> bool:
+    return isinstance(drawn, np.ndarray) and drawn.shape == value.shape
+
+
+def _with_error(value: Array, error: Array) -> Array:
+    with np.errstate(all="ignore"):
+        return np.asarray(value + error).astype(value.dtype) if error.any() else value
+
+
+def _allowing(region: Region, expected: Array, error: Array) -> Region:
+    drawn = gap(expected, _with_error(expected, error))
+    if drawn == UNLIKE:
+        return region
+    allowed = Gap(_TIMES_A_DRAW * drawn.relative, _TIMES_A_DRAW * drawn.largest)
+    return replace(region, allowed=region.allowed.joined(allowed if is_float(expected.dtype) else drawn))
+
+
+def _error(value: Array, drawn: Any) -> Array:
     """What a draw adds to a value. Where it leads to a NaN, an overflow or another shape, it explains nothing."""
-    if drawn is None or drawn.shape != value.shape or value.dtype.kind in "Oc":
+    if not _is_like(value, drawn) or value.dtype.kind in "Oc":
         return np.zeros(value.shape)
     with np.errstate(all="ignore"):
         return np.asarray(np.nan_to_num(drawn.astype(np.float64) - value.astype(np.float64), posinf=0, neginf=0))

@@ -60,16 +60,15 @@ class Original(Side):
 
         right.reference.run(right.inputs, self.layout.outputs, self.layout.whole().graph, keep)
 
-    def nearest(self, value: Array, limits: tuple[float, float], taken: Collection[str]) -> tuple[str, float] | None:
-        """The float that is most like `value` once it is clipped to `limits`, and roughly their relative distance.
+    def most_like(self, value: Array, limits: tuple[float, float], taken: Collection[str]) -> list[tuple[str, float]]:
+        """The floats of its shape, each with roughly its relative distance once it is clipped to `limits`.
 
-        Of several equal ones it is the first that is not `taken`.
+        The nearest comes first, and of several equal ones the first that is not `taken`.
         """
         if not value.size or not (candidates := self._samples.get(value.shape)):
-            return None
-        if (value == value.flat[0]).all():  # it would be like any other tensor of zeros or ones
-            return None
-        own, samples = _sample(value), np.stack(list(candidates.values()))
+            return []
+        is_finite = _sample(np.isfinite(value)) > 0  # what has overflowed is recognised by its other elements
+        own, samples = _sample(value)[is_finite], np.stack(list(candidates.values()))[:, is_finite]
 
         def distances(others: Array) -> Array:
             with np.errstate(all="ignore"):
@@ -78,6 +77,6 @@ class Original(Side):
 
         # A value and its Relu are the same once they are clipped at zero. The one that needs less clipping is meant.
         clipped = distances(samples.clip(*limits))
-        order = zip(clipped + 0.1 * distances(samples), (name in taken for name in candidates), range(len(samples)))
-        *_, best = min(order)
-        return list(candidates)[best], float(clipped[best])
+        ranks, names = clipped + 0.1 * distances(samples), list(candidates)
+        order = sorted(range(len(names)), key=lambda n: (ranks[n], names[n] in taken))
+        return [(names[n], float(clipped[n])) for n in order]
