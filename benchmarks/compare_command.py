@@ -50,7 +50,7 @@ def _rows(printed: str, backends: Sequence[str], complaint: str) -> list[Row]:
     return [rows.get(backend, {"verdict": "no answer", "notes": [complaint]}) for backend in backends]
 
 
-def compared(model: Path, backends: Sequence[str], seed: int) -> Compared:
+def compared(model: Path, backends: Sequence[str], seed: int, original: Path | None = None) -> Compared:
     # A worker that outlives its parent then becomes a child of this process, and its time is counted too.
     if ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
         raise OSError("this process cannot adopt orphans, so their processor time would be lost")
@@ -59,6 +59,7 @@ def compared(model: Path, backends: Sequence[str], seed: int) -> Compared:
         printed, complaints = Path(folder, "stdout"), Path(folder, "stderr")
         command = [*OPCONFORM, "compare", str(model), "--json", f"--seed={seed}", f"--out={Path(folder, 'out')}"]
         command += [f"--backend={backend}" for backend in backends]
+        command += [f"--original={original}"] if original else []
         with printed.open("w") as out, complaints.open("w") as err:
             process = subprocess.Popen(command, stdout=out, stderr=err)
         with process:

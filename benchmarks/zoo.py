@@ -49,6 +49,14 @@ def _minilm_float16(path: Path) -> None:
     converter.save_model_to_file(str(path))
 
 
+def _minilm_optimised(in_float16: bool, path: Path) -> None:
+    tool = import_module("onnxruntime.transformers.optimizer")
+    model = tool.optimize_model(_downloaded(_MINILM, "onnx/model.onnx"), "bert")
+    if in_float16:
+        model.convert_float_to_float16(use_symbolic_shape_infer=False, keep_io_types=True)
+    model.save_model_to_file(str(path))
+
+
 def _minilm_4bit(path: Path) -> None:
     model = onnx.load_model(_downloaded(_MINILM, "onnx/model.onnx"))
     tool = import_module("onnxruntime.quantization.matmul_nbits_quantizer")
@@ -100,23 +108,28 @@ MODELS: dict[str, Callable[[Path], None]] = {
     "piper": partial(_as_published, "rhasspy/piper-voices", _VOICE),
     "decoder": partial(_decoder, "int4"),
 }
-ORIGINALS: dict[str, Callable[[Path], None]] = {"decoder-float32": partial(_decoder, "fp32")}
+# These serve `benchmarks.conversions` alone.
+FURTHER_FORMS: dict[str, Callable[[Path], None]] = {
+    "minilm-optimised": partial(_minilm_optimised, False),
+    "minilm-optimised-float16": partial(_minilm_optimised, True),
+    "decoder-float32": partial(_decoder, "fp32"),
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--model", action="append", choices=MODELS | ORIGINALS, help="make only this one")
+    parser.add_argument("--model", action="append", choices=MODELS | FURTHER_FORMS, help="make only this one")
     options = parser.parse_args()
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     options.folder.mkdir(parents=True, exist_ok=True)
-    for name in options.model or MODELS | ORIGINALS:
+    for name in options.model or MODELS | FURTHER_FORMS:
         path = options.folder / f"{name}.onnx"
         if not path.exists():
             # A model gets its name only when it is whole, so that an interrupted run leaves none to be skipped.
             with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
                 try:
-                    (MODELS | ORIGINALS)[name](Path(scratch, path.name))
+                    (MODELS | FURTHER_FORMS)[name](Path(scratch, path.name))
                 except ModuleNotFoundError as error:
                     parser.error(f"{name} needs {error.name}, which is not installed. See --help for the tools.")
                 Path(scratch, path.name).rename(path)

@@ -46,19 +46,6 @@ def converted(model, converter, folder, **how):
     return onnx.load_model(folder / "after.onnx")
 
 
-def renamed(model, new_name=lambda number, name: f"v{number}"):
-    """With other names for all its inner values and weights. Its nodes keep theirs, so that tests can tell them."""
-    model = onnx.load_model_from_string(model.SerializeToString())
-    graph, edges = model.graph, {info.name for info in (*model.graph.input, *model.graph.output)}
-    names = [*(one.name for one in graph.initializer), *(name for node in graph.node for name in node.output)]
-    new = {name: new_name(number, name) for number, name in enumerate(names) if name not in edges}
-    for one in (*graph.initializer, *graph.value_info):
-        one.name = new.get(one.name, one.name)
-    for names in (side for node in graph.node for side in (node.input, node.output)):
-        names[:] = [new.get(name, name) for name in names]
-    return model
-
-
 def with_weight(model, name, change):
     (tensor,) = (one for one in model.graph.initializer if one.name == name)
     value = numpy_helper.to_array(tensor)

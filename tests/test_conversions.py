@@ -6,9 +6,10 @@ import pytest
 from onnx import helper, numpy_helper
 
 import opconform
+from benchmarks.converters import renamed
 from conformance.cli import main
 from conformance.compare.conversion.probe import Probe
-from tests.conversions import CNN, MLP, built, converted, renamed, weights, with_weight
+from tests.conversions import CNN, MLP, built, converted, weights, with_weight
 from tests.test_compare import spoiler
 
 ROWS = {"x": np.random.default_rng(5).standard_normal((32, 64), np.float32)}
@@ -57,7 +58,7 @@ def test_rounding_and_quantization_are_no_fault(kind, change, tmp_path):
 def test_a_model_is_its_own_conversion_whatever_its_values_are_called():
     """The second keeps all the old names, and gives each to another value."""
     original = renamed(built(MLP))
-    for model in (original, renamed(original, lambda number, _: f"v{number + 1 if number > 7 else number}")):
+    for model in (original, renamed(original, lambda number: f"v{number + 1 if number > 7 else number}")):
         row = judged(model, original)
         assert (said(row), row.conversion_error, row.exclude, regions(row)) == (("agrees", []), 0, [], (10, 1))
 
