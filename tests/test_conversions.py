@@ -326,3 +326,17 @@ def test_a_bad_original_is_named(tmp_path):
         judged(built(MLP), b"no model")
     with pytest.raises(ValueError, match=r"cannot read .*missing\.onnx"):
         judged(built(MLP), tmp_path / "missing.onnx")
+
+
+def test_a_node_that_only_hands_on_a_mask_is_not_blamed():
+    text = """g (int32[2, 6] input_ids, int32[2, 6] mask) => (float[2, 6, 64] y) {{
+        [embed] x, {} = com.microsoft.EmbedLayerNormalization(input_ids, , w0, w1, , gain, b0, mask)
+        [attention] y = com.microsoft.Attention<num_heads = {}>(x, qkv, bias, {})
+    }}"""
+    values = {"qkv": np.hstack([weights()[f"w{n}"] for n in range(3)]), "bias": np.zeros(192, np.float32)}
+    model = built(text.format("lengths", 4, "lengths"), **values)
+    model.graph.node[0].attribute.append(helper.make_attribute("epsilon", 1e-12))
+    inputs = {"input_ids": np.arange(12).reshape(2, 6), "mask": np.ones((2, 6), int)}
+    row = judged(model, built(text.format("unused", 2, "mask"), **values), inputs)
+    assert said(row) == ("differs", ["attention"])
+    assert "its `num_heads` is 4, and the original's is 2" in row.nodes[0].cause

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from backends.oracle.core.context import Envelope
 from backends.process import Backend
-from conformance.compare.conversion.losses import record_losses
+from conformance.compare.conversion.record import record_losses
 from conformance.compare.distance import gap
 from conformance.compare.effects import Errors
 from conformance.compare.examination import Examination

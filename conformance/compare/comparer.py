@@ -1,7 +1,7 @@
 """One backend against a model's baseline, step by step."""
 
 from conformance.compare.accuracy import measure
-from conformance.compare.conversion.losses import add_conversion
+from conformance.compare.conversion.record import add_conversion
 from conformance.compare.culprits import WriteUp
 from conformance.compare.doubts import raise_doubts
 from conformance.compare.examination import Examination

@@ -35,12 +35,18 @@ def _suspect(pairing: Pairing, stretch: Stretch, replaced: Stretch) -> onnx.Node
         return any(name in codings or (name in dtypes and is_float(dtypes[name])) for name in names)
 
     kept = {_form(node) for node in replaced.nodes}
-    computing = [node for node in stretch.varying_nodes if node.op_type not in _PREPARING]
-    changed = [node for node in stretch.varying_nodes if _form(node) not in kept]
+    # A node can be in the region only for a further output, such as a mask, while its main result has been judged.
+    *before, last = stretch.varying_nodes
+    nodes = [
+        *(node for node in before if node.output[0] not in pairing.pairs or node.output[0] in pairing.misnamed),
+        last,
+    ]
+    computing = [node for node in nodes if node.op_type not in _PREPARING]
+    changed = [node for node in nodes if _form(node) not in kept]
     if any(node in changed for node in computing) or any(node.op_type in MOVERS for node in changed):
         computing = [node for node in computing if node in changed]
     else:  # then it has other weights, or another scale
-        changed = stretch.varying_nodes
+        changed = nodes
     on_activations = [node for node in computing if has_numbers(node.output) or "Integer" in node.op_type]
     with_weights = [node for node in on_activations if _has_weights(stretch, node)]
     return next(iter(with_weights or on_activations), None) or main_node(changed)

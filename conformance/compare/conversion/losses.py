@@ -1,69 +1,128 @@
-"""Writes into a backend's result what the conversion has lost, and what the backend loses on top of that."""
+"""The errors that a conversion brings, each with the original's nodes that must stay unconverted for it to go."""
 
 import math
-from dataclasses import replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
 
+import ml_dtypes
 import numpy as np
+import onnx
 
-from conformance.check.compare import BEYOND
-from conformance.compare.conversion.judge import Conversion
-from conformance.compare.decoding import Decoder
-from conformance.compare.whole_run import Offset, WholeRun
-from generators.dtypes import is_float
-from reports.records import BlamedNode, ModelComparison
+from conformance.compare.conversion.codes import KEEP_THEIR_SCALE, Coding
+from conformance.compare.conversion.pairing import Pairing
+from conformance.compare.conversion.regions import NO_LIMITS, Region
+from conformance.compare.distance import FLOAT32_STEP, floor_of, magnitude
+from conformance.compare.layout import is_product
+from conformance.models.nodes import WRAPPERS, name_of_node
+from generators.dtypes import Array, is_float
 
-
-def _likeness(ran: WholeRun, output: int) -> tuple[float | None, float | None]:
-    """Over all calls, the cosine of an output, and the share of its rows whose largest element is the same one."""
-    product = square = other_square = 0.0
-    same = rows = 0
-    for call in ran.calls:
-        right, got = call.right.values[output], call.outputs[output]
-        if (
-            not call.right.is_known[output]
-            or not is_float(right.dtype)
-            or call.right.gaps(call.outputs)[output].relative >= BEYOND
-        ):
-            return None, None
-        counts = np.isfinite(right) if (is_open := call.right.open[output]) is None else np.isfinite(right) & ~is_open
-        wanted, own = (one[counts].astype(np.float64) for one in (right, got))
-        product, square, other_square = product + wanted @ own, square + wanted @ wanted, other_square + own @ own
-        if right.ndim and right.shape[-1] > 1:
-            is_judged = ~is_open.any(-1) if is_open is not None else np.ones(right.shape[:-1], bool)
-            same += int(np.count_nonzero((right.argmax(-1) == got.argmax(-1)) & is_judged))
-            rows += int(np.count_nonzero(is_judged))
-    sizes = math.sqrt(square) * math.sqrt(other_square)
-    cosine = float(np.clip(product / sizes, -1, 1)) if 0 < sizes < math.inf else None
-    return cosine, same / rows if rows else None
+# A quantizer converts these only if their neighbours are converted, so they need no place in the list.
+_FOLLOWING = KEEP_THEIR_SCALE | {"Relu", "Clip"}
+_QUANTIZING = ("QuantizeLinear", "QLinear", "QGemm")
+_MASK = -1e30  # a narrower type makes another very negative number of anything below this
 
 
-def record_losses(
-    result: ModelComparison,
-    conversion: Conversion,
-    own: WholeRun,
-    ran: WholeRun,
-    worst: Offset,
-    decoder: Decoder | None,
-) -> None:
-    """`own` is the backend's run against the model's own reference, and `ran` the same run against the original's."""
-    result.conversion_error = conversion.error
-    result.backend_error = own.offsets[0].error if own.offsets else None
-    output = decoder.logits if decoder else worst.output
-    result.cosine, result.top_choice = _likeness(ran, output)
-    result.scored_output = worst.call.right.names[output]
+@dataclass(frozen=True, eq=False)
+class Loss:
+    region: Region
+    nodes: tuple[str, ...]
+    error: Callable[[], Array]  # to add to the original's value. All of them together need not fit into the memory
 
 
-def add_conversion(result: ModelComparison, conversion: Conversion) -> None:
-    """The nodes at which the backend stops stay first. The faults of both sides follow, by their effect."""
+def _names(nodes: Iterable[onnx.NodeProto]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(map(name_of_node, nodes)))
 
-    def urgency(node: BlamedNode) -> tuple[int, float]:
-        if node.verdict == "mismatch":
-            return 1, -(node.effect or 0)
-        return 2 if node.verdict in ("imprecise", "inconclusive") else 0, 0
 
-    named = {one.name for one in conversion.faults}
-    own = [one for one in result.nodes if one.verdict != "inconclusive" or one.name not in named]
-    result.nodes = sorted([*map(replace, conversion.faults), *own], key=urgency) if conversion.faults else own
-    result.notes = list(dict.fromkeys([*result.notes, *conversion.notes]))
-    result.conversion_error, result.exclusions = conversion.error, conversion.exclusions
-    result.exclude = [one.name for one in conversion.exclusions]
+def _readers(pairing: Pairing, name: str, goes_on: Callable[[onnx.NodeProto], bool]) -> list[onnx.NodeProto]:
+    """The original's nodes that read a value, and the readers of those for which it `goes_on`."""
+    layout, found, waiting = pairing.original.layout, set[int](), [name]
+    while waiting:
+        for number in layout.readers.get(waiting.pop(), set()) - found:
+            found.add(number)
+            waiting += layout.nodes[number].output if goes_on(layout.nodes[number]) else ()
+    return [layout.nodes[number] for number in sorted(found) if layout.nodes[number].op_type not in ("Shape", "Size")]
+
+
+def _neighbours(pairing: Pairing, name: str) -> list[onnx.NodeProto]:
+    """The original's node that computes a value, and those that compute with it."""
+    layout, source = pairing.original.layout, name
+    while source in layout.makers and layout.nodes[layout.makers[source]].op_type in _FOLLOWING:
+        source = layout.nodes[layout.makers[source]].input[0]
+    makers = [layout.nodes[layout.makers[source]]] if source in layout.makers else []
+    readers = _readers(pairing, name, lambda node: node.op_type in _FOLLOWING)
+    return [*makers, *(node for node in readers if node.op_type not in _FOLLOWING)]
+
+
+def _replaced(region: Region) -> list[onnx.NodeProto]:
+    """A region that only rounds does so in its products, if it has any. A wrong one can owe its fault to any node."""
+    nodes = region.replaced.varying_nodes
+    computing = [node for node in nodes if node.op_type not in WRAPPERS | _FOLLOWING]
+    products = [node for node in computing if is_product(node)]
+    return [*products, *computing] if region.is_wrong else products or computing
+
+
+def _overflowing(pairing: Pairing, region: Region) -> list[onnx.NodeProto]:
+    """A value that is too large for the model's type would overflow again on its way into the next node."""
+    dtype = pairing.model.right.dtypes[region.name]
+
+    def is_too_large(name: str) -> bool:
+        value = pairing.original.values.get(name)
+        return value is not None and is_float(value.dtype) and magnitude(value) > float(ml_dtypes.finfo(dtype).max)
+
+    if not is_float(dtype) or not is_too_large(region.original_name):
+        return []
+    return _readers(pairing, region.original_name, lambda node: any(map(is_too_large, node.output)))
+
+
+def to_leave_unconverted(pairing: Pairing, region: Region) -> tuple[str, ...]:
+    quantizes = any(node.op_type.startswith(_QUANTIZING) for node in region.stretch.varying_nodes)
+    if quantizes and pairing.judge.limits(region.name) != NO_LIMITS:  # a tensor is quantized while any neighbour is
+        return _names([*_replaced(region), *_neighbours(pairing, region.original_name)])
+    nodes = _replaced(region) or region.replaced.varying_nodes or _neighbours(pairing, region.original_name)[:1]
+    return _names([*nodes, *_overflowing(pairing, region)])
+
+
+def _difference(value: Array, expected: Array) -> Array:
+    """An infinity that both have, as in a mask, is no error."""
+    with np.errstate(all="ignore"):
+        is_the_same = np.isnan(expected) | (value == expected) | (expected.astype(np.float64) < _MASK)
+        return np.where(is_the_same, 0, value.astype(np.float64) - expected.astype(np.float64)).astype(expected.dtype)
+
+
+def _whole_error(pairing: Pairing, region: Region) -> Array:
+    results = pairing.results(region)
+    return _difference(results.got, results.expected)
+
+
+def _error_of_its_result(pairing: Pairing, region: Region, coding: Coding) -> Array:
+    expected = pairing.results(region).expected
+    return _difference(coding.decoded(coding.encoded(expected)), expected)
+
+
+def _error_of_its_weights(pairing: Pairing, region: Region, coding: Coding) -> Array:
+    return np.asarray(_whole_error(pairing, region) - _error_of_its_result(pairing, region, coding))
+
+
+def _losses(pairing: Pairing, region: Region) -> list[Loss]:
+    """A node such as QLinearConv has two. That of its weights goes even while its result is still quantized."""
+    nodes, coding = to_leave_unconverted(pairing, region), pairing.model.codings.get(region.name)
+    if not coding or not any(map(is_product, region.replaced.nodes)):
+        return [Loss(region, nodes, partial(_whole_error, pairing, region))]
+    return [
+        Loss(region, _names(_replaced(region)), partial(_error_of_its_weights, pairing, region, coding)),
+        Loss(region, nodes, partial(_error_of_its_result, pairing, region, coding)),
+    ]
+
+
+def losses_of(pairing: Pairing) -> list[Loss]:
+    """Those of the regions with the largest error first. A tensor that is quantized for several readers counts once."""
+    regions = {}
+    for region in pairing.regions:
+        size = math.hypot(region.found.relative, region.clipped.relative)
+        dtype = pairing.original.right.dtypes[region.original_name]
+        if is_float(dtype) and size > floor_of(dtype, FLOAT32_STEP) / 4:
+            results = pairing.results(region)
+            if results.got.shape == results.expected.shape:
+                regions[size, region.original_name] = region
+    return [loss for key in sorted(regions, reverse=True) for loss in _losses(pairing, regions[key])]

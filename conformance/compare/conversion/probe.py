@@ -1,4 +1,4 @@
-"""Measures how far the errors of some regions move an output, by adding them to the original's own values."""
+"""Measures how far some losses move an output, by adding them to the original's own values."""
 
 from collections.abc import Collection, Sequence
 from contextlib import closing
@@ -11,8 +11,8 @@ from onnx import helper
 
 from backends.kinds import built_in
 from backends.process import Backend
+from conformance.compare.conversion.losses import Loss
 from conformance.compare.conversion.pairing import Pairing
-from conformance.compare.conversion.regions import Region
 from conformance.compare.copies import write_externally
 from conformance.compare.cuts import declared
 from conformance.compare.distance import gap
@@ -24,20 +24,11 @@ _SECONDS = 3600.0
 _MOST_BYTES = 1 << 27  # of the outputs of one batch of runs
 
 
-def error_of(pairing: Pairing, region: Region) -> Array:
-    """An infinity that both models have, as in a mask, is no error."""
-    results = pairing.results(region)
-    with np.errstate(all="ignore"):
-        error = results.got.astype(np.float64) - results.expected.astype(np.float64)
-        is_masked = np.isnan(results.expected) | (results.got == results.expected) | (results.expected < -1e30)
-        return np.where(is_masked, 0, error).astype(results.expected.dtype)
-
-
 class Probe:
     """Hundreds of runs would take the oracle too long. They only rank nodes, so ONNX Runtime makes them."""
 
-    def __init__(self, pairing: Pairing, regions: Sequence[Region], output: int) -> None:
-        self._pairing, self._regions, self._output = pairing, regions, output
+    def __init__(self, pairing: Pairing, losses: Sequence[Loss], output: int) -> None:
+        self._pairing, self._losses, self._output = pairing, losses, output
         self._right = pairing.original.right
         self._model = self._with_switches()
 
@@ -47,12 +38,12 @@ class Probe:
         layout, output = self._pairing.original.layout, right.names[self._output]
         graph = onnx.GraphProto(name="probe", initializer=layout.weights.values())
         graph.output.add(name=output)
-        graph.input.append(declared(_SWITCHES, np.dtype(bool), [len(self._regions)]))
-        switches = [f"{_SWITCHES} {number}" for number in range(len(self._regions))]
-        errors = [f"opconform error {number}" for number in range(len(self._regions))]
+        graph.input.append(declared(_SWITCHES, np.dtype(bool), [len(self._losses)]))
+        switches = [f"{_SWITCHES} {number}" for number in range(len(self._losses))]
+        errors = [f"opconform error {number}" for number in range(len(self._losses))]
         with (model.path.parent / "errors.data").open("wb") as file:
-            for number, region in enumerate(self._regions):
-                graph.initializer.append(write_externally(errors[number], error_of(self._pairing, region), file))
+            for number, loss in enumerate(self._losses):
+                graph.initializer.append(write_externally(errors[number], loss.error(), file))
                 graph.initializer.append(
                     helper.make_tensor(f"{errors[number]} at", onnx.TensorProto.INT64, [], [number])
                 )
@@ -61,7 +52,7 @@ class Probe:
         def adding_errors(name: str) -> tuple[str, list[onnx.NodeProto]]:
             """The name that the value gets from its maker, and the nodes that lead from there to its own."""
             nodes, after = list[onnx.NodeProto](), name
-            for number in (n for n, one in enumerate(self._regions) if one.original_name == name):
+            for number in (n for n, one in enumerate(self._losses) if one.region.original_name == name):
                 before, moved = f"{errors[number]} before", f"{errors[number]} added"
                 add = helper.make_node("Add", [before, errors[number]], [moved])
                 nodes[:0], after = [add, helper.make_node("Where", [switches[number], moved, before], [after])], before
@@ -86,14 +77,14 @@ class Probe:
         return gap(base, got, is_open if getattr(is_open, "shape", None) == base.shape else None).relative
 
     def effects(self, subsets: Sequence[Collection[int]]) -> list[float] | None:
-        """For each subset of the regions, by their positions. None if ONNX Runtime cannot run the original."""
+        """For each subset of the losses, by their positions. None if ONNX Runtime cannot run the original."""
         reference, right = self._right.reference, self._right.values[self._output]
         size, found = max(_MOST_BYTES // max(right.nbytes, 1), 1), list[float]()
         settings = reference.ort.spec.settings | {"threads": 0, "arenas": True}  # on all cores
         spec = replace(reference.ort.spec, adapter=built_in("ort").adapter, settings=settings)
         with closing(Backend(spec, _SECONDS)) as ort:
             for start in range(0, len(subsets), size):
-                switched = (np.isin(range(len(self._regions)), [*one]) for one in [(), *subsets[start : start + size]])
+                switched = (np.isin(range(len(self._losses)), [*one]) for one in [(), *subsets[start : start + size]])
                 outcome = run_beside(ort, reference.model, self._model, [self._fed | {_SWITCHES: s} for s in switched])
                 if outcome.status != "ran":
                     return None
@@ -104,11 +95,11 @@ class Probe:
     def effects_on_the_reference(self, subsets: Sequence[Collection[int]]) -> list[float]:
         def effect(subset: Collection[int]) -> float:
             def change(name: str, value: Any) -> Any:
-                chosen = (self._regions[number] for number in subset if self._regions[number].original_name == name)
-                for region in chosen:
-                    value = (
-                        np.asarray(value + error_of(self._pairing, region)) if isinstance(value, np.ndarray) else value
-                    )
+                chosen = (
+                    self._losses[number] for number in subset if self._losses[number].region.original_name == name
+                )
+                for loss in chosen:
+                    value = np.asarray(value + loss.error()) if isinstance(value, np.ndarray) else value
                 return value
 
             with np.errstate(all="ignore"):
