@@ -77,7 +77,8 @@ def advice(exclusions: Sequence[Exclusion]) -> str:
 
 def exclusion_line(exclusions: Sequence[Exclusion]) -> str:
     """Python to paste. Its escapes keep every name whole and harmless."""
-    return f"nodes_to_exclude={[one.name for one in exclusions]!a}"
+    names = [name for one in exclusions for name in (one.name, one.alias) if name]
+    return f"nodes_to_exclude={names!a}"
 
 
 def _furthest(comparison: ModelComparison) -> str:

@@ -294,6 +294,7 @@ class Exclusion:
     name: str
     effect: Size  # how far the error of its conversion alone moves the outputs
     error_left: Size | None  # an estimate of the conversion's error, without this node and those before it
+    alias: str = ""  # the name by which the quantizer knows it, where that is another
 
 
 @dataclass
@@ -321,7 +322,7 @@ class ModelComparison:
     cosine: float | None = None
     top_choice: Size | None = None  # the share of its rows whose largest element is the original's
     exclude: list[str] = field(default_factory=list)  # names of the original's nodes, the most helpful first
-    exclusions: list[Exclusion] = field(default_factory=list)  # the same nodes, with figures
+    exclusions: list[Exclusion] = field(default_factory=list)  # the same nodes, with their figures
 
     @property
     def accepted(self) -> bool:

@@ -1,5 +1,7 @@
 """`compare --original`: right conversions raise no alarm, and broken ones are named."""
 
+import ast
+
 import numpy as np
 import onnx
 import pytest
@@ -340,3 +342,40 @@ def test_a_node_that_only_hands_on_a_mask_is_not_blamed():
     row = judged(model, built(text.format("unused", 2, "mask"), **values), inputs)
     assert said(row) == ("differs", ["attention"])
     assert "its `num_heads` is 4, and the original's is 2" in row.nodes[0].cause
+
+
+def test_a_gemm_is_listed_so_that_the_dynamic_quantizer_finds_it(tmp_path):
+    model, original = conversion(
+        "dynamic", tmp_path, built("g (float[4, 64] x) => (float[4, 64] y) { [fc] y = Gemm(x, w0, b0) }")
+    )
+    row = judged(model, original, max_error=1e-3)
+    assert (row.verdict, row.exclude) == ("imprecise", ["fc"])
+    names = ast.literal_eval(repr(row).partition("nodes_to_exclude=")[2])
+    assert judged(converted(original, "dynamic_int8", tmp_path, exclude=names), original).error < 1e-6
+
+
+def test_an_output_that_was_folded_to_a_constant_differs():
+    model = built("g (float[64] x) => (float[64] y, float[64] b1) { y = Add(x, b0)  unused = Neg(b1) }")
+    row = judged(model, built("g (float[64] x) => (float[64] y, float[64] z) { y = Add(x, b0)  z = Add(x, b1) }"))
+    assert row.verdict == "differs" and "No node computes the output `b1`" in repr(row)
+
+
+def test_rounding_may_change_the_size_of_an_inner_value(tmp_path):
+    """The first element is above the threshold only in float32."""
+    text = """g (float[64] x) => (float[1] y) <float one = {1}> {
+        above = Greater(x, one)  kept = Compress(x, above)  size = Shape(kept)  ones = Expand(one, size)
+        more = Add(kept, ones)  y = ReduceMean(more)
+    }"""
+    model, original = conversion("float16", tmp_path, built(text))
+    assert said(judged(model, original, {"x": np.float32([1.0001, *np.linspace(2, 3, 63)])})) == ("agrees", [])
+
+
+@pytest.mark.parametrize(("rows", "answer"), [(slice(2, 4), []), (slice(1, 4), ["scale"])])
+def test_rows_that_nothing_reads_may_differ_beside_rounding(rows, answer, tmp_path):
+    text = """g (float[4, 64] x) => (float[1, 1] y) <int64[2] first = {0, 1}> {
+        [scale] h = Mul(x, factors)  p = MatMul(h, w0)  read = Gather(p, first)  y = ReduceMax(read)
+    }"""
+    factors = np.full((4, 1), 1.1, np.float32)
+    original = built(text, factors=factors)
+    factors[rows] = 9
+    assert said(judged(conversion("float16", tmp_path, built(text, factors=factors))[0], original))[1] == answer

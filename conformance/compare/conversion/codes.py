@@ -26,6 +26,11 @@ def is_qlinear(node: onnx.NodeProto) -> bool:
     return node.op_type.startswith(("QLinear", "QGemm")) or node.op_type == "DequantizeLinear"
 
 
+def quantizes(node: onnx.NodeProto) -> bool:
+    """Whether it rounds its result with a scale that the model states."""
+    return node.op_type.startswith(("QuantizeLinear", "QLinear", "QGemm"))
+
+
 class Coding(NamedTuple):
     """A quantization with one scale for the whole tensor."""
 
@@ -88,7 +93,7 @@ def codings_of(layout: Layout, model: ModelFile, dtypes: Mapping[str, DType]) ->
             add(*node.input[position : position + 3])
     for node in layout.nodes:
         scales = [position for position, name in enumerate(node.input) if is_scale(name)]
-        if scales and (is_qlinear(node) or node.op_type == "QuantizeLinear"):
+        if scales and quantizes(node):
             of_the_result = scales[0] if node.op_type == "QLinearConcat" else scales[-1]
             add(node.output[0], *node.input[of_the_result : of_the_result + 2])
     moves = [

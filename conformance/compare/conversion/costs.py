@@ -60,13 +60,17 @@ def ranked(pairing: Pairing, faults: Sequence[Fault], output: int) -> tuple[list
     subsets = {count: tuple(n for n, loss in enumerate(losses) if remains(loss.nodes, count)) for count in counts}
     distinct = [one for one in dict.fromkeys(subsets.values()) if one]
     left = dict(zip(distinct, measure(distinct) or [BEYOND] * len(distinct)))
+    # `quantize_dynamic` first splits a Gemm into a MatMul and an Add, and then looks for that MatMul in the list.
+    own_names = {node.name for node in pairing.model.layout.nodes}
     exclusions, regions = [], {loss.region for loss in losses}
     for count, name in enumerate(names, 1):
         # A fault in an integer or in a shape cannot be added to the original's values, but its effect is known.
         unprobed = [one.effect for one in of_faults if one.region not in regions and remains(one.nodes, count)]
         error = max([left.get(subsets[count], 0.0), *unprobed]) if count in counts else None
         effect = max(one.effect for one in (*costs, *of_faults) if name in one.nodes)
-        exclusions.append(Exclusion(name, effect, error))
+        exclusions.append(
+            Exclusion(name, effect, error, f"{name}_MatMul" if f"{name}_MatMul_quant" in own_names else "")
+        )
     guilty = {one.region for one in faults}
     by_region = {one.region: one for one in sorted(costs, key=lambda one: one.effect) if one.region not in guilty}
     return sorted(by_region.values(), key=lambda one: -one.effect), exclusions

@@ -81,10 +81,20 @@ def _changes_nothing(pairing: Pairing, region: Region) -> bool:
     return True
 
 
+def _is_a_bad_guess(pairing: Pairing, region: Region) -> bool:
+    """Whether the next regions are no further off with the model's own value than with the guessed one."""
+    readers = [one for one in pairing.regions if region.name in one.stretch.fed]
+    if region.name not in pairing.guessed or not all(one.found.relative for one in readers):
+        return False
+    return all(_right_without(pairing, one, {region.name}, one.found.relative, _MOST_NODES) for one in readers)
+
+
 def false_pairs(pairing: Pairing) -> set[str]:
     wrong, found = [one for one in pairing.regions if one.is_wrong], set[str]()
     for number, region in enumerate(wrong):
         is_last = region is wrong[-1] or region.name in pairing.outputs
         found |= _taken_for_a_neighbour(pairing, region) or _made_up_for(pairing, region, wrong[:number], is_last)
-    found.update(one.name for one in wrong if one.name not in found and _changes_nothing(pairing, one))
+    for region in wrong:
+        if region.name not in found and (_changes_nothing(pairing, region) or _is_a_bad_guess(pairing, region)):
+            found.add(region.name)
     return found - pairing.outputs.keys()

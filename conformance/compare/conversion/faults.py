@@ -1,16 +1,20 @@
 """Which of the regions that part from the original are faults? Those whose difference reaches the outputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from conformance.compare.conversion.pairing import Pairing
 from conformance.compare.conversion.regions import Region
-from conformance.compare.distance import FLOAT32_STEP, floor_gap, is_within
+from conformance.compare.distance import FLOAT32_STEP, floor_gap, gap, is_within
 from conformance.compare.effects import shifted
 from conformance.compare.right_outputs import LIMIT
-from generators.dtypes import Array
+from generators.dtypes import Array, is_float
 
-_MOST_EFFECTS = 12  # each takes two runs of the original
+_MOST_EFFECTS = 12  # each takes a run of the original. The other regions are measured together
+_NOTABLE = 0.01  # an effect at which it matters that much of a tensor is clipped
 
 
 class Fault(NamedTuple):
@@ -18,17 +22,28 @@ class Fault(NamedTuple):
     effect: float | None  # how far it alone moves the outputs, if that was measured
 
 
-def _effect(pairing: Pairing, regions: Sequence[Region], part: str) -> float:
+def _without_rounding(pairing: Pairing, region: Region) -> Array:
+    """The model's result. It may be far off only where nothing looks, as at padding, and just round elsewhere."""
+    results = pairing.results(region)
+    expected, got = results.expected, results.got
+    if not region.is_wrong:
+        return pairing.judge.clipped(region.name, expected)
+    if got.shape != expected.shape or not is_float(got.dtype):
+        return got
+    with np.errstate(all="ignore"):
+        is_near = np.abs(got.astype(np.float64) - expected.astype(np.float64)) <= region.allowed.largest
+    the_near_only_round = not replace(region, found=gap(expected, np.where(is_near, got, expected))).is_wrong
+    return np.where(is_near, expected, got) if the_near_only_round else got
+
+
+def _effect(pairing: Pairing, regions: Sequence[Region]) -> float:
     """Of the original with these regions' errors. It is 0 if the outputs move no more than by their own rounding."""
-    right = pairing.original.right
-    by_name: Mapping[str, Region] = {one.original_name: one for one in regions}
+    right, by_name = pairing.original.right, {one.original_name: one for one in regions}
 
     def change(name: str, value: Any) -> Any:
-        if name not in by_name:
+        if not (region := by_name.get(name)):
             return value
-        results = pairing.results(by_name[name])
-        changed: Array = getattr(results, part)
-        return shifted(results.expected, changed, value)
+        return shifted(pairing.results(region).expected, _without_rounding(pairing, region), value)
 
     moved = (
         found.relative
@@ -38,28 +53,23 @@ def _effect(pairing: Pairing, regions: Sequence[Region], part: str) -> float:
     return max(moved, default=0.0)
 
 
-def _effect_beyond_rounding(pairing: Pairing, regions: Sequence[Region]) -> float:
-    """A region can be far off only where nothing looks, as at padding. Then its rounding is all that is left."""
-    effect = _effect(pairing, regions, "got")
-    is_rounding = 0 < effect < 1 and effect <= _effect(pairing, regions, "rounded") / 2
-    return 0.0 if is_rounding else effect
+def _clips_too_much(region: Region, effect: float, is_its_own_effect: bool) -> bool:
+    """Every calibration clips a few outliers. That is a loss like any other, until it is a large one by itself."""
+    return (region.clipped.relative > LIMIT and effect > _NOTABLE) or (is_its_own_effect and effect > LIMIT)
 
 
-def faults_among(pairing: Pairing, max_error: float | None) -> tuple[list[Fault], list[Region]]:
+def faults_among(pairing: Pairing) -> tuple[list[Fault], list[Region]]:
     """The faults, and the regions that part from the original without being one."""
     suspects = [one for one in pairing.regions if one.is_wrong or one.is_saturated]
     suspects.sort(key=lambda one: (not one.is_wrong, -max(one.found.relative, one.clipped.relative)))
-    groups = [[one] for one in suspects[:_MOST_EFFECTS]]
-    for is_wrong in (True, False):
-        groups += filter(None, [[one for one in suspects[_MOST_EFFECTS:] if one.is_wrong == is_wrong]])
+    groups, others = [[one] for one in suspects[:_MOST_EFFECTS]], suspects[_MOST_EFFECTS:]
+    groups += filter(None, ([one for one in others if one.is_wrong], [one for one in others if not one.is_wrong]))
     faults, harmless = [], []
     for group in groups:
-        effect = _effect_beyond_rounding(pairing, group)
+        effect, is_alone = _effect(pairing, group), len(group) == 1
         for region in group:
-            # Every calibration clips a few outliers. That is a loss like any other, until it is a large one by itself.
-            is_large = region.clipped.relative > LIMIT or (len(group) == 1 and effect > max(LIMIT, max_error or 0))
-            if effect and (region.is_wrong or is_large):
-                faults.append(Fault(region, effect if len(group) == 1 else None))
-            else:
+            if effect and (region.is_wrong or _clips_too_much(region, effect, is_alone)):
+                faults.append(Fault(region, effect if is_alone else None))
+            elif effect or region.is_wrong:
                 harmless.append(region)
     return faults, harmless

@@ -4,8 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 
-import numpy as np
-
 from backends.process import Outcome
 from conformance.compare.baseline import Baseline
 from conformance.compare.conversion.causes import fault_of, named
@@ -17,10 +15,11 @@ from conformance.compare.conversion.kinship import share_weights
 from conformance.compare.conversion.pairing import Pairing
 from conformance.compare.conversion.sides import Original, Side
 from conformance.compare.conversion.yardstick import Yardstick
+from conformance.compare.distance import FLOAT32_STEP, floor_of
 from conformance.compare.exposure import Call
 from conformance.compare.layout import Stretch
 from conformance.compare.right_outputs import RightOutputs
-from conformance.compare.whole_run import WholeRun
+from conformance.compare.whole_run import Offset, WholeRun
 from conformance.models.nodes import name_of_node
 from conformance.models.progress import Progress
 from reports.comparisons import listed_nodes, size_text
@@ -37,41 +36,43 @@ class Conversion:
     """What a conversion has changed and lost. It is the same for every backend."""
 
     def __init__(self, yardstick: Yardstick, progress: Progress, max_error: float | None) -> None:
-        self.yardstick, self._progress, self._max_error = yardstick, progress, max_error
+        self.yardstick, self._progress, self._decoder = yardstick, progress, yardstick.original.decoder
         self.verdict, self.notes = "agrees", list[str]()
         self.faults: list[BlamedNode] = []
         self.costliest: list[BlamedNode] = []  # of the nodes without a fault
         self.exclusions: list[Exclusion] = []
-        self._harmless: dict[str, None] = {}
-        self._banned: set[str] = set()
+        self._harmless: dict[str, None] = {}  # the names of nodes that part from the original without being at fault
+        self._banned: set[str] = set()  # values of the model whose pairs have turned out to be false
+
         own = _on_the_reference(yardstick.model)
         ran = yardstick.applied_to(own)
-        offsets = [one for one in ran.offsets if isinstance(one.call.outputs[one.output], np.ndarray)]
-        self.error = offsets[0].error if offsets else None
-        self.is_past_the_limit = bool(offsets and ran.past_the_limit(yardstick.original.decoder, max_error))
-        self._check_outputs(ran)
-        if reason := next(filter(None, (call.right.why_unknown() for call in own.calls)), ""):
-            self.error = None
-            self.notes.append(f"A part of the model could not be held against its original, since {reason}.")
-        inspected = ran.most_telling(yardstick.model.elements + yardstick.original.elements)
-        worst = next((one for one in offsets if one.call in inspected), None)
-        inspected.sort(key=lambda call: not (worst and call is worst.call))
-        for number, call in enumerate(inspected):
-            progress.show("holding the model against its original", number, len(inspected))
-            with self._pairing(own.calls[ran.calls.index(call)].right, call.right) as pairing:
-                if not number and (self.error or 0) > _FAR:
-                    self._check_kinship(pairing)
-                faults = self._find_faults(pairing, call)
-                if not number:
-                    self._describe(pairing)
-                if worst and (not number or (faults and len(faults) == len(self.faults))):
-                    logits = yardstick.original.decoder.logits if yardstick.original.decoder else None
-                    self._rank(
-                        pairing, faults, logits if logits is not None and call.right.is_known[logits] else worst.output
-                    )
-        self.faults.sort(key=lambda node: -(node.effect or 0))
+        unknown = next(filter(None, (call.right.why_unknown() for call in own.calls)), "")
+        worst = ran.offsets[0] if ran.offsets and not unknown else None
+        self.error = worst.error if worst else None
+        self.is_past_the_limit = bool(worst and ran.past_the_limit(self._decoder, max_error))
+        if unknown:
+            self.notes.append(f"A part of the model could not be held against its original, since {unknown}.")
+        self._check_the_names_of_outputs()
+        self._check_the_original(ran)
+        self._inspect(own, ran, worst)
         self._check_for_a_breakdown(own, ran)
-        if left_out := sum(not call.step and call not in inspected for call in ran.calls):
+
+    def _inspect(self, own: WholeRun, ran: WholeRun, worst: Offset | None) -> None:
+        """Region by region, on the call that is furthest off and then on others. `ran` is against the original."""
+        telling = ran.most_telling(self.yardstick.model.elements + self.yardstick.original.elements)
+        calls = list(dict.fromkeys([worst.call, *telling] if worst else telling))
+        for number, call in enumerate(calls):
+            self._progress.show("holding the model against its original", number, len(calls))
+            with self._pairing(own.calls[ran.calls.index(call)].right, call.right) as pairing:
+                if not number:
+                    self._check_kinship(pairing)
+                    self._describe(pairing)
+                had_faults, faults = bool(self.faults), self._find_faults(pairing, call)
+                self._check_outputs_without_a_node(pairing, call)
+                if worst and (not number or (faults and not had_faults)):
+                    self._rank(pairing, faults, self._decoder.logits if self._decoder else worst.output)
+        self.faults.sort(key=lambda node: -(node.effect or 0))
+        if left_out := sum(not call.step and call not in calls for call in ran.calls):
             rest = counted(left_out, "input set")
             self.notes.append(f"For {rest} with the least error, only the outputs were checked.")
         if harmless := listed_nodes([name for name in self._harmless if all(name != one.name for one in self.faults)]):
@@ -87,23 +88,31 @@ class Conversion:
         interface, original = self.yardstick.interface, Original(theirs)
         with closing(original.values):
             for rounds_left in reversed(range(_MOST_ROUNDS)):
-                with closing(
-                    Pairing(Side(own), original, interface.inputs, interface.outputs, self._banned)
-                ) as pairing:
+                pairing = Pairing(Side(own), original, interface.inputs, interface.outputs, self._banned)
+                with closing(pairing):
                     if not rounds_left or not (names := false_pairs(pairing) - self._banned):
                         yield pairing
                         return
                 self._banned |= names
 
-    def _check_outputs(self, ran: WholeRun) -> None:
-        """Whether the original gives something to hold the model against."""
-        outputs, names = self.yardstick.interface.outputs, ran.calls[0].right.names
-        if lost := listed_nodes([f"`{name}`" for name in names if name not in outputs.values()]):
+    def _check_the_names_of_outputs(self) -> None:
+        outputs = self.yardstick.interface.outputs
+        own, theirs = (one.trials[0].right.names for one in (self.yardstick.model, self.yardstick.original))
+        if lost := listed_nodes([f"`{name}`" for name in theirs if name not in outputs.values()]):
             self._conclude("differs", f"The model lacks these outputs of the original: {lost}.")
-        if added := listed_nodes(
-            [f"`{one}`" for one in self.yardstick.model.trials[0].right.names if one not in outputs]
-        ):
+        if added := listed_nodes([f"`{name}`" for name in own if name not in outputs]):
             self.notes.append(f"The original lacks these outputs, so only the backend is judged on them: {added}.")
+
+    def _check_outputs_without_a_node(self, pairing: Pairing, call: Call) -> None:
+        """An output that is a weight or an input, as after wrong constant folding, ends no region."""
+        model, gaps = pairing.model, dict(zip(call.right.names, call.right.gaps(call.outputs)))
+        for name, value in zip(model.right.names, model.right.values):
+            has_no_region = name in pairing.outputs and name not in model.layout.makers
+            if has_no_region and gaps[pairing.outputs[name]].relative > floor_of(value.dtype, FLOAT32_STEP):
+                self._conclude("differs", f"No node computes the output `{name}`, and it is not the original's.")
+
+    def _check_the_original(self, ran: WholeRun) -> None:
+        """Whether it gives something to hold the model against."""
         for call in ran.calls:
             if reason := call.right.why_unknown():
                 return self._conclude("inconclusive", f"The original's outputs are unknown, since {reason}.")
@@ -117,19 +126,21 @@ class Conversion:
         return None
 
     def _check_kinship(self, pairing: Pairing) -> None:
+        if (self.error or 0) <= _FAR:
+            return
         yardstick, interface = self.yardstick, self.yardstick.interface
         right = [one for one in pairing.regions if not one.is_wrong and one.allowed.relative < _FAR]
         weights = share_weights(yardstick.model.model, yardstick.original.model)
         if weights is None:
             keeps_a_name = any(own == name for own, name in interface.outputs.items())
-            if not right and not keeps_a_name and self.error:
+            if not right and not keeps_a_name:
                 raise unrelated("they have no output and no inner value in common")
         elif not weights and not any(_has_a_matrix(one.stretch) for one in right):
             raise unrelated("they have no weight in common, and their outputs are far apart")
 
     def _find_faults(self, pairing: Pairing, call: Call) -> list[Fault]:
         """Those that no earlier input set has shown, the largest effect first."""
-        faults, harmless = faults_among(pairing, self._max_error)
+        faults, harmless = faults_among(pairing)
         self._harmless |= dict.fromkeys(fault_of(pairing, one).name for one in harmless)
         new = []
         for fault in sorted(faults, key=lambda one: -(one.effect or 0)):
@@ -149,8 +160,16 @@ class Conversion:
             self.notes.append(f"These nodes are so coarse that a fault in them would not show: {listed_nodes(loose)}.")
 
     def _rank(self, pairing: Pairing, faults: Sequence[Fault], output: int) -> None:
+        if not pairing.original.right.is_known[output]:
+            return
         self._progress.show("measuring what each node costs")
         costs, self.exclusions = ranked(pairing, faults, output)
+        nameless = {name_of_node(node) for node in pairing.original.layout.nodes if not node.name}
+        if any(one.name in nameless for one in self.exclusions):
+            self.notes.append(
+                "Some nodes of the original have no name, and are listed by their output. "
+                "Give them that name before you exclude them."
+            )
         self.costliest = []
         for cost in costs[:_COSTLIEST]:
             region = cost.region

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 
-from conformance.compare.conversion.codes import KEEP_THEIR_SCALE, Coding
+from conformance.compare.conversion.codes import KEEP_THEIR_SCALE, Coding, quantizes
 from conformance.compare.conversion.pairing import Pairing
 from conformance.compare.conversion.regions import NO_LIMITS, Region
 from conformance.compare.distance import FLOAT32_STEP, floor_of, magnitude
@@ -19,7 +19,6 @@ from generators.dtypes import Array, is_float
 
 # A quantizer converts these only if their neighbours are converted, so they need no place in the list.
 _FOLLOWING = KEEP_THEIR_SCALE | {"Relu", "Clip"}
-_QUANTIZING = ("QuantizeLinear", "QLinear", "QGemm")
 _MASK = -1e30  # a narrower type makes another very negative number of anything below this
 
 
@@ -76,8 +75,8 @@ def _overflowing(pairing: Pairing, region: Region) -> list[onnx.NodeProto]:
 
 
 def to_leave_unconverted(pairing: Pairing, region: Region) -> tuple[str, ...]:
-    quantizes = any(node.op_type.startswith(_QUANTIZING) for node in region.stretch.varying_nodes)
-    if quantizes and pairing.judge.limits(region.name) != NO_LIMITS:  # a tensor is quantized while any neighbour is
+    if any(map(quantizes, region.stretch.varying_nodes)) and pairing.judge.limits(region.name) != NO_LIMITS:
+        # A tensor is quantized while any of its neighbours is.
         return _names([*_replaced(region), *_neighbours(pairing, region.original_name)])
     nodes = _replaced(region) or region.replaced.varying_nodes or _neighbours(pairing, region.original_name)[:1]
     return _names([*nodes, *_overflowing(pairing, region)])
@@ -123,6 +122,6 @@ def losses_of(pairing: Pairing) -> list[Loss]:
         dtype = pairing.original.right.dtypes[region.original_name]
         if is_float(dtype) and size > floor_of(dtype, FLOAT32_STEP) / 4:
             results = pairing.results(region)
-            if results.got.shape == results.expected.shape:
+            if results.got.shape == results.expected.shape == pairing.original.values.get(region.original_name).shape:
                 regions[size, region.original_name] = region
     return [loss for key in sorted(regions, reverse=True) for loss in _losses(pairing, regions[key])]

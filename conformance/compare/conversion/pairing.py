@@ -35,6 +35,7 @@ class Pairing:
         self.judge = RegionJudge(model, original, self.pairs)
         self.regions: list[Region] = []  # in the order in which they ran
         self.misnamed: set[str] = set()  # values that are not what the original has under their name
+        self.guessed: set[str] = set()  # values that neither a name nor their elements have paired
         self._results = Shelf(model.right.reference.model.path.parent)
         self._names: Counter[str] = Counter()  # how often a name has been "kept" for the same value, or "reused"
         self._unpaired: dict[str, int] = {}  # by each value so far, the computing nodes since the last pair
@@ -44,7 +45,7 @@ class Pairing:
 
     def results(self, region: Region) -> Results:
         """Only those of a region with an error are kept."""
-        return Results(*(self._results.get(f"{part} {region.name}") for part in ("expected", "got", "rounded")))
+        return Results(*(self._results.get(f"{part} {region.name}") for part in ("expected", "got")))
 
     def close(self) -> None:
         self._results.clear()
@@ -68,12 +69,14 @@ class Pairing:
 
     def _by_name(self, name: str, value: Array) -> Judged | None:
         theirs = self.original.values.get(name)
-        if theirs is None or theirs.shape != value.shape:
+        if theirs is None or theirs.ndim != value.ndim:
             return None
         are_numbers = is_float(value.dtype) or name in self.model.codings
         if are_numbers != (is_float(theirs.dtype) or name in self.original.codings) or value.dtype.kind == "O":
             return None
-        return self.judge.judge(name, name, self.pairs.__contains__, value)
+        judged = self.judge.judge(name, name, self.pairs.__contains__, value)
+        # Rounding can change a size, as that of a NonZero. Otherwise another shape is another layout, and no pair.
+        return judged if judged and (theirs.shape == value.shape or not judged[0].is_wrong) else None
 
     def _candidates(self, name: str, value: Array) -> list[tuple[str, float]]:
         """The original's values that it could be, the nearest first, with their distances."""
@@ -117,7 +120,10 @@ class Pairing:
         guesses = [one for one, is_near in (*free[:1], *next_ones) if self._is_a_twin(name, one, is_near)]
         if self._unpaired[name] > _MOST_UNPAIRED:
             guesses += [one for one, is_near in free[:1] if is_near]
-        return self.judge.judge(name, guesses[0], self.pairs.__contains__, value) if guesses else None
+        if not guesses:
+            return None
+        self.guessed.add(name)
+        return self.judge.judge(name, guesses[0], self.pairs.__contains__, value)
 
     def _paired(self, name: str, value: Array) -> Judged | None:
         if self.outputs.get(name, "") in self.original.values:
@@ -149,18 +155,17 @@ class Pairing:
             return value
         region, results = judged
         if region.found != NO_GAP or region.clipped != NO_GAP:
-            self._keep(region, results)
-        if (theirs := original.values.get(region.original_name)).shape == value.shape:
+            self._results.put(f"expected {name}", results.expected)
+            self._results.put(f"got {name}", results.got)
+        if (theirs := original.values.get(region.original_name)).shape == value.shape or not region.is_wrong:
             held = recast(theirs, original.codings.get(region.original_name), value.dtype, model.codings.get(name))
             # What the model's type cannot hold stays as the model has it, be that a mask or an overflow.
-            value = np.where(np.isfinite(held), held, value) if is_float(value.dtype) else held
+            value = (
+                np.where(np.isfinite(held), held, value)
+                if is_float(value.dtype) and held.shape == value.shape
+                else held
+            )
         self.regions.append(region)
         self.pairs[name], self._unpaired[name] = region.original_name, 0
         model.values.put(name, value)
         return value
-
-    def _keep(self, region: Region, results: Results) -> None:
-        self._results.put(f"expected {region.name}", results.expected)
-        self._results.put(f"got {region.name}", results.got)
-        if region.is_wrong or region.is_saturated:
-            self._results.put(f"rounded {region.name}", results.rounded)

@@ -1,15 +1,14 @@
 """Judges one region: the nodes that compute a value of the model from values that are paired with the original's."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import count
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from conformance.compare.conversion.coarseness import Disturbance
-from conformance.compare.conversion.codes import recast
+from conformance.compare.conversion.codes import quantizes, recast
 from conformance.compare.conversion.sides import Original, Side
 from conformance.compare.distance import FLOAT32_STEP, NO_GAP, UNLIKE, Gap, floor_gap, gap, step_of
 from conformance.compare.layout import Stretch
@@ -53,7 +52,6 @@ class Results:
 
     expected: Array
     got: Array
-    rounded: Array  # `expected` with the error of one draw, which is no fault
 
 
 Judged: TypeAlias = tuple[Region, Results]
@@ -82,13 +80,15 @@ class RegionJudge:
         coding = codings.get(maker.input[0] if maker.op_type == "DequantizeLinear" else name)
         return coding.limits if coding else NO_LIMITS
 
+    def clipped(self, name: str, expected: Array) -> Array:
+        """The original's value, within the limits of the model's."""
+        if not is_float(expected.dtype) or (limits := self.limits(name)) == NO_LIMITS:
+            return expected
+        return np.asarray(expected.astype(np.float64).clip(*limits)).astype(expected.dtype)
+
     def _floor(self, own: Array, expected: Array) -> Gap:
         step = step_of(own.dtype, _FLOAT32_FLOOR) if own.dtype.itemsize > 1 else _FLOAT32_FLOOR
         return floor_gap(expected, step)
-
-    def _has_inner_codes(self, stretch: Stretch) -> bool:
-        inner = (name for node in stretch.varying_nodes[:-1] for name in node.output)
-        return any(name in self._model.codings for name in inner)
 
     def judge(
         self, name: str, original_name: str, is_given: Callable[[str], bool], own: Any = None, below: float = math.inf
@@ -103,7 +103,7 @@ class RegionJudge:
         starts = {self._pairs[one]: one for one in stretch.fed if one in self._pairs}
         floor, found = self._floor(own, expected), gap(expected, got)
         if not Region(stretch, replaced, found, floor, NO_GAP).is_wrong:
-            return Region(stretch, replaced, found, floor, NO_GAP), Results(expected, got, expected)
+            return Region(stretch, replaced, found, floor, NO_GAP), Results(expected, got)
 
         # The model may hold its inputs less exactly than the original does. Then the original gets those too.
         theirs = {one: original.values.get(one) for one in replaced.fed}
@@ -113,31 +113,32 @@ class RegionJudge:
             theirs |= {one: value for one, value in lossy.items() if one in theirs}
             again = original.result(replaced, theirs)
             expected = again if isinstance(again, np.ndarray) else expected
-        within_limits = expected
-        if is_float(expected.dtype) and (limits := self.limits(name)) != NO_LIMITS:
-            within_limits = np.asarray(expected.astype(np.float64).clip(*limits)).astype(expected.dtype)
+        within_limits = self.clipped(name, expected)
         found, clipped = gap(within_limits, got), gap(expected, within_limits)
         if found.relative >= below:
             return None
 
+        def errors_of_draws() -> Iterator[tuple[int, Array]]:
+            """Both sides round, so each draw is made on the model and then, if that is not enough, on the original."""
+            exact = self._shared_weights | {mine for one, mine in starts.items() if one not in lossy}
+            for number in range(_MOST_DRAWS):
+                drawn = model.result(stretch, fed, Disturbance(number, exact, fed))
+                if _is_like(own, drawn):
+                    yield number, _error(got, self.as_the_original(name, drawn, original_name))
+                if replaced.numbers:
+                    disturbance = Disturbance(number, self._shared_weights | set(theirs), theirs)
+                    yield number, _error(expected, original.result(replaced, theirs, disturbance))
+
         # Where codes within the region saturate, a few elements are further off than any draw takes them.
-        allowed = Gap(floor.relative, math.inf) if self._has_inner_codes(stretch) else floor
-        exact = self._shared_weights | {mine for one, mine in starts.items() if one not in lossy}
-        own_draws = (model.result(stretch, fed, Disturbance(n, exact, fed)) for n in count())
-        their_exact = self._shared_weights | set(theirs)
-        their_draws = (original.result(replaced, theirs, Disturbance(n, their_exact, theirs)) for n in count())
-        region, rounded = Region(stretch, replaced, found, allowed, clipped), expected
-        for number in range(_MOST_DRAWS if found != UNLIKE else 0):
-            is_gross = found.relative > _GROSS * region.allowed.relative and got.size >= _SMALL
-            if not region.is_wrong or (is_gross and number >= _FIRST_DRAWS):
-                break
-            drawn = next(own_draws)
-            error = _error(got, self.as_the_original(name, drawn, original_name) if _is_like(own, drawn) else None)
+        quantizes_within = any(map(quantizes, stretch.varying_nodes[:-1]))
+        allowed = Gap(floor.relative, math.inf) if quantizes_within else floor
+        region = Region(stretch, replaced, found, allowed, clipped)
+        for number, error in errors_of_draws() if region.is_wrong and found != UNLIKE else ():
             region = _allowing(region, within_limits, error)
-            rounded = rounded if number else _with_error(expected, error)
-            if region.is_wrong and replaced.numbers:  # the original rounds too
-                region = _allowing(region, within_limits, _error(expected, next(their_draws)))
-        return region, Results(expected, got, rounded)
+            is_gross = found.relative > _GROSS * region.allowed.relative and got.size >= _SMALL
+            if not region.is_wrong or (is_gross and number + 1 >= _FIRST_DRAWS):
+                break
+        return region, Results(expected, got)
 
     def stretches(self, name: str, original_name: str, is_given: Callable[[str], bool]) -> tuple[Stretch, Stretch]:
         """The model's nodes from the given values to this one, and the original's from their pairs to its own."""
