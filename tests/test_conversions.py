@@ -170,16 +170,19 @@ def test_another_number_for_minus_infinity_is_a_fault_only_if_it_shows(low, answ
     assert said(row) == ("differs" if answer else "agrees", answer)
 
 
-def test_made_up_inputs_are_also_padded_on_the_left():
+def test_a_mask_that_is_taken_for_a_length():
     attention = """g (float[batch, sequence, 64] x, int32[batch, sequence] attention_mask) => (float[b, s, 64] y)
         <int64[1] axes = {{1}}> {{
         lengths = ReduceSum<keepdims = 0>(attention_mask, axes)
         [attention] y = com.microsoft.Attention<num_heads = 2>(x, qkv, bias, {})
     }}"""
     values = {"qkv": np.hstack([weights()[f"w{n}"] for n in range(3)]), "bias": np.zeros(192, np.float32)}
-    row = judged(*(built(attention.format(mask), **values) for mask in ("lengths", "attention_mask")))
+    model, original = (built(attention.format(mask), **values) for mask in ("lengths", "attention_mask"))
+    row = judged(model, original)
+    assert row.verdict == "agrees" and "With padding on the left" in repr(row)
+    assert "padding on the left" not in repr(judged(original, original))
+    row = judged(model, original, {"attention_mask": np.int32([[0, 0, 1, 1]])})
     assert (said(row), row.nodes[0].fused_with) == (("differs", ["lengths"]), ["attention"])
-    assert "padded on the left" in row.nodes[0].worst_input
 
 
 def with_outliers():
@@ -379,3 +382,15 @@ def test_rows_that_nothing_reads_may_differ_beside_rounding(rows, answer, tmp_pa
     original = built(text, factors=factors)
     factors[rows] = 9
     assert said(judged(conversion("float16", tmp_path, built(text, factors=factors))[0], original))[1] == answer
+
+
+def test_a_small_fault_right_after_a_quantized_product_whose_name_is_lost(tmp_path):
+    model, original = conversion("dynamic", tmp_path)
+    assert said(judged(renamed(with_weight(model, "b0", lambda bias: bias * 1.05)), original)) == ("differs", ["bias0"])
+
+
+def test_a_wrong_fusion_whose_name_is_lost():
+    layer = "[skip] s1 = Add(a1, x)\n    [norm] n1 = LayerNormalization<epsilon = 1e-5>(s1, gain, b2)"
+    fused = MLP.replace(layer, "[fused] n1 = com.microsoft.SkipLayerNormalization<epsilon = 1e-5>(a1, x, gain, b1)")
+    row = judged(renamed(built(fused)), built(MLP))
+    assert (said(row), row.nodes[0].replaces) == (("differs", ["fused"]), ["skip", "norm"])

@@ -44,6 +44,12 @@ def _right_without(pairing: Pairing, region: Region, unpaired: set[str], below: 
 
 def _taken_for_a_neighbour(pairing: Pairing, region: Region) -> set[str]:
     """A quantized product can be nearer to the original's sum with a small bias than its own error tells."""
+    own, theirs = (
+        sorted(node.op_type for node in one.varying_nodes if node.op_type not in WRAPPERS)
+        for one in (region.stretch, region.replaced)
+    )
+    if own == theirs:  # after a false pair, one side would have a node too many
+        return set()
     doubtful = {
         one.name
         for one in pairing.regions

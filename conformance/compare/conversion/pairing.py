@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from conformance.compare.conversion.codes import recast
+from conformance.compare.conversion.guesses import Guesser
 from conformance.compare.conversion.regions import Judged, Region, RegionJudge, Results
 from conformance.compare.conversion.sides import Original, Side
 from conformance.compare.distance import NO_GAP
@@ -19,7 +20,7 @@ from conformance.compare.shelf import Shelf
 from conformance.models.nodes import WRAPPERS
 from generators.dtypes import Array, is_float
 
-_FURTHEST_PAIR, _FURTHEST_GUESS = 0.5, 0.9  # relative distances of a value from the one that it is taken for
+_FURTHEST_PAIR = 0.5  # the relative distance of a value from the one that it is taken for
 _EXACT = 1e-4
 _LEAST_ELEMENTS = 8
 _MOST_UNPAIRED = 5  # computing nodes in a row. After more, the model has probably parted from its original
@@ -86,6 +87,8 @@ class Pairing:
         numbers = coding.decoded(value) if coding else value
         ranking = self.original.most_like(numbers, self.judge.limits(name), set(self.pairs.values()))
         # A product without its bias is near the one with it, which the next node then gives under its old name.
+        if ranking and _EXACT < ranking[0][1] < _FURTHEST_PAIR and self._is_still_to_come(ranking[0][0]):
+            return []
         return [(one, distance) for one, distance in ranking if distance <= _EXACT or not self._is_still_to_come(one)]
 
     def _by_value(self, name: str, value: Array, candidates: Sequence[tuple[str, float]]) -> Judged | None:
@@ -98,32 +101,12 @@ class Pairing:
         judged = self.judge.judge(name, nearest, self.pairs.__contains__, value)
         return judged if judged and not judged[0].is_wrong else None
 
-    def _is_a_twin(self, name: str, original_name: str, is_near: bool) -> bool:
-        """Whether both come from the same inputs by the same op, such as a QLinearConv and a Conv."""
-        stretch, replaced = self.judge.stretches(name, original_name, self.pairs.__contains__)
-        if {self.pairs.get(one) for one in stretch.fed} != set(replaced.fed):
-            return False
-        theirs = [node.op_type for node in replaced.varying_nodes if node.op_type not in WRAPPERS]
-        own = stretch.varying_nodes if is_near else stretch.varying_nodes[-1:]
-        return any(op in node.op_type for op in theirs[:1] for node in own)
-
     def _guessed(self, name: str, value: Array, candidates: Sequence[tuple[str, float]]) -> Judged | None:
-        """A wrong value that has lost its name too. It is known by its nodes, or by the lack of any pair before it."""
-        taken = set(self.pairs.values())
-        free = [(one, distance < _FURTHEST_GUESS) for one, distance in candidates if one not in taken]
-        layout = self.original.layout
-        next_ones = [
-            pair
-            for pair in free
-            if pair[0] in layout.makers and not taken.isdisjoint(layout.reads[layout.makers[pair[0]]])
-        ]
-        guesses = [one for one, is_near in (*free[:1], *next_ones) if self._is_a_twin(name, one, is_near)]
-        if self._unpaired[name] > _MOST_UNPAIRED:
-            guesses += [one for one, is_near in free[:1] if is_near]
-        if not guesses:
+        is_lost = self._unpaired[name] > _MOST_UNPAIRED
+        if not (guess := Guesser(self.model, self.original, self.pairs, self.judge).guess(name, candidates, is_lost)):
             return None
         self.guessed.add(name)
-        return self.judge.judge(name, guesses[0], self.pairs.__contains__, value)
+        return self.judge.judge(name, guess, self.pairs.__contains__, value)
 
     def _paired(self, name: str, value: Array) -> Judged | None:
         if self.outputs.get(name, "") in self.original.values:

@@ -11,7 +11,6 @@ from conformance.compare.conversion.interface import Interface
 from conformance.compare.exposure import Call
 from conformance.compare.right_outputs import RightOutputs
 from conformance.compare.whole_run import WholeRun
-from generators.dtypes import Array
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,6 @@ class Yardstick:
     model: Baseline
     original: Baseline  # which has each of its trials
     interface: Interface
-    padding: dict[str, Array]  # by trial, the positions of its batch at which nobody reads the outputs
 
     def _right(self, trial: str, own: RightOutputs) -> RightOutputs:
         """The original's, with the readings and the random draws that the model's has."""
@@ -34,12 +32,9 @@ class Yardstick:
             if name not in positions or not right.is_known[n]:
                 right.is_known[n] = False
                 continue
-            shape, padding = right.values[n].shape, self.padding.get(trial)
             # A fused op may leave the elements at padding open, which the nodes that it replaced did not.
-            if (is_open := own.open[positions[name]]) is not None and is_open.shape == shape:
+            if (is_open := own.open[positions[name]]) is not None and is_open.shape == right.values[n].shape:
                 right.leave_open(n, is_open)
-            if padding is not None and shape[:2] == padding.shape and len(shape) > 2:
-                right.leave_open(n, np.broadcast_to(np.expand_dims(padding, tuple(range(2, len(shape)))), shape))
         return right
 
     def _call(self, position: int, call: Call) -> Call:

@@ -1,0 +1,58 @@
+"""Finds the original's value for one that is wrong and has lost its name too, by the nodes around the two."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from conformance.compare.conversion.regions import RegionJudge
+from conformance.compare.conversion.sides import Original, Side
+from conformance.compare.layout import Layout
+from conformance.model_file import is_contrib
+from conformance.models.nodes import WRAPPERS
+from generators.dtypes import is_float
+
+_NEAR = 0.9  # the relative distance up to which a wrong value still resembles the right one
+_MOST_NEAREST = 4  # values whose nodes are looked at
+
+
+def _have_an_op_in_common(own: Iterable[str], theirs: Sequence[str]) -> bool:
+    """A quantized or fused op has its original's in its name, as QLinearConv has Conv."""
+    return any(op in other for other in own for op in theirs)
+
+
+def _ops_that_read(layout: Layout, name: str) -> list[str]:
+    return [layout.nodes[number].op_type for number in layout.readers.get(name, ())]
+
+
+@dataclass(frozen=True)
+class Guesser:
+    model: Side
+    original: Original
+    pairs: Mapping[str, str]
+    judge: RegionJudge
+
+    def _floats(self, original_names: Iterable[str]) -> set[str]:
+        dtypes = self.original.right.dtypes
+        return {name for name in original_names if name in dtypes and is_float(dtypes[name])}
+
+    def _are_twins(self, name: str, original_name: str, is_near: bool) -> bool:
+        """Whether both come from the same activations, and by the same op or by a fusion."""
+        stretch, replaced = self.judge.stretches(name, original_name, self.pairs.__contains__)
+        if self._floats(self.pairs.get(one, "") for one in stretch.fed) != self._floats(replaced.fed):
+            return False
+        maker = self.model.layout.nodes[self.model.layout.makers[name]]
+        own = [node.op_type for node in (stretch.varying_nodes if is_near else [maker])]
+        theirs = [node.op_type for node in replaced.varying_nodes if node.op_type not in WRAPPERS]
+        return (is_near and is_contrib(maker)) or _have_an_op_in_common(own, theirs[:1])
+
+    def guess(self, name: str, candidates: Sequence[tuple[str, float]], is_lost: bool) -> str | None:
+        """The nearest candidate comes first. A model that `is_lost` has long had no pair, and takes any near one."""
+        layout, taken = self.original.layout, set(self.pairs.values())
+        is_near = {one: distance < _NEAR for one, distance in candidates if one not in taken and one in layout.makers}
+        nearest = list(is_near)[:_MOST_NEAREST]
+        next_ones = [one for one in is_near if not taken.isdisjoint(layout.reads[layout.makers[one]])]
+        guesses = [one for one in dict.fromkeys([*nearest, *next_ones]) if self._are_twins(name, one, is_near[one])]
+        if is_lost:
+            guesses += [one for one in nearest[:1] if is_near[one]]
+        readers = _ops_that_read(self.model.layout, name)
+        read_alike = [one for one in guesses if _have_an_op_in_common(readers, _ops_that_read(layout, one))]
+        return next(iter(read_alike or guesses), None)
