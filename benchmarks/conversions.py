@@ -1,13 +1,14 @@
 """Holds converted models against their originals: `python -m benchmarks.conversions FOLDER`, on `benchmarks.zoo`.
 
 Each conversion is judged as it is, and an imprecise one again without the first nine nodes of its `exclude`. With
-`--planted N`, each gets N faults instead, one at a time: a float constant that is drawn at random is doubled. Every
+`--planted N`, each gets N faults instead, one at a time: a random float constant with one reader is doubled. Every
 second of those models also has all its values renamed.
 """
 
 import argparse
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -80,7 +81,8 @@ def _doubled(model: onnx.ModelProto, random: Random) -> set[str]:
     """Doubles one constant. Returns the names of the nodes that read it, be it dequantized first."""
     graph = model.graph
     constants = {tensor.name for tensor in graph.initializer}
-    read = {name for node in graph.node for name in node.input}
+    # The scale of an activation has several readers. Doubled for them all, it is coarser and still right.
+    read = {name for name, count in Counter(name for node in graph.node for name in node.input).items() if count == 1}
     floats = [one for one in graph.initializer if one.name in read and numpy_helper.to_array(one).dtype.kind == "f"]
     tensor = random.choice(floats)
     value = numpy_helper.to_array(tensor)

@@ -42,5 +42,7 @@ def is_a_harmless_clamp(judged: Judged, right: RightOutputs, effects: Sequence[G
         for effect, value, is_known in zip(effects, right.values, right.is_known)
         if is_known
     )
+    if not (are_inner and moves_nothing):
+        return False
     clamped = [one for name, value in judged.expected.items() for one in _clamped(value, judged.got.get(name))]
-    return are_inner and moves_nothing and any(clamped) and all(clamped)
+    return any(clamped) and all(clamped)

@@ -16,7 +16,7 @@ from conformance.compare.reference import Reference
 from conformance.compare.shelf import Shelf
 from conformance.model_file import nodes_within
 from conformance.models.symbolic import SymbolicAxes
-from generators.dtypes import Array
+from generators.dtypes import Array, from_adapter
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +27,10 @@ class Piece:
     proto: onnx.ModelProto
     inputs: dict[str, Array]
     expected: dict[str, Array]  # the reference's outputs
+
+    def named(self, outputs: Sequence[Array]) -> dict[str, Array]:
+        """A backend's outputs by name, in their own types."""
+        return {name: from_adapter(one, right.dtype) for (name, right), one in zip(self.expected.items(), outputs)}
 
 
 def declared(name: str, dtype: Any, sizes: Sequence[int | str | None]) -> onnx.ValueInfoProto:

@@ -25,7 +25,7 @@ from conformance.models.nodes import WRAPPERS, main_node, name_of_node
 from conformance.triage.classify import Classified
 from conformance.triage.witnesses import Witnesses
 from generators.case import Case
-from generators.dtypes import Array, from_adapter, is_float
+from generators.dtypes import Array, is_float
 from generators.errors import InputError
 from generators.graphs.case import ALLOWANCES, GRAPH, PATTERN, GraphCase
 from generators.model import from_model
@@ -169,7 +169,7 @@ class PieceJudge:
         found = self._by_the_oracle(piece)
         outcome = found.result.outcome if found else run_piece(self._backend, self._reference.model, piece)
         outputs = found.result.readings.got if found and found.result.readings else next(iter(outcome.outputs), [])
-        got = {name: from_adapter(one, right.dtype) for (name, right), one in zip(piece.expected.items(), outputs)}
+        got = piece.named(outputs)
         if (not found or found.result.verdict == "inconclusive") and self._may_be_wrong(piece, got):
             found = self._by_the_reference(piece, got)
         if not found or found.result.verdict in ("pass", "inconclusive"):

@@ -18,7 +18,7 @@ from conformance.compare.layout import Layout, Stretch
 from conformance.compare.own_values import Seen
 from conformance.compare.pieces import Judged, blamed
 from conformance.compare.search import first_that, run_piece
-from generators.dtypes import Array, from_adapter
+from generators.dtypes import Array
 
 JUDGES = ORACLE, REFERENCE, LOOSE_BOUND, NOTHING = "oracle", "reference", "loose bound", "nothing"  # the best first
 BY_CHANCE = "wrong values in some runs of the whole model, and not in others"
@@ -116,7 +116,7 @@ class StretchJudge:
         if len(stretch.varying_nodes) > 1 or not (piece := self._piece(stretch, run)):
             return False
         outputs = next(iter(run_piece(self._backend, self._baseline.model, piece).outputs), [])
-        got = {name: from_adapter(one, right.dtype) for (name, right), one in zip(piece.expected.items(), outputs)}
+        got = piece.named(outputs)
         if len(got) < len(piece.expected):
             return False
         return self._baseline.own_values.judge(stretch, {**run.values, **got}, self._backend).verdict == "pass"
