@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper, parser
 
+import opconform
 from benchmarks import converters
 
 HEAD = '<ir_version: 10, opset_import: ["" : 17, "com.microsoft" : 1]>\n'
@@ -51,3 +52,35 @@ def with_weight(model, name, change):
     value = numpy_helper.to_array(tensor)
     tensor.CopyFrom(numpy_helper.from_array(np.asarray(change(value)).astype(value.dtype), name))
     return model
+
+
+ROWS = {"x": np.random.default_rng(5).standard_normal((32, 64), np.float32)}
+
+
+CONVERSIONS = {
+    "float16": (MLP, "in_float16", {}),
+    "dynamic": (MLP, "dynamic_int8", {}),
+    "dynamic convolutions": (CNN, "dynamic_int8", {}),
+    "QDQ": (CNN, "static_int8", {}),
+    "QOperator": (CNN, "static_int8", {"form": "QOperator"}),
+}
+
+
+def judged(model, original, inputs=None, backend="ort", **more):
+    return opconform.compare(model, backend, inputs, original, **more)
+
+
+def said(row):
+    return row.verdict, [node.name for node in row.nodes]
+
+
+def conversion(kind, folder, original=None):
+    text, converter, how = CONVERSIONS[kind]
+    original = original or built(text)
+    return converted(original, converter, folder, **how), original
+
+
+MASKED = """g (float[batch, 64] x, int64[batch, 64] mask) => (float[batch, 64] y) <float one = {1}> {
+    p = MatMul(x, w0)  kept = Cast<to = 1>(mask)  hidden = Sub(one, kept)  [hide] bias = Mul(hidden, low)
+    scores = Add(p, bias)  s = Softmax(scores)  y = MatMul(s, w1)
+}"""
