@@ -10,6 +10,7 @@ import pytest
 
 from backends.kinds import TOOLS
 from backends.oracle.core.context import named
+from backends.oracle.core.evaluation import evaluate
 from backends.process import Backend, Optimiser, Outcome
 from backends.specs import resolve
 from conformance.check.blame import blame
@@ -187,6 +188,14 @@ def test_a_default_may_be_written_out_as_its_decimal_number(as_told):
     cases = [case_of(ends + "{ n = Neg(x) y = LeakyRelu(n) }", by_hand % alpha) for alpha in ("0.01", "0.01000001")]
     right, wrong = (Checker(as_told).check([case]) for case in cases)
     assert "the decimal number" in right.reading and wrong.verdict == "mismatch"
+
+
+def test_the_layer_normalization_of_old_opsets_has_the_type_of_its_scale():
+    body = "g (float[4] x, float16[4] w) => (float16[4] y) { y = LayerNormalization(x, w) }"
+    model = onnx.parser.parse_model('<ir_version: 8, opset_import: ["": 10]> ' + body)
+    case = graph_case(model, {"x": np.float32([1, 1, -1, -1]), "w": np.float16([2, 2, 2, 2])}, "Gelu")
+    (output,) = evaluate(case).outputs
+    assert output.dtype == np.float16 and output.rounded().tolist() == [2, 2, -2, -2]
 
 
 def test_a_users_careless_rewrite_from_the_run_to_the_known_finding(tmp_path):

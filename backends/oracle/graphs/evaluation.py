@@ -100,6 +100,8 @@ class _Walk:
             # ONNX Runtime had this op before the standard did, so its optimisers write it in any opset.
             opset = max(self._opset, 17) if op == "LayerNormalization" else self._opset
             outputs: Sequence[Output] = standard_outputs(node, attributes, inputs, opset, observed)
+            if opset != self._opset and len(given) > 1:  # in that form, the result has the type of the scale
+                outputs = [replace(outputs[0], dtype=given[1].dtype), *outputs[1:]]
         elif op in schemas() and (node.domain not in STANDARD_DOMAINS or not onnx.defs.has(op)):
             outputs = self._of_the_suite(node, inputs)
         else:
