@@ -209,3 +209,14 @@ def test_a_wrong_fusion_whose_name_is_lost():
     fused = MLP.replace(layer, "[fused] n1 = com.microsoft.SkipLayerNormalization<epsilon = 1e-5>(a1, x, gain, b1)")
     row = judged(renamed(built(fused)), built(MLP))
     assert (said(row), row.nodes[0].replaces) == (("differs", ["fused"]), ["skip", "norm"])
+
+
+def test_a_wrong_fusion_is_not_taken_for_a_part_of_what_it_replaced():
+    """With a doubled gain, it is nearer to the normalized value than to the one that it stands for."""
+    text = "g (float[4, 64] x, float[4, 64] z) => (float[4, 64] y) {{ {}  y = {}(h, w1) }}"
+    apart = """[sum] s = Add(x, z)  [norm] n = MeanVarianceNormalization<axes = [1]>(s)
+        [scale] m = Mul(n, gain)  [shift] h = Add(m, b0)"""
+    fused = "[fused] h = com.microsoft.SkipLayerNormalization(x, z, gain, b0)"
+    half = weights()["gain"] / 2
+    row = judged(renamed(built(text.format(fused, "Gemm"))), built(text.format(apart, "MatMul"), gain=half))
+    assert (said(row), row.nodes[0].replaces) == (("differs", ["fused"]), ["sum", "norm", "scale", "shift"])

@@ -1,7 +1,10 @@
 """Finds the original's value for one that is wrong and has lost its name too, by the nodes around the two."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+
+from onnx import TensorProto
 
 from conformance.compare.conversion.regions import RegionJudge
 from conformance.compare.conversion.sides import Original, Side
@@ -11,7 +14,7 @@ from conformance.models.nodes import WRAPPERS
 from generators.dtypes import is_float
 
 _NEAR = 0.9  # the relative distance up to which a wrong value still resembles the right one
-_MOST_NEAREST = 4  # values whose nodes are looked at
+_MOST_NEAREST = 8  # values whose nodes are looked at
 
 
 def _have_an_op_in_common(own: Iterable[str], theirs: Sequence[str]) -> bool:
@@ -21,6 +24,13 @@ def _have_an_op_in_common(own: Iterable[str], theirs: Sequence[str]) -> bool:
 
 def _ops_that_read(layout: Layout, name: str) -> list[str]:
     return [layout.nodes[number].op_type for number in layout.readers.get(name, ())]
+
+
+def _count_of_weights(layout: Layout, names: Iterable[str]) -> int:
+    """Shapes and single numbers do not count, since a fusion takes those as attributes."""
+    tensors = (layout.weights[name] for name in names if name in layout.weights)
+    sizes = (math.prod(one.dims) for one in tensors if one.data_type != TensorProto.INT64)
+    return sum(size for size in sizes if size > 1)
 
 
 @dataclass(frozen=True)
@@ -44,6 +54,14 @@ class Guesser:
         theirs = [node.op_type for node in replaced.varying_nodes if node.op_type not in WRAPPERS]
         return (is_near and is_contrib(maker)) or _have_an_op_in_common(own, theirs[:1])
 
+    def _likeness(self, name: str, original_name: str) -> tuple[bool, bool]:
+        """Whether its node has as many weights as the nodes that it would replace, and whether like ops read both."""
+        own, theirs = self.model.layout, self.original.layout
+        _, replaced = self.judge.stretches(name, original_name, self.pairs.__contains__)
+        weights = _count_of_weights(own, own.reads[own.makers[name]])
+        are_read_alike = _have_an_op_in_common(_ops_that_read(own, name), _ops_that_read(theirs, original_name))
+        return 0 < weights == _count_of_weights(theirs, replaced.weights), are_read_alike
+
     def guess(self, name: str, candidates: Sequence[tuple[str, float]], is_lost: bool) -> str | None:
         """The nearest candidate comes first. A model that `is_lost` has long had no pair, and takes any near one."""
         layout, taken = self.original.layout, set(self.pairs.values())
@@ -53,6 +71,4 @@ class Guesser:
         guesses = [one for one in dict.fromkeys([*nearest, *next_ones]) if self._are_twins(name, one, is_near[one])]
         if is_lost:
             guesses += [one for one in nearest[:1] if is_near[one]]
-        readers = _ops_that_read(self.model.layout, name)
-        read_alike = [one for one in guesses if _have_an_op_in_common(readers, _ops_that_read(layout, one))]
-        return next(iter(read_alike or guesses), None)
+        return max(guesses, key=lambda one: self._likeness(name, one), default=None)
