@@ -9,6 +9,7 @@ from packaging.specifiers import SpecifierSet
 
 from backends.kinds import TOOLS
 from backends.listed import release_of
+from backends.adapters._ort_passes import RULES
 from conformance.check.causes import FLAKY, Cause, without_particulars
 from generators.case import Case
 from generators.conditions import within
@@ -83,7 +84,9 @@ class KnownFinding:
         return within((conditions.items() for conditions in self.traits), traits)
 
     def shows(self, cause: Cause) -> bool:
-        if cause.by not in (self.by or [""]):
+        # A transformer of ONNX Runtime stands for all its rules.
+        rules = [rule for name in self.by for rule in RULES.get(name, "").split()]
+        if cause.by not in (*(self.by or [""]), *rules):
             return False
         if cause.kind == "diagnosis":
             return cause.text in self.diagnosis

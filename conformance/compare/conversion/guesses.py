@@ -14,7 +14,7 @@ from conformance.models.nodes import WRAPPERS
 from generators.dtypes import is_float
 
 _NEAR = 0.9  # the relative distance up to which a wrong value still resembles the right one
-_MOST_NEAREST = 8  # values whose nodes are looked at
+_MOST_NEAREST = 32  # values whose nodes are looked at
 
 
 def _have_an_op_in_common(own: Iterable[str], theirs: Sequence[str]) -> bool:
