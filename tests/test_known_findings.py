@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -107,3 +108,9 @@ def test_a_mistake_is_named(tmp_path, old, new, message):
 def test_each_built_in_diagnosis_is_one_that_the_suite_can_make():
     texts = {text for entry in BUILT_IN_FINDINGS for text in entry.diagnosis}
     assert {text for text in texts if not text.startswith(f"{WRONG_DTYPE.text} of `")} <= set(switches_by_text())
+
+
+def test_an_entry_that_names_a_transformer_takes_the_faults_of_its_rules():
+    entry = replace(BUILT_IN_FINDINGS[0], by=("Level1_RuleBasedTransformer",), crash=True, stage="")
+    passes = ("Level1_RuleBasedTransformer", "DivMulFusion", "ClipQuantRewrite", "")
+    assert [entry.shows(Cause("crash", "SIGSEGV", by=name)) for name in passes] == [True, True, False, False]

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 
+from backends.adapters._ort_passes import RULES
 from backends.kinds import TOOLS
 from backends.listed import release_of
-from backends.adapters._ort_passes import RULES
 from conformance.check.causes import FLAKY, Cause, without_particulars
 from generators.case import Case
 from generators.conditions import within
