@@ -17,8 +17,10 @@ def in_float16(original: Path, path: Path, exclude: Sequence[str] = ()) -> None:
     onnx.save_model(tool.convert_float_to_float16(onnx.load_model(original), node_block_list=list(exclude)), path)
 
 
-def dynamic_int8(original: Path, path: Path, exclude: Sequence[str] = ()) -> None:
-    import_module("onnxruntime.quantization").quantize_dynamic(original, path, nodes_to_exclude=list(exclude))
+def dynamic_int8(original: Path, path: Path, exclude: Sequence[str] = (), *, reduce_range: bool = False) -> None:
+    """With `reduce_range`, the weights have 7 bits, whose products saturate on no processor."""
+    tool = import_module("onnxruntime.quantization")
+    tool.quantize_dynamic(original, path, reduce_range=reduce_range, nodes_to_exclude=list(exclude))
 
 
 def _calibration(original: Path) -> Iterator[dict[str, Array]]:
@@ -30,7 +32,7 @@ def _calibration(original: Path) -> Iterator[dict[str, Array]]:
 
 
 def static_int8(original: Path, path: Path, exclude: Sequence[str] = (), *, form: str = "QDQ") -> None:
-    """`form` is "QDQ" or "QOperator". The weights have 7 bits, whose products saturate on no processor."""
+    """`form` is "QDQ" or "QOperator". The weights have 7 bits."""
     tool, sets = import_module("onnxruntime.quantization"), _calibration(original)
     tool.quantize_static(
         original,

@@ -59,8 +59,9 @@ ROWS = {"x": np.random.default_rng(5).standard_normal((32, 64), np.float32)}
 
 CONVERSIONS = {
     "float16": (MLP, "in_float16", {}),
-    "dynamic": (MLP, "dynamic_int8", {}),
-    "dynamic convolutions": (CNN, "dynamic_int8", {}),
+    # With all 8 bits, ONNX Runtime itself is wrong on x86 processors without VNNI.
+    "dynamic": (MLP, "dynamic_int8", {"reduce_range": True}),
+    "dynamic convolutions": (CNN, "dynamic_int8", {"reduce_range": True}),
     "QDQ": (CNN, "static_int8", {}),
     "QOperator": (CNN, "static_int8", {"form": "QOperator"}),
 }
@@ -74,10 +75,10 @@ def said(row):
     return row.verdict, [node.name for node in row.nodes]
 
 
-def conversion(kind, folder, original=None):
+def conversion(kind, folder, original=None, exclude=()):
     text, converter, how = CONVERSIONS[kind]
     original = original or built(text)
-    return converted(original, converter, folder, **how), original
+    return converted(original, converter, folder, exclude=exclude, **how), original
 
 
 MASKED = """g (float[batch, 64] x, int64[batch, 64] mask) => (float[batch, 64] y) <float one = {1}> {

@@ -13,7 +13,6 @@ from tests.conversions import (
     ROWS,
     built,
     conversion,
-    converted,
     judged,
     said,
     weights,
@@ -45,7 +44,7 @@ def test_leaving_out_the_first_node_gives_the_error_that_was_estimated(tmp_path)
     assert "nodes_to_exclude=['fc2']" in repr(row)
     assert "The error that is left, by the number" in (tmp_path / "out/index.html").read_text(encoding="utf-8")
     assert 0.2 < row.top_choice < 0.8
-    better = judged(converted(original, "dynamic_int8", tmp_path, exclude=row.exclude[:1]), original, ROWS)
+    better = judged(*conversion("dynamic", tmp_path, original, row.exclude[:1]), ROWS)
     assert better.verdict == "agrees"
     assert better.error == pytest.approx(row.exclusions[0].error_left, rel=0.2)
     assert judged(model, original, ROWS, max_error=0.9).verdict == "agrees"
@@ -99,4 +98,4 @@ def test_a_gemm_is_listed_so_that_the_dynamic_quantizer_finds_it(tmp_path):
     row = judged(model, original, max_error=1e-3)
     assert (row.verdict, row.exclude) == ("imprecise", ["fc"])
     names = ast.literal_eval(repr(row).partition("nodes_to_exclude=")[2])
-    assert judged(converted(original, "dynamic_int8", tmp_path, exclude=names), original).error < 1e-6
+    assert judged(*conversion("dynamic", tmp_path, original, names)).error < 1e-6
