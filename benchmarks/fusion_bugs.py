@@ -29,13 +29,15 @@ Bug = dict[str, Any]
 
 
 def _own_case(bug: Bug) -> Case:
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {bug.get("opset", 17)}]> {bug["graph"]}')
+    """An axis such as N3 is symbolic, and has the size 3."""
+    opsets = f'"": {bug.get("opset", 17)}, "com.microsoft": 1, "ai.onnx.ml": 4'
+    model = onnx.parser.parse_model(f"<ir_version: 10, opset_import: [{opsets}]> {bug['graph']}")
     random, feeds = np.random.default_rng(0), {}
     for info in model.graph.input:
         declared = info.type.tensor_type
         dtype, shape = (
             helper.tensor_dtype_to_np_dtype(declared.elem_type),
-            [dim.dim_value for dim in declared.shape.dim],
+            [dim.dim_value or int(dim.dim_param[1:] or 0) for dim in declared.shape.dim],
         )
         values = random.standard_normal(shape) if dtype.kind == "f" else random.integers(0, 50, shape)
         feeds[info.name] = np.asarray(values, dtype)

@@ -64,7 +64,8 @@ def test_the_backends_loss_is_kept_apart_from_the_conversions(tmp_path):
     row = judged(model, original, ROWS, spoiler(tmp_path, "return node.name == 'act2' and 1.3"))
     assert said(row) == ("differs", ["act2"])
     assert row.nodes[0].replaces == []
-    assert row.conversion_error < 0.03 and row.backend_error == pytest.approx(0.3, abs=0.01)
+    assert row.conversion_error == judged(model, original, ROWS).conversion_error < 0.05
+    assert row.backend_error == pytest.approx(0.3, abs=0.01)
 
 
 DECODER = """g (int64[batch, sequence] input_ids, float[batch, past_length, 64] past_key_values_0)

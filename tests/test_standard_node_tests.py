@@ -16,6 +16,7 @@ from generators.case import Input
 from generators.dtypes import is_float, is_integer
 from generators.errors import InputError
 from generators.graphs.case import GraphCase
+from generators.graphs.inference import domain_of
 
 STORED_OUTPUT_IS_OFF = {
     "test_averagepool_2d_ceil_last_window_starts_on_pad": "its stored outputs have four decimals",
@@ -48,7 +49,10 @@ def node_tests():
             continue
         fed = tuple(Input(info.name, value) for info, value in zip(graph.input, inputs))
         case = GraphCase("graph", {}, fed, tuple(info.name for info in graph.output), test.model.SerializeToString())
-        if any(node.domain or node.op_type not in {*STANDARD, *CONTROL_FLOW} for node in case.nodes):
+        if any(
+            node.domain != domain_of(node.op_type) or node.op_type not in {*STANDARD, *CONTROL_FLOW}
+            for node in case.nodes
+        ):
             continue
         try:
             found[test.name] = case, stored, evaluate(case, backend_outputs=dict(enumerate(stored)))

@@ -47,16 +47,21 @@ def block_weights(
     return stored(weights).reshape(N, blocks * size)[:, :K]
 
 
+def maybe_in_int8(A: Bounded, block_size: int) -> Bounded:
+    in_parts = [INT8_ACTIVATIONS_IN_PARTS] if block_size > 256 else []
+    chosen = reading(FLOAT_ACTIVATIONS, INT8_ACTIVATIONS, *in_parts)
+    if chosen == FLOAT_ACTIVATIONS:
+        return A
+    steps = int8_steps(A, block_size if chosen == INT8_ACTIVATIONS else 256)
+    return round_to_even(A / steps) * steps
+
+
 def at_accuracy_level(A: Bounded, accuracy_level: int, block_size: int) -> Bounded:
     """The activations as a runtime may use them."""
     if accuracy_level == 4:
         if envelope(ANY_QUANTIZATION):
             return A.widened(int8_steps(A, block_size).value / 2)
-        in_parts = [INT8_ACTIVATIONS_IN_PARTS] if block_size > 256 else []
-        chosen = reading(FLOAT_ACTIVATIONS, INT8_ACTIVATIONS, *in_parts)
-        if chosen != FLOAT_ACTIVATIONS:
-            steps = int8_steps(A, block_size if chosen == INT8_ACTIVATIONS else 256)
-            return round_to_even(A / steps) * steps
+        return maybe_in_int8(A, block_size)
     for level, narrow, dtype in ((2, FLOAT16_ACTIVATIONS, "float16"), (3, BFLOAT16_ACTIVATIONS, "bfloat16")):
         if accuracy_level == level and reading(FLOAT_ACTIVATIONS, narrow) == narrow:
             return round_trip(A, dtype)

@@ -2,9 +2,9 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache, lru_cache
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import onnx
@@ -17,9 +17,38 @@ from generators.graphs.validity import Known, check_rules
 _Key: TypeAlias = tuple[DType, tuple[int, ...], bytes | None]
 
 
+class TensorAttribute(NamedTuple):
+    """A vector, which unlike an array can be a key of the cache."""
+
+    dtype: str
+    values: tuple[Any, ...]
+
+
+def domain_of(op: str) -> str:
+    return onnx.defs.ONNX_ML_DOMAIN if onnx.defs.has(op, onnx.defs.ONNX_ML_DOMAIN) else ""
+
+
+def _version_of(domain: str, opset: int) -> int:
+    """Of any domain, in a model with this standard opset."""
+    return {"": opset, onnx.defs.ONNX_ML_DOMAIN: 4 if opset >= 20 else 2}.get(domain, 1)
+
+
+def opset_imports(opset: int, domains: Collection[str]) -> list[onnx.OperatorSetIdProto]:
+    return [helper.make_opsetid(domain, _version_of(domain, opset)) for domain in sorted({"", *domains})]
+
+
 @cache
 def schema_at(op: str, opset: int) -> onnx.defs.OpSchema | None:
-    return onnx.defs.get_schema(op, opset) if onnx.defs.has(op, opset) else None
+    where = _version_of(domain := domain_of(op), opset), domain
+    return onnx.defs.get_schema(op, *where) if onnx.defs.has(op, *where) else None
+
+
+def node_proto(op: str, inputs: Sequence[str], outputs: Sequence[str], attributes: Mapping[str, Any]) -> onnx.NodeProto:
+    stated: dict[str, Any] = {
+        name: numpy_helper.from_array(np.array(one.values, one.dtype)) if isinstance(one, TensorAttribute) else one
+        for name, one in attributes.items()
+    }
+    return helper.make_node(op, inputs, outputs, domain=domain_of(op) or None, **stated)
 
 
 def _sliced(x: Array, starts: Array, ends: Array, axes: Array | None = None, steps: Array | None = None) -> Array:
@@ -71,7 +100,7 @@ def _inferred(
 ) -> list[Known | None]:
     given = {f"input {n}": one for n, one in enumerate(inputs) if one}
     names = [f"input {n}" if one else "" for n, one in enumerate(inputs)]
-    node = helper.make_node(op, names, [f"output {n}" if used else "" for n, used in enumerate(outputs)], **attributes)
+    node = node_proto(op, names, [f"output {n}" if used else "" for n, used in enumerate(outputs)], attributes)
     types = {
         name: helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(one.dtype), one.shape)
         for name, one in given.items()
@@ -81,7 +110,7 @@ def _inferred(
         raise Invalid(f"opset {opset} has no {op}")
     try:
         found = onnx.shape_inference.infer_node_outputs(
-            schema, node, types | {"": onnx.TypeProto()}, data, opset_imports=[helper.make_opsetid("", opset)]
+            schema, node, types | {"": onnx.TypeProto()}, data, opset_imports=opset_imports(opset, [node.domain])
         )
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
         raise Invalid(" ".join(str(error).split())) from None

@@ -15,6 +15,9 @@ from generators.graphs.validity import Known
 
 Source: TypeAlias = Literal["fed", "initializer", "Constant node", "initializer that is overridden"]
 Symbols: TypeAlias = Literal["by size", "by axis", "none"]  # how symbolic axes are named
+Encoding: TypeAlias = Literal[
+    "", "all shapes stated", "nodes without names", "tensors in typed fields", "quantizers of com.microsoft"
+]
 
 NEWEST_OPSET = 25
 IN_A_BRANCH = "If"  # the op of a node that passes its second input on, from within a subgraph
@@ -56,6 +59,10 @@ class Node:
     is_surrounding: bool = False  # the pattern is fused only next to it, but mutations leave it alone
 
 
+def renamed(names: Sequence[str], new: Mapping[str, str]) -> tuple[str, ...]:
+    return tuple(new.get(name, name) for name in names)
+
+
 @cache
 def _attribute_names(op: str, opset: int) -> frozenset[str] | None:
     """`axes` is written as an attribute, also where the opset makes it an input."""
@@ -72,15 +79,23 @@ class Sketch:
     symbolic_axes: int = 0  # the first of each fed input
     symbols: Symbols = "by size"
     subgraph: Literal["", "with its constants", "without its constants"] = ""
-    encoding: Literal["", "all shapes stated", "nodes without names", "tensors in typed fields"] = ""
+    conditions: tuple[Literal["fed", "constant"], ...] = (
+        "fed",
+    )  # of the Ifs around that subgraph, the innermost first
+    encoding: Encoding = ""
     labels: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def own_nodes(self) -> list[Node]:
         return [node for node in self.nodes if not node.is_surrounding]
 
+    @property
+    def result(self) -> str:
+        """The value with which the pattern itself ends."""
+        return [node for node in self.own_nodes if not node.label.startswith("added ")][-1].outputs[0]
+
     def node(self, label: str) -> Node:
-        return next(node for node in self.nodes if node.label == label)
+        return {node.label: node for node in self.nodes}[label]
 
     def with_node(self, label: str, **changes: Any) -> "Sketch":
         return replace(self, nodes=tuple(replace(one, **changes) if one.label == label else one for one in self.nodes))
@@ -99,10 +114,27 @@ class Sketch:
             name = f"{name}_{len(self.leaves)}"
         return replace(self.with_input(label, position, name), leaves={**self.leaves, name: leaf})
 
+    def with_nodes_after(self, name: str, added: Sequence[Node], leaves: Mapping[str, Leaf]) -> "Sketch":
+        """Whatever took this value takes the last output of these nodes instead."""
+        instead = {name: added[-1].outputs[-1]}
+        at = next((number + 1 for number, node in enumerate(self.nodes) if name in node.outputs), 0)
+        later = (replace(node, inputs=renamed(node.inputs, instead)) for node in self.nodes[at:])
+        nodes, outputs = (*self.nodes[:at], *added, *later), renamed(self.outputs, instead)
+        return replace(self, nodes=nodes, leaves={**self.leaves, **leaves}, outputs=outputs)
+
+    def pruned(self) -> "Sketch":
+        """Without the nodes on which no output depends."""
+        needed, kept = set(self.outputs), list[Node]()
+        for node in reversed(self.nodes):
+            if needed & {*node.outputs} - {""}:
+                needed.update(node.inputs)
+                kept.insert(0, node)
+        return replace(self, nodes=tuple(kept))
+
     def _in_its_opset(self, node: Node, leaves: dict[str, Leaf]) -> Node:
         if not (schema := schema_at(node.op, self.opset)):
             raise Invalid(f"opset {self.opset} has no {node.op}")
-        if "axes" in node.attributes and schema.max_input > 1:
+        if "axes" in node.attributes and "axes" not in schema.attributes and schema.max_input > 1:
             stated, name = dict(node.attributes), f"{node.outputs[0]}_axes"
             leaves[name] = Leaf(np.array(stated.pop("axes"), np.int64), is_structure=True)
             return replace(node, inputs=(*node.inputs, name), attributes=stated)
@@ -129,6 +161,21 @@ class Sketch:
         counts_from_the_front = node.op in ("Squeeze", "Unsqueeze", "Flatten") and self.opset < 11
         if counts_from_the_front and np.min(node.attributes.get("axes", node.attributes.get("axis", 0))) < 0:
             raise Invalid("before opset 11, these axes are counted only from the front")
+        takes_an_image = node.op.endswith("Pool") or node.op.startswith("Conv") or node.op == "Resize"
+        if takes_an_image and any(one and 0 in one.shape[2:] for one in inputs[:2]):
+            raise Invalid("the spec does not say what an image or a filter without pixels gives")
+        if (
+            node.op in ("ArgMax", "TopK")
+            and inputs[0]
+            and not inputs[0].shape[node.attributes.get("axis", -(node.op == "TopK"))]
+        ):
+            raise Invalid("an empty axis has no largest element")
+        if node.op == "Cast" and inputs[0] and inputs[0].dtype == object:
+            raise Invalid("the labels are no numbers")
+        if node.op == "Slice" and len(inputs) > 4 and all(inputs[2::2]):
+            ends, steps = (one.value for one in inputs[2::2] if one)
+            if ends is not None and steps is not None and np.any((steps < 0) & (ends >= 2**31 - 1)):
+                raise Invalid("runtimes differ on where a Slice ends that goes backwards to the largest integer")
         if node.op == "Dropout":
             ratio, is_training = (self.leaves[name].value if name else 0 for name in (*node.inputs, "", "")[1:3])
             if np.any(is_training) or np.ndim(ratio) or not 0 <= ratio < 1:

@@ -68,6 +68,14 @@ def _conv(inputs: Inputs, x: Known, y: Known, group: int = 1, **stated: Any) -> 
     yield from _windows(inputs, x, y, **stated)
 
 
+def _conv_transpose(inputs: Inputs, x: Known, y: Known, group: int = 1, **stated: Any) -> Rules:
+    w, bias = inputs[1:3]
+    assert w
+    yield len(w.shape) == len(x.shape) and w.shape[0] == x.shape[1], "W must have X's channels"
+    yield not bias or bias.shape == (w.shape[1] * group,), "W and B must have the same filters"
+    yield stated.get("auto_pad", b"NOTSET") == b"NOTSET" or "pads" not in stated, "`pads` excludes `auto_pad`"
+
+
 def _quantization(inputs: Inputs, x: Known, y: Known, axis: int = 1, block_size: int = 0, **_: Any) -> Rules:
     scale, zero = inputs[1:3]
     assert scale
@@ -155,6 +163,7 @@ _RULES: dict[str, Callable[..., Rules]] = {
     "InstanceNormalization": _instance_normalization,
     "Gemm": _gemm,
     "Conv": _conv,
+    "ConvTranspose": _conv_transpose,
     **dict.fromkeys(("MaxPool", "AveragePool"), _windows),
     "GlobalAveragePool": _image,
     **dict.fromkeys(("QuantizeLinear", "DequantizeLinear"), _quantization),

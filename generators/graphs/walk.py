@@ -24,7 +24,8 @@ Picks: TypeAlias = Mapping[str, int]
 
 # Near misses are listed where all axes have the size 3, since taking one axis for another is then valid.
 _ALL_3 = {ONE_SIZE: 2}
-_CONFUSING_AXES = "axis", "attribute", "broadcast", "operand order", "scales", "sharing"  # so these keep one size
+_CONFUSING_AXES = "axis", "broadcast", "chain", "operand order", "scales", "sharing"  # so these keep one size
+_OF_WINDOWS = "attribute", "two attributes"  # and these keep 3, over which the last of two-wide strides hangs
 # A change comes the later, the more changes of its place come before it, the more nodes before its own are just like
 # it, and the more often the same change has come up in earlier forms. These are the delays for each, before its kind's
 # weight divides them. Only those for earlier forms grow ever more slowly, or a pattern's last forms would never come.
@@ -97,7 +98,7 @@ def _identity(
     if label in places:
         return (kind, sketch.node(label).op, change.where.removeprefix(label), change.how), *places[label]
     # What another type or opset does to a whole graph depends on the ops that it has.
-    depends_on_ops = kind in ("type", "integer type") or change.where in _IN_EACH_FORM
+    depends_on_ops = kind in ("type", "integer type", "neighbour", "chain") or change.where in _IN_EACH_FORM
     ops = tuple(sorted(node.op for node in sketch.nodes))
     return (kind, change.where, change.how), ops if depends_on_ops else None, int(label == "every")
 
@@ -167,6 +168,7 @@ def recipe_of(op: str, step: Step, random: Random) -> Recipe:
     seed = int(random.random() * 2**30)
     sizes = {name: some for _, graph, _ in forms_of(op) for name, some in graph.sizes.items()}
     own = {ONE_SIZE: 1 + int(3 * random.random())} if step.kind in _CONFUSING_AXES else _sizes_above_1(sizes, random)
+    own = _ALL_3 if step.kind in _OF_WINDOWS else own
     if step.picks is None:
         options = {name: [some.index(one) for one in dict.fromkeys(some)] for name, some in _choices(op).items()}
         return Recipe(op, seed, {**own, **_one_of_each(options, random)}, graph=True)

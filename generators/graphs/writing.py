@@ -1,7 +1,6 @@
 """The ONNX model of a sketch, and its case."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,8 @@ from onnx import helper, numpy_helper
 from generators.case import Input
 from generators.dtypes import Array, is_float
 from generators.graphs.case import PATTERN, TRAIT, GraphCase
-from generators.graphs.sketch import IN_A_BRANCH, Leaf, Node, Sketch
+from generators.graphs.inference import node_proto, opset_imports
+from generators.graphs.sketch import IN_A_BRANCH, Leaf, Node, Sketch, renamed
 from generators.graphs.validity import Known
 
 
@@ -52,14 +52,27 @@ def _if_node(
     return helper.make_node("If", [condition], list(outputs), label, **branches)
 
 
-def _node(sketch: Sketch, node: Node, known: Known) -> onnx.NodeProto:
+def has_a_contrib_twin(sketch: Sketch, node: Node) -> bool:
+    """ONNX Runtime's quantizer can write those. They know no blocks or `output_dtype`, and `axis` has no default."""
+    if node.op not in ("QuantizeLinear", "DequantizeLinear"):
+        return False
+    has_one_scale = not sketch.tensors[node.inputs[1]].shape
+    return not node.attributes if has_one_scale else node.attributes.keys() == {"axis"}
+
+
+def _node(sketch: Sketch, node: Node, new_names: Mapping[str, str]) -> onnx.NodeProto:
+    inputs, outputs = renamed(node.inputs, new_names), renamed(node.outputs, new_names)
     label = "" if sketch.encoding == "nodes without names" else node.label
     if node.op == IN_A_BRANCH:
-        (condition, read), (result,) = node.inputs, node.outputs
+        (condition, read), (result,), known = inputs, outputs, sketch.tensors[node.outputs[0]]
         return _if_node(
             label, condition, [helper.make_node("Identity", [read], [f"{result}_then"])], [], {result: known}
         )
-    return helper.make_node(node.op, node.inputs, node.outputs, label, **node.attributes)
+    written = node_proto(node.op, inputs, outputs, node.attributes)
+    written.name = label
+    if sketch.encoding == "quantizers of com.microsoft" and has_a_contrib_twin(sketch, node):
+        written.domain = "com.microsoft"
+    return written
 
 
 def _input(sketch: Sketch, name: str, leaf: Leaf) -> Input:
@@ -88,17 +101,15 @@ def case_of(sketch: Sketch, op: str) -> GraphCase:
     results = {name: sketch.tensors[name] for name in sketch.outputs}
     in_branch = {name: one for name, one in results.items() if sketch.subgraph and name not in leaves}
 
-    def renamed(names: Sequence[str]) -> tuple[str, ...]:
-        return tuple(f"{name}_then" if name in in_branch else name for name in names)
-
+    inner_names = {name: name + "_then" * len(sketch.conditions) for name in in_branch}
     nodes = [
         helper.make_node("Constant", [], [name], value=_tensor(sketch, "", leaf.value))
         for name, leaf in leaves.items()
         if leaf.source == "Constant node"
     ]
     for node in lowered:
-        written = replace(node, inputs=renamed(node.inputs), outputs=renamed(node.outputs))
-        nodes.append(_node(sketch, written, sketch.tensors[node.outputs[0]]))
+        nodes.append(_node(sketch, node, inner_names))
+    domains = {node.domain for node in nodes}
     inputs = [_input(sketch, name, leaf) for name, leaf in leaves.items() if leaf.source != "Constant node"]
     constants = [_tensor(sketch, one.name, one.value) for one in inputs if one.constant]
     defaults = [
@@ -109,19 +120,24 @@ def case_of(sketch: Sketch, op: str) -> GraphCase:
     if sketch.subgraph:
         held = [one for one in constants if sketch.subgraph == "with its constants" and one.name not in results]
         within = {one.name for one in held}
-        nodes = [_if_node("If", "condition", nodes, held, in_branch)]
         constants = [one for one in constants if one.name not in within]
-        inputs = [*(one for one in inputs if one.name not in within), Input("condition", np.array(True))]
+        inputs = [one for one in inputs if one.name not in within]
+        for level, source in enumerate(sketch.conditions):
+            condition = Input("outer_" * level + "condition", np.array(True), source == "constant")
+            given = {name + "_then" * (len(sketch.conditions) - 1 - level): one for name, one in in_branch.items()}
+            nodes, held = [_if_node("outer " * level + "If", condition.name, nodes, held, given)], []
+            inputs.append(condition)
+            constants += [_tensor(sketch, condition.name, condition.value)] if condition.constant else []
     fed = [_fed(sketch, one) for one in inputs if not one.constant]
     outputs, inner = [_output(*pair) for pair in results.items()], []
     if sketch.encoding == "all shapes stated" and not any(one.symbolic_axes for one in inputs):
         made = (name for node in nodes for name in node.output if name and name not in leaves)
-        stated = {name: _declared(name, *sketch.tensors[name][:2]) for name in made}
+        stated = {name: _declared(name, *sketch.tensors[name][:2]) for name in (*made, *results)}
         outputs = [stated.pop(name) for name in results]
         inner = list(stated.values())
     graph = helper.make_graph(nodes, op, fed, outputs, [*constants, *defaults], value_info=inner)
-    opsets = [helper.make_opsetid("", sketch.opset)]
-    ir_version = max(helper.find_min_ir_version_for(opsets), 4)
+    opsets = opset_imports(sketch.opset, domains)
+    ir_version = max(helper.find_min_ir_version_for(opsets, ignore_unknown=True), 4)
     model = helper.make_model(graph, opset_imports=opsets, ir_version=ir_version, producer_name="opconform")
     helper.set_model_props(model, {PATTERN: op} | {TRAIT + key: value for key, value in sketch.labels.items()})
     return GraphCase(op, {}, tuple(inputs), sketch.outputs, model.SerializeToString())

@@ -24,6 +24,7 @@ from generators.case import Case, Input
 from generators.dtypes import Array, DType, integer_range, is_float, is_integer
 from generators.errors import InputError
 from generators.graphs.case import GraphCase
+from generators.graphs.inference import domain_of
 from generators.model import STANDARD_DOMAINS, attributes_of, schema_of
 from generators.schema import schemas
 
@@ -34,6 +35,7 @@ Contrib = Callable[[Case, Sequence[Any]], Sequence[Output]]
 class _Walk:
     def __init__(self, case: GraphCase, arithmetic_for: Callable[[DType], Arithmetic], contrib: Contrib) -> None:
         self._outputs, self._arithmetic_for, self._contrib = case.outputs, arithmetic_for, contrib
+        self._opsets = {one.domain: one.version for one in case.proto.opset_import}
         self._opset = next((one.version for one in case.proto.opset_import if one.domain in STANDARD_DOMAINS), 1)
 
     def graph(self, graph: onnx.GraphProto, outer: Mapping[str, Held]) -> list[Held]:
@@ -102,6 +104,8 @@ class _Walk:
             outputs: Sequence[Output] = standard_outputs(node, attributes, inputs, opset, observed)
             if opset != self._opset and len(given) > 1:  # in that form, the result has the type of the scale
                 outputs = [replace(outputs[0], dtype=given[1].dtype), *outputs[1:]]
+        elif op in STANDARD and node.domain == domain_of(op):  # of ai.onnx.ml
+            outputs = standard_outputs(node, attributes, inputs, self._opsets.get(node.domain, 1), lambda _: None)
         elif op in schemas() and (node.domain not in STANDARD_DOMAINS or not onnx.defs.has(op)):
             outputs = self._of_the_suite(node, inputs)
         else:

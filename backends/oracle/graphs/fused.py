@@ -7,18 +7,15 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from backends.oracle.block_quantized import INT8_ACTIVATIONS
+from backends.oracle.block_quantized import maybe_in_int8
 from backends.oracle.convolution import convolve_integers
 from backends.oracle.core.bounded import Bounded, summation_error
-from backends.oracle.core.context import Envelope, current, defect, envelope, reading
+from backends.oracle.core.context import Envelope, current, defect, envelope
 from backends.oracle.core.layers import ORDINARY_MEAN
 from backends.oracle.core.quantization import (
-    FLOAT_ACTIVATIONS,
     INT16_SATURATION,
-    int8_steps,
     integer_matmul,
     maybe_in_groups,
-    round_to_even,
 )
 from backends.oracle.graphs.standard import EXACT, value_of
 from generators.dtypes import Array, DType, is_float
@@ -91,7 +88,7 @@ def before(op: str, inputs: Sequence[Held | None]) -> list[Bounded | Array | Non
         return [values.widened(share * np.abs(values.value) + unrounded) for values, unrounded in floats]
     if op in ("MatMul", "Gemm", "Conv", "ConvTranspose", "BatchNormalization"):
         operands[1:] = [_refolded(one) if one else None for one in inputs[1:]]
-    if op in ("Gemm", "Conv") and inputs[0] and inputs[0].step and weights:
+    if op in ("Gemm", "Conv", "ConvTranspose") and inputs[0] and inputs[0].step and weights:
         weight_step = weights.step
         if not weight_step and isinstance(operands[1], Bounded) and envelope(QUANTIZED_WEIGHTS):
             weight_step = float(np.ptp(np.append(operands[1].value, 0))) / 255
@@ -101,10 +98,8 @@ def before(op: str, inputs: Sequence[Held | None]) -> list[Bounded | Array | Non
         if is_float_bias and isinstance(operands[2], Bounded) and envelope(QUANTIZED_BIAS):
             operands[2] = operands[2].widened(inputs[0].step * weight_step / 2)
     if op in ("MatMul", "Gemm") and weights and weights.block and isinstance(first, Bounded) and first.size:
-        if reading(FLOAT_ACTIVATIONS, INT8_ACTIVATIONS) == INT8_ACTIVATIONS:
-            steps = int8_steps(first, weights.block)
-            return [round_to_even(first / steps) * steps, *operands[1:]]
-        return [maybe_in_groups(first), *operands[1:]]
+        used = maybe_in_int8(first, weights.block)
+        return [maybe_in_groups(first) if used is first else used, *operands[1:]]
     return operands
 
 

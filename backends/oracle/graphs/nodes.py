@@ -21,6 +21,7 @@ from backends.oracle.graphs import (  # noqa: F401 (they register their formulas
     images,
     indexing,
     integers,
+    labels,
     logic,
     moves,
     normalization,
@@ -35,6 +36,7 @@ from backends.oracle.graphs.fused import Held
 from backends.oracle.graphs.standard import STANDARD, Observed, Values, require
 from generators.dtypes import Array, is_float, name_of
 from generators.errors import InputError, Invalid, nearest
+from generators.graphs.inference import domain_of
 
 FLOAT32_DEFAULTS = Reading("a float attribute's default is a float32 number")
 DECIMAL_DEFAULTS = Reading("a float attribute's default is the decimal number in the op's description")
@@ -57,8 +59,9 @@ def _type_of_input(op: str, position: int) -> Any:
 @cache
 def _stated_attributes(op: str, opset: int) -> dict[str, float | None]:
     """Each with its default if that is a float. Those are float32 numbers, which shows in float64."""
-    require(opset <= onnx.defs.onnx_opset_version() and onnx.defs.has(op, opset), f"{op} in opset {opset}")
-    stated = onnx.defs.get_schema(op, opset).attributes.items()
+    where = opset, domain_of(op)
+    require(opset <= onnx.defs.onnx_opset_version() and onnx.defs.has(op, *where), f"{op} in opset {opset}")
+    stated = onnx.defs.get_schema(op, *where).attributes.items()
     return {name: one.default_value.f if one.default_value.HasField("f") else None for name, one in stated}
 
 

@@ -98,6 +98,23 @@ def _attributes(sketch: Sketch) -> Changes:
     return with_together(changes(), sketch)
 
 
+@mutation("two attributes", 1.5)
+def _pairs_of_attributes(sketch: Sketch) -> Changes:
+    """Some matter only together, as `count_include_pad` does with `pads`, or with `ceil_mode`."""
+
+    def both(first: Change, second: Change, sketch: Sketch) -> Sketch:
+        return second.make(first.make(sketch))
+
+    others: dict[str, dict[str, Change]] = {}
+    for node, name, default, values in _offered(sketch):
+        for value in [value for value in values if value != node.attributes.get(name, default)][:1]:
+            others.setdefault(node.label, {})[name] = stating(node, name, value)
+    for label, of_the_node in others.items():
+        for (name, first), (other, second) in combinations(of_the_node.items(), 2):
+            how = f"{name} {first.how}, {other} {second.how}"
+            yield Change(f"{label}.{name}", how, partial(both, first, second))
+
+
 @mutation("default written out", 0.8)
 def _defaults(sketch: Sketch) -> Changes:
     for node, name, default, _ in _offered(sketch):

@@ -1,12 +1,13 @@
 """Mutations of the types of all or part of a graph."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 from onnx import TensorProto, helper
 
-from generators.dtypes import is_integer
+from generators.dtypes import DType, is_integer
 from generators.errors import Invalid
 from generators.graphs.mutations import mutation
 from generators.graphs.mutations.changes import (
@@ -18,6 +19,7 @@ from generators.graphs.mutations.changes import (
     leaf_uses,
     own_leaves,
     retyped,
+    shared_change,
     stating,
 )
 from generators.graphs.sketch import Node, Sketch
@@ -41,7 +43,7 @@ def _types(sketch: Sketch) -> Changes:
 
     ops, dtypes = {node.op for node in sketch.nodes}, ["float16", "float64"]
     if not ops & _ROUNDING:
-        dtypes += ["int32", "int64"] if ops & _GROWING else ["int32", "int8", "int64"]
+        dtypes += ["int32", "int64"] if ops & _GROWING else ["int32", "int8", "int64", "uint8"]
     if float_leaves(sketch, np.float32):
         yield from (Change("all floats", dtype, partial(_all_floats, dtype)) for dtype in dtypes)
     wide = {name: leaf for name, leaf in sketch.leaves.items() if leaf.value.dtype == np.int64}
@@ -57,6 +59,25 @@ def _types(sketch: Sketch) -> Changes:
         if (node.op, position) == ("Pow", 1):
             for dtype in ("int64", "float64"):
                 yield Change(f"{node.label}.1", f"{dtype} alone", partial(exponent, node.label, dtype))
+
+
+def _symmetric(names: Sequence[str], dtype: DType, sketch: Sketch) -> Sketch:
+    """With signed codes, whose zero points are 0."""
+    sketch = retyped(dict.fromkeys(names, dtype), retyped(dict.fromkeys(names, np.dtype(np.int8)), sketch))
+    for name in {name for node in sketch.nodes if node.op in QUANTIZERS for name in node.inputs[2:]} & set(names):
+        sketch = shared_change(name, "", np.zeros_like).make(sketch)
+    return sketch
+
+
+def _without_zero_points(names: Sequence[str], dtype: DType, sketch: Sketch) -> Sketch:
+    """Only the codes themselves or `output_dtype` then tell their type."""
+    sketch = _symmetric(names, dtype, sketch)
+    for node in sketch.nodes:
+        if node.op in QUANTIZERS and set(node.inputs[2:]) & set(names):
+            sketch = sketch.with_input(node.label, 2, "")
+            if node.op == "QuantizeLinear":
+                sketch = stating(node, "output_dtype", helper.np_dtype_to_tensor_dtype(dtype)).make(sketch)
+    return sketch
 
 
 @mutation("integer type", 2)
@@ -78,6 +99,10 @@ def _integer_types(sketch: Sketch) -> Changes:
         for dtype in map(np.dtype, ("int8", "uint8", "uint16", "int4", "int16", "uint4")):
             if names and sketch.leaves[names[0]].value.dtype != dtype:
                 yield Change(where, dtype.name, partial(retyped, dict.fromkeys(names, dtype)))
+        if names:
+            yield Change(where, "int32", partial(_symmetric, names, np.dtype(np.int32)))
+        for signed in ("int8", "int32", "int16") if names else ():
+            yield Change(f"{where} without zero points", signed, partial(_without_zero_points, names, np.dtype(signed)))
 
 
 @mutation("cast", 1)

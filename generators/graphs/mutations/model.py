@@ -6,6 +6,7 @@ from functools import partial
 from generators.graphs.mutations import mutation
 from generators.graphs.mutations.changes import Change, Changes
 from generators.graphs.sketch import Sketch
+from generators.graphs.writing import has_a_contrib_twin
 
 
 @mutation("opset", 1.5)
@@ -17,8 +18,11 @@ def _opsets(sketch: Sketch) -> Changes:
 
 @mutation("subgraph", 1.5)
 def _subgraphs(sketch: Sketch) -> Changes:
-    yield Change("without its constants", "", partial(replace, subgraph="without its constants"))
-    yield Change("with its constants", "", partial(replace, subgraph="with its constants"))
+    """An If with a constant condition is replaced by its branch, whose values then need new names."""
+    ways = {"": ("fed",), "a constant condition": ("constant",), "within a constant condition": ("fed", "constant")}
+    for how, conditions in ways.items():
+        for where in ("without its constants", "with its constants"):
+            yield Change(where, how, partial(replace, subgraph=where, conditions=conditions))
 
 
 @mutation("encoding", 1)
@@ -39,6 +43,8 @@ def _encodings(sketch: Sketch) -> Changes:
 
     if not sketch.symbolic_axes:
         yield Change("all shapes stated", "", partial(replace, encoding="all shapes stated"))
+    if any(has_a_contrib_twin(sketch, node) for node in sketch.own_nodes):
+        yield Change("quantizers of com.microsoft", "", partial(replace, encoding="quantizers of com.microsoft"))
     if reordered(sketch).nodes != sketch.nodes:
         yield Change("nodes in another order", "", reordered)
     yield Change("nodes without names", "", partial(replace, encoding="nodes without names"))

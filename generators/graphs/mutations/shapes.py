@@ -1,6 +1,7 @@
 """Mutations of the shapes of operands, and of what a model declares about them."""
 
 import math
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -76,6 +77,50 @@ def _without_rows(sketch: Sketch) -> Sketch:
     return replace(sketch, leaves={**sketch.leaves, **emptied})
 
 
+def _without_columns(names: Collection[str], sketch: Sketch) -> Sketch:
+    emptied = {name: replace(leaf := sketch.leaves[name], value=leaf.value[..., :0]) for name in names}
+    return replace(sketch, leaves={**sketch.leaves, **emptied})
+
+
+def _empty_beside_one(change: Change, sketch: Sketch) -> Sketch:
+    """An empty constant broadcasts only against an axis of 1."""
+    fed = {name: leaf for name, leaf in sketch.leaves.items() if leaf.source == "fed" and leaf.value.ndim}
+    narrowed = {name: replace(leaf, value=leaf.value[..., :1]) for name, leaf in fed.items()}
+    return change.make(replace(sketch, leaves={**sketch.leaves, **narrowed}))
+
+
+@mutation("emptied", 1.2)
+def _empty_tensors(sketch: Sketch) -> Changes:
+    wide = {
+        name: leaf for name, leaf in sketch.leaves.items() if leaf.value.shape[-1:] > (1,) and not leaf.is_structure
+    }
+    groups = {"all tensors": [*wide], "all constants": [name for name, leaf in wide.items() if not leaf.is_fed]}
+    yield from (
+        Change(where, "the last axis", partial(_without_columns, names)) for where, names in groups.items() if names
+    )
+    for node, position, leaf in leaf_uses(sketch):
+        if node.op in _ELEMENTWISE and not leaf.is_fed and leaf.value.size == 1:
+            change = leaf_change(node, position, "", lambda value: value.ravel()[:0])
+            yield Change("one constant", change.where, partial(_empty_beside_one, change))
+
+
+def _of_like_constants(sketch: Sketch) -> Changes:
+    """A fusion may only check that a scale and a bias have one shape."""
+
+    def reshaped(names: Sequence[str], shape: tuple[int, ...], sketch: Sketch) -> Sketch:
+        for name in names:
+            sketch = shared_change(name, "", partial(spread, shape, True)).make(sketch)
+        return sketch
+
+    vectors: dict[tuple[int, ...], dict[str, None]] = {}
+    for node, position, leaf in leaf_uses(sketch):
+        if node.op in _BROADCASTING and not (leaf.is_fed or leaf.is_structure) and leaf.value.ndim == 1:
+            vectors.setdefault(leaf.value.shape, {})[node.inputs[position]] = None
+    for own, names in [(own, names) for own, names in vectors.items() if len(names) > 1][:1]:
+        for shape, how in _other_shapes(own, sketch.tensors[sketch.result].shape).items():
+            yield Change("all vectors", how, partial(reshaped, [*names], shape))
+
+
 @mutation("broadcast", 2)
 def _broadcasts(sketch: Sketch) -> Changes:
     def hidden(change: Change, sketch: Sketch) -> Sketch:
@@ -93,6 +138,7 @@ def _broadcasts(sketch: Sketch) -> Changes:
         if not own and full:
             yield leaf_change(node, position, "row of equal values", partial(spread, full[-1:], False))
     yield Change("all inputs", "an empty batch", _without_rows)
+    yield from _of_like_constants(sketch)
     for name, leaf in own_leaves(sketch).items():  # so that a constant is what gives the result its size
         if leaf.source == "fed" and leaf.value.size > 1 and sum(name in node.inputs for node in sketch.nodes) > 1:
             yield shared_change(name, "axis -1 is 1", lambda value: value[..., :1])

@@ -57,12 +57,18 @@ def PaddedWindow(g: GraphBuilder) -> Tensor:
         g.flag("is cast"),
     )
     dtype = np.float16 if is_cast else np.float32
-    x = g.Pad(g.fed("x", shape, dtype), g.structure("pads", [0, 0, *ones] * 2), g.leaf("fill", 0, dtype))
+    x, fill = g.fed("x", shape, dtype), g.leaf("fill", 0, dtype)
+    if g.flag("names its axes"):  # all of them, so that only their order tells it from the usual form
+        g.opset = 18
+        x = g.Pad(x, g.structure("pads", [0, 0, *ones[1:], 2] * 2), fill, [0, 1, *reversed(range(2, len(shape)))])
+    else:
+        x = g.Pad(x, g.structure("pads", [0, 0, *ones] * 2), fill)
     x = g.Cast(x, to=TensorProto.FLOAT) if is_cast else x
     taps = [g.form("taps", 2, 3, 1)] * len(ones)
     if window == "Conv":
         return g.Conv(x, g.weight("w", [2, channels, *taps], 0.3))
-    return g.add(window, x, kernel_shape=taps, pads=[0] * 2 * len(ones) if g.flag("states its pads") else None)
+    pads, strides = [0] * 2 * len(ones) if g.flag("states its pads") else None, [2] * len(ones)
+    return g.add(window, x, kernel_shape=taps, pads=pads, strides=strides if g.flag("strided") else None)
 
 
 def _blocked(g: GraphBuilder, name: str, shape: list[int], x: Tensor | None = None) -> Tensor:
@@ -133,7 +139,8 @@ def BlockedPool(g: GraphBuilder) -> Tensor:
     }
     if g.flag("by sizes"):
         return g.Resize(x, None, None, [*shape[:2], 2 * shape[2], 2 * shape[3]], **way)
-    return g.Resize(x, None, g.leaf("factors", [1, 1, 2, 2], is_structure=True), **way)
+    axes = [0, 1, 3, 2] if g.flag("names its axes") else None
+    return g.Resize(x, None, g.leaf("factors", [1, 1, 2, 3], is_structure=True), axes=axes, **way)
 
 
 @pattern()

@@ -5,7 +5,7 @@ from onnx import TensorProto
 
 from generators.graphs.builder import GraphBuilder, Tensor
 from generators.graphs.patterns import pattern
-from generators.graphs.patterns.parts import END, fed_within, shape_from, size_of
+from generators.graphs.patterns.parts import END, channels_first, fed_within, shape_from, size_of
 
 
 def _axes(g: GraphBuilder, rank: int) -> list[int]:
@@ -82,21 +82,16 @@ def GatherToSlice(g: GraphBuilder) -> Tensor:
     return g.Gather(g.fed("x", [g.dim("rows", 2, 3), 5, g.dim("columns", 2, 3)]), indices, axis=1)
 
 
-def _channels_first(g: GraphBuilder, name: str, shape: list[int]) -> Tensor:
-    """As converters from TensorFlow write it. `shape` is that of the result."""
-    return g.Transpose(g.fed(name, [shape[0], *shape[2:], shape[1]]), perm=[0, 3, 1, 2])
-
-
 @pattern(loses="Transpose")
 def TransposedElementwise(g: GraphBuilder) -> Tensor:
     """A Transpose is pushed through a node, and cancels the one after it."""
     shape = _axes(g, 4)
     x, op = (
-        _channels_first(g, "x", shape),
+        channels_first(g, "x", shape),
         g.form("node", "Add", "nothing", "Clip", "PRelu", "Where", "Softmax", "Concat"),
     )
     if op == "Add":
-        x = x + (_channels_first(g, "z", shape) if g.flag("both are transposed") else g.weight("z", [shape[1], 1, 1]))
+        x = x + (channels_first(g, "z", shape) if g.flag("both are transposed") else g.weight("z", [shape[1], 1, 1]))
     elif op == "Clip":
         x = g.Clip(x, -0.5, 1)
     elif op == "PRelu":
@@ -106,7 +101,7 @@ def TransposedElementwise(g: GraphBuilder) -> Tensor:
     elif op == "Softmax":
         x = g.Softmax(x, axis=1)
     elif op == "Concat":
-        x = g.Concat(x, _channels_first(g, "z", shape), axis=1)
+        x = g.Concat(x, channels_first(g, "z", shape), axis=1)
     return g.Transpose(x, perm=[0, 2, 3, 1])
 
 
@@ -118,7 +113,7 @@ def TransposedMove(g: GraphBuilder) -> Tensor:
     )
     if op in ("Squeeze", "Reshape"):
         shape[2] = 1
-    x = _channels_first(g, "x", [shape[0], shape[1] + 1, *shape[2:]] if op == "Split" else shape)
+    x = channels_first(g, "x", [shape[0], shape[1] + 1, *shape[2:]] if op == "Split" else shape)
     if op == "Squeeze":
         return g.Transpose(g.Squeeze(x, axes=[2]), perm=[0, 2, 1])
     if op == "Unsqueeze":
@@ -129,7 +124,8 @@ def TransposedMove(g: GraphBuilder) -> Tensor:
         x, rest = g.outputs_of(g.Split(x, [shape[1], 1], axis=1, outputs=2))
         g.also_returns(g.Transpose(rest, perm=[0, 2, 3, 1]))
     elif op == "Resize":
-        x = g.Resize(x, None, g.leaf("factors", [1, 1, 2, 3], is_structure=True))
+        axes = [3, 2] if g.flag("names its axes") else None
+        x = g.Resize(x, None, g.leaf("factors", [3, 2] if axes else [1, 1, 2, 3], is_structure=True), axes=axes)
     elif op == "MaxPool":
         x = g.MaxPool(x, kernel_shape=[2, 2], pads=[0, 0, 1, 1])
     elif op == "Gather":
@@ -146,7 +142,7 @@ def TransposedMove(g: GraphBuilder) -> Tensor:
 
 @pattern(loses="Transpose")
 def TransposedReduction(g: GraphBuilder) -> Tensor:
-    x = _channels_first(g, "x", _axes(g, 4))
+    x = channels_first(g, "x", _axes(g, 4))
     op, keeps = g.form("node", "ReduceSum", "ReduceMean", "ReduceMax", "ArgMax"), g.form("keeps its axis", True, False)
     y = g.ArgMax(x, axis=2, keepdims=int(keeps)) if op == "ArgMax" else g.add(op, x, axes=[2], keepdims=int(keeps))
     return g.Transpose(y, perm=[0, 2, 3, 1] if keeps else [0, 2, 1])

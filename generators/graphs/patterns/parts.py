@@ -53,3 +53,8 @@ def padding_mask(g: GraphBuilder, batch: int, tokens: int, dtype: str = "int64",
 def additive(g: GraphBuilder, mask: Tensor, fill: float) -> Tensor:
     """From [batch, tokens] of 0 and 1 to a term for the scores."""
     return (1 - g.Cast(g.Unsqueeze(g.Unsqueeze(mask, axes=[1]), axes=[2]), to=TensorProto.FLOAT)) * fill
+
+
+def channels_first(g: GraphBuilder, name: str, shape: list[int]) -> Tensor:
+    """As converters from TensorFlow write it. `shape` is that of the result."""
+    return g.Transpose(g.fed(name, [shape[0], *shape[2:], shape[1]]), perm=[0, 3, 1, 2])

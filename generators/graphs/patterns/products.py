@@ -85,10 +85,10 @@ def MatMulAdd(g: GraphBuilder) -> Tensor:
 def GemmNeighbours(g: GraphBuilder) -> Tensor:
     """Gemm takes in the Transpose of an operand or of its result, and a Sum."""
     m, k, n = _sizes(g)
-    folded = g.form("folded", "a transposed", "b transposed", "y transposed", "a Sum")
+    folded = g.form("folded", "a transposed", "b transposed", "both transposed", "y transposed", "a Sum")
 
     def operand(name: str, rows: int, columns: int) -> Tensor:
-        if folded == f"{name} transposed":
+        if folded in (f"{name} transposed", "both transposed"):
             return g.Transpose(g.fed(name, [columns, rows]), perm=[1, 0])
         return g.fed(name, [rows, columns])
 

@@ -32,14 +32,16 @@ def DynamicQuantizeMatMul(g: GraphBuilder) -> Tensor:
 def MatMulIntegerToFloat(g: GraphBuilder) -> Tensor:
     shape = [*g.dims("leading", 1, 2, 0), k := g.dim("K")]
     if g.flag("dequantizes"):
-        return dequantized(g, "a", shape) @ _weights(g, [k, g.dim("N")], 1)[0]
+        return dequantized(g, "a", shape) @ dequantized_weights(g, [k, g.dim("N")], 1)[0]
     a, scale = g.codes("a", shape, np.uint8, source="fed"), g.leaf("a_scale", STEP, source="fed")
     return _integer_product(g, a, scale, g.codes("a_zero", [], np.uint8, 9), k)
 
 
 @pattern()
 def MatMulNBits(g: GraphBuilder) -> Tensor:
-    block, dtype = g.form("block_size", 16, 32), g.form("weights", "int4", "uint4", "int4", "uint4", "int8", "uint8")
+    block = g.form("block_size", 16, 32, 16, 32, 512, 24, 8)
+    dtype = g.form("weights", "int4", "uint4", "int4", "uint4", "int8", "uint8", "int2")
+    g.opset = 25 if dtype == "int2" else g.opset
     k, n = g.one_of("K", block, 2 * block, block + 5), g.dim("N")
     blocks = [-(-k // block), n]
     zero = g.codes("zero", blocks, dtype, 2) if g.flag("asymmetric") else None
@@ -77,7 +79,7 @@ def dequantized(g: GraphBuilder, name: str, shape: Shape, step: float = STEP) ->
     return g.DequantizeLinear(codes, *own)
 
 
-def _output(g: GraphBuilder, y: Tensor, step: float = STEP, clips: bool = False) -> Tensor:
+def quantized(g: GraphBuilder, y: Tensor, step: float = STEP, clips: bool = False) -> Tensor:
     """An optimiser drops a Relu or Clip that the quantization seems to make needless."""
     before = g.form("before the output", "nothing", "nothing", "nothing", "Relu", "Clip") if clips else "nothing"
     y = g.Relu(y) if before == "Relu" else g.Clip(y, -20, 20) if before == "Clip" else y
@@ -88,7 +90,7 @@ def _output(g: GraphBuilder, y: Tensor, step: float = STEP, clips: bool = False)
         return g.DequantizeLinear(y, *own)
 
 
-def _weights(g: GraphBuilder, shape: Shape, axis: int, dtype: DTypeLike = np.int8) -> tuple[Tensor, Tensor]:
+def dequantized_weights(g: GraphBuilder, shape: Shape, axis: int, dtype: DTypeLike = np.int8) -> tuple[Tensor, Tensor]:
     """With their scale."""
     channels = [shape[axis]] if g.flag("per channel") else []
     scale, zero = g.positive("w_scale", channels, 0.01), g.codes("w_zero", channels, dtype, 0)
@@ -113,31 +115,34 @@ def _bias(g: GraphBuilder, size: int, w_scale: Tensor) -> Tensor | None:
 @pattern()
 def QGemm(g: GraphBuilder) -> Tensor:
     m, k, n = g.dim("M"), g.dim("K"), g.dim("N")
-    x, (w, scale) = dequantized(g, "x", [m, k]), _weights(g, [k, n], 1)
+    x, (w, scale) = dequantized(g, "x", [m, k]), dequantized_weights(g, [k, n], 1)
     y = g.Gemm(x, w, _bias(g, n, scale))
-    return y if g.form("stays float", False, False, True) else _output(g, y, clips=True)
+    return y if g.form("stays float", False, False, True) else quantized(g, y, clips=True)
 
 
 @pattern()
 def QLinearMatMul(g: GraphBuilder) -> Tensor:
     a, n = dequantized(g, "a", [*g.dims("leading", 1, 2, 0), k := g.dim("K")]), g.dim("N")
-    b = dequantized(g, "b", [k, n], 0.01) if g.flag("b is fed") else _weights(g, [k, n], 1)[0]
-    return _output(g, a @ b)
+    b = dequantized(g, "b", [k, n], 0.01) if g.flag("b is fed") else dequantized_weights(g, [k, n], 1)[0]
+    return quantized(g, a @ b)
 
 
 @pattern(becomes="MatMulNBits")
 def QuantizedWeights(g: GraphBuilder) -> Tensor:
     """With one scale, or one for each column, and activations that stay floats."""
     k, n = g.dim("K", 16, 32, 5), g.dim("N")
-    x, (w, _) = g.fed("x", [g.dim("M"), k]), _weights(g, [k, n], 1, g.form("weights", "int8", "int4", "uint8"))
+    x, (w, _) = (
+        g.fed("x", [g.dim("M"), k]),
+        dequantized_weights(g, [k, n], 1, g.form("weights", "int8", "int4", "uint8")),
+    )
     return g.Gemm(x, w, g.weight("bias", [n])) if g.flag("is a Gemm") else x @ w
 
 
 @pattern()
 def QLinearConv(g: GraphBuilder) -> Tensor:
     shape, kernel, group = convolution(g)
-    x, (w, scale) = dequantized(g, "x", shape), _weights(g, kernel, 0)
-    return _output(g, g.Conv(x, w, _bias(g, kernel[0], scale), group=group), clips=True)
+    x, (w, scale) = dequantized(g, "x", shape), dequantized_weights(g, kernel, 0)
+    return quantized(g, g.Conv(x, w, _bias(g, kernel[0], scale), group=group), clips=True)
 
 
 @pattern()
@@ -145,7 +150,7 @@ def NhwcMaxPool(g: GraphBuilder) -> Tensor:
     """It comes only after a convolution that has put the channels last."""
     shape = image(g, channels := g.dim("channels", 2, 3, 8))
     ones = [1] * (len(shape) - 2)
-    y = g.Conv(dequantized(g, "x", shape), _weights(g, [channels, channels, *ones], 0)[0])
+    y = g.Conv(dequantized(g, "x", shape), dequantized_weights(g, [channels, channels, *ones], 0)[0])
     same = parameters(g, "y")
     y = g.DequantizeLinear(g.QuantizeLinear(y, *same), *same)
     return g.QuantizeLinear(g.MaxPool(y, kernel_shape=[2] * len(ones)), *same)
@@ -163,12 +168,12 @@ def _operands(g: GraphBuilder, shape: Shape) -> tuple[Tensor, Tensor]:
 
 @pattern()
 def QLinearAdd(g: GraphBuilder) -> Tensor:
-    return _output(g, g.Add(*_operands(g, _shape(g))), clips=True)
+    return quantized(g, g.Add(*_operands(g, _shape(g))), clips=True)
 
 
 @pattern()
 def QLinearMul(g: GraphBuilder) -> Tensor:
-    return _output(g, g.Mul(*_operands(g, _shape(g))))
+    return quantized(g, g.Mul(*_operands(g, _shape(g))))
 
 
 @pattern()
@@ -176,24 +181,24 @@ def QLinearWhere(g: GraphBuilder) -> Tensor:
     shape = _shape(g)
     condition = g.leaf("which", g.rng("which").random(shape) < 0.5, bool, source="fed")
     if g.form("else a constant", False, False, True):
-        return _output(g, g.Where(condition, dequantized(g, "a", shape), -1.25))
-    return _output(g, g.Where(condition, *_operands(g, shape)))
+        return quantized(g, g.Where(condition, dequantized(g, "a", shape), -1.25))
+    return quantized(g, g.Where(condition, *_operands(g, shape)))
 
 
 @pattern()
 def QLinearConcat(g: GraphBuilder) -> Tensor:
     shape = _shape(g)
-    return _output(g, g.Concat(*(dequantized(g, name, shape) for name in "abc"[: g.form("inputs", 2, 3)]), axis=-1))
+    return quantized(g, g.Concat(*(dequantized(g, name, shape) for name in "abc"[: g.form("inputs", 2, 3)]), axis=-1))
 
 
 @pattern()
 def QLinearSigmoid(g: GraphBuilder) -> Tensor:
-    return _output(g, g.Sigmoid(dequantized(g, "x", _shape(g))), 1 / 128)
+    return quantized(g, g.Sigmoid(dequantized(g, "x", _shape(g))), 1 / 128)
 
 
 @pattern()
 def QLinearLeakyRelu(g: GraphBuilder) -> Tensor:
-    return _output(g, g.LeakyRelu(dequantized(g, "x", _shape(g)), alpha=0.2))
+    return quantized(g, g.LeakyRelu(dequantized(g, "x", _shape(g)), alpha=0.2))
 
 
 @pattern()
@@ -206,9 +211,11 @@ def QLinearSoftmax(g: GraphBuilder) -> Tensor:
 def QLinearAveragePool(g: GraphBuilder) -> Tensor:
     shape = image(g, g.dim("channels", 2, 3, 1))
     pads = [1] * 2 * (len(shape) - 2) if g.flag("padded") else None
-    return _output(g, g.AveragePool(dequantized(g, "x", shape), kernel_shape=[2] * (len(shape) - 2), pads=pads))
+    twos = [2] * (len(shape) - 2)
+    strides = twos if g.flag("strided") else None
+    return quantized(g, g.AveragePool(dequantized(g, "x", shape), kernel_shape=twos, pads=pads, strides=strides))
 
 
 @pattern()
 def QLinearGlobalAveragePool(g: GraphBuilder) -> Tensor:
-    return _output(g, g.GlobalAveragePool(dequantized(g, "x", image(g, g.dim("channels", 2, 3, 1)))), STEP / 4)
+    return quantized(g, g.GlobalAveragePool(dequantized(g, "x", image(g, g.dim("channels", 2, 3, 1)))), STEP / 4)

@@ -4,17 +4,16 @@ import numpy as np
 
 from generators.graphs.builder import GraphBuilder, Tensor
 from generators.graphs.patterns import pattern
-from generators.graphs.patterns.parts import END, features
-from generators.graphs.patterns.quantized import STEP, dequantized, parameters
+from generators.graphs.patterns.parts import END, channels_first, features
+from generators.graphs.patterns.quantized import STEP, dequantized, dequantized_weights, parameters, quantized
 
 
 def _image(g: GraphBuilder) -> list[int]:
     return [g.dim("batch", 1, 2), g.dim("channels", 2, 3, 1), g.dim("height", 2, 3), g.dim("width", 2, 4)]
 
 
-def _moved(g: GraphBuilder, x: Tensor, *ops: str) -> Tensor:
+def _moved(g: GraphBuilder, x: Tensor, op: str) -> Tensor:
     """Of an image, by a node that gives only values which it was given."""
-    op = g.form("node", *ops)
     if op == "Transpose":
         return g.Transpose(x, perm=[0, 2, 3, 1])
     if op == "MaxPool":
@@ -32,7 +31,7 @@ def QuantizedMove(g: GraphBuilder) -> Tensor:
     """Between equal quantizations, the node runs on the integers."""
     x, same = dequantized(g, "x", _image(g)), (Tensor(g, "x_scale"), Tensor(g, "x_zero"))
     ops = "MaxPool", "Transpose", "Reshape", "Gather", "Slice", "Resize", "Unsqueeze", "Expand", "Flatten"
-    return g.QuantizeLinear(_moved(g, x, *ops, "ReduceMax", "ReduceMin"), *same)
+    return g.QuantizeLinear(_moved(g, x, g.form("node", *ops, "ReduceMax", "ReduceMin")), *same)
 
 
 @pattern(loses="DequantizeLinear")
@@ -45,28 +44,103 @@ def QuantizedChoice(g: GraphBuilder) -> Tensor:
         return g.ArgMax(x, axis=-1)
     if op == "TopK":
         return g.QuantizeLinear(g.TopK(x, [2], outputs=2), *same)
-    first, second = g.outputs_of(g.Split(x, [shape[-1], 1], axis=-1, outputs=2))
+    if g.flag("counts its parts"):
+        first, second = g.outputs_of(g.Split(x, axis=-1, num_outputs=2, outputs=2))
+    else:
+        first, second = g.outputs_of(g.Split(x, [shape[-1], 1], axis=-1, outputs=2))
     g.also_returns(g.QuantizeLinear(first, *same))
     return g.QuantizeLinear(second, *same)
 
 
-@pattern(becomes="QLinearSigmoid", loses="Transpose")
+@pattern(becomes="QLinearSigmoid")
 def PropagatedQuantization(g: GraphBuilder) -> Tensor:
     """A quantization is copied to the other side of a node, so that the Sigmoid there can run on integers."""
-    ops = "Transpose", "MaxPool", "Reshape", "Slice", "Unsqueeze"
-    quantized = g.form("quantized", "before", "after", "weights")
-    if quantized == "before":
-        x = _moved(g, dequantized(g, "x", _image(g)), *ops)
+    op = g.form("node", "Transpose", "MaxPool", "Reshape", "Slice", "Unsqueeze")
+    if g.form("quantized", "before", "after") == "before":
+        x = _moved(g, dequantized(g, "x", _image(g)), op)
         with g.surroundings():
             return g.QuantizeLinear(g.Sigmoid(x), *parameters(g, "y", 1 / 128))
-    if quantized == "after":
+    with g.surroundings():
+        x = g.Sigmoid(dequantized(g, "x", _image(g)))
+    return g.QuantizeLinear(_moved(g, x, op), *parameters(g, "y", 1 / 128))
+
+
+@pattern(loses="Transpose")
+def TransposedWeights(g: GraphBuilder) -> Tensor:
+    """The Transposes around a node cancel, once its integer operand is transposed too."""
+    shape = _image(g)
+    layout = {"by channel": [shape[1], 1, 1], "a row": shape[-1:], "whole": shape}[
+        g.form("operand", "by channel", "a row", "whole")
+    ]
+    codes = g.codes("w", layout, np.uint8, source="fed" if g.flag("is fed") else "initializer")
+    scales = layout[:1] if g.flag("per channel") else []
+    scale, zero = g.positive("w_scale", scales, STEP), g.codes("w_zero", scales, np.uint8, 9)
+    w = g.DequantizeLinear(codes, scale, zero, axis=0 if scales else None)
+    return g.Transpose(channels_first(g, "x", shape) + w, perm=[0, 2, 3, 1])
+
+
+@pattern(loses="Transpose")
+def TransposedQuantization(g: GraphBuilder) -> Tensor:
+    """A Transpose is pushed through a QuantizeLinear and a DequantizeLinear, whose axis must move with it."""
+    shape = _image(g)
+    scales = shape[1:2] if g.flag("per channel") else []
+    own = g.positive("scale", scales, STEP), g.codes("zero", scales, np.uint8, 9)
+
+    def rounded(x: Tensor) -> Tensor:
+        return g.DequantizeLinear(g.QuantizeLinear(x, *own), *own)
+
+    x = rounded(channels_first(g, "x", shape))
+    between = g.form("between", "nothing", "Softmax", "a quantized Sigmoid")
+    if between != "nothing":
+        x = g.Softmax(x, axis=1) if between == "Softmax" else rounded(g.Sigmoid(x))
+    return g.Transpose(x, perm=[0, 2, 3, 1])
+
+
+@pattern(becomes="QLinearConv, QGemm")
+def QuantizedBias(g: GraphBuilder) -> Tensor:
+    """Between quantized values, an optimiser quantizes a float bias, and float weights too."""
+    op, inputs, outputs = g.form("node", "Gemm", "Conv", "ConvTranspose"), g.dim("inputs", 2, 3), g.dim("outputs", 3, 2)
+    is_transposed = op == "Gemm" and g.flag("transB")
+    axis = 0 if op == "Conv" or is_transposed else 1
+    taps = [] if op == "Gemm" else [2, 2]
+    shape = [*([inputs, outputs] if axis else [outputs, inputs]), *taps]
+    with g.surroundings():
+        x = dequantized(g, "x", [g.dim("batch", 2, 1), inputs, *(3 for _ in taps)])
+    form = g.form("weights", "per channel", "per tensor", "floats")
+    if form == "floats":
+        w = g.weight("w", shape, 0.3)
+    else:
+        scales = [outputs] if form == "per channel" else []
+        own = g.positive("w_scale", scales, 0.01), g.codes("w_zero", scales, np.int8, 0)
+        w = g.DequantizeLinear(g.codes("w", shape, np.int8), *own, axis=axis if scales else None)
+    y = g.add(op, x, w, g.weight("bias", [outputs]), transB=1 if is_transposed else None)
+    with g.surroundings():
+        return quantized(g, y)
+
+
+@pattern(becomes="QLinearConv")
+def ChannelsLast(g: GraphBuilder) -> Tensor:
+    """A quantized convolution runs with its channels last, and so does the quantized node after it."""
+    shape = _image(g)
+    with g.surroundings():
+        x = g.Conv(dequantized(g, "x", shape), dequantized_weights(g, [shape[1], shape[1], 1, 1], 0)[0])
+        codes = g.QuantizeLinear(x, *(own := parameters(g, "inner")))
+        x = g.DequantizeLinear(codes, *own)
+    op = g.form("node", "AveragePool", "GlobalAveragePool", "Add", "Concat", "Softmax", "LeakyRelu", "Resize", "Pad")
+    if op in ("Add", "Concat"):
         with g.surroundings():
-            x = g.Sigmoid(dequantized(g, "x", _image(g)))
-        return g.QuantizeLinear(_moved(g, x, *ops), *parameters(g, "y", 1 / 128))
-    shape = _image(g)  # The Transposes around the sum cancel, once the integer weights are transposed too.
-    w = g.DequantizeLinear(g.codes("w", [shape[1], 1, 1], np.uint8), STEP, g.codes("w_zero", [], np.uint8, 9))
-    x = g.Transpose(g.fed("x", [shape[0], *shape[2:], shape[1]]), perm=[0, 3, 1, 2])
-    return g.Transpose(x + w, perm=[0, 2, 3, 1])
+            other = dequantized(g, "z", shape)
+        y = g.add(op, x, other, axis=1 if op == "Concat" else None)
+    elif op == "AveragePool":
+        y = g.AveragePool(x, kernel_shape=[2, 2], strides=[2, 2])
+    elif op == "Pad":
+        y = g.Pad(x, [0, 0, 1, 0, 0, 0, 0, 1])
+    else:
+        y = _moved(g, x, op) if op == "Resize" else g.add(op, x, axis=1 if op == "Softmax" else None)
+    with g.surroundings():
+        if op == "Softmax":
+            return g.QuantizeLinear(y, 1 / 256, g.leaf("y_zero", 0, np.uint8))
+        return g.QuantizeLinear(y, *own) if op in ("Resize", "Pad") else quantized(g, y)
 
 
 @pattern(loses="QuantizeLinear")

@@ -5,6 +5,7 @@ from typing import Any
 from onnx import TensorProto
 
 from generators.graphs.builder import GraphBuilder, Tensor
+from generators.graphs.inference import TensorAttribute
 from generators.graphs.patterns import pattern
 from generators.graphs.patterns.parts import END, features, fed_within
 
@@ -102,6 +103,87 @@ def CommonSubexpression(g: GraphBuilder) -> Tensor:
     first, second = (g.add(op, x, *operands, **stated.get(op, {})) for _ in range(2))
     with g.surroundings():
         return first * g.Sigmoid(second)
+
+
+def _with_several_outputs(g: GraphBuilder, x: Tensor, width: int, name: str, outputs: int) -> list[Tensor]:
+    """Of a node that may leave out some of them."""
+    op = g.form("node", "LayerNormalization", "MaxPool", "TopK", "Split")
+    if op == "LayerNormalization":
+        return g.outputs_of(g.LayerNormalization(x, g.leaf(f"{name}_gamma", [1.5] * width), outputs=outputs))
+    if op == "MaxPool":
+        return g.outputs_of(g.MaxPool(x, kernel_shape=[2], outputs=outputs))
+    return g.outputs_of(g.TopK(x, [1], outputs=2) if op == "TopK" else g.Split(x, [width - 1, 1], axis=-1, outputs=2))
+
+
+def _three_axes(g: GraphBuilder) -> list[int]:
+    return [g.dim("batch", 2, 1), g.dim("rows", 2, 3), g.dim("width", 3, 4)]
+
+
+@pattern(loses="LayerNormalization, MaxPool, TopK, Split")
+def CommonOutputs(g: GraphBuilder) -> Tensor:
+    """Two nodes are the same, but for the outputs that they have, or that are read."""
+    x = g.fed("x", shape := _three_axes(g))
+    counts = g.form("outputs", "1 1", "1 2", "2 1", "2 2").split()
+    first, second = (_with_several_outputs(g, x, shape[-1], name, int(n)) for name, n in zip("ab", counts))
+    with g.surroundings():
+        g.also_returns(g.Neg(first[-1]))
+        return g.Abs(second[-1])
+
+
+@pattern(loses="LayerNormalization, MaxPool, TopK, Split")
+def FoldedOutputs(g: GraphBuilder) -> Tensor:
+    """A node of constants has several outputs, each of which becomes a constant."""
+    w = g.weight("w", shape := _three_axes(g))
+    first, *others = _with_several_outputs(g, w, shape[-1], "w", g.form("outputs", 1, 2))
+    with g.surroundings():
+        g.also_returns(*(g.Neg(one) for one in others))
+        return g.fed("x", [1]) - first
+
+
+@pattern(loses="ConstantOfShape")
+def CommonFill(g: GraphBuilder) -> Tensor:
+    """Two nodes are the same, but for an attribute that is a tensor."""
+    g.symbolic_axes = 1
+    x, dtype = g.fed("x", features(g, 1)), g.form("dtype", "float32", "float16", "int64", "float64", "int32")
+    fills = {"the same": (dtype, 2), "another value": (dtype, 3), "another type": ("uint8", 2)}
+    sizes, other = g.Shape(x), fills[g.form("second", *fills)]
+    first, second = (g.ConstantOfShape(sizes, value=TensorAttribute(to, (n,))) for to, n in ((dtype, 2), other))
+    with g.surroundings():
+        return (x + g.Cast(first, to=TensorProto.FLOAT)) * g.Cast(second, to=TensorProto.FLOAT)
+
+
+_LABELS: dict[str, tuple[Any, ...]] = {
+    "int64": (0, 1, 2, 3),
+    "float": (0.0, 1.0, 2.0, 3.0),
+    "string": ("a", "b", "c", "d"),
+}
+_LABEL_DTYPES = {"int64": "int64", "float": "float32", "string": "object"}
+
+
+@pattern(loses="LabelEncoder")
+def LabelEncoders(g: GraphBuilder) -> Tensor:
+    """Two lookups in a row become one, as in pipelines from scikit-learn. Each has a label that it lacks."""
+    chains = "int64 string int64", "int64 int64 int64", "float string float", "int64 float int64", "float int64 float"
+    first, middle, last = g.form("types", *chains).split()
+    as_tensors = g.form("tensors", "none", "keys", "values", "default", "keys values default").split()
+
+    def encoded(x: Tensor, source: str, target: str) -> Tensor:
+        keys, values = _LABELS[source], _LABELS[target]
+        keys = (keys[0], keys[1], keys[0]) if g.flag("a key comes twice") else keys[:3]
+        parts = {"keys": (source, keys), "values": (target, values[:0:-1]), "default": (target, values[:1])}
+        stated: dict[str, Any] = {}
+        for part, (kind, labels) in parts.items():
+            if part in as_tensors:
+                stated[f"{part}_tensor"] = TensorAttribute(_LABEL_DTYPES[kind], labels)
+            elif part != "default":
+                stated[f"{part}_{kind}s"] = list(labels)
+            elif g.form("states its default", True, False):
+                stated[f"default_{kind}"] = labels[0]
+        g.opset = 20 if g.flag("a key comes twice") else g.opset  # only then does the spec say which one counts
+        return g.LabelEncoder(x, **stated)
+
+    x = g.leaf("x", g.rng("x").permutation(10) % 5, _LABEL_DTYPES[first], source="fed")
+    return encoded(encoded(x, first, middle), middle, last)
 
 
 @pattern(loses="Unsqueeze, Transpose, Mul, Cast, Gather")
