@@ -11,6 +11,7 @@ import numpy as np
 from generators.dtypes import Array, is_sub_byte
 from generators.errors import Invalid
 from generators.graphs.inference import outputs_of, schema_at
+from generators.graphs.open_cases import rules_for_one_answer
 from generators.graphs.validity import Known
 
 Source: TypeAlias = Literal["fed", "initializer", "Constant node", "initializer that is overridden"]
@@ -156,26 +157,9 @@ class Sketch:
 
     def _check_values(self, node: Node, inputs: Sequence[Known | None]) -> None:
         """Those that no shape shows to be valid."""
-        if node.op in ("Div", "Gather") and inputs[1] and inputs[1].dtype.kind in "iu" and inputs[1].value is None:
-            raise Invalid("a divisor or an index that is computed could be out of range")
-        counts_from_the_front = node.op in ("Squeeze", "Unsqueeze", "Flatten") and self.opset < 11
-        if counts_from_the_front and np.min(node.attributes.get("axes", node.attributes.get("axis", 0))) < 0:
-            raise Invalid("before opset 11, these axes are counted only from the front")
-        takes_an_image = node.op.endswith("Pool") or node.op.startswith("Conv") or node.op == "Resize"
-        if takes_an_image and any(one and 0 in one.shape[2:] for one in inputs[:2]):
-            raise Invalid("the spec does not say what an image or a filter without pixels gives")
-        if (
-            node.op in ("ArgMax", "TopK")
-            and inputs[0]
-            and not inputs[0].shape[node.attributes.get("axis", -(node.op == "TopK"))]
-        ):
-            raise Invalid("an empty axis has no largest element")
-        if node.op == "Cast" and inputs[0] and inputs[0].dtype == object:
-            raise Invalid("the labels are no numbers")
-        if node.op == "Slice" and len(inputs) > 4 and all(inputs[2::2]):
-            ends, steps = (one.value for one in inputs[2::2] if one)
-            if ends is not None and steps is not None and np.any((steps < 0) & (ends >= 2**31 - 1)):
-                raise Invalid("runtimes differ on where a Slice ends that goes backwards to the largest integer")
+        for holds, words in rules_for_one_answer(node.op, self.opset, node.attributes, inputs):
+            if not holds:
+                raise Invalid(words)
         if node.op == "Dropout":
             ratio, is_training = (self.leaves[name].value if name else 0 for name in (*node.inputs, "", "")[1:3])
             if np.any(is_training) or np.ndim(ratio) or not 0 <= ratio < 1:

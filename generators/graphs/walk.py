@@ -29,10 +29,10 @@ _OF_WINDOWS = "attribute", "two attributes"  # and these keep 3, over which the 
 # A change comes the later, the more changes of its place come before it, the more nodes before its own are just like
 # it, and the more often the same change has come up in earlier forms. These are the delays for each, before its kind's
 # weight divides them. Only those for earlier forms grow ever more slowly, or a pattern's last forms would never come.
-_FOR_A_CHANGE, _FOR_A_TWIN, _FOR_A_FORM = 0.6, 0.5, 0.8
+_FOR_A_CHANGE, _FOR_A_TWIN, _FOR_A_FORM = 0.6, 0.3, 0.8
 # Changes to a whole model that are made in each form, as those of its types are. Opset 10 is the first with quantizers,
 # and 21 changed most ops.
-_IN_EACH_FORM = "10", "21", "all shapes stated"
+_IN_EACH_FORM = {"10", "21", "all shapes stated", "of unknown rank"}
 # Unchanged graphs are what exporters really write. Each form comes early; later come forms that differ from the first
 # in several choices, and those with an axis of 1.
 _FORMS_AT, _MIXED_FORMS_AT, _SIZE_1_AT = 0.15, 0.7, 0.7
@@ -98,7 +98,7 @@ def _identity(
     if label in places:
         return (kind, sketch.node(label).op, change.where.removeprefix(label), change.how), *places[label]
     # What another type or opset does to a whole graph depends on the ops that it has.
-    depends_on_ops = kind in ("type", "integer type", "neighbour", "chain") or change.where in _IN_EACH_FORM
+    depends_on_ops = kind in ("type", "integer type", "neighbour", "chain") or not _IN_EACH_FORM.isdisjoint(change[:2])
     ops = tuple(sorted(node.op for node in sketch.nodes))
     return (kind, change.where, change.how), ops if depends_on_ops else None, int(label == "every")
 

@@ -37,11 +37,10 @@ def _if_node(
     outputs: Mapping[str, Known],
 ) -> onnx.NodeProto:
     """The `body` gives each output, with `_then` after its name. The other branch gives zeros."""
+    fills = {name: np.full(one.shape, "" if one.dtype == object else 0, one.dtype) for name, one in outputs.items()}
     zeros = [
-        helper.make_node(
-            "Constant", [], [f"{name}_else"], value=numpy_helper.from_array(np.zeros(one.shape, one.dtype))
-        )
-        for name, one in outputs.items()
+        helper.make_node("Constant", [], [f"{name}_else"], value=numpy_helper.from_array(fill))
+        for name, fill in fills.items()
     ]
     branches: dict[str, Any] = {
         f"{side}_branch": helper.make_graph(

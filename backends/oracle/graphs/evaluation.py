@@ -104,6 +104,9 @@ class _Walk:
             outputs: Sequence[Output] = standard_outputs(node, attributes, inputs, opset, observed)
             if opset != self._opset and len(given) > 1:  # in that form, the result has the type of the scale
                 outputs = [replace(outputs[0], dtype=given[1].dtype), *outputs[1:]]
+        elif op == "DequantizeLinear" and isinstance(given[0].values, Bounded) and not is_float(given[0].dtype):
+            # The contrib op means what the standard one does, whose formula also takes codes that lie at a tie.
+            outputs = standard_outputs(node, attributes, inputs, 21, lambda _: None)
         elif op in STANDARD and node.domain == domain_of(op):  # of ai.onnx.ml
             outputs = standard_outputs(node, attributes, inputs, self._opsets.get(node.domain, 1), lambda _: None)
         elif op in schemas() and (node.domain not in STANDARD_DOMAINS or not onnx.defs.has(op)):

@@ -30,7 +30,6 @@ def LabelEncoder(x: Values, *, opset: int, **attributes: Any) -> Output:
     keys, values = _stated(attributes, "keys"), _stated(attributes, "values")
     require(keys is not None and values is not None, "LabelEncoder without keys and values")
     assert keys is not None and values is not None
-    require(not isinstance(x, Bounded) or x.is_exact, "LabelEncoder of floats that were rounded")
     require(all(keys == keys), "LabelEncoder with NaN as a key")
     table = dict(zip(keys.tolist(), values.tolist(), strict=True))
     require(opset >= 4 or len(table) == len(keys), "LabelEncoder with a key that comes twice")
@@ -39,4 +38,7 @@ def LabelEncoder(x: Values, *, opset: int, **attributes: Any) -> Output:
     default = _stated(of_its_type, "default")
     missing = _DEFAULTS[values.dtype.kind] if default is None else default.item()
     labels = [table.get(key, missing) for key in value_of(x).ravel().tolist()]
-    return Output(np.array(labels, values.dtype).reshape(x.shape), dtype=values.dtype)
+    could_be_a_key = np.zeros(x.shape, bool)
+    if isinstance(x, Bounded):  # a float that was rounded may or may not equal one
+        could_be_a_key = (x.radius > 0) & (np.abs(x.value[..., None] - keys).min(-1, initial=np.inf) <= x.radius)
+    return Output(np.array(labels, values.dtype).reshape(x.shape), could_be_a_key, values.dtype)

@@ -35,7 +35,7 @@ def _other_axes(node: Node, rank: int) -> tuple[str, list[Any]]:
     return "", []
 
 
-@mutation("axis", 2)
+@mutation("axis", 1.5)
 def _axes(sketch: Sketch) -> Changes:
     def changes() -> Changes:
         for node in sketch.own_nodes:
@@ -87,7 +87,7 @@ def _offered(sketch: Sketch) -> Iterator[tuple[Node, str, Any, list[Any]]]:
                 yield node, name, default, _OTHER_VALUES.get(f"{node.op}.{name}", _OTHER_VALUES.get(name, []))
 
 
-@mutation("attribute", 2.5)
+@mutation("attribute", 2)
 def _attributes(sketch: Sketch) -> Changes:
     def changes() -> Changes:
         for node, name, default, values in _offered(sketch):
@@ -98,7 +98,7 @@ def _attributes(sketch: Sketch) -> Changes:
     return with_together(changes(), sketch)
 
 
-@mutation("two attributes", 1.5)
+@mutation("two attributes", 2.5)
 def _pairs_of_attributes(sketch: Sketch) -> Changes:
     """Some matter only together, as `count_include_pad` does with `pads`, or with `ceil_mode`."""
 
@@ -115,7 +115,7 @@ def _pairs_of_attributes(sketch: Sketch) -> Changes:
             yield Change(f"{label}.{name}", how, partial(both, first, second))
 
 
-@mutation("default written out", 0.8)
+@mutation("default written out", 0.6)
 def _defaults(sketch: Sketch) -> Changes:
     for node, name, default, _ in _offered(sketch):
         if default is not None and name not in node.attributes and name != "precision":

@@ -80,7 +80,7 @@ def _without_zero_points(names: Sequence[str], dtype: DType, sketch: Sketch) -> 
     return sketch
 
 
-@mutation("integer type", 2)
+@mutation("integer type", 1.5)
 def _integer_types(sketch: Sketch) -> Changes:
     def codes_of(*nodes: Node) -> list[str]:
         """With their zero points."""
@@ -96,12 +96,12 @@ def _integer_types(sketch: Sketch) -> Changes:
         if set(codes_of(node)) not in map(set, groups.values()):
             groups[node.label] = codes_of(node)
     for where, names in groups.items():
-        for dtype in map(np.dtype, ("int8", "uint8", "uint16", "int4", "int16", "uint4")):
+        for dtype in map(np.dtype, ("int8", "uint8", "int4", "uint4", "uint16", "int16")):
             if names and sketch.leaves[names[0]].value.dtype != dtype:
                 yield Change(where, dtype.name, partial(retyped, dict.fromkeys(names, dtype)))
         if names:
             yield Change(where, "int32", partial(_symmetric, names, np.dtype(np.int32)))
-        for signed in ("int8", "int32", "int16") if names else ():
+        for signed in ("int8", "int32") if names else ():
             yield Change(f"{where} without zero points", signed, partial(_without_zero_points, names, np.dtype(signed)))
 
 

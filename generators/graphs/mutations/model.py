@@ -9,14 +9,14 @@ from generators.graphs.sketch import Sketch
 from generators.graphs.writing import has_a_contrib_twin
 
 
-@mutation("opset", 1.5)
+@mutation("opset", 0.7)
 def _opsets(sketch: Sketch) -> Changes:
     for opset in (10, 21, 13, 18, 23, 11, 20, 25, 7, 19, 14, 12, 22, 9, 24, 17):
         if opset != sketch.opset:
             yield Change(str(opset), "", partial(replace, opset=opset))
 
 
-@mutation("subgraph", 1.5)
+@mutation("subgraph", 1)
 def _subgraphs(sketch: Sketch) -> Changes:
     """An If with a constant condition is replaced by its branch, whose values then need new names."""
     ways = {"": ("fed",), "a constant condition": ("constant",), "within a constant condition": ("fed", "constant")}
@@ -25,7 +25,7 @@ def _subgraphs(sketch: Sketch) -> Changes:
             yield Change(where, how, partial(replace, subgraph=where, conditions=conditions))
 
 
-@mutation("encoding", 1)
+@mutation("encoding", 0.4)
 def _encodings(sketch: Sketch) -> Changes:
     def in_nodes(sketch: Sketch) -> Sketch:
         constants = {name: leaf for name, leaf in sketch.leaves.items() if leaf.source == "initializer"}

@@ -15,7 +15,7 @@ from generators.graphs.sketch import Leaf, Node, Sketch
 def _followed(name: str, op: str, *constants: Any, sketch: Sketch, **attributes: Any) -> tuple[Sketch, str]:
     """With the name of the new node's result, which the readers of the value now take."""
     result = f"{name}_{op.lower()}"
-    if result in sketch.tensors:
+    if any(result in node.outputs for node in sketch.nodes):
         raise Invalid("an earlier mutation has put this node here")
     leaves = {f"{result}_c{n}": Leaf(np.asarray(value)) for n, value in enumerate(constants, 1)}
     node = Node(f"added {op} of {name}", op, (name, *leaves), (result,), attributes)
@@ -54,7 +54,7 @@ def _with_axes_moved(name: str, sketch: Sketch) -> Sketch:
     return replace(sketch, leaves={**sketch.leaves, name: replace(leaf, value=leaf.value.transpose(order).copy())})
 
 
-@mutation("neighbour", 1.2)
+@mutation("neighbour", 0.6)
 def _neighbours(sketch: Sketch) -> Changes:
     def after(op: str, constants: list[Any], sketch: Sketch) -> Sketch:
         return _followed(sketch.result, op, *constants, sketch=sketch)[0]
@@ -75,4 +75,4 @@ def _neighbours(sketch: Sketch) -> Changes:
     for name in [name for name, value in fed.items() if value.dtype == np.float32 and name in own_leaves(sketch)][:1]:
         yield Change("before it", "a quantization", partial(quantized, name))
     for node in [node for node in sketch.own_nodes if node.op == "DequantizeLinear"][:1]:
-        yield Change("before it", "two quantizations", partial(_requantized, node.label))
+        yield Change("within it", "two quantizations", partial(_requantized, node.label))

@@ -34,7 +34,7 @@ def _first(value: Array) -> Array:
     return np.asarray(value[0])
 
 
-@mutation("rank", 1.5)
+@mutation("rank", 2)
 def _ranks(sketch: Sketch) -> Changes:
     for node, position, leaf in leaf_uses(sketch):
         if (node.op in QUANTIZERS and position) or (leaf.is_structure and node.op not in ("Gather", "Expand")):
@@ -89,7 +89,7 @@ def _empty_beside_one(change: Change, sketch: Sketch) -> Sketch:
     return change.make(replace(sketch, leaves={**sketch.leaves, **narrowed}))
 
 
-@mutation("emptied", 1.2)
+@mutation("emptied", 2)
 def _empty_tensors(sketch: Sketch) -> Changes:
     wide = {
         name: leaf for name, leaf in sketch.leaves.items() if leaf.value.shape[-1:] > (1,) and not leaf.is_structure
@@ -144,7 +144,7 @@ def _broadcasts(sketch: Sketch) -> Changes:
             yield shared_change(name, "axis -1 is 1", lambda value: value[..., :1])
 
 
-@mutation("scales", 2)
+@mutation("scales", 3)
 def _scales(sketch: Sketch) -> Changes:
     def relaid(label: str, axis: int | None, shape: tuple[int, ...], block: int | None, sketch: Sketch) -> Sketch:
         node = sketch.node(label)
@@ -158,11 +158,11 @@ def _scales(sketch: Sketch) -> Changes:
             block = node.attributes.get("block_size", 2)
             layouts: list[tuple[str, int | None, tuple[int, ...], int | None]]
             layouts = [(f"axis {axis}", axis, (shape[axis],), None) for axis in (*range(len(shape)), -1) if shape]
-            layouts = [*layouts[:2], ("one element", None, (1,), None), *layouts[2:], ("scalar", None, (), None)]
+            layouts += [("one element", None, (1,), None), ("scalar", None, (), None)]
             for axis in range(min(len(shape), 2)):
                 blocks = (*shape[:axis], -(-shape[axis] // block), *shape[axis + 1 :])
                 if math.prod(blocks) > 1:  # a single scale is one for the tensor, which takes no `block_size`
-                    layouts.append((f"blocks along axis {axis}", axis, blocks, block))
+                    layouts.insert(2 + axis, (f"blocks along axis {axis}", axis, blocks, block))
             for how, along, other, size in layouts:
                 if (along, other) != (node.attributes.get("axis"), own):
                     yield Change(node.label, how, partial(relaid, node.label, along, other, size))
@@ -170,7 +170,7 @@ def _scales(sketch: Sketch) -> Changes:
     return with_together(changes(), sketch)
 
 
-@mutation("symbolic", 1.5)
+@mutation("symbolic", 0.5)
 def _symbolic(sketch: Sketch) -> Changes:
     for count, where in (_ALL_AXES, "all axes"), (0, "no axis"), (1, "the first axis"), (2, "two axes"):
         if count != sketch.symbolic_axes:

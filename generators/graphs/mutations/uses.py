@@ -52,7 +52,7 @@ def _computed_values(sketch: Sketch) -> Iterator[tuple[str, str]]:
         yield name, node.label if name == node.outputs[0] else f"{node.label} output {node.outputs.index(name)}"
 
 
-@mutation("second use", 1.3)
+@mutation("second use", 1.6)
 def _second_uses(sketch: Sketch) -> Changes:
     def read_by(node: Node, sketch: Sketch) -> Sketch:
         return replace(sketch, nodes=(*sketch.nodes, node), outputs=(*sketch.outputs, *node.outputs))
@@ -78,7 +78,7 @@ def _second_uses(sketch: Sketch) -> Changes:
         return _again({name}, set(), sketch)
 
     for name, where in _computed_values(sketch):
-        ways = {"an output": returned, "a consumer": consumed, "the rest twice": twice, "a subgraph": in_a_branch}
+        ways = {"an output": returned, "a subgraph": in_a_branch, "a consumer": consumed, "the rest twice": twice}
         yield from (Change(where, how, partial(way, name)) for how, way in ways.items())
     for name, leaf in own_leaves(sketch).items():
         if leaf.value.size > 1 and leaf.source != "fed" and not leaf.is_structure:
@@ -104,7 +104,7 @@ def _sharing(sketch: Sketch) -> Changes:
         earlier += node.outputs
 
 
-@mutation("chain", 1.2)
+@mutation("chain", 2)
 def _chains(sketch: Sketch) -> Changes:
     """The pattern's result stands for a value in a second copy, so that two matches touch or overlap."""
 

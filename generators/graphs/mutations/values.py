@@ -55,7 +55,7 @@ def _of_a_constant(leaf: Leaf, of_quantizer: bool) -> Iterator[tuple[str, Callab
     elif is_float(value.dtype) and np.isinf(value).all():
         yield "finite", partial(np.full_like, fill_value=-2)
     elif is_float(value.dtype) and (value.size == 1 or of_quantizer):
-        factors = (2, -1, 0.5, 1.01) if of_quantizer else (2, -1, 0, 1.01, 0.5)
+        factors = (-1, 2, 0.5, 1.01) if of_quantizer else (2, -1, 0, 1.01, 0.5)
         with np.errstate(over="ignore"):
             finite = [factor for factor in factors if np.isfinite(value * value.dtype.type(factor)).all()]
         yield from ((f"times {factor}", partial(np.multiply, factor)) for factor in finite)
@@ -73,7 +73,7 @@ def _of_a_constant(leaf: Leaf, of_quantizer: bool) -> Iterator[tuple[str, Callab
         yield "the last differs", partial(_with_element, -1, value.flat[0] + 1)
 
 
-@mutation("constant", 1.8)
+@mutation("constant", 1.5)
 def _constants(sketch: Sketch) -> Changes:
     changes = (
         leaf_change(node, position, how, change)
@@ -87,7 +87,7 @@ def _constants(sketch: Sketch) -> Changes:
             yield from (shared_change(name, *way) for way in _of_a_constant(leaf, is_scale(*uses[0])))
 
 
-@mutation("values", 1)
+@mutation("values", 1.5)
 def _values(sketch: Sketch) -> Changes:
     """A rewrite may hold only for ordinary values: it drops a limit that they do not reach, or an epsilon."""
     for name, leaf in own_leaves(sketch).items():

@@ -120,7 +120,7 @@ def _sources(sketch: Sketch) -> Changes:
         yield from (Change(name, how, partial(_computed, name, how)) for how in hows)
 
 
-@mutation("detour", 0.45)
+@mutation("detour", 0.3)
 def _detours(sketch: Sketch) -> Changes:
     """An operand comes through a node that another pass removes, so the fusion meets edges that were just rewired."""
 

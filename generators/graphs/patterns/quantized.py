@@ -150,7 +150,8 @@ def NhwcMaxPool(g: GraphBuilder) -> Tensor:
     """It comes only after a convolution that has put the channels last."""
     shape = image(g, channels := g.dim("channels", 2, 3, 8))
     ones = [1] * (len(shape) - 2)
-    y = g.Conv(dequantized(g, "x", shape), dequantized_weights(g, [channels, channels, *ones], 0)[0])
+    with g.surroundings():
+        y = g.Conv(dequantized(g, "x", shape), dequantized_weights(g, [channels, channels, *ones], 0)[0])
     same = parameters(g, "y")
     y = g.DequantizeLinear(g.QuantizeLinear(y, *same), *same)
     return g.QuantizeLinear(g.MaxPool(y, kernel_shape=[2] * len(ones)), *same)

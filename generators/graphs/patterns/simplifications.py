@@ -88,6 +88,22 @@ def CastChain(g: GraphBuilder) -> Tensor:
     return g.Cast(g.Cast(x, to=_CASTS[middle]), to=_CASTS[last])
 
 
+@pattern(becomes="Cast")
+def Float16Nodes(g: GraphBuilder) -> Tensor:
+    """Nodes without a float16 kernel get Casts around them. Two in a row cancel, and those of weights fold."""
+    shape, node = features(g, 1, 2), g.form("node", "MatMul", "LayerNormalization", "Clip", "Cast")
+    x = g.fed("x", shape, "float16")
+    if node == "MatMul":
+        x = x @ g.weight("w", [shape[-1]] * 2, dtype="float16")
+    elif node == "LayerNormalization":
+        x = g.LayerNormalization(x, g.weight("gamma", shape[-1:], mean=1, dtype="float16"))
+    elif node == "Clip":
+        x = g.Clip(x, g.leaf("least", -1, "float16"), g.leaf("most", 1, "float16"))
+    else:
+        x = g.Cast(g.Tanh(g.Cast(x, to=TensorProto.FLOAT)), to=TensorProto.FLOAT16)
+    return g.Sigmoid(x + g.weight("bias", shape[-1:], dtype="float16"))
+
+
 @pattern(loses="LeakyRelu, Add, Softmax, Clip, ReduceSum, Transpose")
 def CommonSubexpression(g: GraphBuilder) -> Tensor:
     """Two nodes are the same, and so are their constants, until a mutation changes one."""
@@ -179,7 +195,7 @@ def LabelEncoders(g: GraphBuilder) -> Tensor:
                 stated[f"{part}_{kind}s"] = list(labels)
             elif g.form("states its default", True, False):
                 stated[f"default_{kind}"] = labels[0]
-        g.opset = 20 if g.flag("a key comes twice") else g.opset  # only then does the spec say which one counts
+        g.opset = 20 if g.flag("a key comes twice") else g.opset
         return g.LabelEncoder(x, **stated)
 
     x = g.leaf("x", g.rng("x").permutation(10) % 5, _LABEL_DTYPES[first], source="fed")
