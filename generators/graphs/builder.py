@@ -1,7 +1,7 @@
 """What a pattern writes to. Its tensors have Python's operators, and each standard op is a method: `graph.Erf(x)`."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -55,6 +55,7 @@ class GraphBuilder(Choices):
         self._counts: Counter[str] = Counter()
         self._outputs: list[str] = []
         self._is_surrounding = False
+        self._fixed: dict[str, Any] = {}
         self.forms: dict[str, tuple[object, ...]] = {}  # the options of each
         self.sizes: dict[str, tuple[int, ...]] = {}  # likewise
 
@@ -63,11 +64,19 @@ class GraphBuilder(Choices):
 
         Near misses start from the first option, so put first one that is fused. A second call gives the same one.
         """
+        if name in self._fixed:
+            self.note(name, self._fixed[name])
+            return options[options.index(self._fixed[name])]
         if name in self.forms:
             return options[self._picks.get(name, 0)]
         option, self.forms[name] = self.one_of(name, *options), options
         self.note(name, option)
         return option
+
+    def only(self, forms: Mapping[str, Any]) -> "GraphBuilder":
+        """Fixes some forms, for a pattern that gives one form of another the near misses of a whole pattern."""
+        self._fixed |= forms
+        return self
 
     def note(self, name: str, fact: object) -> None:
         """Gives the graph a trait, such as one that follows from its sizes."""

@@ -106,11 +106,9 @@ def _sources(sketch: Sketch) -> Changes:
             others = ["fed"]
         else:
             others = ["initializer that is overridden", "fed"]
-        first, *rest = (leaf_change(node, position, source, source=source) for source in others)
-        yield first
+        yield from (leaf_change(node, position, source, source=source) for source in others)
         if leaf.source != "fed" and is_float(leaf.value.dtype) and not leaf.is_structure:
-            yield Change(first.where, "a node", partial(_computed, node.inputs[position], "a node"))
-        yield from rest
+            yield Change(f"{node.label}.{position}", "a node", partial(_computed, node.inputs[position], "a node"))
     for name, leaf in own_leaves(sketch).items():
         hows = []
         if leaf.source == "fed" and leaf.value.ndim and leaf.value.size:

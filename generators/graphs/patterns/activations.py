@@ -45,6 +45,11 @@ def FastGelu(g: GraphBuilder) -> Tensor:
     return x * 0.5 * (g.Tanh(inner) + 1)
 
 
+@pattern(becomes="FastGelu")
+def FactoredFastGelu(g: GraphBuilder) -> Tensor:
+    return FastGelu(g.only({"cube": "Mul"}))
+
+
 @pattern()
 def QuickGelu(g: GraphBuilder) -> Tensor:
     x = _input(g)

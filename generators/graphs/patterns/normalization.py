@@ -44,6 +44,11 @@ def LayerNormalization(g: GraphBuilder) -> Tensor:
     return normed * g.weight("gamma", shape[-1:], mean=1, dtype=narrow) + g.weight("beta", shape[-1:], dtype=narrow)
 
 
+@pattern(becomes="LayerNormalization")
+def MixedLayerNormalization(g: GraphBuilder) -> Tensor:
+    return LayerNormalization(g.only({"casts": "before Pow", "subtracts twice": True}))
+
+
 @pattern()
 def SkipLayerNormalization(g: GraphBuilder) -> Tensor:
     shape = _hidden_states(g, 2, 2, 2, 1)
@@ -56,6 +61,11 @@ def SkipLayerNormalization(g: GraphBuilder) -> Tensor:
     elif bias == "of a product":
         x = linear(g, "dense", x, shape[-1], shape[-1])
     return layer_norm(g, x + skip, shape[-1], spelled_out=g.form("norm", "one node", "spelled out") != "one node")
+
+
+@pattern(becomes="SkipLayerNormalization")
+def BiasSkipLayerNormalization(g: GraphBuilder) -> Tensor:
+    return SkipLayerNormalization(g.only({"bias": "of a product", "norm": "one node"}))
 
 
 def _rms_norm(g: GraphBuilder, x: Tensor, width: int, root: str, casts: bool = False) -> Tensor:

@@ -37,6 +37,11 @@ def MatMulIntegerToFloat(g: GraphBuilder) -> Tensor:
     return _integer_product(g, a, scale, g.codes("a_zero", [], np.uint8, 9), k)
 
 
+@pattern(becomes="MatMulIntegerToFloat")
+def DequantizedMatMul(g: GraphBuilder) -> Tensor:
+    return MatMulIntegerToFloat(g.only({"dequantizes": True}))
+
+
 @pattern()
 def MatMulNBits(g: GraphBuilder) -> Tensor:
     block = g.form("block_size", 16, 32, 16, 32, 512, 24, 8)
@@ -145,6 +150,13 @@ def QLinearConv(g: GraphBuilder) -> Tensor:
     return quantized(g, g.Conv(x, w, _bias(g, kernel[0], scale), group=group), clips=True)
 
 
+@pattern(becomes="QLinearConv")
+def SignedConv(g: GraphBuilder) -> Tensor:
+    """As ONNX Runtime's quantizer writes it."""
+    forms = {"in pairs": True, "per channel": True, "weights are floats": False, "bias": "int32", "spatial axes": 2}
+    return QLinearConv(g.only(forms))
+
+
 @pattern()
 def NhwcMaxPool(g: GraphBuilder) -> Tensor:
     """It comes only after a convolution that has put the channels last."""
@@ -186,6 +198,12 @@ def QLinearWhere(g: GraphBuilder) -> Tensor:
     return quantized(g, g.Where(condition, *_operands(g, shape)))
 
 
+@pattern(becomes="QLinearWhere")
+def WhereWithConstant(g: GraphBuilder) -> Tensor:
+    """The constant gets a DequantizeLinear of its own, so that the node can run on integers."""
+    return QLinearWhere(g.only({"else a constant": True}))
+
+
 @pattern()
 def QLinearConcat(g: GraphBuilder) -> Tensor:
     shape = _shape(g)
@@ -195,6 +213,12 @@ def QLinearConcat(g: GraphBuilder) -> Tensor:
 @pattern()
 def QLinearSigmoid(g: GraphBuilder) -> Tensor:
     return quantized(g, g.Sigmoid(dequantized(g, "x", _shape(g))), 1 / 128)
+
+
+@pattern(becomes="QLinearSigmoid")
+def SignedSigmoid(g: GraphBuilder) -> Tensor:
+    """On x86, pairs in int8 are first made unsigned."""
+    return QLinearSigmoid(g.only({"in pairs": True}))
 
 
 @pattern()

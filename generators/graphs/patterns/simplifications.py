@@ -179,6 +179,7 @@ _LABEL_DTYPES = {"int64": "int64", "float": "float32", "string": "object"}
 @pattern(loses="LabelEncoder")
 def LabelEncoders(g: GraphBuilder) -> Tensor:
     """Two lookups in a row become one, as in pipelines from scikit-learn. Each has a label that it lacks."""
+    g.opset = 20
     chains = "int64 string int64", "int64 int64 int64", "float string float", "int64 float int64", "float int64 float"
     first, middle, last = g.form("types", *chains).split()
     as_tensors = g.form("tensors", "none", "keys", "values", "default", "keys values default").split()
@@ -195,7 +196,6 @@ def LabelEncoders(g: GraphBuilder) -> Tensor:
                 stated[f"{part}_{kind}s"] = list(labels)
             elif g.form("states its default", True, False):
                 stated[f"default_{kind}"] = labels[0]
-        g.opset = 20 if g.flag("a key comes twice") else g.opset
         return g.LabelEncoder(x, **stated)
 
     x = g.leaf("x", g.rng("x").permutation(10) % 5, _LABEL_DTYPES[first], source="fed")
