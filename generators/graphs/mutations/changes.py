@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial, reduce
 from typing import Any, NamedTuple, TypeAlias
 
+import ml_dtypes
 import numpy as np
 
 from generators.dtypes import Array, DType, integer_range, is_float, is_integer, is_sub_byte
@@ -96,7 +97,9 @@ def spread(shape: tuple[int, ...], varied: bool, value: Array) -> Array:
     factors = 1 + np.arange(filled.size).reshape(shape) % 5 / 4
     if not filled.any():
         return np.asarray(factors - 1)
-    return np.asarray(filled / factors if np.abs(filled).max() > np.finfo(value.dtype).max / 2 else filled * factors)
+    return np.asarray(
+        filled / factors if np.abs(filled).max() > float(ml_dtypes.finfo(value.dtype).max) / 2 else filled * factors
+    )
 
 
 def retyped(names: Mapping[str, DType], sketch: Sketch) -> Sketch:

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 from onnx import TensorProto, helper
 
-from generators.dtypes import DType, is_integer
+from generators.dtypes import DType, is_float, is_integer
 from generators.errors import Invalid
 from generators.graphs.mutations import mutation
 from generators.graphs.mutations.changes import (
@@ -96,11 +96,15 @@ def _integer_types(sketch: Sketch) -> Changes:
         if set(codes_of(node)) not in map(set, groups.values()):
             groups[node.label] = codes_of(node)
     for where, names in groups.items():
-        for dtype in map(np.dtype, ("int8", "uint8", "int4", "uint4", "uint16", "int16")):
+        for dtype in map(np.dtype, ("int8", "uint8", "int4", "float8_e4m3fn", "int32", "uint4", "uint16", "int16")):
             if names and sketch.leaves[names[0]].value.dtype != dtype:
-                yield Change(where, dtype.name, partial(retyped, dict.fromkeys(names, dtype)))
-        if names:
-            yield Change(where, "int32", partial(_symmetric, names, np.dtype(np.int32)))
+                has_no_offset = dtype == np.int32 or is_float(dtype)
+                make = (
+                    partial(_symmetric, names, dtype)
+                    if has_no_offset
+                    else partial(retyped, dict.fromkeys(names, dtype))
+                )
+                yield Change(where, dtype.name, make)
         for signed in ("int8", "int32") if names else ():
             yield Change(f"{where} without zero points", signed, partial(_without_zero_points, names, np.dtype(signed)))
 

@@ -107,7 +107,7 @@ def _sources(sketch: Sketch) -> Changes:
         else:
             others = ["initializer that is overridden", "fed"]
         yield from (leaf_change(node, position, source, source=source) for source in others)
-        if leaf.source != "fed" and is_float(leaf.value.dtype) and not leaf.is_structure:
+        if leaf.source != "fed" and (is_float(leaf.value.dtype) or leaf.is_structure):
             yield Change(f"{node.label}.{position}", "a node", partial(_computed, node.inputs[position], "a node"))
     for name, leaf in own_leaves(sketch).items():
         hows = []
