@@ -60,13 +60,14 @@ def _shares(comparison: ModelComparison) -> str:
 
 
 def advised(run: Run, comparison: ModelComparison) -> list[Exclusion]:
-    """The fewest nodes to leave unconverted that should bring the error within the limit, or else the first dozen."""
+    """The fewest nodes that should halve the error and bring it within the limit, or only halve it, or else a dozen."""
     limit, exclusions = run.settings.get("max_error") or _USUAL_LIMIT, comparison.exclusions
     has_a_fault = any(node.replaces and node.verdict == "mismatch" for node in comparison.nodes)
     if comparison.verdict == "agrees" or not (has_a_fault or (comparison.conversion_error or 0) > limit / 2):
         return []
-    target = min(limit, (comparison.conversion_error or 0) / 2)
-    enough = (n for n, one in enumerate(exclusions, 1) if one.error_left is not None and one.error_left <= target)
+    half = (comparison.conversion_error or 0) / 2
+    left = [(count, one.error_left) for count, one in enumerate(exclusions, 1) if one.error_left is not None]
+    enough = (count for target in (min(limit, half), half) for count, error in left if error <= target)
     return exclusions[: next(enough, _MOST_NODES)]
 
 

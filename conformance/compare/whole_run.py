@@ -18,13 +18,15 @@ from conformance.compare.distance import gap, magnitude
 from conformance.compare.exposure import Call
 from conformance.compare.noise import TIMES_NOISE
 from conformance.compare.right_outputs import LIMIT
-from conformance.model_file import open_model, tensors_within
+from conformance.model_file import nodes_within, open_model, tensors_within
 from generators.case import Feeds
 from generators.dtypes import from_adapter, is_float, to_adapter
+from generators.model import attributes_of
 from reports.records import Step
 
 # A race spoils only some runs, so a model that is cheap to run is repeated more often.
-_REPEATS_IF_CHEAP, _CHEAP_ELEMENTS = 6, 2 * 10**7
+# Threads collide where several updates go into one element, but on a busy machine in as few as one run in ten.
+_REPEATS_IF_CHEAP, _REPEATS_OF_A_SCATTER, _CHEAP_ELEMENTS = 6, 96, 2 * 10**7
 # Calls are judged node by node while their weights and inner values come to no more elements than this.
 _INSPECTED_ELEMENTS, _MOST_INSPECTED = 5 * 10**7, 16
 
@@ -133,10 +135,20 @@ def _loadable(path: Path, backend: Backend, folder: Path) -> Path:
     return folder / "whole.onnx"
 
 
+def _repeats(baseline: Baseline) -> int:
+    if baseline.elements >= _CHEAP_ELEMENTS:
+        return 1
+    scatters = (node for node in nodes_within(baseline.model.proto.graph) if node.op_type.startswith("Scatter"))
+    if all(attributes_of(node).get("reduction", "none") == "none" for node in scatters):
+        return _REPEATS_IF_CHEAP
+    elements = sum(np.size(value) for value in baseline.trials[0].right.values)  # each run's outputs are kept
+    return int(np.clip(_CHEAP_ELEMENTS // (elements + 1), _REPEATS_IF_CHEAP, _REPEATS_OF_A_SCATTER))
+
+
 def run_whole(baseline: Baseline, backend: Backend, path: Path, draws: Collection[str] = ()) -> WholeRun:
     """`draws` names the random values that the file has as further outputs. The reference then gets the same."""
     trials, decoder = baseline.trials, baseline.decoder
-    repeats = 0 if draws else _REPEATS_IF_CHEAP if baseline.elements < _CHEAP_ELEMENTS else 1
+    repeats = 0 if draws else _repeats(baseline)
     sequence, sets = [*trials, *trials[:1] * repeats], []
     for trial in sequence + trials[:1] * (repeats == 0):  # a worker gives the last set no caches, as it is a repeat
         sets.append(feeds := Feeds((name, to_adapter(value)) for name, value in trial.right.inputs.items()))
