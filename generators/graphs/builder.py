@@ -13,7 +13,8 @@ from onnx import TensorProto
 
 from generators.choices import Choices, Option, Picker
 from generators.dtypes import integer_range, is_float
-from generators.graphs.sketch import Leaf, Node, Sketch, Symbols
+from generators.graphs.sketch import Leaf, Node, Signature, Sketch, Symbols
+from generators.graphs.validity import Known
 from generators.values import Shape
 
 Operand: TypeAlias = "Tensor | float | list[int] | np.int64 | None"
@@ -142,6 +143,16 @@ class GraphBuilder(Choices):
         names = name, *(f"{name}_out{n}" for n in range(1, outputs))
         self._nodes.append(Node(label, op, tuple(inputs), names, stated, self._is_surrounding))
         return Tensor(self, name)
+
+    def contrib(self, op: str, *operands: Tensor | None, shape: Shape, **attributes: Any) -> Tensor:
+        """A node that an earlier tool has fused, with a float32 result of this shape. Mutations leave it alone."""
+        before = self._sketch().settled().tensors
+        result = self.add(op, *operands, **attributes)
+        node = self._nodes.pop()
+        given = tuple(before[name] if name else None for name in node.inputs)
+        signature = Signature(given, Known(np.dtype(np.float32), tuple(shape)))
+        self._nodes.append(replace(node, op=f"com.microsoft.{op}", is_surrounding=True, signature=signature))
+        return result
 
     def outputs_of(self, first: Tensor) -> list[Tensor]:
         return [Tensor(self, name) for node in self._nodes if node.outputs[0] == first.name for name in node.outputs]

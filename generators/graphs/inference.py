@@ -48,7 +48,8 @@ def node_proto(op: str, inputs: Sequence[str], outputs: Sequence[str], attribute
         name: numpy_helper.from_array(np.array(one.values, one.dtype)) if isinstance(one, TensorAttribute) else one
         for name, one in attributes.items()
     }
-    return helper.make_node(op, inputs, outputs, domain=domain_of(op) or None, **stated)
+    domain, _, name = op.rpartition(".")
+    return helper.make_node(name, inputs, outputs, domain=domain or domain_of(op) or None, **stated)
 
 
 def _sliced(x: Array, starts: Array, ends: Array, axes: Array | None = None, steps: Array | None = None) -> Array:

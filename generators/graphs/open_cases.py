@@ -21,6 +21,8 @@ def rules_for_one_answer(op: str, opset: int, stated: Mapping[str, Any], inputs:
         yield all(all(one.shape[2:]) for one in (x, second) if one), "an image or a filter needs pixels"
     if op == "Resize":
         yield all(x.shape), "there is nothing to interpolate in an empty tensor"
+        is_cropped = stated.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+        yield not is_cropped or (second and not third), "a crop needs its region, and runtimes agree only on `sizes`"
     if op in ("ArgMax", "TopK"):
         yield x.shape[stated.get("axis", -1 if op == "TopK" else 0)], "an empty axis has no largest element"
     if op == "Cast":

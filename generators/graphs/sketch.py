@@ -58,6 +58,20 @@ class Node:
     outputs: tuple[str, ...]
     attributes: Mapping[str, Any]
     is_surrounding: bool = False  # the pattern is fused only next to it, but mutations leave it alone
+    signature: "Signature | None" = None  # of a contrib node, whose shapes ONNX cannot infer
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The operands with which a contrib node was written, and its result. With any others it counts as invalid."""
+
+    inputs: tuple[Known | None, ...]
+    result: Known
+
+    def outputs(self, inputs: Sequence[Known | None]) -> list[Known | None]:
+        if [one and one[:2] for one in inputs] != [one and one[:2] for one in self.inputs]:
+            raise Invalid("a contrib node has got an operand of another type or shape")
+        return [self.result]
 
 
 def renamed(names: Sequence[str], new: Mapping[str, str]) -> tuple[str, ...]:
@@ -133,6 +147,8 @@ class Sketch:
         return replace(self, nodes=tuple(kept))
 
     def _in_its_opset(self, node: Node, leaves: dict[str, Leaf]) -> Node:
+        if node.signature:
+            return node
         if not (schema := schema_at(node.op, self.opset)):
             raise Invalid(f"opset {self.opset} has no {node.op}")
         if "axes" in node.attributes and "axes" not in schema.attributes and schema.max_input > 1:
@@ -175,6 +191,8 @@ class Sketch:
             inputs = [known[name] if name else None for name in node.inputs]
             if node.op == IN_A_BRANCH:
                 results = inputs[1:]
+            elif node.signature:
+                results = node.signature.outputs(inputs)
             else:
                 results = outputs_of(node.op, self.opset, node.attributes, inputs, node.outputs)
             for name, result in zip(node.outputs, results):
@@ -191,7 +209,8 @@ class Sketch:
         """In the first opset from its own on that has its ops and attributes, or else in one that has more types."""
 
         def has_all(opset: int) -> bool:
-            names = ((_attribute_names(node.op, opset), node.attributes.keys()) for node in self.nodes)
+            standard = (node for node in self.nodes if not node.signature)
+            names = ((_attribute_names(node.op, opset), node.attributes.keys()) for node in standard)
             return all(offered is not None and wanted <= offered for offered, wanted in names)
 
         is_pinned = "opset" in self.labels

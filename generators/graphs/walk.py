@@ -134,7 +134,8 @@ def _unchanged(op: str) -> Iterator[Step]:
     seen = set[str]()
     for picks, graph, _ in forms_of(op):
         yield Step(picks, 0, _FORMS_AT) if picks else Step(picks, -1, 0)
-        yield Step({**picks, GOES_ON: graph.forms[GOES_ON].index(False)}, 0, 2 * _FORMS_AT)
+        if GOES_ON in graph.forms:
+            yield Step({**picks, GOES_ON: graph.forms[GOES_ON].index(False)}, 0, 2 * _FORMS_AT)
         for name, sizes in graph.sizes.items():
             if 1 in sizes and name not in seen:
                 yield Step({**picks, name: sizes.index(1)}, 0, _SIZE_1_AT)

@@ -9,7 +9,7 @@ import numpy as np
 from generators.errors import Invalid
 from generators.graphs.mutations import mutation
 from generators.graphs.mutations.changes import Change, Changes, own_leaves
-from generators.graphs.sketch import Leaf, Node, Sketch
+from generators.graphs.sketch import IN_A_BRANCH, Leaf, Node, Sketch
 
 
 def _followed(name: str, op: str, *constants: Any, sketch: Sketch, **attributes: Any) -> tuple[Sketch, str]:
@@ -62,7 +62,16 @@ def _neighbours(sketch: Sketch) -> Changes:
     def quantized(name: str, sketch: Sketch) -> Sketch:
         return _quantized(name, 0.05, np.uint8(120), sketch)[0]
 
+    def in_a_branch(sketch: Sketch) -> Sketch:
+        """The result's only reader has it as no input of its own."""
+        nodes = [
+            Node("added Not", "Not", ("is_skipped",), ("is_taken",), {}),
+            Node("added If after it", IN_A_BRANCH, ("is_taken", sketch.result), ("passed_on",), {}),
+        ]
+        return sketch.with_nodes_after(sketch.result, nodes, {"is_skipped": Leaf(np.array(False), "fed")})
+
     result = sketch.tensors[sketch.result]
+    yield Change("its reader", "a subgraph", in_a_branch)
     fed = {name: leaf.value for name, leaf in sketch.leaves.items() if leaf.source == "fed" and not leaf.is_structure}
     for name in [name for name, value in fed.items() if value.ndim > 1][:1]:
         yield Change("around it", "Transposes", partial(_with_axes_moved, name))

@@ -52,7 +52,7 @@ def _computed_values(sketch: Sketch) -> Iterator[tuple[str, str]]:
         yield name, node.label if name == node.outputs[0] else f"{node.label} output {node.outputs.index(name)}"
 
 
-@mutation("second use", 1.6)
+@mutation("second use", 2.2)
 def _second_uses(sketch: Sketch) -> Changes:
     def read_by(node: Node, sketch: Sketch) -> Sketch:
         return replace(sketch, nodes=(*sketch.nodes, node), outputs=(*sketch.outputs, *node.outputs))

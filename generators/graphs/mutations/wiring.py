@@ -17,6 +17,7 @@ from generators.graphs.mutations.changes import (
     leaf_change,
     leaf_uses,
     own_leaves,
+    retyped,
     with_together,
 )
 from generators.graphs.sketch import Leaf, Node, Sketch
@@ -97,6 +98,19 @@ def _computed(name: str, how: str, sketch: Sketch) -> Sketch:
     return sketch.with_nodes_after(name, [node], leaves)
 
 
+def _through_cast_like(sketch: Sketch) -> Sketch:
+    """PyTorch's newer exporter gives a constant the type of an input so. Here it is stored in float16."""
+    floats = {name: leaf for name, leaf in sketch.leaves.items() if leaf.value.dtype == np.float32}
+    fed = [name for name, leaf in floats.items() if leaf.source == "fed"]
+    constants = [name for name in own_leaves(sketch) if name in floats and not floats[name].is_fed]
+    if not fed or not constants:
+        raise Invalid("it needs an input and a constant in float32")
+    for name in (name for name in constants if not floats[name].is_structure):
+        node = Node(f"added CastLike of {name}", "CastLike", (name, fed[0]), (f"{name}_like",), {})
+        sketch = retyped({name: np.dtype(np.float16)}, sketch).with_nodes_after(name, [node], {})
+    return sketch
+
+
 @mutation("source", 1)
 def _sources(sketch: Sketch) -> Changes:
     for node, position, leaf in leaf_uses(sketch):
@@ -109,6 +123,7 @@ def _sources(sketch: Sketch) -> Changes:
         yield from (leaf_change(node, position, source, source=source) for source in others)
         if leaf.source != "fed" and (is_float(leaf.value.dtype) or leaf.is_structure):
             yield Change(f"{node.label}.{position}", "a node", partial(_computed, node.inputs[position], "a node"))
+    yield Change("all constants", "a CastLike", _through_cast_like)
     for name, leaf in own_leaves(sketch).items():
         hows = []
         if leaf.source == "fed" and leaf.value.ndim and leaf.value.size:

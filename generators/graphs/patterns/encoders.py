@@ -6,7 +6,15 @@ from onnx import TensorProto
 from generators.graphs.builder import GraphBuilder, Tensor
 from generators.graphs.patterns import pattern
 from generators.graphs.patterns.normalization import layer_norm
-from generators.graphs.patterns.parts import LOWEST, additive, linear, padding_mask, shape_from, size_of
+from generators.graphs.patterns.parts import (
+    END,
+    LOWEST,
+    additive,
+    linear,
+    padding_mask,
+    shape_from,
+    size_of,
+)
 
 
 def _as_bert_was_exported(g: GraphBuilder) -> None:
@@ -41,9 +49,8 @@ def _attended(g: GraphBuilder, x: Tensor, batch: int, tokens: int, heads: int, s
     return _closed(g, g.Reshape(context, g.structure("merged_shape", [0, 0, width])), x, width)
 
 
-@pattern()
-def EmbedLayerNormalization(g: GraphBuilder) -> Tensor:
-    _as_bert_was_exported(g)
+def embedded(g: GraphBuilder) -> tuple[Tensor, list[int]]:
+    """With its shape."""
     batch, tokens, width = g.dim("batch", 2, 1), g.dim("tokens", 3, 2, 1), g.dim("width", 4, 3, 8)
 
     def looked_up(name: str, rows: int) -> Tensor:
@@ -62,6 +69,13 @@ def EmbedLayerNormalization(g: GraphBuilder) -> Tensor:
         positions = g.Gather(g.weight("positions", [tokens + 2, width]), counted)
     total = words + positions
     normed = layer_norm(g, total + looked_up("segments", 2) if g.form("has segments", True, False) else total, width)
+    return normed, [batch, tokens, width]
+
+
+@pattern()
+def EmbedLayerNormalization(g: GraphBuilder) -> Tensor:
+    _as_bert_was_exported(g)
+    normed, (batch, tokens, width) = embedded(g)
     with g.surroundings():  # it is fused only before an Attention node
         return _attended(g, normed, batch, tokens, 1, width, -10000)
 
@@ -98,6 +112,48 @@ def DistilBertAttention(g: GraphBuilder) -> Tensor:
     weights = g.Softmax(g.Where(is_hidden, -np.inf, scores), axis=3)
     context = g.Transpose(weights @ by_head("v", 0, 2, 1, 3), perm=[0, 2, 1, 3])
     return _closed(g, g.Reshape(context, shape_from(g, rows, -1, width)), x, width)
+
+
+def _conv1d(g: GraphBuilder, name: str, x: Tensor, inputs: int, outputs: int) -> Tensor:
+    """GPT-2's linear layer, which is a Gemm between two Reshapes."""
+    with g.surroundings():
+        shape = shape_from(g, size_of(g, x, 0), size_of(g, x, 1), outputs)
+        rows = g.Reshape(x, shape_from(g, -1, g.Squeeze(g.Slice(g.Shape(x), [-1], [END], [0]), axes=[0])))
+    weights, bias = g.weight(f"{name}_weight", [inputs, outputs], inputs**-0.5), g.weight(f"{name}_bias", [outputs])
+    return g.Reshape(g.Gemm(rows, weights, bias), shape)
+
+
+def _causally_masked(g: GraphBuilder, scores: Tensor, longest: int) -> Tensor:
+    sizes = g.Shape(scores)
+    total, new = (g.Squeeze(g.Slice(sizes, [start], [end], [0]), axes=[0]) for start, end in ((-1, END), (-2, -1)))
+    first, last = g.Unsqueeze(total - new, axes=[0]), g.Unsqueeze(total, axes=[0])
+    triangle = g.leaf("triangle", np.tri(longest)[None, None], np.uint8)
+    is_seen = g.Slice(g.Slice(triangle, first, last, [2], [1]), [0], last, [3], [1])
+    return g.Where(g.Cast(is_seen, to=TensorProto.BOOL), scores, -10000)
+
+
+@pattern(becomes="Attention")
+def Gpt2Attention(g: GraphBuilder) -> Tensor:
+    """It has one product for the queries, keys and values, and one cache for the last two."""
+    _as_bert_was_exported(g)
+    batch, tokens, heads, size = _sizes(g)
+    width, past = heads * size, g.dim("past", 2, 3)
+    with g.surroundings():  # it is fused only after a sum
+        x = g.fed("x", [batch, tokens, width]) + g.weight("positions", [width])
+        normed = layer_norm(g, x, width)
+    parts = g.outputs_of(g.Split(_conv1d(g, "qkv", normed, width, 3 * width), [width] * 3, axis=2, outputs=3))
+    orders = [0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]
+    q, k, v = (g.Transpose(g.Reshape(one, [0, 0, heads, -1]), perm=perm) for one, perm in zip(parts, orders))
+    if g.form("has a past", True, False):
+        cache = g.fed("past", [2, batch, heads, past, size])
+        k = g.Concat(g.Transpose(g.Gather(cache, np.int64(0)), perm=[0, 1, 3, 2]), k, axis=-1)
+        v = g.Concat(g.Gather(cache, np.int64(1)), v, axis=-2)
+        both = g.Transpose(k, perm=[0, 1, 3, 2]), v
+        g.also_returns(g.Concat(*(g.Unsqueeze(one, axes=[0]) for one in both), axis=0))
+    weights = g.Softmax(_causally_masked(g, q @ k / size**0.5, past + tokens + 1), axis=3)
+    context = g.Reshape(g.Transpose(weights @ v, perm=[0, 2, 1, 3]), [0, 0, -1])
+    with g.surroundings():
+        return x + _conv1d(g, "out", context, width, width)
 
 
 @pattern(becomes="MultiHeadAttention")

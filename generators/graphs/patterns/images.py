@@ -71,6 +71,11 @@ def PaddedWindow(g: GraphBuilder) -> Tensor:
     return g.add(window, x, kernel_shape=taps, pads=pads, strides=strides if g.flag("strided") else None)
 
 
+@pattern(loses="Pad")
+def PaddedCast(g: GraphBuilder) -> Tensor:
+    return PaddedWindow(g.only({"is cast": True, "window": "AveragePool", "states its pads": True, "spatial axes": 2}))
+
+
 def _blocked(g: GraphBuilder, name: str, shape: list[int], x: Tensor | None = None) -> Tensor:
     """A convolution that ONNX Runtime runs with its channels in blocks, as it then does the nodes after it."""
     with g.surroundings():

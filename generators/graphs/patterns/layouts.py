@@ -101,7 +101,9 @@ def TransposedElementwise(g: GraphBuilder) -> Tensor:
     elif op == "Softmax":
         x = g.Softmax(x, axis=1)
     elif op == "Concat":
-        x = g.Concat(x, channels_first(g, "z", shape), axis=1)
+        other = g.form("other", "transposed", "a constant", "an empty constant")
+        rows = [shape[0], shape[1] * (other == "a constant"), *shape[2:]]
+        x = g.Concat(x, channels_first(g, "z", shape) if other == "transposed" else g.weight("z", rows), axis=1)
     return g.Transpose(x, perm=[0, 2, 3, 1])
 
 

@@ -49,6 +49,11 @@ def MixedLayerNormalization(g: GraphBuilder) -> Tensor:
     return LayerNormalization(g.only({"casts": "before Pow", "subtracts twice": True}))
 
 
+@pattern(becomes="LayerNormalization")
+def TwiceCenteredLayerNormalization(g: GraphBuilder) -> Tensor:
+    return LayerNormalization(g.only({"casts": "none", "subtracts twice": True}))
+
+
 @pattern()
 def SkipLayerNormalization(g: GraphBuilder) -> Tensor:
     shape = _hidden_states(g, 2, 2, 2, 1)

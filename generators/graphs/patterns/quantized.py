@@ -157,6 +157,17 @@ def SignedConv(g: GraphBuilder) -> Tensor:
     return QLinearConv(g.only(forms))
 
 
+@pattern(becomes="QLinearConv")
+def ClippedConv(g: GraphBuilder) -> Tensor:
+    """Its quantization begins at 0, so the Relu before it changes nothing, and is fused along."""
+    shape, kernel, group = convolution(g.only({"spatial axes": 2, "in pairs": False, "weights are floats": False}))
+    with g.surroundings():
+        x, (w, _) = dequantized(g, "x", shape), dequantized_weights(g, kernel, 0)
+    y = g.Conv(x, w, group=group)
+    y = g.Relu(y) if g.form("node", "Relu", "Clip") == "Relu" else g.Clip(y, 0, 6)
+    return g.QuantizeLinear(y, 6 / 255, g.leaf("y_zero", 0, np.uint8))
+
+
 @pattern()
 def NhwcMaxPool(g: GraphBuilder) -> Tensor:
     """It comes only after a convolution that has put the channels last."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from generators.graphs.builder import GraphBuilder, Tensor
+from generators.graphs.builder import GOES_ON, GraphBuilder, Tensor
 from generators.graphs.patterns import pattern
 from generators.graphs.patterns.parts import END, channels_first, features
 from generators.graphs.patterns.quantized import STEP, dequantized, dequantized_weights, parameters, quantized
@@ -20,6 +20,10 @@ def _moved(g: GraphBuilder, x: Tensor, op: str) -> Tensor:
         return g.MaxPool(x, kernel_shape=[2, 2])
     if op == "Resize":
         return g.Resize(x, None, g.leaf("factors", [1, 1, 2, 2], is_structure=True))
+    if op == "Resize with a crop":  # which reaches past the image, where it gives a value of its own
+        region = g.leaf("region", [0, 0, -0.6, -0.6, 1, 1, 1.3, 1.3], is_structure=True)
+        way = {"coordinate_transformation_mode": "tf_crop_and_resize", "extrapolation_value": 1.5}
+        return g.Resize(x, region, None, [*g.value_of(Tensor(g, "x")).shape[:2], 4, 5], **way)
     if op in ("Unsqueeze", "ReduceMax", "ReduceMin"):
         return g.add(op, x, axes=[1])
     operands = {"Reshape": [[0, -1]], "Gather": [[0, -1]], "Slice": [[1], [END], [-1]], "Expand": [[2, 1, 1, 1, 1]]}
@@ -31,7 +35,7 @@ def QuantizedMove(g: GraphBuilder) -> Tensor:
     """Between equal quantizations, the node runs on the integers."""
     x, same = dequantized(g, "x", _image(g)), (Tensor(g, "x_scale"), Tensor(g, "x_zero"))
     ops = "MaxPool", "Transpose", "Reshape", "Gather", "Slice", "Resize", "Unsqueeze", "Expand", "Flatten"
-    return g.QuantizeLinear(_moved(g, x, g.form("node", *ops, "ReduceMax", "ReduceMin")), *same)
+    return g.QuantizeLinear(_moved(g, x, g.form("node", *ops, "ReduceMax", "ReduceMin", "Resize with a crop")), *same)
 
 
 @pattern(loses="DequantizeLinear")
@@ -155,6 +159,15 @@ def DoubleQuantization(g: GraphBuilder) -> Tensor:
     else:
         second = parameters(g, "second")
     return g.DequantizeLinear(g.QuantizeLinear(x, *second), *second)
+
+
+@pattern(loses="QuantizeLinear")
+def QuantizedAgain(g: GraphBuilder) -> Tensor:
+    """Codes that are dequantized and quantized in the same way stay as they are. Here they then are an output."""
+    g.only({GOES_ON: False, "in pairs": False})
+    with g.surroundings():
+        codes = g.Abs(g.codes("x", features(g, 1), np.uint8, source="fed"))
+    return g.QuantizeLinear(g.DequantizeLinear(codes, *(own := parameters(g, "x"))), *own)
 
 
 @pattern(loses="Relu, Clip")

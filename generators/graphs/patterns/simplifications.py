@@ -4,7 +4,7 @@ from typing import Any
 
 from onnx import TensorProto
 
-from generators.graphs.builder import GraphBuilder, Tensor
+from generators.graphs.builder import GOES_ON, GraphBuilder, Tensor
 from generators.graphs.inference import TensorAttribute
 from generators.graphs.patterns import pattern
 from generators.graphs.patterns.parts import END, features, fed_within
@@ -29,6 +29,12 @@ def NeutralNode(g: GraphBuilder) -> Tensor:
     if op in ("Expand", "Reshape", "Pad"):
         return g.add(op, x, [0] * 2 * len(shape) if op == "Pad" else shape)
     return g.Cast(x, to=TensorProto.FLOAT) if op == "Cast" else g.Identity(x)
+
+
+@pattern(loses="Identity")
+def LastIdentity(g: GraphBuilder) -> Tensor:
+    """The node before it must take over the name of the output."""
+    return NeutralNode(g.only({"node": "Identity", GOES_ON: False}))
 
 
 @pattern(loses="Relu, Clip")
