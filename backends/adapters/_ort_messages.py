@@ -18,10 +18,10 @@ REFUSALS = [
     r"is not currently registered or supported",
     # Limits of the standard ops in graphs.
     r"Pad should be smaller than kernel|Pad reflect: \w+-pad \S+ exceeds maximum allowed",
-    r"MatmulInteger : input1 zero point must be a scalar",
+    r"MatmulInteger : input1 zero point must be a scalar|with type float8 should have no zero point",
     # Limits of the normalizations and other elementwise kernels.
     r"should have \d dimensions?(,| and) dimension size (is )?known",
-    r"Size of X\.shape\[axis:\] must be at least 1",
+    r"Size of X\.shape\[axis:\] must be at least 1|hidden_size must be positive",
     r"(branch and hidden dimensions|X last dimension) must be positive",
     r"Input 0 is expected to have 1 or more dimensions, got 0",
     r"Attribute border needs to be specified",

@@ -7,7 +7,8 @@ RULES = {
     "Level1_RuleBasedTransformer": (
         "EliminateIdentity EliminateSlice UnsqueezeElimination EliminateDropout ExpandElimination CastElimination "
         "PreShapeNodeElimination NoopElimination DivMulFusion FuseReluClip GemmSumFusion GemmTransposeFusion "
-        "NotWhereFusion ConvAddFusion ConvMulFusion ConvBNFusion Pad_Fusion MatMul_BatchNormalization_Fusion"
+        "NotWhereFusion ConvAddFusion ConvMulFusion ConvBNFusion Pad_Fusion MatMul_BatchNormalization_Fusion "
+        "LabelEncoderFusion"
     ),
     "Level2_RuleBasedTransformer": "ClipQuantRewrite ReluQuantRewrite",
 }

@@ -14,6 +14,7 @@ from conformance.check.causes import FLAKY, Cause, without_particulars
 from generators.case import Case
 from generators.conditions import within
 from generators.drawing import fingerprint
+from generators.graphs.patterns import PATTERNS
 from generators.traits import Traits
 
 DRAFT_MARK = "DRAFT"  # begins a reason that nobody has written yet
@@ -72,7 +73,8 @@ class KnownFinding:
         return replace(self, diagnosis=(), wrong_values=(), wrong_shape=(), missing=(), crash=False, timeout=False)
 
     def is_about(self, op: str) -> bool:
-        return any(fnmatchcase(op, pattern) for pattern in self.op)
+        base = PATTERNS[op].variant_of if self.suite == "fusions" and op in PATTERNS else ""
+        return any(fnmatchcase(name, pattern) for name in filter(None, (op, base)) for pattern in self.op)
 
     def applies_to(self, version: str, processor_features: Collection[str]) -> bool:
         release = release_of(version)

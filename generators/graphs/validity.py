@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -136,6 +137,7 @@ def _softmax(inputs: Inputs, x: Known, y: Known, axis: int = -1) -> Rules:
 
 def _reduction(inputs: Inputs, x: Known, y: Known, axes: Sequence[int] = (), **_: Any) -> Rules:
     given = inputs[1].value.ravel().tolist() if inputs[1] and inputs[1].value is not None else axes
+    yield all(-len(x.shape) <= axis < len(x.shape) for axis in given), "each of `axes` must be an axis of the input"
     yield len({axis % max(len(x.shape), 1) for axis in given}) == len(given), "no axis may be named twice"
 
 
@@ -199,7 +201,13 @@ def _inferred(model: onnx.ModelProto, values: Mapping[str, Array]) -> dict[str, 
     """The tensors of a valid model whose inputs are all initializers, as far as their shapes can be inferred."""
     try:
         onnx.checker.check_model(serialized := model.SerializeToString())
-        graph = onnx.shape_inference.infer_shapes(serialized, check_type=True, strict_mode=True, data_prop=True).graph
+        infer = partial(onnx.shape_inference.infer_shapes, serialized, check_type=True, strict_mode=True)
+        try:
+            graph = infer(data_prop=True).graph
+        except (
+            onnx.shape_inference.InferenceError
+        ):  # it propagates a wrong shape through a Slice whose start is computed
+            graph = infer().graph
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         raise Invalid(" ".join(str(error).split())) from None
     known = {name: Known(value.dtype, value.shape, value) for name, value in values.items()}

@@ -52,8 +52,10 @@ def _if_node(
 
 
 def has_a_contrib_twin(sketch: Sketch, node: Node) -> bool:
-    """ONNX Runtime's quantizer can write those. They know no blocks or `output_dtype`, and `axis` has no default."""
+    """ONNX Runtime's quantizer can write those. They have no float8, blocks, `output_dtype` or default `axis`."""
     if node.op not in ("QuantizeLinear", "DequantizeLinear"):
+        return False
+    if is_float(sketch.tensors[node.outputs[0] if node.op == "QuantizeLinear" else node.inputs[0]].dtype):
         return False
     has_one_scale = not sketch.tensors[node.inputs[1]].shape
     return not node.attributes if has_one_scale else node.attributes.keys() == {"axis"}

@@ -140,7 +140,7 @@ def _with_merging(op: str, inputs: Sequence[Held], result: Held) -> Held:
     """Of a quantizer. The merged one has the range that both share, in steps of its own."""
     source = inputs[0]
     if op == "QuantizeLinear":
-        follows_another = source.is_requantized and bool(source.made_of)
+        follows_another = source.is_requantized and bool(source.step)
         return replace(result, is_requantized=True, earlier_step=source.step if follows_another else 0.0)
     values = result.values
     if source.earlier_step and isinstance(values, Bounded) and envelope(MERGED_QUANTIZATIONS):
@@ -160,6 +160,8 @@ def after(op: str, attributes: Mapping[str, Any], inputs: Sequence[Held], result
             result = replace(result, is_counted=inputs[0].is_counted)
         elif op in ("Add", "Sub") and any(one.is_counted for one in inputs) and all(map(_is_small_and_whole, inputs)):
             return replace(result, values=Bounded(values.value), is_counted=True)
+    if op in MOVERS and inputs:  # an optimiser drops such a node, or moves a quantization past it
+        result = replace(result, step=inputs[0].step, is_requantized=inputs[0].is_requantized)
     if op == "Conv" or (op in ("QuantizeLinear", "DequantizeLinear") and inputs[0].is_convolved):
         result = replace(result, is_convolved=True)
     if op in _LINEAR or op == "Pow":

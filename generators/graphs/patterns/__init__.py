@@ -21,6 +21,7 @@ class Pattern:
     becomes: tuple[str, ...]  # a graph was fused if it has gained a node of one of these ops,
     loses: tuple[str, ...]  # or lost one of these
     fused_by: str  # a backend that does so
+    variant_of: str  # a pattern whose known findings hold for this one too
 
     def shows_in(self, before: Counter[str], after: Counter[str]) -> bool:
         """Whether a graph with these ops was fused, if it became one with those."""
@@ -34,12 +35,15 @@ class Pattern:
 PATTERNS: Registry[Pattern] = Registry(__name__)
 
 
-def pattern(becomes: str = "", loses: str = "", fused_by: str = "ort-default") -> Callable[[Writer], Writer]:
-    """Ops are separated by commas. Without any, the pattern becomes the op that its function is named after."""
+def pattern(
+    becomes: str = "", loses: str = "", fused_by: str = "ort-default", variant_of: str = ""
+) -> Callable[[Writer], Writer]:
+    """Ops are separated by commas. Without any, a pattern becomes the op that it or its `variant_of` is named after."""
 
     def register(write: Writer) -> Writer:
         gained, lost = (tuple(filter(None, ops.split(", "))) for ops in (becomes, loses))
-        PATTERNS.add(write.__name__, Pattern(write, gained if gained or lost else (write.__name__,), lost, fused_by))
+        gained = gained if gained or lost else (variant_of or write.__name__,)
+        PATTERNS.add(write.__name__, Pattern(write, gained, lost, fused_by, variant_of))
         return write
 
     return register

@@ -45,7 +45,7 @@ def FastGelu(g: GraphBuilder) -> Tensor:
     return x * 0.5 * (g.Tanh(inner) + 1)
 
 
-@pattern(becomes="FastGelu")
+@pattern(variant_of="FastGelu")
 def FactoredFastGelu(g: GraphBuilder) -> Tensor:
     return FastGelu(g.only({"cube": "Mul"}))
 

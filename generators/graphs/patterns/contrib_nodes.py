@@ -8,7 +8,7 @@ from generators.graphs.patterns.encoders import embedded
 from generators.graphs.patterns.parts import fed_within
 
 
-@pattern(becomes="EmbedLayerNormalization")
+@pattern(variant_of="EmbedLayerNormalization")
 def EmbeddingBeforeAttention(g: GraphBuilder) -> Tensor:
     g.symbolic_axes = 2
     x, shape = embedded(g)

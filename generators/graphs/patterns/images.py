@@ -71,7 +71,7 @@ def PaddedWindow(g: GraphBuilder) -> Tensor:
     return g.add(window, x, kernel_shape=taps, pads=pads, strides=strides if g.flag("strided") else None)
 
 
-@pattern(loses="Pad")
+@pattern(loses="Pad", variant_of="PaddedWindow")
 def PaddedCast(g: GraphBuilder) -> Tensor:
     return PaddedWindow(g.only({"is cast": True, "window": "AveragePool", "states its pads": True, "spatial axes": 2}))
 

@@ -44,12 +44,12 @@ def LayerNormalization(g: GraphBuilder) -> Tensor:
     return normed * g.weight("gamma", shape[-1:], mean=1, dtype=narrow) + g.weight("beta", shape[-1:], dtype=narrow)
 
 
-@pattern(becomes="LayerNormalization")
+@pattern(variant_of="LayerNormalization")
 def MixedLayerNormalization(g: GraphBuilder) -> Tensor:
     return LayerNormalization(g.only({"casts": "before Pow", "subtracts twice": True}))
 
 
-@pattern(becomes="LayerNormalization")
+@pattern(variant_of="LayerNormalization")
 def TwiceCenteredLayerNormalization(g: GraphBuilder) -> Tensor:
     return LayerNormalization(g.only({"casts": "none", "subtracts twice": True}))
 
@@ -68,7 +68,7 @@ def SkipLayerNormalization(g: GraphBuilder) -> Tensor:
     return layer_norm(g, x + skip, shape[-1], spelled_out=g.form("norm", "one node", "spelled out") != "one node")
 
 
-@pattern(becomes="SkipLayerNormalization")
+@pattern(variant_of="SkipLayerNormalization")
 def BiasSkipLayerNormalization(g: GraphBuilder) -> Tensor:
     return SkipLayerNormalization(g.only({"bias": "of a product", "norm": "one node"}))
 

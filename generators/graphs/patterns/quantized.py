@@ -37,7 +37,7 @@ def MatMulIntegerToFloat(g: GraphBuilder) -> Tensor:
     return _integer_product(g, a, scale, g.codes("a_zero", [], np.uint8, 9), k)
 
 
-@pattern(becomes="MatMulIntegerToFloat")
+@pattern(variant_of="MatMulIntegerToFloat")
 def DequantizedMatMul(g: GraphBuilder) -> Tensor:
     return MatMulIntegerToFloat(g.only({"dequantizes": True}))
 
@@ -150,14 +150,14 @@ def QLinearConv(g: GraphBuilder) -> Tensor:
     return quantized(g, g.Conv(x, w, _bias(g, kernel[0], scale), group=group), clips=True)
 
 
-@pattern(becomes="QLinearConv")
+@pattern(variant_of="QLinearConv")
 def SignedConv(g: GraphBuilder) -> Tensor:
     """As ONNX Runtime's quantizer writes it."""
     forms = {"in pairs": True, "per channel": True, "weights are floats": False, "bias": "int32", "spatial axes": 2}
     return QLinearConv(g.only(forms))
 
 
-@pattern(becomes="QLinearConv")
+@pattern(variant_of="QLinearConv")
 def ClippedConv(g: GraphBuilder) -> Tensor:
     """Its quantization begins at 0, so the Relu before it changes nothing, and is fused along."""
     shape, kernel, group = convolution(g.only({"spatial axes": 2, "in pairs": False, "weights are floats": False}))
@@ -209,7 +209,7 @@ def QLinearWhere(g: GraphBuilder) -> Tensor:
     return quantized(g, g.Where(condition, *_operands(g, shape)))
 
 
-@pattern(becomes="QLinearWhere")
+@pattern(variant_of="QLinearWhere")
 def WhereWithConstant(g: GraphBuilder) -> Tensor:
     """The constant gets a DequantizeLinear of its own, so that the node can run on integers."""
     return QLinearWhere(g.only({"else a constant": True}))
@@ -226,7 +226,7 @@ def QLinearSigmoid(g: GraphBuilder) -> Tensor:
     return quantized(g, g.Sigmoid(dequantized(g, "x", _shape(g))), 1 / 128)
 
 
-@pattern(becomes="QLinearSigmoid")
+@pattern(variant_of="QLinearSigmoid")
 def SignedSigmoid(g: GraphBuilder) -> Tensor:
     """On x86, pairs in int8 are first made unsigned."""
     return QLinearSigmoid(g.only({"in pairs": True}))

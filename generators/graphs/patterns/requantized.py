@@ -23,7 +23,7 @@ def _moved(g: GraphBuilder, x: Tensor, op: str) -> Tensor:
     if op == "Resize with a crop":  # which reaches past the image, where it gives a value of its own
         region = g.leaf("region", [0, 0, -0.6, -0.6, 1, 1, 1.3, 1.3], is_structure=True)
         way = {"coordinate_transformation_mode": "tf_crop_and_resize", "extrapolation_value": 1.5}
-        return g.Resize(x, region, None, [*g.value_of(Tensor(g, "x")).shape[:2], 4, 5], **way)
+        return g.Resize(x, region, None, [*g.value_of(Tensor(g, "x")).shape[:2], 5, 7], **way)
     if op in ("Unsqueeze", "ReduceMax", "ReduceMin"):
         return g.add(op, x, axes=[1])
     operands = {"Reshape": [[0, -1]], "Gather": [[0, -1]], "Slice": [[1], [END], [-1]], "Expand": [[2, 1, 1, 1, 1]]}

@@ -31,7 +31,7 @@ def NeutralNode(g: GraphBuilder) -> Tensor:
     return g.Cast(x, to=TensorProto.FLOAT) if op == "Cast" else g.Identity(x)
 
 
-@pattern(loses="Identity")
+@pattern(loses="Identity", variant_of="NeutralNode")
 def LastIdentity(g: GraphBuilder) -> Tensor:
     """The node before it must take over the name of the output."""
     return NeutralNode(g.only({"node": "Identity", GOES_ON: False}))

@@ -1,0 +1,1 @@
+Blayernormalization_out1J(?ë1 ¿ýQã>¤z¿>

@@ -1,0 +1,1 @@
+BxJP[Sel Vˆ·ƒQtº©b‘ªPr`«X·…¸IŽ}†¥¢Ÿ‘½¹IrtqR{®R|PT¿€nŽz¬·Q¯~^¶D¸²²eY\yQ–q¢bt_—˜ŸªIMR~BˆtŠ ¡„ŒRLqtCt¾\¤ªB·U‰žQxQ´ž§£‹ƒ~¦j‚²°†i©uqCPWR­Aª[} ¾

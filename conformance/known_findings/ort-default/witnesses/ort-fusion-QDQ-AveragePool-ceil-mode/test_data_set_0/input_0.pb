@@ -1,0 +1,1 @@
+BxJQ`j‰c•zo…”…¯Hšw¸…y„Š¤†s¢N|M„`f³‚Zmgz«‰nl¿JªQ¿U‘l^¿]¥®«•ª£NCKEy¿¡†TOg‹w¤omJC²~§«

@@ -1,0 +1,1 @@
+BquantizelinearJªkº½[R

@@ -1,0 +1,1 @@
+B	passed_onJ’J‰‘¼ƒŠd•ct¼c}{Z

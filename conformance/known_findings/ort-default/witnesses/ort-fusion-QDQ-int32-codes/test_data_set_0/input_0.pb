@@ -1,0 +1,1 @@
+BxJ °u|S¾‡O^Nw’¼EIŒSO|m»e…ŸXSiAK•

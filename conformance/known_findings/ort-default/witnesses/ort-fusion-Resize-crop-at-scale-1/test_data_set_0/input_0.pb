@@ -1,0 +1,1 @@
+BxJ€ …zFuFyiŸqu\™r¼Ÿy©Š³~qi«ˆj…ƒ£Ÿ¹vlª„b“a}™¨¶µr\ˆJhgµ’w—{¹_¿_x¢T[©¬¨œoº¹J\|³¹µRn\]k•i S‰aŸZ‚g•’IžŠi¾MfB¬ˆE~˜‰D—`¼¯JJ_ eTc¿—ªs³£ C~jtˆR[l³€|`[JGC‚š¯™¼œz‹”Œ[S§KQœYqy ©°Nb|Z™”z…·H—rVp»’M‡kfJ¤}‚Z¯a§d™‡­A¯„pn†©½yQx©‹®§‡BFa’“FŒr°B«Ÿ|HpiA° ¹J`k±‡Zc}p[k
