@@ -1,7 +1,7 @@
 """Which of the reported bugs of ONNX Runtime's optimiser the fusion suite finds, each on a release that has it.
 
-`python -m benchmarks.fusion_bugs [--seed N] [--examples N]`. The reports are in `fusion_bugs.toml`. A bug counts only
-if its own small graph fails on that release. To save time, only the patterns that could show it are drawn.
+`python -m benchmarks.fusion_bugs [--seed N] [--examples N] [--bugs FILE]`. The reports are in `fusion_bugs.toml`. A bug
+counts unless its own small graph passes on that release. To save time, only the patterns that could show it are drawn.
 """
 
 import argparse
@@ -22,6 +22,7 @@ from conformance.check.verdict import Checker
 from generators.case import Case
 from generators.conditions import from_table, within
 from generators.drawing import draw_graphs
+from generators.errors import InputError
 from generators.model import from_model
 from generators.traits import traits
 
@@ -67,27 +68,32 @@ def _first_to_show(bug: Bug, cause: Cause, checker: Checker, seed: int, examples
     return ""
 
 
+def _outcome(bug: Bug, backend: Backend, seed: int, examples: int) -> tuple[str, str]:
+    try:
+        causes = Checker(backend).check([_own_case(bug)]).causes
+    except InputError as error:
+        return "missed", str(error)
+    if not causes:
+        return "not counted", "the release passes the bug's own graph"
+    name = _first_to_show(bug, causes[0], Checker(backend), seed, examples)
+    return ("found", f"`{name}`") if name else ("missed", str(causes[0]))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--examples", type=int, default=300)
+    parser.add_argument("--bugs", type=Path, default=Path(__file__).with_suffix(".toml"), help="other reports")
     options = parser.parse_args()
-    bugs = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))["bug"]
-    counted, found = Counter[str](), Counter[str]()
-    print("| Report | Bug | Read | Release | First shown by |\n|---|---|---|---|---|")
+    bugs, outcomes = tomllib.loads(options.bugs.read_text(encoding="utf-8"))["bug"], Counter[str]()
+    print("| Report | Bug | Release | Outcome |\n|---|---|---|---|")
     for release, of_it in groupby(sorted(bugs, key=lambda bug: bug["release"]), key=lambda bug: bug["release"]):
         with Backend(resolve(f"ort-default@{release}"), 60) as backend:
             for bug in of_it:
-                if causes := Checker(backend).check([_own_case(bug)]).causes:
-                    name = _first_to_show(bug, causes[0], Checker(backend), options.seed, options.examples)
-                    counted[bug["read"]] += 1
-                    found[bug["read"]] += bool(name)
-                    outcome = f"`{name}`" if name else f"missed: {causes[0]}"
-                else:
-                    outcome = "not counted: the release passes the bug's own graph"
-                print(f"| {bug['report']} | {bug['title']} | {bug['read']} | {release} | {outcome} |", flush=True)
-    for when in sorted(counted):
-        print(f"read {when}: {found[when]} of {counted[when]} found")
+                outcome, detail = _outcome(bug, backend, options.seed, options.examples)
+                outcomes[outcome] += 1
+                print(f"| {bug['report']} | {bug['title']} | {release} | {outcome}: {detail} |", flush=True)
+    print(f"{outcomes['found']} of {outcomes['found'] + outcomes['missed']} found")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """`compare --original`: what a conversion costs, and which nodes to leave unconverted."""
 
 import ast
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ import pytest
 import opconform
 from benchmarks.converters import renamed
 from conformance.compare.conversion.probe import Probe
+from reports.comparisons import advised
+from reports.records import Exclusion, ModelComparison
 from tests.conversions import (
     MLP,
     ROWS,
@@ -100,3 +103,11 @@ def test_a_gemm_is_listed_so_that_the_dynamic_quantizer_finds_it(tmp_path):
     assert (row.verdict, row.exclude) == ("imprecise", ["fc"])
     names = ast.literal_eval(repr(row).partition("nodes_to_exclude=")[2])
     assert judged(*conversion("dynamic", tmp_path, original, names)).error < 1e-6
+
+
+@pytest.mark.parametrize(("least", "count"), [(0.01, 20), (0.08, 14), (0.2, 12)])
+def test_the_advice_ends_within_the_limit_or_else_where_the_error_is_halved(least, count):
+    left = [max(0.25 - 0.01 * number - 1e-9, least) for number in range(1, 31)]
+    exclusions = [Exclusion(f"n{number}", 0.01, error) for number, error in enumerate(left)]
+    comparison = ModelComparison("ort", "imprecise", conversion_error=0.22, exclusions=exclusions)
+    assert len(advised(SimpleNamespace(settings={}), comparison)) == count

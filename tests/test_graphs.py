@@ -9,8 +9,9 @@ import pytest
 
 import opconform as api
 from backends.oracle.core.evaluation import evaluate
-from backends.process import Backend
+from backends.process import Backend, Optimiser, Outcome
 from backends.specs import resolve
+from conformance.check.blame import blame
 from conformance.check.verdict import Checker
 from generators.case import Input
 from generators.drawing import draw_graphs
@@ -109,3 +110,15 @@ def test_a_pattern_that_is_never_fused_is_no_pass(tmp_path):
         "run", "--suite=fusions", "--op=Gelu", "--backend=ort", "--examples=5", "-n0", "--strict", cwd=tmp_path
     )
     assert done.returncode == 1 and "never fused" in done.stdout
+
+
+@pytest.mark.parametrize(("repeats", "by"), [(True, "Second"), (False, "")])
+def test_a_failure_by_chance_of_the_same_nodes_is_laid_to_no_pass(repeats, by):
+    def outcome(value):
+        return Outcome("ran", [[np.float32([value])]], "run", execution="ScatterND")
+
+    def rerun(off=False, without=()):
+        is_right = off or "Second" in without
+        return ("pass", outcome(0)) if is_right else ("mismatch", outcome(1 if repeats else 2))
+
+    assert blame(Optimiser(["First", "Second"], "", "with it off"), outcome(1), "mismatch", rerun).by == by

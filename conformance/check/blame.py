@@ -76,9 +76,11 @@ def blame(optimiser: Optimiser, outcome: Outcome, verdict: str, rerun: Callable[
     def is_right(**how: Any) -> bool:
         return verdict_of(**how) in ("pass", "inconclusive")
 
-    plain = verdict_of(off=True)
+    plain, unoptimised = rerun(off=True)
     if plain not in ("pass", "inconclusive"):
         return Blame("", f"it {'is refused' if plain == 'unsupported' else 'fails too'} {optimiser.off}")
+    if unoptimised.execution == outcome.execution and not end_alike(rerun()[1], outcome):
+        return Blame("", "")  # the same nodes fail by chance, as in a race, so a search would end at any pass
     words = [f"it passes {optimiser.off}", *_what_it_became(outcome)]
     if not optimiser.passes:
         return Blame(THE_OPTIMISER, "; ".join(words))

@@ -17,6 +17,7 @@ def _input(g: GraphBuilder, biased: bool = False) -> Tensor:
 def gelu_by_erf(g: GraphBuilder, x: Tensor) -> Tensor:
     gate = g.Erf(x / sqrt(2)) + 1
     halved = g.form("halved", "last", "first", "in the gate")
+    g.note("halves first", halved == "first")
     return x * gate * 0.5 if halved == "last" else x * 0.5 * gate if halved == "first" else x * (0.5 * gate)
 
 
@@ -34,6 +35,7 @@ def BiasGelu(g: GraphBuilder) -> Tensor:
 @pattern()
 def FastGelu(g: GraphBuilder) -> Tensor:
     root, form = sqrt(2 / pi), g.form("cube", "Pow", "Mul", "Pow after a Cast")
+    g.note("has Pow", form != "Mul")
     if form == "Pow after a Cast":  # GPT-2 in mixed precision
         narrow = g.fed("x", features(g), "float16")
         x = g.Cast(narrow, to=TensorProto.FLOAT)

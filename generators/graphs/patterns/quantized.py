@@ -54,6 +54,7 @@ def MatMulNBits(g: GraphBuilder) -> Tensor:
         g.codes("w", [k, n], dtype, 8), g.positive("scales", blocks, 0.05), zero, axis=0, block_size=block
     )
     bias = g.form("bias", "none", "an Add", "a Gemm's", "both")
+    g.note("biased", bias != "none")
     if bias in ("a Gemm's", "both"):
         y = g.Gemm(g.fed("x", [g.dim("M"), k]), w, g.weight("own_bias", [n]))
     else:
