@@ -5,7 +5,7 @@ name them: add traits freely, but never rename one or change what it means.
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import combinations, permutations
 from typing import Any, TypeAlias
 
@@ -132,11 +132,16 @@ def attribute_key(schema: Schema, name: str) -> str:
     return f"{name}.attribute" if schema.has_input(name) else name
 
 
+def _has_empty_initializer(inputs: Iterable[Input]) -> str:
+    return "yes" if any(one.constant and not one.value.size for one in inputs) else "no"
+
+
 def _of_a_graph(case: GraphCase) -> Traits:
     inputs = [given for given in case.inputs if given]
     dtypes = [given.value.dtype for given in inputs]
     found = {"dtype": name_of(next(filter(is_float, dtypes), dtypes[0]))} if dtypes else {}
     found |= {"shapes": _shapes(inputs), "empty": "no" if all(given.value.size for given in inputs) else "yes"}
+    found["empty initializer"] = _has_empty_initializer(inputs)
     labels = case.labels
     return {key: value for key, value in labels.items() if "." not in key} | found | labels
 
@@ -160,7 +165,7 @@ def traits(case: Case) -> Traits:
             if slot.optional:
                 found[prefix + slot.name], details[f"{prefix}{slot.name}.slot"] = _presence(filled, position)
     found["empty"] = "yes" if any(not given.value.size for given in inputs.values()) else "no"
-    found["empty initializer"] = "yes" if any(one.constant and not one.value.size for one in inputs.values()) else "no"
+    found["empty initializer"] = _has_empty_initializer(inputs.values())
     found["sizes"] = "large" if any(max(one.value.shape, default=0) > 1024 for one in inputs.values()) else "small"
     found["consumer"] = "yes" if case.consumer else "no"
     found["shapes"] = _shapes(list(inputs.values()))

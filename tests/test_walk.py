@@ -13,6 +13,7 @@ from generators.graphs.mutations import KINDS, applied
 from generators.graphs.patterns import PATTERNS
 from generators.graphs.walk import covered, forms_of, walk
 from generators.trait_values import graph_traits
+from generators.traits import traits
 from reports.records import installed_version
 from tests.command import opconform, results
 
@@ -107,6 +108,12 @@ def test_a_known_finding_of_a_pattern_holds_for_its_variants_and_not_the_other_w
 def test_the_traits_that_stored_known_findings_may_name_stay():
     released = {"Gelu": "halves first", "BiasGelu": "halves first", "FastGelu": "has Pow", "MatMulNBits": "biased"}
     assert all(trait in graph_traits([op]) for op, trait in released.items())
+
+
+def test_an_empty_initializer_is_told_from_an_empty_input():
+    cases = [case for _, case in draw_graphs("DivMul", 0, len(walk("DivMul", 0))) if "emptied" in case.labels]
+    told = {case.labels["emptied"]: (traits(case)["empty"], traits(case)["empty initializer"]) for case in cases}
+    assert (told["one constant"], told["all tensors"]) == (("yes", "yes"), ("yes", "no"))
 
 
 def test_a_contrib_node_keeps_the_operands_that_it_was_written_with():

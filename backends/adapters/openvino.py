@@ -29,6 +29,7 @@ REFUSALS = [
     r"GatherBlockQuantized: .*(must be a multiple of block_size|must differ|rank must be >= 2|must be the last dim)",
     r"X and scale must be of same type",
     r"Cannot use both 'past' and 'extra_add'",
+    r"Rank of the input data tensor has to be known",
     r"floating point, then `fmod` attribute must be set to 1",
 ]
 INTERNAL_ERRORS = [

@@ -4,6 +4,7 @@ import importlib.metadata
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 from onnx import TensorProto as T
 
@@ -163,6 +164,17 @@ def test_a_limit_that_openvino_states_is_a_refusal_but_a_slip_in_the_same_words_
     outcomes = [backends["openvino"].run(model, []) for model in (of_any_depth, skipped_bias)]
     assert all("operation with dynamic rank" in outcome.message for outcome in outcomes)
     assert [outcome.status for outcome in outcomes] == ["unsupported", "error"]
+
+
+def test_openvino_refuses_scales_of_an_unknown_rank(backends):
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 21]>
+        blocks (int8[16, 2] codes, float[2] flat, int64[n] shape) => (float[16, 2] y) {
+            scales = Reshape(flat, shape)
+            y = DequantizeLinear<axis = 0, block_size = 16>(codes, scales)
+        }""")
+    outcome = backends["openvino"].run(model.SerializeToString(), [])
+    assert outcome.status == "unsupported" and "has to be known" in outcome.message
 
 
 @pytest.mark.parametrize("op", ["Unsqueeze", "ReduceLogSum"])

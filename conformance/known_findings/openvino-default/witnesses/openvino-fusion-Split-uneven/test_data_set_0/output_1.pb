@@ -1,0 +1,2 @@
+BquantizelinearJ
+¸»²¢\q‰A]
