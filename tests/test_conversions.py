@@ -220,3 +220,15 @@ def test_a_wrong_fusion_is_not_taken_for_a_part_of_what_it_replaced():
     half = weights()["gain"] / 2
     row = judged(renamed(built(text.format(fused, "Gemm"))), built(text.format(apart, "MatMul"), gain=half))
     assert (said(row), row.nodes[0].replaces) == (("differs", ["fused"]), ["sum", "norm", "scale", "shift"])
+
+
+def test_a_scale_that_is_too_large_does_not_explain_its_own_error(tmp_path):
+    """One large weight makes the steps so coarse that twice their noise is as large as the result."""
+    w0 = weights()["w0"]
+    w0[0, 0], rows = 6.0, {"x": ROWS["x"] * (np.arange(64) > 0).astype(np.float32)}
+    model, original = conversion(
+        "dynamic", tmp_path, built("g (float[batch, 64] x) => (float[batch, 64] y) { [fc] y = MatMul(x, w0) }", w0=w0)
+    )
+    assert judged(model, original, rows).verdict == "imprecise"
+    row = judged(with_weight(model, "w0_scale", lambda scale: 2 * scale), original, rows)
+    assert row.verdict == "differs" and "times the original's `y`, as with a wrong scale" in row.nodes[0].cause

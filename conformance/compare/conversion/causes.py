@@ -136,6 +136,8 @@ def fault_of(pairing: Pairing, region: Region) -> BlamedNode:
     elif region.found.relative > region.allowed.relative:
         off, allowed = size_text(region.found.relative), size_text(region.allowed.relative)
         cause = f"on the same inputs, its result is {off} off {theirs}, and rounding explains {allowed}"
+    elif region.is_enlarged:
+        cause = f"on the same inputs, its result is {1 + region.gain:.2f} times {theirs}, as with a wrong scale"
     else:
         off, allowed = f"{region.found.largest:.3g}", f"{region.allowed.largest:.3g}"
         cause = f"on the same inputs, an element is {off} off {theirs}, and rounding explains {allowed}"

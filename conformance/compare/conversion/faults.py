@@ -1,14 +1,13 @@
 """Which of the regions that part from the original are faults? Those whose difference reaches the outputs."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from conformance.compare.conversion.pairing import Pairing
 from conformance.compare.conversion.regions import Region
-from conformance.compare.distance import FLOAT32_STEP, floor_gap, gap, is_within
+from conformance.compare.distance import FLOAT32_STEP, floor_gap, is_within
 from conformance.compare.effects import shifted
 from conformance.compare.right_outputs import LIMIT
 from generators.dtypes import Array, is_float
@@ -32,7 +31,7 @@ def _without_rounding(pairing: Pairing, region: Region) -> Array:
         return got
     with np.errstate(all="ignore"):
         is_near = np.abs(got.astype(np.float64) - expected.astype(np.float64)) <= region.allowed.largest
-    the_near_only_round = not replace(region, found=gap(expected, np.where(is_near, got, expected))).is_wrong
+    the_near_only_round = not region.with_results(expected, np.where(is_near, got, expected)).is_wrong
     return np.where(is_near, expected, got) if the_near_only_round else got
 
 

@@ -18,6 +18,9 @@ _TIMES_A_DRAW = 0.75  # a draw moves by a whole step, so this is 2.6 times the u
 # A small tensor needs many draws before one is as large as it can be. In a large one, the first few show a gross fault.
 _FIRST_DRAWS, _MOST_DRAWS, _SMALL, _GROSS = 3, 16, 256, 3
 _FLOAT32_FLOOR = 16 * FLOAT32_STEP  # as a step. A tool takes 1.4142 for the root of 2, and adds in another order
+# A scale that is too large makes the steps larger too, and so could explain its own error. But rounding adds noise and
+# drops small numbers; it does not enlarge a whole result by more than this share, or than a draw does.
+_LEAST_GAIN = 0.25
 NO_LIMITS = -math.inf, math.inf
 
 
@@ -28,6 +31,8 @@ class Region:
     found: Gap  # between the two results, apart from what is clipped
     allowed: Gap  # by the types and scales
     clipped: Gap  # what the original's result loses if it is clipped to the range of the model's codes
+    gain: float = 0.0  # the share by which its result is larger than the original's, on the whole
+    allowed_gain: float = _LEAST_GAIN
 
     @property
     def name(self) -> str:
@@ -39,7 +44,15 @@ class Region:
 
     @property
     def is_wrong(self) -> bool:
-        return self.found.relative > self.allowed.relative or self.found.largest > self.allowed.largest
+        is_too_far = self.found.relative > self.allowed.relative or self.found.largest > self.allowed.largest
+        return is_too_far or self.is_enlarged
+
+    @property
+    def is_enlarged(self) -> bool:
+        return self.gain > self.allowed_gain
+
+    def with_results(self, expected: Array, got: Array) -> "Region":
+        return replace(self, found=gap(expected, got), gain=_gain(expected, _error(expected, got)))
 
     @property
     def is_saturated(self) -> bool:
@@ -132,7 +145,7 @@ class RegionJudge:
         # Where codes within the region saturate, a few elements are further off than any draw takes them.
         quantizes_within = any(map(quantizes, stretch.varying_nodes[:-1]))
         allowed = Gap(floor.relative, math.inf) if quantizes_within else floor
-        region = Region(stretch, replaced, found, allowed, clipped)
+        region = Region(stretch, replaced, found, allowed, clipped, _gain(within_limits, _error(within_limits, got)))
         for number, error in errors_of_draws() if region.is_wrong and found != UNLIKE else ():
             region = _allowing(region, within_limits, error)
             is_gross = found.relative > _GROSS * region.allowed.relative and got.size >= _SMALL
@@ -164,7 +177,18 @@ def _allowing(region: Region, expected: Array, error: Array) -> Region:
     if drawn == UNLIKE:
         return region
     allowed = Gap(_TIMES_A_DRAW * drawn.relative, _TIMES_A_DRAW * drawn.largest)
-    return replace(region, allowed=region.allowed.joined(allowed if is_float(expected.dtype) else drawn))
+    allowed = region.allowed.joined(allowed if is_float(expected.dtype) else drawn)
+    allowed_gain = max(region.allowed_gain, _TIMES_A_DRAW * abs(_gain(expected, error)))
+    return replace(region, allowed=allowed, allowed_gain=allowed_gain)
+
+
+def _gain(value: Array, error: Array) -> float:
+    """The multiple of the value that its error holds. In a small tensor, noise would pass for one."""
+    if not is_float(value.dtype) or value.size < _SMALL:
+        return 0.0
+    numbers = np.nan_to_num(value.astype(np.float64), posinf=0, neginf=0)
+    with np.errstate(all="ignore"):
+        return float(np.nan_to_num(np.vdot(numbers, error) / np.vdot(numbers, numbers), posinf=0, neginf=0))
 
 
 def _error(value: Array, drawn: Any) -> Array:
