@@ -63,7 +63,7 @@ def _as_it_is(name: str, original: Path, path: Path, backends: Sequence[str], se
     began, run = time.monotonic(), compared(path, backends, seed, original)
     seconds, row, left = time.monotonic() - began, run.rows[0], ["", ""]
     print(*(f"{name} on {backend}: {described(one)}" for backend, one in zip(backends, run.rows)), sep="\n", flush=True)
-    if row["verdict"] == "imprecise":
+    if any(one["verdict"] == "imprecise" for one in run.rows):  # the list is the same for every backend
         CONVERSIONS[name].convert(original, path, row["exclude"][:_LEFT_OUT])
         better = compared(path, backends[:1], seed, original).rows[0]
         left = [size_text(row["exclusions"][:_LEFT_OUT][-1]["error_left"]), size_text(better.get("conversion_error"))]
