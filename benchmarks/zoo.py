@@ -117,19 +117,20 @@ FURTHER_FORMS: dict[str, Callable[[Path], None]] = {
 
 
 def main() -> None:
+    makers = MODELS | FURTHER_FORMS
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--model", action="append", choices=MODELS | FURTHER_FORMS, help="make only this one")
+    parser.add_argument("--model", action="append", choices=makers, help="make only this one")
     options = parser.parse_args()
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     options.folder.mkdir(parents=True, exist_ok=True)
-    for name in options.model or MODELS | FURTHER_FORMS:
+    for name in options.model or makers:
         path = options.folder / f"{name}.onnx"
         if not path.exists():
             # A model gets its name only when it is whole, so that an interrupted run leaves none to be skipped.
             with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
                 try:
-                    (MODELS | FURTHER_FORMS)[name](Path(scratch, path.name))
+                    makers[name](Path(scratch, path.name))
                 except ModuleNotFoundError as error:
                     parser.error(f"{name} needs {error.name}, which is not installed. See --help for the tools.")
                 Path(scratch, path.name).rename(path)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from reports.records import BlamedNode, Depth, Exclusion, ModelComparison, Run
 from reports.text import command_line, counted, one_line
 
+LIMIT = 0.05  # of an output's relative error, unless its noise is larger
 _MOST_NODES = 12  # on a terminal
 _MOST_NAMES = 8  # in a sentence
-_USUAL_LIMIT = 0.05
 _DECADES = 8  # that the plot shows below an error of 1
 
 
@@ -61,7 +61,7 @@ def _shares(comparison: ModelComparison) -> str:
 
 def advised(run: Run, comparison: ModelComparison) -> list[Exclusion]:
     """The fewest nodes that should halve the error and bring it within the limit, or only halve it, or else a dozen."""
-    limit, exclusions = run.settings.get("max_error") or _USUAL_LIMIT, comparison.exclusions
+    limit, exclusions = run.settings.get("max_error") or LIMIT, comparison.exclusions
     has_a_fault = any(node.replaces and node.verdict == "mismatch" for node in comparison.nodes)
     if comparison.verdict == "agrees" or not (has_a_fault or (comparison.conversion_error or 0) > limit / 2):
         return []

@@ -243,9 +243,8 @@ class BlamedNode:
     accepted: bool = False  # that known finding is one of the user's own
     resembles: list[str] = field(default_factory=list)  # known findings with its ops, pass and symptom
     case: str = ""  # the folder of a small case, relative to results.json
-    replaces: list[str] = field(
-        default_factory=list
-    )  # of a conversion: the original's nodes that its region stands for
+    # Of a conversion, the original's nodes that its region stands for.
+    replaces: list[str] = field(default_factory=list)
     worst_input: str = ""  # the input set on which a conversion's fault shows
 
 

@@ -13,9 +13,8 @@ from conformance.compare.layout import key_of
 from conformance.compare.noise import TIMES_NOISE
 from conformance.compare.pieces import blamed
 from conformance.compare.remedies import remedies
-from conformance.compare.right_outputs import LIMIT
 from conformance.compare.whole_run import Offset, WholeRun, run_whole
-from reports.comparisons import size_text
+from reports.comparisons import LIMIT, size_text
 from reports.records import Depth, OutputError
 
 
@@ -40,7 +39,7 @@ def _record(exam: Examination, ran: WholeRun, worst: Offset) -> None:
 
 def _record_depths(exam: Examination, worst: Offset) -> None:
     result, right = exam.result, worst.call.right
-    right.noise()
+    right.noise()  # which also measures that of the samples
     samples = {} if exam.baseline.draws else exam.seen.samples.get(worst.call.name, {})  # which had other draws
     result.depths = [
         Depth(*place, gap(right.samples[name], samples[name]).relative, right.noise_of_samples[name])

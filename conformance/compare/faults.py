@@ -19,7 +19,6 @@ from conformance.models.nodes import name_of_node
 from generators.dtypes import Array, is_float
 from reports.comparisons import listed_nodes, size_text
 from reports.records import BlamedNode
-from reports.text import counted
 
 _DRAWS_THAT_AVERAGE, _TIMES_SPREAD = 32, 20  # with fewer, one run can be far nearer to the mean than the next
 _HIDDEN = "the model is right only if this node's result is an output too, so a fusion or a reuse of memory spoils it"
@@ -52,9 +51,7 @@ def find_the_stop(exam: Examination, ran: WholeRun) -> None:
 
 def _calls_to_inspect(exam: Examination, ran: WholeRun) -> list[Call]:
     inspected = ran.most_telling(exam.baseline.elements)
-    if left_out := sum(not call.step and call not in inspected for call in ran.calls):
-        rest = counted(left_out, "input set")
-        exam.result.notes.append(f"For {rest} with the least error, only the outputs were checked.")
+    exam.result.notes += ran.notes_on_the_rest(inspected)
     return inspected
 
 

@@ -15,8 +15,8 @@ from conformance.compare.noise import TIMES_NOISE, Draw, rounded_values
 from conformance.compare.reference import Log, Origin, Reference
 from conformance.models.walk import Change, Unavailable
 from generators.dtypes import Array, is_float
+from reports.comparisons import LIMIT
 
-LIMIT = 0.05  # of an output's relative error, unless its noise is larger
 # Noise comes in jumps, as when one code of a quantization flips. So more is drawn before a backend is held to it.
 _FIRST_DRAWS, _MOST_DRAWS = 2, 8
 _ELEMENTS_THAT_SHOW_JUMPS, _SMOOTH_NOISE = 4 * 10**6, 1e-4

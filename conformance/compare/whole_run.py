@@ -17,12 +17,13 @@ from conformance.compare.decoding import Decoder
 from conformance.compare.distance import gap, magnitude
 from conformance.compare.exposure import Call
 from conformance.compare.noise import TIMES_NOISE
-from conformance.compare.right_outputs import LIMIT
 from conformance.model_file import nodes_within, open_model, tensors_within
 from generators.case import Feeds
 from generators.dtypes import from_adapter, is_float, to_adapter
 from generators.model import attributes_of
+from reports.comparisons import LIMIT
 from reports.records import Step
+from reports.text import counted
 
 # A race spoils only some runs, so a model that is cheap to run is repeated more often.
 # Threads collide where several updates go into one element, but on a busy machine in as few as one run in ten.
@@ -94,6 +95,11 @@ class WholeRun:
         count = max(len(chosen), min(_INSPECTED_ELEMENTS // (elements + 1), _MOST_INSPECTED))
         inspected = set(list(chosen | dict.fromkeys(sets))[:count])
         return [call for call in (*self.calls, *self.repeats) if call in inspected]
+
+    def notes_on_the_rest(self, inspected: Collection[Call]) -> list[str]:
+        left_out = sum(not call.step and call not in inspected for call in self.calls)
+        rest = counted(left_out, "input set")
+        return [f"For {rest} with the least error, only the outputs were checked."] if left_out else []
 
     def steps(self, decoder: Decoder | None) -> dict[Call, Step]:
         """A decoder's choice of a token in each call."""

@@ -94,9 +94,8 @@ class Sketch:
     symbolic_axes: int = 0  # the first of each fed input
     symbols: Symbols = "by size"
     subgraph: Literal["", "with its constants", "without its constants"] = ""
-    conditions: tuple[Literal["fed", "constant"], ...] = (
-        "fed",
-    )  # of the Ifs around that subgraph, the innermost first
+    # Of the Ifs around that subgraph, the innermost first.
+    conditions: tuple[Literal["fed", "constant"], ...] = ("fed",)
     encoding: Encoding = ""
     labels: Mapping[str, str] = field(default_factory=dict)
 

@@ -204,9 +204,8 @@ def _inferred(model: onnx.ModelProto, values: Mapping[str, Array]) -> dict[str, 
         infer = partial(onnx.shape_inference.infer_shapes, serialized, check_type=True, strict_mode=True)
         try:
             graph = infer(data_prop=True).graph
-        except (
-            onnx.shape_inference.InferenceError
-        ):  # it propagates a wrong shape through a Slice whose start is computed
+        except onnx.shape_inference.InferenceError:
+            # ONNX propagates a wrong shape through a Slice whose start is computed.
             graph = infer().graph
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         raise Invalid(" ".join(str(error).split())) from None

@@ -9,8 +9,8 @@ from conformance.compare.conversion.pairing import Pairing
 from conformance.compare.conversion.regions import Region
 from conformance.compare.distance import FLOAT32_STEP, floor_gap, is_within
 from conformance.compare.effects import shifted
-from conformance.compare.right_outputs import LIMIT
 from generators.dtypes import Array, is_float
+from reports.comparisons import LIMIT
 
 _MOST_EFFECTS = 12  # each takes a run of the original. The other regions are measured together
 _NOTABLE = 0.01  # an effect at which it matters that much of a tensor is clipped

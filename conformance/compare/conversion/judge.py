@@ -72,9 +72,7 @@ class Conversion:
                 if worst and (not number or (faults and not had_faults)):
                     self._rank(pairing, faults, self._decoder.logits if self._decoder else worst.output)
         self.faults.sort(key=lambda node: -(node.effect or 0))
-        if left_out := sum(not call.step and call not in calls for call in ran.calls):
-            rest = counted(left_out, "input set")
-            self.notes.append(f"For {rest} with the least error, only the outputs were checked.")
+        self.notes += ran.notes_on_the_rest(calls)
         if harmless := listed_nodes([name for name in self._harmless if all(name != one.name for one in self.faults)]):
             self.notes.append(f"These nodes clip or change some elements, with little or no effect: {harmless}.")
 

@@ -11,10 +11,9 @@ import numpy as np
 from conformance.compare.conversion.yardstick import Yardstick
 from conformance.compare.distance import gap
 from conformance.compare.noise import TIMES_NOISE
-from conformance.compare.right_outputs import LIMIT
 from conformance.models.inputs import InputSet
 from generators.dtypes import Array, is_float
-from reports.comparisons import size_text
+from reports.comparisons import LIMIT, size_text
 
 
 def _error(yardstick: Yardstick, given: InputSet, is_token: Array) -> float:
