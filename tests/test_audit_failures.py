@@ -9,11 +9,14 @@ from backends.oracle.core.expected import OracleError
 from conformance.audit.auditor import Auditor
 from conformance.check.execute import model_of
 from conformance.cli import main
+from conformance.known.load import load_known
 from conformance.models.shrink import shrink_node
 from generators.drawing import draw_cases
 from generators.folder import read_cases
 from reports.store import read_run
 from tests.test_audit import ENCODER, ODD_NAME, ROOT, audit, save, verdicts
+from tests.test_compare import model_file, spoiler
+from tests.test_compare_verdicts import changer, given
 
 CHAIN = """g (float[4, 32] x) => (float[4, 32] out) {
     [plain] a = com.microsoft.FastGelu(x)
@@ -180,3 +183,24 @@ def test_an_evaluation_that_restarts_from_a_backends_outputs_is_not_shared():
         unaided = evaluate(case)
         aided = evaluate(case, backend_outputs={0: unaided.outputs[0].rounded()})
         assert evaluate(case) is unaided is not aided
+
+
+def test_an_audit_takes_every_input_set(tmp_path, monkeypatch):
+    monkeypatch.setattr("conformance.audit.whole.MOST_NODES_OF_A_CASE", 0)
+    model = model_file(tmp_path, "g (float[4] x) => (float[4] y) { y = com.microsoft.Gelu(x) }")
+    adapter = changer(tmp_path, "ys = {name: y.clip(max=50) for name, y in ys.items()}")
+    small, large = given(tmp_path, "small", x=[1.0] * 4), given(tmp_path, "large", x=[99.0] * 4)
+    assert [audit(model, *more, backend=adapter)[0] for more in (small, small + large, large + small)] == [0, 1, 1]
+
+
+def test_an_audit_does_not_pass_a_small_model_that_replay_finds_wrong(tmp_path):
+    model = model_file(tmp_path, "g (float[4] x) => (float[4] y) { a = Neg(x)  [it] y = Sin(a) }")
+    status, run = audit(model, backend=spoiler(tmp_path, "return node.name == 'it' and 1.01"))
+    assert (status, [finding.op for finding in run.findings]) == (1, ["Sin"])
+
+
+def test_an_audit_does_not_pass_a_small_model_that_only_the_optimiser_keeps_from_loading(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    witness = next(entry.witness for entry in load_known() if entry.id == "ort-fusion-QDQ-float16")
+    command = ["audit", str(witness / "model.onnx"), "--inputs", str(witness), "--no-known", "--backend"]
+    assert [main([*command, backend]) for backend in ("ort-default", "ort")] == [1, 0]

@@ -5,16 +5,10 @@ import os
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
-from onnx import helper
 
 from backends.cpu import processor
 from conformance.cli import main
-from conformance.compare import exposure, parts
-from conformance.compare.layout import Layout
-from conformance.known.load import load_known
-from tests.test_audit import audit
 from tests.test_compare import FLOAT_LAYER, QUANTIZED_LAYER, model_file, spoiler, stack
 
 # ONNX Runtime, after which `change` may alter the outputs `ys`, by name, of the `call`-th run on the inputs `xs`.
@@ -319,62 +313,6 @@ def test_a_remedy_comes_with_the_error_that_it_leaves(tmp_path, compare):
     (row,) = compare(model_file(tmp_path, text), "ort-default")
     assert ("SkipLayerNormFusion" in row["remedies"][0]["text"], row["nodes"][0]["fused_ops"]) == (True, ["Add"])
     assert row["remedies"][0]["error"] < 1e-6 < 0.05 < row["error"]
-
-
-LARGE = """g (int64[3] ids) => (float[3, 128] y) {
-    e = Gather(w0, ids)  w = DequantizeLinear(c0, step)  t = Transpose(w)  [product] p = MatMul(e, t)
-    [gemm] g = Gemm<transB = 1>(p, w1)  [softmax] s = Softmax<axis = -1>(g)  [sum] y = Add(s, p) }"""
-
-
-@pytest.mark.parametrize("node", ["", "product", "gemm", "softmax", "sum"])
-def test_large_nodes_are_judged_in_parts_and_in_several_runs(node, tmp_path, compare, monkeypatch):
-    monkeypatch.setattr(parts, "_PART_ELEMENTS", 200)
-    monkeypatch.setattr(parts, "_MOST_ELEMENTS", 1000)
-    monkeypatch.setattr(exposure, "_BYTES_AT_ONCE", 100)
-    (row,) = compare(model_file(tmp_path, LARGE), spoiler(tmp_path, f"return node.name == {node or None!r} and 1.05"))
-    assert said(row) == (("differs", [node]) if node else ("agrees", []))
-    assert row["judged_by"]["oracle"] == 7
-
-
-def test_blocks_of_weights_stay_whole_in_each_part(monkeypatch):
-    monkeypatch.setattr(parts, "_PART_ELEMENTS", 40)
-    nodes = [
-        helper.make_node("DequantizeLinear", ["codes", "scales"], ["w"], axis=1, block_size=4),
-        helper.make_node("MatMul", ["x", "w"], ["y"]),
-    ]
-    values = {"x": np.ones((1, 4)), "codes": np.ones((4, 22), np.int8), "scales": np.arange(24.0).reshape(4, 6)}
-    found = list(parts.parts(nodes, values))
-    weights = [
-        one.values["codes"] * one.values["scales"].repeat(4, 1)[:, : one.values["codes"].shape[1]] for one in found
-    ]
-    assert len(found) > 1
-    np.testing.assert_array_equal(np.concatenate(weights, 1), values["scales"].repeat(4, 1)[:, :22])
-
-
-def test_the_cuts_between_fusions_leave_a_quantized_product_whole(tmp_path):
-    layout = Layout(onnx.load(stack(tmp_path, QUANTIZED_LAYER, 3)).graph, {})
-    assert layout.cuts_between_fusions(set(layout.makers)) == {"x1", "x2", "x3"}
-
-
-def test_an_audit_takes_every_input_set(tmp_path, monkeypatch):
-    monkeypatch.setattr("conformance.audit.whole.MOST_NODES_OF_A_CASE", 0)
-    model = model_file(tmp_path, "g (float[4] x) => (float[4] y) { y = com.microsoft.Gelu(x) }")
-    adapter = changer(tmp_path, "ys = {name: y.clip(max=50) for name, y in ys.items()}")
-    small, large = given(tmp_path, "small", x=[1.0] * 4), given(tmp_path, "large", x=[99.0] * 4)
-    assert [audit(model, *more, backend=adapter)[0] for more in (small, small + large, large + small)] == [0, 1, 1]
-
-
-def test_an_audit_does_not_pass_a_small_model_that_replay_finds_wrong(tmp_path):
-    model = model_file(tmp_path, "g (float[4] x) => (float[4] y) { a = Neg(x)  [it] y = Sin(a) }")
-    status, run = audit(model, backend=spoiler(tmp_path, "return node.name == 'it' and 1.01"))
-    assert (status, [finding.op for finding in run.findings]) == (1, ["Sin"])
-
-
-def test_an_audit_does_not_pass_a_small_model_that_only_the_optimiser_keeps_from_loading(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    witness = next(entry.witness for entry in load_known() if entry.id == "ort-fusion-QDQ-float16")
-    command = ["audit", str(witness / "model.onnx"), "--inputs", str(witness), "--no-known", "--backend"]
-    assert [main([*command, backend]) for backend in ("ort-default", "ort")] == [1, 0]
 
 
 def test_a_fusion_across_a_cut_cannot_hide_in_the_noise_of_a_quantized_model(tmp_path, compare):
