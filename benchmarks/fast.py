@@ -15,7 +15,8 @@ import numpy as np
 import psutil
 
 from backends.oracle.core.evaluation import evaluate
-from backends.process import TELEMETRY_OFF, Backend, Outcome
+from backends.process import Backend, Outcome
+from backends.worker_process import TELEMETRY_OFF
 from benchmarks.command import measured
 from conformance.check.execute import model_of
 from conformance.options import RunOptions

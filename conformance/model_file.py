@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper, numpy_helper
 
 from backends.kinds import BackendSpec, built_in
-from backends.process import worker_environment
+from backends.worker_process import worker_environment
 from generators.dtypes import Array, DType, bits_of, is_sub_byte
 from generators.errors import InputError
 from generators.inlining import inline_functions

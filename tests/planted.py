@@ -8,7 +8,8 @@ import onnx
 from backends.kinds import BackendSpec
 from backends.oracle.core.context import switches_by_text
 from backends.oracle.core.evaluation import evaluate
-from backends.process import Outcome, Request
+from backends.process import Outcome
+from backends.worker_process import Request
 from generators.dtypes import to_adapter
 from generators.model import from_model
 

@@ -9,8 +9,9 @@ import pytest
 
 import opconform as api
 from backends.oracle.core.evaluation import evaluate
-from backends.process import Backend, Optimiser, Outcome
+from backends.process import Backend, Outcome
 from backends.specs import resolve
+from backends.worker_process import Optimiser
 from conformance.check.blame import blame
 from conformance.check.verdict import Checker
 from generators.case import Input

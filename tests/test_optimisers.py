@@ -11,8 +11,9 @@ import pytest
 from backends.kinds import TOOLS
 from backends.oracle.core.context import named
 from backends.oracle.core.evaluation import evaluate
-from backends.process import Backend, Optimiser, Outcome
+from backends.process import Backend, Outcome
 from backends.specs import resolve
+from backends.worker_process import Optimiser
 from conformance.check.blame import blame
 from conformance.check.diagnose import Hints
 from conformance.check.verdict import Checker

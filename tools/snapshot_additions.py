@@ -9,8 +9,8 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from backends.process import worker_environment
 from backends.specs import resolve
+from backends.worker_process import worker_environment
 from generators.schema import schemas
 
 SNAPSHOT = Path(__file__).parents[1] / "generators" / "additions.json"

@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from backends.process import Optimiser, Outcome, Request
+from backends.process import Outcome
+from backends.worker_process import Optimiser, Request
 from conformance.check.execute import Runner, end_alike
 from generators.dtypes import Array
 

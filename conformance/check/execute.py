@@ -11,7 +11,8 @@ from backends.claims import as_stated
 from backends.kinds import BackendSpec
 from backends.oracle.core.context import Switch, named
 from backends.oracle.core.evaluation import Evaluation, evaluate
-from backends.process import Outcome, Request
+from backends.process import Outcome
+from backends.worker_process import Request
 from conformance.check.compare import identical
 from conformance.check.rewrites import RewriteJudge
 from conformance.rules import rule_of

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-from backends.process import Request
+from backends.worker_process import Request
 from conformance.check.causes import FLAKY, diagnosed
 from conformance.check.execute import Runner
 from conformance.check.verdict import Checker, CheckResult

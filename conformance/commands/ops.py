@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _installed_contrib_ops() -> list[str]:
     """Those of the installed onnxruntime, which may be newer than the suite; none if it is missing."""
-    from backends.process import TELEMETRY_OFF
+    from backends.worker_process import TELEMETRY_OFF
 
     command = [sys.executable, "-P", "-c", _LIST_SCHEMAS]
     listing = subprocess.run(command, env=os.environ | TELEMETRY_OFF, capture_output=True, text=True, check=False)

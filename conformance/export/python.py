@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 
 from backends.oracle.core.expected import Expected
-from backends.process import TELEMETRY_OFF
 from backends.secrets import without_secrets
+from backends.worker_process import TELEMETRY_OFF
 from conformance.case_folders import allowance_around_stored
 from conformance.export.prepare import Allowed, Prepared, needs_bound_buffers
 from conformance.findings.reproducer import adapter_files, written_environment

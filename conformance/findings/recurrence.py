@@ -4,7 +4,8 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from backends.process import Backend, Request
+from backends.process import Backend
+from backends.worker_process import Request
 from conformance.check.isolate import check_after
 from conformance.check.verdict import Checker, CheckResult
 from reports.text import counted

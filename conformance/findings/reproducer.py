@@ -15,8 +15,9 @@ from backends.claims import is_claimed
 from backends.cpu import processor
 from backends.kinds import ADAPTERS, BackendSpec
 from backends.oracle.core.expected import Expected
-from backends.process import TELEMETRY_OFF, Backend
+from backends.process import Backend
 from backends.secrets import without_secrets
+from backends.worker_process import TELEMETRY_OFF
 from conformance.case_folders import plain_case
 from conformance.check.execute import accepted_readings
 from conformance.check.readings import Readings

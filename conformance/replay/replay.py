@@ -10,7 +10,8 @@ from typing import Any
 from backends.kinds import BackendSpec
 from backends.oracle.core.evaluation import remembering
 from backends.oracle.core.expected import OracleError
-from backends.process import Backend, Outcome, Request
+from backends.process import Backend, Outcome
+from backends.worker_process import Request
 from conformance.case_folders import case_folder, valid_cases
 from conformance.check.isolate import check_after, check_alone, has_failed, isolated
 from conformance.check.verdict import Checker, CheckResult

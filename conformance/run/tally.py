@@ -4,7 +4,7 @@ import hashlib
 from collections import Counter
 
 from backends.kinds import BackendSpec
-from backends.process import Optimiser
+from backends.worker_process import Optimiser
 from conformance.check.causes import without_particulars
 from conformance.check.execute import granted, model_of
 from conformance.check.verdict import CheckResult
