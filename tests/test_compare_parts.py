@@ -1,6 +1,5 @@
 """How `compare` divides a model: large nodes into parts, and the graph between its fusions."""
 
-
 import numpy as np
 import onnx
 import pytest
