@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import combinations, product
 from random import Random
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 from unittest.mock import patch
 
 import numpy as np
@@ -23,9 +23,12 @@ from generators.schema import schemas
 # From a case and its right outputs, the wrong ones; None where the defect does not come into play.
 Wrong: TypeAlias = Callable[[Case, Evaluation], Sequence[Array] | None]
 
+Option = TypeVar("Option")
+
+TWO_CONDITIONS = "two conditions"
 _PAIRS = 3  # of conditions, for each op
 _WIDTHS = 8, 16, 32, 64, 128  # of vectors and tiles
-_REAL = "only at a real size"
+AT_A_REAL_SIZE = "only at a real size"
 _PANEL, _MANY = 1024, 2**16  # kernels split an axis into such panels, and a tensor of this many elements among threads
 _SWITCHES = {
     TRUNCATES: "a wrong rounding",
@@ -47,7 +50,7 @@ def outputs_of(evaluation: Evaluation) -> list[Array]:
     return [output.rounded() for output in evaluation.outputs]
 
 
-def _switched(switch: Switch) -> Wrong:
+def switched(switch: Switch) -> Wrong:
     return lambda case, spec: outputs_of(evaluate(case, frozenset([switch]))) if switch in spec.asked.defects else None
 
 
@@ -112,16 +115,20 @@ def _dropped_tail(axis: int, width: int | None, array: Array) -> Array | None:
     return array
 
 
-def _tails(op: str, cases: Sequence[Case]) -> Iterator[Defect]:
+def _some(options: Sequence[Option], count: int, name: str, seed: int | None) -> Sequence[Option]:
+    return options if seed is None else Random(f"{name}{seed or ''}").sample(options, min(count, len(options)))
+
+
+def _tails(op: str, cases: Sequence[Case], seed: int | None) -> Iterator[Defect]:
     """On the last two axes of the first two inputs, which include those that are summed over."""
     for position, axis in product(range(min(2, len(schemas()[op].inputs))), (-1, -2)):
         name = schemas()[op].input_name(position)
         values = (value for case in cases if (value := case.value(name)) is not None and value.dtype.kind != "O")
         # Other axes are counts, or multiples by the op's definition.
         if any(value.ndim >= -axis and value.shape[axis] > 8 and value.shape[axis] % 2 for value in values):
-            width = Random(f"{op} {name} {axis}").choice(_WIDTHS)
-            wrong, unconditional = (_with_input(name, partial(_dropped_tail, axis, one)) for one in (width, None))
-            yield Defect("a wrong tail", f"axis {axis} of `{name}`, past a multiple of {width}", wrong, unconditional)
+            for width in _some(_WIDTHS, 1, f"{op} {name} {axis}", seed):
+                wrong, always = (_with_input(name, partial(_dropped_tail, axis, one)) for one in (width, None))
+                yield Defect("a wrong tail", f"axis {axis} of `{name}`, past a multiple of {width}", wrong, always)
 
 
 def _first_element_for_all(array: Array) -> Array | None:
@@ -142,7 +149,7 @@ def _sums_in_float16(case: Case, _: Evaluation) -> list[Array]:
         return outputs_of(evaluate(case))
 
 
-def _conditions(op: str) -> dict[str, Callable[[Case], bool]]:
+def conditions_of(op: str) -> dict[str, Callable[[Case], bool]]:
     def has_input(name: str) -> Callable[[Case], bool]:
         return lambda case: case.value(name) is not None
 
@@ -212,24 +219,29 @@ def _if_large(wrong: Wrong) -> Wrong:
 
 def _at_real_sizes(op: str) -> Iterator[Defect]:
     for axis, line in ((-1, "column"), (-2, "row")):
-        yield Defect(_REAL, f"the last of over {_PANEL} {line}s is wrong", partial(_wrong_last_of_many, axis))
+        yield Defect(AT_A_REAL_SIZE, f"the last of over {_PANEL} {line}s is wrong", partial(_wrong_last_of_many, axis))
     names = [slot.name for slot in schemas()[op].inputs]
     for name in dict.fromkeys([*names[:2], *(name for name in names if name in ("past", "past_key", "past_value"))]):
-        yield Defect(_REAL, f"`{name}` is dropped past {_PANEL}", _with_input(name, _first_panel_only))
-    yield Defect(_REAL, f"offsets into `{names[0]}` wrap at 16 bits", _with_input(names[0], _wrapped_offsets))
-    yield Defect(_REAL, "a large result is off by 0.01%, or by 1% in a 16-bit type", _if_large(_slightly_scaled))
-    yield Defect(_REAL, "a large case's sums are rounded to float16", _if_large(_sums_in_float16))
+        yield Defect(AT_A_REAL_SIZE, f"`{name}` is dropped past {_PANEL}", _with_input(name, _first_panel_only))
+    yield Defect(AT_A_REAL_SIZE, f"offsets into `{names[0]}` wrap at 16 bits", _with_input(names[0], _wrapped_offsets))
+    yield Defect(
+        AT_A_REAL_SIZE, "a large result is off by 0.01%, or by 1% in a 16-bit type", _if_large(_slightly_scaled)
+    )
+    yield Defect(AT_A_REAL_SIZE, "a large case's sums are rounded to float16", _if_large(_sums_in_float16))
 
 
-def defects_of(op: str, expected: Sequence[Evaluation]) -> Iterator[Defect]:
-    """`expected` are evaluations of some cases, which tell the defects that the op's formula can name."""
+def defects_of(op: str, expected: Sequence[Evaluation], seed: int | None) -> Iterator[Defect]:
+    """`expected` are evaluations of some cases, which tell the defects that the op's formula can name.
+
+    The seed picks the widths of tails and the pairs of conditions. Without one, all are taken.
+    """
     schema, parameters = schemas()[op], inspect.signature(FORMULAS[op]).parameters
     for switch in dict.fromkeys(switch for spec in expected for switch in spec.asked.defects):
         # `N` only repeats a weight's shape.
         if switch.ignores_a_part and not switch.form_of and switch is not ignored("N"):
-            yield Defect("an attribute or input ignored", switch.text, _switched(switch))
+            yield Defect("an attribute or input ignored", switch.text, switched(switch))
         elif switch in _SWITCHES:
-            yield Defect(_SWITCHES[switch], switch.text, _switched(switch))
+            yield Defect(_SWITCHES[switch], switch.text, switched(switch))
     yield Defect("a lower precision", "sums are rounded to float16", _sums_in_float16)
     for name, stated in schema.attributes.items():
         default = parameters[name].default if name in parameters and stated.default is None else stated.default
@@ -256,10 +268,9 @@ def defects_of(op: str, expected: Sequence[Evaluation]) -> Iterator[Defect]:
             yield Defect("a wrong stride", f"each batch element reads the first of `{slot.name}`", first_row)
     yield Defect("a scale off by 0.1%", "the result", _scaled_result)
     yield Defect("a wrong tail", "past a multiple of 16", _wrong_tail)
-    yield from _tails(op, [spec.asked.case for spec in expected if spec.asked.case])
+    yield from _tails(op, [spec.asked.case for spec in expected if spec.asked.case], seed)
     if forms_of(op):
         yield from _at_real_sizes(op)
-    conditions = _conditions(op)
-    pairs = list(combinations(conditions, 2))
-    for pair in Random(op).sample(pairs, min(_PAIRS, len(pairs))):
-        yield Defect("two conditions", " with ".join(pair), _under_both(*(conditions[name] for name in pair)))
+    conditions = conditions_of(op)
+    for pair in _some(list(combinations(conditions, 2)), _PAIRS, op, seed):
+        yield Defect(TWO_CONDITIONS, " with ".join(pair), _under_both(*(conditions[name] for name in pair)))

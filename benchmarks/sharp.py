@@ -2,7 +2,7 @@
 
 import argparse
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -36,7 +36,6 @@ REAL_MODELS = {"ort": 40, "openvino": 10}  # for each op, to count the false ala
 
 @dataclass
 class Planting:
-    op: str
     kind: str
     name: str
     has_effect: bool = False
@@ -82,7 +81,7 @@ def _try(defect: Defect, planting: Planting, case: Case, spec: Evaluation, count
             planting.caught_by.add(DERIVED)
 
 
-def _models(op: str, seed: int) -> Iterator[tuple[bool, Recipe, Case]]:
+def models_of(op: str, seed: int) -> Iterator[tuple[bool, Recipe, Case]]:
     """Each with whether a catch counts. The real ones of a stretch come last, when few defects are left to try."""
     drawn = draw_profile(PROFILE, op, seed, MODELS + FURTHER_MODELS)
     for counts, stretch in ((True, islice(drawn, MODELS)), (False, drawn)):
@@ -95,14 +94,16 @@ def _models(op: str, seed: int) -> Iterator[tuple[bool, Recipe, Case]]:
         yield from real
 
 
-def plant(op: str, seed: int) -> list[Planting]:
-    expected = [evaluate(case) for _, case in draw_cases(op, seed, 60)]
-    plantings = {defect: Planting(op, defect.kind, defect.name) for defect in defects_of(op, expected)}
+def plant(
+    defects: Iterable[Defect], models: Iterable[tuple[bool, Recipe, Case]], judges: set[str | float]
+) -> dict[Defect, Planting]:
+    """Those that have an effect. Each is tried until all these judges have caught it."""
+    plantings = {defect: Planting(defect.kind, defect.name) for defect in defects}
 
     def pending(counts: bool) -> list[Defect]:
-        return [d for d, t in plantings.items() if (len(t.caught_by) <= len(FLAT) if counts else not t.has_effect)]
+        return [d for d, t in plantings.items() if (judges - t.caught_by if counts else not t.has_effect)]
 
-    for counts, recipe, first in _models(op, seed):
+    for counts, recipe, first in models:
         if not pending(counts):
             break
         before: list[Array] = []
@@ -112,7 +113,12 @@ def plant(op: str, seed: int) -> list[Planting]:
             for defect in pending(counts):
                 _try(defect, plantings[defect], case, spec, counts)
             before = outputs_of(spec) if recipe.steps > 1 else []
-    return [planting for planting in plantings.values() if planting.has_effect]
+    return {defect: planting for defect, planting in plantings.items() if planting.has_effect}
+
+
+def plantings_of(op: str, seed: int) -> list[Planting]:
+    expected = [evaluate(case) for _, case in draw_cases(op, seed, 60)]
+    return list(plant(defects_of(op, expected, seed), models_of(op, seed), {DERIVED, *FLAT}).values())
 
 
 @cache
@@ -142,7 +148,8 @@ def main() -> None:
     options = parser.parse_args()
     ops = select_ops(options.op)
     with ProcessPoolExecutor() as pool:
-        plantings = [planting for found in pool.map(partial(plant, seed=options.seed), ops) for planting in found]
+        by_op = dict(zip(ops, pool.map(partial(plantings_of, seed=options.seed), ops)))
+        plantings = [planting for found in by_op.values() for planting in found]
         alarms = sum(pool.map(partial(false_alarms, seed=options.seed), ops), Counter[str | float]())
 
     print(f"{len(plantings)} defects in {len(ops)} ops; the share caught within {MODELS} models:\n")
@@ -155,9 +162,9 @@ def main() -> None:
     shares = (f"{alarms[tolerance] / max(alarms['right'], 1):.1%}" for tolerance in FLAT)
     print(f"| false alarms on {alarms['right']} right results | | |", " | ".join(shares), "|")
     print("\nSurvivors:")
-    for planting in plantings:
-        if DERIVED not in planting.caught_by:
-            print(f"- {planting.op}, {planting.kind}: {planting.name}")
+    for op, found in by_op.items():
+        for planting in (one for one in found if DERIVED not in one.caught_by):
+            print(f"- {op}, {planting.kind}: {planting.name}")
 
 
 if __name__ == "__main__":

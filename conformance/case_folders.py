@@ -6,7 +6,7 @@ and `Gelu:0:real2` its third real one. A case that was steered has its choices i
 
 import re
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -44,26 +44,39 @@ def allowance_around_stored(output: Expected) -> Array:
     return np.asarray(allowance if output.open is None else np.where(output.open, np.inf, allowance))
 
 
-def _files(case: Case, readings: frozenset[Switch]) -> dict[str, bytes]:
-    expected = evaluate(case, readings)
+def allowances_of(evaluation: Evaluation) -> list[Array]:
+    """Around the stored outputs. Where a random draw or a tie lets a runtime give quite other ones, all are open."""
+    if evaluation.asked.has_other_answers:
+        return [np.full(output.value.shape, np.inf) for output in evaluation.outputs]
+    return [allowance_around_stored(output) for output in evaluation.outputs]
+
+
+def _files(case: Case, expected: Evaluation) -> dict[str, bytes]:
     files = plain_case([case], [expected])
-    for n, output in enumerate(expected.outputs):
-        tensor = numpy_helper.from_array(allowance_around_stored(output), output.name)
+    for n, (output, allowance) in enumerate(zip(expected.outputs, allowances_of(expected))):
+        tensor = numpy_helper.from_array(allowance, output.name)
         files[f"test_data_set_0/allowance_{n}.pb"] = tensor.SerializeToString()
     return files
 
 
-def write_cases(drawn: Iterable[Drawn], seed: int, readings: frozenset[Switch], out: Path) -> int:
-    """Returns their number."""
-    written = 0
+def check_unchanged(folder: Path, files: Mapping[str, bytes]) -> None:
+    """A file that we wrote earlier may hold a user's recorded outputs by now."""
+    for name, content in files.items():
+        if (folder / name).is_file() and (folder / name).read_bytes() != content:
+            raise InputError(f"{folder / name} exists with other content; choose another --out")
+
+
+def write_cases(drawn: Iterable[Drawn], seed: int, readings: frozenset[Switch], out: Path) -> tuple[int, int]:
+    """Returns their number, and that of those which have other right answers than the stored one."""
+    written = undecided = 0
     for _, case in drawn:
-        folder, files = out / f"{case.op}-{seed}-{written:04}", _files(case, readings)
-        for name, content in files.items():  # it may hold a user's recorded outputs by now
-            if (folder / name).is_file() and (folder / name).read_bytes() != content:
-                raise InputError(f"{folder / name} exists with other content; choose another --out")
+        expected = evaluate(case, readings)
+        undecided += expected.asked.has_other_answers
+        folder, files = out / f"{case.op}-{seed}-{written:04}", _files(case, expected)
+        check_unchanged(folder, files)
         write_files(folder, files)
         written += 1
-    return written
+    return written, undecided
 
 
 def valid_cases(folder: Path) -> list[Case]:

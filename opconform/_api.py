@@ -20,7 +20,7 @@ from backends.oracle.core.evaluation import evaluate
 from backends.oracle.core.validity import checked_evaluation
 from backends.process import Backend
 from backends.specs import resolve
-from conformance.case_folders import allowance_around_stored
+from conformance.case_folders import allowances_of
 from conformance.check.describe import describe_node, describe_worst
 from conformance.check.execute import model_of
 from conformance.check.isolate import check_alone
@@ -156,7 +156,7 @@ def expected(
     with _plain_errors():
         node = _node(model, inputs)
         evaluation = evaluate(node, readings_named(reading, [node.op], [node]), precision=precision_named(precision))
-    return [(output.rounded(), allowance_around_stored(output)) for output in evaluation.outputs]
+    return [(output.rounded(), allowance) for output, allowance in zip(evaluation.outputs, allowances_of(evaluation))]
 
 
 def judge(

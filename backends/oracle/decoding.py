@@ -3,7 +3,7 @@
 import numpy as np
 
 from backends.oracle.core.bounded import Bounded, summation_error
-from backends.oracle.core.context import Diagnosis, defect, observed
+from backends.oracle.core.context import Diagnosis, defect, observed, other_answers_if
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.validity import Validity, validity_of
 from generators.dtypes import Array
@@ -98,6 +98,11 @@ def _cheapest_path(costs: Array) -> Path:
     path = [(costs.shape[0] - 1, costs.shape[1] - 1)]
     while path[-1] != (0, 0):
         path.append(best[path[-1]][1])
+    # Any other path joins this one somewhere, from a source that is dearer by at least what it costs more in all.
+    rounding = sum(summation_error(sum(costs.shape))) * 2 * sum(costs.shape) * np.abs(costs).max()
+    for row, column in path:
+        sums = sorted(best[point][0] for down, right in _MOVES if (point := (row - down, column - right)) in best)
+        other_answers_if(len(sums) > 1 and not sums[1] - sums[0] > rounding)
     return path[::-1]
 
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from backends.oracle.core.bounded import Bounded, bounded
-from backends.oracle.core.context import observed
+from backends.oracle.core.context import observed, other_answers_if, wanted
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.functions import stored, where
 from backends.oracle.core.validity import Validity, validity_of
@@ -44,6 +44,7 @@ def _dropout(
         return x + if_dropped, np.ones(x.shape, bool)
     # Kernels hold the ratio as a float32, whatever its type.
     if_kept = stored(x * stored(stored(1 / (1 - stored(ratio, np.float32)), np.float32))) + if_dropped
+    other_answers_if(x.size)
     kept = _choice(if_kept, if_dropped, float(ratio.value), mask)
     return where(kept, if_kept, if_dropped), kept
 
@@ -54,6 +55,7 @@ def _bitmask_dropout(
     """Element n has bit n % 32 of word n // 32. The spare bits of the last word are the backend's."""
     shifts, word_count = np.arange(_WORD_BITS), -(-x.size // _WORD_BITS)
     words = observed("mask", (word_count,))
+    other_answers_if(wanted("mask") and x.size % _WORD_BITS)
     bits = np.zeros(word_count * _WORD_BITS, np.int64)
     if words is not None:
         bits = (words.astype(np.int64)[:, None] >> shifts).ravel() & 1

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from backends.oracle.core.bounded import Bounded, rounded
-from backends.oracle.core.context import Diagnosis, current, defect, observed
+from backends.oracle.core.context import Diagnosis, current, defect, observed, other_answers_if
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.functions import where
 from backends.oracle.core.validity import Validity, validity_of
@@ -88,6 +88,7 @@ def _float_range(start: Bounded, limit: Bounded, delta: Bounded) -> Bounded:
         span.value / delta.value, (span.radius + abs(span.value / delta.value) * delta.radius) / abs(delta.value)
     )
     fewest, count, most = (max(float(np.ceil(end)), 0) for end in quotient.ends())
+    other_answers_if(fewest != most)
     if fewest != most:  # whether the last element is short of the limit hangs on a rounding
         count = next((n for n in (fewest, most) if observed("Y", (int(n),)) is not None), count)
     Y = start + delta * _steps(count)

@@ -141,6 +141,8 @@ def prepare(source: Path, name: str, backend: Backend, reading: str | None) -> P
     taken = readings_named(reading, [op], cases) if reading else _reading_of(results, backend)
     switches = taken or frozenset()
     evaluations = [evaluate(case, switches, precision=spec.precision) for case in cases]
+    if any(evaluation.asked.has_other_answers for evaluation in evaluations):
+        raise InputError("a tie gives it several right outputs, so none can be written down; take another case")
     outputs = [evaluation.outputs for evaluation in evaluations]
     for number, result in enumerate(results):
         if result.readings and len(result.readings.got) == len(outputs[number]):

@@ -13,6 +13,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from backends.kinds import TOOLS, built_in
+from conformance.corpus.write import corpus_of
 from conformance.nightly.evidence import with_evidence
 from conformance.nightly.upgrade import upgraded_python
 from conformance.ops import select_ops
@@ -33,6 +34,7 @@ from reports.text import one_line, printable
 
 BACKENDS = ("ort", "openvino", "ort-default", "openvino-default", "ort-opt-in")
 FIXED, DISCOVERY, FUSIONS, MODEL = "fixed", "discovery", "fusions", "model-"
+CORPUS = "opconform-corpus.zip"
 TITLES = {FIXED: "Fixed seed", DISCOVERY: "Discovery seed", FUSIONS: "Fusions"}
 # Not `-m`, which would put the working directory, with whatever backends/ it has, on the path.
 _START = ["-P", "-c", "import sys; from conformance.cli import main; sys.exit(main())"]
@@ -148,6 +150,13 @@ class Nightly:
         for index in (*self.folder.glob("site/index.html"), *self.folder.glob("site/*/index.html")):
             mark_as_outdated(index.parent, "A later night has begun and has not finished. This is an earlier one.")
 
+    def _write_corpus(self, patterns: list[str] | None) -> None:
+        corpus = corpus_of(select_ops(patterns, with_graphs=True))
+        if corpus.cases:
+            write_atomically(self.folder / "site" / CORPUS, corpus.as_zip())
+        for note in corpus.notes():
+            print(f"nightly: {note}", file=sys.stderr)
+
     def publish(self, kinds: list[str], problems: list[str]) -> list[History]:
         """The site, and the summary, whose commands work in the folder that holds it."""
         histories = {kind: self._followed(kind, problems) for kind in kinds}
@@ -156,6 +165,7 @@ class Nightly:
         for kind, history in histories.items():
             pages = Path("site") if kind == FIXED else Path("site", kind)
             others = {titles[other]: f"{other}/index.html" for other in kinds if other != FIXED}
+            others |= {"Test corpus": CORPUS} if (self.folder / "site" / CORPUS).exists() else {}
             write_report(history, self.folder / pages, others if kind == FIXED else {TITLES[FIXED]: "../index.html"})
             summaries.append(markdown(history, TITLES.get(kind, "Model"), site=pages))
             print(printable(f"\n{titles[kind]}"), describe_diff(history.diff, history.folder), sep="\n", flush=True)
@@ -180,6 +190,7 @@ class Nightly:
             kind for kind, arguments in tonight.items() if _finishes(python, arguments, self.history / today / kind)
         ]
         problems = [f"the {kind} run of {today} did not finish" for kind in tonight if kind not in done]
+        self._write_corpus(options.op)
         histories = self.publish(done, problems)
         is_red = any(one.open or (options.strict and one.run.status == 1) for one in histories)
         return 2 if problems else int(is_red)

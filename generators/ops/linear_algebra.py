@@ -57,4 +57,5 @@ def Inverse(node: NodeBuilder) -> None:
         X = np.roll(np.diag(stretch) + np.triu(noise, 2) / (4 * size or 1), 1, axis=-1)
     else:
         X = np.diag(stretch + 1) + (np.triu(noise) if form == "triangular" else noise) / (4 * size or 1)
-    node.input("X", X * node.usually("magnitude", 1.0, 100.0, 0.01), shape)
+    X = X * node.usually("magnitude", 1.0, 100.0, 0.01)
+    node.input("X", X.astype(np.float32) if form == "dense" else X, shape)  # QR's last bits depend on the processor

@@ -50,8 +50,9 @@ def give_cache(node: RealBuilder, shape: list[int]) -> None:
 def _give_tables(node: RealBuilder, model: Architecture, head_size: int, rows: int) -> None:
     rotary = min(model.rotary, head_size)
     angles = np.outer(np.arange(rows), model.rotary_base ** (-np.arange(0, rotary, 2) / rotary)).astype(np.float32)
-    node.input("cos_cache", np.cos(angles), weight=True)
-    node.input("sin_cache", np.sin(angles), weight=True)
+    # The last bit of NumPy's functions depends on the processor. From float64 it is rounded away.
+    node.input("cos_cache", np.cos(angles, dtype=np.float64), weight=True)
+    node.input("sin_cache", np.sin(angles, dtype=np.float64), weight=True)
 
 
 @form("GroupQueryAttention", "decoder")

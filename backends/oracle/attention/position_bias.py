@@ -7,7 +7,7 @@ from backends.oracle.attention.dot_product import linear
 from backends.oracle.attention.packed import check_token_offset, padded
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded, bounded
-from backends.oracle.core.context import Diagnosis, defect, observed
+from backends.oracle.core.context import Diagnosis, defect, observed, other_answers_if
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.layers import split_heads
@@ -55,6 +55,7 @@ def RelativePositionBias(
     else:
         choices = _buckets(np.maximum(-ahead, 0), count, max_distance)
     output, *neighbours = (table[None, :, buckets] for buckets in choices)
+    other_answers_if(any((neighbour.value != output.value).any() for neighbour in neighbours))
     if (chosen := observed("output", output.shape)) is not None:
         for neighbour in neighbours:
             output = f.where(neighbour.value == chosen, neighbour, output)

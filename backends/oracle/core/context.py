@@ -118,6 +118,7 @@ class Context:
     envelopes: dict[Envelope, bool] = field(default_factory=dict)
     defects: dict[Diagnosis, bool] = field(default_factory=dict)
     observes: bool = False
+    has_other_answers: bool = False  # that are right too, so that no stored outputs and allowances can judge the case
     undefined: bool = False  # a NaN or an overflow within a graph has left nothing to judge
 
 
@@ -197,3 +198,8 @@ def observed(name: str, shape: tuple[int, ...]) -> Array | None:
     position = [slot.name for slot in the_case().schema.outputs].index(name)
     output = context.backend_outputs.get(position)
     return output if output is not None and output.shape == shape else None
+
+
+def other_answers_if(condition: object) -> None:
+    """Say whether the backend really has a choice in this case, such as between two tokens that tie."""
+    current().has_other_answers |= bool(condition)

@@ -7,7 +7,7 @@ import numpy as np
 
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.context import Diagnosis, defect, observed
+from backends.oracle.core.context import Diagnosis, defect, observed, other_answers_if
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.search.model import LanguageModel
@@ -30,6 +30,7 @@ def _decode(
     for step in range(max_length - begun):
         scores = constraints.apply(model.logits(), model.sequences, step)
         right = right_tokens(scores)
+        other_answers_if((right.sum(-1) > 1)[~finished].any())
         tokens = np.where(right, scores.value, -np.inf).argmax(-1)
         if theirs is not None and theirs.dtype.kind == "i":
             chosen = theirs[:, begun + step].clip(0, right.shape[1] - 1)

@@ -1,0 +1,1 @@
+"""Scripts that rewrite generated files."""

@@ -1,0 +1,1 @@
+"""Chooses the cases of the corpus. docs/corpus.md has the method."""

@@ -1,0 +1,44 @@
+"""Chooses the corpus again: `python -m tools.choose_corpus`. It needs the optional runtimes too."""
+
+import argparse
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
+
+from conformance.corpus.chosen import Chosen, read_chosen, write_chosen
+from conformance.known.entries import KnownFinding
+from conformance.known.load import load_known
+from conformance.ops import select_ops
+from conformance.options import add_options
+from tools.choose_corpus.choice import Choice
+
+
+@cache
+def _known() -> dict[str, KnownFinding]:
+    return {entry.id: entry for entry in load_known()}
+
+
+def choose(op: str, afresh: bool) -> tuple[list[Chosen], list[str]]:
+    choice = Choice(op, _known())
+    choice.keep(one for one in read_chosen() if one.op == op and not afresh)
+    return choice.make(), choice.notes
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_options(parser.add_argument, "--op")
+    parser.add_argument("--afresh", action="store_true", help="keep none of today's cases, and so none of their ids")
+    options = parser.parse_args()
+    ops = select_ops(options.op)
+    with ProcessPoolExecutor() as pool:
+        for op, (chosen, notes) in zip(ops, pool.map(partial(choose, afresh=options.afresh), ops)):
+            write_chosen([*(one for one in read_chosen() if one.op != op), *chosen])
+            print(
+                f"{op}: {len(chosen)} cases, {sum(one.common for one in chosen)} of them common",
+                *notes,
+                sep="\n  ",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

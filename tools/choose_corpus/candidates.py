@@ -1,0 +1,198 @@
+"""The cases among which the corpus of an op is chosen. What is dear to learn of one is learnt only when it is asked."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from random import Random
+
+import numpy as np
+from msgspec import structs
+
+from conformance.case_folders import allowance_around_stored
+from conformance.check.readings import SPEC_READING
+from conformance.corpus.case import CorpusCase, Unfit
+from conformance.corpus.chosen import Chosen
+from conformance.known.entries import KnownFinding
+from generators.case import Case
+from generators.choices import Recipe
+from generators.drawing import draw_further, draw_profile, draw_real
+from generators.dtypes import DType, is_float, name_of
+from generators.real import forms_of
+from generators.recipes import build
+from generators.traits import Traits, traits
+from tools.choose_corpus.runtimes import BACKENDS, Trial, runtime
+
+SEED = 1000  # no benchmark or default run uses it
+_DRAWS, _REAL_DRAWS, _CUTS = 1200, 12, 15
+_MOST_BYTES, _MOST_REAL_BYTES = 120_000, 700_000  # of the inputs
+# The flat tolerance of a sharp case is at most this many times a typical element's own allowance.
+_BLUNTEST = 4
+_WIDEST = 0.05  # no case's tolerance is a larger share of a typical element
+_ORDINARY_TYPES = {"float32", "float16", "int8", "uint8", "int32", "int64", "bool", "string"}
+
+
+def _usual_types(allowed: Sequence[DType], is_first: bool) -> set[str]:
+    """The first input decides the type of a kernel, and float32 is the one that all have."""
+    names = set(map(name_of, allowed))
+    usual = names & _ORDINARY_TYPES - ({"float16"} if is_first and "float32" in names else set())
+    return usual or names
+
+
+class Candidate:
+    def __init__(self, chosen: Chosen, case: Case, recipe: Recipe | None = None) -> None:
+        self.chosen, self.drawn, self._recipe = chosen, case, recipe
+        features = recipe.features if recipe else ()
+        self.features = frozenset(one for one in features if not one.startswith(("consumer=", "shapes=")))
+        self.input_bytes = sum(given.value.nbytes for given in case.inputs if given)
+        self._trials: dict[str, Trial] = {}
+
+    @cached_property
+    def traits(self) -> Traits:
+        return traits(self.drawn)
+
+    @cached_property
+    def fit(self) -> CorpusCase | None:
+        try:
+            return CorpusCase(self.drawn)
+        except Unfit:
+            return None
+
+    @property
+    def corpus_case(self) -> CorpusCase:
+        assert self.fit
+        return self.fit
+
+    @cached_property
+    def bytes(self) -> int:
+        return sum(map(len, self.corpus_case.files.values()))
+
+    @cached_property
+    def has_ordinary_form(self) -> bool:
+        """Nothing in it is of the kind that a young implementation may well refuse."""
+        found, schema = self.traits, self.drawn.schema
+        has_rare_type = any(
+            name_of(given.value.dtype) not in _usual_types(schema.input_slot(position).dtypes, is_first=not position)
+            for position, given in enumerate(self.drawn.inputs)
+            if given
+        )
+        is_extreme = found["empty"] == "yes" or bool({"not finite", "beyond int32"} & set(found.values()))
+        ends_in_empty_names = self.drawn.inputs[-1] is None or not self.drawn.outputs[-1]
+        return not (has_rare_type or is_extreme or ends_in_empty_names or self.drawn.consumer)
+
+    @cached_property
+    def _tolerances(self) -> list[tuple[float, float]]:
+        """For each inexact output, the typical flat tolerance against the element's own allowance, and its size."""
+        found = []
+        for answer in self.corpus_case.answers.values():
+            for output, stored in zip(answer.evaluation.outputs, answer.outputs):
+                if is_float(output.dtype) and np.any(output.allowance) and np.isfinite(output.value).any():
+                    finite = np.isfinite(output.value)
+                    size, own = np.abs(stored.astype(float))[finite], allowance_around_stored(output)[finite]
+                    flat = float(np.mean(answer.flat.atol + answer.flat.rtol * size))
+                    found.append((flat / max(own.mean(), 1e-30), flat / size.mean() if size.any() else flat))
+        return found
+
+    @property
+    def is_tight(self) -> bool:
+        return all(share <= _WIDEST for _, share in self._tolerances)
+
+    @property
+    def is_sharp(self) -> bool:
+        return self.is_tight and all(times <= _BLUNTEST for times, _ in self._tolerances)
+
+    @cached_property
+    def is_telling(self) -> bool:
+        """Its first output is not one value over and over, which many a wrong kernel would give too."""
+        first = self.corpus_case.spec.outputs[0]
+        return bool(first.any() if first.size == 1 else (first != first.flat[0]).any() if first.size else False)
+
+    def trial(self, backend: str) -> Trial:
+        if backend not in self._trials:
+            self._trials[backend] = runtime(backend).trial(self.corpus_case)
+        return self._trials[backend]
+
+    def passes_on(self, backend: str) -> bool:
+        """Or the backend lacks the op."""
+        trial = self.trial(backend)
+        return trial.lacks_op or bool(trial.reading and not trial.may_show and not trial.unexplained)
+
+    @property
+    def is_explained(self) -> bool:
+        """Each runtime passes or refuses it, or fails by a known finding."""
+        return not any(self.trial(backend).unexplained for backend in BACKENDS)
+
+    @property
+    def is_harmless(self) -> bool:
+        return self.is_explained and not any(self.trial(backend).kills for backend in BACKENDS)
+
+    @property
+    def is_common(self) -> bool:
+        return self.has_ordinary_form and all(map(self.passes_on, BACKENDS))
+
+    def smaller_ones(self) -> list["Candidate"]:
+        """Each with one choice reduced, from the smallest on. Sizes stay above 1, so that strides still matter."""
+        recipe, found = self._recipe, []
+        assert recipe
+        for name, pick in recipe.picks.items():
+            for lower in {1, pick // 2, pick - 2} & {*range(1, pick)}:
+                found.append(of_recipe(*build(replace(recipe, picks={**recipe.picks, name: lower}))))
+        return sorted(
+            (one for one in found if one.input_bytes < 0.8 * self.input_bytes), key=lambda one: one.input_bytes
+        )
+
+    def unexplained(self) -> list[str]:
+        return [f"on {name}, {trial.unexplained}" for name, trial in self._trials.items() if trial.unexplained]
+
+    def recorded(self) -> Chosen:
+        trials = [(name, self.trial(backend)) for backend, name in BACKENDS.items()]
+        return structs.replace(
+            self.chosen,
+            id=self.corpus_case.id,
+            common=self.is_common,
+            known=sorted({fault for trial in self._trials.values() for fault in trial.shows | trial.may_show}),
+            refused_by=sorted({name for name, trial in trials if trial.refused}),
+            readings={name: trial.reading for name, trial in trials if trial.reading not in (None, SPEC_READING)},
+        )
+
+
+def of_recipe(recipe: Recipe, case: Case) -> Candidate:
+    picks = {name: pick for name, pick in recipe.picks.items() if name != "consumer"}
+    chosen = Chosen(recipe.op, seed=recipe.seed, picks=picks, real=recipe.real)
+    return Candidate(chosen, replace(case, consumer=False), recipe)
+
+
+def chosen_before(chosen: Chosen, known: Mapping[str, KnownFinding]) -> Candidate:
+    if chosen.witness:
+        return Candidate(chosen, chosen.case(known))
+    return of_recipe(*build(Recipe(chosen.op, chosen.seed, chosen.picks, real=chosen.real)))
+
+
+def small_ones(op: str) -> list[Candidate]:
+    drawn = (of_recipe(*one) for one in draw_profile("small", op, SEED, _DRAWS))
+    return [one for one in drawn if one.input_bytes <= _MOST_BYTES]
+
+
+def within_trigger(entry: KnownFinding, count: int) -> Iterator[Candidate]:
+    subsets = [tuple({**table, "shapes": ("static",)}.items()) for table in entry.traits]
+    return (of_recipe(*one) for one in draw_further(entry.op[0], SEED, count, subsets))
+
+
+def _cut(recipe: Recipe, random: Random) -> Recipe:
+    """Each size becomes a smaller one, or just passes 1,024, where kernels begin to split an axis into panels."""
+    picks = dict(recipe.picks)
+    for name, sizes in recipe.extents.items():
+        least = 1024 if random.random() < 0.3 else 2 ** random.uniform(0, 9)
+        picks[name] = next((pick for pick, size in enumerate(sizes) if size > least), len(sizes) - 1)
+    return replace(recipe, picks=picks)
+
+
+def real_ones(op: str) -> list[Candidate]:
+    """Nodes of published architectures, cut down so that they fit, from the smallest on."""
+    found = {}
+    for number in range(_REAL_DRAWS if forms_of(op) else 0):
+        recipe, random = draw_real(op, SEED, number)[0], Random(f"{op} {number}")
+        for cut in {repr(one): one for one in (_cut(recipe, random) for _ in range(_CUTS))}.values():
+            candidate = of_recipe(*build(cut))
+            if candidate.input_bytes <= _MOST_REAL_BYTES:
+                found[repr(candidate.chosen)] = candidate
+    return sorted(found.values(), key=lambda one: one.input_bytes)
