@@ -15,6 +15,7 @@ from generators.conditions import Conditions, within
 from generators.covering import Covering
 from generators.draft import CROWDED, SEEDS, Aim, Choose, Draft, evenly
 from generators.dtypes import name_of
+from generators.engine import Choosing, seeded_example
 from generators.errors import InputError
 from generators.graphs.mutations import KINDS
 from generators.graphs.patterns import PATTERNS, build_graph
@@ -22,7 +23,7 @@ from generators.graphs.walk import recipe_of, walk
 from generators.ops import GENERATORS
 from generators.real import forms_of
 from generators.recipes import SPELLED_OUT, Drawn, build, from_spelling
-from generators.strategies import Choosing, aimed, seeded_example
+from generators.strategies import aimed
 from generators.traits import traits
 
 # The first cases of a seed have shown what single features do, so a long run spends the rest on combinations.

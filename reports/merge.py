@@ -10,8 +10,10 @@ from reports.store import ResultsError, copy_cases, folder_of, read_run, write_r
 
 
 def disagreement(first: Mapping[str, Any], second: Mapping[str, Any]) -> str:
-    """What keeps two parts from being one run. The cases do not depend on Python's version."""
-    keys = [key for key in {**first, **second} if key != "python" and first.get(key) != second.get(key)]
+    """What keeps two parts from being one run. The cases do not depend on the version of Python or of Hypothesis."""
+    keys = [
+        key for key in {**first, **second} if key not in ("python", "hypothesis") and first.get(key) != second.get(key)
+    ]
     return "; ".join(
         f"{key} is {_short(first.get(key), second.get(key))} against {_short(second.get(key), first.get(key))}"
         for key in keys

@@ -2,18 +2,24 @@ import os
 import subprocess
 import sys
 import zlib
-from itertools import combinations
+from itertools import combinations, count
 from pathlib import Path
 
+import pytest
+
 from conformance.cli import main
+from generators import engine
 from generators.builder import NodeBuilder
 from generators.drawing import draw_cases
+from generators.engine import Choosing, seeded_example
+from generators.errors import InputError
 from generators.ops import GENERATORS
 from generators.recipes import build, input_sets
 from generators.schema import schemas
 from generators.shrinking import shrink
 from reports.records import installed_version
 from reports.store import read_run
+from tests.command import OPCONFORM
 
 TRANS = "transA", "transB", "transBatchA", "transBatchB"
 
@@ -105,3 +111,41 @@ def test_a_name_from_another_release_says_so(capsys):
     assert run.case_name(run.cells[0], 1) == "Gelu:0:1@0.1.0"
     assert main(["replay", "Gelu:0:1@0.1.0", "--backend=recorded"]) == 2
     assert "opconform 0.1.0 draws" in capsys.readouterr().err
+
+
+def test_choices_with_the_same_options_keep_their_own_weights():
+    strategy = Choosing(lambda choose: (choose((1.0, 1.001)), choose((0.001, 1.001))))
+    assert {seeded_example(strategy, str(seed)) for seed in range(20)} == {(0, 1)}
+
+
+def test_an_engine_that_changes_one_choice_in_many_stops_the_drawing(monkeypatch):
+    engine.check_engine()
+    draw, calls = engine.ConjectureData.draw_integer, count()
+
+    def now_and_then_another(data, low, high, **more):
+        return (draw(data, low, high, **more) + (next(calls) == 200)) % (high + 1)
+
+    monkeypatch.setattr(engine.ConjectureData, "draw_integer", now_and_then_another)
+    with pytest.raises(InputError, match=r"Hypothesis 6\.\d+.*other cases.*pip install hypothesis=="):
+        list(draw_cases("MatMulNBits", 0, 50))
+
+
+def test_shrinking_that_never_gets_the_failing_case_stops(monkeypatch):
+    monkeypatch.setattr(engine._UpperEnds, "draw_integer", lambda *_, **__: 0)
+    with pytest.raises(InputError, match="does not start from the failing case"):
+        shrink(next(draw_cases("MatMulNBits", 0, 1))[0], lambda recipe, case: False)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ("del data.ConjectureData", "cannot import name 'ConjectureData'"),
+        ("data.ConjectureData.__init__ = lambda self: None", "its engine has changed (TypeError"),
+    ],
+)
+def test_a_run_stops_at_once_if_the_engine_has_changed(tmp_path, change, cause):
+    script = f"from hypothesis.internal.conjecture import data; {change}; {OPCONFORM[-1]}"
+    command = [*OPCONFORM[:-1], script, "run", "--op=Gelu", "--backend=ort"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, "Traceback" in done.stderr) == (2, False)
+    assert "does not work with Hypothesis" in done.stderr and cause in done.stderr

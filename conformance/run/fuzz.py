@@ -21,10 +21,11 @@ from conformance.triage.classify import Classified
 from generators.choices import Recipe
 from generators.conditions import Conditions, within
 from generators.drawing import fingerprint
+from generators.engine import seeded_example
 from generators.errors import InputError
 from generators.recipes import Drawn, build, from_spelling, spelled_out
 from generators.shrinking import QUIET
-from generators.strategies import cases, seeded_example
+from generators.strategies import cases
 from generators.traits import Traits, traits
 
 EXAMPLES = "examples"  # the database's folder, within the run's

@@ -31,6 +31,7 @@ from conformance.triage.witnesses import Witnesses
 from generators.case import Case
 from generators.conditions import Conditions
 from generators.drawing import draw_graphs, draw_profile
+from generators.engine import check_engine
 from generators.errors import InputError
 from generators.folder import read_cases
 from generators.graphs.patterns import PATTERNS
@@ -160,6 +161,7 @@ class Job:
         A model that is right needs no listed release, so for one that is not fetched ahead.
         """
         options = self._options
+        check_engine()
         self._subsets.check()
         if options.suite != "fusions" and not (of_a_model or remote):
             for name in (name for name, backend in self.backends.items() if backend.rewrites):
