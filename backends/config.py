@@ -167,8 +167,9 @@ def _base(name: str, table: dict[str, Any], folder: Path) -> tuple[BackendSpec, 
         adapter = _path(checked_value(table["adapter"], PathText, f"{at}.adapter"), folder)
         return BackendSpec(name, adapter.stem, adapter), {"settings": Table}
     kind = checked_value(table["kind"], FilledText, f"{at}.kind")
+    python_path = _expanded(written["PYTHONPATH"]) if "PYTHONPATH" in (written := _written_env(table, at)) else None
     try:
-        spec = built_in(kind)
+        spec = built_in(kind, python_path)
     except InputError as error:
         raise InputError(f"{at}.kind: {error}") from None
     return spec, KINDS[spec.kind].settings
@@ -195,12 +196,17 @@ def _launched(spec: BackendSpec, table: dict[str, Any], folder: Path) -> Backend
     elif chosen:
         program, *arguments = listed(table.get("command") or table["python"])
         spec = replace(spec, command=(_program(program, folder), *arguments))
-    for key, value in table.get("env", {}).items():
-        if type(value) not in (str, int) or not key or "=" in key or "\0" in f"{key}{value}":
-            raise InputError(f"{at}.env.{key} must be a variable's name with a string, not {value!r}")
-    written = {key: str(value) for key, value in table.get("env", {}).items()}
+    written = _written_env(table, at)
     given = {key: _expanded(value) for key, value in written.items()}
     return replace(spec, environment=spec.environment | given, written_environment=written)
+
+
+def _written_env(table: dict[str, Any], at: str) -> dict[str, str]:
+    variables = checked_value(table.get("env", {}), Table, f"{at}.env")
+    for key, value in variables.items():
+        if type(value) not in (str, int) or not key or "=" in key or "\0" in f"{key}{value}":
+            raise InputError(f"{at}.env.{key} must be a variable's name with a string, not {value!r}")
+    return {key: str(value) for key, value in variables.items()}
 
 
 def _kind_for_findings(kind: str, settings: dict[str, Any]) -> str:

@@ -36,6 +36,8 @@ class Install:
     folder: Path
     fill: Callable[[Path], None]
     needs: str = "."  # in the folder. An environment's link to its Python breaks when that Python is removed.
+    why: str = ""  # it is needed, where the user has not asked for it
+    no_wheel: str = ""  # says that it was not built for this platform
 
     @property
     def done(self) -> bool:
@@ -44,6 +46,8 @@ class Install:
     def ensure(self) -> None:
         if self.done:
             return
+        if self.no_wheel:
+            raise InputError(self.no_wheel)
         from filelock import FileLock  # slow to import
 
         try:
@@ -55,6 +59,8 @@ class Install:
             raise InputError(f"cannot install {self.what}: {error}") from None
 
     def _fill_afresh(self) -> None:
+        news = f"opconform: fetching {self.what} into {self.folder}, for this and later runs"
+        print(", since ".join(filter(None, [news, self.why])), file=sys.stderr, flush=True)
         shutil.rmtree(self.folder, ignore_errors=True)  # what an interrupted attempt left
         self.folder.mkdir()
         try:

@@ -3,14 +3,17 @@
 import os
 import re
 import sys
-from collections.abc import Callable
+import sysconfig
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
 
+from packaging import tags
+
 from backends import installs
+from backends.beside import can_import, inherited_python_path
 from generators.conditions import Conditions
 from generators.documents import FilledText, Flag, PathText, Positive, Table, Texts
 from generators.errors import InputError, nearest
@@ -18,9 +21,18 @@ from generators.errors import InputError, nearest
 ADAPTERS = Path(__file__).with_name("adapters")
 # The listed releases, for which the built-in known findings were written.
 ORT_RELEASE, OPENVINO_RELEASE, WEB_RELEASE, MIGRAPHX_RELEASE = "1.32.0", "2026.5.1", "1.31.1", "2.14.0"
+# The platforms for which they have wheels. A machine that is offline could not ask.
+WHEELS = {
+    f"onnxruntime=={ORT_RELEASE}": {
+        "macosx_14_0_arm64", "manylinux_2_28_aarch64", "manylinux_2_28_x86_64", "win_amd64", "win_arm64"
+    },
+    f"openvino=={OPENVINO_RELEASE}": {
+        "macosx_11_0_arm64", "manylinux_2_35_aarch64", "manylinux_2_28_x86_64", "win_amd64"
+    },
+}  # fmt: skip
 WEBGPU_PACKAGES = ("onnxruntime-ep-webgpu==0.4.0", f"onnxruntime=={ORT_RELEASE}")
 ONNXSCRIPT_RELEASE = "0.7.2"
-# Offline optimisers, each with the packages that it needs. The first is the tool's own.
+# Offline optimisers, each with the packages that it needs, named as their modules are. The first is the tool's own.
 TOOLS = {"ort-transformers": ("onnxruntime", "onnx", "sympy"), "onnxscript": ("onnxscript", "onnxruntime")}
 # Their known findings were written with these beside them. NumPy decides which of their slips raise an exception.
 _ONNX = "onnx==1.24.0", "numpy==2.4.6", "ml_dtypes==0.6.0"
@@ -68,6 +80,20 @@ class BackendSpec:
             return "ort"
         return self.kind.partition("-")[0] if self.is_built_in else f"{self.kind}.py"
 
+    @property
+    def no_wheel(self) -> str:
+        """Why its runtime cannot be fetched on this platform, if it has to be and cannot."""
+        return self.install.no_wheel if self.install and not self.install.done else ""
+
+    def set_up(self) -> None:
+        """Fetch its runtime, if that is installed on first use."""
+        if self.no_wheel:
+            raise InputError(f"backend {self.name}: {self.no_wheel}")
+        if self.install and self.optional and not self.install.done:
+            raise InputError(f"backend {self.name}: not set up; run: opconform backends --install {self.name}")
+        if self.install:
+            self.install.ensure()
+
     def inside(self, environment: installs.Install) -> "BackendSpec":
         """The same backend in a cached Python environment, which no build on PYTHONPATH may shadow."""
         python = str(environment.folder / environment.needs)
@@ -82,10 +108,21 @@ class Kind:
     package: str = ""  # whose releases `name@release` installs
     list_releases: Callable[[str, str, str], list[str]] = installs.python_releases
     can_fetch_listed: bool = True
+    modules: tuple[str, ...] = ()  # that it needs to run in opconform's own Python
+
+
+def _environment(requirements: Sequence[str]) -> installs.Install:
+    install = installs.python_environment(requirements)
+    for one in requirements:
+        if one in WHEELS and WHEELS[one].isdisjoint(tags.platform_tags()):
+            built = ", ".join(sorted(WHEELS[one]))
+            problem = f"{one} has no wheel for this platform ({sysconfig.get_platform()}), only for {built}"
+            return replace(install, no_wheel=problem)
+    return install
 
 
 def _from_wheel(spec: BackendSpec, package: str, release: str, *more: str) -> BackendSpec:
-    return spec.inside(installs.python_environment([f"{package}=={release}", *more])) if release else spec
+    return spec.inside(_environment([f"{package}=={release}", *more])) if release else spec
 
 
 def _ort(release: str) -> BackendSpec:
@@ -99,22 +136,14 @@ def _openvino(release: str) -> BackendSpec:
     return _from_wheel(spec, "openvino", release)
 
 
-def _is_installed(package: str) -> bool:
-    return any(metadata.distributions(name=package))
-
-
 def _tool(name: str, adapter: str, release: str) -> BackendSpec:
-    """By default the tool that is installed beside opconform, and if there is none, its listed release."""
-    spec, (package, *others) = BackendSpec(name, name, ADAPTERS / adapter), TOOLS[name]
-    if not release and all(map(_is_installed, TOOLS[name])):
-        return spec
-    if release in ("", KINDS[name].listed):
-        return _from_wheel(spec, package, KINDS[name].listed, *_BESIDE_A_LISTED_TOOL[name])
-    return _from_wheel(spec, package, release, *others)
+    package, *others = TOOLS[name]
+    beside_it = _BESIDE_A_LISTED_TOOL[name] if release == KINDS[name].listed else others
+    return _from_wheel(BackendSpec(name, name, ADAPTERS / adapter), package, release, *beside_it)
 
 
-def _variant(build: Callable[[str], BackendSpec], name: str, **settings: Any) -> Callable[[str], BackendSpec]:
-    return lambda release: replace(build(release), kind=name, settings=settings)
+def _variant(kind: Kind, name: str, **settings: Any) -> Kind:
+    return replace(kind, build=lambda release: replace(kind.build(release), kind=name, settings=settings))
 
 
 def _web(provider: str, release: str, *more: str) -> BackendSpec:
@@ -128,7 +157,7 @@ def _webgpu(release: str) -> BackendSpec:
     settings = {"provider": "WebGpuExecutionProvider", "plugin": "onnxruntime_ep_webgpu"}
     environment = {"ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1"}
     spec = BackendSpec("ort-webgpu", "ort-webgpu", ADAPTERS / "ort.py", settings, environment=environment)
-    return replace(spec.inside(installs.python_environment(WEBGPU_PACKAGES)), optional=True, recycle_after=500)
+    return replace(spec.inside(_environment(WEBGPU_PACKAGES)), optional=True, recycle_after=500)
 
 
 def _migraphx(release: str) -> BackendSpec:
@@ -155,22 +184,22 @@ _WEBNN = _WEB | {"browser": PathText, "device": Literal["cpu", "gpu", "npu"], "f
 _MIGRAPHX = {"library": PathText, "target": Literal["ref", "gpu", "cpu"]}
 _TRANSFORMERS = {"model_type": FilledText, "num_heads": Positive, "hidden_size": Positive, "fusion_options": Table}
 
+_ORT_KIND = Kind(_ort, _ANY_ORT, ORT_RELEASE, "onnxruntime", modules=("onnxruntime",))
+_OPENVINO_KIND = Kind(_openvino, _OPENVINO, OPENVINO_RELEASE, "openvino", modules=("openvino",))
+
+
+def _tool_kind(name: str, adapter: str, settings: dict[str, Any], listed: str) -> Kind:
+    return Kind(partial(_tool, name, adapter), settings, listed, TOOLS[name][0], modules=TOOLS[name])
+
+
 KINDS = {
-    "ort": Kind(_ort, _ANY_ORT, ORT_RELEASE, "onnxruntime"),
-    "openvino": Kind(_openvino, _OPENVINO, OPENVINO_RELEASE, "openvino"),
-    "ort-default": Kind(
-        _variant(_ort, "ort-default", optimization="all", threads=0, arenas=True), _ANY_ORT, ORT_RELEASE, "onnxruntime"
-    ),
-    "openvino-default": Kind(
-        _variant(_openvino, "openvino-default", defaults=True), _OPENVINO, OPENVINO_RELEASE, "openvino"
-    ),
-    "ort-opt-in": Kind(
-        _variant(_ort, "ort-opt-in", optimization="all", session_options=_OPT_IN), _ANY_ORT, ORT_RELEASE, "onnxruntime"
-    ),
-    "ort-transformers": Kind(
-        partial(_tool, "ort-transformers", "ort_transformers.py"), _TRANSFORMERS, ORT_RELEASE, "onnxruntime"
-    ),
-    "onnxscript": Kind(partial(_tool, "onnxscript", "onnxscript_fusions.py"), {}, ONNXSCRIPT_RELEASE, "onnxscript"),
+    "ort": _ORT_KIND,
+    "openvino": _OPENVINO_KIND,
+    "ort-default": _variant(_ORT_KIND, "ort-default", optimization="all", threads=0, arenas=True),
+    "openvino-default": _variant(_OPENVINO_KIND, "openvino-default", defaults=True),
+    "ort-opt-in": _variant(_ORT_KIND, "ort-opt-in", optimization="all", session_options=_OPT_IN),
+    "ort-transformers": _tool_kind("ort-transformers", "ort_transformers.py", _TRANSFORMERS, ORT_RELEASE),
+    "onnxscript": _tool_kind("onnxscript", "onnxscript_fusions.py", {}, ONNXSCRIPT_RELEASE),
     "ort-wasm": Kind(
         lambda release: _web("wasm", release), _WEB, WEB_RELEASE, "onnxruntime-web", installs.npm_releases
     ),
@@ -187,8 +216,11 @@ KINDS = {
 }
 
 
-def built_in(spec: str) -> BackendSpec:
-    """For a name such as `ort`, or a name with a release such as `ort@1.26.0`."""
+def built_in(spec: str, python_path: str | None = None) -> BackendSpec:
+    """For a name such as `ort`, or a name with a release such as `ort@1.26.0`.
+
+    Without a release it is what opconform's own Python can import, with that PYTHONPATH; or else the listed release.
+    """
     kind, at, release = spec.partition("@")
     if kind not in KINDS:
         raise InputError(f"unknown backend {kind}{nearest(kind, KINDS)}")
@@ -196,4 +228,10 @@ def built_in(spec: str) -> BackendSpec:
         raise InputError(f"{kind} has no releases to choose from; name your own build in opconform.toml")
     if at and not re.fullmatch(r"\d+(\.\d+){1,3}((a|b|rc|\.post|\.dev|-dev\.)[\w.-]+)?", release, re.ASCII):
         raise InputError(f"backend {spec}: a release is a version number, as in ort@1.26.0")
-    return replace(KINDS[kind].build(release), name=spec)
+    modules = KINDS[kind].modules
+    if release or not modules or can_import(modules, inherited_python_path() if python_path is None else python_path):
+        return replace(KINDS[kind].build(release), name=spec)
+    listed = KINDS[kind].build(KINDS[kind].listed)
+    assert listed.install
+    why = f"{modules[0]} is not" if len(modules) == 1 else f"{', '.join(modules[:-1])} and {modules[-1]} are not all"
+    return replace(listed, name=spec, install=replace(listed.install, why=f"{why} installed beside opconform"))

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from backends.beside import can_import
 from backends.kinds import KINDS, BackendSpec, Kind
 
 # These can put other code in the place of an installed wheel's.
@@ -50,7 +51,7 @@ def _published(kind: Kind, release: Version) -> list[BackendSpec]:
     if not kind.package:
         return [default]
     package = _PYTHON_ADAPTERS.get(default.adapter.name)
-    is_at_hand = package is not None and _installed_release(package) == release
+    is_at_hand = package is not None and _installed_release(package) == release and can_import(kind.modules, "")
     return [default, kind.build(str(release))] if is_at_hand else [kind.build(str(release))]
 
 

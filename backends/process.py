@@ -189,11 +189,7 @@ class Backend:
         if self._worker and self._worn_out(self._worker) and not self._worker.fork_afresh():
             self._stop()
         if self._worker is None:
-            if install := self.spec.install:
-                if self.spec.optional and not install.done:
-                    name = self.spec.name
-                    raise InputError(f"backend {name}: not set up; run: opconform backends --install {name}")
-                install.ensure()
+            self.spec.set_up()
             self._worker = Worker(self.spec)
             self._stop_worker = weakref.finalize(self, self._worker.stop, 2.0)
             self._first_worker = self._first_worker or self._worker
@@ -207,10 +203,11 @@ def _started_as_listed(listed: Backend, name: str) -> Backend:
             raise InputError(f"it has the version {listed.version}")
     except InputError as error:
         listed.close()
+        online = f"Run `opconform backends --install {listed.spec.name}` while you are online, or set"
         raise InputError(
             f"backend {name} is a later release or your own build, so its known faults and refusals have to be checked "
-            f"against {listed.spec.name}, which does not start: {error}. Run `opconform backends --install "
-            f"{listed.spec.name}` while you are online, or set `use_listed_release = false` in opconform.toml"
+            f"against {listed.spec.name}, which does not start: {error}. {'Set' if listed.spec.no_wheel else online} "
+            "`use_listed_release = false` in opconform.toml"
         ) from None
     return listed
 

@@ -1,6 +1,7 @@
 """Turns a backend SPEC into all that is needed to start its worker. Imports no runtime."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from backends.config import find_config, read_config
@@ -36,3 +37,15 @@ def resolve(spec: str) -> BackendSpec:
     names = [*KINDS, *own]
     hint = "; did you mean ort?" if spec.lower() == "onnxruntime" else nearest(spec, names)
     raise InputError(f"unknown backend {spec}" + (hint or f"; choose from {', '.join(names)}, or give an adapter file"))
+
+
+def chosen_or_default(named: Sequence[str] | None, defaults: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The backends to run, and a sentence on each default that is left out for want of a wheel for this platform."""
+    if named:
+        return list(dict.fromkeys(named)), []
+    problems = {name: resolve(name).no_wheel for name in defaults}
+    left_out = [f"{name} is left out, since {problem}" for name, problem in problems.items() if problem]
+    if len(left_out) == len(defaults):
+        cure = "Install a release that has one, as with `pip install onnxruntime`, or name a backend with --backend"
+        raise InputError(f"no backend is left to run: {'; '.join(left_out)}. {cure}")
+    return [name for name, problem in problems.items() if not problem], left_out

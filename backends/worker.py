@@ -253,7 +253,8 @@ def _with_onnx_runtime(tool: ModuleType) -> Any:
     try:
         rewriting = importlib.import_module("opconform_adapters._rewriting")
     except ImportError as error:
-        raise RuntimeError(f"an adapter with rewrite(model) needs onnxruntime in its Python: {error}") from None
+        cure = "run `pip install onnxruntime` there"
+        raise RuntimeError(f"an adapter with rewrite(model) needs onnxruntime in its Python: {error}; {cure}") from None
     return rewriting.Rewriting(tool)
 
 

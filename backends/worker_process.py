@@ -9,12 +9,12 @@ import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
 from backends import worker
+from backends.beside import inherited_python_path
 from backends.cpu import features_of_worker
 from backends.kinds import BackendSpec
 from backends.process_tree import ProcessTree, describe_exit
@@ -57,11 +57,7 @@ class WorkerLost(Exception):
 
 
 def worker_environment(spec: BackendSpec) -> dict[str, str]:
-    environment = dict(os.environ)
-    # Users' repositories have a backends/ too, and pytest-xdist may have put the working directory here.
-    unwanted = {Path.cwd().resolve(), Path(__file__).resolve().parents[1]}
-    entries = environment.get("PYTHONPATH", "").split(os.pathsep)
-    environment["PYTHONPATH"] = os.pathsep.join(entry for entry in entries if Path(entry).resolve() not in unwanted)
+    environment = os.environ | {"PYTHONPATH": inherited_python_path()}
     environment.setdefault("OPENBLAS_NUM_THREADS", "1")
     # glibc does not fill small blocks that come from its per-thread cache, so they would hide unwritten memory.
     environment.setdefault("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0")

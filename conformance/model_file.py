@@ -260,9 +260,10 @@ def open_model(path: Path) -> ModelFile:
 
 
 def optimized(path: Path, scratch: Path, release: BackendSpec | None = None) -> ModelFile:
-    """After the extended optimisations of that ONNX Runtime, or else of the installed one."""
+    """After the extended optimisations of that ONNX Runtime, or else of `ort`."""
     release = release or built_in("ort")
     open_model(path).check_external_data()
+    release.set_up()
     target = scratch / "optimized.onnx"
     command = [*release.command, "-c", _OPTIMIZE, str(path.absolute()), str(target.absolute())]
     command += release.settings.get("custom_ops", ())

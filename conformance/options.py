@@ -2,7 +2,7 @@
 
 import argparse
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,7 @@ MODEL_SECONDS = 300.0
 class RunOptions:
     op: list[str] | None = None
     backend: list[str] | None = None
+    default_backend: list[str] | None = None  # in place of the suite's own defaults
     examples: int = 50
     seed: int = 0
     known: list[str] | None = None
@@ -36,8 +37,9 @@ class RunOptions:
     fuzz_until: float | None = None  # the time at which `opconform fuzz` is to end
 
     @property
-    def backends(self) -> list[str]:
-        return list(dict.fromkeys(self.backend or (AS_DEPLOYED if self.suite == "fusions" else DEFAULT_BACKENDS)))
+    def defaults(self) -> Sequence[str]:
+        """The backends of a run that names none."""
+        return self.default_backend or (AS_DEPLOYED if self.suite == "fusions" else DEFAULT_BACKENDS)
 
     @classmethod
     def of(cls, parsed: argparse.Namespace) -> Self:
@@ -120,6 +122,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     },
     "--keep-outputs": {"action": "store_true", "help": argparse.SUPPRESS},  # for the nightly job
     "--retry": {"action": "append", "help": argparse.SUPPRESS},  # likewise
+    "--default-backend": {"action": "append", "help": argparse.SUPPRESS},  # likewise
     "--shard": {"type": shard, "metavar": "I/N", "help": "run the I-th of N parts, for `opconform merge`"},
 }
 

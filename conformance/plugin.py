@@ -35,7 +35,7 @@ def pytest_xdist_auto_num_workers(config: pytest.Config) -> Generator[None, int,
     ops = config.option.op
     if not ops or any(set(op) & set("*?[") for op in ops) or not _collects_suite(config):
         return cores
-    cells = len(ops) * len(config.option.backend or DEFAULT_BACKENDS)
+    cells = len(ops) * len(config.option.backend or config.option.default_backend or DEFAULT_BACKENDS)
     return min(cores, cells) if cells > 1 else 0
 
 
@@ -63,7 +63,11 @@ def pytest_configure(config: pytest.Config) -> None:
             _empty_junit_report(config)
         from conformance.run.job import Job
         from conformance.run.pytest_hooks import Judging, Recording
+        from conformance.run.xdist_internals import check_xdist
 
+        check_xdist(config)
+        if hasattr(config, "workerinput"):  # another platform could have other defaults
+            config.option.backend = config.workerinput["opconform_backends"]
         job = Job(RunOptions.of(config.option))
         config.add_cleanup(job.close)
         config.pluginmanager.register(Judging(job))

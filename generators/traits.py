@@ -38,7 +38,7 @@ def op_traits(*ops: str) -> Callable[[TraitFunction], TraitFunction]:
 
 
 def has_own_traits(op: str) -> bool:
-    discover("generators.ops")
+    discover(f"{__package__}.ops")
     return op in _OP_TRAITS
 
 
@@ -173,7 +173,7 @@ def traits(case: Case) -> Traits:
         found.setdefault("dtype", name_of(given.value.dtype))
         found[f"{name}.dtype"] = name_of(given.value.dtype)
         details |= _input_traits(name, given)
-    discover("generators.ops")
+    discover(f"{__package__}.ops")
     for function in _OP_TRAITS.get(case.op, []):
         for key, value in function(case).items():
             found[key] = value if isinstance(value, str) else "yes" if value else "no"

@@ -8,22 +8,26 @@
     def test_fused_matmul(case):
         assert_conforms(case, my_runtime.load)
 
-`compare` judges a whole model. A wrong argument raises ValueError. Only the functions in `__all__` are offered.
+`compare` judges a whole model. A wrong argument raises ValueError. Only the names in `__all__` are offered.
 """
 
-from importlib.util import find_spec
-from pathlib import Path
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-__all__ = ["assert_conforms", "cases", "compare", "expected", "judge"]
+__all__ = ["assert_conforms", "cases", "compare", "expected", "judge", "oracle"]
 
-for _package in ("backends", "conformance", "generators", "reports"):
-    _found = find_spec(_package)
-    _places = [Path(place).resolve() for place in (_found and _found.submodule_search_locations) or ()]
-    if _found and _places != [Path(__file__).resolve().parents[1] / _package]:
-        raise ImportError(
-            f"opconform has a package called `{_package}`, and {_found.origin or _places[0]} shadows it. "
-            "Rename yours, or keep its folder off sys.path: `pytest --import-mode=importlib` and `python -P` do."
-        )
+if TYPE_CHECKING:
+    from opconform import oracle
+    from opconform._api import assert_conforms, cases, expected, judge
+    from opconform._compare import compare
+else:
+    # On first use. The command lies within this package, and has to start before NumPy is imported.
+    def __getattr__(name: str) -> object:
+        if name == "oracle":
+            return import_module(".oracle", __name__)
+        if name in __all__:
+            return getattr(import_module("._compare" if name == "compare" else "._api", __name__), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
-from opconform._api import assert_conforms, cases, expected, judge  # noqa: E402
-from opconform._compare import compare  # noqa: E402
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

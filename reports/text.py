@@ -3,6 +3,7 @@
 import os
 import shlex
 import subprocess
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -160,6 +161,12 @@ def totals(run: Run) -> list[str]:
     if not run.complete:
         lines.append("the run was cut short: these are the results so far")
     return [printable(line) for line in lines]
+
+
+def remark(*texts: str) -> None:
+    """On stderr, where they spoil no JSON."""
+    for text in texts:
+        print(f"opconform: {one_line(text)}", file=sys.stderr)
 
 
 def counted(count: int, noun: str, plural: str = "s") -> str:

@@ -12,9 +12,8 @@ from hypothesis import HealthCheck, Phase, find, given, settings
 from hypothesis import strategies as st
 from hypothesis.errors import Unsatisfiable
 
-from backends import oracle
 from generators.model import from_model
-from opconform import assert_conforms, cases, expected, judge
+from opconform import assert_conforms, cases, expected, judge, oracle
 from tests.command import adapter
 from tests.planted import right
 
@@ -149,10 +148,14 @@ def test_a_wrong_argument_is_named(call, message):
         call(example("Gelu"))
 
 
-@pytest.mark.parametrize("file", ["backends/__init__.py", "reports.py"])
-def test_a_users_package_that_shadows_one_of_ours_is_named(tmp_path, file):
-    (tmp_path / "generators").mkdir()  # a mere folder shadows nothing
-    (tmp_path / file).parent.mkdir(exist_ok=True)
-    (tmp_path / file).touch()
-    done = subprocess.run([sys.executable, "-c", "import opconform"], cwd=tmp_path, capture_output=True, text=True)
-    assert f"{tmp_path / file} shadows it" in done.stderr
+@pytest.mark.parametrize(
+    "script",
+    [
+        "import opconform.oracle; opconform.oracle.load",
+        "import opconform; opconform.oracle.load",
+        "from opconform.oracle import load",
+        "from opconform import oracle; oracle.load",
+    ],
+)
+def test_the_oracle_can_be_the_first_import(script):
+    subprocess.run([sys.executable, "-c", script], check=True)

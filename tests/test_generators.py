@@ -8,7 +8,6 @@ import onnx
 import pytest
 from hypothesis import HealthCheck, given, settings
 
-from backends import oracle
 from backends.oracle.core.evaluation import FORMULAS, evaluate
 from backends.oracle.core.validity import validate
 from conformance.check.compare import compare, identical
@@ -22,6 +21,7 @@ from generators.recipes import build, input_sets
 from generators.schema import schemas
 from generators.strategies import cases
 from generators.traits import traits
+from opconform import oracle
 
 every_op = pytest.mark.parametrize("op", GENERATORS)
 

@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from backends.kinds import BackendSpec
-from backends.process import Backend
+from backends.kinds import BackendSpec, built_in
+from backends.process import Backend, version_of
 from conformance.model_file import ModelFile, open_model, optimized
 from conformance.run.job import Job
 from generators.errors import InputError
-from reports.records import installed_version
 
 
 @dataclass
@@ -23,15 +22,19 @@ def is_ort_on_cpu(spec: BackendSpec) -> bool:
     return spec.is_built_in and spec.adapter.stem == "ort" and spec.settings.get("provider", "CPU").startswith("CPU")
 
 
+def _is_plain_ort(spec: BackendSpec) -> bool:
+    ort = built_in("ort")
+    return (spec.command, spec.environment) == (ort.command, ort.environment) and not spec.settings.get("custom_ops")
+
+
 def forms_for(path: Path, job: Job, scratch: Path, optimize: bool) -> Iterator[Form]:
-    """Only ONNX Runtime fuses to contrib nodes. A backend of which we cannot tell gets those of the installed one."""
+    """Only ONNX Runtime fuses to contrib nodes. A backend of which we cannot tell gets those of `ort`."""
     groups: dict[tuple[str, ...], list[Backend]] = {}
     for backend in job.backends.values():
         if not optimize or backend.spec.runtime == "openvino":
             groups.setdefault((), []).append(backend)
         else:
-            is_usual = backend.spec.command == BackendSpec.command and not backend.spec.settings.get("custom_ops")
-            own = is_ort_on_cpu(backend.spec) and not is_usual
+            own = is_ort_on_cpu(backend.spec) and not _is_plain_ort(backend.spec)
             groups.setdefault((backend.version, backend.spec.name) if own else ("",), []).append(backend)
     for number, (key, backends) in enumerate(groups.items()):
         if not key:
@@ -40,7 +43,7 @@ def forms_for(path: Path, job: Job, scratch: Path, optimize: bool) -> Iterator[F
             )
             continue
         (folder := scratch / str(number)).mkdir()
-        release = f"ONNX Runtime {key[0] or installed_version('onnxruntime')}"
+        release = f"ONNX Runtime {key[0] or version_of(built_in('ort'))}"
         try:
             model = optimized(path, folder, backends[0].spec if key[0] else None)
             yield Form(model, backends, f"the fusions are those of {release}")

@@ -30,7 +30,7 @@ from reports.records import AuditedNode, Run
 from reports.site import write_run_report
 from reports.store import RESULTS, read_run, write_run
 from reports.summary import audit_headline
-from reports.text import counted, explain, matrix, nothing_judged, printable, totals
+from reports.text import counted, explain, matrix, nothing_judged, printable, remark, totals
 
 _SECONDS_BETWEEN_SAVES = 2.0
 
@@ -53,6 +53,7 @@ def _list(options: argparse.Namespace, paths: list[Path], scratch: Path) -> None
             problems.append(str(error))
     if any(one.counts for one in models.values()):
         with closing(Job(replace(RunOptions.of(options), backend=names))) as job:
+            remark(*job.left_out)
             _console().print(listing(models, job, results))
     if plain := [name for name, one in models.items() if not one.counts]:
         print(printable(f"no contrib ops{'' if options.optimize else ' before --optimize'}: {', '.join(plain)}"))

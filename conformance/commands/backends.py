@@ -17,6 +17,8 @@ def _state(name: str) -> str:
 
     try:
         spec = resolve(name)
+        if spec.no_wheel:
+            return spec.no_wheel
         if spec.install and not spec.install.done and not spec.optional:
             return f"installs on first use, or now with: opconform backends --install {name}"
         return version_of(spec) or "ready"

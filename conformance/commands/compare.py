@@ -71,7 +71,7 @@ def main(options: argparse.Namespace) -> int:
     from conformance.output_folder import taken_over
     from reports.comparisons import describe_comparisons
     from reports.junit import write_junit, write_junit_error
-    from reports.text import printable
+    from reports.text import printable, remark
 
     if options.junitxml:  # this stays if the command is killed
         write_junit_error(options.junitxml, "The comparison has begun and has not finished.")
@@ -82,6 +82,7 @@ def main(options: argparse.Namespace) -> int:
     if options.junitxml:
         write_junit(options.junitxml, run, Path(options.out))
     if options.json:
+        remark(*run.settings.get("left_out", ()))
         print(json.dumps([asdict(comparison) for comparison in run.comparisons], indent=1))
     else:
         print(describe_comparisons(run, Path(options.out)), *map(printable, notes), sep="\n")

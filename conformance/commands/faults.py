@@ -28,9 +28,11 @@ def _listed(options: argparse.Namespace) -> "list[Finding]":
     from conformance.run.impact import measure_impact
     from conformance.run.job import Job
     from reports.records import Finding
+    from reports.text import remark
 
     findings = []
     with closing(Job(RunOptions.of(options))) as job, Progress() as progress:
+        remark(*job.left_out)
         for name, backend in job.backends.items():
             known = [entry for entry in job.known_for(backend, any_suite=True) if not entry.borrowed]
             recorded = recorded_for(backend.spec)
@@ -48,9 +50,11 @@ def _report_on_model(options: argparse.Namespace) -> int:
     from conformance.audit.run import audited, status_of
     from conformance.scratch import scratch_folder
     from reports.impact import SEVERITY_OF
+    from reports.text import remark
 
     with scratch_folder() as scratch:
         run, _ = audited(argparse.Namespace(**vars(options), out=scratch / "out", optimize=False), scratch, True)
+    remark(*run.settings.get("left_out", ()))
     if unjudged := sum(bool(node.skipped) for node in run.nodes):
         print(f"{unjudged} nodes were not judged; `opconform audit` says why", file=sys.stderr)
     for whole in (one for one in run.comparisons if one.verdict != "agrees"):

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,28 +22,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     from backends.config import precision_named
-    from backends.specs import resolve
+    from backends.specs import chosen_or_default, resolve
     from conformance.known.misspellings import of_grants
     from conformance.replay.replay import RECORDED, RECORDED_SPEC, replay
     from conformance.replay.text import describe_replay, json_rows
     from generators.errors import Invalid
-    from reports.text import one_line
+    from reports.text import remark
 
-    def say(text: str) -> None:
-        print(f"opconform: {one_line(text)}", file=sys.stderr)
-
-    specs = {name: RECORDED_SPEC if name == RECORDED else resolve(name) for name in options.backend or DEFAULT_BACKENDS}
+    names, left_out = chosen_or_default(options.backend, DEFAULT_BACKENDS)
+    remark(*left_out)
+    specs = {name: RECORDED_SPEC if name == RECORDED else resolve(name) for name in names}
     if options.precision:
         specs = {name: replace(spec, precision=precision_named(options.precision)) for name, spec in specs.items()}
     for warning in (text for spec in specs.values() for text in of_grants(spec)):
-        say(f"warning: {warning}")
+        remark(f"warning: {warning}")
     rows, status, verdicts = list[object](), 0, set[str]()
     for replayed in replay(options.folders, specs, options.case_timeout):
         results = replayed.results.values()
         verdicts |= {result.verdict for result in results}
         status = max(status, 2 if replayed.problem else any(result.causes for result in results))
         if replayed.problem and not isinstance(replayed.problem, Invalid):
-            say(str(replayed.problem))
+            remark(str(replayed.problem))
         elif options.json:
             rows += json_rows(replayed, specs)
         else:
@@ -53,6 +51,6 @@ def main(options: argparse.Namespace) -> int:
         print(json.dumps(rows, indent=1))
     unjudged = verdicts & {"unsupported", "inconclusive"}
     if verdicts and verdicts == unjudged:
-        say(f"nothing was judged: every case was {' or '.join(sorted(verdicts))}")
+        remark(f"nothing was judged: every case was {' or '.join(sorted(verdicts))}")
         status = 2 if "inconclusive" in verdicts else status
     return max(status, int(options.strict and bool(unjudged)))

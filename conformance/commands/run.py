@@ -27,10 +27,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_pytest(options: argparse.Namespace, *more: str) -> int:
-    # The user's folder may have a backends/, a conftest.py or pytest settings of its own. None of them may count.
+    # The user's folder may have modules, a conftest.py or pytest settings of its own. None of them may count.
     os.environ |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}
     os.environ["PYTHONSAFEPATH"] = "1"
     import pytest
+
+    from conformance import plugin
 
     if options.junitxml:  # pytest would fail on it only after the run
         try:
@@ -38,9 +40,10 @@ def run_pytest(options: argparse.Namespace, *more: str) -> int:
             Path(options.junitxml).open("ab").close()
         except OSError as error:
             raise InputError(f"cannot write --junitxml {options.junitxml}: {error.strerror}") from None
-    package = Path(__file__).resolve().parents[1]
-    arguments = [str(package / "test_ops.py"), "-c", str(package / "installed.ini"), f"--rootdir={package}"]
-    arguments += ["-p", "conformance.plugin", "-p", "xdist.plugin", "-p", "no:cacheprovider", "--noconftest"]
+    package = plugin.SUITE.parent
+    arguments = [str(plugin.SUITE), "-c", str(package / "installed.ini"), f"--rootdir={package}"]
+    arguments += ["-p", plugin.__name__, "-p", "xdist.plugin", "-p", "no:cacheprovider", "--noconftest"]
+    arguments += ["--import-mode=append"]  # or site-packages would get in front of the runtimes of a night
     arguments += ["--assert=plain", "-q", "-rN", "-n", options.n, *as_arguments(options), *more]
     arguments += ["-x"] * options.x + ([f"-k={options.k}"] if options.k else [])
     arguments += [f"--junitxml={options.junitxml}"] if options.junitxml else []

@@ -86,7 +86,8 @@ def with_room(spec: BackendSpec, baseline: Baseline) -> BackendSpec:
 
 def begin(job: Job, path: Path, sets: Sequence[InputSet], **more: object) -> Run:
     run = job.begin(of_a_model=True)
-    kept = {key: one for key, one in run.settings.items() if key in ("case_timeout", "strict", "no_known", "known")}
+    wanted = "case_timeout", "strict", "no_known", "known", "left_out"
+    kept = {key: one for key, one in run.settings.items() if key in wanted}
     shapes = {name: list(value.shape) for name, value in sets[0].values.items()}
     run.settings = {**kept, "model": str(path), **more, "inputs": shapes, "input_sets": len(sets)}
     return run
@@ -97,7 +98,7 @@ def compare(options: argparse.Namespace) -> tuple[Run, list[str]]:
     out, began, original = Path(options.out), time.monotonic(), options.original
     sets = inputs_of(original, options, options.model) if original else inputs_of(options.model, options)
     stated = {"max_error": options.max_error, "original": original and str(original)}
-    run_options = replace(RunOptions.of(options), backend=options.backend or list(AS_DEPLOYED))
+    run_options = replace(RunOptions.of(options), default_backend=list(AS_DEPLOYED))
     with closing(Job(run_options)) as job, Progress() as progress:
         run = begin(job, options.model, sets, **{key: value for key, value in stated.items() if value})
 

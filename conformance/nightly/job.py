@@ -34,8 +34,7 @@ from reports.text import one_line, printable
 BACKENDS = ("ort", "openvino", "ort-default", "openvino-default", "ort-opt-in")
 FIXED, DISCOVERY, FUSIONS, MODEL = "fixed", "discovery", "fusions", "model-"
 TITLES = {FIXED: "Fixed seed", DISCOVERY: "Discovery seed", FUSIONS: "Fusions"}
-# Not `-m`, which would put the working directory, with whatever backends/ it has, on the path.
-_START = ["-P", "-c", "import sys; from conformance.cli import main; sys.exit(main())"]
+_START = ["-P", "-m", "opconform"]  # -P keeps the working directory off the path
 
 
 def _tools(no_upgrade: bool) -> list[str]:
@@ -49,11 +48,11 @@ def plans(options: argparse.Namespace) -> dict[str, list[str]]:
     chosen = RunOptions.of(options)
     run = ["run", *as_arguments(options), f"-n={options.n}", *["-x"] * options.x]
     run += [f"{flag}={value}" for flag, value in (("-k", options.k), ("--junitxml", options.junitxml)) if value]
-    of_ops = [*run, *(f"--backend={name}" for name in BACKENDS if not chosen.backend)]
+    of_ops = [*run, *(f"--default-backend={name}" for name in BACKENDS)]
     found = {FIXED: [*of_ops, "--seed=0", "--keep-outputs"], DISCOVERY: [*of_ops, f"--seed={options.date:%Y%m%d}"]}
     is_narrowed = chosen.backend or chosen.where or chosen.like or chosen.ops_config or chosen.profile != "mixed"
     if set(select_ops(chosen.op, with_graphs=True)) & set(PATTERNS) and not is_narrowed and chosen.suite == "ops":
-        backends = [f"--backend={name}" for name in (*AS_DEPLOYED, *_tools(options.no_upgrade))]
+        backends = [f"--default-backend={name}" for name in (*AS_DEPLOYED, *_tools(options.no_upgrade))]
         found[FUSIONS] = [*run, *backends, "--suite=fusions", "--seed=0", "--keep-outputs"]
     shared = as_arguments(argparse.Namespace(backend=chosen.backend, known=chosen.known, no_known=chosen.no_known))
     for path in dict.fromkeys(options.model or ()):
@@ -164,6 +163,8 @@ class Nightly:
                 print(one_line(f"still open: {change.op} on {change.backend}: {change.change} {one.origin}"))
             if not (history.run.comparisons or any(cell.judged for cell in history.run.cells)):
                 problems.append(f"the {kind} run of {history.folder.parent.name} judged nothing")
+        left_out = dict.fromkeys(text for one in histories.values() for text in one.run.settings.get("left_out", ()))
+        summaries += [f"{inline_markdown(text)}.\n" for text in left_out]
         summaries += [f"**Problem:** {inline_markdown(problem)}\n" for problem in problems]
         write_atomically(self.folder / "summary.md", "\n".join(summaries).encode())
         for problem in problems:

@@ -8,10 +8,10 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from backends.installs import INTERPRETER, ToolFailed, uv
-from backends.kinds import TOOLS
+from backends.kinds import KINDS, TOOLS
 from generators.errors import InputError
 
-RUNTIMES = ("onnxruntime", "openvino")
+RUNTIMES = {"onnxruntime": "ort", "openvino": "openvino"}  # each with its kind
 _OF_THE_TOOLS = sorted({package for packages in TOOLS.values() for package in packages} - set(RUNTIMES))
 
 
@@ -19,17 +19,25 @@ def _pins() -> list[str]:
     """A runtime needs NumPy, for one. It must get the version that we have, or a seed would give other cases."""
     ours = (Requirement(text) for text in metadata.requires("opconform") or ())
     names = {one.name for one in ours if not one.marker} | {"protobuf"}  # which onnx shares with ONNX Runtime
-    return [f"{name}=={metadata.version(name)}" for name in sorted(names - set(RUNTIMES))]
+    return [f"{name}=={metadata.version(name)}" for name in sorted(names)]
+
+
+def _newest_runtimes(venv: Path) -> list[str]:
+    """Settled first, or uv would take an older one in silence where the newest does not fit our pins."""
+    built = [name for name, kind in RUNTIMES.items() if not KINDS[kind].build(KINDS[kind].listed).no_wheel]
+    options = "--python", str(venv), "--upgrade", "--no-deps", "--no-header", "--no-annotate", "--only-binary", ":all:"
+    return uv("pip", "compile", "-", *options, feed="\n".join(built)).split()
 
 
 def upgraded_python(folder: Path, with_tools: bool) -> Path:
     venv = folder.absolute() / "runtimes"
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(venv), "platbase": str(venv)}))
-    tools = _OF_THE_TOOLS if with_tools else []
     try:
         uv("venv", "--clear", "--no-project", "--python", sys.executable, str(venv))
-        newest = "--upgrade", "--only-binary", ":all:", "--constraints", "-", *RUNTIMES
-        uv("pip", "install", "--python", str(venv), *newest, *tools, feed="\n".join(_pins()))
+        if runtimes := _newest_runtimes(venv):
+            tools = _OF_THE_TOOLS if with_tools else []
+            options = "--python", str(venv), "--upgrade", "--only-binary", ":all:", "--constraints", "-"
+            uv("pip", "install", *options, *runtimes, *tools, feed="\n".join(_pins()))
         own = sysconfig.get_path("purelib")
         (packages / "opconform.pth").write_text(f"import site; site.addsitedir({own!a})\n", encoding="ascii")
     except (OSError, ToolFailed) as error:

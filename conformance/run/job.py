@@ -15,7 +15,7 @@ from backends.kinds import KINDS, VARIANTS, BackendSpec
 from backends.listed import listed_build
 from backends.process import Backend
 from backends.secrets import without_secrets
-from backends.specs import resolve
+from backends.specs import chosen_or_default, resolve
 from conformance.known.entries import KnownFinding, borrowed_by
 from conformance.known.load import load_known
 from conformance.known.misspellings import of_grants, of_known
@@ -49,7 +49,8 @@ def _suite_digest() -> str:
     root, digest = Path(__file__).resolve().parents[2], hashlib.sha256()
     files = (path for package in ("backends", "conformance", "generators") for path in (root / package).rglob("*"))
     for name in sorted(path.relative_to(root).as_posix() for path in files if path.suffix in (".py", ".toml", ".json")):
-        digest.update(name.encode() + (root / name).read_bytes().replace(b"\r\n", b"\n"))
+        content = (root / name).read_bytes().replace(b"\r\n", b"\n")
+        digest.update(name.encode() + content.replace(b"from opconform.", b"from "))  # the wheel's imports
     return digest.hexdigest()[:12]
 
 
@@ -93,7 +94,8 @@ class Job:
         # By op, since the backends of one op are compared with each other.
         index, count = options.shard or (1, 1)
         self.shard_ops = self.ops[index - 1 :: count]
-        specs = [resolve(name) for name in options.backends]
+        names, self.left_out = chosen_or_default(options.backend, options.defaults)
+        specs = [resolve(name) for name in names]
         make = PromisedBackend if self._config else Backend
         self.backends = {spec.name: make(spec, options.case_timeout) for spec in specs}
         self._own_known = [*map(Path, options.known or []), *(path for spec in specs for path in spec.known)]
@@ -169,7 +171,10 @@ class Job:
                     f"{name} is an offline optimiser, and single ops give it nothing to fuse; "
                     "use `opconform run --suite fusions`"
                 )
-        self.notes += [*self._warnings(), *self._subsets.notes()]
+        self.notes += [*self.left_out, *self._warnings(), *self._subsets.notes()]
+        for backend in self.backends.values():
+            if isinstance(backend, PromisedBackend) and not remote:
+                backend.fetch_full_build()  # here, since pytest hides what a judging process prints
         self.notes += [] if remote else self._notes_on_builds(eager=not of_a_model)
         return Run(
             started=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -188,6 +193,7 @@ class Job:
                 "case_timeout": options.case_timeout,
                 **({"ops_config": self._config.path.name} if self._config else {}),
                 **({"strict": True} if options.strict else {}),
+                **({"left_out": self.left_out} if self.left_out else {}),
                 "no_known": options.no_known,
                 "known": [str(path) for path in self._own_known],
             },

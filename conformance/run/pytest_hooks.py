@@ -22,6 +22,7 @@ from conformance.output_folder import OutputFolder
 from conformance.run.cell import CellResult
 from conformance.run.cross_backend import CrossBackend, Sample
 from conformance.run.job import Job, rule_info, this_machine
+from conformance.run.xdist_internals import unfit, work_in_checkouts
 from generators.errors import InputError
 from generators.graphs.case import GRAPH
 from reports.merge import disagreement
@@ -61,7 +62,7 @@ class Judging:
     @pytest.fixture
     def judge(self, request: pytest.FixtureRequest) -> Callable[[str, str], CellResult]:
         item, items = request.node, request.session.items
-        workers = getattr(request.config, "workerinput", {}).get("workercount", 1)
+        workers = request.config.workerinput["workercount"] if hasattr(request.config, "workerinput") else 1
         share = 1 / math.ceil((len(items) - items.index(item)) / workers)  # they are handed out in order
 
         def announce(text: str) -> None:
@@ -129,15 +130,12 @@ class Recording:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_setupnodes(self, specs: Sequence[Any]) -> None:
-        """xdist refuses any path among the arguments that it has not copied over. Our workers have a checkout."""
-        if self._config.getoption("rsyncdir", None):
-            return
-        patch = pytest.MonkeyPatch()
-        self._config.add_cleanup(patch.undo)
-        patch.setattr("xdist.workermanage.make_reltoroot", lambda roots, args: args, raising=False)
-        for spec in specs:
-            if spec.chdir == "pyexecnetcache":  # xdist's default, which would be empty
-                spec.chdir = str(self._config.invocation_params.dir)
+        if not self._config.getoption("rsyncdir", None):  # which xdist has deprecated
+            work_in_checkouts(self._config, specs)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput["opconform_backends"] = list(self._run.backends)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:
@@ -172,6 +170,9 @@ class Recording:
             if report.failed and (lost := self._cells.get(report.nodeid.partition("::")[2])):
                 self._notes.append(f"{lost[0]} on {lost[1]} was not judged to its end: {report.longreprtext[-200:]}")
                 self._lost.append(Cell(*lost))
+            elif report.when == "call" and _is_cell(report.nodeid) and report.outcome in ("passed", "skipped"):
+                self._problem = unfit(f"the report of {report.nodeid} came without its results")
+                pytest.exit(self._problem, returncode=2)
             return
         run = self._run
         cell = msgspec.convert(payload["cell"], Cell)

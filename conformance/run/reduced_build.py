@@ -67,7 +67,11 @@ class PromisedBackend(Backend):
 
     def __init__(self, spec: BackendSpec, timeout: float) -> None:
         super().__init__(spec, timeout)
-        self._full_build = Backend(resolve("ort"), timeout)
+        self._ort = Backend(resolve("ort"), timeout)
+
+    def fetch_full_build(self) -> Backend:
+        """A published release, since the ONNX Runtime beside opconform may be the reduced build itself."""
+        return self._ort.listed or self._ort
 
     def run(
         self, model: bytes, input_sets: Sequence[dict[str, Array]], timeout: float = math.inf, **how: Any
@@ -85,9 +89,9 @@ class PromisedBackend(Backend):
         return not self.spec.is_built_in or bool(re.search(r"find (an implementation|kernel) for", refusal.message))
 
     def _full_build_has_a_kernel(self, model: bytes, input_sets: Sequence[dict[str, Array]]) -> bool:
-        full = self._full_build.run(model, input_sets[:1])
+        full = self.fetch_full_build().run(model, input_sets[:1])
         return full.status == "ran" and full.execution == "kernel"
 
     def close(self) -> None:
         super().close()
-        self._full_build.close()
+        self._ort.close()

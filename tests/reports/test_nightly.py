@@ -130,12 +130,12 @@ def test_fusions_are_a_part_of_the_night_unless_the_options_ask_for_something_el
 def test_the_fusions_of_a_night_run_on_the_offline_optimisers_too(tmp_path, monkeypatch):
     def backends(*options):
         fusions = plans(_parser().parse_args(["nightly", "folder", *options]))["fusions"]
-        return [one.removeprefix("--backend=") for one in fusions if one.startswith("--backend=")]
+        return [one.partition("=")[2] for one in fusions if one.startswith("--default-backend=")]
 
     assert backends() == ["ort-default", "openvino-default", "ort-transformers", "onnxscript"]
     # A night that is to install nothing goes without the tools that are not there.
     monkeypatch.setenv("OPCONFORM_CACHE", str(tmp_path))
-    monkeypatch.setattr("backends.kinds._is_installed", lambda package: package != "onnxscript")
+    monkeypatch.setattr("backends.kinds.can_import", lambda modules, path: "onnxscript" not in modules)
     assert backends("--no-upgrade") == ["ort-default", "openvino-default", "ort-transformers"]
 
 

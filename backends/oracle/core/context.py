@@ -13,6 +13,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
+from backends import oracle
 from generators.case import Case
 from generators.dtypes import Array, DType
 from generators.model import declared_outputs
@@ -65,7 +66,7 @@ def ignored(part: str) -> Diagnosis:
 
 @cache
 def switches_by_text() -> Mapping[str, Switch]:
-    discover("backends.oracle")
+    discover(oracle.__name__)
     for schema in schemas().values():
         for part in (*schema.attributes, *(slot.name for slot in schema.inputs)):
             ignored(part)

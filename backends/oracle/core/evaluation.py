@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from backends import oracle
 from backends.oracle.core.bounded import Bounded
 from backends.oracle.core.context import (
     STORAGE,
@@ -33,7 +34,7 @@ from generators.registry import Registry
 
 Formula = TypeVar("Formula", bound=Callable[..., Any])
 
-FORMULAS: Registry[Callable[..., Any]] = Registry("backends.oracle")
+FORMULAS: Registry[Callable[..., Any]] = Registry(oracle.__name__)
 FLOAT16_ARITHMETIC = Envelope("float16 arithmetic")
 FLOAT16_STEPS = Envelope("float16 between the steps")
 BFLOAT16_STORAGE = Envelope("bfloat16 storage")

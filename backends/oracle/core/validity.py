@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx
 
+from backends import oracle
 from backends.oracle.core.evaluation import FORMULAS, Evaluation, evaluate
 from backends.oracle.core.expected import OracleError
 from generators.case import Case
@@ -27,7 +28,7 @@ from generators.schema import schemas
 
 Rules: TypeAlias = Callable[["Validity"], None]
 
-VALIDITY: Registry[Rules] = Registry("backends.oracle")
+VALIDITY: Registry[Rules] = Registry(oracle.__name__)
 MOST_BYTES = 8 << 30  # that the oracle may need for one case
 MOST_KEYS, MOST_SCORES = 1 << 20, 1 << 32
 _BYTES_PER_INPUT, _BYTES_PER_RESULT = 16, 96  # for each element, with the temporaries of a step
