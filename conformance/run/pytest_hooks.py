@@ -236,7 +236,7 @@ class Recording:
         if self._problem or self._lost:
             session.exitstatus = 2
 
-    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+    def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
         if not self._run.cells:
             return
         console = Console(force_terminal=terminalreporter.hasmarkup, width=None if terminalreporter.isatty() else 160)

@@ -11,6 +11,7 @@ from dataclasses import replace
 import pytest
 
 from reports.store import read_run, write_run
+from tests.command import OPCONFORM
 from tests.reports.support import ENVIRONMENT, GELU_ADAPTER, ROOT, cell, command, opconform, python, stored
 
 # The adapter knows one input only, so BiasGelu gives it an error and the run a finding.
@@ -140,3 +141,24 @@ def test_a_merge_keeps_processors_apart_and_knows_of_a_shard_cut_short(tmp_path,
 def test_a_bad_shard_option(capsys, shard):
     status, printed = command(capsys, "run", "--shard", shard)
     assert status == 2 and "is not I/N" in printed
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ("del xdist.workermanage.make_reltoroot", "no longer has the function make_reltoroot"),
+        ("del xdist.newhooks.pytest_handlecrashitem", "no longer has the hook pytest_handlecrashitem"),
+        ("xdist.workermanage.NodeManager.__init__.__defaults__ = None, 'new'", "no longer has the default folder"),
+        (
+            "make = pytest.TestReport._from_json; pytest.TestReport._from_json = "
+            "lambda data: make({key: one for key, one in data.items() if key != 'opconform'})",
+            "came without its results",
+        ),
+    ],
+)
+def test_a_change_within_xdist_or_pytest_stops_the_run(tmp_path, change, cause):
+    script = f"import pytest, xdist.newhooks, xdist.workermanage; {change}; {OPCONFORM[-1]}"
+    command = [*OPCONFORM[:-1], script, "run", "-n1", "--op=Gelu", "--backend=ort", "--examples=1"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 2, done.stdout + done.stderr
+    assert re.search(f"does not work under pytest [\\d.]+ with pytest-xdist .*{cause}", done.stdout + done.stderr)
