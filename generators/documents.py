@@ -11,7 +11,7 @@ import webencodings
 from generators.errors import InputError, nearest
 
 # The types of keys, each with what a message calls it. A Literal's choices speak for themselves.
-_Filled = Annotated[str, msgspec.Meta(pattern=r"\S")]
+_Filled = Annotated[str, msgspec.Meta(min_length=1)]  # with a `pattern`, msgspec before 0.23 crashes in a union
 Text = Annotated[str, "a string"]
 FilledText = Annotated[_Filled, "a string that is not empty"]
 PathText = Annotated[_Filled, "a path"]
@@ -40,8 +40,15 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}: it is not TOML: {error}{hint}") from None
 
 
+def _stripped(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return list(map(_stripped, value))
+    return value.strip() if isinstance(value, str) else value
+
+
 def checked_value(value: Any, wanted: Any, key: str) -> Any:
     try:
+        msgspec.convert(_stripped(value), wanted)  # a blank string counts as empty
         return msgspec.convert(value, wanted)
     except msgspec.ValidationError:
         words = " or ".join(map(repr, get_args(wanted))) if get_origin(wanted) is Literal else get_args(wanted)[-1]

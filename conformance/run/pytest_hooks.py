@@ -239,7 +239,7 @@ class Recording:
     def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
         if not self._run.cells:
             return
-        console = Console(force_terminal=terminalreporter.hasmarkup, width=None if terminalreporter.isatty() else 160)
+        console = Console(force_terminal=terminalreporter.hasmarkup, width=None if sys.stdout.isatty() else 160)
         with console.capture() as table:
             console.print(matrix(self._run))
         terminalreporter.section("conformance")
