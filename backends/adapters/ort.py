@@ -263,6 +263,9 @@ def _execution(model: bytes, op: str, types: frozenset[str]) -> str:
 @functools.cache
 def _kernels() -> frozenset[str]:
     """The ops with a CPU kernel; empty in a build that does not tell."""
+    # The list comes from starting each provider of the build, which crashes if one such as CUDA does not load.
+    if set(ort.get_available_providers()) - {CPU, "AzureExecutionProvider", "CoreMLExecutionProvider"}:
+        return frozenset()
     kernels: list[Any] = getattr(ort.capi._pybind_state, "get_all_opkernel_def", list)()
     return frozenset(kernel.op_name for kernel in kernels if kernel.provider == CPU)
 

@@ -5,8 +5,10 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 from onnx import TensorProto
 from packaging import tags
@@ -15,6 +17,7 @@ from backends import kinds
 from backends.beside import can_import
 from backends.config import read_config
 from backends.kinds import ORT_RELEASE, built_in
+from backends.process import Backend
 from conformance.cli import main
 from reports.store import read_run, write_files
 from tests.backends.support import installed, model_of
@@ -148,3 +151,17 @@ def test_the_list_of_backends_fetches_nothing(folder, offline, monkeypatch, caps
     states = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
     assert "installs on first use" in states["ort"] and "no wheel for this platform" in states["openvino"]
     assert not (folder / "cache").exists()
+
+
+def test_a_flavour_whose_other_provider_does_not_load_runs_on_the_cpu(folder):
+    """onnxruntime-gpu without CUDA's libraries, and onnxruntime-openvino, crash when asked for their kernels."""
+    flavour = b"""
+import os, onnxruntime as ort
+ort.get_available_providers = lambda: ["CUDAExecutionProvider", "CPUExecutionProvider"]
+ort.capi._pybind_state.get_all_opkernel_def = os.abort
+"""
+    write_files(folder, {"flavour/sitecustomize.py": flavour})
+    without_a_kernel = model_of("BiasAdd", dict.fromkeys("xbs", (TensorProto.FLOAT, None)), {"y": TensorProto.FLOAT})
+    with Backend(replace(built_in("ort"), environment={"PYTHONPATH": str(folder / "flavour")}), 30) as backend:
+        assert backend.run((folder / "model.onnx").read_bytes(), [{"X": np.ones(4, np.float32)}]).status == "ran"
+        assert backend.run(without_a_kernel, []).status == "unsupported"
