@@ -88,7 +88,7 @@ class BackendSpec:
     def set_up(self) -> None:
         """Fetch its runtime, if that is installed on first use."""
         if self.no_wheel:
-            raise InputError(f"backend {self.name}: {self.no_wheel}")
+            raise InputError(f"backend {self.name}: {self.no_wheel}; an older release or your own build may work")
         if self.install and self.optional and not self.install.done:
             raise InputError(f"backend {self.name}: not set up; run: opconform backends --install {self.name}")
         if self.install:
