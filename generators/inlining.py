@@ -216,6 +216,10 @@ def _upgraded_alone(serialized: bytes, old: int, new: int) -> list[onnx.NodeProt
     alone.opset_import[0].version = old
     graph = version_converter.convert_version(alone, new).graph
     nodes = [helper.make_node("Constant", [], [one.name], value=one) for one in graph.initializer] + list(graph.node)
+    # Before opset 13, Hardmax works on all axes from `axis` on, which takes further nodes to keep.
+    is_last_axis = any(one.name == "axis" and one.i == -1 for one in node.attribute)
+    if node.op_type == "Hardmax" and old < 13 <= new and len(nodes) == 1 and not is_last_axis:
+        raise RuntimeError("that needs onnx 1.24 or later")
     if node.op_type in ("Clip", "Pad") and old < 11:  # their attributes become inputs, which must have the data's type
         *nodes, last = nodes
         for position in range(1 if node.op_type == "Clip" else 2, len(last.input)):

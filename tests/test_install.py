@@ -60,7 +60,8 @@ from {0}generators.drawing import draw_graphs, draw_profile, fingerprint
 from {0}generators.ops import GENERATORS
 
 drawn = [one for op in GENERATORS for one in draw_profile("small", op, 1, 3)]
-drawn += [*draw_profile("mixed", "MatMulNBits", 1, 60), *draw_graphs("Gelu", 1, 3, start=10_000)]
+drawn += draw_profile("mixed", "MatMulNBits", 1, 60)
+drawn += [one for op in ("FusedConv", "QLinearAdd") for one in draw_graphs(op, 1, 3, start=10_000)]
 drawn += draw_profile("small", "FusedMatMul", 1, 5, [(("dtype", ("float16",)),)])
 print(*(fingerprint(case) for _, case in drawn))
 """

@@ -89,6 +89,13 @@ def test_an_op_keeps_the_meaning_that_it_has_in_its_functions_opset(inner, outer
     np.testing.assert_allclose(w, expected.min(0, keepdims=True), rtol=1e-6)
 
 
+def test_a_hardmax_that_an_older_onnx_leaves_unconverted_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("onnx.version_converter.convert_version", lambda model, opset: model)
+    model = parsed(18, "g (float[2, 4, 3] x) => (y) { y = pkg.F(x) }", (11, "F (x) => (y) { y = Hardmax(x) }"))
+    with pytest.raises(InputError, match=r"needs onnx 1\.24"):
+        opened(tmp_path, model)
+
+
 DOUBLING = [(18, f"F{n or ''} (x) => (y) {{ t = pkg.F{n + 1}(x) y = pkg.F{n + 1}(t) }}") for n in range(40)]
 
 
