@@ -70,9 +70,9 @@ def test_a_discovery_stays_open_until_its_case_passes(tmp_path):
     assert night(3) == 0
 
 
-def wheel(folder, name, version, files):
+def wheel(folder, name, version, files, more_metadata=""):
     info = f"{name}-{version}.dist-info"
-    files = files | {f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"}
+    files = files | {f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{more_metadata}"}
     files[f"{info}/WHEEL"] = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
     with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as archive:
         for path, content in files.items():
@@ -116,6 +116,10 @@ def test_a_night_upgrades_its_runtimes_and_holds_them_to_the_listed_release(tmp_
     later_ort(index, "1.99.0", "outputs[0][...] = ~outputs[0]")
     assert [night(2).returncode, night(3).returncode] == [1, 1]
     assert "with 1.99" in (tmp_path / "nights/summary.md").read_text(encoding="utf-8")
+
+    wheel(index, "onnxruntime", "1.100.0", {}, "Requires-Dist: numpy>=99\n")
+    finished = night(4)  # and not with the release before, in silence
+    assert (finished.returncode, "numpy>=99" in finished.stderr) == (2, True), finished.stderr
 
 
 def test_fusions_are_a_part_of_the_night_unless_the_options_ask_for_something_else():
