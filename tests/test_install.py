@@ -30,8 +30,8 @@ from hypothesis import given, settings
 from opconform import assert_conforms, cases, compare, judge, oracle
 
 
-@settings(deadline=None, max_examples=15)
-@given(cases("FusedMatMul", where={"dtype": "float32"}))
+@settings(deadline=None, max_examples=30, derandomize=True)
+@given(cases("Gelu", where={"dtype": "float32"}))
 def test_an_op(case):
     assert_conforms(case, "ort")
     assert judge(case.model, case.inputs, oracle.load(case.model)(case.inputs)).verdict in ("pass", "inconclusive")
