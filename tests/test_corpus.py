@@ -11,6 +11,7 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
+from backends.kinds import KINDS
 from backends.oracle.core.evaluation import FORMULAS, evaluate
 from benchmarks.corpus import Stored, is_close
 from benchmarks.defects import AT_A_REAL_SIZE, defects_of
@@ -112,6 +113,8 @@ def test_each_known_fault_has_a_case_unless_the_format_cannot_show_it():
     known = {entry.id: entry for entry in load_known() if entry.suite == "ops"}
     assert marked <= known.keys()
     for entry in (known[name] for name in known.keys() - marked if known[name].backend in ("ort", "openvino")):
+        if not (entry.cpu or entry.applies_to(KINDS[entry.backend].listed, ())):
+            continue
         cases = read_cases(entry.witness)
         allowances = allowances_of(evaluate(cases[0]))
         is_exact = all(np.isfinite(one).all() for one in allowances)

@@ -63,3 +63,9 @@ jobs:
         with:
           name: site
           path: ${{ runner.temp }}/night
+
+      - uses: actions/upload-artifact@v7
+        if: ${{ !cancelled() }}
+        with:
+          name: corpus
+          path: ${{ runner.temp }}/night/site/opconform-corpus.zip

@@ -11,6 +11,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 
+from backends.adapters._ort_caches import nodes_of, shared_buffers
 from backends.oracle.core.evaluation import FLOAT16_STEPS, Evaluation, evaluate
 from backends.oracle.core.expected import Expected
 from conformance.case_folders import allowance_around_stored
@@ -125,6 +126,10 @@ class CorpusCase:
             raise Unfit(f"`{spec.outputs[0].name}` cannot be judged: {flaws[0]}")
         kept = [number for number, flaw in enumerate(flaws) if not flaw]
         self.case = _static(case, spec, kept)
+        assert self.case.model and self.case.graph_outputs
+        self.in_place = shared_buffers(nodes_of(self.case.model))
+        if self.in_place.keys() - set(self.case.graph_outputs):
+            raise Unfit("a cache that is updated in place has to be an output, but cannot be judged")
         self.switches = {switch for one in evaluations.values() for switch in one.asked.switches}
         self.answers: dict[str, Answer] = {}
         for name, evaluation in evaluations.items():

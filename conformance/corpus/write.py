@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from backends.adapters._ort_caches import nodes_of, shared_buffers
 from backends.kinds import KINDS, VARIANTS
 from conformance.case_folders import check_unchanged
 from conformance.corpus.case import CorpusCase, Unfit
@@ -29,10 +28,9 @@ _WITHOUT_USE = ("shapes", "sizes", "empty initializer")
 def _tensors(one: CorpusCase) -> str:
     """What a harness must be able to pass in and out."""
     case = one.case
-    assert case.model
     if any(slot.sparse and given and not given.constant for slot, given in zip(case.schema.inputs, case.inputs)):
         return "sparse"
-    if shared_buffers(nodes_of(case.model)):
+    if one.in_place:
         return "in place"
     dtypes = (value.dtype for value in (*case.fed().values(), *one.spec.outputs))
     return "plain" if all(adapter_dtype(dtype) == dtype for dtype in dtypes) else "narrow"

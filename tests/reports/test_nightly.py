@@ -1,3 +1,4 @@
+import json
 import shutil
 import subprocess
 import zipfile
@@ -34,6 +35,11 @@ def test_three_nights(tmp_path):
 
     finished, summary = night(1)
     assert finished.returncode == 0 and "## Fixed seed: No new finding" in summary
+    assert 'href="opconform-corpus.zip"' in (folder / "site/index.html").read_text(encoding="utf-8")
+    with zipfile.ZipFile(folder / "site/opconform-corpus.zip") as archive:
+        cases = json.loads(archive.read("corpus/manifest.json"))["cases"]
+        assert {case["op"] for case in cases} == {"Gelu"}
+        assert all(archive.read(f"corpus/{case['path']}/model.onnx") for case in cases)
 
     finished, summary = night(2, PLANTED="1.01", RELEASE="2.0")
     assert finished.returncode == 1 and "## Fixed seed: 1 regression" in summary and "gelu.py: 1.0 -\\> 2.0" in summary

@@ -16,7 +16,7 @@ from conformance.corpus.chosen import Chosen
 from conformance.known.entries import KnownFinding
 from tools.choose_corpus.candidates import SEED, Candidate, chosen_before, real_ones, small_ones, within_trigger
 from tools.choose_corpus.goals import EMPTY, goals_of
-from tools.choose_corpus.runtimes import BACKENDS, runtime
+from tools.choose_corpus.runtimes import runtime
 
 _BYTES_OF_A_CASE = 8_000  # one more case is as dear as so many more bytes
 _MOST_REFUSALS = 30  # of cases for one goal, before it is left to the next tier
@@ -174,16 +174,16 @@ class Choice:
         at_hand = {one.corpus_case.id: one for one in (*self.taken, *self.kept)}
         likely = [one for one in at_hand.values() if entry.id in one.recorded().known + one.chosen.known]
         witness = chosen_before(Chosen(self.op, witness=entry.id), self.known)
-        # Of a fault that needs another processor, only the witness is known to show it.
+        # Of a fault that needs another processor or an older release, only the witness is known to show it.
         is_here = runtime(entry.backend).applies(entry)
-        others = within_trigger(entry, _TRIES_FOR_A_FAULT if entry.backend in BACKENDS else 20)
+        others = within_trigger(entry, _TRIES_FOR_A_FAULT)
         small = (one for one in others if one.input_bytes < 4 * _BYTES_OF_A_CASE)
         for found in chain(likely, [witness], small) if is_here else [witness]:
             if not found.fit:
                 continue
             one = at_hand.get(found.fit.id, found)
             trial = one.trial(entry.backend)
-            if entry.id in (trial.shows if is_here else trial.may_show) and one.is_tight and one.is_explained:
+            if (entry.id in trial.shows or not is_here) and one.is_tight and one.is_explained:
                 self.taken += [one] if one not in at_hand.values() else []
                 return
         self.notes.append(f"no case shows {entry.id}")
