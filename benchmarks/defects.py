@@ -65,7 +65,7 @@ def _one_more(array: Array) -> Array:
     return np.where(numbers < top, numbers + 1, numbers - 1).astype(array.dtype)
 
 
-def _with_input(name: str, change: Callable[[Array], Array | None]) -> Wrong:
+def with_input(name: str, change: Callable[[Array], Array | None]) -> Wrong:
     def wrong(case: Case, _: Evaluation) -> list[Array] | None:
         value = case.value(name)
         changed = None if value is None else change(value)
@@ -74,7 +74,7 @@ def _with_input(name: str, change: Callable[[Array], Array | None]) -> Wrong:
     return wrong
 
 
-def _with_attribute(name: str, change: Callable[[float | None], float | None]) -> Wrong:
+def with_attribute(name: str, change: Callable[[Any], Any]) -> Wrong:
     def wrong(case: Case, _: Evaluation) -> list[Array] | None:
         value = change(case.attributes.get(name))
         return (
@@ -85,7 +85,7 @@ def _with_attribute(name: str, change: Callable[[float | None], float | None]) -
 
 
 def _default(name: str, value: float) -> Wrong:
-    return _with_attribute(name, lambda given: value if given is None else None)
+    return with_attribute(name, lambda given: value if given is None else None)
 
 
 def _spoiled(array: Array, factor: float) -> Array:
@@ -127,7 +127,7 @@ def _tails(op: str, cases: Sequence[Case], seed: int | None) -> Iterator[Defect]
         # Other axes are counts, or multiples by the op's definition.
         if any(value.ndim >= -axis and value.shape[axis] > 8 and value.shape[axis] % 2 for value in values):
             for width in _some(_WIDTHS, 1, f"{op} {name} {axis}", seed):
-                wrong, always = (_with_input(name, partial(_dropped_tail, axis, one)) for one in (width, None))
+                wrong, always = (with_input(name, partial(_dropped_tail, axis, one)) for one in (width, None))
                 yield Defect("a wrong tail", f"axis {axis} of `{name}`, past a multiple of {width}", wrong, always)
 
 
@@ -135,7 +135,7 @@ def _first_element_for_all(array: Array) -> Array | None:
     return np.full_like(array, array.flat[0]) if array.size > 1 else None
 
 
-def _first_row_for_all(array: Array) -> Array | None:
+def first_row_for_all(array: Array) -> Array | None:
     return array[:1].repeat(len(array), 0) if array.ndim > 1 and len(array) > 1 else None
 
 
@@ -222,8 +222,8 @@ def _at_real_sizes(op: str) -> Iterator[Defect]:
         yield Defect(AT_A_REAL_SIZE, f"the last of over {_PANEL} {line}s is wrong", partial(_wrong_last_of_many, axis))
     names = [slot.name for slot in schemas()[op].inputs]
     for name in dict.fromkeys([*names[:2], *(name for name in names if name in ("past", "past_key", "past_value"))]):
-        yield Defect(AT_A_REAL_SIZE, f"`{name}` is dropped past {_PANEL}", _with_input(name, _first_panel_only))
-    yield Defect(AT_A_REAL_SIZE, f"offsets into `{names[0]}` wrap at 16 bits", _with_input(names[0], _wrapped_offsets))
+        yield Defect(AT_A_REAL_SIZE, f"`{name}` is dropped past {_PANEL}", with_input(name, _first_panel_only))
+    yield Defect(AT_A_REAL_SIZE, f"offsets into `{names[0]}` wrap at 16 bits", with_input(names[0], _wrapped_offsets))
     yield Defect(
         AT_A_REAL_SIZE, "a large result is off by 0.01%, or by 1% in a 16-bit type", _if_large(_slightly_scaled)
     )
@@ -251,20 +251,20 @@ def defects_of(op: str, expected: Sequence[Evaluation], seed: int | None) -> Ite
                 "a default off", f"`{name}` defaults to {factor} times its value", _default(name, default * factor)
             )
         if stated.type == "FLOAT" and name in ("scale", "alpha"):
-            yield Defect("a scale off by 0.1%", f"`{name}`", _with_attribute(name, lambda v: v and v * 1.001))
+            yield Defect("a scale off by 0.1%", f"`{name}`", with_attribute(name, lambda v: v and v * 1.001))
         if stated.type == "INT" and "window" in name and "cache" not in name:
-            wider = _with_attribute(name, lambda size: size + 1 if size and size > 0 else None)
+            wider = with_attribute(name, lambda size: size + 1 if size and size > 0 else None)
             yield Defect("a zero point or window off by one", f"`{name}`", wider)
     for slot in schema.inputs:
         if "scale" in slot.name.lower() and all(map(is_float, slot.dtypes)):
-            yield Defect("a scale off by 0.1%", f"`{slot.name}`", _with_input(slot.name, lambda v: _times(v, 1.001)))
+            yield Defect("a scale off by 0.1%", f"`{slot.name}`", with_input(slot.name, lambda v: _times(v, 1.001)))
         if "zero_point" in slot.name:
-            yield Defect("a zero point or window off by one", f"`{slot.name}`", _with_input(slot.name, _one_more))
+            yield Defect("a zero point or window off by one", f"`{slot.name}`", with_input(slot.name, _one_more))
         if "scale" in slot.name.lower() or "zero_point" in slot.name:
-            per_tensor = _with_input(slot.name, _first_element_for_all)
+            per_tensor = with_input(slot.name, _first_element_for_all)
             yield Defect("a wrong stride", f"`{slot.name}` is read as per tensor", per_tensor)
         elif not slot.variadic and (slot is schema.inputs[0] or "mask" in slot.name or "bias" in slot.name):
-            first_row = _with_input(slot.name, _first_row_for_all)
+            first_row = with_input(slot.name, first_row_for_all)
             yield Defect("a wrong stride", f"each batch element reads the first of `{slot.name}`", first_row)
     yield Defect("a scale off by 0.1%", "the result", _scaled_result)
     yield Defect("a wrong tail", "past a multiple of 16", _wrong_tail)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -25,7 +26,7 @@ from conformance.ops import select_ops
 from generators.case import Case, Input
 from generators.drawing import draw_cases, draw_profile
 from generators.dtypes import from_adapter, is_float
-from generators.folder import read_cases, read_outputs
+from generators.folder import read_cases, read_outputs, read_tensor
 from generators.ops import GENERATORS
 from generators.traits import traits
 from tests.command import OPCONFORM
@@ -90,7 +91,8 @@ def test_the_whole_corpus(tmp_path, capsys, runtimes):
         assert Counter(results.values())["passed"] > 0.98 * len(results) > 300  # a processor may lack a kernel
 
     done = script(LOOP, corpus)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert int(done.stdout.split()[0]) > len(cases) / 3
 
 
 @pytest.mark.parametrize("name", ["ort", "openvino"])
@@ -131,7 +133,7 @@ def test_the_loop_of_the_page_is_short_and_can_fail(tmp_path, capsys):
         numpy_helper.from_array(np.asarray(numpy_helper.to_array(tensor) * np.float32(1.001)), tensor.name), file
     )
     done = script(LOOP, tmp_path)
-    assert (done.returncode, done.stderr.split()[-1]) == (1, spoilt["id"])
+    assert (done.returncode, done.stdout.split()[-1]) == (1, spoilt["id"])
 
 
 def test_the_cases_for_onnx_test_runner(tmp_path, capsys, runtimes):
@@ -276,3 +278,25 @@ def test_every_right_result_is_accepted(op):
                     for a, b in zip(got, outputs)
                 )
                 assert not is_right or one.reading_of(got)
+
+
+def test_generate_and_export_say_that_a_case_has_other_right_answers(tmp_path, capsys):
+    status, printed = command(capsys, "generate", "--op=BitmaskDropout", "--examples=10", "--out", tmp_path)
+    opened = sum(np.isinf(read_tensor(file)).any() for file in tmp_path.glob("*/*/allowance_0.pb"))
+    assert status == 0 and 0 < opened < 10 and f"{opened} of them have several right answers" in printed
+    witness = next(entry.witness for entry in load_known() if entry.id == "ort-DynamicTimeWarping-ties")
+    status, printed = command(capsys, "export", witness, "--format=pytest", "--out", tmp_path / "exported")
+    assert status == 2 and "several right outputs" in printed
+
+
+def test_a_published_case_keeps_its_id_its_files_and_its_keys(tmp_path, capsys):
+    """The sample is of format 1, with one case."""
+    sample = Path(__file__).with_name("samples") / "corpus-format-1"
+    (old,) = json.loads((sample / "manifest.json").read_bytes())["cases"]
+    (new,) = (case for case in written(capsys, tmp_path, old["op"]) if case["id"] == old["id"])
+    assert new["path"] == old["path"] and new.keys() >= old.keys() and new["traits"].items() >= old["traits"].items()
+    for file in (path.relative_to(sample) for path in (sample / old["path"]).rglob("*.*")):
+        assert (tmp_path / file).is_file()
+        if file.name.startswith(("model", "input")):
+            assert (tmp_path / file).read_bytes() == (sample / file).read_bytes()
+    assert script(LOOP, sample).stdout == "1 of 1 passed\n"

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from backends.kinds import KINDS, VARIANTS
+from backends.kinds import KINDS
 from conformance.case_folders import check_unchanged
 from conformance.corpus.case import CorpusCase, Unfit
 from conformance.corpus.chosen import Chosen, read_chosen
@@ -16,13 +16,14 @@ from conformance.known.entries import KnownFinding
 from conformance.known.load import load_known
 from conformance.ops import evidence_of
 from generators.dtypes import adapter_dtype
-from generators.traits import Traits, is_relation, traits
+from generators.traits import ABSENT, Traits, is_relation, traits
 from reports.records import installed_version
 from reports.store import write_files
 
 FORMAT, MANIFEST = 1, "manifest.json"
 _ASPECTS = ("", "dtype", "source", "attribute")  # the others would double the manifest's size
-_WITHOUT_USE = ("shapes", "sizes", "empty initializer")
+_AS_HARNESSES_RUN_IT = {"ort-default": "ort"}  # with its optimiser and its threads
+_WITHOUT_USE = ("shapes", "sizes", "empty initializer", "consumer")
 
 
 def _tensors(one: CorpusCase) -> str:
@@ -40,7 +41,7 @@ def _traits(one: CorpusCase, chosen: Chosen) -> Traits:
     found = {
         key: value
         for key, value in traits(one.case).items()
-        if key.partition(".")[2] in _ASPECTS and key not in _WITHOUT_USE and not is_relation(key)
+        if key.partition(".")[2] in _ASPECTS and key not in _WITHOUT_USE and not is_relation(key) and value != ABSENT
     }
     return {"form": "common" if chosen.common else "rare", "tensors": _tensors(one), **found}
 
@@ -59,7 +60,7 @@ class Corpus:
             return
         if one.id != chosen.id:
             self.strays.append(chosen.id)
-        path = f"{chosen.op}/{one.id}"
+        path, backends = f"{chosen.op}/{one.id}", (known[name].backend for name in chosen.known)
         self.files |= {f"{path}/{name}": content for name, content in one.files.items()}
         self.cases.append(
             {
@@ -68,7 +69,7 @@ class Corpus:
                 "path": path,
                 "traits": _traits(one, chosen),
                 "known": chosen.known,
-                "failed_by": sorted({VARIANTS.get(known[name].backend, known[name].backend) for name in chosen.known}),
+                "failed_by": sorted({_AS_HARNESSES_RUN_IT.get(name, name) for name in backends}),
                 "refused_by": chosen.refused_by,
                 "readings": chosen.readings,
             }
@@ -113,7 +114,10 @@ class Corpus:
 
 
 def corpus_of(ops: Collection[str]) -> Corpus:
-    corpus, known = Corpus(), {entry.id: entry for entry in load_known()}
+    corpus = Corpus(
+        {".gitattributes": b"* -text\n"}
+    )  # or Git on Windows may take a small tensor for text, and change it
+    known = {entry.id: entry for entry in load_known()}
     for chosen in read_chosen():
         if chosen.op in ops:
             corpus.add(chosen, known)

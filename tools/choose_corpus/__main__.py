@@ -1,14 +1,16 @@
 """Chooses the corpus again: `python -m tools.choose_corpus`. It needs the optional runtimes too."""
 
 import argparse
-from concurrent.futures import ProcessPoolExecutor
-from functools import cache, partial
+import sys
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from functools import cache
 
 from conformance.corpus.chosen import Chosen, read_chosen, write_chosen
 from conformance.known.entries import KnownFinding
 from conformance.known.load import load_known
 from conformance.ops import select_ops
 from conformance.options import add_options
+from generators.errors import InputError
 from tools.choose_corpus.choice import Choice
 
 
@@ -29,15 +31,20 @@ def main() -> None:
     parser.add_argument("--afresh", action="store_true", help="keep none of today's cases, and so none of their ids")
     options = parser.parse_args()
     ops = select_ops(options.op)
+    problems = []
     with ProcessPoolExecutor() as pool:
-        for op, (chosen, notes) in zip(ops, pool.map(partial(choose, afresh=options.afresh), ops)):
+        jobs = {pool.submit(choose, op, options.afresh): op for op in ops}
+        for job in as_completed(jobs):
+            op = jobs[job]
+            try:
+                chosen, notes = job.result()
+            except InputError as error:  # a runtime does not start, which need not cost the other ops their work
+                problems.append(f"{op} keeps its cases: {error}")
+                continue
             write_chosen([*(one for one in read_chosen() if one.op != op), *chosen])
-            print(
-                f"{op}: {len(chosen)} cases, {sum(one.common for one in chosen)} of them common",
-                *notes,
-                sep="\n  ",
-                flush=True,
-            )
+            summary = f"{op}: {len(chosen)} cases, {sum(one.common for one in chosen)} of them common"
+            print(summary, *notes, sep="\n  ", flush=True)
+    sys.exit("\n".join(problems) or 0)
 
 
 if __name__ == "__main__":

@@ -43,6 +43,12 @@ class Candidate:
         self.chosen, self.drawn, self._recipe = chosen, case, recipe
         features = recipe.features if recipe else ()
         self.features = frozenset(one for one in features if not one.startswith(("consumer=", "shapes=")))
+        # Each size that the generator chose, from 0 for its least to 1 for its largest ordinary one.
+        self.sizes = {
+            name: recipe.picks.get(name, 0) / (recipe.offered[name] - 1)
+            for name in (recipe.stretches if recipe else ())
+            if recipe and recipe.offered[name] > 1
+        }
         self.input_bytes = sum(given.value.nbytes for given in case.inputs if given)
         self._trials: dict[str, Trial] = {}
 
@@ -81,15 +87,15 @@ class Candidate:
 
     @cached_property
     def _tolerances(self) -> list[tuple[float, float]]:
-        """For each inexact output, the typical flat tolerance against the element's own allowance, and its size."""
+        """For each float output, the typical flat tolerance against the element's own allowance, and its size."""
         found = []
         for answer in self.corpus_case.answers.values():
             for output, stored in zip(answer.evaluation.outputs, answer.outputs):
-                if is_float(output.dtype) and np.any(output.allowance) and np.isfinite(output.value).any():
+                if is_float(output.dtype) and np.isfinite(output.value).any():
                     finite = np.isfinite(output.value)
                     size, own = np.abs(stored.astype(float))[finite], allowance_around_stored(output)[finite]
                     flat = float(np.mean(answer.flat.atol + answer.flat.rtol * size))
-                    found.append((flat / max(own.mean(), 1e-30), flat / size.mean() if size.any() else flat))
+                    found.append((flat / own.mean() if own.any() else 0, flat / size.mean() if size.any() else flat))
         return found
 
     @property
@@ -116,6 +122,12 @@ class Candidate:
         trial = self.trial(backend)
         return trial.lacks_op or bool(trial.reading and not trial.may_show and not trial.unexplained)
 
+    def quantizes_on(self, backend: str) -> bool:
+        """Whether the backend passes it only by a reading of the activations that is not the spec's."""
+        answers = self.fit.answers if self.fit else {}
+        names = [name for name, one in answers.items() if any(s.of_activations for s in one.evaluation.asked.switches)]
+        return bool(names) and self.trial(backend).reading in names
+
     @property
     def is_explained(self) -> bool:
         """Each runtime passes or refuses it, or fails by a known finding."""
@@ -127,7 +139,12 @@ class Candidate:
 
     @property
     def is_common(self) -> bool:
-        return self.has_ordinary_form and all(map(self.passes_on, BACKENDS))
+        """A known fault of OpenVINO does not make a form rare, but its refusal does."""
+        is_filled = self.is_telling and all(output.size for output in self.corpus_case.spec.outputs)
+        if not (self.has_ordinary_form and is_filled and self.passes_on("ort") and self.passes_on("ort-default")):
+            return False
+        trial = self.trial("openvino")
+        return self.is_harmless and (trial.lacks_op or not trial.refused)
 
     def smaller_ones(self) -> list["Candidate"]:
         """Each with one choice reduced, from the smallest on. Sizes stay above 1, so that strides still matter."""

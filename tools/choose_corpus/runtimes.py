@@ -42,7 +42,7 @@ class Runtime:
             entry
             for entry in load_known()
             if entry.backend == name and entry.suite == "ops"
-            if entry.intermittent or (entry.cpu and not self.applies(entry))
+            if entry.intermittent or entry.can_corrupt or (entry.cpu and not self.applies(entry))
         ]
 
     def applies(self, entry: KnownFinding) -> bool:
