@@ -64,10 +64,8 @@ class Answer:
                 continue
             with np.errstate(invalid="ignore"):  # between two infinities
                 distance = np.where(stored == ours, 0, np.abs(stored.astype(float) - ours.astype(float)))
-                tolerance = self.flat.atol + self.flat.rtol * np.abs(
-                    np.nan_to_num(ours.astype(float), posinf=0, neginf=0)
-                )
-            if not np.all(distance + allowance_around_stored(theirs) <= tolerance):
+            size = np.abs(np.nan_to_num(ours.astype(float), posinf=0, neginf=0))
+            if not np.all(distance + allowance_around_stored(theirs) <= self.flat.atol + self.flat.rtol * size):
                 return False
         return True
 

@@ -24,6 +24,8 @@ FORMAT, MANIFEST = 1, "manifest.json"
 _ASPECTS = ("", "dtype", "source", "attribute")  # the others would double the manifest's size
 _AS_HARNESSES_RUN_IT = {"ort-default": "ort"}  # with its optimiser and its threads
 _WITHOUT_USE = ("shapes", "sizes", "empty initializer", "consumer")
+# Git on Windows may take a small tensor for text, and change it.
+_KEEP_LINE_ENDS = b"*.onnx binary\n*.pb binary\nconfig.txt -text\ndata.json -text\nmanifest.json -text\n"
 
 
 def _tensors(one: CorpusCase) -> str:
@@ -114,10 +116,7 @@ class Corpus:
 
 
 def corpus_of(ops: Collection[str]) -> Corpus:
-    corpus = Corpus(
-        {".gitattributes": b"* -text\n"}
-    )  # or Git on Windows may take a small tensor for text, and change it
-    known = {entry.id: entry for entry in load_known()}
+    corpus, known = Corpus({".gitattributes": _KEEP_LINE_ENDS}), {entry.id: entry for entry in load_known()}
     for chosen in read_chosen():
         if chosen.op in ops:
             corpus.add(chosen, known)
