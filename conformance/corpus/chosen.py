@@ -25,7 +25,7 @@ class Chosen(msgspec.Struct, omit_defaults=True):
     picks: dict[str, int] = {}
     real: bool = False
     # What the listed releases made of it:
-    common: bool = False  # it has an ordinary form, which passes on each of them that has the op
+    common: bool = False  # an ordinary form, which ONNX Runtime passes and OpenVINO does not refuse
     known: list[str] = []
     refused_by: list[str] = []
     readings: dict[str, str] = {}  # by runtime, where that is not the spec's
