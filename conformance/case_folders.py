@@ -31,7 +31,7 @@ from reports.store import write_files
 
 def plain_case(cases: Sequence[Case], expected: Sequence[Evaluation]) -> dict[str, bytes]:
     outputs = [[output.rounded() for output in one.outputs] for one in expected]
-    return case_files(model_of(cases[0], expected[0]), cases, outputs)
+    return case_files(model_of(cases[0], *expected), cases, outputs)
 
 
 def allowance_around_stored(output: Expected) -> Array:

@@ -56,6 +56,10 @@ class Case:
             return [self.outputs.index(name) for name in self.graph_outputs]
         return [position for position, name in enumerate(self.outputs) if name]
 
+    @property
+    def has_static_inputs(self) -> bool:
+        return not any(given and given.symbolic_axes and not given.constant for given in self.inputs)
+
     def value(self, name: str) -> Array | None:
         """The input that the schema calls `name`, if the node has it."""
         position = self.schema.input_position(name)

@@ -62,8 +62,8 @@ def _is_consumer(nodes: Sequence[onnx.NodeProto]) -> bool:
     return is_plain and shape.input == node.output[:1] and reshape.input == [*shape.input, *shape.output]
 
 
-def to_model(case: Case, output_types: Sequence[tuple[DType, int]]) -> bytes:
-    """`output_types` has the dtype and rank of each graph output. Their sizes are left to the runtime."""
+def to_model(case: Case, output_types: Sequence[tuple[DType, Sequence[int | None]]]) -> bytes:
+    """`output_types` has the dtype and the sizes of each graph output. A size of None is left to the runtime."""
     if case.model is not None:
         return case.model
     schema = case.schema
@@ -90,9 +90,10 @@ def to_model(case: Case, output_types: Sequence[tuple[DType, int]]) -> bytes:
         else:
             shape = [f"{name}_{axis}" if axis in given.symbolic_axes else n for axis, n in enumerate(given.value.shape)]
             _declare(graph.input.add(), name, given.value.dtype, shape, name in sparse)
-    for position, (dtype, rank) in zip(case.output_positions, output_types, strict=True):
+    for position, (dtype, sizes) in zip(case.output_positions, output_types, strict=True):
         name = case.outputs[position]
-        _declare(graph.output.add(), name, dtype, [f"{name}_{axis}" for axis in range(rank)])
+        shape = [f"{name}_{axis}" if size is None else size for axis, size in enumerate(sizes)]
+        _declare(graph.output.add(), name, dtype, shape)
     serialized: bytes = model.SerializeToString()
     return serialized
 

@@ -11,6 +11,7 @@ from backends.claims import as_stated
 from backends.kinds import BackendSpec
 from backends.oracle.core.context import Switch, named
 from backends.oracle.core.evaluation import Evaluation, evaluate
+from backends.oracle.core.expected import Expected
 from backends.process import Outcome
 from backends.worker_process import Request
 from conformance.check.compare import identical
@@ -55,8 +56,25 @@ def accepted_readings(backend: Runner, case: Case) -> set[Switch]:
     return {*(reading for op in ops for reading in rule_of(op).accepts), *named(stated)}
 
 
-def model_of(case: Case, expected: Evaluation) -> bytes:
-    return to_model(case, [(output.dtype, output.value.ndim) for output in expected.outputs])
+def _settled_sizes(same_output: Sequence[Expected]) -> list[int | None]:
+    """Those that an output has for all the input sets. Spare room may be of any length."""
+    first = same_output[0]
+    if any(output.value.ndim != first.value.ndim for output in same_output):
+        return [None] * first.value.ndim
+    spare_axes = {output.spare_from[0] for output in same_output if output.spare_from}
+    return [
+        size if axis not in spare_axes and all(output.value.shape[axis] == size for output in same_output) else None
+        for axis, size in enumerate(first.value.shape)
+    ]
+
+
+def model_of(case: Case, expected: Evaluation, *of_later_sets: Evaluation) -> bytes:
+    """Static inputs get static outputs, as exporters write them and as a compiler needs them ahead of time."""
+    evaluations = expected, *of_later_sets
+    if not case.has_static_inputs or any(one.asked.has_other_answers for one in evaluations):
+        return to_model(case, [(output.dtype, [None] * output.value.ndim) for output in expected.outputs])
+    by_output = zip(*(one.outputs for one in evaluations))
+    return to_model(case, [(same_output[0].dtype, _settled_sizes(same_output)) for same_output in by_output])
 
 
 def fed_back(cases: Sequence[Case], outputs: Sequence[Sequence[Array]]) -> list[Case]:
@@ -80,7 +98,8 @@ class Execution:
         self.cases, self._backend = cases, backend
         self._expected: list[Evaluation] = []
         self._elsewhere: dict[tuple[Runner, int], Execution] = {}
-        self.model = model_of(cases[0], self.expected(0))
+        needs_sizes = cases[0].model is None and cases[0].has_static_inputs
+        self.model = model_of(cases[0], *map(self.expected, range(len(cases) if needs_sizes else 1)))
 
     def run(self, timeout: float = math.inf) -> Self:
         self.earlier = tuple(self._backend.history)
@@ -121,7 +140,7 @@ class Execution:
         return self._elsewhere[other, attempt]
 
     def expected(self, number: int) -> Evaluation:
-        """Under the spec's own reading. Later input sets are evaluated only if the backend gets that far."""
+        """Under the spec's own reading. Later input sets are evaluated only when they are needed."""
         for case in self.cases[len(self._expected) : number + 1]:
             self._expected.append(evaluate(case, precision=self._backend.spec.precision))
         return self._expected[number]
