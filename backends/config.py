@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from backends import installs
-from backends.kinds import KINDS, VARIANTS, BackendSpec, built_in
+from backends.kinds import KINDS, REPLACEABLE, VARIANTS, BackendSpec, built_in
 from generators.conditions import Conditions, Tables, from_table
 from generators.documents import (
     FilledText,
@@ -84,7 +84,7 @@ def _program(text: str, folder: Path) -> str:
 
 def _backend(name: str, table: Any, folder: Path) -> BackendSpec:
     at = f"backends.{name}"
-    if (name in KINDS and name not in VARIANTS) or name == "recorded" or "@" in name or name.endswith(".py"):
+    if (name in KINDS and name not in REPLACEABLE) or name == "recorded" or "@" in name or name.endswith(".py"):
         raise InputError(f"{at}: the name {name} already has a meaning; choose another")
     spec, own_keys = _base(name, checked_value(table, Table, at), folder)
     checked(table, COMMON_KEYS | own_keys, at + ".{}")

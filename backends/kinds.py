@@ -30,7 +30,11 @@ WHEELS = {
         "macosx_11_0_arm64", "manylinux_2_35_aarch64", "manylinux_2_28_x86_64", "win_amd64"
     },
 }  # fmt: skip
-WEBGPU_PACKAGES = ("onnxruntime-ep-webgpu==0.4.0", f"onnxruntime=={ORT_RELEASE}")
+WEBGPU_PLUGIN_RELEASE, OPENVINO_PLUGIN_RELEASE = "0.4.0", "1.8.1"
+TRACT_RELEASE, TINYGRAD_RELEASE = "0.23.9", "0.14.0"
+# OpenCV's wheels add a number of their own to the version that it reports.
+OPENCV_RELEASE, OPENCV_WHEEL = "5.1.0", "5.1.0.95"
+WITH_PLUGIN = " with plugin "  # in a version, between ONNX Runtime's release and the plugin's
 ONNXSCRIPT_RELEASE = "0.7.2"
 # Offline optimisers, each with the packages that it needs, named as their modules are. The first is the tool's own.
 TOOLS = {"ort-transformers": ("onnxruntime", "onnx", "sympy"), "onnxscript": ("onnxscript", "onnxruntime")}
@@ -43,6 +47,8 @@ _BESIDE_A_LISTED_TOOL = {
 PLAYWRIGHT = "playwright-core@1.66.1"
 # Other settings of a runtime on the CPU, each with the kind whose known findings apply to it too.
 VARIANTS = {"ort-default": "ort", "ort-opt-in": "ort", "openvino-default": "openvino"}
+# A table in opconform.toml may have one of these names, and then replaces the built-in backend.
+REPLACEABLE = {*VARIANTS, "ort-openvino", "tract", "tinygrad", "opencv"}
 # ONNX Runtime's CPU kernels that only a session option turns on.
 _OPT_IN = dict.fromkeys(
     ("mlas.use_lut_gemm", "session.x64quantprecision", "mlas.enable_gemm_fastmath_arm64_bfloat16"), 1
@@ -108,7 +114,14 @@ class Kind:
     package: str = ""  # whose releases `name@release` installs
     list_releases: Callable[[str, str, str], list[str]] = installs.python_releases
     can_fetch_listed: bool = True
-    modules: tuple[str, ...] = ()  # that it needs to run in opconform's own Python
+    modules: tuple[str, ...] = ()  # that it needs to run in opconform's own Python. The first is the package's.
+    optional: bool = False  # its listed release is installed only when the user says so
+    is_plugin: bool = False  # a plugin provider of ONNX Runtime; `listed` and `package` are then the plugin's
+
+    @property
+    def listed_version(self) -> str:
+        """As the listed release reports it."""
+        return f"{ORT_RELEASE}{WITH_PLUGIN}{self.listed}" if self.is_plugin else self.listed
 
 
 def _environment(requirements: Sequence[str]) -> installs.Install:
@@ -153,11 +166,27 @@ def _web(provider: str, release: str, *more: str) -> BackendSpec:
     return BackendSpec(name, name, ADAPTERS / "ort_web.py", settings, install=install, optional=not release)
 
 
-def _webgpu(release: str) -> BackendSpec:
-    settings = {"provider": "WebGpuExecutionProvider", "plugin": "onnxruntime_ep_webgpu"}
-    environment = {"ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1"}
-    spec = BackendSpec("ort-webgpu", "ort-webgpu", ADAPTERS / "ort.py", settings, environment=environment)
-    return replace(spec.inside(_environment(WEBGPU_PACKAGES)), optional=True, recycle_after=500)
+def _plugin(name: str, provider: str, environment: dict[str, str], release: str) -> BackendSpec:
+    settings = {"provider": provider, "plugin": KINDS[name].modules[0]}
+    spec = BackendSpec(name, name, ADAPTERS / "ort.py", settings, environment=environment, recycle_after=500)
+    return _from_wheel(spec, KINDS[name].package, release, f"onnxruntime=={ORT_RELEASE}")
+
+
+def _tract(release: str) -> BackendSpec:
+    environment = {"RUST_BACKTRACE": "0"}  # or each of its messages ends in a backtrace
+    return _from_wheel(BackendSpec("tract", "tract", ADAPTERS / "tract.py", environment=environment), "tract", release)
+
+
+def _tinygrad(release: str) -> BackendSpec:
+    return _from_wheel(BackendSpec("tinygrad", "tinygrad", ADAPTERS / "tinygrad.py"), "tinygrad", release)
+
+
+def _opencv(release: str) -> BackendSpec:
+    if release == OPENCV_RELEASE:
+        release = OPENCV_WHEEL
+    elif release.count(".") == 2:
+        release += ".*"
+    return _from_wheel(BackendSpec("opencv", "opencv", ADAPTERS / "opencv.py"), KINDS["opencv"].package, release)
 
 
 def _migraphx(release: str) -> BackendSpec:
@@ -192,7 +221,13 @@ def _tool_kind(name: str, adapter: str, settings: dict[str, Any], listed: str) -
     return Kind(partial(_tool, name, adapter), settings, listed, TOOLS[name][0], modules=TOOLS[name])
 
 
-KINDS = {
+def _plugin_kind(name: str, provider: str, listed: str, **environment: str) -> Kind:
+    package = name.replace("ort-", "onnxruntime-ep-")
+    build, modules = partial(_plugin, name, provider, environment), (package.replace("-", "_"), "onnxruntime")
+    return Kind(build, _NATIVE_ORT, listed, package, modules=modules, optional=True, is_plugin=True)
+
+
+KINDS: dict[str, Kind] = {
     "ort": _ORT_KIND,
     "openvino": _OPENVINO_KIND,
     "ort-default": _variant(_ORT_KIND, "ort-default", optimization="all", threads=0, arenas=True),
@@ -203,7 +238,10 @@ KINDS = {
     "ort-wasm": Kind(
         lambda release: _web("wasm", release), _WEB, WEB_RELEASE, "onnxruntime-web", installs.npm_releases
     ),
-    "ort-webgpu": Kind(_webgpu, _NATIVE_ORT, ORT_RELEASE),
+    "ort-webgpu": _plugin_kind(
+        "ort-webgpu", "WebGpuExecutionProvider", WEBGPU_PLUGIN_RELEASE, ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER="1"
+    ),
+    "ort-openvino": _plugin_kind("ort-openvino", "OpenVINOExecutionProvider", OPENVINO_PLUGIN_RELEASE),
     "ort-webnn": Kind(
         lambda release: _web("webnn", release, PLAYWRIGHT),
         _WEBNN,
@@ -213,6 +251,9 @@ KINDS = {
     ),
     # Debian sid keeps only its newest package.
     "migraphx": Kind(_migraphx, _MIGRAPHX, MIGRAPHX_RELEASE, can_fetch_listed=False),
+    "tract": Kind(_tract, {}, TRACT_RELEASE, "tract", modules=("tract",), optional=True),
+    "tinygrad": Kind(_tinygrad, {}, TINYGRAD_RELEASE, "tinygrad", modules=("tinygrad",), optional=True),
+    "opencv": Kind(_opencv, {}, OPENCV_RELEASE, "opencv-python-headless", modules=("cv2",), optional=True),
 }
 
 
@@ -234,4 +275,5 @@ def built_in(spec: str, python_path: str | None = None) -> BackendSpec:
     listed = KINDS[kind].build(KINDS[kind].listed)
     assert listed.install
     why = f"{modules[0]} is not" if len(modules) == 1 else f"{', '.join(modules[:-1])} and {modules[-1]} are not all"
-    return replace(listed, name=spec, install=replace(listed.install, why=f"{why} installed beside opconform"))
+    install = replace(listed.install, why=f"{why} installed beside opconform")
+    return replace(listed, name=spec, install=install, optional=KINDS[kind].optional)

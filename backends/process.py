@@ -12,7 +12,7 @@ from packaging.version import Version
 
 from backends import worker
 from backends.kinds import KINDS, BackendSpec
-from backends.listed import is_listed, listed_build, release_of
+from backends.listed import is_listed, listed_build, release_under_test
 from backends.worker_process import Optimiser, Request, Status, Worker, WorkerLost, worker_environment
 from generators.errors import InputError
 
@@ -95,7 +95,7 @@ class Backend:
         """Whether it has to compute all that the listed release computes. An older release does not."""
         if self.is_listed or not listed_build(self.spec):
             return False
-        release = release_of(self.version)
+        release = release_under_test(self.spec, self.version)
         return release is not None and release >= Version(KINDS[self.spec.kind].listed)
 
     @property
@@ -199,7 +199,7 @@ class Backend:
 
 def _started_as_listed(listed: Backend, name: str) -> Backend:
     try:
-        if release_of(listed.version) != Version(KINDS[listed.spec.kind].listed):
+        if release_under_test(listed.spec, listed.version) != Version(KINDS[listed.spec.kind].listed):
             raise InputError(f"it has the version {listed.version}")
     except InputError as error:
         listed.close()

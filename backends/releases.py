@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from packaging.version import InvalidVersion, Version
 
-from backends.kinds import KINDS
+from backends.kinds import KINDS, WITH_PLUGIN
 from backends.process import version_of
 from backends.specs import resolve
 from generators.errors import InputError
@@ -27,7 +27,10 @@ def _release_of(name: str) -> tuple[str, Version]:
     kind, _, release = name.partition("@")
     if kind not in KINDS or not KINDS[kind].package:
         raise InputError(f"{name} has no releases to search; give one such as ort@1.26.0")
-    release = release or version_of(spec).partition(" with ")[0]  # a tool also names the runtime that follows it
+    if not release:
+        version = version_of(spec)
+        # A plugin's release follows ONNX Runtime's. A tool's comes before that of the runtime that runs after it.
+        release = version.partition(WITH_PLUGIN)[2] if KINDS[kind].is_plugin else version.partition(" with ")[0]
     try:
         return kind, Version(release)
     except InvalidVersion:

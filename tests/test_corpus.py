@@ -115,7 +115,7 @@ def test_each_known_fault_has_a_case_unless_the_format_cannot_show_it():
     known = {entry.id: entry for entry in load_known() if entry.suite == "ops"}
     assert marked <= known.keys()
     for entry in (known[name] for name in known.keys() - marked if known[name].backend in ("ort", "openvino")):
-        if not (entry.cpu or entry.applies_to(KINDS[entry.backend].listed, ())):
+        if not (entry.cpu or entry.applies_to(KINDS[entry.backend].listed_version, ())):
             continue
         cases = read_cases(entry.witness)
         allowances = allowances_of(evaluate(cases[0]))

@@ -320,7 +320,8 @@ def test_the_pinned_runtimes_are_the_listed_releases(runtimes):
     assert [(one.is_listed, one.listed) for one in runtimes.values()] == [(True, None)] * 2
     assert [metadata.version(KINDS[name].package) for name in runtimes] == [KINDS[name].listed for name in runtimes]
     for entry in load_known():
-        assert KINDS[entry.backend].listed in entry.versions or entry.backend == "ort", entry.id  # or it is only lent
+        release = listed.release_of(KINDS[entry.backend].listed_version)
+        assert release in entry.versions or entry.backend == "ort", entry.id  # or it is only lent
 
 
 def test_the_listed_release_gets_the_settings_of_the_build_but_not_its_files(tmp_path):

@@ -12,7 +12,7 @@ from typing import Any
 from backends.claims import unclaimed_defaults
 from backends.cpu import processor
 from backends.kinds import KINDS, VARIANTS, BackendSpec
-from backends.listed import listed_build
+from backends.listed import has_listed_release, listed_build
 from backends.process import Backend
 from backends.secrets import without_secrets
 from backends.specs import chosen_or_default, resolve
@@ -119,7 +119,7 @@ class Job:
     def _notes_on_builds(self, eager: bool) -> Iterator[str]:
         """On each backend that is not the release for which the known findings were written."""
         for name, backend in self.backends.items():
-            if not backend.spec.is_built_in or backend.spec.kind not in KINDS or backend.is_listed:
+            if not has_listed_release(backend.spec) or backend.is_listed:
                 continue
             if not _can_be_held_to_its_list(backend):
                 yield (

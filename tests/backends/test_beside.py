@@ -17,8 +17,10 @@ from backends import kinds
 from backends.beside import can_import
 from backends.config import read_config
 from backends.kinds import ORT_RELEASE, built_in
+from backends.listed import is_listed, listed_build
 from backends.process import Backend
 from conformance.cli import main
+from generators.errors import InputError
 from reports.store import read_run, write_files
 from tests.backends.support import installed, model_of
 from tests.command import OPCONFORM
@@ -65,6 +67,32 @@ def test_without_a_runtime_a_name_stands_for_the_listed_release(name, monkeypatc
     hide(monkeypatch, "onnxruntime", "openvino")
     spec, listed = built_in(name), built_in(f"{name}@{kinds.KINDS[name].listed}")
     assert (spec.name, spec.command, spec.settings) == (name, listed.command, listed.settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "module", "pinned"),
+    [
+        ("tract", "tract", "tract==0.23.9"),
+        ("tinygrad", "tinygrad", "tinygrad==0.14.0"),
+        ("opencv", "cv2", "opencv-python-headless==5.1.0.95"),
+        ("ort-openvino", "onnxruntime_ep_openvino", f"onnxruntime-ep-openvino==1.8.1 onnxruntime=={ORT_RELEASE}"),
+    ],
+)
+def test_an_optional_runtime_is_the_one_beside_opconform_or_else_waits_to_be_installed(
+    name, module, pinned, offline, monkeypatch
+):
+    hide(monkeypatch)
+    assert (built_in(name).command, built_in(name).install) == ((sys.executable,), None)
+    hide(monkeypatch, module)
+    assert built_in(name).install.what == pinned
+    with pytest.raises(InputError, match=f"opconform backends --install {name}$"):
+        built_in(name).set_up()
+    older = built_in(f"{name}@0.1.2")
+    assert "==0.1.2" in older.install.what and not older.optional
+    version = kinds.KINDS[name].listed_version
+    assert is_listed(built_in(name), version, {})
+    own_build = replace(built_in(name), command=("python3",))
+    assert not is_listed(own_build, version, {}) and listed_build(own_build).command == built_in(name).command
 
 
 def test_a_configured_build_needs_no_fetching(folder, monkeypatch):
