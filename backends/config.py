@@ -115,11 +115,19 @@ def _backend(name: str, table: Any, folder: Path) -> BackendSpec:
         grants={
             op: listed(checked_value(one, Texts, f"{at}.grants.{op}")) for op, one in table.get("grants", {}).items()
         },
-        claims={op: _claims(one, f"{at}.claims.{op}") for op, one in table.get("claims", {}).items()},
-        refusals=tuple(_pattern(text, f"{at}.refusals") for text in listed(table.get("refusals", ()))),
+        claims=claims_from(table, f"{at}."),
+        refusals=refusals_from(table, f"{at}."),
         memory_limit_mb=table.get("memory_limit_mb", spec.memory_limit_mb),
         uses_listed_release=table.get("use_listed_release", True),
     )
+
+
+def claims_from(table: dict[str, Any], at: str) -> dict[str, list[Conditions]]:
+    return {op: _claims(one, f"{at}claims.{op}") for op, one in table.get("claims", {}).items()}
+
+
+def refusals_from(table: dict[str, Any], at: str) -> tuple[str, ...]:
+    return tuple(_pattern(text, f"{at}refusals") for text in listed(table.get("refusals", ())))
 
 
 def _claims(tables: Any, key: str) -> list[Conditions]:

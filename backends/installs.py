@@ -80,7 +80,7 @@ def python_environment(requirements: Sequence[str]) -> Install:
         for python in pythons:
             try:
                 uv("venv", "--clear", "--no-project", "--python", python, str(folder))
-                # A worker writes no bytecode, and would take seconds to compile SymPy each time that it starts.
+                # A worker that may write no bytecode would take seconds to compile SymPy each time that it starts.
                 options = "--python", str(folder), "--only-binary", ":all:", "--compile-bytecode"
                 uv("pip", "install", *options, "--", "numpy", *requirements)
                 return

@@ -21,7 +21,9 @@ import ctypes
 import importlib.util
 import json
 import math
+import re
 import struct
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -31,7 +33,9 @@ import numpy as np
 
 GREETING = b"\0opconform worker\n"  # whatever a launch command prints before this is noise
 MAX_OUTPUT_BYTES = 1 << 29
-MAX_MESSAGE_CHARACTERS = 300
+MESSAGE_HEAD, MESSAGE_TAIL = 297, 200  # the characters that are kept of a long one. Its cause is often at the end.
+BACKTRACE = re.compile(r"\n\s*(?:Stack backtrace|Stack trace|Backtrace|C\+\+ Traceback|Exception raised from)", re.I)
+SLIPS = AssertionError, AttributeError, IndexError, KeyError, TypeError, ZeroDivisionError
 SIZES = struct.Struct("<QQ")
 M_PERTURB = -6
 # What fresh memory holds, by input set: large finite numbers in every float type, of alternating sign.
@@ -129,12 +133,24 @@ def _as_tensor(array: np.ndarray, index: int) -> np.ndarray:
 def describe(error: BaseException, with_type: bool = True) -> str:
     """One line. RuntimeError and NotImplementedError are the adapters' ways to fail, so their names add nothing."""
     try:
-        text = " ".join(str(error)[:10_000].split()).encode("utf-8", "replace").decode("utf-8")
+        words = BACKTRACE.split(str(error)[:100_000])[0].split()
+        text = " ".join(words).encode("utf-8", "replace").decode("utf-8")
     except Exception:
         text = ""
     if not text or (with_type and type(error) not in (RuntimeError, BadOutputs)):
         text = f"{type(error).__name__}: {text}" if text else type(error).__name__
-    return text if len(text) <= MAX_MESSAGE_CHARACTERS else text[: MAX_MESSAGE_CHARACTERS - 3] + "..."
+    text += _place_of_a_slip(error)
+    if len(text) <= MESSAGE_HEAD + MESSAGE_TAIL + 3:
+        return text
+    return text[:MESSAGE_HEAD] + "..." + text[-MESSAGE_TAIL:]
+
+
+def _place_of_a_slip(error: BaseException) -> str:
+    """Python's own exceptions have the same words wherever they arise, so only the function tells two bugs apart."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)] if type(error) in SLIPS else []
+    if not frames or frames[-1].f_globals.get("__name__", "").startswith(("opconform_adapters", "__main__")):
+        return ""
+    return f" (in {frames[-1].f_code.co_name} of {Path(frames[-1].f_code.co_filename).name})"
 
 
 def find_mallopt() -> Callable[[int, int], object]:
@@ -237,7 +253,8 @@ def import_adapter(path: str, settings: dict[str, Any]) -> ModuleType:
     if spec is None or spec.loader is None:
         raise RuntimeError("the adapter is not a .py file")
     adapter = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(adapter)
+    # Without a __pycache__ beside a user's adapter. The runtime's modules do get theirs, or each start would be slow.
+    exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), adapter.__dict__)
     loads = callable(getattr(adapter, "load", None))
     if not loads and not callable(getattr(adapter, "rewrite", None)):
         raise RuntimeError("the adapter defines no load(model), and no rewrite(model)")
@@ -345,7 +362,6 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
 
 
 def main() -> None:
-    sys.dont_write_bytecode = True  # no __pycache__ beside a user's adapter
     forbid_crash_dumps()
     pipes = take_pipes()
     with contextlib.suppress(EOFError, BrokenPipeError):

@@ -61,6 +61,7 @@ def worker_environment(spec: BackendSpec) -> dict[str, str]:
     environment.setdefault("OPENBLAS_NUM_THREADS", "1")
     # glibc does not fill small blocks that come from its per-thread cache, so they would hide unwritten memory.
     environment.setdefault("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0")
+    environment["RUST_BACKTRACE"] = "0"  # no message keeps one, and the first in a process takes seconds to write
     return environment | spec.environment | TELEMETRY_OFF
 
 

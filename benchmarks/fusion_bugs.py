@@ -17,7 +17,8 @@ from onnx import helper
 
 from backends.process import Backend
 from backends.specs import resolve
-from conformance.check.causes import Cause, without_particulars
+from conformance.check.causes import Cause
+from conformance.check.messages import without_particulars
 from conformance.check.verdict import Checker
 from generators.case import Case
 from generators.conditions import from_table, within

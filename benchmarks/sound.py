@@ -14,8 +14,8 @@ from functools import cache
 from pathlib import Path
 
 from conformance.case_folders import plain_case
-from conformance.check.causes import without_particulars
 from conformance.check.describe import describe_node, describe_worst
+from conformance.check.messages import without_particulars
 from conformance.options import RunOptions, add_options
 from conformance.run.job import Job
 from conformance.run.tally import was_fused

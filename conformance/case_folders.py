@@ -18,6 +18,7 @@ from backends.oracle.core.evaluation import Evaluation, evaluate
 from backends.oracle.core.expected import Expected
 from backends.oracle.core.validity import checked_evaluation
 from conformance.check.execute import model_of
+from conformance.check.verdict import CheckResult
 from conformance.ops import select_ops
 from generators.case import Case
 from generators.drawing import draw_named
@@ -29,9 +30,14 @@ from reports.records import installed_version
 from reports.store import write_files
 
 
-def plain_case(cases: Sequence[Case], expected: Sequence[Evaluation]) -> dict[str, bytes]:
+def plain_case(cases: Sequence[Case], expected: Sequence[Evaluation], model: bytes = b"") -> dict[str, bytes]:
     outputs = [[output.rounded() for output in one.outputs] for one in expected]
-    return case_files(model_of(cases[0], *expected), cases, outputs)
+    return case_files(model or model_of(cases[0], *expected), cases, outputs)
+
+
+def saved_case(result: CheckResult) -> dict[str, bytes]:
+    """With the very model that ran, whose outputs were declared for its later input sets too."""
+    return plain_case(result.cases, result.expected, result.execution.model)
 
 
 def allowance_around_stored(output: Expected) -> Array:

@@ -61,15 +61,20 @@ def pytest_configure(config: pytest.Config) -> None:
             out = OutputFolder(Path(config.option.out))
             config.add_cleanup(out.close)
             _empty_junit_report(config)
+        import msgspec
+
         from conformance.run.job import Job
         from conformance.run.pytest_hooks import Judging, Recording
         from conformance.run.xdist_internals import check_xdist
+        from reports.records import Lack
 
         check_xdist(config)
         if hasattr(config, "workerinput"):  # another platform could have other defaults
             config.option.backend = config.workerinput["opconform_backends"]
         job = Job(RunOptions.of(config.option))
         config.add_cleanup(job.close)
+        if hasattr(config, "workerinput"):
+            job.lacks = msgspec.json.decode(config.workerinput["opconform_lacks"], type=dict[str, list[Lack]])
         config.pluginmanager.register(Judging(job))
         if out:
             config.pluginmanager.register(Recording(config, job, out))

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from conformance.run.cell import CellResult
-from reports.text import explain, printable
+from reports.text import explain, limit_text, printable
 
 
 def test_op(op: str, backend: str, judge: Callable[[str, str], CellResult], pytestconfig: pytest.Config) -> None:
@@ -14,6 +14,8 @@ def test_op(op: str, backend: str, judge: Callable[[str, str], CellResult], pyte
     cell = result.cell
     if new := [finding for finding in result.findings if not finding.known]:
         pytest.fail("\n\n".join(explain(finding, Path(pytestconfig.option.out)) for finding in new), pytrace=False)
+    if cell.new_limits:
+        pytest.fail("\n".join(printable(f"limit: {limit_text(one)}") for one in cell.new_limits), pytrace=False)
     if pytestconfig.option.strict and cell.shortfall:
         pytest.fail(f"--strict: {cell.shortfall}", pytrace=False)
     if not cell.counts["pass"]:

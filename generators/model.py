@@ -15,7 +15,13 @@ from generators.schema import CONTRIB_DOMAIN, Schema, schemas
 
 # Old releases reject new versions, so a model gets the lowest that its types need: (IR version, opset).
 _BASE_VERSIONS = (8, 17)
-_VERSIONS_BY_TYPE_PREFIX = {"float8": (9, 19), "int4": (10, 21), "uint4": (10, 21), "float4": (11, 23)}
+_VERSIONS_BY_TYPE_PREFIX = {
+    "float8": (9, 19),
+    "int4": (10, 21),
+    "uint4": (10, 21),
+    "float4": (11, 23),
+    "float8_e8m0": (12, 24),
+}
 CONSUMED = "consumed"
 STANDARD_DOMAINS = ("", "ai.onnx")
 # Apart from this op, the contrib ops of the default domain are deprecated from opset 10 on.
@@ -23,13 +29,17 @@ _STILL_CURRENT = "SimplifiedLayerNormalization"
 _LAST_OPSET_OF_THE_DEPRECATED = 9
 
 
-def _versions(schema: Schema, dtypes: set[DType]) -> tuple[int, int]:
+def versions_for(dtypes: set[DType]) -> tuple[int, int]:
     needed = [
         versions
         for prefix, versions in _VERSIONS_BY_TYPE_PREFIX.items()
         if any(name_of(dtype).startswith(prefix) for dtype in dtypes)
     ]
-    ir_version, opset = max([_BASE_VERSIONS, *needed])
+    return max([_BASE_VERSIONS, *needed])
+
+
+def _versions(schema: Schema, dtypes: set[DType]) -> tuple[int, int]:
+    ir_version, opset = versions_for(dtypes)
     deprecated = schema.domain == "" and schema.version == 1 and schema.op != _STILL_CURRENT
     return ir_version, _LAST_OPSET_OF_THE_DEPRECATED if deprecated else opset
 
@@ -222,7 +232,7 @@ def from_model(model: onnx.ModelProto, feeds: Mapping[str, Array]) -> Case:
 
 def consumer_alone(value: Array) -> bytes:
     """A model in which the consumer takes a fed tensor like this one, of symbolic shape."""
-    ir_version, opset = _versions(schemas()["Shape"], {value.dtype})
+    ir_version, opset = versions_for({value.dtype})
     model = onnx.ModelProto(ir_version=ir_version, opset_import=[helper.make_opsetid("", opset)])
     model.graph.name = "consumer"
     add_consumer(model.graph, onnx.NodeProto(output=["same"]))

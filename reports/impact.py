@@ -2,10 +2,10 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from reports.records import Cell, Finding, Run
+from reports.records import Cell, Finding, Run, by_cause
 
 SEVERITIES = WRONG_RESULT, CRASH, ERROR = "wrong result", "crash", "error"
 SEVERITY_OF = {"mismatch": WRONG_RESULT, "crash": CRASH, "timeout": CRASH, "error": ERROR}
@@ -53,11 +53,12 @@ class RankedFault:
         return not self.architectures, self.needs_empty, SEVERITIES.index(self.severity), -len(self.architectures)
 
 
-def ranked(findings: Iterable[Finding]) -> list[RankedFault]:
+def ranked(findings: Sequence[Finding]) -> list[RankedFault]:
     """The most serious first. Among equals, new ones and common ones lead."""
     groups: dict[object, list[Finding]] = defaultdict(list)
+    cause_of = {id(finding): number for number, group in enumerate(by_cause(findings)) for finding in group}
     for finding in sorted(findings, key=lambda one: (*RankedFault([one]).rank, bool(one.known), -one.count)):
-        groups[finding.backend, finding.fault or finding.known or id(finding)].append(finding)
+        groups[finding.backend, finding.fault or finding.known or cause_of[id(finding)]].append(finding)
     return sorted(map(RankedFault, groups.values()), key=lambda fault: fault.rank)
 
 

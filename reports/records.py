@@ -1,5 +1,6 @@
 """What a run records: the content of `results.json`. docs/results.md describes each field."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import metadata
@@ -15,6 +16,7 @@ MODEL_VERDICTS = ("fails", "differs", "imprecise", "inconclusive", "agrees")  # 
 EXCUSED = "k"
 BY_THE_ORACLE = "oracle"  # in `Cell.execution`: passes of a rewritten model that the kernels got wrong or did not run
 FLAKY = "fails, but not again in a fresh process"  # the cause of a failure that comes by chance
+LACKS = "lacks "  # before a feature, in a refusal or in `Finding.shared`
 
 Count = Annotated[int, Meta(ge=0, le=10**15)]
 Size = Annotated[float, Meta(ge=0, le=1e308)]
@@ -43,6 +45,30 @@ class NearMisses:
 
     tried: Count
     total: Count
+
+
+@dataclass
+class Lack:
+    """A feature with which a backend fails even a plain standard op, such as symbolic sizes or a dtype."""
+
+    feature: str
+    verdict: str  # of that probe
+    message: str
+    gists: list[str] = field(default_factory=list)  # of the probes' messages
+    is_fault: bool = False  # it crashes or computes something wrong, so the cases that show it make a finding
+    accepted: bool = False  # the user's known findings state it
+
+
+@dataclass
+class Limit:
+    """Cases that failed only because the backend lacks a feature, or says that it cannot do them."""
+
+    message: str  # that of the first
+    lack: str = ""  # the feature, if it is one that was probed
+    pattern: str = ""  # otherwise, a regular expression for the message
+    accepted: bool = False  # it does not fail the run
+    count: Count = 0
+    case: str = ""  # the first one's N in OP:SEED:N
 
 
 @dataclass
@@ -79,8 +105,10 @@ class Cell:
     differences: dict[str, Difference] = field(default_factory=dict)  # by the other backend
     processor: str = ""  # if it is not the run's
     witnessed: Count = 0  # known findings that only their witness shows
-    further: dict[str, Count] = field(default_factory=dict)  # by state, cases that avoid the known findings' triggers
+    further: dict[str, Count] = field(default_factory=dict)  # by state, cases that avoid known faults and lacks
     architectures: dict[str, dict[str, Count]] = field(default_factory=dict)  # the real cases of each, by state
+    limits: list[Limit] = field(default_factory=list)  # their cases count as unsupported
+    claims: list[dict[str, list[str]]] = field(default_factory=list)  # that take in its passes, and no refused case
 
     @property
     def passes(self) -> int:
@@ -105,6 +133,10 @@ class Cell:
     @property
     def judged(self) -> int:
         return self.passes + self.failures
+
+    @property
+    def new_limits(self) -> list[Limit]:
+        return [limit for limit in self.limits if not limit.accepted]
 
     @property
     def judged_share(self) -> float | None:
@@ -199,6 +231,7 @@ class Finding:
     regression: str = ""  # what the listed release does better on its case, which makes it a new finding
     passed: list[str] = field(default_factory=list)  # of a new finding, fingerprints of the passes within its trigger
     accepted: bool = False  # the known finding is one of the user's own
+    shared: str = ""  # what new findings of other ops have too if their cause is the same: a message's gist, or a lack
 
     @property
     def all_triggers(self) -> list[dict[str, str]]:
@@ -208,6 +241,21 @@ class Finding:
     def has_trigger(self) -> bool:
         """An audit's findings have none, since a real node has no neighbours to compare it with."""
         return bool(self.trigger or self.triggers or self.exact_trigger or self.nearest_pass)
+
+
+def by_cause(findings: Iterable[Finding]) -> list[list[Finding]]:
+    """Each cause with its finding in each op. Two in one op with the same message were told apart by their cures."""
+    groups: list[list[Finding]] = []
+    alike: dict[tuple[str, str], list[list[Finding]]] = {}
+    for finding in findings:
+        candidates = alike.setdefault((finding.backend, finding.shared), []) if finding.shared else []
+        is_a_lack = finding.shared.startswith(LACKS)
+        group = next((one for one in candidates if is_a_lack or all(other.op != finding.op for other in one)), None)
+        if group is None:
+            groups.append(group := [])
+            candidates.append(group)
+        group.append(finding)
+    return groups
 
 
 @dataclass
@@ -336,6 +384,7 @@ class BackendInfo:
     settings: dict[str, Any] = field(default_factory=dict)
     precision: str | None = None
     adapter: str = ""  # the whole path, of a backend that was given as a file
+    lacks: list[Lack] = field(default_factory=list)
 
 
 @dataclass
@@ -391,7 +440,8 @@ class Run:
     def status(self) -> int:
         """The exit status that it deserves."""
         falls_short = self.settings.get("strict") and any(cell.shortfall for cell in self.cells)
-        if self.complete and (falls_short or self.failing_findings or self.failing_comparisons):
+        has_new_limits = any(cell.new_limits for cell in self.cells)
+        if self.complete and (falls_short or has_new_limits or self.failing_findings or self.failing_comparisons):
             return 1
         return 2 if not self.complete or any(one.verdict == "inconclusive" for one in self.comparisons) else 0
 

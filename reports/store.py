@@ -10,9 +10,10 @@ from typing import Any
 
 import msgspec
 
-from reports.records import FORMAT, VERDICTS, BackendInfo, Run
+from reports.records import FORMAT, VERDICTS, BackendInfo, Finding, Run, by_cause
 
 RESULTS = "results.json"
+_ELSEWHERE = "elsewhere"  # in the file, a finding holds those of other ops that have its cause
 _LOCK = ".opconform.lock"
 
 
@@ -56,7 +57,8 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
 
 def write_run(folder: Path, run: Run) -> None:
     """A run does this after each cell. msgspec is far quicker than json, but cannot escape a damaged file name."""
-    document = {"format": FORMAT, **vars(run)}
+    findings = [{**vars(first), _ELSEWHERE: others} for first, *others in by_cause(run.findings)]
+    document = {"format": FORMAT, **vars(run), "findings": findings}
     try:
         content = msgspec.json.encode(document)
     except UnicodeEncodeError:
@@ -116,10 +118,14 @@ def read_run(place: Path) -> Run:
         if type(version) is not int or version != FORMAT or not {"cells", "findings"} <= set(document):
             raise ValueError(f"it needs `format` {FORMAT}, `cells` and `findings`")
         run = msgspec.convert(document, Run)
+        for finding in document["findings"]:
+            run.findings += msgspec.convert(finding.get(_ELSEWHERE, []), list[Finding])
         _check(run)
     except (ValueError, msgspec.ValidationError) as error:
         raise ResultsError(f"{path} does not hold results of opconform: {error}") from None
     _fill_in(run, document["cells"])
+    if len(run.findings) > len(document["findings"]):
+        run.sort()
     return run
 
 

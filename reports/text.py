@@ -11,7 +11,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from reports.records import BY_THE_ORACLE, Cell, Finding, NearMisses, Run
+from reports.records import BY_THE_ORACLE, LACKS, Cell, Finding, Limit, NearMisses, Run, by_cause
 
 
 def printable(text: str) -> str:
@@ -60,6 +60,10 @@ def explain(finding: Finding, folder: Path) -> str:
     cause = finding.cause if finding.cause.startswith(finding.verdict) else f"{finding.verdict}: {finding.cause}"
     head = f"{finding.op} on {finding.backend}, {finding.count} {'case' if finding.count == 1 else 'cases'}: {cause}"
     return printable("\n".join([head, *(f"  {label:<8} {text}" for label, text in rows.items() if text)]))
+
+
+def limit_text(limit: Limit) -> str:
+    return f"{LACKS}{limit.lack}: {limit.message}" if limit.lack else limit.message
 
 
 def further_text(cell: Cell) -> str:
@@ -140,9 +144,8 @@ def nothing_judged(run: Run) -> str:
 def totals(run: Run) -> list[str]:
     known = [finding for finding in run.findings if finding.known]
     models = sum(sum(cell.counts.values()) for cell in run.cells)
-    counts = (
-        f"{len(run.findings) - len(known)} new findings, {len(known)} known ({sum(one.broad for one in known)} broad)"
-    )
+    new = by_cause(finding for finding in run.findings if not finding.known)
+    counts = f"{len(new)} new findings, {len(known)} known ({sum(one.broad for one in known)} broad)"
     if run.cells and not run.findings and not any(cell.judged for cell in run.cells):
         counts = f"{(refused := sum(cell.unsupported for cell in run.cells))} refused, {models - refused} inconclusive"
     lines = [": ".join(filter(None, [nothing_judged(run), f"{models} models; {counts}"]))]

@@ -1,12 +1,13 @@
 """Why a case failed. Failures with one cause make one finding."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from backends.oracle.core.context import Diagnosis, Switch
 from conformance.check.compare import OutputComparison
+from conformance.check.messages import gist
+from generators.case import Case
 from reports import records
 
 UNSTABLE = Diagnosis("differs from run to run", names_a_defect=False)
@@ -28,15 +29,16 @@ class Cause:
     stage: str = ""  # where an error, crash or timeout came
     diagnosis: Switch | None = None
     by: str = ""  # the optimiser's pass without which a graph is right
+    gist: str = ""  # of an error, its message without the names, types, shapes and numbers of the case
 
     @property
     def key(self) -> tuple[str, str]:
         """What stays the same from one case of a fault to the next."""
         if self.diagnosis:
             return self.kind + self.by, self.diagnosis.text
-        return self.kind + self.by, without_particulars(self.text) if self.kind == "error" else "".join(
-            self.outputs[:1]
-        )
+        if self.kind == "error":
+            return self.kind + self.by, self.gist or gist(self.text)
+        return self.kind + self.by, "".join(self.outputs[:1])
 
     @property
     def ignores_a_part(self) -> bool:
@@ -55,9 +57,9 @@ def diagnosed(diagnosis: Switch, detail: str = "") -> Cause:
     return Cause("diagnosis", diagnosis.text + detail, diagnosis=diagnosis)
 
 
-def without_particulars(message: str) -> str:
-    """A runtime's message without the shapes and numbers of one case."""
-    return re.sub(r"\[[-\d?.,\s]*\]|\{[-\d?.,\s]*\}|\([-\d?.,\s]*\)|0x[\da-f]+|-?\d+(\.\d+)?(e[-+]?\d+)?", "#", message)
+def stopped_by(kind: Kind, message: str, stage: str, case: Case) -> Cause:
+    """An error, a crash or a timeout."""
+    return Cause(kind, message, stage=stage, gist=gist(message, case))
 
 
 def unexplained(mismatches: Sequence[OutputComparison]) -> list[Cause]:

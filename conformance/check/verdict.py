@@ -9,7 +9,16 @@ from backends.claims import BROKEN_CLAIM
 from backends.oracle.core.evaluation import Evaluation
 from backends.process import Outcome
 from conformance.check.blame import Tuned, blame
-from conformance.check.causes import EXTRA_OUTPUTS, STALE, UNSTABLE, WRONG_DTYPE, Cause, diagnosed, unexplained
+from conformance.check.causes import (
+    EXTRA_OUTPUTS,
+    STALE,
+    UNSTABLE,
+    WRONG_DTYPE,
+    Cause,
+    diagnosed,
+    stopped_by,
+    unexplained,
+)
 from conformance.check.compare import BEYOND, identical
 from conformance.check.diagnose import Hints, diagnose
 from conformance.check.execute import Execution, Runner, accepted_readings
@@ -19,6 +28,7 @@ from generators.case import Case
 from generators.dtypes import Array, DType, from_adapter, is_float, is_sub_byte, to_adapter
 from generators.graphs.case import GraphCase
 from generators.model import CONSUMED, consumer_alone
+from reports.records import LACKS, Limit
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +47,7 @@ class CheckResult:
     fusion: str = ""  # of a graph that fails: what became of it, and how that can be turned off
     corrupted_by: str = ""  # an earlier model's failure, after which this one had failed too
     regression: str = ""  # what the listed release does better on this case, where that makes the failure a new one
+    limit: Limit | None = None  # of the backend, which makes it a refusal
 
     @property
     def case(self) -> Case:
@@ -54,7 +65,11 @@ class CheckResult:
     def why(self) -> str:
         """The causes of a failure, or the words of a refusal."""
         causes = "; ".join(map(str, self.causes))
-        return f"{causes} ({self.symptom})" if self.symptom else causes or self.outcome.message
+        return f"{causes} ({self.symptom})" if self.symptom else causes or self._refusal
+
+    @property
+    def _refusal(self) -> str:
+        return LACKS + self.limit.lack if self.limit and self.limit.lack else self.outcome.message
 
 
 @dataclass(frozen=True)
@@ -64,6 +79,7 @@ class Checker:
     excuse: Callable[[CheckResult, CheckResult], str] = lambda result, first: ""  # the known finding of a failed run
     thorough: bool = False  # tries every reading, even after a match
     timeout: float = math.inf  # where less than the backend's own will do
+    limited: Callable[[CheckResult], CheckResult] = lambda result: result  # makes a refusal of what only shows a limit
 
     def check(self, cases: Sequence[Case]) -> CheckResult:
         """Run and judge the input sets of one model."""
@@ -96,7 +112,7 @@ class Checker:
             if result.verdict == "pass":
                 passes.append(result)
                 continue
-            first = self._blamed(self._after_passes(result) if passes else self._explained(result))
+            first = self.limited(self._blamed(self._after_passes(result) if passes else self._explained(result)))
             first = self._claimed(first) if first.verdict == "unsupported" else first
             if first.verdict == "unsupported":
                 return first
@@ -104,8 +120,8 @@ class Checker:
             if execution.request:
                 execution.request.failure = excuse or f"{first.case.op}: {first.why}"
                 execution.request.is_known = bool(excuse)
-            later = (one for one in map(self._blamed, map(self._explained, runs if excuse else ())) if one.causes)
-            return next((one for one in later if not self.excuse(one, first)), first)
+            later = (self.limited(self._blamed(self._explained(one))) for one in (runs if excuse else ()))
+            return next((one for one in later if one.causes and not self.excuse(one, first)), first)
         worst = max(passes[: len(execution.cases)], key=lambda one: one.use or 0)
         admits_zeros = any(one.loose and one.comparison and one.comparison.inconclusive for one in passes)
         if admits_zeros or execution.outcome.unvouched:
@@ -123,8 +139,9 @@ class Checker:
         execution.outcome = replace(outcome, lacks_op=outcome.lacks_op and theirs.outcome.lacks_op)
         if theirs.outcome.status != "ran" or any(run.verdict != "pass" for run in runs_on(listed, theirs)):
             return refused
-        cause = Cause("error", f"{BROKEN_CLAIM}: {outcome.message}", stage=outcome.stage)
-        return replace(refused, verdict="error", causes=[cause], regression=f"{listed.spec.name} passes this case")
+        cause = stopped_by("error", f"{BROKEN_CLAIM}: {refused.why}", outcome.stage, refused.case)
+        regression = f"{listed.spec.name} passes this case"
+        return replace(refused, verdict="error", causes=[cause], regression=regression, limit=None)
 
     def _blamed(self, result: CheckResult) -> CheckResult:
         """A graph that runs with the optimiser off and is refused with it on is an error, whatever the message."""
@@ -141,7 +158,8 @@ class Checker:
 
         found, outcome = blame(optimiser, result.outcome, result.verdict, rerun), result.outcome
         if result.verdict == "unsupported" and found.by:
-            result = replace(result, verdict="error", causes=[Cause("error", outcome.message, stage=outcome.stage)])
+            cause = stopped_by("error", outcome.message, outcome.stage, result.case)
+            result = replace(result, verdict="error", causes=[cause])
         causes = [replace(cause, by=found.by) for cause in result.causes]
         return replace(result, causes=causes, fusion=found.words * bool(causes))
 
@@ -234,4 +252,5 @@ def _stopped(base: CheckResult) -> CheckResult:
     assert outcome.status != "ran"
     if outcome.status == "unsupported":
         return replace(base, verdict="unsupported")
-    return replace(base, verdict=outcome.status, causes=[Cause(outcome.status, outcome.message, stage=outcome.stage)])
+    cause = stopped_by(outcome.status, outcome.message, outcome.stage, base.case)
+    return replace(base, verdict=outcome.status, causes=[cause])

@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 
 from backends.process import Backend, Outcome
-from conformance.check.causes import without_particulars
+from conformance.check.messages import without_particulars
 from conformance.compare.baseline import Baseline
 from conformance.compare.clamping import is_a_harmless_clamp
 from conformance.compare.cuts import Cuts, piece_of

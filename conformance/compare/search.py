@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TypeVar
 
 from backends.process import Backend, Outcome
-from conformance.check.causes import without_particulars
+from conformance.check.messages import without_particulars
 from conformance.compare.cuts import Cuts, Piece
 from conformance.compare.distance import floor_gap, gap, is_within, precision_of
 from conformance.model_file import ModelFile

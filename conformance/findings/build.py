@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from backends.process import Backend
-from conformance.case_folders import plain_case
-from conformance.check.causes import Cause, without_particulars
+from conformance.case_folders import saved_case
+from conformance.check.causes import Cause
 from conformance.check.compare import compare_output
 from conformance.check.describe import describe_change, describe_node, describe_worst
 from conformance.check.isolate import check_alone
@@ -35,7 +35,7 @@ def _symptom(cause: Cause) -> dict[str, Any]:
         return {"diagnosis": cause.text}
     if cause.outputs:
         return {cause.kind: list(cause.outputs)}
-    return {cause.kind: without_particulars(cause.text) if cause.kind == "error" else True, "stage": cause.stage}
+    return {cause.kind: cause.key[1] if cause.kind == "error" else True, "stage": cause.stage}
 
 
 def _joined(symptoms: list[dict[str, Any]]) -> dict[str, Any]:
@@ -66,7 +66,7 @@ def _agree(first: CheckResult, second: CheckResult) -> bool:
 def _folder(result: CheckResult, cause: Cause, backend: Backend) -> str:
     """Named after its content, so that a later run into the same folder leaves no case half overwritten."""
     digest = hashlib.sha256(f"{backend.spec.name} {cause.key}".encode())
-    for content in plain_case(result.cases, result.expected).values():
+    for content in saved_case(result).values():
         digest.update(content)
     backend_name = re.sub(r"[^\w@-]+", "_", backend.spec.name.removesuffix(".py"), flags=re.ASCII)[-40:].strip("_")
     return f"cases/{result.case.op}-{backend_name}-{digest.hexdigest()[:8]}"

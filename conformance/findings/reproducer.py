@@ -18,7 +18,7 @@ from backends.oracle.core.expected import Expected
 from backends.process import Backend
 from backends.secrets import without_secrets
 from backends.worker_process import TELEMETRY_OFF
-from conformance.case_folders import plain_case
+from conformance.case_folders import saved_case
 from conformance.check.execute import accepted_readings
 from conformance.check.readings import Readings
 from conformance.check.verdict import CheckResult
@@ -161,11 +161,11 @@ def finding_files(
     finding: Finding, result: CheckResult, backend: Backend, passing: CheckResult | None, again: Recurrence | None
 ) -> dict[str, bytes]:
     """By path relative to the run's folder."""
-    files = plain_case(result.cases, result.expected) | _repro_files(result, backend, again or Recurrence(""))
+    files = saved_case(result) | _repro_files(result, backend, again or Recurrence(""))
     files |= _evidence(result, again) if again else {}
     if result.outcome.rewritten is not None:
         files["rewritten.onnx"] = result.outcome.rewritten
     files["report.md"] = _bug_report(finding, result, backend).encode()
     if passing:
-        files |= {f"passing/{name}": content for name, content in plain_case(passing.cases, passing.expected).items()}
+        files |= {f"passing/{name}": content for name, content in saved_case(passing).items()}
     return {f"{finding.case}/{name}": content for name, content in files.items()}

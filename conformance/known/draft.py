@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,13 @@ import tomli_w
 
 from backends.listed import release_of
 from conformance.known.entries import DRAFT_MARK
-from conformance.known.load import FORMAT, read_known
+from conformance.known.load import FORMAT, read_known, read_limits
+from conformance.known.stated_limits import StatedLimits
 from generators.errors import InputError
 from generators.graphs.case import GRAPH
 from reports.records import Finding, Run
 from reports.store import case_content, folder_of, read_run, write_atomically, write_files
+from reports.text import counted
 
 _WITNESS = re.compile(r"model\.onnx|test_data_set_\w+/\w+\.pb")
 
@@ -49,10 +52,14 @@ def _triggers(finding: Finding, entry: dict[str, Any]) -> list[dict[str, Any]]:
     return [{key: values.split(" or ") for key, values in trigger.items()} for trigger in finding.all_triggers]
 
 
+def _inline(conditions: Mapping[str, Any]) -> str:
+    text = ", ".join(_pair(key, value) for key, value in conditions.items())
+    return f"{{ {text} }}" if text else "{}"
+
+
 def _as_toml(entry: dict[str, Any], triggers: list[dict[str, Any]]) -> str:
     lines = [_pair(key, value) for key, value in entry.items()]
-    conditions = (", ".join(_pair(key, value) for key, value in trigger.items()) for trigger in triggers)
-    tables = [f"{{ {text} }}" if text else "{}" for text in conditions]
+    tables = [_inline(trigger) for trigger in triggers]
     traits = tables[0] if len(tables) == 1 else f"[{', '.join(tables)}]"
     lines.insert(list(entry).index("op") + 1, f"traits = {traits}")
     return "\n".join(["", "[[finding]]", *lines, ""])
@@ -63,8 +70,40 @@ def _pair(key: str, value: Any) -> str:
     return " ".join(line.strip() for line in tomli_w.dumps({key: value}).splitlines())
 
 
+def _on_lines(key: str, items: Sequence[str]) -> list[str]:
+    if len(items) == 1:
+        return [f"{key} = [{items[0]}]"]
+    return [f"{key} = [", *(f"    {item}," for item in items), "]"] if items else []
+
+
+def _quoted(text: str) -> str:
+    return _pair("text", text).removeprefix("text = ")
+
+
+def _limits_table(run: Run, name: str, stated: Sequence[StatedLimits]) -> tuple[str, str]:
+    """What the file does not yet state of this backend's limits, and that in a few words. Both empty if nothing."""
+    kind, cells = run.backends[name].kind, [cell for cell in run.cells if cell.backend == name]
+    backend = kind if sum(other.kind == kind for other in run.backends.values()) == 1 else name
+    own = [table for table in stated if table.backend in (kind, name)]
+    there = {text for table in own for text in (*table.lacks, *table.refusals, *table.claims)}
+    limits = [limit for cell in cells for limit in cell.new_limits]
+    lacked = (lack.feature for lack in run.backends[name].lacks if lack.verdict != "unsupported" and not lack.is_fault)
+    lacks = [feature for feature in lacked if feature not in there]
+    refusals = sorted({limit.pattern for limit in limits if limit.pattern} - there)
+    claimed = [cell for cell in cells if cell.claims and cell.op not in there]
+    lines = [*_on_lines("lacks", [*map(_quoted, lacks)]), *_on_lines("refusals", [*map(_quoted, refusals)])]
+    for cell in claimed:
+        shortened = ({key: some[0] if len(some) == 1 else some for key, some in one.items()} for one in cell.claims)
+        lines += _on_lines(f"claims.{cell.op}", [*map(_inline, shortened)])
+    if not lines:
+        return "", ""
+    counts = counted(len(lacks), "lack"), counted(len(refusals), "refusal"), counted(len(claimed), "op")
+    words = "the limits of {}: {}, {}, and claims for {}".format(name, *counts)
+    return "\n".join(["", "[[limits]]", _pair("backend", backend), *lines, ""]), words
+
+
 def draft_known(run_folder: Path, path: Path) -> list[str]:
-    """Append to the file, so that the user's entries and comments stay as they are. Returns the new ids."""
+    """Append to the file, so that the user's entries and comments stay as they are. Returns the names of the drafts."""
     run, run_folder = read_run(run_folder), folder_of(run_folder)
     taken = {entry.id for entry in read_known(path)} if path.exists() else set()
     content = path.read_bytes() if path.exists() else f"format = {FORMAT}\n".encode()
@@ -84,6 +123,10 @@ def draft_known(run_folder: Path, path: Path) -> list[str]:
         content += _as_toml(entry, _triggers(finding, entry)).encode()
         taken.add(entry["id"])
         added.append(entry["id"])
+    stated = read_limits(path) if path.exists() else []
+    for table, words in (_limits_table(run, name, stated) for name in run.backends):
+        content += table.encode()
+        added += [words] if words else []
     if added:
         write_atomically(path, content)
     return added

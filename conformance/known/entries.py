@@ -10,7 +10,8 @@ from packaging.specifiers import SpecifierSet
 from backends.adapters._ort_passes import RULES
 from backends.kinds import TOOLS
 from backends.listed import release_of
-from conformance.check.causes import FLAKY, Cause, without_particulars
+from conformance.check.causes import FLAKY, Cause
+from conformance.check.messages import without_particulars
 from generators.case import Case
 from generators.conditions import within
 from generators.drawing import fingerprint
@@ -52,6 +53,10 @@ class KnownFinding:
     @property
     def fault(self) -> str:
         return self.same_as or self.id
+
+    @property
+    def is_draft(self) -> bool:
+        return self.reason.startswith(DRAFT_MARK)
 
     @property
     def broad(self) -> bool:
@@ -97,7 +102,7 @@ class KnownFinding:
         if self.stage not in ("", cause.stage):
             return False
         if cause.kind == "error":
-            messages = cause.text, without_particulars(cause.text)
+            messages = cause.text, without_particulars(cause.text), cause.gist
             return any(part == _ANY or part in message for part in self.error for message in messages)
         return self.crash if cause.kind == "crash" else self.timeout
 

@@ -9,6 +9,7 @@ import msgspec
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from conformance.known.entries import KnownFinding
+from conformance.known.stated_limits import StatedLimits, stated_limits
 from generators.conditions import Tables, from_table
 from generators.documents import FilledText, Flag, Positive, Table, Text, checked, listed, read_toml
 from generators.errors import InputError, nearest
@@ -64,16 +65,29 @@ def _entry(table: dict[str, Any], folder: Path) -> KnownFinding:
     return KnownFinding(**fields, built_in=is_built_in, of_listed_release=is_built_in)
 
 
-def read_known(path: Path) -> list[KnownFinding]:
+def _document(path: Path) -> dict[str, Any]:
     document = read_toml(path)
     if document.get("format") != FORMAT:
         raise InputError(f"{path} must begin with `format = {FORMAT}`; a higher format needs a newer opconform")
+    tables = {name: Annotated[list[Table], f"[[{name}]] tables"] for name in ("finding", "limits")}
     try:
-        checked(document, {"format": Positive, "finding": Annotated[list[Table], "[[finding]] tables"]}, "`{}`")
+        checked(document, {"format": Positive, **tables}, "`{}`")
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+    return document
+
+
+def read_limits(path: Path) -> list[StatedLimits]:
+    tables = _document(path).get("limits", [])
+    try:
+        return [stated_limits(table) for table in tables]
+    except InputError as error:
+        raise InputError(f"{path}, [[limits]]: {error}") from None
+
+
+def read_known(path: Path) -> list[KnownFinding]:
     entries = []
-    for number, table in enumerate(document.get("finding", []), 1):
+    for number, table in enumerate(_document(path).get("finding", []), 1):
         try:
             entries.append(_entry(table, path.parent))
         except InputError as error:

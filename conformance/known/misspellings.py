@@ -1,12 +1,12 @@
 """Warnings about what users' files name and the suite lacks. Such a name would widen or void an entry in silence."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from backends.cpu import KERNEL_FEATURES
 from backends.kinds import BackendSpec
 from backends.oracle.core.context import Reading, switches_by_text
 from conformance.check.causes import WRONG_DTYPE
-from conformance.known.entries import DRAFT_MARK, KnownFinding
+from conformance.known.entries import KnownFinding
 from generators.errors import nearest
 from generators.folder import read_cases
 from generators.schema import is_named, schemas
@@ -23,8 +23,6 @@ def _unknown(what: str, word: str, candidates: Iterable[str]) -> str:
 
 
 def _of_entry(entry: KnownFinding) -> Iterator[str]:
-    if entry.reason.startswith(DRAFT_MARK):
-        yield "it is a draft that nobody has edited; make sure that the runtime is at fault, and write its reason"
     for feature in {name.removeprefix("not ") for name in entry.cpu} - KERNEL_FEATURES:
         yield _unknown("no processor feature is called", feature, KERNEL_FEATURES)
     for text in entry.diagnosis:
@@ -44,8 +42,15 @@ def _of_entry(entry: KnownFinding) -> Iterator[str]:
                 yield _unknown(f"`{key}` is never", value, values_of(entry.op[0], key))
 
 
-def of_known(entries: Iterable[KnownFinding]) -> list[str]:
-    return [f"known finding {entry.id}: {text}" for entry in entries for text in _of_entry(entry)]
+def of_known(entries: Sequence[KnownFinding]) -> list[str]:
+    found = [f"known finding {entry.id}: {text}" for entry in entries for text in _of_entry(entry)]
+    if drafts := [entry.id for entry in entries if entry.is_draft]:
+        more = f" (and {len(drafts) - 1} more)" if len(drafts) > 1 else ""
+        found.append(
+            f"known finding {drafts[0]}{more}: it is a draft that nobody has edited; "
+            "make sure that the runtime is at fault, and write its reason"
+        )
+    return found
 
 
 def of_grants(spec: BackendSpec) -> Iterator[str]:

@@ -10,8 +10,9 @@ import onnx
 from backends.oracle.core.evaluation import evaluate, remembering
 from backends.process import Backend
 from backends.specs import resolve
-from conformance.check.causes import FLAKY, Cause, without_particulars
+from conformance.check.causes import FLAKY, Cause, stopped_by
 from conformance.check.execute import model_of
+from conformance.check.messages import without_particulars
 from conformance.check.verdict import CheckResult
 from conformance.findings.build import build_finding
 from conformance.known.entries import KnownFinding
@@ -96,7 +97,7 @@ class NodeFindings:
     def of_a_piece(self, classifier: Classifier, classified: Classified, node: BlamedNode) -> Finding:
         """Pieces with the same ops and cause share one case. A refusal is no fault, so it is no finding of the run."""
         result, backend = classified.result, classifier.backend
-        cause = next(iter(result.causes), Cause("error", result.why, stage=result.outcome.stage))
+        cause = next(iter(result.causes), stopped_by("error", result.why, result.outcome.stage, result.case))
         entry = classified.excuses.get(cause)
         symptom = () if cause.outputs else cause.key  # the outputs of two pieces have other names
         key = (backend.spec.name, node.op, *node.fused_ops), (cause.kind, cause.by, symptom, entry)

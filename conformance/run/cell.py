@@ -3,18 +3,21 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from backends.process import Backend
 from conformance.check.describe import describe_node
 from conformance.findings.build import build_finding
 from conformance.known.entries import KnownFinding
+from conformance.limits.lacks import features_of
+from conformance.run.cell_limits import CellLimits
 from conformance.run.cross_backend import Sample
 from conformance.run.kept_outputs import KeptOutputs
 from conformance.run.tally import Tally
 from conformance.triage.classify import Classified, Classifier
 from conformance.triage.group import Grouper
+from conformance.triage.shared import shared_cause
 from conformance.triage.witnesses import Witnessed, Witnesses
 from generators.case import Case
 from generators.choices import Recipe
@@ -27,6 +30,11 @@ from reports.records import Cell, Finding
 
 _MOST_EXCUSED = 0.2
 _TRIES = 12  # draws for each further case
+
+
+def _is_avoidable(entry: KnownFinding) -> bool:
+    """A draft changes no case, so that the run from which it was made can be repeated with it."""
+    return all(entry.traits) and not entry.is_draft
 
 
 @dataclass
@@ -46,11 +54,13 @@ class CellJudge:
         subsets: Sequence[Conditions] = ((),),
         announce: Callable[[str], None] = lambda text: None,
     ) -> None:
-        """`witnesses` has the backend's known findings. `announce` hears of each new symptom as it is found."""
+        """`witnesses` has the backend's known findings and limits. `announce` hears of each new symptom at once."""
         self.op, self._backend, self._subsets, self._announce = op, backend, subsets, announce
         self._tally = Tally(op, backend.spec, getattr(backend, "optimiser", None))
         self._witnessed = witnesses.of(op) if witnesses else Witnessed()
-        self._classifier = Classifier(backend, self._witnessed.known)
+        limits = witnesses.limits if witnesses else None
+        self._classifier = Classifier(backend, self._witnessed.known, limits=limits)
+        self._limits = CellLimits(self._tally.cell, limits)
         self.grouper = Grouper(self._classifier, subsets)
         self._excused: Counter[KnownFinding] = Counter()
         self._touched: dict[KnownFinding, set[str]] = defaultdict(set)  # the architectures of its real cases
@@ -64,7 +74,7 @@ class CellJudge:
         for recipe, case, classified in self._classifier.classify_drawn(drawn):
             self._tally.add(case, classified, recipe.name, architecture_of(recipe))
             self._note(recipe, case, classified)
-            self._avoidable += bool(classified.known) and all(all(entry.traits) for entry in classified.known)
+            self._avoidable += bool(classified.known) and all(map(_is_avoidable, classified.known))
             if classified.result.verdict == "pass":
                 self.kept.add(recipe.name, classified.result)
             if classified.result.outcome.lacks_op:
@@ -75,22 +85,27 @@ class CellJudge:
     def _note(self, recipe: Recipe, case: Case, classified: Classified) -> None:
         for cause in self.grouper.note(recipe, classified):
             self._announce(f"{self.op} on {self._backend.spec.name}: {cause}, in {describe_node(case)}")
+        self._limits.note(recipe.name, classified)
         self._excused.update(list(classified.known))
         for entry in classified.known:
             self._witnessed.shown.setdefault(entry, classified.result)
             self._touched[entry] |= {architecture_of(recipe)} - {""}
 
     def further_cases(self, seed: int) -> Iterable[Drawn]:
-        """An excused case tests little else. Where those are many, as many more avoid the triggers that were met."""
-        if self._avoidable <= _MOST_EXCUSED * sum(self._tally.cell.counts.values()):
-            return ()
+        """One for each case that met a lack of the backend, without any of those.
+
+        An excused case tests little else either. Where those are many, as many more avoid their triggers too.
+        """
+        is_mostly_judged = self._avoidable <= _MOST_EXCUSED * sum(self._tally.cell.counts.values())
+        for_excused, (for_lacks, lacked) = 0 if is_mostly_judged else self._avoidable, self._limits.to_draw_around()
 
         def is_clear(drawn: Drawn) -> bool:
             found = traits(drawn[1])
-            return not any(entry.covers(found) for entry in self._excused if all(entry.traits))
+            return not any(entry.covers(found) for entry in self._excused if _is_avoidable(entry))
 
-        candidates = draw_further(self.op, seed, _TRIES * self._avoidable, self._subsets)
-        return islice(filter(is_clear, candidates), self._avoidable)
+        drawn = draw_further(self.op, seed, _TRIES * (for_lacks + for_excused), self._subsets)
+        candidates = (one for one in drawn if lacked.isdisjoint(features_of(one[1])))
+        return chain(islice(candidates, for_lacks), islice(filter(is_clear, candidates), for_excused))
 
     def judge_further(self, seed: int) -> None:
         for recipe, case, classified in self._classifier.classify_drawn(self.further_cases(seed)):
@@ -104,7 +119,7 @@ class CellJudge:
 
     def _cell(self, examples: int) -> Cell:
         cell = self._tally.cell
-        cell.fixed = self._witnessed.fixed
+        cell.fixed, cell.claims = self._witnessed.fixed, self._limits.claims()
         if self.missing_op:
             cell.counts["unsupported"] += max(examples - sum(cell.counts.values()), 0)
             cell.refusals[self.missing_op] = cell.counts["unsupported"]
@@ -132,6 +147,7 @@ class CellJudge:
                 "passed": self.grouper.passes_within(fault),
                 "architectures": sorted({architecture_of(seen.recipe) for seen in fault.cases} - {""}),
                 "also": [symptom.cause for symptom in fault.symptoms[1:]],
+                "shared": shared_cause(fault, self._classifier.limits),
             }
             result, rare = fault.classified.result, not fault.comes_each_time
             built.append(build_finding(result, fault.cause, backend, others, None, passing, rare=rare, **learned))

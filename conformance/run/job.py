@@ -17,8 +17,12 @@ from backends.process import Backend
 from backends.secrets import without_secrets
 from backends.specs import chosen_or_default, resolve
 from conformance.known.entries import KnownFinding, borrowed_by
-from conformance.known.load import load_known
+from conformance.known.load import load_known, read_limits
 from conformance.known.misspellings import of_grants, of_known
+from conformance.known.stated_limits import with_stated
+from conformance.limits.lacks import Prober
+from conformance.limits.limits import Limits, accepted_if_stated, has_unknown_limits
+from conformance.limits.sanity import check_sanity
 from conformance.ops import select_ops
 from conformance.ops_config import OpsConfig, read_ops_config
 from conformance.options import RunOptions
@@ -39,7 +43,7 @@ from generators.graphs.walk import covered
 from generators.ops import GENERATORS
 from generators.real import forms_of
 from generators.recipes import Drawn
-from reports.records import BackendInfo, NearMisses, RuleInfo, Run, installed_version
+from reports.records import BackendInfo, Lack, NearMisses, RuleInfo, Run, installed_version
 
 _BOUNDS = "5"  # raise it when allowances change, since a diff must not compare their uses across that
 
@@ -96,17 +100,19 @@ class Job:
         self.shard_ops = self.ops[index - 1 :: count]
         names, self.left_out = chosen_or_default(options.backend, options.defaults)
         specs = [resolve(name) for name in names]
-        make = PromisedBackend if self._config else Backend
-        self.backends = {spec.name: make(spec, options.case_timeout) for spec in specs}
         self._own_known = [*map(Path, options.known or []), *(path for spec in specs for path in spec.known)]
         self._known = [] if options.no_known else load_known(self._own_known)
+        self._stated = [] if options.no_known else [table for path in self._own_known for table in read_limits(path)]
+        make = PromisedBackend if self._config else Backend
+        self.backends = {spec.name: make(with_stated(spec, self._stated), options.case_timeout) for spec in specs}
+        self.lacks: dict[str, list[Lack]] = {}  # by backend, once it has been probed
         self._witnesses: dict[str, Witnesses] = {}
         self._to_retry: dict[str, list[list[Case]]] = {}
         for cases in (read_cases(Path(folder)) for folder in options.retry or ()):
             self._to_retry.setdefault(cases[0].op, []).append(cases)
 
     def _warnings(self) -> list[str]:
-        found = of_known(entry for entry in self._known if not entry.built_in)
+        found = of_known([entry for entry in self._known if not entry.built_in])
         listed = {entry.backend for entry in self._known if entry.built_in}
         for spec in (backend.spec for backend in self.backends.values()):
             found += [*of_grants(spec), *unclaimed_defaults(spec)]
@@ -176,6 +182,8 @@ class Job:
             if isinstance(backend, PromisedBackend) and not remote:
                 backend.fetch_full_build()  # here, since pytest hides what a judging process prints
         self.notes += [] if remote else self._notes_on_builds(eager=not of_a_model)
+        for backend in () if remote or of_a_model else self.backends.values():
+            self._examine(backend)
         return Run(
             started=datetime.now(UTC).isoformat(timespec="seconds"),
             complete=False,
@@ -205,10 +213,33 @@ class Job:
                     without_secrets(one.spec.settings),
                     one.spec.precision,
                     str(one.spec.adapter) if Path(name).absolute() == one.spec.adapter else "",
+                    self.lacks.get(name, []),
                 )
                 for name, one in self.backends.items()
             },
         )
+
+    def _learns_limits(self, backend: Backend) -> bool:
+        return self._options.suite == "ops" and not self._config and has_unknown_limits(backend.spec)
+
+    def _examine(self, backend: Backend) -> None:
+        """Stop if it fails on everything, and otherwise find what it lacks. A reduced build may well lack Add."""
+        if self._config or backend.rewrites or not has_unknown_limits(backend.spec):
+            return
+        prober = Prober(backend)
+        check_sanity(backend, prober, self.ops if self._options.suite == "ops" else [])
+        if self._learns_limits(backend):
+            stated = {feature for table in self._stated if table.is_about(backend.spec) for feature in table.lacks}
+            self.lacks[backend.spec.name] = [accepted_if_stated(lack, stated, backend.spec) for lack in prober.lacks()]
+        backend.restart()
+
+    def _limits(self, backend: Backend) -> Limits | None:
+        if not self._learns_limits(backend):
+            return None
+        if backend.spec.name not in self.lacks:
+            self._examine(backend)
+        is_held = backend.spec.is_built_in and _can_be_held_to_its_list(backend)
+        return Limits(backend.spec, self.lacks[backend.spec.name], accepts_all=is_held and not self._options.no_known)
 
     def known_for(self, backend: Backend, any_suite: bool = False) -> list[KnownFinding]:
         kind, features = backend.spec.kind, backend.features
@@ -223,9 +254,10 @@ class Job:
         by_message = (entry.errors_alone() for entry in borrowed if entry.error and not entry.takes_any_error)
         return [*(entry for entry in own if not entry.built_in), *by_message]
 
-    def witnesses(self, backend: Backend) -> Witnesses:
+    def witnesses(self, backend: Backend, with_limits: bool = False) -> Witnesses:
         if backend.spec.name not in self._witnesses:
-            self._witnesses[backend.spec.name] = Witnesses(backend, self.known_for(backend))
+            limits = self._limits(backend) if with_limits else None
+            self._witnesses[backend.spec.name] = Witnesses(backend, self.known_for(backend), limits)
         return self._witnesses[backend.spec.name]
 
     def others(self, backend: Backend) -> list[Backend]:
@@ -245,7 +277,7 @@ class Job:
     ) -> CellResult:
         """In fuzzing, the cell gets that `share` of the time that is left."""
         options, backend, subsets = self._options, self.backends[backend_name], self._subsets.of(op)
-        judge = CellJudge(op, backend, self.witnesses(backend), subsets, announce)
+        judge = CellJudge(op, backend, self.witnesses(backend, with_limits=True), subsets, announce)
         if options.fuzz_until and subsets:
             deadline = time.time() + share * (options.fuzz_until - time.time())
             fuzz(judge, subsets, options.seed, deadline, Path(options.out), backend_name)

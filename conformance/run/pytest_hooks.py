@@ -25,11 +25,12 @@ from conformance.run.job import Job, rule_info, this_machine
 from conformance.run.xdist_internals import unfit, work_in_checkouts
 from generators.errors import InputError
 from generators.graphs.case import GRAPH
+from reports import terminal
 from reports.merge import disagreement
 from reports.records import Cell, Finding, processor_text
 from reports.site import write_run_report
 from reports.store import RESULTS, ResultsError, write_files, write_run
-from reports.text import matrix, one_line, printable, totals
+from reports.text import command_line, matrix, one_line, printable, totals
 
 _BAD_USAGE = pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.NO_TESTS_COLLECTED
 _PAYLOAD = pytest.StashKey[dict[str, Any]]()
@@ -99,6 +100,8 @@ class Recording:
         workers = getattr(config.option, "tx", None) or []
         self._remote = bool(workers) and not any("popen" in worker.partition("//")[0] for worker in workers)
         self._run = job.begin(self._remote)
+        self._lacks = msgspec.json.encode(job.lacks)
+        self._is_brief, self._announced = False, 0
         self._no_ops = not job.shard_ops
         self._cross_backend = CrossBackend(list(job.backends))
         self._notes = job.notes
@@ -136,6 +139,7 @@ class Recording:
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         node.workerinput["opconform_backends"] = list(self._run.backends)
+        node.workerinput["opconform_lacks"] = self._lacks
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:
@@ -155,16 +159,18 @@ class Recording:
             report.outcome = "rerun"  # type: ignore[assignment]
 
     def _say(self, text: str) -> None:
-        capture, terminal = map(self._config.pluginmanager.getplugin, ("capturemanager", "terminalreporter"))
+        capture, reporter = map(self._config.pluginmanager.getplugin, ("capturemanager", "terminalreporter"))
         if self._progress:
             self._progress.console.print(text, markup=False, highlight=False, soft_wrap=True)
-        elif terminal:
+        elif reporter:
             with capture.global_and_fixture_disabled() if capture else nullcontext():
-                terminal.write("\n" * bool(terminal._tw.width_of_current_line) + text + "\n", flush=True)
+                reporter.write("\n" * bool(reporter._tw.width_of_current_line) + text + "\n", flush=True)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if found := getattr(report, "found", ""):
-            self._say(f"found: {one_line(found)}")
+            self._announced += 1
+            if self._announced <= terminal.MOST_IN_FULL or self._run.settings.get("fuzz"):
+                self._say(f"found: {one_line(found)}")
         payload = report.__dict__.pop("opconform", None)
         if payload is None:
             if report.failed and (lost := self._cells.get(report.nodeid.partition("::")[2])):
@@ -235,16 +241,36 @@ class Recording:
             session.exitstatus = 1  # -x has stopped it, which xdist calls an interruption
         if self._problem or self._lost:
             session.exitstatus = 2
+        self._shorten(session)
+
+    def _shorten(self, session: pytest.Session) -> None:
+        """In place of a long section for each of many failing cells, the summary gets a line for each cause."""
+        option, new = self._config.option, self._run.failing_findings
+        failing = {(one.op, one.backend) for one in new}
+        failing |= {(cell.op, cell.backend) for cell in self._run.cells if cell.new_limits}
+        are_many = max(len(failing), len(new)) > terminal.MOST_IN_FULL
+        if are_many and session.testsfailed <= len(failing) and option.verbose <= 0 and option.tbstyle == "auto":
+            option.tbstyle, self._is_brief = "no", True
 
     def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
         if not self._run.cells:
             return
+        run = self._run
         console = Console(force_terminal=terminalreporter.hasmarkup, width=None if sys.stdout.isatty() else 160)
-        with console.capture() as table:
-            console.print(matrix(self._run))
+        if len({cell.op for cell in run.cells}) <= terminal.MOST_ROWS or self._config.option.verbose > 0:
+            with console.capture() as table:
+                console.print(matrix(run))
+            lines = table.get().strip("\n").splitlines()
+        else:
+            lines = list(terminal.ops_by_state(run))
+        lines += terminal.new_findings(run, console.width) if self._is_brief else []
+        lines += [*terminal.limits(run, console.width), *totals(run)]
+        if any(cell.new_limits for cell in run.cells) or self._is_brief:
+            draft = command_line(["opconform", "draft", str(self._out), "--out", "known.toml"])
+            lines.append(f"To accept these and guard all that works: {draft}; then run with --known known.toml")
         terminalreporter.section("conformance")
         closing = f"error: {self._problem}" if self._problem else f"results: {self._out / RESULTS}"
-        for line in (*table.get().strip("\n").splitlines(), *totals(self._run)):
+        for line in lines:
             terminalreporter.write_line(line.rstrip())
         for line in (*self._notes, closing):
             terminalreporter.write_line(printable(line))

@@ -5,8 +5,8 @@ from collections import Counter
 
 from backends.kinds import BackendSpec
 from backends.worker_process import Optimiser
-from conformance.check.causes import without_particulars
 from conformance.check.execute import granted, model_of
+from conformance.check.messages import gist
 from conformance.check.verdict import CheckResult
 from conformance.ops import status_of
 from conformance.run.cross_backend import Sample
@@ -85,8 +85,8 @@ class Tally:
         if verdict == "pass":
             self._add_pass(result, name)
         elif verdict == "unsupported":
-            message = result.outcome.message
-            kind = without_particulars(message)
+            message = result.why
+            kind = gist(message, result.case)
             if kind in self._refusals or len(self._refusals) < _MOST_REFUSALS:
                 _add(cell.refusals, self._refusals.setdefault(kind, message))
         if len(cell.uses) < _MOST_USES:

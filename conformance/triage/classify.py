@@ -14,6 +14,8 @@ from conformance.check.execute import Execution, Runner
 from conformance.check.isolate import isolated
 from conformance.check.verdict import Checker, CheckResult
 from conformance.known.entries import KnownFinding, matching
+from conformance.limits.lacks import runs_a_plain_op
+from conformance.limits.limits import Limits
 from conformance.triage.regression import excuse
 from generators.case import Case
 from generators.choices import Recipe
@@ -66,10 +68,17 @@ class Classifier:
     timeout: float = math.inf
     careful: bool = False  # a failure may spoil the process, so even an experiment's is confirmed
     only_likely: bool = False  # no other diagnosis is tried
+    limits: Limits | None = None  # of a backend that does not refuse cleanly all that it lacks
 
     @property
     def checker(self) -> Checker:
-        return Checker(self.backend, self._hints, self._excused, timeout=self.timeout)
+        return Checker(self.backend, self._hints, self._excused, timeout=self.timeout, limited=self._limited)
+
+    def _limited(self, result: CheckResult) -> CheckResult:
+        """A failure that is listed as a fault is no limit, whatever its wording."""
+        if self.limits is None or any(matching(self.known, cause, traits(result.case)) for cause in result.causes):
+            return result
+        return self.limits.applied(result)
 
     def _hints(self, case: Case) -> Hints:
         case_traits = traits(case)
@@ -94,12 +103,22 @@ class Classifier:
                 return entry.id
         return "" if found.new else next(iter(found.known)).id
 
-    def _classified(self, execution: Execution, confirm: bool, awaited: KnownFinding | None = None) -> Classified:
+    def _confirmed(self, found: Classified, execution: Execution, awaited: KnownFinding | None = None) -> Classified:
         def in_doubt(result: CheckResult) -> bool:
             return bool(self._split(result).new or (awaited and not any(map(awaited.shows, result.causes))))
 
-        result = self.checker.result_of(execution)
-        return self._split(isolated(self.checker, execution.cases, result, in_doubt) if confirm else result)
+        result = isolated(self.checker, execution.cases, found.result, in_doubt)
+        return found if result is found.result else self._split(result)
+
+    def _is_routine(self, found: Classified, confirmed: Collection[tuple[str, str]]) -> bool:
+        """Whether it needs no fresh process, which costs a runtime's whole start where there are hundreds of failures.
+
+        A damaged process gives no named defect by chance. It may give one error for everything, but then for Add too.
+        """
+        if self.limits is None or not found.new:
+            return False
+        is_telling = all(cause.kind == "error" or cause.names_a_defect for cause in found.new)
+        return is_telling and all(cause.key in confirmed for cause in found.new) and runs_a_plain_op(self.backend)
 
     def _run(self, execution: Execution) -> Execution:
         execution.run(self.timeout)
@@ -110,7 +129,9 @@ class Classifier:
 
     def classify(self, cases: Sequence[Case], confirm: bool = False, awaited: KnownFinding | None = None) -> Classified:
         """To `confirm` is to doubt a new cause, or the absence of the `awaited` fault."""
-        return self._classified(self._run(Execution(cases, self.backend)), confirm or self.careful, awaited)
+        execution = self._run(Execution(cases, self.backend))
+        found = self._split(self.checker.result_of(execution))
+        return self._confirmed(found, execution, awaited) if confirm or self.careful else found
 
     def classify_recipe(self, recipe: Recipe) -> Classified:
         return self.classify(input_sets(*build(recipe)))
@@ -118,6 +139,7 @@ class Classifier:
     def classify_drawn(self, drawn: Iterable[tuple[Recipe, Case]]) -> Iterator[tuple[Recipe, Case, Classified]]:
         drawn, size = iter(drawn), 1  # the first alone, since the backend may lack the op
         waiting: list[tuple[Recipe, Execution]] = []
+        confirmed: set[tuple[str, str]] = set()
         while True:
             models = [(recipe, input_sets(recipe, case)) for recipe, case in islice(drawn, max(size - len(waiting), 0))]
             waiting += [(recipe, Execution(cases, self.backend)) for recipe, cases in models]
@@ -125,9 +147,14 @@ class Classifier:
                 return
             for execution in [self._run(execution) for _, execution in waiting[:size]]:
                 recipe, _ = waiting.pop(0)
-                found = self._classified(execution, confirm=True)
-                yield recipe, execution.cases[0], self._without_coincidences(recipe, found)
+                found = self._split(self.checker.result_of(execution))
                 size = min(size + 1, _GROUP)
+                if self._is_routine(found, confirmed):
+                    yield recipe, execution.cases[0], found
+                    continue
+                found = self._without_coincidences(recipe, self._confirmed(found, execution))
+                confirmed.update(cause.key for cause in found.new)
+                yield recipe, execution.cases[0], found
                 if found.new or found.result.corrupted_by:  # the rest ran in a process that may have been spoilt
                     size = 1
                     break

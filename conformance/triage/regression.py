@@ -11,7 +11,7 @@ import numpy as np
 
 from backends.oracle.core.context import named
 from backends.process import Backend
-from conformance.check.causes import FLAKY, UNSTABLE, Cause
+from conformance.check.causes import FLAKY, UNSTABLE, Cause, stopped_by
 from conformance.check.describe import describe_element
 from conformance.check.diagnose import Hints, diagnose
 from conformance.check.execute import Runner
@@ -91,7 +91,7 @@ def _what_it_does_better(ours: CheckResult, tries: Sequence[CheckResult], cause:
     if theirs.verdict == "mismatch":
         return "runs this case to its end"
     # Ours is a refusal too if theirs is, which has become an error since the graph runs with the optimiser off.
-    stop = theirs.causes[0] if theirs.causes else Cause("error", outcome.message, stage=outcome.stage)
+    stop = theirs.causes[0] if theirs.causes else stopped_by("error", outcome.message, outcome.stage, theirs.case)
     is_same = stop.kind == cause.kind and entry.shows(replace(stop, by=cause.by))
     return "" if is_same else f"ends this case otherwise ({stop})"
 

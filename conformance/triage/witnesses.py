@@ -8,6 +8,7 @@ from backends.process import Backend
 from conformance.check.causes import Cause
 from conformance.check.verdict import CheckResult
 from conformance.known.entries import KnownFinding
+from conformance.limits.limits import Limits
 from conformance.triage.classify import Classified, Classifier
 from conformance.triage.regression import regression
 from generators.folder import read_cases
@@ -24,8 +25,8 @@ class Witnessed:
 class Witnesses:
     """Of one backend. Each witness runs once, however many ops its entry lists."""
 
-    def __init__(self, backend: Backend, known: Sequence[KnownFinding]) -> None:
-        self._backend, self._known = backend, known
+    def __init__(self, backend: Backend, known: Sequence[KnownFinding], limits: Limits | None = None) -> None:
+        self._backend, self._known, self.limits = backend, known, limits
         self._cache: dict[KnownFinding, Classified] = {}
 
     def _about(self, op: str) -> list[KnownFinding]:
@@ -33,8 +34,8 @@ class Witnesses:
 
     def _tried(self, entry: KnownFinding) -> Classified:
         if entry not in self._cache:
-            classifier, cases = Classifier(self._backend, self._about(entry.op[0])), read_cases(entry.witness)
-            self._cache[entry] = classifier.classify(cases, confirm=True, awaited=entry)
+            classifier = Classifier(self._backend, self._about(entry.op[0]), limits=self.limits)
+            self._cache[entry] = classifier.classify(read_cases(entry.witness), confirm=True, awaited=entry)
         return self._cache[entry]
 
     def _with_its_release(self, entry: KnownFinding, result: CheckResult) -> KnownFinding:

@@ -1,0 +1,104 @@
+"""Reads a runtime's error message: what stays the same from one model to the next, and whether it states a limit."""
+
+import re
+from collections.abc import Collection
+
+from backends.adapters._common import COMMON_INTERNAL_ERRORS, COMMON_REFUSALS, matches
+from generators.case import Case
+from generators.graphs.case import GraphCase
+from generators.model import CONSUMED
+
+MASK = "#"
+
+_NUMBER = r"0x[\da-f]+|-?\d+(\.\d+)?(e[-+]?\d+)?"
+_TEMPORARY_PATH = re.compile(r"[^\s'\"]*[/\\](te?mp|var/folders)[^\s'\"]*", re.IGNORECASE)
+_BRACKETS = re.compile(r"\[[^][]*\]|\{[^{}]*\}")
+_PROSE = re.compile(r"[a-z]+ [a-z]+ [a-z]+")
+_DTYPE = re.compile(
+    r"(\w+_)?(b?(f|fp|float)\d+(_?e\d\w*)?|[iu]\d+|u?int\d+(_t)?|complex\d+|(ml)?float\d*|double|half|bool(ean)?|string)"
+    r"|CV_\d+\w+",
+    re.IGNORECASE,
+)
+_NAME = re.compile(r"com\.microsoft|ai\.onnx|[A-Za-z_]\w*")
+# Some ops have a tensor of such a name. Masked everywhere, they do not part those ops' messages from the others'.
+_COMMON_NAMES = {"input", "inputs", "output", "outputs", "data", "node", "com.microsoft", "ai.onnx"}
+_AROUND_A_MASK = re.compile(r"\([#,?\s]*\)|(['\"`])#\1|<#>|\b(Sym|Val)\(#\)")
+_RUN_OF_MASKS = re.compile(r"#([\s,x*?.:/+_-]*#)+")
+
+_LIMITS = [
+    *COMMON_REFUSALS,
+    r"\b(expects?|expected|requires?|takes|needs|accepts)\b[^,;]{0,40}\b(inputs?|outputs?|arguments?|operands?)\b",
+    r"\b(wrong|invalid|unexpected) (number of (inputs|outputs)|(input|output) (number|count))",
+    r"\b(must|has to|needs? to|expect\w* .{0,40}to) be (an? )?(const|static|known|initializer|fixed)",
+    r"\b(expects?|expected|requires?|needs) (an? )?(const|static|initializer|fixed)",
+    r"\bmust (be|have) (\w+ ){0,3}(\d|rank\b|one of\b|a multiple\b|divisible\b|(float|u?int|fp?)\d)",
+    r"\b(expects?|expected|requires?|needs) (an? )?(\w+ ){0,3}(rank\b|\d-?D\b|multiple of\b)",
+    r"\bonly .{0,80}\b(implemented|allowed|handled|accepted|available)\b|\b(handles?|accepts?|implements?) only\b",
+    r"\bunknown (\w+ )?(op|operator|operation|layer|attribute|\w*type)\b",
+    r"\bno (\w+ )?(implementation|kernel|converter|conversion|lowering|importer|parser|support)\b",
+    r"\b(cannot|can't|can not) (yet )?(handle|import|convert|create layer)\b|\bis not a valid \w*type\b",
+    r"unexpected keyword argument|missing \d+ required \w+ argument",  # an op that is a Python function
+]
+_NO_LIMITS = [*COMMON_INTERNAL_ERRORS, r"internal error|panic|out of memory|bad_alloc"]
+
+
+def without_particulars(message: str) -> str:
+    """A runtime's message without the shapes and numbers of one case."""
+    return re.sub(rf"\[[-\d?.,\s]*\]|\{{[-\d?.,\s]*\}}|\([-\d?.,\s]*\)|{_NUMBER}", MASK, message)
+
+
+def _names_in(case: Case) -> set[str]:
+    tensors = [*(given.name for given in case.inputs if given), *case.outputs, CONSUMED]
+    own = [] if isinstance(case, GraphCase) else [case.op, case.name]
+    return {name.partition("[")[0] for name in (*tensors, *own)}
+
+
+def _innermost(message: str) -> str:
+    """Of a chain of causes, as Rust and Java write it. The outer links say only where the runtime was."""
+    _, is_chain, causes = message.rpartition("Caused by:")
+    last = re.split(r" \d+: ", causes)[-1].strip()
+    return last if is_chain and len(last.split()) > 1 else message
+
+
+def _without_brackets(text: str) -> str:
+    """From the innermost on. A sentence in brackets is no shape."""
+    while True:
+        masked = _BRACKETS.sub(lambda found: found[0] if _PROSE.search(found[0]) else MASK, text)
+        if masked == text:
+            return text
+        text = masked
+
+
+def gist(message: str, case: Case | None = None, names: Collection[str] = ()) -> str:
+    """The message with `#` for the case's op, node and tensors, for other `names`, and for types and sizes."""
+    masked_names = {*_COMMON_NAMES, *names, *(_names_in(case) if case else ())}
+
+    def masked(word: re.Match[str]) -> str:
+        is_a_size = re.sub(r"_\d+$", "", word[0]) in masked_names  # a symbolic one bears its tensor's name
+        return MASK if word[0] in masked_names or is_a_size or _DTYPE.fullmatch(word[0]) else word[0]
+
+    text = _without_brackets(_TEMPORARY_PATH.sub(MASK, _innermost(message)))
+    text = re.sub(_NUMBER, MASK, _NAME.sub(masked, text))
+    while True:
+        shorter = _RUN_OF_MASKS.sub(MASK, _AROUND_A_MASK.sub(MASK, text))
+        if shorter == text:
+            return text
+        text = shorter
+
+
+def pattern_for(message_gist: str) -> str:
+    """A regular expression that finds each message with this gist. Empty if too few words are left to go by."""
+    pieces = [piece.strip() for piece in message_gist.split(MASK) if re.search(r"[A-Za-z]{3}", piece)]
+    return ".*".join(re.sub(r"([][\\^$.|?*+(){}])", r"\\\1", piece) for piece in pieces)
+
+
+def names_a_type(message: str) -> bool:
+    return "type" in message.lower() or any(_DTYPE.fullmatch(word) for word in _NAME.findall(message))
+
+
+def states_a_limit(message: str, stage: str, op: str) -> bool:
+    """Such as "expected 7..=14 inputs". Once a model runs, only the plainest wording counts, such as "unsupported"."""
+    if matches(_NO_LIMITS, message):
+        return False
+    is_not_in_a_table_of_ops = message.startswith(f"KeyError: '{op}'")
+    return is_not_in_a_table_of_ops or matches(_LIMITS if stage == "load" else [*COMMON_REFUSALS, _LIMITS[-1]], message)

@@ -1,0 +1,82 @@
+"""Learns claims from a run: conditions that take in an op's passes, and none of the cases that the backend refused."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import TypeAlias
+
+from generators.conditions import within
+from generators.steering import sample
+from generators.trait_values import in_order
+from generators.traits import ABSENT, Traits, is_relation
+
+Claim: TypeAlias = dict[str, list[str]]  # each trait with the values of which it must have one
+
+_SAMPLE = 100  # cases that show which other forms the op has
+_MOST_VALUES = 8  # of a trait that is a form. One with more, such as `K`, is a size.
+_ASPECTS_OF_FORM = "", "attribute", "dtype", "slot", "source", "rank"
+
+
+def _values(key: str, cases: Iterable[Traits]) -> set[str]:
+    return {traits.get(key, ABSENT) for traits in cases}
+
+
+def _inside(claim: Claim, cases: Iterable[Traits]) -> list[Traits]:
+    conditions = [(key, tuple(values)) for key, values in claim.items()]
+    return [traits for traits in cases if within([conditions], traits)]
+
+
+def _keys(cases: Sequence[Traits]) -> list[str]:
+    """A backend that lacks the consumer is judged without it, and a known-findings file takes no empty value."""
+    keys = dict.fromkeys(key for traits in cases for key in traits)
+    return [key for key in keys if key != "consumer" and "" not in _values(key, cases)]
+
+
+def _forms_that_passed(passes: Sequence[Traits], others: Sequence[Traits]) -> Claim:
+    """A form in which nothing passed is not claimed, since another seed may draw it and be refused."""
+    claim: Claim = {}
+    cases = [*passes, *others]
+    for key in _keys(cases):
+        is_a_form = key.partition(".")[2] in _ASPECTS_OF_FORM and not is_relation(key)
+        is_few = key.endswith("dtype") or len(_values(key, cases)) <= _MOST_VALUES
+        if is_a_form and is_few and not _values(key, others) <= _values(key, passes):
+            claim[key] = in_order(_values(key, passes))
+            others = _inside(claim, others)
+    return claim
+
+
+def _around(seed: Traits, passes: Sequence[Traits], refused: Sequence[Traits]) -> Claim | None:
+    """Conditions that the `seed` meets, as many other passes as can be, and no refused case."""
+    claim: Claim = {}
+    keys = _keys([seed, *refused])
+
+    def gain(condition: Claim) -> float:
+        kept, left = len(_inside(condition, passes)), len(_inside(condition, refused))
+        return kept * (len(refused) - left)
+
+    def candidates() -> Iterator[Claim]:
+        for key in keys:
+            own = seed.get(key, ABSENT)
+            yield {key: in_order({own} | (_values(key, passes) - _values(key, refused)))}
+
+    while refused:
+        best = max(candidates(), key=gain)  # among equals the first, which is the most telling
+        if not gain(best):
+            return None
+        claim |= best
+        passes, refused = _inside(best, passes), _inside(best, refused)
+    return claim
+
+
+def learn_claims(op: str, passes: Sequence[Traits], refused: Sequence[Traits]) -> list[Claim]:
+    """Alternatives. A pass that no trait tells from a refused case is left out."""
+    if not passes:
+        return []
+    forms = _forms_that_passed(passes, [*refused, *(traits for _, traits in islice(sample(op), _SAMPLE))])
+    claims, unclaimed, refused = [], list(passes), _inside(forms, refused)
+    while unclaimed:
+        claim = _around(unclaimed[0], unclaimed, refused)
+        taken = unclaimed[:1] if claim is None else _inside(claim, unclaimed)
+        unclaimed = [traits for traits in unclaimed if traits not in taken]
+        if claim is not None:
+            claims.append(forms | claim)
+    return claims

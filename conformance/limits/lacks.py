@@ -1,0 +1,119 @@
+"""Finds, once for a run, the features of models that a backend lacks in every op, and tells which cases have them."""
+
+import time
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import onnx
+
+from backends.process import Backend
+from conformance.check.compare import identical
+from conformance.check.messages import gist
+from conformance.check.verdict import CheckResult
+from conformance.limits import probes
+from conformance.limits.probes import Probe
+from generators.case import Case
+from generators.dtypes import Array, adapter_dtype, from_adapter, is_float, is_sub_byte, name_of, to_adapter
+from reports.records import Lack
+
+_NAMES_IN_PROBES = "x", "y", "rows", "one", "low", "high", "weights"
+# A probe that takes this much longer than the first hangs. Some runtimes start a compiler for each.
+_LEAST_SECONDS, _TIMES_THE_FIRST = 10, 20
+
+
+def _difference(got: Sequence[Array], right: Array) -> str:
+    if not got:
+        return "it returns no output"
+    output = from_adapter(got[0], right.dtype)
+    if output.shape != right.shape:
+        return f"the output has the shape {list(output.shape)}, not {list(right.shape)}"
+    if output.dtype != right.dtype:
+        return f"the output is {name_of(output.dtype)}, not {name_of(right.dtype)}"
+    return "" if identical([output], [right]) else "the output has wrong values"
+
+
+class Prober:
+    def __init__(self, backend: Backend) -> None:
+        self._backend, self._timeout = backend, backend.timeout
+        self._failures: dict[tuple[bytes, int], Lack | None] = {}
+
+    def failure(self, probe: Probe) -> Lack | None:
+        """How the probe fails, if it does. The lack has no name yet."""
+        key = probe.model, len(probe.input_sets)
+        if key not in self._failures:
+            self._failures[key] = self._tried(probe)
+        return self._failures[key]
+
+    def _tried(self, probe: Probe) -> Lack | None:
+        feeds = [{name: to_adapter(value) for name, value in inputs.items()} for inputs in probe.input_sets]
+        began, outcome = time.monotonic(), self._backend.run(probe.model, feeds, self._timeout)
+        if not self._failures:
+            self._timeout = _LEAST_SECONDS + _TIMES_THE_FIRST * (time.monotonic() - began)
+        if outcome.status != "ran":
+            message_gist = gist(outcome.message, names=[*_NAMES_IN_PROBES, probe.op])
+            return Lack("", outcome.status, outcome.message, [message_gist])
+        wrong = next(filter(None, map(_difference, outcome.outputs, probe.outputs)), "")
+        return Lack("", "mismatch", wrong) if wrong else None
+
+    def _takes_bits_for_integers(self, feature: str) -> bool:
+        """Adapters get the floats that NumPy lacks as unsigned integers, and a short one hands those on as they are."""
+        dtype = next((one for one in probes.dtypes() if name_of(one) == feature), None)
+        if dtype is None or not is_float(dtype) or adapter_dtype(dtype) == dtype or is_sub_byte(dtype):
+            return False
+        probe = probes.to_float32(dtype)
+        bits = to_adapter(probe.input_sets[0]["x"])
+        outcome = self._backend.run(probe.model, [{"x": bits}], self._timeout)
+        return outcome.status == "ran" and identical(outcome.outputs[0], [bits.astype(np.float32)])
+
+    def lacks(self) -> Iterator[Lack]:
+        for question in probes.questions():
+            feature = question.feature
+            if self._takes_bits_for_integers(feature):
+                yield Lack(feature, "mismatch", "the adapter or the runtime takes the raw bits for integers")
+                continue
+            failures = [self.failure(probe) for probe, control in question.probes if not self.failure(control)]
+            if failures and all(failures):
+                found = [one for one in failures if one]
+                is_a_limit = found[0].verdict in ("unsupported", "error") or (
+                    found[0].verdict == "mismatch" and feature in (probes.SYMBOLIC_INPUTS, probes.SYMBOLIC_OUTPUTS)
+                )
+                gists = list(dict.fromkeys(text for one in found for text in one.gists))
+                yield Lack(feature, found[0].verdict, found[0].message, gists, is_fault=not is_a_limit)
+
+
+def runs_a_plain_op(backend: Backend) -> bool:
+    return Prober(backend).failure(probes.plain("Add")) is None
+
+
+def features_of(case: Case) -> set[str]:
+    """Those that the case's inputs and node show."""
+    inputs = [given for given in case.inputs if given]
+    present = {
+        probes.SYMBOLIC_INPUTS: not case.has_static_inputs,
+        probes.CHANGING_SIZES: not case.has_static_inputs,
+        probes.EMPTY_TENSORS: any(not given.value.size for given in inputs),
+        probes.SCALARS: bool(inputs) and not inputs[0].value.ndim,
+        probes.EMPTY_INPUT_NAMES: len(inputs) < len(case.inputs),
+        probes.EMPTY_OUTPUT_NAMES: not all(case.outputs),
+    }
+    return {feature for feature, is_there in present.items() if is_there} | {name_of(one.value.dtype) for one in inputs}
+
+
+def features_met(result: CheckResult) -> set[str]:
+    """Those of the run that decided a result, its outputs included."""
+    features, outputs = features_of(result.case), result.expected[-1].outputs
+    sizes = {tuple(value.shape for value in case.fed().values()) for case in result.cases}
+    if len(sizes) == 1:
+        features.discard(probes.CHANGING_SIZES)
+    declared = onnx.load_model_from_string(result.execution.model).graph.output
+    if any(size.dim_param for info in declared for size in info.type.tensor_type.shape.dim):
+        features.add(probes.SYMBOLIC_OUTPUTS)
+    if any(not output.value.size for output in outputs):
+        features.add(probes.EMPTY_TENSORS)
+    if any(not output.value.ndim for output in outputs):
+        features.add(probes.SCALARS)
+    return features | {name_of(output.dtype) for output in outputs}
+
+
+def is_dtype(feature: str) -> bool:
+    return feature in map(name_of, probes.dtypes())

@@ -1,0 +1,86 @@
+"""Tells a backend's limits from its faults."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+from backends.adapters._common import matches
+from backends.claims import is_claimed
+from backends.kinds import KINDS, BackendSpec
+from conformance.check.causes import Cause
+from conformance.check.messages import gist, names_a_type, pattern_for, states_a_limit
+from conformance.check.verdict import CheckResult
+from conformance.limits.lacks import features_met, is_dtype
+from conformance.limits.probes import SYMBOLIC_OUTPUTS
+from reports.records import Lack, Limit
+
+# Built-in adapters that, like a user's, have no list of their runtime's own refusals.
+_WITHOUT_A_LIST = "tract", "tinygrad", "opencv", "ort-openvino"
+
+
+def has_unknown_limits(spec: BackendSpec) -> bool:
+    """Whether they have to be learnt from probes and from the wording of its errors."""
+    return not spec.is_built_in or spec.kind not in KINDS or spec.kind in _WITHOUT_A_LIST
+
+
+def accepted_if_stated(lack: Lack, features: Collection[str], spec: BackendSpec) -> Lack:
+    """By its name among the `lacks` of the known findings, or by its message among the backend's `refusals`."""
+    return replace(lack, accepted=lack.feature in features or matches(spec.refusals, lack.message))
+
+
+def _explains(lack: Lack, result: CheckResult) -> bool:
+    """Whether a case that has the lacked feature ends as the probe did, or as the lack may make it end."""
+    message = result.outcome.message
+    if result.verdict in ("unsupported", "error") and gist(message, result.case) in lack.gists:
+        return True
+    if lack.verdict == "mismatch":  # what it computes for such a model is anybody's guess
+        return result.verdict in ("mismatch", "error")
+    if lack.verdict == result.verdict == "error":
+        # An op may take a type that Add does not, and fail for a reason of its own.
+        return not is_dtype(lack.feature) or names_a_type(message)
+    return False
+
+
+@dataclass(frozen=True)
+class Limits:
+    spec: BackendSpec
+    lacks: Sequence[Lack] = ()
+    accepts_all: bool = False  # a built-in backend's are held to its listed release, and need not be stated
+
+    def _limit_of(self, result: CheckResult) -> Limit | None:
+        outcome, features = result.outcome, features_met(result) if self.lacks else ()
+        for lack in self.lacks:
+            if not lack.is_fault and lack.feature in features and _explains(lack, result):
+                is_clean = result.verdict == "unsupported"
+                return Limit(lack.message, lack.feature, accepted=is_clean or lack.accepted or self.accepts_all)
+        if result.verdict == "error" and states_a_limit(outcome.message, outcome.stage, result.case.op):
+            pattern = pattern_for(gist(outcome.message, result.case))
+            return Limit(outcome.message, pattern=pattern, accepted=self.accepts_all) if pattern else None
+        return None
+
+    def applied(self, result: CheckResult) -> CheckResult:
+        """A failure that only shows a limit becomes a refusal, unless the backend claims the case."""
+        is_settled = result.verdict == "error" and result.outcome.stated_refusal
+        if result.verdict not in ("unsupported", "error", "mismatch") or is_settled:
+            return result
+        limit = self._limit_of(result)
+        # No trait tells whether the sizes of outputs are symbolic, so no claim can be about that.
+        if limit is None or (limit.lack != SYMBOLIC_OUTPUTS and is_claimed(self.spec, result.case)):
+            return result
+        return replace(result, verdict="unsupported", causes=[], limit=limit)
+
+    def fault_behind(self, result: CheckResult, cause: Cause | None = None) -> Lack | None:
+        """The lack that is a fault, and that this failure shows as its probe did."""
+        faults = [lack for lack in self.lacks if lack.is_fault and lack.verdict == result.verdict]
+        features = features_met(result) if faults else ()
+        for lack in (lack for lack in faults if lack.feature in features):
+            causes = [cause] if cause else result.causes
+            if not is_dtype(lack.feature) or any(_is_about_the_type(one, lack) for one in causes):
+                return lack
+        return None
+
+
+def _is_about_the_type(cause: Cause, lack: Lack) -> bool:
+    """Every case has some type, so only the cause can tell that the type is to blame."""
+    if lack.message.startswith("the output is "):
+        return cause.text.startswith(("wrong dtype", f"{lack.feature} narrowed"))
+    return cause.text.startswith(f"{lack.feature} narrowed")
