@@ -1,12 +1,18 @@
-"""The failures that look alike, and a fault that lies behind some of them."""
+"""The failures that look alike, the variants that bring them about, and the faults behind those."""
 
+import re
 from dataclasses import dataclass, field
 
-from conformance.check.causes import FLAKY, Cause
+from conformance.check.causes import FLAKY, Cause, without_particulars
 from conformance.triage.classify import Classified
 from generators.choices import Recipe
 from generators.graphs.case import GraphCase
-from generators.traits import Traits, Trigger
+from generators.traits import Traits, Trigger, matches
+
+# Many faults lead to a bad shape, a bad index or a failed assertion, so such a message does not tell which one it was.
+_NAMES_A_CONSEQUENCE = re.compile(
+    r"shape|dimension|broadcast|\bind(ex|ices)\b|out of (range|bounds)|^\W*(assertion\w*|exception|error)?\W*$", re.I
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +39,13 @@ class Symptom:
             return isinstance(self.first.result.case, GraphCase) or cause.outputs[0] in self.cause.outputs
         return cause.key == self.cause.key
 
+    @property
+    def names_its_fault(self) -> bool:
+        """A named defect or an informative message says what is wrong. Other symptoms can have any cause."""
+        if self.cause.kind == "error":
+            return not _NAMES_A_CONSEQUENCE.search(self.cause.text)
+        return self.cause.names_a_defect
+
     def shown_by(self, classified: Classified) -> Cause | None:
         return next((cause for cause in classified.new if self.includes(cause)), None)
 
@@ -44,12 +57,47 @@ class Symptom:
 
 @dataclass(frozen=True)
 class Cure:
-    """One choice, and the option for it with which a failing case is right."""
+    """One choice, and the option for it with which a failing case loses its symptom."""
 
     name: str
     pick: int
     is_of_form: bool  # or it changes only sizes and values, which hides many a fault
     traits: frozenset[str] = field(default=frozenset(), compare=False)  # those that it changes
+    cured: Traits = field(default_factory=dict, compare=False)  # those of the case after the change
+    is_idle: bool = field(default=False, compare=False)  # after it, the named defect would change no output anyway
+
+
+@dataclass(eq=False)
+class Variant:
+    """One way to bring a symptom about: a smallest case, its cures, and the trigger that they give."""
+
+    symptom: Symptom
+    recipe: Recipe
+    classified: Classified
+    cures: list[Cure] = field(default_factory=list)
+    needs: Trigger = field(default_factory=dict)  # the conditions of the trigger that the cures of form have proved
+    trigger: Trigger = field(default_factory=dict)
+    exact: bool = False
+    onset: str = ""
+    needs_second_set: bool = False
+    experiments: list[Classified] = field(default_factory=list)
+    fresh: list[Classified] = field(default_factory=list)  # those of them that were made to lie within its trigger
+    certain: list[Traits] = field(default_factory=list)  # of failures that it explains, which its trigger must take in
+    refuted: set[Seen] = field(default_factory=set)  # failures within its trigger that its cure does not cure
+    cases: list[Seen] = field(default_factory=list)
+
+    @property
+    def cures_of_form(self) -> list[Cure]:
+        return [cure for cure in self.cures if cure.is_of_form]
+
+    @property
+    def can_be_avoided(self) -> bool:
+        """Whether its trigger and its cures tell how to keep a case clear of it."""
+        return bool(self.needs or (self.exact and self.trigger and self.cures))
+
+    def takes(self, failure: Seen) -> bool:
+        """A failure that outlives the cure may have two faults. It has this one if all cases in the trigger have."""
+        return matches(self.trigger, failure.traits) and (self.exact or failure not in self.refuted)
 
 
 @dataclass(eq=False)
@@ -66,3 +114,29 @@ class Fault:
     cures: list[Cure] = field(default_factory=list)  # of its smallest case
     experiments: list[Classified] = field(default_factory=list)  # around that case
     cases: list[Seen] = field(default_factory=list)  # the generated cases that are put down to it
+    other_triggers: list[Trigger] = field(default_factory=list)  # each of which brings it about too
+    also: list[Cause] = field(default_factory=list)  # what its cases show besides its cause
+
+    @property
+    def triggers(self) -> list[Trigger]:
+        return [self.trigger, *self.other_triggers]
+
+    def covers(self, traits: Traits) -> bool:
+        return any(matches(trigger, traits) for trigger in self.triggers)
+
+    def note_cause(self, cause: Cause) -> None:
+        """Keeps the causes that a known finding would have to name."""
+        stated = [self.cause, *self.also]
+        if cause.outputs:
+            is_stated = set(cause.outputs) <= {name for one in stated if one.kind == cause.kind for name in one.outputs}
+        else:
+            is_stated = wording(cause) in map(wording, stated)
+        if not is_stated:
+            self.also.append(cause)
+
+
+def wording(cause: Cause) -> tuple[str, ...]:
+    """Equal for causes that a known finding states in the same words."""
+    if cause.kind in ("crash", "timeout"):
+        return cause.kind, cause.by, cause.stage
+    return cause.kind, cause.by, cause.stage, without_particulars(cause.text) if cause.kind == "error" else cause.text

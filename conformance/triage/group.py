@@ -1,4 +1,4 @@
-"""Groups a cell's new failures into faults. Two failures are one fault if the changes that cure one cure the other."""
+"""Groups a cell's new failures into faults: first by symptom, then by what cures them, and last by root cause."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,29 +7,21 @@ from functools import cached_property
 from conformance.check.causes import FLAKY, STALE, UNSTABLE, Cause
 from conformance.known.entries import name_in_passed
 from conformance.triage.classify import Classified, Classifier
-from conformance.triage.fault import Fault, Seen, Symptom
-from conformance.triage.shrink import Experiments, Shrinker, changed, is_cured
+from conformance.triage.coverage import Unexamined, add_trigger, cover, later_failure
+from conformance.triage.cures import has_run
+from conformance.triage.evidence import Evidence
+from conformance.triage.fault import Fault, Seen, Symptom, Variant
+from conformance.triage.kinship import families
+from conformance.triage.shrink import Experiments, traits_of_recipe
 from conformance.triage.trigger import learn_trigger
+from conformance.triage.variants import VariantFinder
 from generators.choices import Recipe
-from generators.conditions import Conditions, within
+from generators.conditions import Conditions
 from generators.recipes import build, complexity
 from generators.traits import Traits, matches
-from generators.traits import traits as traits_of
 
 _MOST_KEPT = 1000  # cases per symptom, and cases that ran: enough to learn from, and memory stays flat
-_MOST_FRUITLESS = 4  # failures of a symptom in a row that belong to a fault that is known by then
 _MOST_RETRIED = 12  # cases of a symptom that other diagnoses must explain, to take it over
-_EVIDENCE = 10  # cases that a trigger should rest on; fresh ones make up for those that the run lacks
-
-
-def _ran(classified: Classified) -> bool:
-    return classified.result.verdict in ("pass", "mismatch")
-
-
-def _is_trivial(traits: Traits) -> bool:
-    """An input that is empty, or whose floats are all zero, hides most faults."""
-    zeros = (key.removesuffix(".values") for key, value in traits.items() if value == "zero")
-    return traits["empty"] == "yes" or any("float" in traits.get(f"{name}.dtype", "") for name in zeros)
 
 
 class Grouper:
@@ -38,19 +30,24 @@ class Grouper:
         self._classifier, self._subsets = classifier, subsets
         self._experiments = Experiments(classifier)
         self._symptoms: list[Symptom] = []
-        self._faults: list[Fault] = []
         self._noted: list[tuple[Recipe, Traits | None, list[Cause]]] = []
+        self._unexamined = Unexamined()
 
     @cached_property
-    def _ran(self) -> list[Seen]:
+    def _evidence(self) -> Evidence:
         """Most cells have nothing new, and so never need the traits of their passes."""
-        return [Seen(recipe, found or traits_of(build(recipe)[1]), causes) for recipe, found, causes in self._noted]
+        return Evidence(
+            [Seen(recipe, found or traits_of_recipe(recipe), causes) for recipe, found, causes in self._noted]
+        )
 
     def note(self, recipe: Recipe, classified: Classified) -> list[Cause]:
         """Returns the causes whose symptoms are the first of their kind."""
         causes, known_symptoms = classified.result.causes, len(self._symptoms)
-        if _ran(classified) and len(self._noted) < _MOST_KEPT:
+        if has_run(classified) and len(self._noted) < _MOST_KEPT:
             self._noted.append((recipe, classified.traits if causes or recipe.real else None, causes))
+        if not classified.new:
+            return []
+        seen = Seen(recipe, classified.traits, causes)
         for cause in classified.new:
             alike = (one for one in self._symptoms if one.first.result.verdict == classified.result.verdict)
             symptom = next((symptom for symptom in alike if symptom.includes(cause)), None)
@@ -58,21 +55,28 @@ class Grouper:
                 self._symptoms.append(symptom := Symptom(cause, classified))
             symptom.count += 1
             if len(symptom.failures) < _MOST_KEPT:
-                symptom.failures.append(Seen(recipe, classified.traits, causes))
+                symptom.failures.append(seen)
+            else:
+                self._unexamined.add(recipe, cause, classified.traits, count=1)
+        if later := later_failure(self._classifier, classified):
+            for cause in later.new:
+                self._unexamined.add(recipe, cause, later.traits, count=0)
         return [symptom.cause for symptom in self._symptoms[known_symptoms:]]
 
     def passes_within(self, fault: Fault) -> list[str]:
         """The cases that its trigger takes in and that are right. A fault that comes by chance proves none so."""
         if not fault.comes_each_time or fault.cause.diagnosis in (UNSTABLE, STALE, FLAKY):
             return []
-        right = (seen for seen in self._ran if not seen.causes and matches(fault.trigger, seen.traits))
+        right = (seen for seen in self._evidence.ran if not seen.causes and fault.covers(seen.traits))
         return [name_in_passed(build(seen.recipe)[1]) for seen in right]
 
     def symptoms(self) -> list[Fault]:
         """Without any experiment: one for each symptom, with its first case."""
-        return [Fault(one.cause, one.first, one.count, cases=one.failures) for one in self._symptoms]
+        return self._completed([_as_it_came(symptom) for symptom in self._symptoms])
 
     def faults(self) -> list[Fault]:
+        if not self._symptoms:
+            return []
         # A case's cause came from that case alone. Now the diagnoses of all may help to explain the others.
         likely = [symptom.cause.diagnosis for symptom in self._symptoms if symptom.cause.diagnosis]
         flaky = [symptom for symptom in self._symptoms if symptom.cause.diagnosis is FLAKY]
@@ -81,14 +85,19 @@ class Grouper:
         careful = bool(flaky) or any(map(self._spoils_the_process, self._symptoms))
         self._experiments.classifier = self._classifier = replace(self._classifier, careful=careful)
         for symptom in sorted(self._symptoms, key=lambda symptom: symptom.count):
-            if heir := self._other_explanation(symptom):
-                heir.count += symptom.count
-                self._symptoms.remove(symptom)
-        for symptom in sorted(self._symptoms, key=lambda one: (not one.cause.names_a_defect, -one.count)):
-            self._sort_out(symptom)
+            self._hand_over(symptom)
+        self._symptoms.sort(key=lambda one: (not one.cause.names_a_defect, -one.count))
+        finder = VariantFinder(self._experiments, self._evidence, self._subsets)
+        for symptom in self._symptoms:
+            finder.explain(symptom)
+        strays = {symptom: _share_out(symptom, finder.variants) for symptom in self._symptoms}
+        faults = [self._fault(family) for family in families(finder.variants)]
+        for symptom, failures in strays.items():
+            if failures:
+                self._place(symptom, failures, faults)
         if self._symptoms:
             self._classifier.backend.restart()
-        return self._faults + [Fault(one.cause, one.first, one.count, comes_each_time=False) for one in flaky]
+        return self._completed(faults + [_as_it_came(symptom, comes_each_time=False) for symptom in flaky])
 
     def _spoils_the_process(self, symptom: Symptom) -> bool:
         """As an illegal access does on a GPU. Then every experiment after the first would seem to show the fault."""
@@ -98,161 +107,102 @@ class Grouper:
         self._classifier.classify_recipe(symptom.failures[0].recipe)
         return bool(self._classifier.classify_recipe(passing).new)
 
-    def _other_explanation(self, symptom: Symptom) -> Symptom | None:
+    def _hand_over(self, symptom: Symptom) -> None:
         """Cases can fit two diagnoses, or come before those that explain them are known. Then the others take over."""
         others = [one for one in self._symptoms if one is not symptom and one.cause.names_a_defect]
-        heirs: list[Symptom | None] = []
-        without = replace(self._classifier, barred=[symptom.cause.diagnosis] if symptom.cause.diagnosis else [])
-        small = [failure for failure in symptom.failures if not failure.recipe.real] or symptom.failures[:1]
-        for failure in small[:_MOST_RETRIED] if others and not symptom.cause.stage else []:
-            causes = without.classify_recipe(failure.recipe).new
-            heirs += [next((one for one in others if one.includes(cause)), None) for cause in causes] or [None]
-            if None in heirs:
-                return None
-        return max(heirs, key=heirs.count, default=None)
-
-    def _sort_out(self, symptom: Symptom) -> None:
-        """From the simplest failure on. Each takes those with it that are within its fault's trigger."""
-        unsorted, fruitless = sorted(symptom.failures, key=lambda seen: complexity(seen.recipe)), 0
-        own: list[Fault] = []
-        while unsorted and fruitless < _MOST_FRUITLESS:
-            if own and unsorted[0].recipe.real and (symptom.cause.stage or any(one.onset for one in own)):
-                break  # it would take minutes
-            fault = self._cured_like(unsorted[0].recipe, symptom) or self._shrunk(symptom, unsorted)
-            first, *unsorted = unsorted
-            fruitless = fruitless + 1 if fault is None or fault in own else 0
-            if fault is None:
-                continue
-            own += [fault] * (fault not in own)
-            fault.symptoms += [symptom] * (symptom not in fault.symptoms)
-            fault.cases.append(first)
-            if not matches(fault.trigger, first.traits):
-                self._learn(fault, [])
-            is_telling = fault.exact and bool(fault.trigger)  # or it would take the failures of other faults too
-            within_it = [seen for seen in unsorted if is_telling and matches(fault.trigger, seen.traits)]
-            taken = unsorted if symptom.cause.names_a_defect else within_it
-            fault.cases += taken
-            fault.count += 1 + len(taken)
-            unsorted = [seen for seen in unsorted if seen not in taken]
-        if not own:  # it was confirmed in a fresh process once, so it is real, though it does not come every time
-            self._faults.append(Fault(symptom.cause, symptom.first, symptom.count, comes_each_time=False))
+        if not others or symptom.cause.stage:
             return
-        for seen in unsorted:
-            fault = next((one for one in own if matches(one.trigger, seen.traits)), own[0])
-            fault.cases.append(seen)
-            fault.count += 1
-        own[0].count += symptom.count - sum(seen in symptom.failures for fault in own for seen in fault.cases)
+        without = replace(self._classifier, barred=[symptom.cause.diagnosis] if symptom.cause.diagnosis else [])
+        heirs: dict[Seen, list[Symptom]] = {}
+        small = [failure for failure in symptom.failures if not failure.recipe.real] or symptom.failures[:1]
+        for failure in small[:_MOST_RETRIED]:
+            causes = without.classify_recipe(failure.recipe).new
+            heirs[failure] = [one for one in others if any(map(one.includes, causes))]
+            if not causes or not all(any(one.includes(cause) for one in others) for cause in causes):
+                return
+        self._symptoms.remove(symptom)
+        named = [heir for of_one in heirs.values() for heir in of_one]
+        for failure in symptom.failures:
+            for heir in heirs.get(failure) or [max(named, key=named.count)]:
+                if failure not in heir.failures:
+                    heir.failures.append(failure)
+                    heir.count += 1
 
-    def _cured_like(self, recipe: Recipe, symptom: Symptom) -> Fault | None:
-        """The fault whose cures all cure this case too. Sizes and values count only among failures that look alike."""
-
-        def cures_it(name: str, pick: int, fault: Fault) -> bool:
-            is_a_change = name in recipe.offered and recipe.picks.get(name, 0) != pick
-            return is_a_change and is_cured(
-                self._experiments.run(changed(recipe, {name: pick})), [symptom, *fault.symptoms]
-            )
-
-        if recipe.real or symptom.cause.names_a_defect or not self._faults:
-            return None
-        empty = traits_of(build(recipe)[1])["empty"]
-        for fault in self._faults:
-            cures = [cure for cure in fault.cures if cure.is_of_form]
-            # Unrelated faults can need one type, and one that comes by chance is cured by any change.
-            # Empty tensors have faults of their own, which any feature may only lead to.
-            is_sure = (fault.exact or fault.cause.names_a_defect) and fault.classified.traits["empty"] == empty
-            if symptom not in fault.symptoms and (not is_sure or all(cure.name in recipe.degrees for cure in cures)):
-                continue
-            if (
-                cures
-                and fault.cause.by == symptom.cause.by
-                and all(cures_it(one.name, one.pick, fault) for one in cures)
-            ):
-                return fault
-        return None
-
-    def _shrunk(self, symptom: Symptom, alike: list[Seen]) -> Fault | None:
-        """The fault of the first of these failures: a new one, unless its smallest case shows otherwise."""
-        earlier = [fault for fault in self._faults if symptom in fault.symptoms]
-
-        def is_other_fault(traits: Traits) -> bool:
-            return not within(self._subsets, traits) or any(
-                one.exact and matches(one.trigger, traits) for one in earlier
-            )
-
-        shrinker = Shrinker(self._experiments, symptom, alike[0].recipe)
-        if (smallest := shrinker.smallest(alike, is_other_fault)) is None:
-            return None
-        recipe, classified = smallest
-        if known := self._cured_like(recipe, symptom):
-            return known
-        clean = [seen for seen in self._ran if symptom.ruled_out_by(seen.causes) and not seen.recipe.real]
-        cures, tried = shrinker.cures(recipe, alike, clean)
-        of_form = {cure for cure in cures if cure.is_of_form}
-        for fault in earlier:  # with the same cures, or with none but sizes and values
-            if of_form == {cure for cure in fault.cures if cure.is_of_form} or matches(
-                fault.trigger, classified.traits
-            ):
-                return fault
-        fault = Fault(symptom.shown_by(classified) or symptom.cause, classified, onset=shrinker.onset)
-        fault.symptoms, fault.cures, fault.experiments = [symptom], cures, list(tried)
-        kept = {cure.name: 0 for cure in cures} | dict(recipe.picks)
-        fresh = (changed(seen.recipe, kept) for seen in clean[: 0 if recipe.real else max(_EVIDENCE - len(alike), 0)])
-        fault.experiments += map(shrinker.run, fresh)
-        self._learn(fault, [seen.traits for seen in alike])
-        if twin := next((one for one in self._faults if self._is_twin(one, fault)), None):
-            return twin
-        fault.nearest_pass = self._nearest_pass(classified, tried)
-        self._faults.append(fault)
+    def _fault(self, family: list[Variant]) -> Fault:
+        first, cases = family[0], list(dict.fromkeys(seen for one in family for seen in one.cases))
+        fault = Fault(first.symptom.shown_by(first.classified) or first.symptom.cause, first.classified, len(cases))
+        fault.symptoms = list(dict.fromkeys(one.symptom for one in family))
+        fault.cures, fault.experiments, fault.onset, fault.cases = first.cures, first.experiments, first.onset, cases
+        fault.nearest_pass = self._nearest_pass(first.classified, first.experiments)
+        fault.trigger, fault.exact = (
+            self._evidence.shared_trigger(family) if family[1:] else (first.trigger, first.exact)
+        )
+        triggers = [one.trigger for one in family]
+        if family[1:] and not (fault.exact and fault.trigger):
+            widest = [one for one in triggers if not any(other.items() < one.items() for other in triggers)]
+            fault.trigger, *fault.other_triggers = (one for n, one in enumerate(widest) if one not in widest[:n])
+            fault.exact = all(one.exact for one in family)
         return fault
 
-    def _is_twin(self, first: Fault, second: Fault) -> bool:
-        """Several choices can lead to one trait, such as `empty`. Then their cures are the same change."""
-        if second.cause.names_a_defect or first.cause.by != second.cause.by or not first.cures:
-            return False
-        if second.symptoms[0] not in first.symptoms:
-            return first.exact and second.exact and bool(first.trigger) and first.trigger == second.trigger
-        shared = {key for cure in second.cures for key in cure.traits}
-        cases = [*first.cases, replace(first.cases[0], traits=second.classified.traits)]
-        both = replace(first, cases=cases, cures=[replace(cure, traits=cure.traits & shared) for cure in first.cures])
-        self._learn(both, [])
-        return both.exact and bool(both.trigger) and both.trigger.keys() <= shared
+    def _place(self, symptom: Symptom, strays: list[Seen], faults: list[Fault]) -> None:
+        """Failures that no variant explains. Unless their symptom names their fault, they are a finding of their own."""
+        owner = next((fault for fault in faults if symptom in fault.symptoms), None)
+        if owner is None:  # it was confirmed in a fresh process once, so it is real, though it does not come every time
+            faults.append(_as_it_came(symptom, comes_each_time=False))
+            return
+        simplest = min(strays, key=lambda seen: complexity(seen.recipe))
+        again = None if symptom.names_its_fault else self._classifier.classify_recipe(simplest.recipe)
+        found = [seen.traits for seen in strays]
+        if again and (cause := symptom.shown_by(again)):
+            fault = Fault(cause, again, len(strays), symptoms=[symptom], cases=strays)
+            clean = self._evidence.clean([symptom], again.traits)
+            fault.trigger, _ = learn_trigger(again.traits, again.traits, found, [], clean)
+            faults.append(fault)
+            return
+        # A failure that comes by chance has no cure to tell its fault by.
+        owner.cases = list(dict.fromkeys([*owner.cases, *strays]))
+        owner.count = len(owner.cases)
+        if outside := [traits for traits in found if not owner.covers(traits)]:
+            add_trigger(owner, symptom, outside, self._evidence)
 
-    def _learn(self, fault: Fault, likely: list[Traits]) -> None:
-        """`likely` cases have its symptom, but may have another fault."""
-
-        def is_free(causes: list[Cause]) -> bool:
-            return all(symptom.ruled_out_by(causes) for symptom in fault.symptoms)
-
-        def is_others(traits: Traits) -> bool:
-            return any(one is not fault and one.exact and matches(one.trigger, traits) for one in self._faults)
-
-        smallest, tried = fault.classified.traits, fault.experiments
-        shown = [one.traits for one in tried if fault.symptoms[0].shown_by(one) and not is_others(one.traits)]
-        certain = [seen.traits for seen in fault.cases]
-        if fault.cause.names_a_defect:
-            certain, likely = certain + shown + likely, []
-        else:
-            likely = likely + shown
-        clean = [seen.traits for seen in self._ran if is_free(seen.causes)]
-        clean += 2 * [one.traits for one in tried if _ran(one) and is_free(one.result.causes)]  # controlled, so double
-        if not fault.cause.stage and not _is_trivial(smallest):
-            clean = [traits for traits in clean if not _is_trivial(traits)]
-        # Traits that no cure changes may go with the fault by chance, so it takes many cases to believe in them.
-        causal = [key for key in smallest if any(key in cure.traits for cure in fault.cures)]
-        fault.trigger, fault.exact = learn_trigger(causal, smallest, certain, likely, clean) if causal else ({}, False)
-        if not fault.exact:
-            trigger, exact = learn_trigger(smallest, smallest, certain, likely, clean)
-            if not causal or (exact and sum(matches(trigger, one) for one in (*certain, *likely)) >= _EVIDENCE):
-                fault.trigger, fault.exact = trigger, exact
+    def _completed(self, faults: list[Fault]) -> list[Fault]:
+        for fault in faults:
+            for cause in (cause for seen in fault.cases for cause in seen.causes):
+                if any(symptom.includes(cause) for symptom in fault.symptoms):
+                    fault.note_cause(cause)
+            # Its smallest case becomes a witness, which must show nothing new either.
+            for cause in fault.classified.new if fault.cases else ():
+                self._unexamined.add(fault.cases[0].recipe, cause, fault.classified.traits, count=0)
+        if faults:
+            cover(faults, self._unexamined, self._evidence)
+        self._unexamined = Unexamined()
+        return faults
 
     def _nearest_pass(self, smallest: Classified, neighbours: list[Classified]) -> Classified | None:
         def distance(traits: Traits) -> int:
             return len(traits.items() ^ smallest.traits.items())
 
         passes = [one for one in neighbours if one.result.verdict == "pass"]
-        generated = [seen for seen in self._ran if not seen.causes]
+        generated = [seen for seen in self._evidence.ran if not seen.causes]
         if not passes and generated:
             again = self._classifier.classify_recipe(min(generated, key=lambda one: distance(one.traits)).recipe)
             passes = [again] if again.result.verdict == "pass" else []
         # A pass that differs in a trait tells more than one that differs in its values alone.
         return min(passes, key=lambda one: distance(one.traits) or len(smallest.traits), default=None)
+
+
+def _as_it_came(symptom: Symptom, comes_each_time: bool = True) -> Fault:
+    """A whole symptom as one fault, with its first case and no trigger."""
+    fault = Fault(symptom.cause, symptom.first, len(symptom.failures), comes_each_time=comes_each_time)
+    fault.symptoms, fault.cases = [symptom], symptom.failures
+    return fault
+
+
+def _share_out(symptom: Symptom, variants: Sequence[Variant]) -> list[Seen]:
+    """Gives each failure to the rarest variant that explains it, and returns those that none does."""
+    own = [one for one in variants if one.symptom is symptom]
+    own.sort(key=lambda one: (not one.exact, sum(matches(one.trigger, seen.traits) for seen in symptom.failures)))
+    strays: list[Seen] = []
+    for failure in symptom.failures:
+        next((one.cases for one in own if one.takes(failure)), strays).append(failure)
+    return strays

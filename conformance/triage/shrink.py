@@ -1,30 +1,31 @@
-"""Experiments on failing cases: the smallest form of one, and the changes that cure it."""
+"""Experiments on failing cases: running them once each, and finding the smallest form of one."""
 
-import re
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from conformance.triage.classify import Classified, Classifier, reseeded
-from conformance.triage.fault import Cure, Seen, Symptom
+from conformance.triage.classify import Classified, Classifier
+from conformance.triage.fault import Seen, Symptom
 from generators.case import Case
 from generators.choices import Recipe
 from generators.real import ARCHITECTURE, architecture_of
 from generators.recipes import build, input_sets
 from generators.shrinking import shrink
-from generators.traits import ABSENT, Traits
+from generators.traits import Traits, traits
 
 # What the experiments around one case may spend. A lost worker costs as much as several runs.
 _BUDGET = 120
 _COSTS, _COST_OVER_LIMIT = {"crash": 3}, 40
 _COMMON = 0.8  # a choice that this share of a symptom's failures makes is likely to be needed
-_MOST_SUSPECTS = 5  # choices at their simplest that are tried as the cause
-_OF_SIZE_OR_VALUES = re.compile(r".*\.(size|dim\d+|last axis|values|rank)\b.*")
 
 
 def changed(recipe: Recipe, picks: Mapping[str, int]) -> Recipe:
     return build(replace(recipe, picks={**recipe.picks, **picks}))[0]
+
+
+def traits_of_recipe(recipe: Recipe) -> Traits:
+    return traits(build(recipe)[1])
 
 
 class Experiments:
@@ -49,26 +50,19 @@ class Experiments:
         return found
 
 
-def is_cured(classified: Classified, symptoms: Collection[Symptom]) -> bool:
-    """It runs, and at most some other defect that has a name is left."""
-    result = classified.result
-    is_left = (not cause.names_a_defect or any(one.includes(cause) for one in symptoms) for cause in result.causes)
-    return result.verdict in ("pass", "mismatch") and not any(is_left)
-
-
 class Shrinker:
     def __init__(self, experiments: Experiments, symptom: Symptom, start: Recipe) -> None:
         self._experiments, self._symptom, self._start = experiments, symptom, start
         self.onset = ""
         experiments.spent, began = 0, time.monotonic()
         # A second input set would blur what each choice does, so it is left out unless the fault needs it.
-        self._second_set = not symptom.shown_by(experiments.run(start))
+        self.second_set = not symptom.shown_by(experiments.run(start))
         # A smaller case that takes far longer than the first hangs for another reason, which is not worth the wait.
         timeout = 3 + 20 * (time.monotonic() - began)
         experiments.classifier = replace(experiments.classifier, timeout=timeout)
 
     def run(self, recipe: Recipe) -> Classified:
-        return self._experiments.run(recipe, self._second_set)
+        return self._experiments.run(recipe, self.second_set)
 
     def _fails(self, recipe: Recipe) -> bool:
         return bool(self._symptom.shown_by(self.run(recipe)))
@@ -109,56 +103,20 @@ class Shrinker:
         """The smallest case that fails in a fresh process, without slipping into another fault on the way."""
 
         def still_fails(recipe: Recipe, _: object = None) -> bool:
-            return (
-                self._experiments.spent <= _BUDGET
-                and self._fails(recipe)
-                and not is_other_fault(self.run(recipe).traits)
-            )
+            if self._experiments.spent > _BUDGET or is_other_fault(traits_of_recipe(recipe)):
+                return False
+            return self._fails(recipe)
 
         recipe = self._lowered() if self._start.real else next(filter(still_fails, self._guesses(alike)), self._start)
         if recipe.picks and not recipe.real:
             recipe = shrink(recipe, still_fails)
+        return self.confirmed(recipe) or self.confirmed(self._start)
+
+    def confirmed(self, recipe: Recipe) -> tuple[Recipe, Classified] | None:
         # With every diagnosis, as a replay tries them: a tiny case can fit one by chance.
         thorough = replace(self._experiments.classifier, only_likely=False)
-        for one in (recipe, self._start):
-            classified = thorough.classify(self._experiments.cases(one, self._second_set), confirm=True)
-            if self._symptom.shown_by(classified):
-                self._experiments.needed |= one.picks.keys()
-                return one, classified
-        return None
-
-    def _suspects(self, recipe: Recipe, alike: Sequence[Seen], clean: Sequence[Seen]) -> list[tuple[str, int]]:
-        """Options that the clean cases take far more often than the failures do."""
-        taken = [Counter(pick for seen in side for pick in seen.recipe.picks.items()) for side in (alike, clean)]
-        free = [
-            (name, pick) for (name, pick), _ in taken[1].most_common() if name in recipe.offered.keys() - recipe.picks
-        ]
-        rare = [pick for pick in free if 3 * taken[0][pick] / len(alike) < taken[1][pick] / len(clean)]
-        return sorted(dict(reversed(rare)).items(), key=rare.index)[:_MOST_SUSPECTS]
-
-    def cures(
-        self, recipe: Recipe, alike: Sequence[Seen], clean: Sequence[Seen]
-    ) -> tuple[list[Cure], list[Classified]]:
-        """Those of one choice each, and all that was tried for them."""
-        self._experiments.spent, cures, tried = 0, [], []
-        if recipe.real:  # one step below each size that it needs, and without each feature
-            changes = [(name, pick - 1 if name in recipe.extents else 0) for name, pick in recipe.picks.items()]
-            return [], [self.run(changed(recipe, {name: pick})) for name, pick in changes if name != ARCHITECTURE]
-        own = self.run(recipe).traits
-        for name, pick in [*((name, 0) for name in recipe.picks), *self._suspects(recipe, alike, clean)]:
-            if self._experiments.spent > _BUDGET // 2:
-                break
-            found = self.run(neighbour := changed(recipe, {name: pick}))
-            if (
-                is_cured(found, [self._symptom]) and not self._symptom.cause.stage
-            ):  # maybe by the luck of its few values
-                found = again if self._symptom.shown_by(again := self.run(reseeded(neighbour, 1)[0])) else found
-            tried.append(found)
-            if is_cured(found, [self._symptom]):
-                other = {key for key in own | found.traits if own.get(key, ABSENT) != found.traits.get(key, ABSENT)}
-                # The sizes of an input that has gone say nothing.
-                of_form = {
-                    key for key in other if not _OF_SIZE_OR_VALUES.fullmatch(key) and name not in recipe.stretches
-                }
-                cures.append(Cure(name, pick, bool(of_form), frozenset(of_form or other)))
-        return cures, tried
+        classified = thorough.classify(self._experiments.cases(recipe, self.second_set), confirm=True)
+        if not self._symptom.shown_by(classified):
+            return None
+        self._experiments.needed |= recipe.picks.keys()
+        return recipe, classified

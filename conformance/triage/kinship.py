@@ -1,0 +1,116 @@
+"""Says which variants have one root cause."""
+
+from collections.abc import Sequence
+
+from conformance.triage.cures import is_of_form
+from conformance.triage.evidence import ENOUGH
+from conformance.triage.fault import Variant
+from generators.traits import ABSENT, Trigger, matches
+
+_MISSING = (ABSENT, "empty name", "left off")
+_MOST_COINCIDENCES = 2
+
+
+def have_one_cause(first: Variant, second: Variant) -> bool:
+    if first.symptom.cause.by != second.symptom.cause.by:
+        return False
+    if first.symptom is not second.symptom:
+        return is_coincidence(first, second) or _is_another_symptom_of(first, second)
+    if first.symptom.cause.names_a_defect:
+        # Two faults can ignore one input. Each then has a cure after which the input is heeded, and the other lacks it.
+        one, other = ({cure.name for cure in each.cures_of_form if not cure.is_idle} for each in (first, second))
+        return one <= other or other <= one or _form(first).keys() == _form(second).keys()
+    if first.symptom.names_its_fault:
+        return True
+    if first.symptom.cause.kind == "error" and _complain_alike(_form(first), _form(second)):
+        return True
+    return _fail_alike(first, second) or _fail_alike(second, first)
+
+
+def is_coincidence(diagnosed: Variant, other: Variant) -> bool:
+    """A tiny case of the `other` fault can fit a diagnosis by chance, which no fresh case then does."""
+    if not diagnosed.symptom.cause.names_a_defect or diagnosed.symptom.count > _MOST_COINCIDENCES:
+        return False
+    if other.symptom.cause.kind != "wrong_values" or not other.exact or not other.needs:
+        return False
+    is_repeated = any(diagnosed.symptom.shown_by(one) for one in diagnosed.fresh)
+    return bool(diagnosed.fresh) and not is_repeated and _meets_needs_of(diagnosed, other)
+
+
+def families(variants: Sequence[Variant]) -> list[list[Variant]]:
+    """The variants by root cause, in the order in which they were found. A family has at most one named defect."""
+    by_chance = [one for one in variants if any(is_coincidence(one, other) for other in variants)]
+    found: list[list[Variant]] = []
+    for variant in variants:
+        joined = [variant]
+        for family in list(found):
+            members = (one for one in (*family, *joined) if one not in by_chance)
+            defects = {one.symptom for one in members if one.symptom.cause.names_a_defect}
+            if len(defects) < 2 and any(have_one_cause(one, variant) for one in family):
+                found.remove(family)
+                joined += family
+        found.append(sorted(joined, key=lambda one: (one in by_chance, variants.index(one))))
+    found.sort(key=lambda family: variants.index(family[0]))
+    return [family for family in found if any(one.cases for one in family)]
+
+
+def _meets_needs_of(variant: Variant, other: Variant) -> bool:
+    return matches(other.needs, variant.classified.traits)
+
+
+def _cure_names(variant: Variant) -> set[str]:
+    return {cure.name for cure in variant.cures_of_form}
+
+
+def _form(variant: Variant) -> Trigger:
+    """Its trigger without sizes and values."""
+    return {key: value for key, value in variant.trigger.items() if is_of_form(key)}
+
+
+def _aspects(trigger: Trigger) -> set[str]:
+    """What the conditions are about, whichever input they name, such as `dtype` or `rank`."""
+    aspects = {key.rpartition(".")[2] for key in trigger}
+    return {"size" if aspect.startswith(("dim", "last axis")) else aspect for aspect in aspects}
+
+
+def _complain_alike(first: Trigger, second: Trigger) -> bool:
+    """One message is one fault if its triggers are about the same traits, or say the same of different inputs."""
+    needs_only_omissions = all(value in _MISSING for value in (*first.values(), *second.values()))
+    narrower, wider = sorted((_aspects(first), _aspects(second)), key=len)
+    return needs_only_omissions or (bool(narrower) and narrower <= wider)
+
+
+def _fail_alike(wide: Variant, narrow: Variant) -> bool:
+    """Of one symptom that does not name its fault."""
+    if not wide.needs and not narrow.needs:
+        are_apart = wide.exact and narrow.exact and _aspects(wide.trigger).isdisjoint(_aspects(narrow.trigger))
+        return not (are_apart and wide.trigger and narrow.trigger)
+    if not wide.needs:  # a fault of sizes or values, to which some feature may only lead
+        return not narrow.exact or (wide.exact and matches(wide.trigger, narrow.classified.traits))
+    if wide.needs.keys() == narrow.needs.keys():
+        return True
+    return _meets_needs_of(narrow, wide) and (wide.exact or _meets_needs_of(wide, narrow))
+
+
+def _is_another_symptom_of(first: Variant, second: Variant) -> bool:
+    """As when an ignored `transB` gives wrong values for square matrices, and an error for others."""
+    cause = first.symptom.cause
+    if cause.names_a_defect and second.symptom.cause.names_a_defect:
+        return False
+    if not first.needs or not second.needs:
+        is_alike = first.trigger == second.trigger or (_form(first) and _form(first) == _form(second))
+        return first.exact and bool(first.trigger) and bool(is_alike)
+    # Empty tensors have faults of their own, which any feature may only lead to.
+    if first.classified.traits["empty"] != second.classified.traits["empty"]:
+        return False
+    if all(cure.name in first.recipe.degrees for cure in first.cures_of_form):  # unrelated faults can need one type
+        return _form(first) == _form(second) and not (cause.names_a_defect and not first.exact)
+    if not _meets_needs_of(second, first):  # but a message may quote the value that it complains of
+        are_errors = cause.kind == second.symptom.cause.kind == "error"
+        return are_errors and _cure_names(first) == _cure_names(second) and first.needs.keys() == second.needs.keys()
+    if cause.ignores_a_part:
+        return True
+    # One that needs all that the other needs, and more, is a fault of its own.
+    needs_no_more = _meets_needs_of(first, second) or _cure_names(second) <= _cure_names(first)
+    further = {key: value for key, value in _form(second).items() if key not in second.needs}
+    return needs_no_more and (matches(further, first.classified.traits) or len(second.cases) < ENOUGH)
