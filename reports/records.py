@@ -190,7 +190,7 @@ class Finding:
     fusion: str = ""  # of a graph: whether it passes with the optimiser off, what it became, and the way around
     onset: str = ""  # of a fault that needs a real node: the architecture, and the sizes at which it starts
     recurrence: str = ""  # of a failure that does not come every time: after which models, or in how many tries
-    triggers: list[dict[str, str]] = field(default_factory=list)  # of a known finding that has several, all
+    triggers: list[dict[str, str]] = field(default_factory=list)  # all of them, if it has several
     also: list[str] = field(default_factory=list)  # the other symptoms of its fault
     fault: str = ""  # the known finding with the same root cause, if that is another
     report: str = ""  # the address of its upstream report

@@ -37,6 +37,10 @@ def trigger_text(trigger: Mapping[str, str], exact: bool = True) -> str:
     return f"some cases with {conditions}" if conditions else "some cases; no trait tells them apart"
 
 
+def triggers_text(finding: Finding) -> str:
+    return "; or ".join(trigger_text(trigger, finding.exact_trigger) for trigger in finding.all_triggers)
+
+
 def others_text(finding: Finding) -> str:
     said = "; ".join(f"{backend}: {verdict}" for backend, verdict in finding.others.items())
     return f"{said}. They agree with each other, so the oracle is the suspect" if finding.oracle_suspect else said
@@ -45,7 +49,7 @@ def others_text(finding: Finding) -> str:
 def explain(finding: Finding, folder: Path) -> str:
     """A new finding in a few lines."""
     rows = {
-        "trigger": trigger_text(finding.trigger, finding.exact_trigger) * finding.has_trigger,
+        "trigger": triggers_text(finding) * finding.has_trigger,
         "new": finding.regression,
         "also": "; ".join(finding.also),
         "fusion": finding.fusion,

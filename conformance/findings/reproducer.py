@@ -30,7 +30,7 @@ from generators.graphs.case import GraphCase
 from generators.model import from_model
 from reports.records import Finding
 from reports.summary import inline_markdown
-from reports.text import others_text, printable, trigger_text
+from reports.text import others_text, printable, triggers_text
 
 _HERE = Path(__file__).parent
 
@@ -149,7 +149,7 @@ def _bug_report(finding: Finding, result: CheckResult, backend: Backend) -> str:
         domain=result.case.schema.domain or "ai.onnx",
         runtime=f"{backend.spec.kind} {backend.version}",
         platform=f"{platform.system()} {platform.machine()}, {processor()[0]}",
-        trigger=trigger_text(finding.trigger, finding.exact_trigger),
+        trigger=triggers_text(finding),
         others=others_text(finding),
         settings=without_secrets(backend.spec.settings),
         environment=written_environment(backend.spec),

@@ -45,7 +45,7 @@ def _triggers(finding: Finding, entry: dict[str, Any]) -> list[dict[str, Any]]:
     if entry["op"] == GRAPH:
         return [{}]
     if not finding.known:
-        return [finding.trigger]
+        return finding.all_triggers
     return [{key: values.split(" or ") for key, values in trigger.items()} for trigger in finding.all_triggers]
 
 

@@ -127,11 +127,12 @@ class CellJudge:
             learned: dict[str, Any] = {
                 "count": fault.count,
                 "trigger": fault.trigger,
+                "triggers": fault.triggers if fault.other_triggers else [],
                 "exact_trigger": fault.exact,
                 "onset": fault.onset,
                 "passed": self.grouper.passes_within(fault),
                 "architectures": sorted({architecture_of(seen.recipe) for seen in fault.cases} - {""}),
-                "also": [symptom.cause for symptom in fault.symptoms[1:]],
+                "also": fault.also,
             }
             result, rare = fault.classified.result, not fault.comes_each_time
             built.append(build_finding(result, fault.cause, backend, others, None, passing, rare=rare, **learned))
