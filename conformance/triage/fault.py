@@ -81,7 +81,6 @@ class Variant:
     onset: str = ""
     needs_second_set: bool = False
     experiments: list[Classified] = field(default_factory=list)
-    fresh: list[Classified] = field(default_factory=list)  # those of them that were made to lie within its trigger
     certain: list[Traits] = field(default_factory=list)  # of failures that it explains, which its trigger must take in
     refuted: set[Seen] = field(default_factory=set)  # failures within its trigger that its cure does not cure
     cases: list[Seen] = field(default_factory=list)

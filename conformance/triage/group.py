@@ -21,7 +21,7 @@ from generators.recipes import build, complexity
 from generators.traits import Traits, matches
 
 _MOST_KEPT = 1000  # cases per symptom, and cases that ran: enough to learn from, and memory stays flat
-_MOST_RETRIED = 12  # cases of a symptom that other diagnoses must explain, to take it over
+_MOST_RETRIED = 12  # cases of a symptom that are tried with the diagnoses of the others, unless they all fit
 
 
 class Grouper:
@@ -114,19 +114,21 @@ class Grouper:
             return
         without = replace(self._classifier, barred=[symptom.cause.diagnosis] if symptom.cause.diagnosis else [])
         heirs: dict[Seen, list[Symptom]] = {}
-        small = [failure for failure in symptom.failures if not failure.recipe.real] or symptom.failures[:1]
-        for failure in small[:_MOST_RETRIED]:
+        for tried, failure in enumerate(sorted(symptom.failures, key=lambda seen: seen.recipe.real)):
+            if len(heirs) < tried and (symptom.cause.diagnosis or failure.recipe.real or tried >= _MOST_RETRIED):
+                break
             causes = without.classify_recipe(failure.recipe).new
-            heirs[failure] = [one for one in others if any(map(one.includes, causes))]
-            if not causes or not all(any(one.includes(cause) for one in others) for cause in causes):
-                return
-        self._symptoms.remove(symptom)
-        named = [heir for of_one in heirs.values() for heir in of_one]
-        for failure in symptom.failures:
-            for heir in heirs.get(failure) or [max(named, key=named.count)]:
-                if failure not in heir.failures:
-                    heir.failures.append(failure)
-                    heir.count += 1
+            if causes and all(any(one.includes(cause) for one in others) for cause in causes):
+                heirs[failure] = [one for one in others if any(map(one.includes, causes))]
+        if symptom.cause.diagnosis and len(heirs) < len(symptom.failures):  # some case needs it, so it is true
+            return
+        for failure, of_failure in heirs.items():
+            symptom.failures.remove(failure)
+            for heir in (one for one in of_failure if failure not in one.failures):
+                heir.failures.append(failure)
+                heir.count += 1
+        if not symptom.failures:
+            self._symptoms.remove(symptom)
 
     def _fault(self, family: list[Variant]) -> Fault:
         first, cases = family[0], list(dict.fromkeys(seen for one in family for seen in one.cases))
@@ -142,28 +144,31 @@ class Grouper:
             widest = [one for one in triggers if not any(other.items() < one.items() for other in triggers)]
             fault.trigger, *fault.other_triggers = (one for n, one in enumerate(widest) if one not in widest[:n])
             fault.exact = all(one.exact for one in family)
+        self._take_in(fault, first.symptom, cases)
         return fault
 
     def _place(self, symptom: Symptom, strays: list[Seen], faults: list[Fault]) -> None:
-        """Failures that no variant explains. Unless their symptom names their fault, they are a finding of their own."""
+        """Failures that no variant explains are a finding of their own, unless their symptom names their fault."""
         owner = next((fault for fault in faults if symptom in fault.symptoms), None)
         if owner is None:  # it was confirmed in a fresh process once, so it is real, though it does not come every time
             faults.append(_as_it_came(symptom, comes_each_time=False))
             return
         simplest = min(strays, key=lambda seen: complexity(seen.recipe))
         again = None if symptom.names_its_fault else self._classifier.classify_recipe(simplest.recipe)
-        found = [seen.traits for seen in strays]
         if again and (cause := symptom.shown_by(again)):
             fault = Fault(cause, again, len(strays), symptoms=[symptom], cases=strays)
             clean = self._evidence.clean([symptom], again.traits)
-            fault.trigger, _ = learn_trigger(again.traits, again.traits, found, [], clean)
+            fault.trigger, _ = learn_trigger(again.traits, again.traits, [seen.traits for seen in strays], [], clean)
             faults.append(fault)
             return
         # A failure that comes by chance has no cure to tell its fault by.
         owner.cases = list(dict.fromkeys([*owner.cases, *strays]))
         owner.count = len(owner.cases)
-        if outside := [traits for traits in found if not owner.covers(traits)]:
-            add_trigger(owner, symptom, outside, self._evidence)
+        self._take_in(owner, symptom, strays)
+
+    def _take_in(self, fault: Fault, symptom: Symptom, cases: list[Seen]) -> None:
+        if outside := [seen.traits for seen in cases if not fault.covers(seen.traits)]:
+            add_trigger(fault, symptom, outside, self._evidence)
 
     def _completed(self, faults: list[Fault]) -> list[Fault]:
         for fault in faults:

@@ -1,7 +1,9 @@
 """Says which variants have one root cause."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+from conformance.check.causes import STALE, UNSTABLE
 from conformance.triage.cures import is_of_form
 from conformance.triage.evidence import ENOUGH
 from conformance.triage.fault import Variant
@@ -15,7 +17,7 @@ def have_one_cause(first: Variant, second: Variant) -> bool:
     if first.symptom.cause.by != second.symptom.cause.by:
         return False
     if first.symptom is not second.symptom:
-        return is_coincidence(first, second) or _is_another_symptom_of(first, second)
+        return _is_garbage_of(first, second) or _is_garbage_of(second, first) or _is_another_symptom_of(first, second)
     if first.symptom.cause.names_a_defect:
         # Two faults can ignore one input. Each then has a cure after which the input is heeded, and the other lacks it.
         one, other = ({cure.name for cure in each.cures_of_form if not cure.is_idle} for each in (first, second))
@@ -27,29 +29,31 @@ def have_one_cause(first: Variant, second: Variant) -> bool:
     return _fail_alike(first, second) or _fail_alike(second, first)
 
 
-def is_coincidence(diagnosed: Variant, other: Variant) -> bool:
-    """A tiny case of the `other` fault can fit a diagnosis by chance, which no fresh case then does."""
+def _is_coincidence(diagnosed: Variant, other: Variant) -> bool:
+    """Among the many cases of the `other` fault, a tiny one can fit a diagnosis by chance."""
     if not diagnosed.symptom.cause.names_a_defect or diagnosed.symptom.count > _MOST_COINCIDENCES:
         return False
     if other.symptom.cause.kind != "wrong_values" or not other.exact or not other.needs:
         return False
-    is_repeated = any(diagnosed.symptom.shown_by(one) for one in diagnosed.fresh)
-    return bool(diagnosed.fresh) and not is_repeated and _meets_needs_of(diagnosed, other)
+    inside = sum(matches(other.trigger, seen.traits) for seen in other.symptom.failures)
+    return inside >= ENOUGH and _meets_needs_of(diagnosed, other)
 
 
 def families(variants: Sequence[Variant]) -> list[list[Variant]]:
     """The variants by root cause, in the order in which they were found. A family has at most one named defect."""
-    by_chance = [one for one in variants if any(is_coincidence(one, other) for other in variants)]
+    hosts = {one: other for one in variants for other in reversed(variants) if _is_coincidence(one, other)}
     found: list[list[Variant]] = []
-    for variant in variants:
+    for variant in (one for one in variants if one not in hosts):
         joined = [variant]
         for family in list(found):
-            members = (one for one in (*family, *joined) if one not in by_chance)
-            defects = {one.symptom for one in members if one.symptom.cause.names_a_defect}
+            defects = {one.symptom for one in (*family, *joined) if one.symptom.cause.names_a_defect}
             if len(defects) < 2 and any(have_one_cause(one, variant) for one in family):
                 found.remove(family)
                 joined += family
-        found.append(sorted(joined, key=lambda one: (one in by_chance, variants.index(one))))
+        found.append(sorted(joined, key=variants.index))
+    for diagnosed, host in hosts.items():
+        family = next(family for family in found if host in family)
+        family.append(replace(host, symptom=diagnosed.symptom, cases=diagnosed.cases))
     found.sort(key=lambda family: variants.index(family[0]))
     return [family for family in found if any(one.cases for one in family)]
 
@@ -90,6 +94,14 @@ def _fail_alike(wide: Variant, narrow: Variant) -> bool:
     if wide.needs.keys() == narrow.needs.keys():
         return True
     return _meets_needs_of(narrow, wide) and (wide.exact or _meets_needs_of(wide, narrow))
+
+
+def _is_garbage_of(unstable: Variant, other: Variant) -> bool:
+    """Memory that was never written can hold the same wrong values twice."""
+    if unstable.symptom.cause.diagnosis not in (UNSTABLE, STALE) or not unstable.needs:
+        return False
+    is_like_garbage = other.symptom.cause.kind == "wrong_values" or other.symptom.cause.diagnosis in (UNSTABLE, STALE)
+    return is_like_garbage and _meets_needs_of(other, unstable)
 
 
 def _is_another_symptom_of(first: Variant, second: Variant) -> bool:

@@ -7,6 +7,7 @@ from conformance.triage.fault import Cure
 from generators.traits import ABSENT, Traits, Trigger, holds, matches
 
 _MOST_CONDITIONS = 6
+_NEAR_TIE = 1.0  # about the gain from one lucky pass; within it, the more telling trait wins
 _CHANCE = 0.002  # small, since a hundred conditions are tried
 
 
@@ -36,7 +37,7 @@ def proved_conditions(
     likely: Sequence[Traits],
     clean: Sequence[Traits],
 ) -> Trigger:
-    """Conditions that each of the cures breaks. A cure changes several traits, and the other cases tell which counts."""
+    """Conditions that each of the cures breaks. A cure changes several traits, and the cases tell which counts."""
     trigger: Trigger = {}
     keys = dict.fromkeys([*smallest, *sorted(key for cure in cures for key in cure.traits)])
     failing, passing = [smallest, *certain, *likely], [*(cure.cured for cure in cures), *clean]
@@ -52,7 +53,8 @@ def proved_conditions(
         ]
         if not useful:
             return trigger
-        key, value = max(useful, key=lambda condition: round(_gain(*condition, failing, passing), 9))
+        gains = [_gain(key, value, failing, passing) for key, value in useful]
+        key, value = next(condition for condition, gain in zip(useful, gains) if gain >= max(gains) - _NEAR_TIE)
         trigger[key] = value
         failing, passing = ([traits for traits in group if holds(key, value, traits)] for group in (failing, passing))
 

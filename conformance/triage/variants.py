@@ -192,7 +192,6 @@ class VariantFinder:
                 break
             fresh = changed(replace(seen.recipe, name=""), kept)
             variant.experiments.append(found := finder.run(fresh))
-            variant.fresh.append(found)
             if has_run(found) and not found.result.causes:
                 still_clean.append(self._seen(fresh, found))
         self._evidence.learn(variant, self.variants)
