@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from conformance.check.causes import FLAKY, Cause, without_particulars
+from conformance.check.causes import FLAKY, Cause
 from conformance.triage.classify import Classified
 from generators.choices import Recipe
 from generators.graphs.case import GraphCase
@@ -136,6 +136,4 @@ class Fault:
 
 def wording(cause: Cause) -> tuple[str, ...]:
     """Equal for causes that a known finding states in the same words."""
-    if cause.kind in ("crash", "timeout"):
-        return cause.kind, cause.by, cause.stage
-    return cause.kind, cause.by, cause.stage, without_particulars(cause.text) if cause.kind == "error" else cause.text
+    return (*cause.key, cause.stage or cause.text)
