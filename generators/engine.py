@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from itertools import accumulate, pairwise
 from random import Random
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 import hypothesis
 from hypothesis.strategies import SearchStrategy
@@ -83,34 +83,39 @@ UPPER_ENDS = "opconform"  # the `backend` of Hypothesis's settings that draws ea
 AVAILABLE_PROVIDERS[UPPER_ENDS] = f"{__name__}.{_UpperEnds.__name__}"
 
 
-def _option(chance: Choose, count: int, weights: dict[int, float] | None) -> int:
-    if weights is None:
-        return chance(evenly(count))
-    return list(weights)[chance(list(accumulate(weights.values())))]
-
-
 class _Seeded(_IntegersOnly):
     """Keeps to the weights. Hypothesis's own provider also mixes in constants from whichever modules are imported."""
+
+    avoid_realization = True  # or the engine would pool each choice's constraints, which takes longer than the choice
 
     def __init__(self, data: ConjectureData, /, seed: str) -> None:
         super().__init__(data)
         self._chance = by_chance(Random(seed))
+        self.unchecked: list[tuple[int, dict[int, float] | None, int]] = []  # the last option, the weights, the answer
 
     def draw_integer(self, min_value: Any = None, max_value: Any = None, *, weights: Any = None, **_: Any) -> int:
-        return _option(self._chance, max_value + 1, weights)
+        if weights is None:
+            option = self._chance(evenly(max_value + 1))
+        else:
+            option = list(weights)[self._chance(list(accumulate(weights.values())))]
+        self.unchecked.append((max_value, weights, option))
+        return option
 
 
 def _drawn(strategy: Choosing[Value], seed: str) -> Value:
-    chance = by_chance(Random(seed))
+    data = ConjectureData(random=None, provider=_Seeded, provider_kw={"seed": seed})
+    unchecked = cast(_Seeded, data.provider).unchecked
 
-    def checked(choose: Choose, edges: Sequence[float]) -> int:
-        option = choose(edges)
-        if option != _option(chance, len(edges), _weights(edges)):
+    def choose(edges: Sequence[float]) -> int:
+        last, weights = len(edges) - 1, _weights(edges)
+        # The engine need not record the choice, since a failing case is shrunk from its recipe.
+        option = data.draw_integer(0, last, weights=weights, observe=False)
+        if unchecked != [(last, weights, option)]:
             raise UnfitHypothesis("its engine changes the choices of a seed, which would then give other cases")
+        unchecked.clear()
         return option
 
-    data = ConjectureData(random=None, provider=_Seeded, provider_kw={"seed": seed})
-    return data.draw(Choosing(lambda choose: strategy.make(partial(checked, choose))))
+    return strategy.make(choose)
 
 
 @lru_cache(maxsize=1)
