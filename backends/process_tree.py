@@ -99,6 +99,15 @@ class ProcessTree:
             found = self._head.children(recursive=True)
             self._descendants = list({*found, *(known for known in self._descendants if known.is_running())})
 
+    def note_descendant(self, pid: int) -> None:
+        """Spares the search where a new process has told its id. Within a container, that is not the id seen here."""
+        with contextlib.suppress(psutil.Error):
+            process, living = psutil.Process(pid), [known for known in self._descendants if known.is_running()]
+            if process.ppid() in (known.pid for known in (self._head, *living)):
+                self._descendants = list({process, *living})
+                return
+        self.look_for_descendants()
+
     def memory(self) -> int:
         """Resident bytes of the child and the descendants found so far."""
         total = 0

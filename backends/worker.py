@@ -18,6 +18,7 @@ if __name__ == "__main__":
 import atexit
 import contextlib
 import ctypes
+import gc
 import importlib.util
 import json
 import math
@@ -286,12 +287,13 @@ def can_fork(adapter: ModuleType) -> bool:
 
 def fork_on_request(requests: IO[bytes], send: Callable[[bytes], None]) -> None:
     """Returns in each child. A fork is a process in which no model has run, for a hundredth of an import's cost."""
+    gc.freeze()  # or a child's collector would write to every object, and so copy all their pages
     while True:
         while "fork" not in unpack(requests)[0]:
             pass  # meant for a child that has died
         child = os.fork()
         if not child:
-            send(pack({"forked": True}))
+            send(pack({"forked": os.getpid()}))
             return
         _, status = os.waitpid(child, 0)
         send(pack({"ended": -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)}))

@@ -134,12 +134,13 @@ class Worker:
         try:
             for request, answer in [("end", "ended"), ("fork", "forked")][self._needs_fork :]:
                 self.send(worker.pack({request: True}))
-                if answer not in self._next_frame()[0]:
+                reply, _ = self._next_frame()
+                if answer not in reply:
                     return False
         except WorkerLost:
             return False
         self.allow(math.inf)
-        self._tree.look_for_descendants()
+        self._tree.note_descendant(reply["forked"])
         self.history, self.history_bytes, self.memory, self._needs_fork = [], 0, 0, False
         return True
 
