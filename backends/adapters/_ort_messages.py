@@ -99,6 +99,12 @@ CLUTTER = [
 ]
 
 
+def compile_patterns() -> None:
+    """Into the cache of `re`. That takes as long as dozens of models, so a process does it before it forks."""
+    translated("", is_refusal=False, on_cpu=True)
+    matches(INTERNAL_ERRORS, "")
+
+
 def translated(text: str, *, is_refusal: bool, on_cpu: bool) -> Exception:
     """`is_refusal` says that the error's code or class marks it as one."""
     text = message = " ".join(text.split())

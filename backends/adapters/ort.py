@@ -20,7 +20,7 @@ from ._common import IN_FLOAT16, ON_ARM, ORT_IN_FLOAT16, MissingOp, matches
 from ._ort_binding import RAW_TYPES, Device, run_bound
 from ._ort_caches import REPLAY_SLOTS, Node, nodes_of, shared_buffers
 from ._ort_log import CPU, TAKES_NO_NODE, placements, with_log
-from ._ort_messages import CUDA_LIMITS, translated
+from ._ort_messages import CUDA_LIMITS, compile_patterns, translated
 from ._ort_passes import passes
 from ._protobuf import find, op_names
 
@@ -62,6 +62,7 @@ def configure(settings: dict[str, Any]) -> None:
     ort.set_default_logger_severity(4)
     if _survives_fork():
         _kernels()  # once, and not in each fork
+        compile_patterns()
     for library in SETTINGS["custom_ops"]:
         _load_library(library)
     provider, plugin = SETTINGS["provider"], SETTINGS["plugin"]
