@@ -104,13 +104,22 @@ class Checker:
             if execution.request:
                 execution.request.failure = excuse or f"{first.case.op}: {first.why}"
                 execution.request.is_known = bool(excuse)
-            later = (one for one in map(self._blamed, map(self._explained, runs if excuse else ())) if one.causes)
+            if not excuse:
+                return first
+            in_doubt = (one for one in runs if not self._is_more_garbage(one, first, excuse))
+            later = (one for one in map(self._blamed, map(self._explained, in_doubt)) if one.causes)
             return next((one for one in later if not self.excuse(one, first)), first)
         worst = max(passes[: len(execution.cases)], key=lambda one: one.use or 0)
         admits_zeros = any(one.loose and one.comparison and one.comparison.inconclusive for one in passes)
         if admits_zeros or execution.outcome.unvouched:
             return replace(worst, verdict="inconclusive", loose=False)
         return replace(worst, loose=True) if any(one.loose for one in passes) else worst
+
+    def _is_more_garbage(self, result: CheckResult, first: CheckResult, excuse: str) -> bool:
+        """The known finding that excuses garbage in one run excuses any wrong values in the next, undiagnosed."""
+        if result.verdict != "mismatch" or diagnosed(UNSTABLE) not in first.causes:
+            return False
+        return self.excuse(replace(result, causes=[diagnosed(UNSTABLE)]), first) == excuse
 
     def _claimed(self, refused: CheckResult) -> CheckResult:
         """A later release or a user's own build claims all that the listed release computes."""
@@ -197,7 +206,9 @@ class Checker:
             hints = self.hints(result.case)
             # Where garbage is known to come, a diagnosis that fits all of it does so by chance.
             is_garbage = UNSTABLE in hints.likely and _is_unstable(result, comparison)
-            diagnoses, best = diagnose(readings, replace(hints, brief=hints.brief or is_garbage))
+            diagnoses, best = diagnose(readings, replace(hints, only_likely=True) if is_garbage else hints)
+            if is_garbage and best.mismatches and not _is_unstable(result, best):  # only now can the others matter
+                diagnoses, best = diagnose(readings, replace(hints, brief=True))
             if _is_unstable(result, best) if best.mismatches else is_garbage:
                 causes.append(diagnosed(UNSTABLE))
             else:
