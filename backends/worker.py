@@ -41,15 +41,16 @@ FILL_BYTES = (0x5A, 0xD5, 0x63, 0xDC, 0x6B, 0xE4, 0x52, 0xED)
 
 def pack(header: dict[str, Any], arrays: Sequence[np.ndarray] = ()) -> bytes:
     """A frame: two sizes, a JSON header, and raw array data. Unlike a pickle, it suits any NumPy and runs no code."""
-    layouts, data = [], []
+    layouts: list[Any] = []
+    data: list[Any] = []
     for array in arrays:
         if array.dtype.kind == "O":
             layouts.append((array.ravel().tolist(), array.shape))
         else:
             layouts.append((array.dtype.str, array.shape))
-            data.append(_bytes_of(np.ascontiguousarray(array)))
+            data.append(np.ascontiguousarray(array))  # no copy, since outputs can take hundreds of megabytes
     text = json.dumps((header, layouts)).encode("ascii")
-    return b"".join([SIZES.pack(len(text), sum(map(len, data))), text, *data])
+    return b"".join([SIZES.pack(len(text), sum([array.nbytes for array in data])), text, *data])
 
 
 def unpack(stream: IO[bytes], limit: int = sys.maxsize) -> tuple[dict[str, Any], list[np.ndarray]]:
@@ -63,20 +64,19 @@ def unpack(stream: IO[bytes], limit: int = sys.maxsize) -> tuple[dict[str, Any],
         if isinstance(content, list):
             arrays.append(np.array(content, dtype=object).reshape(shape))
             continue
-        left -= math.prod(shape) * np.dtype(content).itemsize
+        dtype = np.dtype(content)
+        if dtype.hasobject:
+            raise ValueError("the frame has raw data for objects")
+        size = math.prod(shape) * dtype.itemsize
+        left -= size
         if left < 0:
             raise ValueError("the frame has less data than its arrays need")
-        arrays.append(np.empty(shape, content))
-        if stream.readinto(_bytes_of(arrays[-1])) < arrays[-1].nbytes:  # type: ignore[attr-defined]
+        arrays.append(np.empty(shape, dtype))
+        if stream.readinto(arrays[-1]) < size:  # type: ignore[attr-defined]
             raise EOFError
     if left:
         raise ValueError("the frame has more data than its arrays need")
     return header, arrays
-
-
-def _bytes_of(contiguous: np.ndarray) -> memoryview:
-    """A view, since outputs can take hundreds of megabytes."""
-    return contiguous.reshape(-1).view(np.uint8).data
 
 
 def _read(stream: IO[bytes], size: int) -> bytes:
@@ -97,10 +97,12 @@ class HugeOutputs(BadOutputs):
 def checked_outputs(outputs: object) -> list[np.ndarray]:
     if not isinstance(outputs, (list, tuple)):
         raise BadOutputs(f"the adapter returned {_kind_of(outputs)}, not a list of arrays")
+    size = 0
     for index, output in enumerate(outputs):
         if not isinstance(output, (np.ndarray, np.generic)):
             raise BadOutputs(f"output {index} is {_kind_of(output)}, not an array")
-    if sum(output.nbytes for output in outputs) > MAX_OUTPUT_BYTES:
+        size += output.nbytes
+    if size > MAX_OUTPUT_BYTES:
         raise HugeOutputs(f"the outputs exceed the limit of {MAX_OUTPUT_BYTES >> 20} MB")
     return [_as_tensor(np.asarray(output), index) for index, output in enumerate(outputs)]
 

@@ -11,14 +11,13 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from generators import values as distributions
 from generators.case import Case, Input
 from generators.choices import Choices, Free, Picker
-from generators.dtypes import Array, DType, integer_range, is_float, is_sub_byte
+from generators.dtypes import Array, DType, integer_range, is_float, is_sub_byte, largest_float
 from generators.schema import CONTRIB_DOMAIN, Schema, Slot
 from generators.values import Shape
 
@@ -72,10 +71,10 @@ class NodeBuilder(Choices):
         Give `default` where only the schema's text states it.
         """
         stated = self.schema.attributes[name]
-        value = _as_stored(value, stated.type)
-        default = _as_stored(stated.default if default is _FROM_SCHEMA else default, stated.type)
         if value is None:
             return
+        value = _as_stored(value, stated.type)
+        default = _as_stored(stated.default if default is _FROM_SCHEMA else default, stated.type)
         if stated.required or value != default or self._spells_out(name):
             self._attributes[name] = value
 
@@ -117,14 +116,16 @@ class NodeBuilder(Choices):
         array = np.asarray(value)
         dtype = self.dtype(name) if dtype is None else np.dtype(dtype)
         if is_float(dtype) and dtype.itemsize < 4 and array.dtype == np.float64:
-            largest = float(ml_dtypes.finfo(dtype).max)
+            largest = largest_float(dtype)
             if not np.abs(array).max(initial=0) <= largest:
                 array = np.where(np.isfinite(array), np.clip(array, -largest, largest), array)
             if dtype != np.float16:  # some releases of ml_dtypes round by way of float32, so let all do
                 array = array.astype(np.float32)
         array = np.array(array, dtype, order="C")
-        symbolic_axes = tuple(range(array.ndim)) if self._shapes == "all symbolic" else ()
-        if self._shapes == "symbolic":
+        symbolic_axes: tuple[int, ...] = ()
+        if self._shapes == "all symbolic":
+            symbolic_axes = tuple(range(array.ndim))
+        elif self._shapes == "symbolic":
             symbolic_axes = tuple(axis for axis, size in enumerate(shape) if isinstance(size, Free))
         self._inputs[self.schema.input_position(name)] = Input(
             name, array, self._is_constant(name, weight), symbolic_axes
@@ -157,7 +158,8 @@ class NodeBuilder(Choices):
             exact = step * distributions.exact(self._values_rng(name, weight), shape)
             return self.input(name, exact, shape, weight=weight, dtype=dtype)
         fill = distributions.FLOATS[self._distribution(name, values)]
-        return self.input(name, scale * fill(self._values_rng(name, weight), shape), shape, weight=weight, dtype=dtype)
+        drawn = fill(self._values_rng(name, weight), shape)
+        return self.input(name, drawn if scale == 1 else scale * drawn, shape, weight=weight, dtype=dtype)
 
     def to_be_quantized(self, name: str, shape: Shape, values: Sequence[str] = distributions.ANY) -> Array:
         """Floats that the op quantizes to 8 bits over their own range. Chance would bring no exact ties there."""
@@ -239,7 +241,9 @@ class NodeBuilder(Choices):
 
     def share_using(self, name: str, p: float) -> float:
         """`p` for a part of the schema: 0 if it is too new, and more if it is the newest and so least tested."""
-        wave, p = self.schema.waves.get(name), max(p, self._least_share) if p else 0.0
+        wave = self.schema.waves.get(name)
+        if 0 < p < self._least_share:
+            p = self._least_share
         if wave is None or wave < self._schema_revision:
             return p
         return max(p, min(2 * p, 0.6)) if wave == self._schema_revision else 0.0
@@ -256,9 +260,11 @@ class NodeBuilder(Choices):
 
     def _empty_names(self, kind: str, slots: Sequence[Slot]) -> int:
         """How many of the absent `slots` at the end are written all the same."""
+        if not slots:
+            return 0
         counts = range(len(slots), 0, -1)
         weights = [self.share_using(slots[count - 1].name, 1.0) for count in counts]
-        if not slots or not self.sometimes(f"trailing {kind} have empty names", p=0.1 * any(weights)):
+        if not self.sometimes(f"trailing {kind} have empty names", p=0.1 * any(weights)):
             return 0
         return self._pick(self._degree(f"trailing {kind}"), counts, list(accumulate(weights)))
 

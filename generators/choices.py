@@ -72,10 +72,11 @@ class _HashedSeed(ISeedSequence):
     """NumPy's own mixing of a seed takes longer than filling a small tensor."""
 
     def __init__(self, text: str) -> None:
-        self._hash = hashlib.shake_128(text.encode())
+        self._text = text
 
     def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Any:
-        return np.frombuffer(self._hash.digest(n_words * np.dtype(dtype).itemsize), dtype)
+        dtype = np.dtype(dtype)
+        return np.frombuffer(hashlib.shake_128(self._text.encode()).digest(n_words * dtype.itemsize), dtype)
 
 
 @cache
@@ -106,7 +107,7 @@ class Choices:
     def __init__(self, picker: Picker, seed: int, feature_rate: float = 1.0) -> None:
         """`feature_rate` scales the odds of each unusual choice in this case."""
         self._picker = picker
-        self._feature_rate = feature_rate
+        self._feature_rate, self._degree_rate = feature_rate, min(feature_rate, 1)
         self.seed = seed
         self._picks: dict[str, int] = {}
         self._sequence: list[int] = []
@@ -124,8 +125,8 @@ class Choices:
     def _pick(self, name: str, options: Sequence[Option], edges: Sequence[float]) -> Option:
         if name in self._offered:
             raise ValueError(f"two choices are called {name!r}")
-        self._offered[name] = len(options)
-        if len(options) == 1:
+        count = self._offered[name] = len(options)
+        if count == 1:
             return options[0]
         self._sequence.append(pick := self._picker(name, edges))
         if pick:
@@ -139,7 +140,7 @@ class Choices:
 
     def _odds(self, name: str, p: float) -> float:
         """A high rate gives more features, but no more types that runtimes lack or values that loosen a bound."""
-        return (min(self._feature_rate, 1) if name in self._degrees else self._feature_rate) * p / (1 - p)
+        return (self._degree_rate if name in self._degrees else self._feature_rate) * p / (1 - p)
 
     def one_of(self, name: str, *options: Option) -> Option:
         """Options that are all ordinary and equally likely, simplest first."""

@@ -32,10 +32,12 @@ def name_of(dtype: DType) -> str:
     return "string" if dtype.kind in "OU" else dtype.name
 
 
+@cache
 def is_float(dtype: DType) -> bool:
     return "float" in name_of(dtype)
 
 
+@cache
 def is_integer(dtype: DType) -> bool:
     return "int" in name_of(dtype)
 
@@ -48,10 +50,17 @@ def bits_of(dtype: DType) -> int:
     return int(ml_dtypes.finfo(dtype).bits if is_float(dtype) else ml_dtypes.iinfo(dtype).bits)
 
 
+@cache
 def is_sub_byte(dtype: DType) -> bool:
     return bits_of(dtype) < 8
 
 
+@cache
+def largest_float(dtype: DType) -> float:
+    return float(ml_dtypes.finfo(dtype).max)
+
+
+@cache
 def integer_range(dtype: DType) -> tuple[int, int]:
     limits = ml_dtypes.iinfo(dtype)
     return int(limits.min), int(limits.max)
@@ -68,7 +77,9 @@ def adapter_dtype(dtype: DType) -> DType:
 
 def to_adapter(array: Array) -> Array:
     carrier = adapter_dtype(array.dtype)
-    return array.view(carrier) if is_float(array.dtype) else array.astype(carrier, copy=False)
+    if carrier is array.dtype:
+        return array
+    return array.view(carrier) if is_float(array.dtype) else array.astype(carrier)
 
 
 def from_adapter(array: Array, dtype: DType) -> Array:

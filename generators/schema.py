@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -103,6 +103,7 @@ def without_domain(name: str) -> str:
     return name
 
 
+@lru_cache(maxsize=1 << 14)
 def is_named(op: str, pattern: str) -> bool:
     """By a name or a glob, in any case, with or without its domain."""
     return fnmatchcase(op.lower(), without_domain(pattern))

@@ -4,6 +4,7 @@ They are computed from the model and its inputs alone, so foreign cases have the
 name them: add traits freely, but never rename one or change what it means.
 """
 
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 from itertools import combinations, permutations
@@ -66,13 +67,14 @@ def _last_axis(size: int) -> str:
 def _values(value: Array) -> str:
     if value.dtype.kind in "Oc" or not value.size:
         return "ordinary"
-    numbers = value if value.dtype.kind in "iub" else value.astype(np.float64)
-    low, high = numbers.min().item(), numbers.max().item()
+    is_native = value.dtype.kind in "iub" or value.dtype.itemsize >= 4
+    numbers = value if is_native else value.astype(np.float32)
+    low, high = numbers.item(numbers.argmin()), numbers.item(numbers.argmax())  # quicker than min() and max()
     if low == high == 0:
         return "zero"
     if is_float(value.dtype):
         largest = max(-low, high)
-        return _NOT_FINITE if not np.isfinite(largest) else "large" if largest > 15 else "ordinary"
+        return _NOT_FINITE if not math.isfinite(largest) else "large" if largest > 15 else "ordinary"
     if low < -(2**31) or high >= 2**31:
         return "beyond int32"
     return "negative" if low < 0 else "ordinary"
@@ -87,7 +89,9 @@ def _input_traits(name: str, given: Input) -> Traits:
         f"{name}.values": _values(value),
         f"{name}.last axis": _last_axis(value.shape[-1] if value.ndim else 1),
     }
-    return found | {f"{name}.dim{axis}": _count(size) for axis, size in enumerate(value.shape)}
+    for axis, size in enumerate(value.shape):
+        found[f"{name}.dim{axis}"] = _count(size)
+    return found
 
 
 def is_aspect(text: str) -> bool:

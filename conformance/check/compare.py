@@ -8,6 +8,7 @@ from typing import Literal
 import ml_dtypes
 import numpy as np
 
+from backends.oracle.core.bounded import is_moderate
 from backends.oracle.core.expected import Expected, rounding_to
 from conformance.check.whole import whole_of
 from generators.dtypes import Array, is_float, is_integer
@@ -18,6 +19,11 @@ BEYOND = 1e9
 LOOSE_SHARE = 0.1
 # Zeros are as good as right for an output of floats that all lie below this, or of integers within one step of 0.
 NEAR_ZERO = 1e-4
+
+
+def _largest(array: Array) -> float:
+    """0 if there is no element, and NaN if any is. On a small array this takes a third of the time of `max`."""
+    return float(array.item(array.argmax())) if array.size else 0.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,11 +52,13 @@ class OutputComparison:
         expected = self.expected
         if expected.allowance is None or not expected.allowance.size:
             return False
-        judged = np.isfinite(expected.value) if expected.open is None else np.isfinite(expected.value) & ~expected.open
-        widest = expected.allowance.max(where=judged, initial=0)
+        allowance, sizes = expected.allowance, np.abs(expected.value)
+        if expected.open is not None or not is_moderate(sizes):
+            judged = np.isfinite(sizes) if expected.open is None else np.isfinite(sizes) & ~expected.open
+            allowance, sizes = np.where(judged, allowance, 0), np.where(judged, sizes, 0)
         # One step at a tie is all that an integer can be held to; a flushed subnormal is no error to speak of.
         negligible = 1 if is_integer(expected.dtype) else 1e-30
-        return bool(widest > max(negligible, LOOSE_SHARE * np.abs(expected.value).max(where=judged, initial=0)))
+        return _largest(allowance) > max(negligible, LOOSE_SHARE * _largest(sizes))
 
     @property
     def inconclusive(self) -> bool:
@@ -86,7 +94,7 @@ def _bounded_uses(expected: Expected, allowance: Array, got: Array) -> Array:
         allowance = allowance + rounding_to(got.dtype, value, allowance)
     error = np.abs(numbers - value)
     uses: Array = error / allowance if np.count_nonzero(error) else error
-    if uses.max(initial=0) < BEYOND:
+    if _largest(uses) < BEYOND:
         return uses
     alike = (numbers == value) | (np.isnan(numbers) & np.isnan(value))
     if is_float(got.dtype):
@@ -107,13 +115,12 @@ def compare_output(expected: Expected, got: Array | None) -> OutputComparison:
         uses = _exact_uses(expected, got) if allowance is None else _bounded_uses(expected, allowance, got)
     if expected.open is not None:
         uses = np.where(expected.open, 0, uses)
-    use = float(uses.max(initial=0))
+    use = _largest(uses)
     words = ""
     if 0 < use <= 1 and got.dtype == expected.dtype and (whole := whole_of(expected)):
         with np.errstate(all="ignore"):
-            use_as_a_whole, words = whole.worst(
-                np.nan_to_num(got.astype(np.float64) - expected.value, posinf=0, neginf=0)
-            )
+            errors = got.astype(np.float64) - expected.value
+            use_as_a_whole, words = whole.worst(np.where(np.isfinite(errors), errors, 0))
         use, words = (use_as_a_whole, words) if use_as_a_whole > 1 else (use, "")
     return OutputComparison(expected, got, "wrong_values" if use > 1 else "", use, np.asarray(uses), words)
 

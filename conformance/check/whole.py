@@ -52,6 +52,8 @@ def whole_of(expected: Expected) -> Whole | None:
     """None for an output that has no noise, or too little to average."""
     if expected.noise is None or expected.allowance is None:
         return None
+    if expected.noise.size < _FEWEST:
+        return None
     tested = (expected.noise > 0) & np.isfinite(expected.value) & (True if expected.open is None else ~expected.open)
     values, deviations = expected.value[tested], expected.noise[tested] / SIGMAS
     count = _independent(values, deviations) if values.any() else 0

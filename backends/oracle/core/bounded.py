@@ -118,11 +118,11 @@ class Bounded:
 
     def __add__(self, other: Operand) -> "Bounded":
         other = bounded(other)
-        return _with_noise(rounded(self.value + other.value, self.radius + other.radius), self, other)
+        return _with_noise(rounded(self.value + other.value, _carried_through_sum(self, other)), self, other)
 
     def __sub__(self, other: Operand) -> "Bounded":
         other = bounded(other)
-        return rounded(self.value - other.value, self.radius + other.radius)
+        return rounded(self.value - other.value, _carried_through_sum(self, other))
 
     def __rsub__(self, other: Operand) -> "Bounded":
         return bounded(other) - self
@@ -210,7 +210,8 @@ def _rounding_of_constant(constant: float, _: Arithmetic) -> float:
 
 def is_moderate(array: Array) -> bool:
     """No element is NaN, infinite or near the cap. The quickest such test, which lets most steps skip their care."""
-    return bool(np.vdot(array, array) < UNBOUNDED)
+    flat = array.ravel("K")  # in the order of memory, so that a transposed array is not copied
+    return bool(flat.dot(flat) < UNBOUNDED)
 
 
 def _settled(value: Array, radius: Array) -> Bounded:
@@ -226,15 +227,17 @@ def rounded(value: Array, carried: Array | float, *, is_result: bool = True) -> 
         return Bounded(value)
     arithmetic = current().arithmetic
     magnitude = np.abs(value)
-    result = _settled(value, arithmetic.unit * magnitude + ((1 + arithmetic.unit) * carried + arithmetic.tiny))
+    radius = arithmetic.unit * magnitude
+    radius += (1 + arithmetic.unit) * carried + arithmetic.tiny
+    result = _settled(value, radius)
     exact = carried == 0
-    if np.count_nonzero(exact):
+    if exact is True or np.count_nonzero(exact):
         if is_result and arithmetic.dtype == np.float64:  # the oracle's own float64 may have rounded it already
             fits = value == 0
         else:  # a subnormal may be flushed, so it is held against the smallest normal number
             fits = np.maximum(magnitude, arithmetic.tiny).astype(arithmetic.dtype) == magnitude
             fits |= value == 0
-        result.radius *= ~(exact & fits)
+        result.radius *= ~(fits if exact is True else exact & fits)
     return result
 
 
@@ -269,11 +272,17 @@ def _stored_sum(total: Array, radius: Array, noise: Array | None = None) -> Boun
 
 def _with_noise(result: Bounded, a: Bounded, b: Bounded, multiplies: bool = False) -> Bounded:
     """An operand that is broadcast shares its errors among the elements, so they are no longer independent."""
+    if a.noise is None and b.noise is None:
+        return result
     for noisy, other in ((a, b), (b, a)):
         if noisy.noise is not None and noisy.shape == result.shape and is_moderate(result.radius):
             noise = noisy.noise * np.abs(other.value) if multiplies else noisy.noise
             result.noise = np.minimum(noise if result.noise is None else result.noise + noise, result.radius)
     return result
+
+
+def _carried_through_sum(a: Bounded, b: Bounded) -> Array | float:
+    return 0.0 if a.is_exact and b.is_exact else a.radius + b.radius
 
 
 def _carried_through(product: Product, a: Bounded, b: Bounded) -> Array | float:
@@ -292,8 +301,10 @@ def _in_tf32(factor: Bounded) -> Bounded:
 
 def matmul(a: Bounded, b: Bounded, *other_orders: Array) -> Bounded:
     """A kernel may add the terms from first to last, or by one of the other lists of their positions."""
-    orders = [along(np.matmul, -1, max(b.ndim - 2, 0), positions) for positions in (None, *other_orders)]
-    return bilinear(np.matmul, a, b, a.shape[-1], orders)
+    terms = a.shape[-1]
+    all_positions = (None, *other_orders) if terms >= LONG else ()
+    orders = [along(np.matmul, -1, max(b.ndim - 2, 0), positions) for positions in all_positions]
+    return bilinear(np.matmul, a, b, terms, orders)
 
 
 def bilinear(product: Product, a: Bounded, b: Bounded, terms: int, orders: Sequence[Order]) -> Bounded:

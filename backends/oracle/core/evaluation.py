@@ -93,9 +93,8 @@ def _storage_dtype(case: Case) -> DType:
 def _compute_dtype(storage: DType, precision: str | None) -> str:
     if precision:
         return precision
-    wanted = [
-        to for band, to in _NARROWER.items() if (storage == np.float16 or band in _OF_ANY_MODEL) and envelope(band)
-    ]
+    bands = _NARROWER if storage == np.float16 else _OF_ANY_MODEL
+    wanted = [_NARROWER[band] for band in bands if envelope(band)]
     if wanted:
         return wanted[-1]
     if storage != np.float64:
@@ -116,9 +115,9 @@ def _maybe_narrowed(value: Array, constant: bool = False) -> Array:
 
 
 def _operand(value: Array, constant: bool = False, inexact: bool = False) -> Bounded | Array:
-    if value.dtype == np.uint32 and constant and defect(UINT32_NARROWED):  # fed ones keep their bits
-        value = np.asarray(np.minimum(value, 2**31 - 1))
     if not is_float(value.dtype):
+        if value.dtype == np.uint32 and constant and defect(UINT32_NARROWED):  # fed ones keep their bits
+            value = np.asarray(np.minimum(value, 2**31 - 1))
         return _maybe_narrowed(value, constant).copy()
     if value.dtype == np.float64 and defect(_INFINITIES_SATURATE):
         value = np.asarray(np.clip(value, np.finfo(np.float32).min, np.finfo(np.float32).max))
@@ -179,10 +178,10 @@ def _results(case: Case, operands: Sequence[Bounded | Array | None]) -> list[Out
         if isinstance(result, np.ndarray):
             result = _maybe_narrowed(result)
         output = result if isinstance(result, Output) else Output(result)
-        dtype = _output_dtype(case, position, output)
-        if name_of(dtype) == "bfloat16" and isinstance(output.values, Bounded) and defect(TRUNCATES_TO_BFLOAT16):
-            output = replace(output, values=stored(output.values, dtype))
-        outputs.append(replace(output, dtype=dtype))
+        values, dtype = output.values, _output_dtype(case, position, output)
+        if name_of(dtype) == "bfloat16" and isinstance(values, Bounded) and defect(TRUNCATES_TO_BFLOAT16):
+            values = stored(values, dtype)
+        outputs.append(Output(values, output.open, dtype, output.spare_from))
     return outputs
 
 

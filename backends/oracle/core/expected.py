@@ -61,9 +61,11 @@ def is_all_open(outputs: Sequence[Expected]) -> bool:
 def rounding_to(dtype: DType, value: Array, radius: Array) -> Array:
     """What rounding to a float dtype adds to a radius. It is relative, except among the subnormals."""
     arithmetic = arithmetic_of(dtype)
-    if np.count_nonzero(exact := radius == 0):
-        exact = exact & (value.astype(dtype) == value)
+    exact = radius == 0
     count = np.count_nonzero(exact)
+    if count:
+        exact = exact & (value.astype(dtype) == value)
+        count = np.count_nonzero(exact)
     if count == value.size:  # a copy of an input, such as a cache
         return np.zeros(value.shape)
     subnormal = arithmetic.tiny if dtype.itemsize > 2 else arithmetic.smallest

@@ -216,7 +216,7 @@ def softmax(x: Bounded, axis: int = -1) -> Bounded:
     highest = high / (high + np.maximum(low.sum(axis, keepdims=True) - low, 0))
     total = terms.sum(axis, keepdims=True)
     weights = terms / total
-    result = between(np.fmax(lowest, 0), weights, np.fmin(highest, np.where(high > 0, 1, 0)))
+    result = between(np.fmax(lowest, 0), weights, np.fmin(highest, high > 0))
     summing: Array | float = sum(summation_error(x.shape[axis])) + (arithmetic.unit if arithmetic.wide else 0)
     if x.shape[axis] >= LONG:
         summing = np.fmin(Bounded(terms).sum(axis, keepdims=True).radius / total, summing)

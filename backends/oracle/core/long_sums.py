@@ -37,7 +37,7 @@ class Factor:
         """The chance that two elements of a line are equal and not 0, along the axis where it is highest."""
         shares = [0.0]
         for axis in (axis for axis, size in enumerate(self.value.shape) if size > 1):
-            lines = np.moveaxis(self.value, axis, -1)[(*[slice(3)] * (self.value.ndim - 1), slice(LONG))]
+            lines = self.value.swapaxes(axis, -1)[(*[slice(3)] * (self.value.ndim - 1), slice(LONG))]
             equal = (lines == lines.take(_partners(lines.shape[-1]), -1)) & (lines != 0)
             shares.append(np.count_nonzero(equal) / max(equal.size, 1))
         return max(shares)
@@ -98,7 +98,8 @@ def _grain(factor: Factor) -> float:
     for values in (factor.value.flat[:_SAMPLE], factor.value):
         sizes = np.abs(values)
         grain = 2.0 ** np.floor(np.log2(sizes.min(where=sizes > 0, initial=2.0**60)))
-        if np.count_nonzero(values / grain % 1) or sizes.max(initial=0) > 256 * grain:
+        steps = values / grain
+        if np.count_nonzero(np.rint(steps) != steps) or sizes.max(initial=0) > 256 * grain:
             return 0.0
     return float(grain) if factor.radius is None or factor.radius.max() < grain * 2.0**-12 else 0.0
 
@@ -112,7 +113,7 @@ def _carried(product: Product, inexact: Factor, other: Factor) -> tuple[Array, A
     radius = inexact.radius
     worst = product(radius, np.abs(other.value))
     alike = np.maximum(np.abs(product(radius, other.value)), np.abs(product(radius * inexact.signs, other.value)))
-    noise = np.clip(worst - alike, 0, SIGMAS * np.sqrt(product(np.square(radius), other.squares)))
+    noise = np.minimum(np.maximum(worst - alike, 0), SIGMAS * np.sqrt(product(np.square(radius), other.squares)))
     # Where there are more sums than errors, the sums share them.
     return (alike, noise) if radius.size >= worst.size else (alike + noise, np.zeros(worst.shape))
 
