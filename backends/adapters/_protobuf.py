@@ -8,7 +8,8 @@ def fields(message: Any) -> defaultdict[int, list[Any]]:
     """A message's integers and memoryviews, by field number."""
     found: defaultdict[int, list[Any]] = defaultdict(list)
     data, position = memoryview(message), 0
-    while position < len(data):
+    end = len(data)
+    while position < end:
         key, position = _varint(data, position)
         if key & 7 in (1, 5):
             position += 8 if key & 7 == 1 else 4
@@ -36,6 +37,8 @@ def op_names(graph: Any) -> list[str]:
 
 
 def _varint(data: memoryview, position: int) -> tuple[int, int]:
+    if data[position] < 0x80:  # as nearly all are
+        return data[position], position + 1
     value = shift = 0
     while (byte := data[position]) & 0x80:
         value, shift, position = value | (byte & 0x7F) << shift, shift + 7, position + 1

@@ -61,8 +61,10 @@ def configure(settings: dict[str, Any]) -> None:
     SETTINGS.update(settings)
     ort.set_default_logger_severity(4)
     if _survives_fork():
-        _kernels()  # once, and not in each fork
+        # Once, and not in each fork.
+        _kernels()
         compile_patterns()
+        tempfile.gettempdir()
     for library in SETTINGS["custom_ops"]:
         _load_library(library)
     provider, plugin = SETTINGS["provider"], SETTINGS["plugin"]
