@@ -39,8 +39,8 @@ def extended(past: Bounded | None, new: Bounded, filled: Array | None = None, be
 def _along_beams(past: Bounded, beams: Array) -> Bounded:
     """The batch axis holds the beams of each prompt in turn. Each token comes from the beam that made it."""
     prompts, width, length = beams.shape
-    rows = (beams + width * np.arange(prompts)[:, None, None]).reshape(prompts * width, 1, length, 1)
-    return past.rearranged(lambda array: np.take_along_axis(array[:, :, :length], rows, axis=0))
+    rows = (beams + width * np.arange(prompts)[:, None, None]).reshape(prompts * width, length)
+    return past.rearranged(lambda array: array[rows, :, np.arange(length)].swapaxes(1, 2))
 
 
 def _stripe() -> int:

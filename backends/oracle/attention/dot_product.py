@@ -39,8 +39,10 @@ class Attended:
 
     def output(self, sequence_axis: int = 1) -> Output:
         """(batch, sequence, heads * size). A query that sees no key is open."""
-        blind = np.broadcast_to(self.hidden.all(-1, keepdims=True), self.context.shape)
-        values, is_open = (merge_heads(x).swapaxes(1, sequence_axis) for x in (self.context, Bounded(blind)))
+        values, blind = merge_heads(self.context).swapaxes(1, sequence_axis), self.hidden.all(-1, keepdims=True)
+        if not blind.any():
+            return Output(values, open=False)
+        is_open = merge_heads(Bounded(np.broadcast_to(blind, self.context.shape))).swapaxes(1, sequence_axis)
         return Output(values, open=is_open.value > 0)
 
     def qk(self) -> Output:
