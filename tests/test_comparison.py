@@ -58,4 +58,5 @@ def test_a_shape_that_would_broadcast_is_still_wrong():
 def test_a_wide_bound_makes_a_pass_loose():
     assert judged([1, 2], 0.3, [1, 2]).loose
     assert not judged([1, 2], 0.1, [1, 2]).loose
+    assert judged([1, math.inf, math.nan], [0.3, 0, 0], [1, math.inf, math.nan]).loose
     assert not judged([1, 2], [0, 9], [1, 2], open=np.array([False, True])).loose

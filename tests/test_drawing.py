@@ -130,6 +130,25 @@ def test_an_engine_that_changes_one_choice_in_many_stops_the_drawing(monkeypatch
         list(draw_cases("MatMulNBits", 0, 50))
 
 
+@pytest.mark.parametrize(
+    "changed",
+    [
+        lambda draw, data, high, weights: draw(data, 0, high),
+        lambda draw, data, high, weights: [draw(data, 0, high, weights=weights) for _ in range(2)][0],
+        lambda draw, data, high, weights: 0,
+    ],
+    ids=["drops the weights", "draws twice", "does not ask the provider"],
+)
+def test_an_engine_that_asks_the_provider_something_else_stops_the_drawing(monkeypatch, changed):
+    engine.check_engine()
+    draw = engine.ConjectureData.draw_integer
+    monkeypatch.setattr(
+        engine.ConjectureData, "draw_integer", lambda data, _, high, weights, **__: changed(draw, data, high, weights)
+    )
+    with pytest.raises(InputError, match="other cases"):
+        seeded_example(Choosing(lambda choose: choose((1.0, 1.001))), "0")
+
+
 def test_shrinking_that_never_gets_the_failing_case_stops(monkeypatch):
     monkeypatch.setattr(engine._UpperEnds, "draw_integer", lambda *_, **__: 0)
     with pytest.raises(InputError, match="does not start from the failing case"):

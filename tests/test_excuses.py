@@ -6,12 +6,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from backends.oracle.core.context import Diagnosis
 from backends.specs import resolve
 from conformance.check.causes import UNSTABLE
 from conformance.check.diagnose import Hints
+from conformance.check.readings import Readings
 from conformance.check.verdict import Checker
 from conformance.known.load import load_known
 from conformance.known.misspellings import of_grants, of_known
+from conformance.triage.classify import Classifier
 from conformance.triage.witnesses import Witnesses
 from generators.case import Case, Input
 from reports.store import read_run
@@ -141,3 +144,24 @@ def test_known_garbage_is_not_named_after_a_defect_that_it_fits_once(likely, cau
     case, factors = Case("Gelu", {}, (Input("X", np.float32([-2, 2])),), ("Y",)), iter([1, 5])
     backend = Planted(lambda case: scaled(approximate(case), next(factors)))
     assert Checker(backend, lambda _: Hints(likely)).check([case]).why == cause
+
+
+def with_garbage(known, second):
+    """A model whose first input set gives other garbage each time, and whose second gives what `second` makes."""
+    cases = [Case("Gelu", {}, (Input("X", np.float32(values)),), ("Y",)) for values in ([-2, 2], [1, 3])]
+    factors = iter([3, 5])
+    backend = Planted(lambda case: scaled(right(case), next(factors)) if case["X"][0] < 0 else second(case))
+    entry = replace(known[0], diagnosis=(UNSTABLE.text,))
+    return Classifier(backend, [entry]).classify(cases)
+
+
+def test_no_defect_is_tried_on_known_garbage(known, monkeypatch):
+    tried, comparison = set(), Readings.comparison
+    monkeypatch.setattr(Readings, "comparison", lambda self, on: tried.update(on) or comparison(self, on))
+    found = with_garbage(known, lambda case: scaled(right(case), 7))
+    assert (found.result.why, found.new, len(found.known)) == (UNSTABLE.text, [], 1)
+    assert not any(isinstance(switch, Diagnosis) for switch in tried)
+
+
+def test_known_garbage_hides_no_crash_on_the_next_input_set(known):
+    assert [cause.kind for cause in with_garbage(known, crash).new] == ["crash"]

@@ -32,8 +32,7 @@ def nodes_of(model: bytes) -> list[Node]:
     """The nodes of the main graph. A call of a local function is replaced by the function's nodes."""
     parts = fields(model)
     functions = {
-        (_text(function[10]), _text(function[1]), _text(function[13])): function
-        for function in map(fields, parts[25])
+        (_text(function[10]), _text(function[1]), _text(function[13])): function for function in map(fields, parts[25])
     }
     nodes = [node for graph in parts[7] for node in find(graph, 1)]
     return list(_inlined(nodes, functions, {}))

@@ -276,6 +276,16 @@ def test_forks_start_clean_from_one_import_and_keep_the_limits(forking):
     assert all(map(is_gone, [*importers, *processes, *last[:2]]))
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="workers fork on Linux only")
+def test_a_fork_that_tells_the_id_of_a_stranger_is_watched_and_the_stranger_is_spared(tmp_path):
+    """That happens where the worker runs in a container, which has ids of its own."""
+    with subprocess.Popen([sys.executable, "-c", "import sys; sys.stdin.read()"], stdin=subprocess.PIPE) as stranger:
+        source = f"{SCRIPTED}\nos.getpid = lambda: {stranger.pid}\n_survives_fork = lambda: True"
+        with Backend(replace(spec_of(tmp_path, source), memory_limit_mb=300), timeout=30) as backend:
+            assert backend.run(b"hoard = np.ones(10**8); time.sleep(9)", [X]).message.startswith("exceeded the memory")
+        assert stranger.poll() is None
+
+
 def test_the_worker_has_telemetry_off_and_nothing_of_ours_or_of_the_working_directory(scripted, tmp_path, monkeypatch):
     (tmp_path / "numpy.py").write_text("raise SystemExit", encoding="utf-8")
     monkeypatch.chdir(tmp_path)

@@ -196,3 +196,9 @@ def test_a_frame_holds_any_layout_and_is_copied_once_each_way():
     assert (round(packing / large.nbytes), round(both / large.nbytes), array.flags.writeable) == (1, 2, True)
     with pytest.raises(EOFError):
         worker.unpack(io.BytesIO(frame[:-1]))
+
+
+def test_a_damaged_frame_cannot_fill_an_array_of_objects_with_addresses():
+    frame = worker.pack({}, [np.ones(1, "<u8")]).replace(b'"<u8"', b'"|O" ')
+    with pytest.raises(ValueError, match="objects"):
+        worker.unpack(io.BytesIO(frame))
