@@ -1,6 +1,7 @@
 """Known findings excuse only what they name."""
 
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -146,22 +147,22 @@ def test_known_garbage_is_not_named_after_a_defect_that_it_fits_once(likely, cau
     assert Checker(backend, lambda _: Hints(likely)).check([case]).why == cause
 
 
-def with_garbage(known, second):
-    """A model whose first input set gives other garbage each time, and whose second gives what `second` makes."""
-    cases = [Case("Gelu", {}, (Input("X", np.float32(values)),), ("Y",)) for values in ([-2, 2], [1, 3])]
-    factors = iter([3, 5])
-    backend = Planted(lambda case: scaled(right(case), next(factors)) if case["X"][0] < 0 else second(case))
-    entry = replace(known[0], diagnosis=(UNSTABLE.text,))
+def after_garbage(known, values):
+    """The first input set gives garbage, which is known for ordinary values. The second has these, and a defect."""
+    cases = [Case("Gelu", {}, (Input("X", np.float32(one)),), ("Y",)) for one in ([-2, 2], values)]
+    factors = count(3)
+    backend = Planted(lambda case: scaled(right(case), next(factors)) if case["X"][0] < 0 else approximate(case))
+    entry = replace(known[0], diagnosis=(UNSTABLE.text,), traits=[{"X.values": ("ordinary",)}])
     return Classifier(backend, [entry]).classify(cases)
 
 
 def test_no_defect_is_tried_on_known_garbage(known, monkeypatch):
     tried, comparison = set(), Readings.comparison
     monkeypatch.setattr(Readings, "comparison", lambda self, on: tried.update(on) or comparison(self, on))
-    found = with_garbage(known, lambda case: scaled(right(case), 7))
+    found = after_garbage(known, [2, 3])
     assert (found.result.why, found.new, len(found.known)) == (UNSTABLE.text, [], 1)
     assert not any(isinstance(switch, Diagnosis) for switch in tried)
 
 
-def test_known_garbage_hides_no_crash_on_the_next_input_set(known):
-    assert [cause.kind for cause in with_garbage(known, crash).new] == ["crash"]
+def test_known_garbage_hides_no_defect_on_an_input_set_outside_its_trigger(known):
+    assert [cause.text for cause in after_garbage(known, [2, 30]).new] == [TANH]
