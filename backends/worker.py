@@ -18,6 +18,7 @@ if __name__ == "__main__":
 import atexit
 import contextlib
 import ctypes
+import gc
 import importlib.util
 import json
 import math
@@ -44,15 +45,16 @@ FILL_BYTES = (0x5A, 0xD5, 0x63, 0xDC, 0x6B, 0xE4, 0x52, 0xED)
 
 def pack(header: dict[str, Any], arrays: Sequence[np.ndarray] = ()) -> bytes:
     """A frame: two sizes, a JSON header, and raw array data. Unlike a pickle, it suits any NumPy and runs no code."""
-    layouts, data = [], []
+    layouts: list[Any] = []
+    data: list[Any] = []
     for array in arrays:
         if array.dtype.kind == "O":
             layouts.append((array.ravel().tolist(), array.shape))
         else:
             layouts.append((array.dtype.str, array.shape))
-            data.append(_bytes_of(np.ascontiguousarray(array)))
+            data.append(np.ascontiguousarray(array))  # no copy, since outputs can take hundreds of megabytes
     text = json.dumps((header, layouts)).encode("ascii")
-    return b"".join([SIZES.pack(len(text), sum(map(len, data))), text, *data])
+    return b"".join([SIZES.pack(len(text), sum([array.nbytes for array in data])), text, *data])
 
 
 def unpack(stream: IO[bytes], limit: int = sys.maxsize) -> tuple[dict[str, Any], list[np.ndarray]]:
@@ -66,20 +68,19 @@ def unpack(stream: IO[bytes], limit: int = sys.maxsize) -> tuple[dict[str, Any],
         if isinstance(content, list):
             arrays.append(np.array(content, dtype=object).reshape(shape))
             continue
-        left -= math.prod(shape) * np.dtype(content).itemsize
+        dtype = np.dtype(content)
+        if dtype.hasobject:
+            raise ValueError("the frame has raw data for objects")
+        size = math.prod(shape) * dtype.itemsize
+        left -= size
         if left < 0:
             raise ValueError("the frame has less data than its arrays need")
-        arrays.append(np.empty(shape, content))
-        if stream.readinto(_bytes_of(arrays[-1])) < arrays[-1].nbytes:  # type: ignore[attr-defined]
+        arrays.append(np.empty(shape, dtype))
+        if stream.readinto(arrays[-1]) < size:  # type: ignore[attr-defined]
             raise EOFError
     if left:
         raise ValueError("the frame has more data than its arrays need")
     return header, arrays
-
-
-def _bytes_of(contiguous: np.ndarray) -> memoryview:
-    """A view, since outputs can take hundreds of megabytes."""
-    return contiguous.reshape(-1).view(np.uint8).data
 
 
 def _read(stream: IO[bytes], size: int) -> bytes:
@@ -100,10 +101,12 @@ class HugeOutputs(BadOutputs):
 def checked_outputs(outputs: object) -> list[np.ndarray]:
     if not isinstance(outputs, (list, tuple)):
         raise BadOutputs(f"the adapter returned {_kind_of(outputs)}, not a list of arrays")
+    size = 0
     for index, output in enumerate(outputs):
         if not isinstance(output, (np.ndarray, np.generic)):
             raise BadOutputs(f"output {index} is {_kind_of(output)}, not an array")
-    if sum(output.nbytes for output in outputs) > MAX_OUTPUT_BYTES:
+        size += output.nbytes
+    if size > MAX_OUTPUT_BYTES:
         raise HugeOutputs(f"the outputs exceed the limit of {MAX_OUTPUT_BYTES >> 20} MB")
     return [_as_tensor(np.asarray(output), index) for index, output in enumerate(outputs)]
 
@@ -303,12 +306,13 @@ def can_fork(adapter: ModuleType) -> bool:
 
 def fork_on_request(requests: IO[bytes], send: Callable[[bytes], None]) -> None:
     """Returns in each child. A fork is a process in which no model has run, for a hundredth of an import's cost."""
+    gc.freeze()  # or a child's collector would write to every object, and so copy all their pages
     while True:
         while "fork" not in unpack(requests)[0]:
             pass  # meant for a child that has died
         child = os.fork()
         if not child:
-            send(pack({"forked": True}))
+            send(pack({"forked": os.getpid()}))
             return
         _, status = os.waitpid(child, 0)
         send(pack({"ended": -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)}))
