@@ -29,6 +29,14 @@ _LONG_VOLUME = 40 * TILE  # about the most that the sizes of such a case multipl
 
 
 @dataclass(frozen=True)
+class Cut:
+    """How a case stands to the larger one that a backend was too slow for."""
+
+    share: float  # of the larger one's elements
+    seconds: float  # that the larger one would take, as an estimate
+
+
+@dataclass(frozen=True)
 class Recipe:
     """All that is needed to build a case again."""
 
@@ -48,6 +56,7 @@ class Recipe:
     extents: Mapping[str, range] = field(default_factory=dict, compare=False, repr=False)  # of a real node's sizes
     steps: int = field(default=1, compare=False, repr=False)  # of decoding, which are its input sets
     name: str = field(default="", compare=False)  # the N of OP:SEED:N, if a seed drew it
+    cut: Cut | None = field(default=None, compare=False, repr=False)
 
     @property
     def features(self) -> frozenset[str]:

@@ -13,6 +13,7 @@ from random import Random
 from generators.case import Case
 from generators.conditions import Conditions, within
 from generators.covering import Covering
+from generators.cutting import CUT, cut_down
 from generators.draft import CROWDED, SEEDS, Aim, Choose, Draft, evenly
 from generators.dtypes import name_of
 from generators.engine import Choosing, seeded_example
@@ -96,7 +97,10 @@ def draw_graphs(op: str, seed: int, count: int, start: int = 0) -> Iterator[Draw
 
 
 def draw_named(op: str, seed: int, name: str) -> Drawn:
-    """`name` is the N of OP:SEED:N, such as `17` or `real2`."""
+    """`name` is the N of OP:SEED:N, such as `17`, `real2` or `real2~7`."""
+    if CUT in name:
+        whole, _, cuts = name.rpartition(CUT)
+        return cut_down(draw_named(op, seed, whole)[0], int(cuts))
     if name.startswith(GRAPH):
         if op not in PATTERNS:
             raise InputError(f"no pattern fuses to {op}")

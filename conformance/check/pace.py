@@ -1,0 +1,204 @@
+"""Tells a slow backend from one that hangs, and cuts a case down to what a slow backend can do in time.
+
+A drawn case that gets no answer is run again from its smallest sizes upwards. If the time grows with the size, the
+backend is slow, and the largest version that it answered in good time is judged in the case's place. If a quick answer
+is followed by none at all on a slightly larger version, it hangs, and that is a finding.
+
+A backend that has answered everything in good time gets each case once and as it was drawn.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+from weakref import WeakKeyDictionary
+
+from backends.process import Backend
+from conformance.check.execute import Execution
+from generators.choices import Cut, Recipe
+from generators.cutting import cut_down, most_cuts
+from generators.recipes import input_sets
+
+Run: TypeAlias = Callable[[Execution], Execution]
+
+# These are shares of the time limit.
+_GOOD_TIME = 1 / 3  # which leaves a margin for the reruns of a failure
+_TELLING_TIME = 1 / 30  # that a size must add, before the time of a larger size is estimated from it
+_NOISE_SECONDS = 0.2  # which a busy machine can add to any model
+_GROWTH = 4  # the most by which one cut changes the time: attention is quadratic in its tokens
+_LONGEST_STRIDE = 6  # cuts that are undone at once
+_PATIENCE = 8  # a version may take this many times as long as the one below it
+_LONGEST_WAIT = 4  # time limits
+
+
+def _elements(execution: Execution) -> int:
+    inputs = sum(given.value.size for given in execution.cases[0].inputs if given)
+    return max(1, inputs + sum(output.value.size for output in execution.expected(0).outputs))
+
+
+@contextmanager
+def _time_limit(backend: Backend, seconds: float) -> Iterator[None]:
+    usual, backend.timeout = backend.timeout, seconds
+    try:
+        yield
+    finally:
+        backend.timeout = usual
+
+
+@dataclass(frozen=True)
+class _Version:
+    """The case after some cuts, once it has run."""
+
+    cuts: int
+    recipe: Recipe
+    execution: Execution
+    elements: int
+
+    @property
+    def status(self) -> str:
+        return self.execution.outcome.status
+
+    @property
+    def seconds(self) -> float:
+        return self.execution.outcome.seconds
+
+
+class _Climb:
+    """Through the versions of one case, from the smallest to the case itself."""
+
+    def __init__(self, backend: Backend, recipe: Recipe, full: Execution, run: Run, has_timed_out: bool) -> None:
+        self._backend, self._run, self._has_timed_out = backend, run, has_timed_out
+        self._full = _Version(0, recipe, full, _elements(full))
+        self._overhead = math.inf  # the time that does not depend on the size, such as a compiler's start
+        self._last: _Version | None = None  # the largest version that has been answered
+        self._best: _Version | None = None  # the largest that has been answered in good time
+
+    def _added(self, version: _Version) -> float:
+        """The time that is due to its size."""
+        return version.seconds - self._overhead
+
+    def _room(self) -> float:
+        return self._backend.timeout - self._overhead
+
+    def _estimate(self, version: _Version) -> float:
+        """The time that the full size adds. It grows at least as fast as the tensors do."""
+        return self._added(version) * self._full.elements / version.elements
+
+    def _shows_slowness(self, version: _Version) -> bool:
+        """A case that got no answer is put down to slowness only if that accounts for the whole time limit."""
+        telling = max(_TELLING_TIME * self._backend.timeout, _NOISE_SECONDS, self._overhead / 2)
+        too_long = self._room() if self._has_timed_out else _GOOD_TIME * self._room()
+        return self._added(version) > telling and self._estimate(version) > too_long
+
+    def _stride(self) -> int:
+        """As many cuts as can be undone at once, with no risk that mere slowness ends in a timeout."""
+        if self._last is None:
+            return 1
+        added = max(self._added(self._last), self._overhead / 10, 1e-4)
+        safe = math.log(max(_GOOD_TIME * self._room() / added, 1), _GROWTH)
+        return min(max(int(safe), 1), _LONGEST_STRIDE)
+
+    def _longest_explained(self, elements: int) -> float:
+        """How long a version of this size could take on a backend that is only slow."""
+        if self._last is None or self._added(self._last) < _NOISE_SECONDS:
+            return 0.0
+        return self._added(self._last) * (elements / self._last.elements) ** 2
+
+    def _tried(self, cuts: int) -> _Version:
+        recipe, execution, usual = self._full.recipe, self._full.execution, self._backend.timeout
+        if cuts:
+            recipe, case = cut_down(recipe, cuts)
+            execution = Execution(input_sets(recipe, case), self._backend)
+        version = _Version(cuts, recipe, execution, _elements(execution))
+        wanted = max(_PATIENCE * self._last.seconds, self._longest_explained(version.elements)) if self._last else 0
+        if cuts == 0 and self._has_timed_out and wanted <= usual:
+            return version  # it has had that time already
+        with _time_limit(self._backend, min(max(usual, math.ceil(wanted)), _LONGEST_WAIT * usual)):
+            self._run(execution)
+        return version
+
+    def _note(self, version: _Version) -> None:
+        self._overhead, self._last = min(self._overhead, version.seconds), version
+        if self._best is None or self._added(version) <= _GOOD_TIME * self._room():
+            self._best = version
+
+    def _cut(self) -> tuple[Recipe, Execution]:
+        assert self._best and self._last
+        share = min(self._best.elements / self._full.elements, 1.0)
+        seconds = self._overhead + self._estimate(self._last)
+        if self._has_timed_out:
+            seconds = max(seconds, self._backend.timeout)
+        return replace(self._best.recipe, cut=Cut(share, seconds)), self._best.execution
+
+    def outcome(self) -> tuple[Recipe, Execution]:
+        """What is to be judged: the case itself, a version that hangs, or the largest that is quick enough."""
+        cuts = most_cuts(self._full.recipe)
+        while True:
+            version = self._tried(cuts)
+            if version.status == "ran" and cuts and self._last and self._shows_slowness(version):
+                version = self._tried(cuts)  # once more, since the machine may have been busy
+            if version.status == "timeout":
+                if self._longest_explained(version.elements) > _LONGEST_WAIT * self._backend.timeout:
+                    return self._cut()
+                hung = self._full if self._has_timed_out else version
+                return hung.recipe, hung.execution
+            if version.status == "ran":
+                self._note(version)
+                is_too_slow = self._shows_slowness(version) if cuts else self._best is not version
+                if is_too_slow:
+                    return self._cut()
+            if cuts == 0:
+                return version.recipe, version.execution
+            if version.status == "error":
+                self._backend.restart()  # it may have spoilt the process
+            cuts = 0 if version.execution.outcome.lacks_op else max(cuts - self._stride(), 0)
+
+
+class Pace:
+    """What has been seen of one backend's speed."""
+
+    def __init__(self) -> None:
+        self._quickest = math.inf  # of its answers, in seconds
+        self._seconds_per_element = 0.0  # the most, among the cases that took too long
+
+    def run(self, backend: Backend, recipe: Recipe, full: Execution, run: Run) -> tuple[Recipe, Execution]:
+        """Runs a drawn case. If the backend is too slow for it, the result is a smaller one, whose recipe says so."""
+        if recipe.cut:  # it has been sized before
+            return recipe, run(full)
+        starts_small = self._is_likely_too_large(recipe, full, backend.timeout)
+        if not starts_small:
+            outcome = run(full).outcome
+            if outcome.status == "ran":
+                self._note_answer(full, backend.timeout)
+            if outcome.status != "timeout":
+                return recipe, full
+        if not most_cuts(recipe):
+            return recipe, run(full) if starts_small else full
+        recipe, execution = _Climb(backend, recipe, full, run, has_timed_out=not starts_small).outcome()
+        if recipe.cut:
+            self._note_too_long(recipe.cut.seconds, full)
+        return recipe, execution
+
+    def _is_likely_too_large(self, recipe: Recipe, full: Execution, limit: float) -> bool:
+        """Any real node is, on a backend that has been slow: what an element costs differs much between ops."""
+        if not self._seconds_per_element:
+            return False
+        return recipe.real or self._seconds_per_element * _elements(full) > _GOOD_TIME * limit
+
+    def _note_answer(self, execution: Execution, limit: float) -> None:
+        seconds = execution.outcome.seconds
+        self._quickest = min(self._quickest, seconds)
+        if seconds - self._quickest > _GOOD_TIME * limit:
+            self._note_too_long(seconds, execution)
+
+    def _note_too_long(self, seconds: float, execution: Execution) -> None:
+        self._seconds_per_element = max(self._seconds_per_element, seconds / _elements(execution))
+
+
+_PACES: WeakKeyDictionary[Backend, Pace] = WeakKeyDictionary()
+
+
+def run_at_its_pace(backend: Backend, recipe: Recipe, execution: Execution, run: Run) -> tuple[Recipe, Execution]:
+    """What one op has shown of the backend's speed spares the next op a timeout."""
+    return _PACES.setdefault(backend, Pace()).run(backend, recipe, execution, run)
