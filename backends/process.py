@@ -1,9 +1,10 @@
 """Runs models on a backend in a persistent worker process, so that a crash or a hang costs one case only."""
 
 import math
+import time
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
 
@@ -32,6 +33,7 @@ class Outcome:
     # A refusal that the user's configuration has settled: as clean, or as an error, which the status then is.
     stated_refusal: bool = False
     on_cpu: tuple[str, ...] = ()  # the nodes of a `whole` model that another provider left to the CPU, as "name (op)"
+    seconds: float = field(default=0.0, compare=False)  # of its time limit that it took
     # Of an offline optimiser:
     rewritten: bytes | None = None  # the model that it wrote
     remark: str = ""  # on that model, for a finding
@@ -124,11 +126,11 @@ class Backend:
         on_cpu: tuple[str, ...] = ()
         stage, execution = "load", ""
         rewritten: bytes | None = None
+        began = time.monotonic()
 
         def ended(status: Status, message: str, lacks_op: bool, over_limit: bool) -> Outcome:
-            return Outcome(
-                status, outputs, stage, message, lacks_op, execution, over_limit, on_cpu=on_cpu, rewritten=rewritten
-            )
+            more: dict[str, Any] = {"on_cpu": on_cpu, "rewritten": rewritten, "seconds": time.monotonic() - began}
+            return Outcome(status, outputs, stage, message, lacks_op, execution, over_limit, **more)
 
         try:
             process.allow(min(self.timeout, timeout))

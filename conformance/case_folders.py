@@ -2,6 +2,7 @@
 
 Wherever a command takes one, `Gelu:0:17` names case 17 of seed 0, counted from 0,
 and `Gelu:0:real2` its third real one. A case that was steered has its choices in its name.
+`Gelu:0:real2~7` is a smaller version of that case, which a slow backend got in its place.
 """
 
 import re
@@ -92,17 +93,24 @@ def valid_cases(folder: Path) -> list[Case]:
     return cases
 
 
-@contextmanager
-def case_folder(name: Path) -> Iterator[Path]:
-    numbered = re.fullmatch(r"(\w+):(-?\d+):((?:real|graph|further)?\d+|c[\w-]{6,})(?:@(.+))?", str(name))
+def named_case(name: Path) -> Drawn | None:
+    """None if it is a folder."""
+    numbered = re.fullmatch(r"(\w+):(-?\d+):((?:(?:real|graph|further)?\d+|c[\w-]{6,})(?:~\d+)*)(?:@(.+))?", str(name))
     if not numbered or name.exists():
-        yield name
-        return
+        return None
     if numbered[4] not in (None, installed_version("opconform")):
         cure = f"replay {str(name).partition('@')[0]} with that release; this is {installed_version('opconform')}"
         raise InputError(f"{name} is a case that opconform {numbered[4]} draws; {cure}")
     (op,) = select_ops([numbered[1]], with_graphs=True)
-    cases, expected = input_sets(*draw_named(op, int(numbered[2]), numbered[3])), list[Evaluation]()
+    return draw_named(op, int(numbered[2]), numbered[3])
+
+
+@contextmanager
+def case_folder(name: Path) -> Iterator[Path]:
+    if (drawn := named_case(name)) is None:
+        yield name
+        return
+    cases, expected = input_sets(*drawn), list[Evaluation]()
     for number, case in enumerate(cases):
         cases[number] = case.after([output.rounded() for output in expected[-1].outputs]) if expected else case
         expected.append(evaluate(cases[number]))

@@ -14,6 +14,7 @@ MODEL_VERDICTS = ("fails", "differs", "imprecise", "inconclusive", "agrees")  # 
 # In `Cell.verdicts`, each case has its verdict's first letter, or this if known findings excuse it.
 EXCUSED = "k"
 BY_THE_ORACLE = "oracle"  # in `Cell.execution`: passes of a rewritten model that the kernels got wrong or did not run
+CUT_DOWN = "cut down"  # in `Cell.architectures`: the node did not run at its size, and no smaller version failed
 FLAKY = "fails, but not again in a fresh process"  # the cause of a failure that comes by chance
 
 Count = Annotated[int, Meta(ge=0, le=10**15)]
@@ -43,6 +44,17 @@ class NearMisses:
 
     tried: Count
     total: Count
+
+
+@dataclass
+class CutDown:
+    """A case that the backend was too slow for. A smaller version was judged in its place."""
+
+    name: str  # the smaller version's N in OP:SEED:N
+    share: Size  # of the case's elements that it has
+    seconds: Size  # that the case itself would take, as an estimate
+    architecture: str = ""  # of a real node
+    left_out: bool = False  # the smaller version was outside the run's subset, so nothing was judged
 
 
 @dataclass
@@ -81,6 +93,8 @@ class Cell:
     witnessed: Count = 0  # known findings that only their witness shows
     further: dict[str, Count] = field(default_factory=dict)  # by state, cases that avoid the known findings' triggers
     architectures: dict[str, dict[str, Count]] = field(default_factory=dict)  # the real cases of each, by state
+    cut_down: list[CutDown] = field(default_factory=list)
+    cut_short: bool = False  # the run was stopped within this cell, which holds the cases that had been judged
 
     @property
     def passes(self) -> int:
@@ -118,6 +132,8 @@ class Cell:
         for count, what in ((self.unsupported, "refused"), (self.inconclusive, "inconclusive")):
             if count:
                 return f"{count} of {sum(self.counts.values())} models were {what}"
+        if self.cut_down:
+            return f"the backend was too slow for {len(self.cut_down)} of the models at their full size"
         if self.fused == 0:
             return "none of its graphs was fused"
         return "" if self.passes > self.loose and self.status == "confirmed" else "it has no tight pass"

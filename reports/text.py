@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from reports.records import BY_THE_ORACLE, Cell, Finding, NearMisses, Run
+from reports.slowness import slowness_text
 
 
 def printable(text: str) -> str:
@@ -102,6 +103,8 @@ def cell_text(cell: Cell) -> Text:
             "" if cell.fused else "magenta",
         ),
         (cell.near_misses, near_misses_text(cell.near_misses), "dim"),
+        (cell.cut_down, f"{len(cell.cut_down)} too slow at full size", "magenta"),
+        (cell.cut_short, "cut short", "magenta"),
         (cell.grants, "with grants", "magenta"),
     ]
     return Text(", ").join(Text(text, style) for shown, text, style in parts if shown)
@@ -150,8 +153,11 @@ def totals(run: Run) -> list[str]:
     lines += [f"{cell.op} on {cell.backend}: {flaky_text(cell)}" for cell in run.cells if cell.unrepeated]
     if any(cell.near_misses for cell in run.cells):
         lines.append(near_misses_summary(run))
+    lines += filter(None, [slowness_text(run)])
     wanted = run.settings.get("examples") if run.complete else None
     for cell in (cell for cell in run.cells if isinstance(wanted, int) and sum(cell.counts.values()) < wanted):
+        if any(cut.left_out for cut in cell.cut_down):
+            continue
         lines.append(f"{cell.op} on {cell.backend}: only {sum(cell.counts.values())} of {wanted} cases were found")
     for name in run.backends:
         if traded := trades_text(cell for cell in run.cells if cell.backend == name):

@@ -37,10 +37,14 @@ def main(options: argparse.Namespace) -> int:
     for warning in (text for spec in specs.values() for text in of_grants(spec)):
         remark(f"warning: {warning}")
     rows, status, verdicts = list[object](), 0, set[str]()
+    was_cut_down = False
     for replayed in replay(options.folders, specs, options.case_timeout):
         results = replayed.results.values()
         verdicts |= {result.verdict for result in results}
+        was_cut_down |= bool(replayed.remark)
         status = max(status, 2 if replayed.problem else any(result.causes for result in results))
+        if replayed.remark:
+            remark(replayed.remark)
         if replayed.problem and not isinstance(replayed.problem, Invalid):
             remark(str(replayed.problem))
         elif options.json:
@@ -53,4 +57,4 @@ def main(options: argparse.Namespace) -> int:
     if verdicts and verdicts == unjudged:
         remark(f"nothing was judged: every case was {' or '.join(sorted(verdicts))}")
         status = 2 if "inconclusive" in verdicts else status
-    return max(status, int(options.strict and bool(unjudged)))
+    return max(status, int(options.strict and (bool(unjudged) or was_cut_down)))

@@ -12,13 +12,19 @@ from backends.oracle.core.evaluation import remembering
 from backends.oracle.core.expected import OracleError
 from backends.process import Backend, Outcome
 from backends.worker_process import Request
-from conformance.case_folders import case_folder, valid_cases
+from conformance.case_folders import case_folder, named_case, valid_cases
+from conformance.check.execute import Execution
 from conformance.check.isolate import check_after, check_alone, has_failed, isolated
+from conformance.check.pace import Pace
 from conformance.check.verdict import Checker, CheckResult
 from generators.case import Case
+from generators.choices import Recipe
 from generators.dtypes import Array
 from generators.errors import InputError
 from generators.folder import op_in, read_earlier, read_outputs
+from generators.real import architecture_of
+from reports.records import CutDown
+from reports.slowness import cut_text
 
 RECORDED = "recorded"
 RECORDED_SPEC = BackendSpec(RECORDED, RECORDED, Path())
@@ -49,6 +55,7 @@ class Replayed:
     cases: Sequence[Case] = ()
     results: dict[str, CheckResult] = field(default_factory=dict)  # by backend
     problem: InputError | None = None  # why it did not run
+    remark: str = ""  # why this case ran in place of the one that was named
 
 
 def _check(folder: Path, cases: Sequence[Case], backend: Backend | BackendSpec) -> CheckResult:
@@ -64,16 +71,46 @@ def _check(folder: Path, cases: Sequence[Case], backend: Backend | BackendSpec) 
     return check_alone(cases, backend)
 
 
-def _replayed(name: Path, backends: Mapping[str, Backend | BackendSpec]) -> Replayed:
+def _check_drawn(recipe: Recipe, cases: Sequence[Case], backend: Backend) -> tuple[Recipe, CheckResult]:
+    """As in a run, a backend that is too slow for the case gets a smaller version of it."""
+    recipe, execution = Pace().run(backend, recipe, Execution(cases, backend), Execution.run)
+    checker = Checker(backend, thorough=True)
+    return recipe, isolated(checker, execution.cases if recipe.cut else cases, checker.result_of(execution), has_failed)
+
+
+def _cut_down(name: Path, backend: str, recipe: Recipe, result: CheckResult) -> Replayed:
+    assert recipe.cut
+    cut = CutDown(recipe.name, recipe.cut.share, recipe.cut.seconds, architecture_of(recipe))
+    smaller = f"{str(name).rpartition(':')[0]}:{recipe.name}"
+    remark = f"{backend} is too slow for {name}. {cut_text(cut)} A higher --case-timeout runs the case itself."
+    return Replayed(smaller, recipe.op, result.execution.cases, {backend: result}, remark=remark)
+
+
+def _on_each_backend(name: Path, folder: Path, backends: Mapping[str, Backend | BackendSpec]) -> list[Replayed]:
+    whole, smaller = Replayed(str(name), op_in(folder), valid_cases(folder)), []
+    drawn = named_case(name)
+    for backend_name, backend in backends.items():
+        if drawn is None or isinstance(backend, BackendSpec):
+            whole.results[backend_name] = _check(folder, whole.cases, backend)
+            continue
+        recipe, result = _check_drawn(drawn[0], whole.cases, backend)
+        if recipe.cut:
+            smaller.append(_cut_down(name, backend_name, recipe, result))
+        else:
+            whole.results[backend_name] = result
+    return [whole, *smaller] if whole.results else smaller
+
+
+def _replayed(name: Path, backends: Mapping[str, Backend | BackendSpec]) -> list[Replayed]:
     op = ""
     try:
         with case_folder(name) as folder:
-            op, cases = op_in(folder), valid_cases(folder)
-            return Replayed(str(name), op, cases, {one: _check(folder, cases, backends[one]) for one in backends})
+            op = op_in(folder)
+            return _on_each_backend(name, folder, backends)
     except InputError as error:
-        return Replayed(str(name), op, problem=error)
+        return [Replayed(str(name), op, problem=error)]
     except OracleError as error:
-        return Replayed(str(name), op, problem=InputError(f"{name}: the oracle failed: {error}"))
+        return [Replayed(str(name), op, problem=InputError(f"{name}: the oracle failed: {error}"))]
 
 
 def replay(names: Sequence[Path], specs: Mapping[str, BackendSpec], timeout: float) -> Iterator[Replayed]:
@@ -87,4 +124,4 @@ def replay(names: Sequence[Path], specs: Mapping[str, BackendSpec], timeout: flo
             backend.version  # noqa: B018 (raises if it does not start)
         for name in names:
             with remembering():
-                yield _replayed(name, backends)
+                yield from _replayed(name, backends)

@@ -12,6 +12,7 @@ from conformance.findings.build import build_finding
 from conformance.known.entries import KnownFinding
 from conformance.run.cross_backend import Sample
 from conformance.run.kept_outputs import KeptOutputs
+from conformance.run.snapshots import CellWatch
 from conformance.run.tally import Tally
 from conformance.triage.classify import Classified, Classifier
 from conformance.triage.group import Grouper
@@ -45,8 +46,10 @@ class CellJudge:
         witnesses: Witnesses | None = None,
         subsets: Sequence[Conditions] = ((),),
         announce: Callable[[str], None] = lambda text: None,
+        watch: CellWatch | None = None,
     ) -> None:
         """`witnesses` has the backend's known findings. `announce` hears of each new symptom as it is found."""
+        self._watch = watch
         self.op, self._backend, self._subsets, self._announce = op, backend, subsets, announce
         self._tally = Tally(op, backend.spec, getattr(backend, "optimiser", None))
         self._witnessed = witnesses.of(op) if witnesses else Witnessed()
@@ -62,7 +65,13 @@ class CellJudge:
         """Returns how the last case ended."""
         classified = None
         for recipe, case, classified in self._classifier.classify_drawn(drawn):
-            self._tally.add(case, classified, recipe.name, architecture_of(recipe))
+            architecture = architecture_of(recipe)
+            if recipe.cut:
+                left_out = not within(self._subsets, traits(case))
+                architecture = self._tally.add_cut(recipe, classified, left_out)
+                if left_out:
+                    continue
+            self._tally.add(case, classified, recipe.name, architecture)
             self._note(recipe, case, classified)
             self._avoidable += bool(classified.known) and all(all(entry.traits) for entry in classified.known)
             if classified.result.verdict == "pass":
@@ -73,7 +82,10 @@ class CellJudge:
         return classified
 
     def _note(self, recipe: Recipe, case: Case, classified: Classified) -> None:
-        for cause in self.grouper.note(recipe, classified):
+        first_seen = self.grouper.note(recipe, classified)
+        if self._watch:
+            self._watch.note(self._tally.cell, self.grouper.symptoms() if classified.new else [])
+        for cause in first_seen:
             self._announce(f"{self.op} on {self._backend.spec.name}: {cause}, in {describe_node(case)}")
         self._excused.update(list(classified.known))
         for entry in classified.known:
@@ -94,6 +106,8 @@ class CellJudge:
 
     def judge_further(self, seed: int) -> None:
         for recipe, case, classified in self._classifier.classify_drawn(self.further_cases(seed)):
+            if recipe.cut:
+                self._tally.add_cut(recipe, classified, left_out=False)
             self._tally.add_further(case, classified)
             self._note(recipe, case, classified)
 

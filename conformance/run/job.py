@@ -26,6 +26,7 @@ from conformance.rules import rule_of
 from conformance.run.cell import CellJudge, CellResult
 from conformance.run.fuzz import fuzz
 from conformance.run.reduced_build import PromisedBackend, covered_ops, promised_cases, uncovered_ops
+from conformance.run.snapshots import CellWatch
 from conformance.subsets import Subsets
 from conformance.triage.witnesses import Witnesses
 from generators.case import Case
@@ -241,11 +242,16 @@ class Job:
         return draw_profile(self._options.profile, op, seed, count, subsets)
 
     def judge(
-        self, op: str, backend_name: str, announce: Callable[[str], None] = lambda text: None, share: float = 1.0
+        self,
+        op: str,
+        backend_name: str,
+        announce: Callable[[str], None] = lambda text: None,
+        share: float = 1.0,
+        watch: CellWatch | None = None,
     ) -> CellResult:
         """In fuzzing, the cell gets that `share` of the time that is left."""
         options, backend, subsets = self._options, self.backends[backend_name], self._subsets.of(op)
-        judge = CellJudge(op, backend, self.witnesses(backend), subsets, announce)
+        judge = CellJudge(op, backend, self.witnesses(backend), subsets, announce, watch)
         if options.fuzz_until and subsets:
             deadline = time.time() + share * (options.fuzz_until - time.time())
             fuzz(judge, subsets, options.seed, deadline, Path(options.out), backend_name)

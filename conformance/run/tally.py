@@ -12,13 +12,15 @@ from conformance.ops import status_of
 from conformance.run.cross_backend import Sample
 from conformance.triage.classify import Classified
 from generators.case import Case
+from generators.choices import Recipe
 from generators.coverage import parts_used, schema_parts
 from generators.graphs.case import GraphCase
 from generators.graphs.mutations import KINDS
 from generators.graphs.patterns import PATTERNS
 from generators.ops import GENERATORS
+from generators.real import architecture_of
 from generators.schema import schemas
-from reports.records import BY_THE_ORACLE, EXCUSED, Cell
+from reports.records import BY_THE_ORACLE, CUT_DOWN, EXCUSED, Cell, CutDown
 
 _MOST_USES = 200  # recorded one by one
 _MOST_REFUSALS = 20  # distinct messages
@@ -96,6 +98,17 @@ class Tally:
             cell.names.append(name)
             cell.verdicts += EXCUSED if excused else verdict[0]
             cell.matched.append(list(cell.readings).index(result.reading or "") if verdict == "pass" else 0)
+
+    def add_cut(self, recipe: Recipe, classified: Classified, left_out: bool) -> str:
+        """Returns the architecture for which the smaller version counts. Only a failure says anything about that."""
+        assert recipe.cut
+        architecture, share = architecture_of(recipe), float(f"{recipe.cut.share:.2g}")
+        self.cell.cut_down.append(CutDown(recipe.name, share, round(recipe.cut.seconds, 1), architecture, left_out))
+        if classified.result.causes and not left_out:
+            return architecture
+        if architecture:
+            _add(self.cell.architectures.setdefault(architecture, {}), CUT_DOWN)
+        return ""
 
     def add_further(self, case: Case, classified: Classified) -> None:
         _add(self.cell.further, _state(classified))

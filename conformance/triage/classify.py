@@ -12,6 +12,7 @@ from conformance.check.causes import UNSTABLE, Cause
 from conformance.check.diagnose import Hints
 from conformance.check.execute import Execution, Runner
 from conformance.check.isolate import isolated
+from conformance.check.pace import run_at_its_pace
 from conformance.check.verdict import Checker, CheckResult
 from conformance.known.entries import KnownFinding, matching
 from conformance.triage.regression import excuse
@@ -21,6 +22,7 @@ from generators.recipes import build, input_sets
 from generators.traits import Traits, traits
 
 _GROUP = 25  # models that take each step together, which keeps that step's code in the processor's caches
+_GROUP_SECONDS = 2.0  # after which the models that have run are judged, so that a slow backend shows progress
 _BEYOND_CHANCE = 32  # wrong elements, which no diagnosis reproduces by coincidence
 
 
@@ -123,8 +125,13 @@ class Classifier:
             waiting += [(recipe, Execution(cases, self.backend)) for recipe, cases in models]
             if not waiting:
                 return
-            for execution in [self._run(execution) for _, execution in waiting[:size]]:
-                recipe, _ = waiting.pop(0)
+            ran, seconds = 0, 0.0
+            while ran < min(size, len(waiting)) and seconds < _GROUP_SECONDS:
+                waiting[ran] = run_at_its_pace(self.backend, *waiting[ran], self._run)
+                seconds += waiting[ran][1].outcome.seconds
+                ran += 1
+            for _ in range(ran):
+                recipe, execution = waiting.pop(0)
                 found = self._classified(execution, confirm=True)
                 yield recipe, execution.cases[0], self._without_coincidences(recipe, found)
                 size = min(size + 1, _GROUP)
