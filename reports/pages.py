@@ -12,7 +12,7 @@ from urllib.parse import quote, urlencode
 import jinja2
 from markupsafe import Markup, escape
 
-from reports import comparisons, impact, plots, summary, text
+from reports import comparisons, impact, plots, slowness, summary, text
 from reports.diff_text import sections
 from reports.history import History
 from reports.nodes import node_rows
@@ -72,6 +72,7 @@ def _environment() -> jinja2.Environment:
         "comparisons": comparisons,
         "impact": impact,
         "plots": plots,
+        "slowness": slowness,
         "summary": summary,
         "text": text,
         "processor_text": processor_text,

@@ -11,6 +11,7 @@ from reports.changes import model_name
 from reports.diff_text import sections, verdict_line
 from reports.history import History
 from reports.records import VERDICTS, Cell, Run
+from reports.slowness import slowness_text
 from reports.text import counted, nothing_judged, one_line, trades_text
 
 STATES = {"new": "✖", "known": "▲", "pass": "✔", "loose": "≈", "inconclusive": "○", "unconfirmed": "?"}
@@ -154,6 +155,8 @@ def markdown(history: History, title: str = "opconform", site: Path = Path()) ->
     for name in run.backends:
         if traded := trades_text(cell for cell in run.cells if cell.backend == name):
             lines += ["", inline_markdown(f"{name} passes some models only with {traded}")]
+    if too_slow := slowness_text(run):
+        lines += ["", inline_markdown(too_slow)]
     return "\n".join(lines) + "\n"
 
 

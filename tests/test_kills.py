@@ -106,3 +106,41 @@ def test_bad_input_costs_no_earlier_result(arguments, tmp_path):
     before = content()
     assert (opconform(*arguments, "--out=out", cwd=tmp_path).returncode, content()) == (2, before)
     assert len(before) > 4 and not (tmp_path / "out" / EARLIER).exists()
+
+
+# Wrong on its first models, and stuck on the tenth.
+WRONG_AND_THEN_STUCK = """
+        y += 1
+        seen = set(os.listdir("seen"))
+        open(f"seen/{__import__('zlib').crc32(model)}", "w").close()
+        if len(seen) >= 10:
+            open("hanging", "w").close()
+            time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize(("workers", "name"), [(0, "SIGINT"), (0, "SIGTERM"), (1, "SIGINT"), (1, "SIGTERM")])
+def test_a_stopped_op_keeps_its_judged_cases_and_its_failures(workers, name, tmp_path):
+    (tmp_path / "seen").mkdir()
+    backend = adapter(tmp_path, "stuck", WRONG_AND_THEN_STUCK.strip())
+    arguments = ["run", f"-n{workers}", "--op=Gelu", "--where=dtype=float32", f"--backend={backend}", "--out=out"]
+    with subprocess.Popen(
+        [*OPCONFORM, *arguments, "--case-timeout=500"],
+        cwd=tmp_path,
+        start_new_session=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    ) as process:
+        assert any(line.startswith("found:") for line in process.stdout)
+        wait_for((tmp_path / "hanging").exists)
+        # A terminal sends Ctrl-C to the workers too, and CI sends SIGTERM to the command alone.
+        os.killpg(process.pid, signal.SIGINT) if name == "SIGINT" else process.terminate()
+        printed = process.stdout.read()
+    run = read_run(tmp_path / "out")
+    (cell,) = run.cells
+    assert (process.returncode, run.complete, cell.cut_short) == (2, False, True)
+    assert 0 < cell.new == sum(finding.count for finding in run.findings) <= 10
+    assert "cut short" in printed and "Traceback" not in printed
+    assert opconform("replay", f"out/{run.findings[0].case}", "--backend=recorded", cwd=tmp_path).returncode == 0

@@ -4,11 +4,10 @@ A cell's record and files travel inside its test report, so workers need no disk
 """
 
 import math
-import os
 import sys
 import time
 from collections.abc import Callable, Generator, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -16,12 +15,14 @@ from typing import Any
 import msgspec
 import pytest
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.progress import Progress
 
 from conformance.output_folder import OutputFolder
 from conformance.run.cell import CellResult
 from conformance.run.cross_backend import CrossBackend, Sample
 from conformance.run.job import Job, rule_info, this_machine
+from conformance.run.progress import ProgressDisplay, RunProgress
+from conformance.run.snapshots import CellWatch, Snapshot, restored
 from conformance.run.xdist_internals import unfit, work_in_checkouts
 from generators.errors import InputError
 from generators.graphs.case import GRAPH
@@ -33,6 +34,7 @@ from reports.text import matrix, one_line, printable, totals
 
 _BAD_USAGE = pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.NO_TESTS_COLLECTED
 _PAYLOAD = pytest.StashKey[dict[str, Any]]()
+_RECORDING = pytest.StashKey["Recording"]()
 
 
 def _id(op: str, backend: str) -> str:
@@ -42,6 +44,10 @@ def _id(op: str, backend: str) -> str:
 
 def _is_cell(nodeid: str) -> bool:
     return "::test_op[" in nodeid
+
+
+def _is_in_a_line(terminal: Any) -> bool:
+    return bool(terminal._tw.width_of_current_line)
 
 
 class Judging:
@@ -65,14 +71,22 @@ class Judging:
         workers = request.config.workerinput["workercount"] if hasattr(request.config, "workerinput") else 1
         share = 1 / math.ceil((len(items) - items.index(item)) / workers)  # they are handed out in order
 
-        def announce(text: str) -> None:
+        def tell(**news: Any) -> None:
             """As one more report of the set-up, which pytest counts nowhere and xdist passes on at once."""
-            report = pytest.TestReport(item.nodeid, item.location, {}, "passed", None, "setup", found=text)
+            report = pytest.TestReport(item.nodeid, item.location, {}, "passed", None, "setup", **news)
             item.ihook.pytest_runtest_logreport(report=report)
+
+        def send(snapshot: Snapshot) -> None:
+            """It comes from another thread, of which the plugins that write to the terminal must not hear."""
+            if recording := request.config.stash.get(_RECORDING, None):
+                recording.keep(item.nodeid, snapshot)
+            else:
+                tell(snapshot=snapshot)
 
         def judge_and_keep(op: str, backend: str) -> CellResult:
             try:
-                result = self._job.judge(op, backend, announce, share)
+                with CellWatch(self._job.backends[backend], send) as watch:
+                    result = self._job.judge(op, backend, lambda text: tell(found=text), share, watch)
             except InputError as error:  # the runtime was removed during the run, say
                 problem = str(error)
             else:
@@ -111,19 +125,51 @@ class Recording:
         self._lost: list[Cell] = []
         self._retried: set[str] = set()
         self._problem = ""
-        self._progress: Progress | None = None
+        self._progress = RunProgress(0, self._run.settings.get("examples", 0))
+        self._display: ProgressDisplay | None = None
+        self._snapshots: dict[tuple[str, str], Snapshot] = {}  # the latest of each cell that has not ended
+        config.stash[_RECORDING] = self
 
     def _plan(self, nodeids: Sequence[str]) -> None:
-        self._planned = sum(map(_is_cell, nodeids))
-        if self._progress is None and sys.stderr.isatty() and self._config.option.verbose <= 0:
-            # On a copy of the stream, since pytest takes the stream itself over while a test runs.
-            console = Console(file=os.fdopen(os.dup(sys.stderr.fileno()), "w", encoding=sys.stderr.encoding))
-            columns = *Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn()
-            self._progress = Progress(
-                *columns, console=console, transient=True, redirect_stdout=False, redirect_stderr=False
-            )
-            self._task = self._progress.add_task("starting", total=self._planned)
-            self._progress.start()
+        self._planned = self._progress.cells = sum(map(_is_cell, nodeids))
+        terminal = self._config.pluginmanager.getplugin("terminalreporter")
+        if self._display is None and terminal:
+            as_a_bar = sys.stderr.isatty() and self._config.option.verbose <= 0
+            with suppress(OSError):  # stderr is no file, where pytest is called from a program that captures it
+                self._display = ProgressDisplay(self._progress, as_a_bar, lambda: _is_in_a_line(terminal))
+
+    @property
+    def _bar(self) -> Progress | None:
+        return self._display.bar if self._display else None
+
+    def _cell_of(self, nodeid: str) -> tuple[str, str] | None:
+        return self._cells.get(nodeid.partition("::")[2])
+
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        if key := self._cell_of(nodeid):
+            self._progress.begin(*key)
+
+    def pytest_runtest_logfinish(self, nodeid: str) -> None:
+        if key := self._cell_of(nodeid):
+            self._progress.end(*key)
+
+    def keep(self, nodeid: str, snapshot: Snapshot) -> None:
+        if key := self._cell_of(nodeid):
+            files = self._snapshots[key]["files"] if key in self._snapshots else {}
+            self._snapshots[key] = snapshot | {"files": files | snapshot["files"]}
+            cell, findings = restored(snapshot)
+            self._progress.advance(*key, sum(cell.counts.values()), bool(findings))
+
+    def _add_unfinished_cells(self) -> dict[str, bytes]:
+        """Those that a signal or a dead judging process has stopped. Returns the files of their findings."""
+        files: dict[str, bytes] = {}
+        self._run.cells += [cell for cell in self._lost if (cell.op, cell.backend) not in self._snapshots]
+        for snapshot in list(self._snapshots.values()):
+            cell, findings = restored(snapshot)
+            self._run.cells.append(cell)
+            self._run.findings += findings
+            files |= snapshot["files"]
+        return files
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._plan([item.nodeid for item in session.items])
@@ -144,7 +190,7 @@ class Recording:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_report_teststatus(self) -> Generator[None, tuple[str, str, Any], tuple[str, str, Any]]:
         category, letter, word = yield
-        return category, "" if self._progress else letter, word if not self._progress else ""
+        return category, "" if self._bar else letter, "" if self._bar else word
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_handlecrashitem(self, crashitem: str, report: pytest.TestReport, sched: Any) -> None:
@@ -156,18 +202,21 @@ class Recording:
 
     def _say(self, text: str) -> None:
         capture, terminal = map(self._config.pluginmanager.getplugin, ("capturemanager", "terminalreporter"))
-        if self._progress:
-            self._progress.console.print(text, markup=False, highlight=False, soft_wrap=True)
+        if self._bar:
+            self._bar.console.print(text, markup=False, highlight=False, soft_wrap=True)
         elif terminal:
             with capture.global_and_fixture_disabled() if capture else nullcontext():
-                terminal.write("\n" * bool(terminal._tw.width_of_current_line) + text + "\n", flush=True)
+                terminal.write("\n" * _is_in_a_line(terminal) + text + "\n", flush=True)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if found := getattr(report, "found", ""):
             self._say(f"found: {one_line(found)}")
+        if snapshot := report.__dict__.pop("snapshot", None):
+            self.keep(report.nodeid, snapshot)
         payload = report.__dict__.pop("opconform", None)
         if payload is None:
-            if report.failed and (lost := self._cells.get(report.nodeid.partition("::")[2])):
+            if report.failed and (lost := self._cell_of(report.nodeid)):
+                self._progress.end(*lost)
                 self._notes.append(f"{lost[0]} on {lost[1]} was not judged to its end: {report.longreprtext[-200:]}")
                 self._lost.append(Cell(*lost))
             elif report.when == "call" and _is_cell(report.nodeid) and report.outcome in ("passed", "skipped"):
@@ -177,18 +226,19 @@ class Recording:
         run = self._run
         cell = msgspec.convert(payload["cell"], Cell)
         if other := self._other_software(cell, payload):
+            self._snapshots.clear()  # some are that worker's
             self._problem = f"the worker that judged {cell.op} on {cell.backend} differs from the rest: {other}"
             pytest.exit(self._problem, returncode=2)
         if payload["processor"] != run.processor:
             cell.processor = processor_text(payload["processor"])
+        self._snapshots.pop((cell.op, cell.backend), None)
         run.cells.append(cell)
         run.findings += msgspec.convert(payload["findings"], list[Finding])
         run.rules[cell.op] = rule_info(GRAPH if run.settings.get("suite") == "fusions" else cell.op)
         if not run.rules[cell.op].random:
             self._cross_backend.add(cell, Sample(**payload["sample"]))
-        if self._progress:
-            new = sum(not finding.known for finding in run.findings)
-            self._progress.update(self._task, advance=1, description=f"{run.cells[-1].op:<32} {new} new findings")
+        self._progress.ended = len(run.cells)
+        self._progress.new_findings = sum(not finding.known for finding in run.findings)
         self._save(payload["files"])
         if self._problem:
             pytest.exit(self._problem, returncode=2)
@@ -214,13 +264,14 @@ class Recording:
         except ResultsError as error:
             self._problem = str(error)
 
+    @pytest.hookimpl(tryfirst=True)  # before xdist waits for its workers to end, for which a kill may leave no time
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if self._progress:
-            self._progress.stop()
+        if self._display:
+            self._display.stop()
         self._run.complete = len(self._run.cells) == self._planned and not self._problem
-        self._run.cells += self._lost
+        files = self._add_unfinished_cells()
         if self._run.cells or self._no_ops:
-            self._save({})
+            self._save(files)
         try:
             if (self._out / RESULTS).exists():
                 self._notes += write_run_report(self._run, self._out)
