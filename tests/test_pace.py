@@ -17,7 +17,6 @@ from generators.drawing import draw_cases, draw_real, fingerprint
 from generators.errors import InputError
 from generators.ops import GENERATORS
 from generators.real import architecture_of
-from generators.traits import traits
 from reports.records import CUT_DOWN, BackendInfo, Run
 from reports.site import write_run_report
 from reports.text import totals
@@ -122,6 +121,14 @@ def test_a_backend_that_answers_in_good_time_runs_each_case_once(seconds, prompt
     assert (backend.runs, cell.passes, cell.cut_down) == (5, 5, [])
 
 
+@pytest.mark.parametrize(("load", "cut_down"), [(1, 1), (10, 0)])
+def test_a_late_answer_makes_the_next_node_smaller_unless_the_machine_is_busy(load, cut_down, prompts, monkeypatch):
+    monkeypatch.setattr("conformance.check.pace.machine_load", lambda: load)
+    backend = Timed(lambda n: min(4e-5 * n, 25))
+    cell = judged(backend, [*draw_cases("BiasAdd", 0, 1), *prompts]).cell
+    assert (backend.timeouts, cell.passes, len(cell.cut_down)) == (0, 3, cut_down)
+
+
 def test_a_small_case_is_cut_down_too():
     drawn = [one for one in draw_cases("Gelu", 0, 60) if one[1]["X"].size > 600]
     result = judged(Timed(lambda n: 0.06 * n), drawn)
@@ -135,8 +142,7 @@ def test_a_smaller_node_that_is_wrong_is_a_finding(prompts):
 
 
 def test_a_smaller_node_outside_the_subset_is_left_out(prompts):
-    size = traits(prompts[0][1])["X.size"]
-    cell = judged(Timed(SLOW["very slow"]), prompts[:1], subsets=[(("X.size", (size,)),)]).cell
+    cell = judged(Timed(SLOW["very slow"]), prompts[:1], subsets=[(("sizes", ("large",)),)]).cell
     assert (sum(cell.counts.values()), cell.cut_down[0].left_out) == (0, True)
     assert list(cell.architectures.values()) == [{CUT_DOWN: 1}]
 

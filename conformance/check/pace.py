@@ -8,6 +8,7 @@ A backend that has answered everything in good time gets each case once and as i
 """
 
 import math
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -30,11 +31,20 @@ _GROWTH = 4  # the most by which one cut changes the time: attention is quadrati
 _LONGEST_STRIDE = 6  # cuts that are undone at once
 _PATIENCE = 8  # a version may take this many times as long as the one below it
 _LONGEST_WAIT = 4  # time limits
+_LOAD_SECONDS = 0.1  # of work, by which the load of the machine is measured
 
 
 def _elements(execution: Execution) -> int:
     inputs = sum(given.value.size for given in execution.cases[0].inputs if given)
     return max(1, inputs + sum(output.value.size for output in execution.expected(0).outputs))
+
+
+def machine_load() -> float:
+    """How many times as long work takes just now as it would on an idle machine."""
+    began, own_at_start = time.monotonic(), time.thread_time()
+    while (own := time.thread_time() - own_at_start) < _LOAD_SECONDS:
+        pass
+    return max((time.monotonic() - began) / own, 1.0)
 
 
 @contextmanager
@@ -189,7 +199,8 @@ class Pace:
     def _note_answer(self, execution: Execution, limit: float) -> None:
         seconds = execution.outcome.seconds
         self._quickest = min(self._quickest, seconds)
-        if seconds - self._quickest > _GOOD_TIME * limit:
+        added, good_time = seconds - self._quickest, _GOOD_TIME * limit
+        if added > good_time and added / machine_load() > good_time:  # a busy machine must not cost a case its size
             self._note_too_long(seconds, execution)
 
     def _note_too_long(self, seconds: float, execution: Execution) -> None:
