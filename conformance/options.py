@@ -100,9 +100,10 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "help": "a reduced build's config: only its ops and types run, and a missing kernel is a failure",
     },
     "--profile": {
-        "choices": ("mixed", "small", "real"),
+        "choices": ("mixed", "small", "real", "full"),
         "default": RunOptions.profile,
-        "help": "the models' sizes: real takes nodes of published architectures, and the default, mixed, has a few",
+        "help": "the models' sizes: real takes nodes of published architectures, the default, mixed, has a few, "
+        "and full adds every one of them to the small examples",
     },
     "--suite": {
         "choices": ("ops", "fusions"),

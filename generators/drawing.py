@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain, islice
 from itertools import count as numbers
-from itertools import islice
 from math import isqrt
 from random import Random
 
@@ -172,5 +172,10 @@ def draw_profile(
     """`count` different cases, which take the subsets in turn.
 
     In `mixed`, real cases take the places of small ones: one in 16 of the first cases, and then one in 100.
+    In `full`, each real node of the op comes once, after `count` small cases.
     """
+    if profile == "full":
+        reals = (draw_real(op, seed, number) for number in range(len(forms_of(op))))
+        wanted = (real for real in reals if not any(subsets) or within(subsets, traits(real[1])))
+        return chain(draw_profile("small", op, seed, count, subsets), wanted)
     return islice(_without_repeats(_slots(profile, op, seed, subsets)), count)

@@ -121,12 +121,6 @@ class Cell:
         return self.passes + self.failures
 
     @property
-    def judged_share(self) -> float | None:
-        """Of the parts of its schema that were drawn, those that some pass has. Known faults hide the others."""
-        drawn = [tried for tried in self.coverage.values() if tried]
-        return sum("pass" in tried for tried in drawn) / len(drawn) if drawn and self.known else None
-
-    @property
     def shortfall(self) -> str:
         """What `--strict` holds against the cell."""
         for count, what in ((self.unsupported, "refused"), (self.inconclusive, "inconclusive")):
@@ -378,6 +372,8 @@ class Run:
     findings: list[Finding] = field(default_factory=list)
     nodes: list[AuditedNode] = field(default_factory=list)  # of an audit, in the model's order
     comparisons: list[ModelComparison] = field(default_factory=list)  # of `compare` and `audit --optimize`, by backend
+    architectures: dict[str, dict[str, Count]] = field(default_factory=dict)  # the real nodes that each has, by op
+    problems: dict[str, str] = field(default_factory=dict)  # by backend, why a night could not run it to the end
 
     @property
     def unjudged(self) -> list[str]:

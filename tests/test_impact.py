@@ -17,6 +17,7 @@ from conformance.triage.witnesses import Witnesses
 from generators.drawing import draw_cases, draw_further
 from generators.folder import read_cases
 from generators.real import architectures
+from reports.forms import forms_of
 from reports.impact import ranked
 from tests.planted import Planted, right, scaled
 from tests.reports.support import finding
@@ -92,7 +93,7 @@ def test_further_cases_avoid_the_known_triggers_and_can_find_a_fault(known):  # 
 
     cell = judged(ignores_bias)
     assert (sum(cell.counts.values()), sum(cell.further.values())) == (48, cell.known)
-    assert "known" not in cell.further and cell.judged_share < 1
+    assert "known" not in cell.further and forms_of(cell).failing
     assert not judged(right).further
     cell = judged(lambda case: scaled(ignores_bias(case), 1.1 if case["A"].tobytes() in later else 1))
     assert (cell.new, cell.state) == (0, "new")

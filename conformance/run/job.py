@@ -38,7 +38,7 @@ from generators.folder import read_cases
 from generators.graphs.patterns import PATTERNS
 from generators.graphs.walk import covered
 from generators.ops import GENERATORS
-from generators.real import forms_of
+from generators.real import forms_of, nodes_by_architecture
 from generators.recipes import Drawn
 from reports.records import BackendInfo, NearMisses, RuleInfo, Run, installed_version
 
@@ -199,6 +199,7 @@ class Job:
                 "known": [str(path) for path in self._own_known],
             },
             **this_machine(),
+            architectures=nodes_by_architecture() if options.suite == "ops" and not of_a_model else {},
             backends={
                 name: BackendInfo(
                     one.spec.kind,

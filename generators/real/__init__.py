@@ -4,6 +4,7 @@ A form is a function that writes a node as an exporter or a quantizer does, for 
 """
 
 import tomllib
+from collections import Counter
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -48,6 +49,16 @@ def forms_of(op: str) -> list[tuple[Form, Architecture]]:
         (function, one) for one in architectures().values() for function, word in _FORMS.get(op, []) if word in one.has
     )
     return list({(function, one.name): (function, one) for function, one in pairs}.values())
+
+
+def nodes_by_architecture() -> dict[str, dict[str, int]]:
+    """How many forms of each op an architecture has."""
+    discover(__name__)
+    nodes: dict[str, Counter[str]] = {name: Counter() for name in architectures()}
+    for op in sorted(_FORMS):
+        for _, architecture in forms_of(op):
+            nodes[architecture.name][op] += 1
+    return {name: dict(counts) for name, counts in nodes.items()}
 
 
 def fill(node: RealBuilder) -> None:
