@@ -1,9 +1,9 @@
-"""What to fix first: faults by their impact, architectures against backends, and the hazards of moving a model."""
+"""What to fix first: faults by their impact, and the hazards of moving a model."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from reports.records import Cell, Finding, Run
 
@@ -59,26 +59,6 @@ def ranked(findings: Iterable[Finding]) -> list[RankedFault]:
     for finding in sorted(findings, key=lambda one: (*RankedFault([one]).rank, bool(one.known), -one.count)):
         groups[finding.backend, finding.fault or finding.known or id(finding)].append(finding)
     return sorted(map(RankedFault, groups.values()), key=lambda fault: fault.rank)
-
-
-@dataclass
-class Standing:
-    """One architecture on one backend."""
-
-    nodes: Counter[str] = field(default_factory=Counter)  # by state
-    faults: Counter[str] = field(default_factory=Counter)  # by severity
-
-
-def standings(run: Run, faults: Iterable[RankedFault]) -> dict[str, dict[str, Standing]]:
-    """By architecture and backend."""
-    table: dict[str, dict[str, Standing]] = defaultdict(lambda: {name: Standing() for name in run.backends})
-    for cell in run.cells:
-        for name, states in cell.architectures.items():
-            table[name][cell.backend].nodes.update(states)
-    for fault in faults:
-        for name in fault.architectures:
-            table[name][fault.findings[0].backend].faults[fault.severity] += 1
-    return dict(sorted(table.items(), key=lambda row: row[0].lower()))
 
 
 @dataclass(frozen=True)

@@ -12,16 +12,19 @@ from urllib.parse import quote, urlencode
 import jinja2
 from markupsafe import Markup, escape
 
-from reports import comparisons, impact, plots, slowness, summary, text
+from reports import architectures, comparisons, impact, plots, slowness, summary, text
 from reports.diff_text import sections
+from reports.forms import forms_of
 from reports.history import History
 from reports.nodes import node_rows
 from reports.records import FAILURES, Finding, processor_text
+from reports.side_by_side import SIDE_BY_SIDE, overview
 from reports.store import ResultsError, inside
 
 INDEX = "index.html"
 PAGES = "pages"
 DOWNLOADS = "downloads"
+_MOST_IN_WORDS = 3  # backends; with more, a table has room only for signs and numbers
 
 
 def _shown(value: Any) -> Any:
@@ -33,12 +36,17 @@ def _prose(words: str) -> Markup:
     return Markup(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", str(escape(text.printable(words)))))
 
 
+def _breakable(name: str) -> Markup:
+    """An op's name, which a narrow column may break between its words."""
+    return Markup("<wbr>").join(re.split(r"(?<=[a-z])(?=[A-Z])", text.printable(name)))
+
+
 def _percent(share: float | None) -> str:
     return "" if share is None else f"{100 * share:.0f}%" if share >= 0.1 else f"{100 * share:.2g}%"
 
 
 def _facts_of(
-    backend: str, family: str, states: Iterable[str], findings: Sequence[Finding], architectures: Iterable[str]
+    backend: str, family: str, states: Iterable[str], findings: Sequence[Finding], models: Iterable[str]
 ) -> str:
     """What a row is filtered and sorted by."""
     verdicts = (word for one in findings for word in (one.verdict, "known" if one.known else "new"))
@@ -48,7 +56,7 @@ def _facts_of(
         "family": [family],
         "verdict": [*states, *verdicts],
         "severity": list(map(impact.severity, findings)),
-        "architecture": [*architectures, *(name for one in findings for name in one.architectures)],
+        "architecture": [*models, *(name for one in findings for name in one.architectures)],
     }
     return json.dumps({key: [text.printable(one) for one in dict.fromkeys(values)] for key, values in facts.items()})
 
@@ -64,12 +72,15 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"prose": _prose, "percent": _percent, "counted": text.counted}
+    environment.filters |= {"prose": _prose, "breakable": _breakable, "percent": _percent, "counted": text.counted}
     environment.filters["query"] = lambda fields: urlencode({key: text.printable(one) for key, one in fields.items()})
     environment.globals["facts_of"] = _facts_of
     environment.globals |= {"STATES": summary.STATES, "FAILURES": FAILURES, "HERE": Path()}
     environment.globals |= {
+        "architectures": architectures,
         "comparisons": comparisons,
+        "forms_of": forms_of,
+        "overview": overview,
         "impact": impact,
         "plots": plots,
         "slowness": slowness,
@@ -121,6 +132,8 @@ def render_pages(history: History, out: Path, links: Mapping[str, str]) -> Itera
             history=history,
             run=run,
             root=root,
+            is_wide=len(run.backends) > _MOST_IN_WORDS,
+            is_side_by_side=bool(run.settings.get(SIDE_BY_SIDE)),
             op_page=lambda op: root + op_pages[op] if op in op_pages else "",
             finding_page=lambda finding: root + finding_pages[id(finding)],
             seen=lambda finding: sightings[id(finding)],
@@ -130,7 +143,7 @@ def render_pages(history: History, out: Path, links: Mapping[str, str]) -> Itera
     faults = impact.ranked(run.findings)
     findings = [finding for fault in faults for finding in fault.findings]
     facts: dict[str, Any] = {"grid": grid, "sections": sections(history.diff), "regressed": changed, "by_op": by_op}
-    facts |= {"nodes": node_rows(run), "faults": faults, "standings": impact.standings(run, faults)}
+    facts |= {"nodes": node_rows(run), "faults": faults, "standings": architectures.standings(run, faults)}
     yield INDEX, render("index.html", "", findings=findings, links=links, **facts)
     for op, cells in grid.items():
         changes = [change for change in history.diff.changes if change.op == op and not change.finding]

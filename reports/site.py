@@ -6,14 +6,15 @@ Each file of ours begins with a mark that has its own name. No file without it i
 import io
 import os
 import zipfile
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from html import escape
 from pathlib import Path
 
 from reports.history import History, single_run
 from reports.pages import INDEX, PAGES, archive_of, render_pages
 from reports.records import Run
-from reports.store import ResultsError, case_content, copy_cases, inside, write_atomically
+from reports.side_by_side import joined
+from reports.store import ResultsError, case_content, copy_cases, folder_of, inside, read_run, write_atomically
 from reports.summary import CSV_HEAD, markdown, matrix_csv
 
 SUMMARY, MATRIX = "summary.md", "matrix.csv"
@@ -106,6 +107,17 @@ def write_report(history: History, out: Path, links: Mapping[str, str] | None = 
     _refuse(out, [name for name in (INDEX, SUMMARY, MATRIX) if _is_foreign(out, name)])
     copy_cases(history.run, history.folder, out, [change.folder for one in history.open for change in one.changes])
     _refuse(out, _write(history, out, links or {}))
+
+
+def write_side_by_side(places: Sequence[Path], out: Path, links: Mapping[str, str] | None = None) -> Run:
+    """One report of runs that have different backends. Returns them as one run."""
+    parts = [(place, read_run(place)) for place in places]
+    whole = joined(parts)
+    _refuse(out, [name for name in (INDEX, SUMMARY, MATRIX) if _is_foreign(out, name)])
+    for place, run in parts:
+        copy_cases(run, folder_of(place), out)
+    _refuse(out, _write(single_run(whole, out), out, links or {}))
+    return whole
 
 
 def write_run_report(run: Run, out: Path) -> list[str]:

@@ -7,10 +7,13 @@ from collections import Counter
 from pathlib import Path
 
 from reports import comparisons
+from reports.architectures import right_on, standings
 from reports.changes import model_name
 from reports.diff_text import sections, verdict_line
 from reports.history import History
+from reports.impact import ranked
 from reports.records import VERDICTS, Cell, Run
+from reports.side_by_side import SIDE_BY_SIDE, overview
 from reports.slowness import slowness_text
 from reports.text import counted, nothing_judged, one_line, trades_text
 
@@ -69,7 +72,15 @@ def audit_headline(run: Run) -> str:
     return f"{model_name(run)} {' and '.join(said)}" if said else ""
 
 
+def _side_by_side_headline(run: Run) -> str:
+    words = f"{counted(len(run.backends), 'runtime')} side by side"
+    missing = len(run.problems.keys() - run.backends.keys())
+    return f"{words}; {missing} did not run" if missing else words
+
+
 def headline(history: History) -> str:
+    if history.run.settings.get(SIDE_BY_SIDE):
+        return _side_by_side_headline(history.run)
     words = _outcome(history)
     return words if history.run.complete else f"Cut short. So far: {words}"
 
@@ -104,14 +115,42 @@ def heading_of(section: str, history: History) -> str:
 
 
 def caveat(run: Run) -> str:
+    if not run.complete and run.settings.get(SIDE_BY_SIDE):
+        return "Some runs were cut short. What they did not reach is shown as not run."
     if not run.complete:
         return "This run was cut short. What it did not reach is shown as not run."
     return "This is shard {}/{} of a run.".format(*run.shard) if run.shard else ""
 
 
+def overview_table(run: Run) -> list[str]:
+    """Each backend's ops by how well it runs them, and its architectures. Then what kept any from running."""
+    table = standings(run, ranked(run.findings))
+    heads = "ops right", "partly right", "failing", "unproven", "refused"
+    lines = [f"| backend | {' | '.join(heads)} | architectures with every node right |"]
+    lines.append("|---|" + "--:|" * len(heads) + "---|")
+    for name, backend in run.backends.items():
+        ops, right = overview(run, name), right_on(table, name)
+        counts = map(str, (ops.right, ops.partly_right, ops.failing, ops.unproven, ops.refused))
+        architectures = f"{len(right)} of {len(table)}" + (f": {', '.join(right)}" if right else "")
+        label = _clipped(f"{name} {backend.version}")
+        lines.append(f"| {label} | {' | '.join(counts)} | {inline_markdown(architectures)} |")
+    if run.problems:
+        lines += ["", *(f"- **{_clipped(name)}**: {inline_markdown(text)}" for name, text in run.problems.items())]
+    if too_slow := slowness_text(run):
+        lines += ["", inline_markdown(too_slow)]
+    return lines
+
+
+def side_by_side_markdown(run: Run, page: str = "index.html") -> str:
+    lines = [f"## {_side_by_side_headline(run)}", "", *overview_table(run), ""]
+    return "\n".join([*lines, f"`{page}` has each op, its forms, and what stops each architecture.", ""])
+
+
 def markdown(history: History, title: str = "opconform", site: Path = Path()) -> str:
     """Replay commands name their cases within `site`."""
     run, diff = history.run, history.diff
+    if run.settings.get(SIDE_BY_SIDE):
+        return side_by_side_markdown(run)
     against = f", against {history.baseline.label}" if history.baseline else ""
     lines = [f"## {title}: {headline(history)}", ""]
     lines += [inline_markdown(f"Run {history.nights[-1].label}, seed {run.seed}{against}."), ""]
@@ -149,6 +188,10 @@ def markdown(history: History, title: str = "opconform", site: Path = Path()) ->
     for name, states in tally(run).items():
         label = _clipped(f"{name} {run.backends[name].version}")
         lines.append(f"| {label} | {' | '.join(str(states[state]) for state in STATES)} |")
+    table = standings(run, ranked(run.findings))
+    for name in run.backends:
+        if right := right_on(table, name):
+            lines += ["", inline_markdown(f"{name} runs every node right of: {', '.join(right)}")]
     for name in run.backends:
         if grants := sorted({grant for cell in run.cells if cell.backend == name for grant in cell.grants}):
             lines += ["", _clipped(f"{name} is judged with grants: {', '.join(grants)}")]

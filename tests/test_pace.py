@@ -178,13 +178,15 @@ def test_every_small_case_can_be_cut_down_to_its_smallest():
 def test_a_log_hears_only_of_long_cells_and_once_a_minute():
     now, lines = [0], []
     progress = RunProgress(cells=9, examples=20, clock=lambda: now[0])
-    for now[0] in range(0, 100, 10):  # noqa: B020
+    for second in range(0, 100, 10):
+        now[0] = second
         progress.begin("Gelu", "ort")
         lines.append(progress.line_if_due())
         progress.end("Gelu", "ort")
     progress.begin("NhwcConv", "slow")
     progress.advance("NhwcConv", "slow", 15, has_failures=False)
-    for now[0] in range(91, 200):  # noqa: B020
+    for second in range(91, 200):
+        now[0] = second
         lines.append(progress.line_if_due())
     assert list(filter(None, lines)) == [
         f"progress: NhwcConv on slow: 15 of 20 cases, after {seconds} s; 0 of 9 done" for seconds in (20, 80)

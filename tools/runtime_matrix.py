@@ -1,28 +1,37 @@
-"""Rewrite docs/runtimes.md from runs on the optional runtimes: `python tools/runtime_matrix.py DIR...`."""
+"""Rewrite docs/runtimes.md from runs of different backends: `python -m tools.runtime_matrix DIR...`."""
 
 import sys
 from pathlib import Path
 
-from conformance.ops import status_of
+from reports.architectures import Standing, standings
+from reports.forms import forms_of
+from reports.impact import ranked
 from reports.records import Cell, Run
-from reports.store import read_run
+from reports.side_by_side import joined
+from reports.store import ResultsError, read_run
+from reports.summary import grid, inline_markdown, overview_table
 
 PAGE = Path(__file__).parents[1] / "docs" / "runtimes.md"
 INTRODUCTION = """\
 <!-- Written by tools/runtime_matrix.py. -->
-# What the optional runtimes do
+# The runtimes side by side
 
-Each of the [optional runtimes](backends.md#optional-runtimes) ran over all ops, on a machine without a GPU: WebGPU on
-Mesa's lavapipe, WebNN on the CPU backend of Chromium 147, and MIGraphX on `ref`. [faults.md](faults.md) has the known
-causes of the failures. To repeat it for one of them:
-
-```sh
-opconform run --backend migraphx --examples 50 --case-timeout 200 --out migraphx
-```
+Each [runtime](backends.md#optional-runtimes) below ran on a machine without a GPU. [faults.md](faults.md) has the known
+causes of the failures. The [nightly job](nightly.md#all-runtimes-side-by-side) makes the same tables as a site, with a
+page for each op. To repeat one column:
 """
-LEGEND = """\
-A cell gives the models that passed / failed / were refused. A dash means that all were refused, and an op that all four
-refused has no row. A star marks passes that prove little: all are loose, or the op's oracle is unconfirmed.
+OVERVIEW = """\
+An op is right if some models pass and none fails, though some forms may be refused. It is partly right if some pass and
+some fail, and failing if none passes. It is unproven if no model fails and none has a pass that proves much.
+"""
+ARCHITECTURES = """\
+A runtime is right on an [architecture](architectures.md) if each of its contrib nodes passes at its real size, and no
+known fault touches one. Otherwise the cell names the gravest obstacle, and counts the others.
+"""
+OPS = """\
+A cell gives the models that passed / failed / were refused, and then the op's main types that pass. A dash means that
+all were refused, and an op that every runtime refused has no row. A star marks passes that prove little: all are loose,
+or the op's oracle is unconfirmed.
 """
 
 
@@ -31,53 +40,68 @@ def _table(*rows: list[str]) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in (head, ["---"] * len(head), *body))
 
 
-def _counts(cell: Cell | None) -> str:
-    if cell is None:
+def _of_an_op(cell: Cell) -> str:
+    if cell.state == "not run":
         return "not run"
     if cell.state == "unsupported":
         return "-"
-    weak = cell.passes and (cell.loose == cell.passes or status_of(cell.op).status != "confirmed")
-    return f"{cell.passes}{'*' if weak else ''} / {cell.failures} / {cell.unsupported}"
+    star = "\\*" if cell.passes and "pass" not in cell.states else ""
+    words = [f"{cell.passes}{star} / {cell.failures} / {cell.unsupported}", *forms_of(cell).types]
+    if cell.witnessed and not cell.failures:
+        words.append("(has a known fault)")
+    if cell.cut_short:
+        words.append("(cut short)")
+    return " ".join(words)
 
 
-def _summary(name: str, run: Run) -> list[str]:
-    cells = [cell for cell in run.cells if cell.backend == name]
-    totals = [sum(getattr(cell, count) for cell in cells) for count in ("passes", "loose", "failures", "unsupported")]
-    passing = f"{sum(cell.passes > 0 for cell in cells)} of {len(cells)}"
-    return [name, run.backends[name].version, str(run.settings["examples"]), passing, *map(str, totals)]
+def _of_an_architecture(standing: Standing) -> str:
+    if standing.is_right:
+        return "**right**"
+    if not standing.obstacles:
+        return "not run in full"
+    kind, ops = next(iter(standing.obstacles.items()))
+    gravest = f"{kind}: {ops[0]}" if ops else kind
+    return f"{gravest} +{standing.obstacle_count - 1}" if standing.obstacle_count > 1 else gravest
 
 
-def _migraphx(cells: list[Cell]) -> str:
-    groups: dict[str, list[str]] = {}
-    for cell in cells:
-        if any("Unknown operator" in refusal for refusal in cell.refusals):
-            group = "Absent: the parser does not know the op"
-        elif not cell.failures:
-            group = "Parses, and no model of this run failed" if cell.passes else "Refuses every model"
-        else:
-            group = "Parses, and is right on some models only" if cell.passes else "Parses, but no model passed"
-        groups.setdefault(group, []).append(cell.op)
-    return "".join(f"- **{group}** ({len(ops)}): {', '.join(ops)}.\n" for group, ops in sorted(groups.items())[::-1])
+def _command(run: Run) -> str:
+    """With the settings that all the runs share."""
+    options = [f"--{key} {run.settings[key]}" for key in ("profile", "examples") if key in run.settings]
+    if run.settings.get("no_shrink"):
+        options.append("--no-shrink")
+    return f"```sh\n{' '.join(['opconform run --backend', list(run.backends)[-1], *options])}\n```\n"
 
 
-def page(runs: list[Run]) -> str:
-    cells = {(cell.op, cell.backend): cell for run in runs for cell in run.cells}
-    by_backend = {name: run for run in runs for name in run.backends}
-    heads = ["Backend", "Version", "Models per op", "Ops with a pass", "Pass", "Loose", "Failed", "Refused"]
-    ops = sorted({op for (op, _), cell in cells.items() if cell.state != "unsupported"})
-    rows = [[op, *(_counts(cells.get((op, name))) for name in by_backend)] for op in ops]
+def page(run: Run) -> str:
+    names = [inline_markdown(name) for name in run.backends]
+    by_architecture = standings(run, ranked(run.findings))
+    architectures = [[name, *map(_of_an_architecture, row.values())] for name, row in by_architecture.items()]
+    ops = [[op, *map(_of_an_op, cells)] for op, cells in grid(run).items()]
     sections = [
         INTRODUCTION,
-        f"Processor: {runs[0].processor['name']}, {runs[0].processor['platform']}.\n",
-        _table(heads, *(_summary(name, run) for name, run in by_backend.items())),
-        "## MIGraphX\n",
-        _migraphx([cell for (_, name), cell in sorted(cells.items()) if name == "migraphx"]),
-        "## Matrix\n",
-        LEGEND,
-        _table(["Op", *by_backend], *rows),
+        _command(run),
+        f"Processor: {run.processor.get('name')}, {run.processor.get('platform')}.\n",
+        "\n".join(overview_table(run)) + "\n",
+        OVERVIEW,
+        "## Architectures\n",
+        ARCHITECTURES,
+        _table(["Architecture", *names], *architectures),
+        "## Ops\n",
+        OPS,
+        _table(["Op", *names], *(row for row in ops if set(row[1:]) != {"-"})),
     ]
     return "\n".join(sections)
 
 
+def main(folders: list[str]) -> None:
+    try:
+        run = joined([(Path(folder), read_run(Path(folder))) for folder in folders])
+    except ResultsError as error:
+        sys.exit(str(error))
+    if not run.cells:
+        sys.exit(f"There are no results to show. {__doc__}")
+    PAGE.write_text(page(run), encoding="utf-8", newline="\n")
+
+
 if __name__ == "__main__":
-    PAGE.write_text(page([read_run(Path(folder)) for folder in sys.argv[1:]]), encoding="utf-8", newline="\n")
+    main(sys.argv[1:])

@@ -27,6 +27,12 @@ jobs:
       - name: Install opconform
         run: python -m pip install --constraint constraints.txt .
 
+      # The runner has Node, Chrome and clang. A runtime that lacks something is shown as not run, and fails nothing.
+      - name: Install a software Vulkan driver for WebGPU
+        continue-on-error: true
+        timeout-minutes: 5
+        run: sudo apt-get update -qq && sudo apt-get install -qq --yes libvulkan1 mesa-vulkan-drivers
+
       - name: Fetch the history
         run: |
           # Only a branch that is known to be absent starts a new history; a failure to ask stops the job.
@@ -40,7 +46,8 @@ jobs:
 
       - name: Run, diff and build the site
         id: night
-        run: opconform nightly "$NIGHTLY" --examples 200
+        # The runs of all runtimes side by side come last, and end in time for the job to keep and upload the results.
+        run: opconform nightly "$NIGHTLY" --examples 200 --minutes 150
 
       - name: Keep the history
         if: ${{ !cancelled() && steps.night.outcome != 'skipped' }}

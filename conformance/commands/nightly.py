@@ -1,11 +1,21 @@
 """Do one night: judge the newest runtimes, keep the runs, follow their regressions, and build the site."""
 
 import argparse
+from contextlib import suppress
 from datetime import UTC, date, datetime
 from pathlib import Path
 
 from conformance.commands import run
 from generators.errors import InputError
+
+_MOST_MINUTES = 7 * 24 * 60
+
+
+def _minutes(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(text) <= _MOST_MINUTES:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of minutes from 0 to {_MOST_MINUTES}")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,6 +24,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--date", type=date.fromisoformat, default=datetime.now(UTC).date(), help="default: today, UTC")
     add("--no-upgrade", action="store_true", help="use this Python and its runtimes as they are")
     add("--model", type=Path, action="append", metavar="FILE", help="also compare this whole model; repeatable")
+    add("--runtime", action="append", metavar="SPEC", help="show these side by side; repeatable; default: all built in")
+    add(
+        "--minutes",
+        type=_minutes,
+        default=150.0,
+        metavar="M",
+        help="the side-by-side runs end this long after the night began; 0 leaves them out (default: 150)",
+    )
     add(
         "--accept",
         nargs="*",

@@ -1,4 +1,4 @@
-"""Render one run, or a history of runs, as HTML, Markdown and CSV."""
+"""Render one run, a history of runs, or runs of different backends, as HTML, Markdown and CSV."""
 
 import argparse
 from pathlib import Path
@@ -7,16 +7,22 @@ from pathlib import Path
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", nargs="+", type=Path, metavar="DIR", help="a run's folder")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the report")
+    parser.add_argument(
+        "--side-by-side", action="store_true", help="the runs have different backends, and are not a history"
+    )
 
 
 def main(options: argparse.Namespace) -> int:
     from conformance.output_folder import taken_over
     from reports.history import read_history
     from reports.pages import INDEX
-    from reports.site import write_report
+    from reports.site import write_report, write_side_by_side
     from reports.text import printable
 
     with taken_over(options.out, writes_results=False):
-        write_report(read_history(options.runs), options.out)
+        if options.side_by_side:
+            write_side_by_side(options.runs, options.out)
+        else:
+            write_report(read_history(options.runs), options.out)
     print(printable(f"report: {options.out / INDEX}"))
     return 0

@@ -6,15 +6,18 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from backends.kinds import TOOLS, built_in
+from backends.specs import resolve
 from conformance.corpus.write import corpus_of
 from conformance.nightly.evidence import with_evidence
+from conformance.nightly.runtimes import RuntimeRuns, chosen_runtimes, note_problem, run_arguments
 from conformance.nightly.upgrade import upgraded_python
 from conformance.ops import select_ops
 from conformance.options import AS_DEPLOYED, RunOptions, as_arguments
@@ -27,13 +30,14 @@ from reports.diff_text import describe_diff
 from reports.history import History, read_history
 from reports.pages import archive_of
 from reports.regressions import Acceptance, accept, follow, read_acceptances
-from reports.site import mark_as_outdated, remove_pages, write_report
+from reports.site import mark_as_outdated, remove_pages, write_report, write_side_by_side
 from reports.store import RESULTS, ResultsError, inside, read_run, write_atomically
-from reports.summary import inline_markdown, markdown
+from reports.summary import inline_markdown, markdown, side_by_side_markdown
 from reports.text import one_line, printable
 
 BACKENDS = ("ort", "openvino", "ort-default", "openvino-default", "ort-opt-in")
 FIXED, DISCOVERY, FUSIONS, MODEL = "fixed", "discovery", "fusions", "model-"
+RUNTIMES = "runtimes"  # within a night, it has a numbered folder for the run of each
 CORPUS = "opconform-corpus.zip"
 TITLES = {FIXED: "Fixed seed", DISCOVERY: "Discovery seed", FUSIONS: "Fusions"}
 _START = ["-P", "-m", "opconform"]  # -P keeps the working directory off the path
@@ -45,6 +49,15 @@ def _tools(no_upgrade: bool) -> list[str]:
     return [name for name, install in installs.items() if not no_upgrade or install is None or install.done]
 
 
+def _folder_name(words: str) -> str:
+    return re.sub(r"[^\w-]+", "_", words, flags=re.ASCII)
+
+
+def _is_narrowed(chosen: RunOptions) -> bool:
+    has_other_cases = chosen.where or chosen.like or chosen.ops_config or chosen.profile != "mixed"
+    return bool(chosen.backend or has_other_cases or chosen.suite != "ops")
+
+
 def plans(options: argparse.Namespace) -> dict[str, list[str]]:
     """The arguments of each run. Fusions are left out where the options ask for something else."""
     chosen = RunOptions.of(options)
@@ -52,13 +65,12 @@ def plans(options: argparse.Namespace) -> dict[str, list[str]]:
     run += [f"{flag}={value}" for flag, value in (("-k", options.k), ("--junitxml", options.junitxml)) if value]
     of_ops = [*run, *(f"--default-backend={name}" for name in BACKENDS)]
     found = {FIXED: [*of_ops, "--seed=0", "--keep-outputs"], DISCOVERY: [*of_ops, f"--seed={options.date:%Y%m%d}"]}
-    is_narrowed = chosen.backend or chosen.where or chosen.like or chosen.ops_config or chosen.profile != "mixed"
-    if set(select_ops(chosen.op, with_graphs=True)) & set(PATTERNS) and not is_narrowed and chosen.suite == "ops":
+    if set(select_ops(chosen.op, with_graphs=True)) & set(PATTERNS) and not _is_narrowed(chosen):
         backends = [f"--default-backend={name}" for name in (*AS_DEPLOYED, *_tools(options.no_upgrade))]
         found[FUSIONS] = [*run, *backends, "--suite=fusions", "--seed=0", "--keep-outputs"]
     shared = as_arguments(argparse.Namespace(backend=chosen.backend, known=chosen.known, no_known=chosen.no_known))
     for path in dict.fromkeys(options.model or ()):
-        kind = MODEL + re.sub(r"[^\w-]+", "_", "-".join(path.absolute().with_suffix("").parts[-3:]), flags=re.ASCII)
+        kind = MODEL + _folder_name("-".join(path.absolute().with_suffix("").parts[-3:]))
         if kind in found:
             raise InputError(f"--model {path} has the name and the folders of another; link it under another name")
         found[kind] = ["compare", str(path.absolute()), *shared]
@@ -156,14 +168,50 @@ class Nightly:
         for note in corpus.notes():
             print(f"nightly: {note}", file=sys.stderr)
 
-    def publish(self, kinds: list[str], problems: list[str]) -> list[History]:
+    def _planned_runtimes(self, today: str, names: Sequence[str]) -> dict[str, Path]:
+        """Each gets results that say that it has not run, in case the night is stopped before it does."""
+        shutil.rmtree(self.history / today / RUNTIMES, ignore_errors=True)  # of an earlier try
+        places = {}
+        for number, name in enumerate(names):
+            places[name] = self.history / today / RUNTIMES / f"{number:02}-{_folder_name(Path(name).name)}"
+            note_problem(places[name], name, "It has not run yet.")
+        return places
+
+    def _publish_runtimes(self, night: str) -> str:
+        """Returns their part of the summary, which is empty if the night has no such runs."""
+        places = [path.parent for path in sorted((self.history / night).glob(f"{RUNTIMES}/*/{RESULTS}"))]
+        if not places:
+            return ""
+        run = write_side_by_side(places, self.folder / "site" / RUNTIMES, {TITLES[FIXED]: "../index.html"})
+        return side_by_side_markdown(run, f"site/{RUNTIMES}/index.html")
+
+    def _run_runtimes(self, places: dict[str, Path], runs: RuntimeRuns, deadline: float, today: str) -> None:
+        """Last of all, when the night's other results are published. Only their part of the summary changes."""
+        summary = self.folder / "summary.md"
+        before = self._publish_runtimes(today)
+        try:
+            runs.run_all(places, deadline)
+        finally:
+            text = summary.read_bytes().decode().replace(before, self._publish_runtimes(today))
+            write_atomically(summary, text.encode())
+        for night in sorted(self.history.glob(f"*/{RUNTIMES}"))[-9:-2]:
+            for place in night.iterdir():
+                slim_down(place)
+
+    def publish(self, night: str, kinds: list[str], problems: list[str]) -> list[History]:
         """The site, and the summary, whose commands work in the folder that holds it."""
+        try:
+            side_by_side = self._publish_runtimes(night)
+        except ResultsError as error:
+            side_by_side = ""
+            problems.append(str(error))
         histories = {kind: self._followed(kind, problems) for kind in kinds}
         titles = {kind: TITLES.get(kind) or model_name(one.run) for kind, one in histories.items()}
         summaries = []
         for kind, history in histories.items():
             pages = Path("site") if kind == FIXED else Path("site", kind)
             others = {titles[other]: f"{other}/index.html" for other in kinds if other != FIXED}
+            others |= {"All runtimes": f"{RUNTIMES}/index.html"} if side_by_side else {}
             others |= {"Test corpus": CORPUS} if (self.folder / "site" / CORPUS).exists() else {}
             write_report(history, self.folder / pages, others if kind == FIXED else {TITLES[FIXED]: "../index.html"})
             summaries.append(markdown(history, TITLES.get(kind, "Model"), site=pages))
@@ -173,6 +221,7 @@ class Nightly:
                 print(one_line(f"still open: {change.op} on {change.backend}: {change.change} {one.origin}"))
             if not (history.run.comparisons or any(cell.judged for cell in history.run.cells)):
                 problems.append(f"the {kind} run of {history.folder.parent.name} judged nothing")
+        summaries += filter(None, [side_by_side])
         left_out = dict.fromkeys(text for one in histories.values() for text in one.run.settings.get("left_out", ()))
         summaries += [f"{inline_markdown(text)}.\n" for text in left_out]
         summaries += [f"**Problem:** {inline_markdown(problem)}\n" for problem in problems]
@@ -183,6 +232,10 @@ class Nightly:
 
     def night(self, options: argparse.Namespace) -> int:
         tonight, today = plans(options), options.date.isoformat()
+        deadline = time.monotonic() + 60 * options.minutes
+        runtimes = chosen_runtimes(options, _is_narrowed(RunOptions.of(options)))
+        for name in options.runtime or ():
+            resolve(name)  # a misspelt one is bad input, and no runtime that is broken
         read_acceptances(self.history)  # a damaged file would stop the job only after its runs
         self._mark_as_unfinished(today)
         tonight[DISCOVERY] += [f"--retry={case}" for case in self._open_discoveries()]
@@ -192,7 +245,11 @@ class Nightly:
         ]
         problems = [f"the {kind} run of {today} did not finish" for kind in tonight if kind not in done]
         self._write_corpus(options.op)
-        histories = self.publish(done, problems)
+        places = self._planned_runtimes(today, runtimes)
+        histories = self.publish(today, done, problems)
+        if places:
+            runs = RuntimeRuns([str(python), *_START], run_arguments(options), installs=not options.no_upgrade)
+            self._run_runtimes(places, runs, deadline, today)
         is_red = any(one.open or (options.strict and one.run.status == 1) for one in histories)
         return 2 if problems else int(is_red)
 
@@ -216,6 +273,6 @@ class Nightly:
                 raise InputError(f"the history has no op or model {pattern}{nearest(pattern, names)}")
             ops += matching
         accept(self.history, Acceptance(night.name, ops, why))
-        self.publish(kinds, problems := list[str]())
+        self.publish(night.name, kinds, problems := list[str]())
         print(printable(f"{night.name} is now the baseline of {', '.join(ops) or 'all ops and models'}"))
         return 2 if problems else 0

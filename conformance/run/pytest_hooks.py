@@ -125,7 +125,8 @@ class Recording:
         self._lost: list[Cell] = []
         self._retried: set[str] = set()
         self._problem = ""
-        self._progress = RunProgress(0, self._run.settings.get("examples", 0))
+        settings = self._run.settings
+        self._progress = RunProgress(0, 0 if settings.get("profile") == "full" else settings.get("examples", 0))
         self._display: ProgressDisplay | None = None
         self._snapshots: dict[tuple[str, str], Snapshot] = {}  # the latest of each cell that has not ended
         config.stash[_RECORDING] = self

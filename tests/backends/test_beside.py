@@ -151,7 +151,7 @@ def test_a_night_says_what_it_left_out(folder, offline):
     write_files(folder, {"site/sitecustomize.py": in_its_runs.encode()})
     arguments = "nightly", "nights", "--no-upgrade", "-n0", "--op=Inverse", "--examples=1", "--date=2026-03-01"
     environment = os.environ | {"PYTHONPATH": str(folder / "site")}
-    done = subprocess.run([*OPCONFORM, *arguments], env=environment, capture_output=True, text=True)
+    done = subprocess.run([*OPCONFORM, *arguments, "--minutes=0"], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert list(read_run(folder / "nights/history/2026-03-01/fixed").backends) == ["ort", "ort-default", "ort-opt-in"]
     assert Path("nights/summary.md").read_text(encoding="utf-8").count("is left out, since") == 2
