@@ -101,6 +101,15 @@ def test_a_hang_is_a_finding(kind, prompts):
     assert (result.cell.cut_down, result.cell.names) == ([], ["real0"])
 
 
+def test_minimising_a_hang_does_not_wait_the_whole_limit_each_time(prompts):
+    backend = Timed(lambda n: math.inf if n > 5000 else 0.001)
+    judge = CellJudge("BiasAdd", backend)
+    judge.judge([*(one for one in draw_cases("BiasAdd", 0, 3) if one[1]["X"].size < 2000), prompts[0]])
+    (finding,) = judge.result().findings
+    assert finding.cause.endswith("no answer in 30 s") and "it does not show at" in finding.onset
+    assert backend.spent < backend.timeouts * backend.timeout * 2 / 3
+
+
 def test_a_hang_is_found_on_a_backend_that_was_slow_on_another_op(prompts):
     backend = Timed(SLOW["linear"])
     judged(backend, prompts[:1])

@@ -171,6 +171,7 @@ class Pace:
     def __init__(self) -> None:
         self._quickest = math.inf  # of its answers, in seconds
         self._seconds_per_element = 0.0  # the most, among the cases that took too long
+        self.slowest: dict[str, float] = {}  # of its answers, by op
 
     def run(self, backend: Backend, recipe: Recipe, full: Execution, run: Run) -> tuple[Recipe, Execution]:
         """Runs a drawn case. If the backend is too slow for it, the result is a smaller one, whose recipe says so."""
@@ -199,6 +200,8 @@ class Pace:
     def _note_answer(self, execution: Execution, limit: float) -> None:
         seconds = execution.outcome.seconds
         self._quickest = min(self._quickest, seconds)
+        op = execution.cases[0].op
+        self.slowest[op] = max(self.slowest.get(op, 0.0), seconds)
         added, good_time = seconds - self._quickest, _GOOD_TIME * limit
         if added > good_time and added / machine_load() > good_time:  # a busy machine must not cost a case its size
             self._note_too_long(seconds, execution)
@@ -213,3 +216,8 @@ _PACES: WeakKeyDictionary[Backend, Pace] = WeakKeyDictionary()
 def run_at_its_pace(backend: Backend, recipe: Recipe, execution: Execution, run: Run) -> tuple[Recipe, Execution]:
     """What one op has shown of the backend's speed spares the next op a timeout."""
     return _PACES.setdefault(backend, Pace()).run(backend, recipe, execution, run)
+
+
+def slowest_answer(backend: Backend, op: str) -> float:
+    """In seconds, among the op's drawn cases. Infinite if the backend has answered none."""
+    return _PACES.get(backend, Pace()).slowest.get(op, math.inf)

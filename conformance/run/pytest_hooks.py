@@ -26,11 +26,12 @@ from conformance.run.snapshots import CellWatch, Snapshot, restored
 from conformance.run.xdist_internals import unfit, work_in_checkouts
 from generators.errors import InputError
 from generators.graphs.case import GRAPH
+from reports import terminal
 from reports.merge import disagreement
-from reports.records import Cell, Finding, processor_text
+from reports.records import Cell, Finding, by_cause, processor_text
 from reports.site import write_run_report
 from reports.store import RESULTS, ResultsError, write_files, write_run
-from reports.text import matrix, one_line, printable, totals
+from reports.text import command_line, matrix, one_line, printable, totals
 
 _BAD_USAGE = pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.NO_TESTS_COLLECTED
 _PAYLOAD = pytest.StashKey[dict[str, Any]]()
@@ -46,8 +47,8 @@ def _is_cell(nodeid: str) -> bool:
     return "::test_op[" in nodeid
 
 
-def _is_in_a_line(terminal: Any) -> bool:
-    return bool(terminal._tw.width_of_current_line)
+def _is_in_a_line(reporter: Any) -> bool:
+    return bool(reporter._tw.width_of_current_line)
 
 
 class Judging:
@@ -113,6 +114,8 @@ class Recording:
         workers = getattr(config.option, "tx", None) or []
         self._remote = bool(workers) and not any("popen" in worker.partition("//")[0] for worker in workers)
         self._run = job.begin(self._remote)
+        self._lacks = msgspec.json.encode(job.lacks)
+        self._is_brief, self._announced = False, 0
         self._no_ops = not job.shard_ops
         self._cross_backend = CrossBackend(list(job.backends))
         self._notes = job.notes
@@ -133,11 +136,11 @@ class Recording:
 
     def _plan(self, nodeids: Sequence[str]) -> None:
         self._planned = self._progress.cells = sum(map(_is_cell, nodeids))
-        terminal = self._config.pluginmanager.getplugin("terminalreporter")
-        if self._display is None and terminal:
+        reporter = self._config.pluginmanager.getplugin("terminalreporter")
+        if self._display is None and reporter:
             as_a_bar = sys.stderr.isatty() and self._config.option.verbose <= 0
             with suppress(OSError):  # stderr is no file, where pytest is called from a program that captures it
-                self._display = ProgressDisplay(self._progress, as_a_bar, lambda: _is_in_a_line(terminal))
+                self._display = ProgressDisplay(self._progress, as_a_bar, lambda: _is_in_a_line(reporter))
 
     @property
     def _bar(self) -> Progress | None:
@@ -183,6 +186,7 @@ class Recording:
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         node.workerinput["opconform_backends"] = list(self._run.backends)
+        node.workerinput["opconform_lacks"] = self._lacks
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:
@@ -202,16 +206,18 @@ class Recording:
             report.outcome = "rerun"  # type: ignore[assignment]
 
     def _say(self, text: str) -> None:
-        capture, terminal = map(self._config.pluginmanager.getplugin, ("capturemanager", "terminalreporter"))
+        capture, reporter = map(self._config.pluginmanager.getplugin, ("capturemanager", "terminalreporter"))
         if self._bar:
             self._bar.console.print(text, markup=False, highlight=False, soft_wrap=True)
-        elif terminal:
+        elif reporter:
             with capture.global_and_fixture_disabled() if capture else nullcontext():
-                terminal.write("\n" * _is_in_a_line(terminal) + text + "\n", flush=True)
+                reporter.write("\n" * _is_in_a_line(reporter) + text + "\n", flush=True)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if found := getattr(report, "found", ""):
-            self._say(f"found: {one_line(found)}")
+            self._announced += 1
+            if self._announced <= terminal.MOST_IN_FULL or self._run.settings.get("fuzz"):
+                self._say(f"found: {one_line(found)}")
         if snapshot := report.__dict__.pop("snapshot", None):
             self.keep(report.nodeid, snapshot)
         payload = report.__dict__.pop("opconform", None)
@@ -239,7 +245,7 @@ class Recording:
         if not run.rules[cell.op].random:
             self._cross_backend.add(cell, Sample(**payload["sample"]))
         self._progress.ended = len(run.cells)
-        self._progress.new_findings = sum(not finding.known for finding in run.findings)
+        self._progress.new_findings = len(by_cause(run.failing_findings))
         self._save(payload["files"])
         if self._problem:
             pytest.exit(self._problem, returncode=2)
@@ -287,16 +293,36 @@ class Recording:
             session.exitstatus = 1  # -x has stopped it, which xdist calls an interruption
         if self._problem or self._lost:
             session.exitstatus = 2
+        self._shorten(session)
+
+    def _shorten(self, session: pytest.Session) -> None:
+        """In place of a long section for each of many failing cells, the summary gets a line for each cause."""
+        option, new = self._config.option, self._run.failing_findings
+        failing = {(one.op, one.backend) for one in new}
+        failing |= {(cell.op, cell.backend) for cell in self._run.cells if cell.new_limits}
+        are_many = max(len(failing), len(new)) > terminal.MOST_IN_FULL
+        if are_many and session.testsfailed <= len(failing) and option.verbose <= 0 and option.tbstyle == "auto":
+            option.tbstyle, self._is_brief = "no", True
 
     def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
         if not self._run.cells:
             return
+        run = self._run
         console = Console(force_terminal=terminalreporter.hasmarkup, width=None if sys.stdout.isatty() else 160)
-        with console.capture() as table:
-            console.print(matrix(self._run))
+        if len({cell.op for cell in run.cells}) <= terminal.MOST_ROWS or self._config.option.verbose > 0:
+            with console.capture() as table:
+                console.print(matrix(run))
+            lines = table.get().strip("\n").splitlines()
+        else:
+            lines = list(terminal.ops_by_state(run))
+        lines += terminal.new_findings(run, console.width) if self._is_brief else []
+        lines += [*terminal.limits(run, console.width), *totals(run)]
+        if any(cell.new_limits for cell in run.cells) or self._is_brief:
+            draft = command_line(["opconform", "draft", str(self._out), "--out", "known.toml"])
+            lines.append(f"To accept these and guard all that works: {draft}; then run with --known known.toml")
         terminalreporter.section("conformance")
         closing = f"error: {self._problem}" if self._problem else f"results: {self._out / RESULTS}"
-        for line in (*table.get().strip("\n").splitlines(), *totals(self._run)):
+        for line in lines:
             terminalreporter.write_line(line.rstrip())
         for line in (*self._notes, closing):
             terminalreporter.write_line(printable(line))
