@@ -149,6 +149,8 @@ class Classifier:
                 return
             ran, seconds = 0, 0.0
             while ran < min(size, len(waiting)) and seconds < _GROUP_SECONDS:
+                if ran and waiting[ran][0].real:  # it may take long, and a stopped run keeps only what was judged
+                    break
                 waiting[ran] = run_at_its_pace(self.backend, *waiting[ran], self._run)
                 seconds += waiting[ran][1].outcome.seconds
                 ran += 1

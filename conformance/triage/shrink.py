@@ -1,11 +1,13 @@
 """Experiments on failing cases: the smallest form of one, and the changes that cure it."""
 
+import math
 import re
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from conformance.check.pace import slowest_answer
 from conformance.triage.classify import Classified, Classifier, reseeded
 from conformance.triage.fault import Cure, Seen, Symptom
 from generators.case import Case
@@ -64,7 +66,10 @@ class Shrinker:
         # A second input set would blur what each choice does, so it is left out unless the fault needs it.
         self._second_set = not symptom.shown_by(experiments.run(start))
         # A smaller case that takes far longer than the first hangs for another reason, which is not worth the wait.
-        timeout = 3 + 20 * (time.monotonic() - began)
+        seconds = time.monotonic() - began
+        if symptom.cause.kind == "timeout":  # the first has hung, so its time says nothing of the backend's speed
+            seconds = min(seconds, slowest_answer(experiments.classifier.backend, start.op))
+        timeout = 3 + 20 * seconds
         experiments.classifier = replace(experiments.classifier, timeout=timeout)
 
     def run(self, recipe: Recipe) -> Classified:
@@ -120,6 +125,8 @@ class Shrinker:
             recipe = shrink(recipe, still_fails)
         # With every diagnosis, as a replay tries them: a tiny case can fit one by chance.
         thorough = replace(self._experiments.classifier, only_likely=False)
+        if self._symptom.cause.kind == "timeout":  # it has to hang for the whole time limit, as it will in a replay
+            thorough = replace(thorough, timeout=math.inf)
         for one in (recipe, self._start):
             classified = thorough.classify(self._experiments.cases(one, self._second_set), confirm=True)
             if self._symptom.shown_by(classified):
