@@ -20,6 +20,7 @@ from reports.nodes import node_rows
 from reports.records import FAILURES, Finding, processor_text
 from reports.side_by_side import SIDE_BY_SIDE, overview
 from reports.store import ResultsError, inside
+from reports.terminal import lacks_text
 
 INDEX = "index.html"
 PAGES = "pages"
@@ -80,6 +81,7 @@ def _environment() -> jinja2.Environment:
         "architectures": architectures,
         "comparisons": comparisons,
         "forms_of": forms_of,
+        "lacks_text": lacks_text,
         "overview": overview,
         "impact": impact,
         "plots": plots,

@@ -193,11 +193,11 @@ def test_a_log_hears_only_of_long_cells_and_once_a_minute():
         lines.append(progress.line_if_due())
         progress.end("Gelu", "ort")
     progress.begin("NhwcConv", "slow")
-    progress.advance("NhwcConv", "slow", 15, has_failures=False)
+    progress.advance("NhwcConv", "slow", 15, findings=1)
     for second in range(91, 200):
         now[0] = second
         lines.append(progress.line_if_due())
     assert list(filter(None, lines)) == [
         f"progress: NhwcConv on slow: 15 of 20 cases, after {seconds} s; 0 of 9 done" for seconds in (20, 80)
     ]
-    assert progress.description() == "NhwcConv on slow: 15 of 20 cases; 0 new findings"
+    assert progress.description() == "NhwcConv on slow: 15 of 20 cases; 1 new finding"

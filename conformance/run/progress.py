@@ -26,7 +26,7 @@ class _Busy:
     title: str
     began: float
     judged: int = 0
-    has_failures: bool = False
+    findings: int = 0  # new ones, so far
 
 
 def _copy_of(stream: IO[str]) -> IO[str]:
@@ -48,9 +48,9 @@ class RunProgress:
     def begin(self, op: str, backend: str) -> None:
         self._busy[op, backend] = _Busy(one_line(f"{op} on {backend}"), self._clock())
 
-    def advance(self, op: str, backend: str, judged: int, has_failures: bool) -> None:
+    def advance(self, op: str, backend: str, judged: int, findings: int) -> None:
         if busy := self._busy.get((op, backend)):
-            busy.judged, busy.has_failures = judged, has_failures
+            busy.judged, busy.findings = judged, findings
 
     def end(self, op: str, backend: str) -> None:
         self._busy.pop((op, backend), None)
@@ -62,12 +62,13 @@ class RunProgress:
         if not self._examples:
             return f"{busy.title}: {counted(busy.judged, 'case')}"
         words = f"{busy.title}: {busy.judged} of {counted(self._examples, 'case')}"
-        return f"{words}, minimising its failures" if busy.judged >= self._examples and busy.has_failures else words
+        return f"{words}, minimising its failures" if busy.judged >= self._examples and busy.findings else words
 
     def description(self) -> str:
         """Of the cell that has run longest."""
         busy = self._oldest()
-        findings = counted(self.new_findings, "new finding")
+        so_far = sum(one.findings for one in list(self._busy.values()))
+        findings = counted(self.new_findings + so_far, "new finding")
         return f"{self._within(busy)}; {findings}" if busy else findings
 
     def line_if_due(self) -> str:

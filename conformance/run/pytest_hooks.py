@@ -162,7 +162,7 @@ class Recording:
             files = self._snapshots[key]["files"] if key in self._snapshots else {}
             self._snapshots[key] = snapshot | {"files": files | snapshot["files"]}
             cell, findings = restored(snapshot)
-            self._progress.advance(*key, sum(cell.counts.values()), bool(findings))
+            self._progress.advance(*key, sum(cell.counts.values()), len(findings))
 
     def _add_unfinished_cells(self) -> dict[str, bytes]:
         """Those that a signal or a dead judging process has stopped. Returns the files of their findings."""
