@@ -5,14 +5,15 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain, islice
 from itertools import count as numbers
-from itertools import islice
 from math import isqrt
 from random import Random
 
 from generators.case import Case
 from generators.conditions import Conditions, within
 from generators.covering import Covering
+from generators.cutting import CUT, cut_down
 from generators.draft import CROWDED, SEEDS, Aim, Choose, Draft, evenly
 from generators.dtypes import name_of
 from generators.engine import Choosing, seeded_example
@@ -96,7 +97,10 @@ def draw_graphs(op: str, seed: int, count: int, start: int = 0) -> Iterator[Draw
 
 
 def draw_named(op: str, seed: int, name: str) -> Drawn:
-    """`name` is the N of OP:SEED:N, such as `17` or `real2`."""
+    """`name` is the N of OP:SEED:N, such as `17`, `real2` or `real2~7`."""
+    if CUT in name:
+        whole, _, cuts = name.rpartition(CUT)
+        return cut_down(draw_named(op, seed, whole)[0], int(cuts))
     if name.startswith(GRAPH):
         if op not in PATTERNS:
             raise InputError(f"no pattern fuses to {op}")
@@ -168,5 +172,10 @@ def draw_profile(
     """`count` different cases, which take the subsets in turn.
 
     In `mixed`, real cases take the places of small ones: one in 16 of the first cases, and then one in 100.
+    In `full`, each real node of the op comes once, after `count` small cases.
     """
+    if profile == "full":
+        reals = (draw_real(op, seed, number) for number in range(len(forms_of(op))))
+        wanted = (real for real in reals if not any(subsets) or within(subsets, traits(real[1])))
+        return chain(draw_profile("small", op, seed, count, subsets), wanted)
     return islice(_without_repeats(_slots(profile, op, seed, subsets)), count)

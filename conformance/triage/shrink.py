@@ -1,10 +1,12 @@
 """Experiments on failing cases: running them once each, and finding the smallest form of one."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from conformance.check.pace import slowest_answer
 from conformance.triage.classify import Classified, Classifier
 from conformance.triage.fault import Seen, Symptom
 from generators.case import Case
@@ -58,7 +60,10 @@ class Shrinker:
         # A second input set would blur what each choice does, so it is left out unless the fault needs it.
         self.second_set = not symptom.shown_by(experiments.run(start))
         # A smaller case that takes far longer than the first hangs for another reason, which is not worth the wait.
-        timeout = 3 + 20 * (time.monotonic() - began)
+        seconds = time.monotonic() - began
+        if symptom.cause.kind == "timeout":  # the first has hung, so its time says nothing of the backend's speed
+            seconds = min(seconds, slowest_answer(experiments.classifier.backend, start.op))
+        timeout = 3 + 20 * seconds
         experiments.classifier = replace(experiments.classifier, timeout=timeout)
 
     def run(self, recipe: Recipe) -> Classified:
@@ -115,6 +120,8 @@ class Shrinker:
     def confirmed(self, recipe: Recipe) -> tuple[Recipe, Classified] | None:
         # With every diagnosis, as a replay tries them: a tiny case can fit one by chance.
         thorough = replace(self._experiments.classifier, only_likely=False)
+        if self._symptom.cause.kind == "timeout":  # it has to hang for the whole time limit, as it will in a replay
+            thorough = replace(thorough, timeout=math.inf)
         classified = thorough.classify(self._experiments.cases(recipe, self.second_set), confirm=True)
         if not self._symptom.shown_by(classified):
             return None
