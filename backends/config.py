@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from backends import installs
-from backends.kinds import KINDS, REPLACEABLE, VARIANTS, BackendSpec, built_in
+from backends.adapters._common import is_library_path
+from backends.kinds import KINDS, PLUGIN_LIBRARIES, REPLACEABLE, VARIANTS, BackendSpec, built_in
 from generators.conditions import Conditions, Tables, from_table
 from generators.documents import (
     FilledText,
@@ -38,6 +39,7 @@ COMMON_KEYS: dict[str, Any] = {
     "memory_limit_mb": Positive,
     "use_listed_release": Flag,
 }
+_PLUGIN_KINDS = {kind.modules[0]: name for name, kind in KINDS.items() if kind.is_plugin}  # by their modules
 
 
 def find_config() -> Path | None:
@@ -86,7 +88,11 @@ def _backend(name: str, table: Any, folder: Path) -> BackendSpec:
     at = f"backends.{name}"
     if (name in KINDS and name not in REPLACEABLE) or name == "recorded" or "@" in name or name.endswith(".py"):
         raise InputError(f"{at}: the name {name} already has a meaning; choose another")
-    spec, own_keys = _base(name, checked_value(table, Table, at), folder)
+    names_a_kind = "kind" in checked_value(table, Table, at)
+    if "plugin" in table and "adapter" not in table:
+        plugin = _plugin(checked_value(table["plugin"], FilledText, f"{at}.plugin"), folder)
+        table = {"kind": _PLUGIN_KINDS.get(plugin, "ort"), **table, "plugin": plugin}
+    spec, own_keys = _base(name, table, folder)
     checked(table, COMMON_KEYS | own_keys, at + ".{}")
     own = {key: table[key] for key in own_keys if key in table}
     own |= {key: str(_path(own[key], folder)) for key in own if own_keys[key] == PathText}
@@ -94,6 +100,10 @@ def _backend(name: str, table: Any, folder: Path) -> BackendSpec:
         own["custom_ops"] = [str(_path(each, folder)) for each in listed(own["custom_ops"])]
     spec = _launched(replace(spec, name=name), table, folder)
     settings = spec.settings | own.get("settings", own)
+    if "plugin_device" in own and "plugin" not in settings:
+        raise InputError(f"{at}.plugin_device needs a plugin; another provider takes its device in provider_options")
+    if "plugin" in own:
+        settings = _with_a_users_plugin(spec.kind, settings, own, names_a_kind, at)
     if "session_options" in spec.settings:
         settings["session_options"] = spec.settings["session_options"] | own.get("session_options", {})
     if spec.kind != "ort-default" and own.get("provider", "").lower().startswith("cuda"):  # which defaults to TF32
@@ -106,10 +116,11 @@ def _backend(name: str, table: Any, folder: Path) -> BackendSpec:
         json.dumps(settings)
     except TypeError:
         raise InputError(f"{at}: put dates and times in quotes") from None
+    spec = replace(spec, kind=_kind_for_findings(spec.kind, own), settings=settings)
+    if spec.is_built_in and spec.kind == "ort-openvino" and "plugin" in settings and "command" not in table:
+        spec = spec.on_an_intel_processor()
     return replace(
         spec,
-        kind=_kind_for_findings(spec.kind, own),
-        settings=settings,
         precision=precision,
         known=tuple(_path(each, folder) for each in listed(table.get("known", ()))),
         grants={
@@ -120,6 +131,23 @@ def _backend(name: str, table: Any, folder: Path) -> BackendSpec:
         memory_limit_mb=table.get("memory_limit_mb", spec.memory_limit_mb),
         uses_listed_release=table.get("use_listed_release", True),
     )
+
+
+def _plugin(text: str, folder: Path) -> str:
+    """The path of a library, or the name of a module. That of its package, which has hyphens, will do too."""
+    return str(_path(text, folder)) if is_library_path(text) else text.replace("-", "_")
+
+
+def _with_a_users_plugin(
+    kind: str, settings: dict[str, Any], own: dict[str, Any], names_a_kind: bool, at: str
+) -> dict[str, Any]:
+    """An empty `provider` is found by the worker. A missing one would stand for the CPU's."""
+    if own.get("provider") == "CPUExecutionProvider":
+        raise InputError(f"{at}.provider names ONNX Runtime's own CPU provider; leave it out, or name the plugin's")
+    if not names_a_kind:  # The choices of the built-in backend with this plugin are not the user's.
+        settings = {key: value for key, value in settings.items() if key in own}
+    defaults = {"plugin_defaults": True} if kind == "ort-default" else {}
+    return {"provider": "", **settings, **defaults}
 
 
 def _claims(tables: Any, key: str) -> list[Conditions]:
@@ -162,7 +190,7 @@ def _base(name: str, table: dict[str, Any], folder: Path) -> tuple[BackendSpec, 
     if ("kind" in table) == ("adapter" in table):
         any_key = {key: wanted for kind in KINDS.values() for key, wanted in kind.settings.items()}
         checked(table, COMMON_KEYS | any_key | {"settings": Table}, at + ".{}")  # a misspelling, most likely
-        raise InputError(f"{at} needs either kind or adapter")
+        raise InputError(f"{at} needs either kind or adapter, or else a plugin")
     if "adapter" in table:
         adapter = _path(checked_value(table["adapter"], PathText, f"{at}.adapter"), folder)
         return BackendSpec(name, adapter.stem, adapter), {"settings": Table}
@@ -172,7 +200,7 @@ def _base(name: str, table: dict[str, Any], folder: Path) -> tuple[BackendSpec, 
         spec = built_in(kind, python_path)
     except InputError as error:
         raise InputError(f"{at}.kind: {error}") from None
-    return spec, KINDS[spec.kind].settings
+    return spec.without_emulator(), KINDS[spec.kind].settings
 
 
 def _launched(spec: BackendSpec, table: dict[str, Any], folder: Path) -> BackendSpec:
@@ -209,8 +237,23 @@ def _written_env(table: dict[str, Any], at: str) -> dict[str, str]:
     return {key: str(value) for key, value in variables.items()}
 
 
+def _kind_by_name(plugin: str) -> str:
+    library = Path(plugin).name.partition(".")[0].removeprefix("lib")
+    return _PLUGIN_KINDS.get(plugin) or PLUGIN_LIBRARIES.get(library, "ort-plugin")
+
+
+def _kind_of_plugin(kind: str, settings: dict[str, Any]) -> str:
+    if not KINDS[kind].is_plugin:
+        provider = settings.get("provider", "").partition(".")[0].removesuffix("ExecutionProvider").lower()
+        kind = f"ort-{provider}" if provider else _kind_by_name(settings["plugin"])
+    device = settings.get("plugin_device", "cpu").lower().partition(".")[0]
+    return f"{kind}-{device}" if kind == "ort-openvino" and device != "cpu" else kind  # each has kernels of its own
+
+
 def _kind_for_findings(kind: str, settings: dict[str, Any]) -> str:
     """Another provider or device runs other kernels, to which the CPU's known findings do not apply."""
+    if "plugin" in settings or kind in _PLUGIN_KINDS.values():
+        return _kind_of_plugin(kind, settings)
     runtime = VARIANTS.get(kind, kind)
     where = {"ort": settings.get("provider"), "openvino": settings.get("device")}.get(runtime) or "CPU"
     mode, _, listed_devices = where.removesuffix("ExecutionProvider").lower().partition(":")  # as in "AUTO:GPU.1,CPU"

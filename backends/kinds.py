@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import sys
 import sysconfig
 from collections.abc import Callable, Sequence
@@ -12,7 +13,7 @@ from typing import Any, Literal
 
 from packaging import tags
 
-from backends import installs
+from backends import emulated_intel, installs
 from backends.beside import can_import, inherited_python_path
 from generators.conditions import Conditions
 from generators.documents import FilledText, Flag, PathText, Positive, Table, Texts
@@ -47,6 +48,11 @@ _BESIDE_A_LISTED_TOOL = {
 PLAYWRIGHT = "playwright-core@1.66.1"
 # Other settings of a runtime on the CPU, each with the kind whose known findings apply to it too.
 VARIANTS = {"ort-default": "ort", "ort-opt-in": "ort", "openvino-default": "openvino"}
+# The names of the built-in plugins' libraries, by which a user's own build of one is recognised.
+PLUGIN_LIBRARIES = {
+    "onnxruntime_providers_webgpu": "ort-webgpu",
+    "onnxruntime_providers_openvino_plugin": "ort-openvino",
+}
 # A table in opconform.toml may have one of these names, and then replaces the built-in backend.
 REPLACEABLE = {*VARIANTS, "ort-openvino", "tract", "tinygrad", "opencv"}
 # ONNX Runtime's CPU kernels that only a session option turns on.
@@ -104,6 +110,20 @@ class BackendSpec:
         """The same backend in a cached Python environment, which no build on PYTHONPATH may shadow."""
         python = str(environment.folder / environment.needs)
         return replace(self, command=(python,), install=environment, environment=self.environment | {"PYTHONPATH": ""})
+
+    def on_an_intel_processor(self) -> "BackendSpec":
+        """The same backend under an emulator, if this machine needs one for that and has it."""
+        if not (emulator := emulated_intel.emulator()):
+            return self
+        python, *arguments = self.command
+        command = (*emulator, shutil.which(python) or python, *arguments)  # QEMU does not search PATH
+        return replace(self, command=command, settings=self.settings | {"emulated": emulated_intel.MODEL})
+
+    def without_emulator(self) -> "BackendSpec":
+        if "emulated" not in self.settings:
+            return self
+        settings = {key: value for key, value in self.settings.items() if key != "emulated"}
+        return replace(self, command=self.command[len(emulated_intel.emulator()) :], settings=settings)
 
 
 @dataclass(frozen=True)
@@ -166,10 +186,19 @@ def _web(provider: str, release: str, *more: str) -> BackendSpec:
     return BackendSpec(name, name, ADAPTERS / "ort_web.py", settings, install=install, optional=not release)
 
 
-def _plugin(name: str, provider: str, environment: dict[str, str], release: str) -> BackendSpec:
-    settings = {"provider": provider, "plugin": KINDS[name].modules[0]}
-    spec = BackendSpec(name, name, ADAPTERS / "ort.py", settings, environment=environment, recycle_after=500)
-    return _from_wheel(spec, KINDS[name].package, release, f"onnxruntime=={ORT_RELEASE}")
+def _plugin(name: str, release: str, **settings: str) -> BackendSpec:
+    spec = BackendSpec(name, name, ADAPTERS / "ort.py", {**settings, "plugin": KINDS[name].modules[0]})
+    return _from_wheel(replace(spec, recycle_after=500), KINDS[name].package, release, f"onnxruntime=={ORT_RELEASE}")
+
+
+def _webgpu(release: str) -> BackendSpec:
+    spec = _plugin("ort-webgpu", release, provider="WebGpuExecutionProvider")
+    return replace(spec, environment=spec.environment | {"ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1"})
+
+
+def _openvino_plugin(release: str) -> BackendSpec:
+    spec = _plugin("ort-openvino", release, provider="OpenVINOExecutionProvider", plugin_device="cpu")
+    return spec.on_an_intel_processor()
 
 
 def _tract(release: str) -> BackendSpec:
@@ -206,7 +235,7 @@ def _migraphx(release: str) -> BackendSpec:
 
 _ORT: dict[str, Any] = {"optimization": Literal["none", "basic", "extended", "all"], "session_options": Table}
 _NATIVE_ORT = _ORT | {"provider_options": Table, "device": FilledText, "threads": Positive, "custom_ops": Texts}
-_ANY_ORT = _NATIVE_ORT | {"provider": FilledText, "plugin": FilledText}
+_ANY_ORT = _NATIVE_ORT | {"provider": FilledText, "plugin": FilledText, "plugin_device": FilledText}
 _OPENVINO = {"device": FilledText, "properties": Table, "custom_ops": Texts}
 _WEB = _ORT | {"node_modules": PathText, "wasm": PathText}
 _WEBNN = _WEB | {"browser": PathText, "device": Literal["cpu", "gpu", "npu"], "force_int32": Flag}
@@ -221,10 +250,9 @@ def _tool_kind(name: str, adapter: str, settings: dict[str, Any], listed: str) -
     return Kind(partial(_tool, name, adapter), settings, listed, TOOLS[name][0], modules=TOOLS[name])
 
 
-def _plugin_kind(name: str, provider: str, listed: str, **environment: str) -> Kind:
-    package = name.replace("ort-", "onnxruntime-ep-")
-    build, modules = partial(_plugin, name, provider, environment), (package.replace("-", "_"), "onnxruntime")
-    return Kind(build, _NATIVE_ORT, listed, package, modules=modules, optional=True, is_plugin=True)
+def _plugin_kind(build: Callable[[str], BackendSpec], package: str, listed: str) -> Kind:
+    modules = package.replace("-", "_"), "onnxruntime"
+    return Kind(build, _ANY_ORT, listed, package, modules=modules, optional=True, is_plugin=True)
 
 
 KINDS: dict[str, Kind] = {
@@ -238,10 +266,8 @@ KINDS: dict[str, Kind] = {
     "ort-wasm": Kind(
         lambda release: _web("wasm", release), _WEB, WEB_RELEASE, "onnxruntime-web", installs.npm_releases
     ),
-    "ort-webgpu": _plugin_kind(
-        "ort-webgpu", "WebGpuExecutionProvider", WEBGPU_PLUGIN_RELEASE, ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER="1"
-    ),
-    "ort-openvino": _plugin_kind("ort-openvino", "OpenVINOExecutionProvider", OPENVINO_PLUGIN_RELEASE),
+    "ort-webgpu": _plugin_kind(_webgpu, "onnxruntime-ep-webgpu", WEBGPU_PLUGIN_RELEASE),
+    "ort-openvino": _plugin_kind(_openvino_plugin, "onnxruntime-ep-openvino", OPENVINO_PLUGIN_RELEASE),
     "ort-webnn": Kind(
         lambda release: _web("webnn", release, PLAYWRIGHT),
         _WEBNN,

@@ -17,7 +17,7 @@ from backends.kinds import KINDS, ORT_RELEASE, WITH_PLUGIN, BackendSpec, Kind
 
 # These can put other code in the place of an installed wheel's.
 _SHADOWING = ("PYTHONPATH", "LD_PRELOAD", "DYLD_LIBRARY_PATH", "DYLD_INSERT_LIBRARIES", "OPENVINO_LIB_PATHS")
-_LOCATING = ("node_modules", "wasm", "library", "plugin")  # settings that say where a runtime's files are
+_LOCATING = ("node_modules", "wasm", "library", "plugin", "emulated")  # settings that say where a runtime is
 
 
 def release_of(version: str) -> Version | None:

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from packaging.version import InvalidVersion, Version
 
-from backends.kinds import KINDS, WITH_PLUGIN
+from backends.kinds import KINDS
+from backends.listed import release_under_test
 from backends.process import version_of
 from backends.specs import resolve
 from generators.errors import InputError
@@ -29,8 +30,8 @@ def _release_of(name: str) -> tuple[str, Version]:
         raise InputError(f"{name} has no releases to search; give one such as ort@1.26.0")
     if not release:
         version = version_of(spec)
-        # A plugin's release follows ONNX Runtime's. A tool's comes before that of the runtime that runs after it.
-        release = version.partition(WITH_PLUGIN)[2] if KINDS[kind].is_plugin else version.partition(" with ")[0]
+        # A tool also names the runtime that follows it.
+        release = str(release_under_test(spec, version)) if KINDS[kind].is_plugin else version.partition(" with ")[0]
     try:
         return kind, Version(release)
     except InvalidVersion:

@@ -33,6 +33,11 @@ def matches(patterns: Iterable[str], message: str) -> bool:
     return any(re.search(pattern, message, re.IGNORECASE) for pattern in patterns)
 
 
+def is_library_path(plugin: str) -> bool:
+    """Anything else is the name of a module."""
+    return bool(re.search(r"[/\\~$]|\.(dll|dylib|so(\.\d+)*)$", plugin, re.IGNORECASE))
+
+
 def nibbles(data: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     return unpacked(data, shape, bits=4)
 

@@ -1,11 +1,8 @@
 """ONNX Runtime through its Python API, on the CPU or any one other execution provider."""
 
-import contextlib
 import functools
-import importlib
 import os
 import re
-import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -21,7 +18,9 @@ from ._ort_binding import RAW_TYPES, Device, run_bound
 from ._ort_caches import REPLAY_SLOTS, Node, nodes_of, shared_buffers
 from ._ort_log import CPU, TAKES_NO_NODE, placements, with_log
 from ._ort_messages import CUDA_LIMITS, translated
+from ._ort_openvino import OPENVINO, in_float32, openvino_trades
 from ._ort_passes import passes
+from ._ort_plugin import register
 from ._protobuf import find, op_names
 
 LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
@@ -36,6 +35,9 @@ SETTINGS: dict[str, Any] = {
     "provider": CPU,
     "provider_options": {},
     "plugin": "",  # the module, or the library, of a provider that is a plugin
+    "plugin_device": "",  # which of its devices, such as "gpu" or "gpu.1"
+    "plugin_defaults": False,  # whether a plugin keeps the trades of accuracy for speed that are on by default
+    "emulated": "",  # the processor that QEMU plays
     "device": "",  # where a buffer that past and present share is placed, if not where the provider needs it
     "optimization": "none",
     "session_options": {},
@@ -45,16 +47,16 @@ SETTINGS: dict[str, Any] = {
     "custom_ops": [],  # libraries
 }
 _libraries: list[Any] = []  # options that hold the libraries of custom ops, which are unloaded with their last holder
+_plugin: dict[str, Any] = {}  # its "device" and "version", once it is registered
 _executions: dict[tuple[str, frozenset[str]], str] = {}
 
 
 def version() -> str:
-    if SETTINGS["plugin"] in sys.modules:
-        from importlib import metadata  # slow to import
-
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            return f"{ort.__version__} with plugin {metadata.version(SETTINGS['plugin'])}"
-    return str(ort.__version__)
+    if not _plugin:
+        return str(ort.__version__)
+    plugin = f"plugin {_plugin['version']}" if _plugin["version"] else "a plugin that states no version"
+    emulated = f", on an emulated {SETTINGS['emulated']}" if SETTINGS["emulated"] else ""
+    return f"{ort.__version__} with {plugin}{emulated}"
 
 
 def configure(settings: dict[str, Any]) -> None:
@@ -64,16 +66,33 @@ def configure(settings: dict[str, Any]) -> None:
         _kernels()  # once, and not in each fork
     for library in SETTINGS["custom_ops"]:
         _load_library(library)
-    provider, plugin = SETTINGS["provider"], SETTINGS["plugin"]
-    if plugin:
-        library = plugin if Path(plugin).is_file() else importlib.import_module(plugin).get_library_path()
-        ort.register_execution_provider_library(provider, library)
-        if not _plugin_devices():
-            raise RuntimeError(f"{provider} finds no device")
+    provider = SETTINGS["provider"]
+    if (provider != CPU or SETTINGS["plugin"]) and _is_built_for_cuda() and hasattr(ort, "preload_dlls"):
+        ort.preload_dlls()  # CUDA and cuDNN from NVIDIA's wheels, which are not on the loader's path
+    if SETTINGS["plugin"]:
+        _register_plugin()
     elif provider not in ort.get_available_providers():
         raise RuntimeError(f"this build has no {provider}, only {', '.join(ort.get_available_providers())}")
     elif provider != CPU:
         _check_that_it_loads(provider)
+
+
+def _is_built_for_cuda() -> bool:
+    return bool(getattr(ort, "cuda_version", "")) or "CUDAExecutionProvider" in ort.get_available_providers()
+
+
+def _register_plugin() -> None:
+    named = "" if SETTINGS["provider"] == CPU else SETTINGS["provider"]
+    choice, plugin_version = register(SETTINGS["plugin"], named, SETTINGS["plugin_device"])
+    _plugin.update(device=choice.ep_device, version=plugin_version)
+    SETTINGS["provider"] = choice.provider
+    if SETTINGS["plugin_defaults"]:
+        return
+    options = SETTINGS["provider_options"]
+    if _is_cuda():
+        SETTINGS["provider_options"] = {"use_tf32": 0} | options
+    elif _is_openvino_plugin():
+        SETTINGS["provider_options"] = in_float32(options, choice.ep_device.ep_metadata, SETTINGS["threads"])
 
 
 def _load_library(library: str) -> None:
@@ -93,11 +112,14 @@ def _check_that_it_loads(provider: str) -> None:
     except Exception as error:
         raise RuntimeError(f"{provider} does not start: {_translated(error, [])}") from None
     if provider not in loaded:
-        raise RuntimeError(f"{provider} is listed, but its libraries do not load")
+        cure = "; the package onnxruntime-gpu[cuda,cudnn] brings CUDA's, but not its driver" if _is_cuda() else ""
+        raise RuntimeError(f"{provider} is listed, but its libraries do not load{cure}")
 
 
 def _trades() -> dict[str, list[str]]:
     """Arm processors and other providers have kernels in float16. Threads share out an LSTM's batch."""
+    if _is_openvino_plugin():
+        return openvino_trades(SETTINGS["provider_options"], _plugin["device"].ep_metadata)
     trades = ORT_IN_FLOAT16 if SETTINGS["provider"] == CPU and not ON_ARM else IN_FLOAT16
     if SETTINGS["threads"] != 1:
         trades = {**trades, "DynamicQuantizeLSTM": ["each thread quantizes its part of the batch"]}
@@ -113,9 +135,13 @@ def _is_cuda() -> bool:
     return bool(SETTINGS["provider"].lower().startswith("cuda"))
 
 
+def _is_openvino_plugin() -> bool:
+    return bool(_plugin) and SETTINGS["provider"].partition(".")[0] == OPENVINO
+
+
 def _survives_fork() -> bool:
     """A user's library may hold a device."""
-    return SETTINGS["provider"] == CPU and not SETTINGS["custom_ops"]
+    return SETTINGS["provider"] == CPU and not SETTINGS["custom_ops"] and not SETTINGS["plugin"]
 
 
 def _optimiser() -> dict[str, Any]:
@@ -188,10 +214,6 @@ def _load(model: bytes, whole: bool = False, **how: Any) -> Run:
     return run
 
 
-def _plugin_devices() -> list[Any]:
-    return [device for device in ort.get_ep_devices() if device.ep_name == SETTINGS["provider"]][:1]
-
-
 def _as_text(options: dict[str, Any]) -> dict[str, str]:
     return {key: str(int(value) if isinstance(value, bool) else value) for key, value in options.items()}
 
@@ -223,7 +245,7 @@ def _session(
     if provider != CPU and not may_fall_back:  # or the CPU would pass in the provider's name
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     if SETTINGS["plugin"]:
-        options.add_provider_for_devices(_plugin_devices(), provider_options)
+        options.add_provider_for_devices([_plugin["device"]], provider_options)
     providers = None if SETTINGS["plugin"] else [(provider, provider_options)]
     session = ort.InferenceSession(
         file or model, options, providers, enable_fallback=False, disabled_optimizers=[*without]

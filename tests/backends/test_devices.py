@@ -141,6 +141,15 @@ def test_tf32_is_off_or_else_stated(cuda, spec_of, adapter_of, kind, line, optio
     assert (TF32 in adapter._trades()["*"]) == trades
 
 
+@pytest.mark.parametrize(("lines", "events"), [([CUDA], ["preloaded", "session"]), ([], [])])
+def test_cudas_libraries_are_loaded_from_their_wheels_before_the_provider(
+    cuda, spec_of, adapter_of, monkeypatch, lines, events
+):
+    monkeypatch.setattr("onnxruntime.preload_dlls", lambda: cuda.options.append("preloaded"))
+    adapter_of(spec_of("ort", *lines))
+    assert [one if one == "preloaded" else "session" for one in cuda.options] == events
+
+
 def with_bits(array, bits):
     return (array.view(np.uint32) & np.uint32(2**32 - 2 ** (24 - bits))).view(np.float32)
 
