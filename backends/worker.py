@@ -281,7 +281,8 @@ def keep_from_forks(*pipes: IO[bytes]) -> None:
 def can_fork(adapter: ModuleType) -> bool:
     """A built-in adapter may vouch that its runtime holds no device or other process. Threads would not survive."""
     vouches = getattr(adapter, "_survives_fork", bool)()
-    return sys.platform == "linux" and vouches and len(list(Path("/proc/self/task").iterdir())) == 1
+    threads = 1 + getattr(adapter, "_threads_of_emulator", int)()
+    return sys.platform == "linux" and vouches and len(list(Path("/proc/self/task").iterdir())) == threads
 
 
 def fork_on_request(requests: IO[bytes], send: Callable[[bytes], None]) -> None:
