@@ -62,7 +62,7 @@ def version() -> str:
 def configure(settings: dict[str, Any]) -> None:
     SETTINGS.update(settings)
     ort.set_default_logger_severity(4)
-    if _survives_fork():
+    if SETTINGS["provider"] == CPU and _survives_fork():
         _kernels()  # once, and not in each fork
     for library in SETTINGS["custom_ops"]:
         _load_library(library)
@@ -71,6 +71,7 @@ def configure(settings: dict[str, Any]) -> None:
         ort.preload_dlls()  # CUDA and cuDNN from NVIDIA's wheels, which are not on the loader's path
     if SETTINGS["plugin"]:
         _register_plugin()
+        _check_that_the_plugin_starts()
     elif provider not in ort.get_available_providers():
         raise RuntimeError(f"this build has no {provider}, only {', '.join(ort.get_available_providers())}")
     elif provider != CPU:
@@ -93,6 +94,14 @@ def _register_plugin() -> None:
         SETTINGS["provider_options"] = {"use_tf32": 0} | options
     elif _is_openvino_plugin():
         SETTINGS["provider_options"] = in_float32(options, choice.ep_device.ep_metadata, SETTINGS["threads"])
+
+
+def _check_that_the_plugin_starts() -> None:
+    """Bad options or a missing driver would fail every model. This also loads its libraries once for all forks."""
+    try:
+        _session(IDENTITY, may_fall_back=True)
+    except Exception as error:
+        raise RuntimeError(f"{SETTINGS['provider']} does not start: {_translated(error, [])}") from None
 
 
 def _load_library(library: str) -> None:
@@ -141,7 +150,16 @@ def _is_openvino_plugin() -> bool:
 
 def _survives_fork() -> bool:
     """A user's library may hold a device."""
-    return SETTINGS["provider"] == CPU and not SETTINGS["custom_ops"] and not SETTINGS["plugin"]
+    if SETTINGS["plugin"]:
+        is_on_cpu = _is_openvino_plugin() and _plugin["device"].ep_metadata.get("ov_device") == "CPU"
+    else:
+        is_on_cpu = SETTINGS["provider"] == CPU
+    return is_on_cpu and not SETTINGS["custom_ops"]
+
+
+def _threads_of_emulator() -> int:
+    """QEMU has one of its own, which it starts again in a fork."""
+    return 1 if SETTINGS["emulated"] else 0
 
 
 def _optimiser() -> dict[str, Any]:

@@ -47,7 +47,7 @@ def offering(spec_of, adapter_of, tmp_path, monkeypatch):  # noqa: F811
         present = [device("CPUExecutionProvider", "CPU"), device("Acme", "GPU", version="compiled in")]
         monkeypatch.setattr("onnxruntime.get_ep_devices", present.copy)
         monkeypatch.setattr("onnxruntime.register_execution_provider_library", lambda *_: present.extend(devices))
-        return adapter_of(spec_of(LIBRARY, *lines))
+        return adapter_of(spec_of(LIBRARY, *lines), _session=lambda *_, **how: None)
 
     return offering
 
