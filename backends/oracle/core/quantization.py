@@ -97,7 +97,18 @@ def dequantized_weights(codes: Array, zero: Bounded, scale: Bounded) -> Bounded:
 
 def maybe_in_groups(a: Bounded) -> Bounded:
     """The activations of a product with quantized weights, for a backend that quantizes them unasked."""
-    return a.widened(int8_steps(a, _GROUP).value / 2) if envelope(GROUPED_ACTIVATIONS) and a.size else a
+    return moved_by_rounding(a, half_int8_steps(a, _GROUP)) if envelope(GROUPED_ACTIVATIONS) and a.size else a
+
+
+def moved_by_rounding(a: Bounded, error: Array) -> Bounded:
+    """Every format has a zero, so rounding moves no element by more than its own size."""
+    return a.widened(np.fmin(error, np.abs(a.value) + a.radius))
+
+
+def half_int8_steps(A: Bounded, block_size: int) -> Array:
+    """For each activation, the most that quantizing its block to int8 can move it."""
+    steps = int8_steps(Bounded(np.abs(A.value) + A.radius), block_size)
+    return np.asarray((steps.value + steps.radius) / 2)
 
 
 def int8_steps(A: Bounded, block_size: int) -> Bounded:
@@ -157,7 +168,8 @@ def dynamic_quantized_matmul(a: Bounded, b: Array, b_scale: Bounded, b_zero_poin
         weights = dequantized_weights(
             b.astype(np.float64), Bounded(0 if b_zero_point is None else b_zero_point), b_scale
         )
-        return (a.widened(step.value / 2) if any_quantization else maybe_in_groups(a)) @ weights
+        used = moved_by_rounding(a, (step.value + step.radius) / 2) if any_quantization else a
+        return maybe_in_groups(used) @ weights
     zero_point = round_to_even(-low / step)
     codes = clip(round_to_even(a / step), -zero_point, 255 - zero_point)
     return integer_matmul(codes, zero_point.value, b, b_zero_point) * (step * b_scale)
