@@ -1,8 +1,11 @@
-"""The settings of ONNX Runtime's plugin provider for OpenVINO, and the accuracy that they trade for speed."""
+"""ONNX Runtime's plugin provider for OpenVINO: its settings, what they trade for speed, and its messages."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
+
+from ._openvino_messages import LATE_REFUSALS, REFUSALS, translated
 
 OPENVINO = "OpenVINOExecutionProvider"
 # By device, the properties under which it computes in float32, as the `openvino` backend does. An NPU has only float16.
@@ -36,6 +39,15 @@ def in_float32(options: Mapping[str, Any], metadata: Mapping[str, str], threads:
     if device == "CPU" and threads == 1:
         pinned = pinned | _ONE_THREAD
     return {**options, "load_config": json.dumps(config | {device: pinned | config.get(device, {})})}
+
+
+def error_of_openvino(text: str) -> Exception | None:
+    """The error that the `openvino` backend would raise, if the plugin only passes it on."""
+    start = re.search(r"Exception from src\S+:\d+|Check '.*?' failed at src|FrontEnd API failed", text)
+    if start is None:
+        return None
+    is_of_reading = re.search(r"FrontEnd API failed|src[/\\]frontends", text)
+    return translated(RuntimeError(text[start.start() :]), REFUSALS if is_of_reading else LATE_REFUSALS)
 
 
 def openvino_trades(options: Mapping[str, Any], metadata: Mapping[str, str]) -> dict[str, list[str]]:

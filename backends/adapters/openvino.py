@@ -17,62 +17,12 @@ sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
 import numpy as np  # noqa: E402
 import openvino as ov  # noqa: E402
 
-from ._common import COMMON_INTERNAL_ERRORS, COMMON_REFUSALS, MissingOp, matches, packed, unpacked  # noqa: E402
+from ._common import packed, unpacked  # noqa: E402
+from ._openvino_messages import LATE_REFUSALS, REFUSALS, point_of, translated  # noqa: E402
 from ._protobuf import find  # noqa: E402
 
 Run = Callable[[dict[str, np.ndarray]], list[np.ndarray]]
 
-# A failure to read the model is a clean refusal if it matches one of these, and none of INTERNAL_ERRORS.
-REFUSALS = [
-    *COMMON_REFUSALS,
-    r"limitation: accepting only|expected \d+ to \d+ inputs, got",
-    r"GatherBlockQuantized: .*(must be a multiple of block_size|must differ|rank must be >= 2|must be the last dim)",
-    r"X and scale must be of same type",
-    r"Cannot use both 'past' and 'extra_add'",
-    r"Rank of the input data tensor has to be known",
-    r"floating point, then `fmod` attribute must be set to 1",
-]
-INTERNAL_ERRORS = [
-    *COMMON_INTERNAL_ERRORS,
-    r"Any was not initialized",
-    r"NullNode",
-    r"While validating node",
-    r"CALLBACK HAS THROWN",
-    r"Unsupported input \w+ type, accepted .*, got: dynamic",  # an input that is skipped with an empty name
-]
-# Deliberate limits whose messages would pass for internal errors.
-STATED_LIMITS = [
-    r"FakeQuantize doesn't support non per-tensor quantization for axis",
-    r"AvgPool: (Batch size|Channel count) is zero",
-    r"^MaxPool: Batch size is zero|REFLECT padding mode requires",
-    r"Interpolate only supports resize on spatial dimensions",
-    r"Convolution .*Doesn't support dynamic weights shape",
-    r"sliding_window_cache is only supported for batch_size == 1",
-    r"GroupQueryAttention supports following element types",
-    r"GroupQueryAttention requires matching k_quant_type and v_quant_type",
-    r"cos_cache last dimension must be static",
-    r"group_idx to be a 1D tensor with a static size",
-    r"doesn't support (GatherND|Squeeze) operation with dynamic rank",  # of a NullNode it is a converter's slip
-    r"Matmul doesn't support a degenerate case when (other ops are fused|bias is provided)",
-    r"unsupported src_prc: (f8e|string)",
-    r"(Unknown|Unsupported) activation function",  # an LSTM's, of those that ONNX calls optional
-]
-# A failure to compile or run is an internal error on a valid model, unless it matches one of these.
-LATE_REFUSALS = [r"has unsupported '\w+' input precision", r"not able to be assigned on any pointed device"]
-# Cut from messages, in this order.
-CLUTTER = [
-    r"(?s)\n(Summary:|To facilitate the conversion).*",
-    r"Exception from \S+:\d+:?",
-    r"(?s)Check '((?!Check ').)*?' failed at \S+:\d+:\s+(?=\S)",
-    r" at \S+:\d+:?",
-    r"FrontEnd API failed with \w+:?|Model wasn't fully converted\.|Failed operations detailed log:",
-    r"Errors during ONNX translation:?|-- \S+ with a message:|-- Conversion is failed for: \S+",
-    r"(?s)While (validating|converting) ONNX node '<Node\(\w+\): .*?>':?",
-    r"(?s)While validating node '(?:\w+::)?(?P<keep>\w+) .*?' with friendly_name '.*?'",
-    r"(?s) END: node: .*?CALLBACK HAS THROWN|Node \(\S*\): ",
-    r"\[CPU\] | (node )?with name:? '.*?'|\b0x[0-9a-f]{6,}",
-    r"(?P<keep>\b[A-Z][A-Za-z]+)_\d+\b",
-]
 # The CPU plugin's defaults depend on the processor, and trade accuracy for speed.
 CPU_PROPERTIES = {
     "INFERENCE_NUM_THREADS": 1,
@@ -108,7 +58,7 @@ def configure(settings: dict[str, Any]) -> None:
         try:
             core.add_extension(library)
         except RuntimeError as error:
-            cause = _point_of(error).rpartition("This error happened: ")[2].replace(library, Path(library).name)
+            cause = point_of(error).rpartition("This error happened: ")[2].replace(library, Path(library).name)
             raise RuntimeError(f"custom_ops: OpenVINO cannot load {Path(library).name}: {cause}") from None
     try:
         for device in _hardware():  # loads the plugins, outside any case's time
@@ -116,7 +66,7 @@ def configure(settings: dict[str, Any]) -> None:
             if not core.get_property(device, "AVAILABLE_DEVICES"):
                 raise RuntimeError(f"OpenVINO finds no {device}")
     except RuntimeError as error:
-        raise RuntimeError(_point_of(error)) from None
+        raise RuntimeError(point_of(error)) from None
 
 
 def _plugin(device: str) -> str:
@@ -233,7 +183,7 @@ def _read(model: bytes | str) -> Any:
     try:
         return core.read_model(model)
     except Exception as error:
-        raise _translated(error, REFUSALS) from None
+        raise translated(error, REFUSALS) from None
 
 
 def _compiled(graph: Any, properties: dict[str, str]) -> tuple[Any, Run]:
@@ -242,8 +192,8 @@ def _compiled(graph: Any, properties: dict[str, str]) -> tuple[Any, Run]:
         request = compiled.create_infer_request()
     except Exception as error:
         if "operation with dynamic rank" in str(error) and _has_fed_axes(graph):
-            raise NotImplementedError(_point_of(error)) from None
-        raise _translated(error, LATE_REFUSALS) from None
+            raise NotImplementedError(point_of(error)) from None
+        raise translated(error, LATE_REFUSALS) from None
 
     def run(inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
         try:
@@ -252,7 +202,7 @@ def _compiled(graph: Any, properties: dict[str, str]) -> tuple[Any, Run]:
             request.infer(share_outputs=True)
             return [_as_array(request.get_output_tensor(index)) for index in range(len(compiled.outputs))]
         except Exception as error:
-            raise _translated(error, LATE_REFUSALS) from None
+            raise translated(error, LATE_REFUSALS) from None
 
     return compiled, run
 
@@ -304,21 +254,3 @@ def _as_array(tensor: Any) -> np.ndarray:
         bits, dtype = PACKED[name]
         return unpacked(data.ravel().view(dtype), shape, bits)
     return data.view(RAW_BITS[name]).reshape(shape) if name in RAW_BITS else data
-
-
-def _point_of(error: Exception) -> str:
-    message = str(error)
-    for pattern in CLUTTER:
-        message = re.sub(pattern, lambda match: match.groupdict().get("keep", ""), message)
-    return " ".join(message.split()) or " ".join(str(error).split())
-
-
-def _translated(error: Exception, refusals: list[str]) -> Exception:
-    text, message = str(error), _point_of(error)
-    if unknown := re.search(
-        r"(?:No conversion rule found for|does not support the following ONNX) operations: (\S+)", text
-    ):
-        return MissingOp(f"no conversion rule for {unknown[1].rstrip(',')}")
-    if matches(STATED_LIMITS, message) or (matches(refusals, message) and not matches(INTERNAL_ERRORS, text)):
-        return NotImplementedError(message)
-    return RuntimeError(message)

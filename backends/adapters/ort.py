@@ -18,7 +18,7 @@ from ._ort_binding import RAW_TYPES, Device, run_bound
 from ._ort_caches import REPLAY_SLOTS, Node, nodes_of, shared_buffers
 from ._ort_log import CPU, TAKES_NO_NODE, placements, with_log
 from ._ort_messages import CUDA_LIMITS, translated
-from ._ort_openvino import OPENVINO, in_float32, openvino_trades
+from ._ort_openvino import OPENVINO, error_of_openvino, in_float32, openvino_trades
 from ._ort_passes import passes
 from ._ort_plugin import register
 from ._protobuf import find, op_names
@@ -327,6 +327,8 @@ def _as_sparse(array: np.ndarray) -> Any:
 
 
 def _translated(error: Exception, nodes: list[Node]) -> Exception:
+    if _is_openvino_plugin() and (of_openvino := error_of_openvino(str(error))):
+        return of_openvino
     no_kernel = type(error).__name__ in ("NotImplemented", "NotImplementedError")
     on_cpu = SETTINGS["provider"] == CPU
     for node in nodes if no_kernel and on_cpu and _kernels() else ():
