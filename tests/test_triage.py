@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from backends.oracle.block_quantized import INT8_ACTIVATIONS
-from backends.oracle.core.quantization import ANY_QUANTIZATION, FLOAT_ACTIVATIONS, TRUNCATES, WRAPS
+from backends.oracle.core.quantization import FLOAT_ACTIVATIONS, GROUPED_ACTIVATIONS, TRUNCATES, WRAPS
 from conformance.known.draft import draft_known
 from conformance.known.load import read_known
 from conformance.run.cell import judge_cell
@@ -220,13 +220,13 @@ def test_an_accepted_reading_passes_under_its_name():
 
 def test_an_envelope_is_only_for_a_backend_that_was_granted_it():
     def compute(case):
-        slightly_off = case.attributes.get("accuracy_level") == 4 and case["A"].dtype == np.float32
+        slightly_off = not case.attributes.get("accuracy_level") and case["A"].dtype == np.float32
         return right(with_input(case, "A", lambda a: a * np.float32(1.002)) if slightly_off else case)
 
     assert new_causes(judge(compute, examples=110)) == ["wrong values in `Y`"]
-    granted = judge(Planted(compute, grants={"MatMul*": (ANY_QUANTIZATION.text,)}), examples=110)
+    granted = judge(Planted(compute, grants={"MatMul*": (GROUPED_ACTIVATIONS.text,)}), examples=110)
     assert not granted.findings
-    assert granted.cell.grants == [ANY_QUANTIZATION.text]
+    assert granted.cell.grants == [GROUPED_ACTIVATIONS.text]
 
 
 @pytest.fixture(scope="module")

@@ -3,13 +3,12 @@
 import numpy as np
 
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.context import Diagnosis, Reading, defect, dtype_of, envelope, reading
+from backends.oracle.core.context import Diagnosis, Reading, defect, dtype_of, reading
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.functions import concatenate, round_trip, stored, where, zeros
 from backends.oracle.core.layers import biased
 from backends.oracle.core.quantization import (
-    ANY_QUANTIZATION,
     FLOAT_ACTIVATIONS,
     dequantized_weights,
     int8_steps,
@@ -18,6 +17,7 @@ from backends.oracle.core.quantization import (
     unpack,
 )
 from backends.oracle.core.validity import Validity, validity_of
+from backends.oracle.permitted import within_level
 from generators.dtypes import Array, is_float, name_of
 from generators.errors import InputError
 
@@ -48,6 +48,8 @@ def block_weights(
 
 
 def maybe_in_int8(A: Bounded, block_size: int) -> Bounded:
+    if (band := within_level(A, 4, block_size)) is not None:
+        return band
     in_parts = [INT8_ACTIVATIONS_IN_PARTS] if block_size > 256 else []
     chosen = reading(FLOAT_ACTIVATIONS, INT8_ACTIVATIONS, *in_parts)
     if chosen == FLOAT_ACTIVATIONS:
@@ -59,9 +61,9 @@ def maybe_in_int8(A: Bounded, block_size: int) -> Bounded:
 def at_accuracy_level(A: Bounded, accuracy_level: int, block_size: int) -> Bounded:
     """The activations as a runtime may use them."""
     if accuracy_level == 4:
-        if envelope(ANY_QUANTIZATION):
-            return A.widened(int8_steps(A, block_size).value / 2)
         return maybe_in_int8(A, block_size)
+    if (band := within_level(A, accuracy_level, block_size)) is not None:
+        return band
     for level, narrow, dtype in ((2, FLOAT16_ACTIVATIONS, "float16"), (3, BFLOAT16_ACTIVATIONS, "bfloat16")):
         if accuracy_level == level and reading(FLOAT_ACTIVATIONS, narrow) == narrow:
             return round_trip(A, dtype)

@@ -9,12 +9,19 @@ import numpy as np
 from backends.oracle.block_quantized import INT8_ACTIVATIONS, sums_apart
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded, bounded
-from backends.oracle.core.context import Diagnosis, Reading, current, defect, dtype_of, reading, the_case
+from backends.oracle.core.context import Diagnosis, Reading, current, defect, dtype_of, envelope, reading, the_case
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.layers import biased
 from backends.oracle.core.nonlinear import fast_gelu, gelu, relu, silu, swiglu
-from backends.oracle.core.quantization import FLOAT_ACTIVATIONS, dequantized_weights, int8_steps, unpack
+from backends.oracle.core.quantization import (
+    ANY_QUANTIZATION,
+    FLOAT_ACTIVATIONS,
+    dequantized_weights,
+    int8_steps,
+    unpack,
+)
+from backends.oracle.permitted import within_level
 from backends.oracle.weight_formats import E2M1, unpacked_rows
 from generators.dtypes import Array
 from generators.errors import InputError
@@ -200,6 +207,19 @@ def _in_int8(project: Layer, scales: Bounded, zero_bits: int, block_size: int) -
     return on_codes
 
 
+def _within_int8(project: Layer, scales: Bounded | None, zero_bits: int, block_size: int) -> Layer:
+    """Without blocks, a row is one block. Only integer weights have `scales` here, and zero points to take off."""
+
+    def on_any_codes(x: Bounded, number: int) -> Bounded:
+        size = block_size if block_size > 0 else x.shape[-1]
+        band = within_level(x, 4, size)
+        assert band is not None
+        apart = 0.0 if scales is None else sums_apart(x, scales[number], scales.shape[1], zero_bits, size)
+        return project(band, number).widened(apart)
+
+    return on_any_codes
+
+
 def _lookup_error(x: Bounded, packed: Array, scales: Bounded) -> Bounded:
     """What a 2-bit product gains if each bit plane looks up its signed sums of four activations in int8 tables."""
     k = x.shape[-1]
@@ -266,19 +286,23 @@ def QMoE(
                 return matrix * bounded(scales[e][np.ix_(*(np.arange(n) // block_size for n in matrix.shape))])
             return matrix * global_scale[e]
 
+        project = _layer(weights, given[f"{name}_experts_bias"])
+        has_integer_blocks, zero_bits = quant_type == "int" and block_size > 0, bits - (zero_points is None)
+        permits_int8 = accuracy_level == 4 or (has_integer_blocks and bits == 8)
+        if permits_int8 and envelope(ANY_QUANTIZATION):
+            return _within_int8(project, scales if quant_type == "int" else None, zero_bits, block_size)
         fits_tables = (
             quant_type == "int" and bits == 2 and block_size in (32, 64, 128, 256) and scales.shape[1] % 128 == 0
         )
         if fits_tables and _looks_up(accuracy_level):
-            exact = _layer(weights, given[f"{name}_experts_bias"])
-            return lambda x, e: exact(x, e) + _lookup_error(x, packed[e], scales[e])
+            return lambda x, e: project(x, e) + _lookup_error(x, packed[e], scales[e])
         quantizes = (
-            (quant_type == "int" and block_size > 0 and (accuracy_level == 4 or bits == 8))
+            has_integer_blocks
+            and permits_int8
             and reading(FLOAT_ACTIVATIONS, INT8_ACTIVATIONS) == INT8_ACTIVATIONS
             and reading(EVERY_LAYER, *EXCEPT_IN.values()) != EXCEPT_IN.get(name)
         )
-        project = _layer(weights, given[f"{name}_experts_bias"])
-        return _in_int8(project, scales, bits - (zero_points is None), block_size) if quantizes else project
+        return _in_int8(project, scales, zero_bits, block_size) if quantizes else project
 
     fc3 = None if given["fc3_experts_weights"] is None else layer("fc3", fc3_expert_weight_bits)
     expert = _feed_forward(

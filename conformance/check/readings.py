@@ -91,12 +91,17 @@ class Readings:
         return [name for name in dict.fromkeys(asked) if name in self.accepted]
 
     def _under(self, envelopes: Collection[Envelope]) -> Iterator[Comparison]:
-        for comparison in self.tight() if envelopes else ():
+        """An envelope can take in the answers to a question, which the formula then no longer asks."""
+        queue: list[frozenset[Switch]] = [frozenset()] if envelopes else []
+        for switches in queue:
             try:
-                wide = self.comparison(comparison.switches.union(envelopes))
+                comparison = self.comparison(switches.union(envelopes))
             except OracleError:  # its bound has overflowed, so it vouches for nothing
-                continue
-            yield wide
+                comparison = self.comparison(switches)
+            else:
+                yield comparison
+            further = (switches | {option} for option in self._alternatives(comparison.evaluation))
+            queue += [combination for combination in further if combination not in queue]
 
     def wide(self) -> Iterator[Comparison]:
         """Under the accepted envelopes: each alone, and then together."""

@@ -4,6 +4,8 @@ from backends.oracle.block_quantized import (
     INT8_ACTIVATIONS,
     INT8_ACTIVATIONS_IN_PARTS,
 )
+from backends.oracle.core.quantization import ANY_QUANTIZATION
+from backends.oracle.permitted import WITHIN_BFLOAT16, WITHIN_FLOAT16
 from conformance.rules import rule
 
 ACCURACY_LEVELS = {
@@ -11,6 +13,9 @@ ACCURACY_LEVELS = {
     INT8_ACTIVATIONS_IN_PARTS: "`accuracy_level` is a minimum. ONNX Runtime splits longer blocks, which is more exact.",
     FLOAT16_ACTIVATIONS: "`accuracy_level=2` lets a runtime cast `A` to float16.",
     BFLOAT16_ACTIVATIONS: "`accuracy_level=3` lets a runtime cast `A` to bfloat16.",
+    WITHIN_FLOAT16: "`accuracy_level=2` is a minimum, so a runtime may hold `A` more exactly, as in int16.",
+    WITHIN_BFLOAT16: "`accuracy_level=3` is a minimum, so a runtime may hold `A` more exactly, as in float16 or int16.",
+    ANY_QUANTIZATION: "`accuracy_level=4` is a minimum, so a runtime may use shorter blocks, zero points or more bits.",
 }
 
 rule(

@@ -1,4 +1,5 @@
 from backends.oracle.block_quantized import INT8_ACTIVATIONS
+from backends.oracle.core.quantization import ANY_QUANTIZATION
 from backends.oracle.experts import ERF_GELU, EXCEPT_IN, LOOKUP_TABLES
 from conformance.rules import rule
 
@@ -18,6 +19,7 @@ rule(
     accepts={
         **_GELU,
         INT8_ACTIVATIONS: "The schema allows it at `accuracy_level=4`, and for 8-bit weights in blocks.",
+        ANY_QUANTIZATION: "Where int8 is allowed, a runtime may also use shorter blocks, zero points or more bits.",
         LOOKUP_TABLES: "`accuracy_level=4` allows int8 arithmetic. ONNX Runtime rounds sums of four activations.",
         **dict.fromkeys(EXCEPT_IN.values(), "A runtime may quantize the input of one layer and not of the other."),
     },

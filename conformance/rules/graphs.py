@@ -1,4 +1,5 @@
 from backends.oracle.block_quantized import INT8_ACTIVATIONS, INT8_ACTIVATIONS_IN_PARTS
+from backends.oracle.core.quantization import ANY_QUANTIZATION
 from backends.oracle.core.windows import AUTO_PAD_ROUNDS_UP, KEEPS_OUTSIDE_WINDOW, NEGATIVE_PADDING
 from backends.oracle.graphs.fused import MERGED_QUANTIZATIONS, QUANTIZED_BIAS, QUANTIZED_WEIGHTS
 from backends.oracle.graphs.nodes import DECIMAL_DEFAULTS
@@ -11,6 +12,7 @@ rule(
     accepts={
         INT8_ACTIVATIONS: "A product with quantized weights is fused to one that quantizes its activations, by design.",
         INT8_ACTIVATIONS_IN_PARTS: "That product takes a block of more than 256 weights in parts.",
+        ANY_QUANTIZATION: "That product may also hold its activations more exactly than in int8.",
         QUANTIZED_BIAS: "An integer kernel takes its bias in those steps, so an optimiser quantizes it, by design.",
         QUANTIZED_WEIGHTS: "ONNX Runtime quantizes them by design, so that an integer kernel can take the node.",
         MERGED_QUANTIZATIONS: "ONNX Runtime does so by design, and has a session option to turn it off.",

@@ -1,4 +1,4 @@
-from backends.oracle.core.quantization import FLOAT_ACTIVATIONS
+from backends.oracle.core.quantization import ANY_QUANTIZATION, FLOAT_ACTIVATIONS
 from backends.oracle.recurrent import CLIPS_CELL_TOO, RANGE_OF_ALL
 from conformance.rules import rule
 
@@ -7,6 +7,7 @@ DYNAMIC_QUANTIZATION = {
         "The schema has no formula. ONNX Runtime quantizes the activations to uint8, and a runtime that only "
         "dequantizes the weights computes the same model more exactly."
     ),
+    ANY_QUANTIZATION: "What lies between those two is right as well, such as a scale for each row, or more bits.",
 }
 
 _CLIPPING = {
