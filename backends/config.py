@@ -126,8 +126,8 @@ def _backend(name: str, table: Any, folder: Path) -> BackendSpec:
         grants={
             op: listed(checked_value(one, Texts, f"{at}.grants.{op}")) for op, one in table.get("grants", {}).items()
         },
-        claims={op: _claims(one, f"{at}.claims.{op}") for op, one in table.get("claims", {}).items()},
-        refusals=tuple(_pattern(text, f"{at}.refusals") for text in listed(table.get("refusals", ()))),
+        claims=claims_from(table, f"{at}."),
+        refusals=refusals_from(table, f"{at}."),
         memory_limit_mb=table.get("memory_limit_mb", spec.memory_limit_mb),
         uses_listed_release=table.get("use_listed_release", True),
     )
@@ -148,6 +148,14 @@ def _with_a_users_plugin(
         settings = {key: value for key, value in settings.items() if key in own}
     defaults = {"plugin_defaults": True} if kind == "ort-default" else {}
     return {"provider": "", **settings, **defaults}
+
+
+def claims_from(table: dict[str, Any], at: str) -> dict[str, list[Conditions]]:
+    return {op: _claims(one, f"{at}claims.{op}") for op, one in table.get("claims", {}).items()}
+
+
+def refusals_from(table: dict[str, Any], at: str) -> tuple[str, ...]:
+    return tuple(_pattern(text, f"{at}refusals") for text in listed(table.get("refusals", ())))
 
 
 def _claims(tables: Any, key: str) -> list[Conditions]:
