@@ -91,11 +91,17 @@ class Checker:
         case = execution.cases[0]
         if not case.consumer or result.reading:
             return result
+        without_consumer = [replace(one, consumer=False, model=None) for one in execution.cases]
+        if result.verdict == "error" and result.outcome.stage == "load":
+            # A provider may take only the consumer, and fail on that. It says nothing about an op that it refuses.
+            alone = Execution(without_consumer, self.backend).run(self.timeout)
+            if alone.outcome.status == "unsupported":
+                return self.result_of(alone)
         if result.causes and (result.regression or self.excuse(result, result) or self._has_consumer(execution)):
             return result
         if result.causes:
             self.backend.restart()
-        return self.check([replace(one, consumer=False, model=None) for one in execution.cases])
+        return self.check(without_consumer)
 
     def _has_consumer(self, execution: Execution) -> bool:
         """Whether the consumer alone hands the right output on unchanged."""
