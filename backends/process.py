@@ -19,6 +19,7 @@ from generators.errors import InputError
 
 # A process's models are kept, since they may be the cause of a later one's failure. Past this it is replaced.
 _HISTORY_BYTES, _LEAST_REQUEST_BYTES = 64 << 20, 16 << 10
+_MANY_STARTS = 20  # of a worker, after which a fresh process is a fork wherever the runtime can stand one
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ class Backend:
         self._worker: Worker | None = None
         self._first_worker: Worker | None = None
         self._listed: Backend | None = None
+        self._starts = 0
+        self.presumes_trades = False  # it is judged as if it had stated that it computes a 16-bit model in 16 bits
 
     @property
     def version(self) -> str:
@@ -192,7 +195,8 @@ class Backend:
             self._stop()
         if self._worker is None:
             self.spec.set_up()
-            self._worker = Worker(self.spec)
+            self._worker = Worker(self.spec, restarts_often=self._starts >= _MANY_STARTS)
+            self._starts += 1
             self._stop_worker = weakref.finalize(self, self._worker.stop, 2.0)
             self._first_worker = self._first_worker or self._worker
             self._worker.fork_afresh()

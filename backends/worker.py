@@ -38,7 +38,7 @@ MESSAGE_HEAD, MESSAGE_TAIL = 297, 200  # the characters that are kept of a long 
 BACKTRACE = re.compile(r"\n\s*(?:Stack backtrace|Stack trace|Backtrace|C\+\+ Traceback|Exception raised from)", re.I)
 SLIPS = AssertionError, AttributeError, IndexError, KeyError, TypeError, ZeroDivisionError
 SIZES = struct.Struct("<QQ")
-M_PERTURB = -6
+M_PERTURB, PR_SET_CHILD_SUBREAPER = -6, 36
 # What fresh memory holds, by input set: large finite numbers in every float type, of alternating sign.
 FILL_BYTES = (0x5A, 0xD5, 0x63, 0xDC, 0x6B, 0xE4, 0x52, 0xED)
 
@@ -298,16 +298,36 @@ def keep_from_forks(*pipes: IO[bytes]) -> None:
         os.register_at_fork(after_in_child=let_go)
 
 
-def can_fork(adapter: ModuleType) -> bool:
-    """A built-in adapter may vouch that its runtime holds no device or other process. Threads would not survive."""
-    vouches = getattr(adapter, "_survives_fork", bool)()
+def count_in_proc(folder: str) -> int:
+    """Of this process's threads (`task`) or open files (`fd`). Only Linux tells."""
+    return len(list(Path("/proc/self", folder).iterdir())) if sys.platform == "linux" else 0
+
+
+def has_children() -> bool:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
+def can_fork(adapter: ModuleType, files_before: int, restarts_often: bool) -> bool:
+    """Threads would not survive a fork, and forks would share an open device, database or other process.
+
+    A built-in adapter says whether it holds any. Another is examined, but only once forks are worth the doubt.
+    """
     threads = 1 + getattr(adapter, "_threads_of_emulator", int)()
-    return sys.platform == "linux" and vouches and len(list(Path("/proc/self/task").iterdir())) == threads
+    if sys.platform != "linux" or count_in_proc("task") != threads:
+        return False
+    if hasattr(adapter, "_survives_fork"):
+        return bool(adapter._survives_fork())
+    return restarts_often and count_in_proc("fd") == files_before and not has_children()
 
 
 def fork_on_request(requests: IO[bytes], send: Callable[[bytes], None]) -> None:
     """Returns in each child. A fork is a process in which no model has run, for a hundredth of an import's cost."""
     gc.freeze()  # or a child's collector would write to every object, and so copy all their pages
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     while True:
         while "fork" not in unpack(requests)[0]:
             pass  # meant for a child that has died
@@ -317,6 +337,8 @@ def fork_on_request(requests: IO[bytes], send: Callable[[bytes], None]) -> None:
             return
         _, status = os.waitpid(child, 0)
         send(pack({"ended": -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)}))
+        if has_children():  # which the fork has left behind. They are killed when this process is replaced.
+            raise EOFError
 
 
 def forbid_crash_dumps() -> None:
@@ -336,6 +358,7 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
 
     send(GREETING)
     setup, _ = unpack(requests)
+    files_before = count_in_proc("fd")
     try:
         adapter = import_adapter(setup["adapter"], setup["settings"])
         # A user's copy of a built-in adapter may have replaced `load`, which its other ways of loading would bypass.
@@ -349,7 +372,7 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
     except BaseException as error:
         send(pack({"problem": describe(error)}))
         return
-    mallopt, forks = find_mallopt(), can_fork(adapter)
+    mallopt, forks = find_mallopt(), can_fork(adapter, files_before, setup["restarts_often"])
     stated = {"version": version, "trades": trades, "optimiser": optimiser, "opens_files": opens_files}
     send(pack({**stated, "features": features_seen_by_numpy(), "forks": forks}))
     if forks:

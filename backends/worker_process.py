@@ -68,7 +68,7 @@ def worker_environment(spec: BackendSpec) -> dict[str, str]:
 class Worker:
     """One process. Reads and writes block; a thread ends them by killing the process when it passes a limit."""
 
-    def __init__(self, spec: BackendSpec) -> None:
+    def __init__(self, spec: BackendSpec, restarts_often: bool = False) -> None:
         self.history: list[Request] = []
         self.history_bytes = 0
         self.memory = 0
@@ -87,7 +87,7 @@ class Worker:
             self._watcher = threading.Thread(target=self._watch, daemon=True)
             self._watcher.start()
             try:
-                reply = self._introduce(spec)
+                reply = self._introduce(spec, restarts_often)
             except WorkerLost as lost:
                 complaints.seek(max(0, complaints.seek(0, os.SEEK_END) - 2000))
                 last_line = complaints.read().decode("utf-8", "replace").strip().splitlines()[-1:]
@@ -106,12 +106,13 @@ class Worker:
         self._forks: bool = reply["forks"]
         self._needs_fork = self._forks
 
-    def _introduce(self, spec: BackendSpec) -> dict[str, Any]:
+    def _introduce(self, spec: BackendSpec, restarts_often: bool) -> dict[str, Any]:
         self.allow(START_SECONDS)
         while not (line := self._replies.readline(1 << 20)).endswith(worker.GREETING):
             if not line:
                 raise self._lost()
-        self.send(worker.pack({"adapter": str(spec.adapter), "settings": spec.settings, "built_in": spec.is_built_in}))
+        setup = {"adapter": str(spec.adapter), "settings": spec.settings, "built_in": spec.is_built_in}
+        self.send(worker.pack({**setup, "restarts_often": restarts_often}))
         reply, _ = self.receive()
         self.allow(math.inf)
         self._tree.look_for_descendants()

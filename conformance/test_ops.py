@@ -14,7 +14,7 @@ def test_op(op: str, backend: str, judge: Callable[[str, str], CellResult], pyte
     cell = result.cell
     if new := [finding for finding in result.findings if not finding.known]:
         pytest.fail("\n\n".join(explain(finding, Path(pytestconfig.option.out)) for finding in new), pytrace=False)
-    if cell.new_limits:
+    if cell.new_limits and (cell.judged or cell.inconclusive):  # the run fails for those of an op that never ran, too
         pytest.fail("\n".join(printable(f"limit: {limit_text(one)}") for one in cell.new_limits), pytrace=False)
     if pytestconfig.option.strict and cell.shortfall:
         pytest.fail(f"--strict: {cell.shortfall}", pytrace=False)

@@ -58,6 +58,11 @@ def _declare(
             declared.shape.dim.add(dim_value=size)
 
 
+def _symbol(tensor: str, axis: int) -> str:
+    """ONNX wants an identifier, and some runtimes parse it as an expression. `inputs[2]` becomes `inputs_2`."""
+    return f"{tensor.replace('[', '_').removesuffix(']')}_{axis}"
+
+
 def add_consumer(graph: onnx.GraphProto, node: onnx.NodeProto) -> None:
     output, node.output[0] = node.output[0], CONSUMED
     graph.node.append(helper.make_node("Shape", [CONSUMED], [f"{CONSUMED}_shape"]))
@@ -98,11 +103,13 @@ def to_model(case: Case, output_types: Sequence[tuple[DType, Sequence[int | None
         if given.constant:
             graph.initializer.append(numpy_helper.from_array(given.value, name))
         else:
-            shape = [f"{name}_{axis}" if axis in given.symbolic_axes else n for axis, n in enumerate(given.value.shape)]
+            shape = [
+                _symbol(name, axis) if axis in given.symbolic_axes else n for axis, n in enumerate(given.value.shape)
+            ]
             _declare(graph.input.add(), name, given.value.dtype, shape, name in sparse)
     for position, (dtype, sizes) in zip(case.output_positions, output_types, strict=True):
         name = case.outputs[position]
-        shape = [f"{name}_{axis}" if size is None else size for axis, size in enumerate(sizes)]
+        shape = [_symbol(name, axis) if size is None else size for axis, size in enumerate(sizes)]
         _declare(graph.output.add(), name, dtype, shape)
     serialized: bytes = model.SerializeToString()
     return serialized

@@ -73,11 +73,12 @@ class Lack:
 
 @dataclass
 class Limit:
-    """Cases that failed only because the backend lacks a feature, or says that it cannot do them."""
+    """Cases that a backend cannot do, or does less exactly, through no bug. Just one of the three kinds is set."""
 
     message: str  # that of the first
-    lack: str = ""  # the feature, if it is one that was probed
-    pattern: str = ""  # otherwise, a regular expression for the message
+    lack: str = ""  # a feature that was probed
+    pattern: str = ""  # a regular expression for an error that states the limit
+    trade: str = ""  # an envelope that the cases need, though the backend has not stated it
     accepted: bool = False  # it does not fail the run
     count: Count = 0
     case: str = ""  # the first one's N in OP:SEED:N
@@ -121,7 +122,7 @@ class Cell:
     architectures: dict[str, dict[str, Count]] = field(default_factory=dict)  # the real cases of each, by state
     cut_down: list[CutDown] = field(default_factory=list)
     cut_short: bool = False  # the run was stopped within this cell, which holds the cases that had been judged
-    limits: list[Limit] = field(default_factory=list)  # their cases count as unsupported
+    limits: list[Limit] = field(default_factory=list)  # but for those of a trade, their cases are unsupported
     claims: list[dict[str, list[str]]] = field(default_factory=list)  # that take in its passes, and no refused case
 
     @property

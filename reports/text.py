@@ -68,6 +68,8 @@ def explain(finding: Finding, folder: Path) -> str:
 
 
 def limit_text(limit: Limit) -> str:
+    if limit.trade:
+        return f"it computes a 16-bit model in 16 bits, and passes only with {limit.trade}"
     return f"{LACKS}{limit.lack}: {limit.message}" if limit.lack else limit.message
 
 

@@ -10,7 +10,7 @@ from typing import Any, Protocol, Self
 from backends.claims import as_stated
 from backends.kinds import BackendSpec
 from backends.oracle.core.context import Switch, named
-from backends.oracle.core.evaluation import Evaluation, evaluate
+from backends.oracle.core.evaluation import BFLOAT16_STORAGE, FLOAT16_ARITHMETIC, FLOAT16_STEPS, Evaluation, evaluate
 from backends.oracle.core.expected import Expected
 from backends.process import Outcome
 from backends.worker_process import Request
@@ -18,13 +18,15 @@ from conformance.check.compare import identical
 from conformance.check.rewrites import RewriteJudge
 from conformance.rules import rule_of
 from generators.case import Case
-from generators.dtypes import Array
+from generators.dtypes import Array, name_of
 from generators.graphs.case import GRAPH, GraphCase
 from generators.model import to_model
 from generators.schema import is_named
 
 # Outputs beyond this are dropped, since triage holds those of hundreds of runs at once.
 _SPARE_BYTES, _TIMES_EXPECTED = 4 << 20, 4
+# By the type of a model, the envelopes of a runtime that computes in that very type.
+_IN_ITS_OWN = {"float16": (FLOAT16_STEPS, FLOAT16_ARITHMETIC), "bfloat16": (BFLOAT16_STORAGE,)}
 
 
 class Runner(Protocol):
@@ -47,13 +49,22 @@ def granted(grants: Mapping[str, Sequence[str]], op: str) -> list[str]:
     return [name for ops, names in grants.items() if is_named(op, ops) for name in names]
 
 
-def accepted_readings(backend: Runner, case: Case) -> set[Switch]:
+def stated_readings(backend: Runner, case: Case) -> set[Switch]:
     """Those of the op's rule, those that the user grants, and those that a built-in backend states."""
     ops = [GRAPH, *(node.op_type for node in case.nodes if node.domain)] if isinstance(case, GraphCase) else [case.op]
     stated = (
         name for op in {case.op, *ops} for table in (backend.spec.grants, backend.trades) for name in granted(table, op)
     )
     return {*(reading for op in ops for reading in rule_of(op).accepts), *named(stated)}
+
+
+def accepted_readings(backend: Runner, case: Case) -> set[Switch]:
+    readings = stated_readings(backend, case)
+    if getattr(backend, "presumes_trades", False):
+        readings.update(
+            one for given in case.inputs if given for one in _IN_ITS_OWN.get(name_of(given.value.dtype), ())
+        )
+    return readings
 
 
 def _settled_sizes(same_output: Sequence[Expected]) -> list[int | None]:

@@ -27,13 +27,14 @@ _RUN_OF_MASKS = re.compile(r"#([\s,x*?.:/+_-]*#)+")
 
 _LIMITS = [
     *COMMON_REFUSALS,
-    r"\b(expects?|expected|requires?|takes|needs|accepts)\b[^,;]{0,40}\b(inputs?|outputs?|arguments?|operands?)\b",
+    r"\b(expects?|expected|takes|needs|accepts)\b[^,;]{0,40}\b(inputs?|outputs?|arguments?|operands?)\b",
+    r"\brequires?\b",
     r"\b(wrong|invalid|unexpected) (number of (inputs|outputs)|(input|output) (number|count))",
     r"\b(must|has to|needs? to|expect\w* .{0,40}to) be (an? )?(const|static|known|initializer|fixed)",
-    r"\b(expects?|expected|requires?|needs) (an? )?(const|static|initializer|fixed)",
+    r"\b(expects?|expected|needs) (an? )?(const|static|initializer|fixed)",
     r"\bmust (be|have) (\w+ ){0,3}(\d|rank\b|one of\b|a multiple\b|divisible\b|(float|u?int|fp?)\d)",
-    r"\b(expects?|expected|requires?|needs) (an? )?(\w+ ){0,3}(rank\b|\d-?D\b|multiple of\b)",
-    r"\bonly .{0,80}\b(implemented|allowed|handled|accepted|available)\b|\b(handles?|accepts?|implements?) only\b",
+    r"\b(expects?|expected|needs) (an? )?(\w+ ){0,3}(rank\b|\d-?D\b|multiple of\b)",
+    r"\bonly .{0,80}\b(implemented|allowed|handled|accepted|available|can be)\b|\b(handles?|accepts?|implements?) only\b",
     r"\bunknown (\w+ )?(op|operator|operation|layer|attribute|\w*type)\b",
     r"\bno (\w+ )?(implementation|kernel|converter|conversion|lowering|importer|parser|support)\b",
     r"\b(cannot|can't|can not) (yet )?(handle|import|convert|create layer)\b|\bis not a valid \w*type\b",
@@ -53,11 +54,10 @@ def _names_in(case: Case) -> set[str]:
     return {name.partition("[")[0] for name in (*tensors, *own)}
 
 
-def _innermost(message: str) -> str:
-    """Of a chain of causes, as Rust and Java write it. The outer links say only where the runtime was."""
-    _, is_chain, causes = message.rpartition("Caused by:")
-    last = re.split(r" \d+: ", causes)[-1].strip()
-    return last if is_chain and len(last.split()) > 1 else message
+def _causes(message: str) -> str:
+    """Of a chain of causes, as Rust and Java write it. Its first link says only where the runtime was."""
+    causes = message.partition("Caused by:")[2].strip()
+    return causes if len(causes.split()) > 1 else message
 
 
 def _without_brackets(text: str) -> str:
@@ -74,10 +74,10 @@ def gist(message: str, case: Case | None = None, names: Collection[str] = ()) ->
     masked_names = {*_COMMON_NAMES, *names, *(_names_in(case) if case else ())}
 
     def masked(word: re.Match[str]) -> str:
-        is_a_size = re.sub(r"_\d+$", "", word[0]) in masked_names  # a symbolic one bears its tensor's name
+        is_a_size = re.sub(r"(_\d+)+$", "", word[0]) in masked_names  # a symbolic one bears its tensor's name
         return MASK if word[0] in masked_names or is_a_size or _DTYPE.fullmatch(word[0]) else word[0]
 
-    text = _without_brackets(_TEMPORARY_PATH.sub(MASK, _innermost(message)))
+    text = _without_brackets(_TEMPORARY_PATH.sub(MASK, _causes(message)))
     text = re.sub(_NUMBER, MASK, _NAME.sub(masked, text))
     while True:
         shorter = _RUN_OF_MASKS.sub(MASK, _AROUND_A_MASK.sub(MASK, text))

@@ -85,20 +85,22 @@ def _limits_table(run: Run, name: str, stated: Sequence[StatedLimits]) -> tuple[
     kind, cells = run.backends[name].kind, [cell for cell in run.cells if cell.backend == name]
     backend = kind if sum(other.kind == kind for other in run.backends.values()) == 1 else name
     own = [table for table in stated if table.backend in (kind, name)]
-    there = {text for table in own for text in (*table.lacks, *table.refusals, *table.claims)}
+    there = {text for table in own for text in (*table.lacks, *table.trades, *table.refusals, *table.claims)}
     limits = [limit for cell in cells for limit in cell.new_limits]
     lacked = (lack.feature for lack in run.backends[name].lacks if lack.verdict != "unsupported" and not lack.is_fault)
     lacks = [feature for feature in lacked if feature not in there]
     refusals = sorted({limit.pattern for limit in limits if limit.pattern} - there)
+    trades = sorted({limit.trade for limit in limits if limit.trade} - there)
     claimed = [cell for cell in cells if cell.claims and cell.op not in there]
-    lines = [*_on_lines("lacks", [*map(_quoted, lacks)]), *_on_lines("refusals", [*map(_quoted, refusals)])]
+    lists = {"lacks": lacks, "trades": trades, "refusals": refusals}
+    lines = [line for key, texts in lists.items() for line in _on_lines(key, [*map(_quoted, texts)])]
     for cell in claimed:
         shortened = ({key: some[0] if len(some) == 1 else some for key, some in one.items()} for one in cell.claims)
         lines += _on_lines(f"claims.{cell.op}", [*map(_inline, shortened)])
     if not lines:
         return "", ""
-    counts = counted(len(lacks), "lack"), counted(len(refusals), "refusal"), counted(len(claimed), "op")
-    words = "the limits of {}: {}, {}, and claims for {}".format(name, *counts)
+    counts = [counted(len(texts), key.removesuffix("s")) for key, texts in lists.items() if texts]
+    words = f"the limits of {name}: " + ", ".join([*counts, f"claims for {counted(len(claimed), 'op')}"])
     return "\n".join(["", "[[limits]]", _pair("backend", backend), *lines, ""]), words
 
 

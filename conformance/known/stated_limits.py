@@ -1,4 +1,4 @@
-"""The `[[limits]]` tables of a known-findings file: what a backend lacks, refuses and claims."""
+"""The `[[limits]]` tables of a known-findings file: what a backend lacks, trades, refuses and claims."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -10,13 +10,14 @@ from generators.conditions import Conditions
 from generators.documents import FilledText, Table, Texts, checked, listed
 from generators.errors import InputError
 
-_KEYS: dict[str, Any] = {"backend": FilledText, "lacks": Texts, "refusals": Texts, "claims": Table}
+_KEYS: dict[str, Any] = {"backend": FilledText, "lacks": Texts, "trades": Texts, "refusals": Texts, "claims": Table}
 
 
 @dataclass(frozen=True)
 class StatedLimits:
     backend: str
     lacks: tuple[str, ...]
+    trades: tuple[str, ...]
     refusals: tuple[str, ...]
     claims: Mapping[str, list[Conditions]]
 
@@ -28,8 +29,8 @@ def stated_limits(table: dict[str, Any]) -> StatedLimits:
     checked(table, _KEYS, "`{}`")
     if "backend" not in table:
         raise InputError("`backend` is missing")
-    lacks = tuple(listed(table.get("lacks", ())))
-    return StatedLimits(table["backend"], lacks, refusals_from(table, ""), claims_from(table, ""))
+    lacks, trades = (tuple(listed(table.get(key, ()))) for key in ("lacks", "trades"))
+    return StatedLimits(table["backend"], lacks, trades, refusals_from(table, ""), claims_from(table, ""))
 
 
 def with_stated(spec: BackendSpec, tables: Iterable[StatedLimits]) -> BackendSpec:

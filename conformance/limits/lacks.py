@@ -1,7 +1,7 @@
 """Finds, once for a run, the features of models that a backend lacks in every op, and tells which cases have them."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import onnx
@@ -11,7 +11,7 @@ from conformance.check.compare import identical
 from conformance.check.messages import gist
 from conformance.check.verdict import CheckResult
 from conformance.limits import probes
-from conformance.limits.probes import Probe
+from conformance.limits.probes import Probe, Question
 from generators.case import Case
 from generators.dtypes import Array, adapter_dtype, from_adapter, is_float, is_sub_byte, name_of, to_adapter
 from reports.records import Lack
@@ -65,20 +65,26 @@ class Prober:
         outcome = self._backend.run(probe.model, [{"x": bits}], self._timeout)
         return outcome.status == "ran" and identical(outcome.outputs[0], [bits.astype(np.float32)])
 
-    def lacks(self) -> Iterator[Lack]:
-        for question in probes.questions():
-            feature = question.feature
-            if self._takes_bits_for_integers(feature):
-                yield Lack(feature, "mismatch", "the adapter or the runtime takes the raw bits for integers")
-                continue
-            failures = [self.failure(probe) for probe, control in question.probes if not self.failure(control)]
-            if failures and all(failures):
-                found = [one for one in failures if one]
-                is_a_limit = found[0].verdict in ("unsupported", "error") or (
-                    found[0].verdict == "mismatch" and feature in (probes.SYMBOLIC_INPUTS, probes.SYMBOLIC_OUTPUTS)
-                )
-                gists = list(dict.fromkeys(text for one in found for text in one.gists))
-                yield Lack(feature, found[0].verdict, found[0].message, gists, is_fault=not is_a_limit)
+    def lacks(self) -> list[Lack]:
+        found: dict[str, Lack] = {}
+        for question in (question for question in probes.questions() if question.unless not in found):
+            if lack := self._answer(question):
+                found[lack.feature] = lack
+        return list(found.values())
+
+    def _answer(self, question: Question) -> Lack | None:
+        feature = question.feature
+        if self._takes_bits_for_integers(feature):
+            return Lack(feature, "mismatch", "the adapter or the runtime takes the raw bits for integers")
+        tried = [self.failure(probe) for probe, control in question.probes if not self.failure(control)]
+        failures = [failure for failure in tried if failure]
+        if not failures or len(failures) < len(tried):
+            return None
+        verdict, gists = failures[0].verdict, [text for failure in failures for text in failure.gists]
+        # A compiler that needs all sizes ahead of time may take a symbolic one for 0 or 1, and say nothing.
+        needs_sizes = verdict == "mismatch" and feature in (probes.SYMBOLIC_INPUTS, probes.SYMBOLIC_OUTPUTS)
+        is_fault = verdict not in ("unsupported", "error") and not needs_sizes
+        return Lack(feature, verdict, failures[0].message, list(dict.fromkeys(gists)), is_fault)
 
 
 def runs_a_plain_op(backend: Backend) -> bool:
@@ -90,6 +96,7 @@ def features_of(case: Case) -> set[str]:
     inputs = [given for given in case.inputs if given]
     present = {
         probes.SYMBOLIC_INPUTS: not case.has_static_inputs,
+        probes.FIXED_BY_OTHERS: not case.has_static_inputs,
         probes.CHANGING_SIZES: not case.has_static_inputs,
         probes.EMPTY_TENSORS: any(not given.value.size for given in inputs),
         probes.SCALARS: bool(inputs) and not inputs[0].value.ndim,

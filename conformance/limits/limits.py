@@ -7,6 +7,7 @@ from backends.adapters._common import matches
 from backends.claims import is_claimed
 from backends.kinds import KINDS, BackendSpec
 from conformance.check.causes import Cause
+from conformance.check.execute import Runner, stated_readings
 from conformance.check.messages import gist, names_a_type, pattern_for, states_a_limit
 from conformance.check.verdict import CheckResult
 from conformance.limits.lacks import features_met, is_dtype
@@ -27,16 +28,13 @@ def accepted_if_stated(lack: Lack, features: Collection[str], spec: BackendSpec)
     return replace(lack, accepted=lack.feature in features or matches(spec.refusals, lack.message))
 
 
-def _explains(lack: Lack, result: CheckResult) -> bool:
-    """Whether a case that has the lacked feature ends as the probe did, or as the lack may make it end."""
-    message = result.outcome.message
-    if result.verdict in ("unsupported", "error") and gist(message, result.case) in lack.gists:
-        return True
+def _may_explain(lack: Lack, result: CheckResult) -> bool:
+    """Whether a case that has the lacked feature ends as the lack may make it end, though not in the probe's words."""
     if lack.verdict == "mismatch":  # what it computes for such a model is anybody's guess
         return result.verdict in ("mismatch", "error")
     if lack.verdict == result.verdict == "error":
         # An op may take a type that Add does not, and fail for a reason of its own.
-        return not is_dtype(lack.feature) or names_a_type(message)
+        return not is_dtype(lack.feature) or names_a_type(result.outcome.message)
     return False
 
 
@@ -44,18 +42,28 @@ def _explains(lack: Lack, result: CheckResult) -> bool:
 class Limits:
     spec: BackendSpec
     lacks: Sequence[Lack] = ()
+    trades: Collection[str] = ()  # those that the user's known findings accept
     accepts_all: bool = False  # a built-in backend's are held to its listed release, and need not be stated
 
     def _limit_of(self, result: CheckResult) -> Limit | None:
+        """The probe's own words tell most, then any that state a limit, and last a feature that the backend lacks."""
         outcome, features = result.outcome, features_met(result) if self.lacks else ()
-        for lack in self.lacks:
-            if not lack.is_fault and lack.feature in features and _explains(lack, result):
-                is_clean = result.verdict == "unsupported"
-                return Limit(lack.message, lack.feature, accepted=is_clean or lack.accepted or self.accepts_all)
-        if result.verdict == "error" and states_a_limit(outcome.message, outcome.stage, result.case.op):
-            pattern = pattern_for(gist(outcome.message, result.case))
-            return Limit(outcome.message, pattern=pattern, accepted=self.accepts_all) if pattern else None
+        message_gist = "" if result.verdict == "mismatch" else gist(outcome.message, result.case)
+        met = [lack for lack in self.lacks if not lack.is_fault and lack.feature in features]
+        lack = next((lack for lack in met if message_gist in lack.gists), None)
+        is_stated = result.verdict == "error" and states_a_limit(outcome.message, outcome.stage, result.case.op)
+        if lack is None and is_stated and (pattern := pattern_for(message_gist)):
+            return Limit(outcome.message, pattern=pattern, accepted=self.accepts_all)
+        if lack := lack or next((lack for lack in met if _may_explain(lack, result)), None):
+            is_clean = result.verdict == "unsupported"
+            return Limit(lack.message, lack.feature, accepted=is_clean or lack.accepted or self.accepts_all)
         return None
+
+    def trades_in(self, result: CheckResult, backend: Runner) -> list[Limit]:
+        """The envelopes without which a case would have failed, and that were only presumed."""
+        envelopes = result.comparison.envelopes if result.comparison and not result.causes else []
+        presumed = [one.text for one in envelopes if one not in stated_readings(backend, result.case)]
+        return [Limit(text, trade=text, accepted=text in self.trades or self.accepts_all) for text in presumed]
 
     def applied(self, result: CheckResult) -> CheckResult:
         """A failure that only shows a limit becomes a refusal, unless the backend claims the case."""

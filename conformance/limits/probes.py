@@ -15,6 +15,7 @@ from generators.model import add_consumer, versions_for
 from generators.schema import schemas
 
 SYMBOLIC_INPUTS, SYMBOLIC_OUTPUTS = "symbolic sizes", "symbolic sizes of outputs"
+FIXED_BY_OTHERS = "symbolic sizes that must equal another tensor's"
 CHANGING_SIZES = "sizes that change between calls"
 EMPTY_TENSORS, SCALARS = "empty tensors", "scalars"
 EMPTY_INPUT_NAMES, EMPTY_OUTPUT_NAMES = "empty input names", "empty output names"
@@ -37,6 +38,7 @@ class Question:
 
     feature: str
     probes: Sequence[tuple[Probe, Probe]]  # each with its control
+    unless: str = ""  # a wider lack, of which this one would be a part
 
 
 def _values(shape: Sequence[int], dtype: DTypeLike = _FLOAT32) -> Array:
@@ -95,6 +97,12 @@ def _clip(*bounds: str) -> Probe:
     return _probe(_node("Clip", "x", *bounds), [_values((2, 3))], lambda x: x, constants)
 
 
+def _concat(symbolic: str) -> Probe:
+    x, weights = _values((2, 3)), _values((2, 2))
+    node = _node("Concat", "x", "weights", axis=1)
+    return _probe(node, [x], lambda x: np.hstack([x, weights]), [("weights", weights)], symbolic)
+
+
 def _dropout(*outputs: str) -> Probe:
     return _probe(_node("Dropout", "x", outputs=outputs), [_values((2, 3))], lambda x: x)
 
@@ -131,6 +139,7 @@ def questions() -> Iterator[Question]:
 
     yield Question(SYMBOLIC_INPUTS, of_plain_ops(symbolic="xy"))
     yield Question(SYMBOLIC_OUTPUTS, of_plain_ops(symbolic="y"))
+    yield Question(FIXED_BY_OTHERS, [(_concat("xy"), _concat(""))], unless=SYMBOLIC_INPUTS)
     yield Question(CHANGING_SIZES, of_plain_ops((2, 3), (4, 3), (1, 3), symbolic="xy", control={"symbolic": "xy"}))
     yield Question(EMPTY_TENSORS, of_plain_ops((0, 3)))
     yield Question(SCALARS, of_plain_ops(()))

@@ -63,7 +63,7 @@ class CellJudge:
         self._witnessed = witnesses.of(op) if witnesses else Witnessed()
         limits = witnesses.limits if witnesses else None
         self._classifier = Classifier(backend, self._witnessed.known, limits=limits)
-        self._limits = CellLimits(self._tally.cell, limits)
+        self._limits = CellLimits(self._tally.cell, backend, limits)
         self.grouper = Grouper(self._classifier, subsets)
         self._excused: Counter[KnownFinding] = Counter()
         self._touched: dict[KnownFinding, set[str]] = defaultdict(set)  # the architectures of its real cases

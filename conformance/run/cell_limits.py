@@ -3,10 +3,10 @@
 from collections import Counter
 from dataclasses import replace
 
+from conformance.check.execute import Runner
 from conformance.limits.claims import Claim, learn_claims
 from conformance.limits.lacks import features_of, is_dtype
 from conformance.limits.limits import Limits
-from conformance.limits.probes import CHANGING_SIZES
 from conformance.triage.classify import Classified
 from generators.schema import is_named
 from generators.traits import Traits
@@ -16,14 +16,18 @@ _MOST_KEPT = 2000  # passes and refusals each, from which claims are learnt
 _ENOUGH_REFUSED = 10  # cases that have none of the lacks, to believe that the backend lacks the op itself
 
 
+def _key(limit: Limit) -> tuple[str, str, str, bool]:
+    return limit.lack, limit.pattern, limit.trade, limit.accepted
+
+
 class CellLimits:
-    def __init__(self, cell: Cell, limits: Limits | None) -> None:
-        self._cell, self._limits = cell, limits
+    def __init__(self, cell: Cell, backend: Runner, limits: Limits | None) -> None:
+        self._cell, self._backend, self._limits = cell, backend, limits
         self._lacked = {lack.feature for lack in limits.lacks} if limits else set()
         self._met: Counter[str] = Counter()  # cases, by the lack that stopped them
         self._taken: set[str] = set()  # the features of its passes
         self._refused_without_a_lack = 0
-        self._passes: list[Traits] = []
+        self._passes: list[tuple[Traits, set[str]]] = []
         self._refused: list[Traits] = []
 
     def note(self, name: str, classified: Classified) -> None:
@@ -31,8 +35,8 @@ class CellLimits:
             return
         result = classified.result
         features = features_of(result.case)
-        if result.limit:
-            self._record(result.limit, name)
+        for limit in [result.limit] if result.limit else self._limits.trades_in(result, self._backend):
+            self._record(limit, name)
         if fault := self._limits.fault_behind(result):
             self._met[fault.feature] += 1
         if result.verdict == "unsupported":
@@ -41,14 +45,11 @@ class CellLimits:
                 self._refused.append(classified.traits)
         elif result.verdict == "pass":
             self._taken |= features
-            # Such a case passed only because its input sets happened to have the same sizes.
-            is_luck = CHANGING_SIZES in self._lacked & features
-            if len(self._passes) < _MOST_KEPT and not is_luck:
-                self._passes.append(classified.traits)
+            if len(self._passes) < _MOST_KEPT:
+                self._passes.append((classified.traits, features))
 
     def _record(self, limit: Limit, name: str) -> None:
-        key = limit.lack, limit.pattern, limit.accepted
-        same = next((one for one in self._cell.limits if (one.lack, one.pattern, one.accepted) == key), None)
+        same = next((one for one in self._cell.limits if _key(one) == _key(limit)), None)
         if same is None:
             self._cell.limits.append(same := replace(limit, case=name))
         same.count += 1
@@ -68,4 +69,7 @@ class CellLimits:
             return []
         if any(is_named(self._cell.op, pattern) for pattern in self._limits.spec.claims):
             return []
-        return learn_claims(self._cell.op, self._passes, self._refused)
+        # A case that passed in spite of a lack was lucky, as with two input sets that have the same sizes.
+        lacked = {feature for feature in self._lacked if not is_dtype(feature)}
+        sure = [traits for traits, features in self._passes if lacked.isdisjoint(features)]
+        return learn_claims(self._cell.op, sure or [traits for traits, _ in self._passes], self._refused)

@@ -241,7 +241,9 @@ class Job:
         if backend.spec.name not in self.lacks:
             self._examine(backend)
         is_held = backend.spec.is_built_in and _can_be_held_to_its_list(backend)
-        return Limits(backend.spec, self.lacks[backend.spec.name], accepts_all=is_held and not self._options.no_known)
+        trades = {text for table in self._stated if table.is_about(backend.spec) for text in table.trades}
+        backend.presumes_trades = not backend.trades
+        return Limits(backend.spec, self.lacks[backend.spec.name], trades, is_held and not self._options.no_known)
 
     def known_for(self, backend: Backend, any_suite: bool = False) -> list[KnownFinding]:
         kind, features = backend.spec.kind, backend.features

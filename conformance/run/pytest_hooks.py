@@ -291,6 +291,8 @@ class Recording:
         most = self._config.option.maxfail or 0
         if session.exitstatus == pytest.ExitCode.INTERRUPTED and 0 < most <= session.testsfailed:
             session.exitstatus = 1  # -x has stopped it, which xdist calls an interruption
+        if session.exitstatus == 0 and any(cell.new_limits for cell in self._run.cells):
+            session.exitstatus = 1
         if self._problem or self._lost:
             session.exitstatus = 2
         self._shorten(session)
@@ -299,7 +301,7 @@ class Recording:
         """In place of a long section for each of many failing cells, the summary gets a line for each cause."""
         option, new = self._config.option, self._run.failing_findings
         failing = {(one.op, one.backend) for one in new}
-        failing |= {(cell.op, cell.backend) for cell in self._run.cells if cell.new_limits}
+        failing |= {(cell.op, cell.backend) for cell in self._run.cells if cell.new_limits and cell.judged}
         are_many = max(len(failing), len(new)) > terminal.MOST_IN_FULL
         if are_many and session.testsfailed <= len(failing) and option.verbose <= 0 and option.tbstyle == "auto":
             option.tbstyle, self._is_brief = "no", True
