@@ -103,13 +103,12 @@ def to_model(case: Case, output_types: Sequence[tuple[DType, Sequence[int | None
         if given.constant:
             graph.initializer.append(numpy_helper.from_array(given.value, name))
         else:
-            shape = [
-                _symbol(name, axis) if axis in given.symbolic_axes else n for axis, n in enumerate(given.value.shape)
-            ]
+            sizes = enumerate(given.value.shape)
+            shape = [_symbol(name, axis) if axis in given.symbolic_axes else size for axis, size in sizes]
             _declare(graph.input.add(), name, given.value.dtype, shape, name in sparse)
-    for position, (dtype, sizes) in zip(case.output_positions, output_types, strict=True):
+    for position, (dtype, settled) in zip(case.output_positions, output_types, strict=True):
         name = case.outputs[position]
-        shape = [_symbol(name, axis) if size is None else size for axis, size in enumerate(sizes)]
+        shape = [_symbol(name, axis) if size is None else size for axis, size in enumerate(settled)]
         _declare(graph.output.add(), name, dtype, shape)
     serialized: bytes = model.SerializeToString()
     return serialized

@@ -83,7 +83,9 @@ def attention(folder, slots, length, total, heads=1, sequence=1, declared=np.flo
     values = [np.tile(token, heads), token, token, cache, cache, np.int32([length]), np.int32([total])]
     inputs = tuple(Input(f"in{n}", value) for n, value in enumerate(values))
     case = Case("GroupQueryAttention", {"num_heads": heads, "kv_num_heads": 1}, inputs, ("y", "k", "v"))
-    write_files(folder, case_files(to_model(case, [(np.dtype(declared), rank) for rank in (3, 4, 4)]), [case], [[]]))
+    write_files(
+        folder, case_files(to_model(case, [(np.dtype(declared), [None] * rank) for rank in (3, 4, 4)]), [case], [[]])
+    )
     return folder
 
 

@@ -112,5 +112,5 @@ def test_every_architecture_is_used_and_documented():
 def test_the_check_of_a_model_tells_how_a_node_differs(shape, dtype, attributes, standing):
     _, case = build(Recipe("QuickGelu", 0, {}, real=True))
     case = replace(case.with_value("X", np.zeros(shape, dtype)), attributes=attributes)
-    graph = onnx.load_model_from_string(to_model(case, [(np.dtype(dtype), len(shape))])).graph
+    graph = onnx.load_model_from_string(to_model(case, [(np.dtype(dtype), [None] * len(shape))])).graph
     assert standings(list(nodes_of(graph)), architectures()["SmolLM2 135M"]) == [standing]

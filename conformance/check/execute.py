@@ -61,9 +61,8 @@ def stated_readings(backend: Runner, case: Case) -> set[Switch]:
 def accepted_readings(backend: Runner, case: Case) -> set[Switch]:
     readings = stated_readings(backend, case)
     if getattr(backend, "presumes_trades", False):
-        readings.update(
-            one for given in case.inputs if given for one in _IN_ITS_OWN.get(name_of(given.value.dtype), ())
-        )
+        for dtype in {name_of(given.value.dtype) for given in case.inputs if given}:
+            readings.update(_IN_ITS_OWN.get(dtype, ()))
     return readings
 
 

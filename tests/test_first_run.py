@@ -1,0 +1,227 @@
+"""A first run on a runtime that the suite does not know: ONNX Runtime behind an adapter that has quirks."""
+
+import tomllib
+
+import numpy as np
+import onnx
+import pytest
+
+from backends.oracle.core.evaluation import evaluate
+from conformance.check.execute import Execution, model_of
+from conformance.limits import probes
+from conformance.limits.claims import learn_claims
+from generators.conditions import within
+from generators.drawing import draw_cases
+from generators.recipes import input_sets
+from generators.traits import traits
+from reports.store import read_run
+from tests.command import opconform, results
+from tests.planted import Planted
+
+ADAPTER = """
+import os
+import numpy as np
+import onnx
+import onnxruntime as ort
+
+def load(model):
+    graph = onnx.load_model_from_string(model).graph
+    node, op = graph.node[0], graph.node[0].op_type
+    sizes = [size for info in (*graph.input, *graph.output) for size in info.type.tensor_type.shape.dim]
+    symbolic = any(size.dim_param for size in sizes)
+    if any(info.type.tensor_type.elem_type in (10, 11, 16) for info in graph.output) and {only_float32}:
+        raise NotImplementedError("float32 only")
+    {at_load}
+    options = ort.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    try:
+        session = ort.InferenceSession(model, options)
+    except Exception:
+        raise NotImplementedError("no kernel") from None
+    calls = []
+
+    def run(inputs):
+        calls.append([value.shape for value in inputs.values()])
+        try:
+            outputs = session.run(None, inputs)
+        except Exception:
+            raise NotImplementedError("no binding") from None
+        {at_run}
+        return outputs
+    return run
+"""
+GELUS = "--op=Gelu", "--op=BiasGelu", "--op=QuickGelu"
+
+
+def write(folder, at_load="pass", at_run="pass", only_float32=True):
+    (folder / "mine.py").write_text(ADAPTER.format(at_load=at_load, at_run=at_run, only_float32=only_float32))
+
+
+def run(folder, *more):
+    return opconform("run", "-n0", "--backend=mine.py", "--profile=small", "--examples=25", *more, cwd=folder)
+
+
+def drafted(folder):
+    assert opconform("draft", "opconform-out", "--out", "known.toml", cwd=folder).returncode == 0
+    return tomllib.loads((folder / "known.toml").read_text())
+
+
+def faulty_lacks(found):
+    return [lack["feature"] for lack in found["backends"]["mine.py"]["lacks"] if lack["verdict"] != "unsupported"]
+
+
+def test_every_probe_is_a_valid_model():
+    for question in probes.questions():
+        assert question.probes, question.feature
+        for probe in (probe for pair in question.probes for probe in pair):
+            onnx.checker.check_model(probe.model, full_check=True)
+
+
+@pytest.mark.parametrize(
+    ("at_run", "said"), [("raise OSError(f'{op}: clang not found')", "clang not found"), ("os.abort()", "crash at run")]
+)
+def test_a_backend_that_fails_on_everything_stops_the_run_once(tmp_path, at_run, said):
+    write(tmp_path, at_run=at_run)
+    done = run(tmp_path, *GELUS)
+    assert done.returncode == 2
+    assert (done.stdout + done.stderr).count(said) == 1
+    assert "a plain Add" in done.stdout + done.stderr
+
+
+def test_an_adapter_for_one_op_may_fail_a_plain_add(tmp_path):
+    write(tmp_path, at_load="if op != 'Gelu': raise ValueError('list.remove(x): x not in list')")
+    assert run(tmp_path, "--op=Gelu").returncode == 0
+
+
+def test_one_message_in_several_ops_is_one_finding(tmp_path):
+    quoting = "f'{op} node {node.name!r}: no plan for {node.input[0]} of {outputs[0].shape}'"
+    write(tmp_path, at_run=f"if outputs[0].ndim == 3: raise RuntimeError({quoting})")
+    done = run(tmp_path, *GELUS)
+    (finding,) = results(tmp_path / "opconform-out")["findings"]
+    assert {finding["op"], *(one["op"] for one in finding["elsewhere"])} == {"Gelu", "BiasGelu", "QuickGelu"}
+    assert done.returncode == 1 and "1 new findings" in done.stdout
+    assert len(read_run(tmp_path / "opconform-out").findings) == 3
+    drafted(tmp_path)
+    assert run(tmp_path, *GELUS, "--known=known.toml").returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("quirk", "lacks"),
+    [
+        ({"at_run": "if symbolic: return [np.zeros(0, np.float32)]"}, ["symbolic sizes", "symbolic sizes of outputs"]),
+        ({"at_run": "assert calls[0] == calls[-1]"}, ["sizes that change between calls"]),
+    ],
+)
+def test_a_lack_is_said_once_and_the_op_is_judged_around_it(tmp_path, quirk, lacks):
+    write(tmp_path, **quirk)
+    done = run(tmp_path, *GELUS)
+    found = results(tmp_path / "opconform-out")
+    assert (done.returncode, found["findings"], faulty_lacks(found)[: len(lacks)]) == (1, [], lacks)
+    for cell in found["cells"]:
+        assert cell["counts"]["pass"] and cell["further"]["pass"]
+        assert sum(cell["counts"].values()) == 25
+        assert sum(cell["further"].values()) >= sum(one["count"] for one in cell["limits"] if one["lack"] in lacks) > 0
+    assert set(lacks) <= set(drafted(tmp_path)["limits"][0]["lacks"])
+    assert run(tmp_path, *GELUS, "--known=known.toml").returncode == 0
+
+
+def test_a_lack_hides_nothing_that_the_backend_claims(tmp_path):
+    write(tmp_path, at_load="if symbolic: raise RuntimeError('bad dim_param')")
+    (tmp_path / "opconform.toml").write_text('[backends.b]\nadapter = "mine.py"\nclaims.Gelu = { dtype = "float32" }')
+    done = opconform("run", "-n0", "--backend=b", "--op=Gelu", "--profile=small", "--examples=20", cwd=tmp_path)
+    (finding,) = results(tmp_path / "opconform-out")["findings"]
+    assert done.returncode == 1 and "bad dim_param" in finding["cause"]
+
+
+def test_a_lack_that_gives_wrong_results_is_one_finding_for_all_ops(tmp_path):
+    write(tmp_path, at_run="if calls[0] != calls[-1]: outputs[0] = outputs[0] + 1")
+    assert run(tmp_path, *GELUS).returncode == 1
+    (finding,) = results(tmp_path / "opconform-out")["findings"]
+    assert (finding["verdict"], finding["shared"]) == ("mismatch", "lacks sizes that change between calls")
+    assert len({finding["op"], *(one["op"] for one in finding["elsewhere"])}) == 3
+
+
+def test_float16_arithmetic_is_no_wrong_result_and_no_silent_pass(tmp_path):
+    write(tmp_path, only_float32=False)  # ONNX Runtime expands a float16 Gelu into float16 steps
+    arguments = "--op=Gelu", "--where=dtype=float16"
+    done = run(tmp_path, *arguments)
+    found = results(tmp_path / "opconform-out")
+    assert (done.returncode, found["findings"]) == (1, [])
+    assert "float16 between the steps" in found["cells"][0]["traded"]
+    assert drafted(tmp_path)["limits"][0]["trades"] == ["float16 between the steps"]
+    assert run(tmp_path, *arguments, "--known=known.toml").returncode == 0
+
+
+LIMITED = """
+    if op == "FastGelu" and len(node.input) > 1: raise RuntimeError(f"{op}: expected 1..=1 inputs")
+    if op in ("BiasSoftmax", "CDist", "Inverse"): raise RuntimeError(f"Unimplemented({op})")
+""".strip()
+OPS = *GELUS, "--op=FastGelu", "--op=BiasSoftmax", "--op=CDist", "--op=Inverse"
+
+
+def test_limits_are_listed_apart_and_the_draft_guards_what_worked(tmp_path):
+    wrong = "if op == 'QuickGelu' and outputs[0].ndim == 2: outputs[0] = outputs[0] + 1"
+    write(tmp_path, LIMITED, wrong)
+    done = run(tmp_path, *OPS)
+    assert done.returncode == 1
+    assert [one["op"] for one in results(tmp_path / "opconform-out")["findings"]] == ["QuickGelu"]
+    assert done.stdout.index("wrong values") < done.stdout.index("BiasSoftmax and 2 more ops: Unimplemented")
+    (limits,) = drafted(tmp_path)["limits"]
+    assert len(limits["refusals"]) == 2 and set(limits["claims"]) == {"Gelu", "BiasGelu", "QuickGelu", "FastGelu"}
+    again = opconform("draft", "opconform-out", "--out", "known.toml", cwd=tmp_path)
+    assert again.stdout.startswith("0 drafts")
+    assert run(tmp_path, *OPS, "--known=known.toml").returncode == 0
+    # Each op now ends in what the draft accepts elsewhere.
+    write(tmp_path, LIMITED + "\n    if 'Gelu' in op: raise RuntimeError(f'Unimplemented({op})')", wrong)
+    assert run(tmp_path, *OPS, "--known=known.toml").returncode == 1
+    new = {one.op for one in read_run(tmp_path / "opconform-out").findings if not one.known}
+    assert new == set(limits["claims"])
+
+
+def test_many_findings_fit_on_one_screen(tmp_path):
+    write(tmp_path, at_run="if node.domain: outputs[0] = np.asarray(outputs[0] + 1)")
+    done = run(tmp_path, "--op=*Gelu", "--op=QLinear*", "--op=Q*MatMul", "--examples=3", "--no-shrink")
+    count = len(results(tmp_path / "opconform-out")["findings"])
+    assert done.returncode == 1 and count > 12 and f"{count} new findings" in done.stdout
+    assert len(done.stdout.splitlines()) <= 40
+
+
+@pytest.mark.parametrize("op", ["MatMulNBits", "Attention"])
+def test_learnt_claims_take_in_the_passes_and_no_refusal(op):
+    def is_refused(found):
+        return found["dtype"] != "float32" or (found["bias"] == "present" and found["shapes"] != "static")
+
+    seen, unseen = ([traits(case) for _, case in draw_cases(op, seed, 60)] for seed in (1, 2))
+    claims = learn_claims(op, [one for one in seen if not is_refused(one)], [*filter(is_refused, seen)])
+    alternatives = [[(key, tuple(values)) for key, values in claim.items()] for claim in claims]
+    assert [within(alternatives, one) for one in seen] == [not is_refused(one) for one in seen]
+    claimed = [one for one in unseen if within(alternatives, one)]
+    assert claimed and not any(map(is_refused, claimed))
+
+
+def declared_sizes(model):
+    outputs = onnx.load_model_from_string(model).graph.output
+    return [[size.dim_param or size.dim_value for size in info.type.tensor_type.shape.dim] for info in outputs]
+
+
+def test_static_inputs_get_static_outputs_unless_values_decide_them():
+    for _, case in draw_cases("FusedMatMul", 0, 20):
+        expected = evaluate(case)
+        (sizes,) = declared_sizes(model_of(case, expected))
+        shape = list(expected.outputs[0].value.shape)
+        assert sizes == (shape if case.has_static_inputs else [f"Y_{axis}" for axis in range(len(shape))])
+    varying = 0
+    for drawn in draw_cases("Unique", 0, 20):
+        execution = Execution(input_sets(*drawn), Planted())
+        if len({execution.expected(n).outputs[0].value.shape for n in range(len(execution.cases))}) > 1:
+            varying += 1
+            assert declared_sizes(execution.model)[0] == ["y_0"]
+    assert varying
+
+
+def test_symbolic_sizes_are_identifiers():
+    models = [model_of(case, evaluate(case)) for _, case in draw_cases("QLinearConcat", 0, 20)]
+    inputs = (info for model in models for info in onnx.load_model_from_string(model).graph.input)
+    symbols = [size.dim_param for info in inputs for size in info.type.tensor_type.shape.dim if size.dim_param]
+    assert symbols and np.all([symbol.isidentifier() for symbol in symbols])

@@ -1,0 +1,79 @@
+"""What stays of a runtime's message, and whether it states a limit."""
+
+import re
+
+import pytest
+
+from conformance.check.messages import gist, pattern_for, states_a_limit
+from generators.choices import Recipe
+from generators.recipes import build
+
+GELU, ATTENTION = (build(Recipe(op, 0, {}))[1] for op in ("BiasGelu", "Attention"))
+
+ALIKE = [
+    (
+        "input A has mismatch on dim=0. Expected 2, received 3.",
+        "input input has mismatch on dim=1. Expected 7, received 1.",
+    ),
+    ("node 'node' (BiasGelu): bad stride for float16[2,3]", "node 'node' (Attention): bad stride for f32[1, 4, 8]"),
+    ("cannot fold A_1 in (3,) at 0x7f3a", "cannot fold weights_0 in (2, 3, 4) at 0x55d0"),
+    ("cannot fold () of B", "cannot fold (1, 2) of bias"),
+    ("no plan for [1 x 2 x 3] / CV_8SC1", "no plan for [<scalar>] / CV_32F"),
+    ("cc failed on /tmp/tmpab_c/k.c", "cc failed on /tmp/tmpxyzq/k.c"),
+    ("fact { dim: [Dim { value: Some(1) }] } is lost", "fact { dim: [] } is lost"),
+    ("Translating #2 Erf Caused by: no room left", "Analysing #7 ConvHir Caused by: no room left"),
+]
+APART = [
+    ("got an unexpected keyword argument 'scale'", "got an unexpected keyword argument 'interleaved'"),
+    ('{"code": 3, "why": "the mask is too short"}', '{"code": 3, "why": "the heads do not divide"}'),
+    ("AssertionError (in pad of onnx.py)", "AssertionError (in gather of onnx.py)"),
+    ("x Caused by: 0: rule a.rank == 1 1: cannot unify", "x Caused by: 0: rule a.shape == 1 1: cannot unify"),
+]
+
+
+@pytest.mark.parametrize(("first", "second"), ALIKE)
+def test_names_types_and_shapes_do_not_part_messages(first, second):
+    assert gist(first, GELU) == gist(second, ATTENTION)
+    pattern = pattern_for(gist(first, GELU))
+    assert re.search(pattern, first) and re.search(pattern, second)
+    assert not re.search(pattern, "something else went wrong")
+
+
+@pytest.mark.parametrize(("first", "second"), APART)
+def test_other_words_do(first, second):
+    assert gist(first, GELU) != gist(second, GELU)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "expected 7..=14 inputs",
+        "Wrong input number. Rules expect 3, node has 2.",
+        "scales must be a constant",
+        "Expect padding to be constant",
+        "only the last axis can be the quantized one, got 2",
+        "bits must be 4, got 8",
+        "a 3D input requires num_heads",
+        "Unknown DatumType Bfloat16",
+        "No conversion for op Attention",
+        "KeyError: 'Attention'",
+    ],
+)
+def test_an_error_at_load_can_state_a_limit(message):
+    assert states_a_limit(message, "load", "Attention")
+    assert states_a_limit(message, "run", "Attention") == message.startswith("KeyError")
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "Output mismatch after rewiring expansion for output #0: expected 3,1,2,14,F32 got 3,7,2,14,F32",
+        "IndexError: list index out of range",
+        "KeyError: 'num_heads'",
+        "Internal error: unsupported state",
+        "unsupported element type 1543",
+        "clang: command not found",
+    ],
+)
+def test_a_bug_states_none(message):
+    assert not states_a_limit(message, "load", "Attention")
