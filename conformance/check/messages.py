@@ -25,8 +25,14 @@ _COMMON_NAMES = {"input", "inputs", "output", "outputs", "data", "node", "com.mi
 _AROUND_A_MASK = re.compile(r"\([#,?\s]*\)|(['\"`])#\1|<#>|\b(Sym|Val)\(#\)")
 _RUN_OF_MASKS = re.compile(r"#([\s,x*?.:/+_-]*#)+")
 
-_LIMITS = [
+# Some runtimes build a model only when it is first called, so these count at any stage.
+_PLAIN_LIMITS = [
     *COMMON_REFUSALS,
+    r"\b(up to|at most) .{0,40} supported\b|\bmodel cannot be loaded\b",
+    r"unexpected keyword argument|missing \d+ required \w+ argument",  # of an op that is a Python function
+]
+_LIMITS = [
+    *_PLAIN_LIMITS,
     r"\b(expects?|expected|takes|needs|accepts)\b[^,;]{0,40}\b(inputs?|outputs?|arguments?|operands?)\b",
     r"\brequires?\b",
     r"\b(wrong|invalid|unexpected) (number of (inputs|outputs)|(input|output) (number|count))",
@@ -39,7 +45,6 @@ _LIMITS = [
     r"\bunknown (\w+ )?(op|operator|operation|layer|attribute|\w*type)\b",
     r"\bno (\w+ )?(implementation|kernel|converter|conversion|lowering|importer|parser|support)\b",
     r"\b(cannot|can't|can not) (yet )?(handle|import|convert|create layer)\b|\bis not a valid \w*type\b",
-    r"unexpected keyword argument|missing \d+ required \w+ argument",  # an op that is a Python function
 ]
 _NO_LIMITS = [*COMMON_INTERNAL_ERRORS, r"internal error|panic|out of memory|bad_alloc"]
 
@@ -102,4 +107,4 @@ def states_a_limit(message: str, stage: str, op: str) -> bool:
     if matches(_NO_LIMITS, message):
         return False
     is_not_in_a_table_of_ops = message.startswith(f"KeyError: '{op}'")
-    return is_not_in_a_table_of_ops or matches(_LIMITS if stage == "load" else [*COMMON_REFUSALS, _LIMITS[-1]], message)
+    return is_not_in_a_table_of_ops or matches(_LIMITS if stage == "load" else _PLAIN_LIMITS, message)

@@ -78,13 +78,27 @@ class Prober:
             return Lack(feature, "mismatch", "the adapter or the runtime takes the raw bits for integers")
         tried = [self.failure(probe) for probe, control in question.probes if not self.failure(control)]
         failures = [failure for failure in tried if failure]
-        if not failures or len(failures) < len(tried):
+        # One standard op may well be refused in a type that others take. A wrong result speaks for itself.
+        wrong = [failure for failure in failures if failure.verdict == "mismatch"]
+        if not wrong and (not failures or len(failures) < len(tried)):
             return None
-        verdict, gists = failures[0].verdict, [text for failure in failures for text in failure.gists]
-        # A compiler that needs all sizes ahead of time may take a symbolic one for 0 or 1, and say nothing.
-        needs_sizes = verdict == "mismatch" and feature in (probes.SYMBOLIC_INPUTS, probes.SYMBOLIC_OUTPUTS)
-        is_fault = verdict not in ("unsupported", "error") and not needs_sizes
-        return Lack(feature, verdict, failures[0].message, list(dict.fromkeys(gists)), is_fault)
+        first, gists = (wrong or failures)[0], [text for failure in failures for text in failure.gists]
+        return Lack(feature, first.verdict, first.message, list(dict.fromkeys(gists)), _is_a_fault(feature, first))
+
+
+def _is_a_fault(feature: str, failure: Lack) -> bool:
+    """A crash or a wrong result is, unless the model was never understood.
+
+    A compiler that needs all sizes ahead of time may take a symbolic one for 0 or 1, and say nothing. And a runtime's
+    Python functions may have no way to hand over a type that NumPy lacks.
+    """
+    if failure.verdict == "mismatch":
+        return feature not in (probes.SYMBOLIC_INPUTS, probes.SYMBOLIC_OUTPUTS) and not _travels_as_bits(feature)
+    return failure.verdict in ("crash", "timeout")
+
+
+def _travels_as_bits(feature: str) -> bool:
+    return any(name_of(dtype) == feature and adapter_dtype(dtype) != dtype for dtype in probes.dtypes())
 
 
 def runs_a_plain_op(backend: Backend) -> bool:
