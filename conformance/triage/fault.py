@@ -43,7 +43,7 @@ class Symptom:
     def names_its_fault(self) -> bool:
         """A named defect or an informative message says what is wrong. Other symptoms can have any cause."""
         if self.cause.kind == "error":
-            return not _NAMES_A_CONSEQUENCE.search(self.cause.text)
+            return not _NAMES_A_CONSEQUENCE.search(self.cause.key[1])
         return self.cause.names_a_defect
 
     def shown_by(self, classified: Classified) -> Cause | None:

@@ -8,11 +8,11 @@ from conformance.check.causes import FLAKY, STALE, UNSTABLE, Cause
 from conformance.known.entries import name_in_passed
 from conformance.triage.classify import Classified, Classifier
 from conformance.triage.coverage import Unexamined, add_trigger, cover, later_failure
-from conformance.triage.cures import has_run
+from conformance.triage.cures import has_run, is_free_of
 from conformance.triage.evidence import Evidence
 from conformance.triage.fault import Fault, Seen, Symptom, Variant
 from conformance.triage.kinship import families
-from conformance.triage.shrink import Experiments, traits_of_recipe
+from conformance.triage.shrink import Experiments, changed, traits_of_recipe
 from conformance.triage.trigger import learn_trigger
 from conformance.triage.variants import VariantFinder
 from generators.choices import Recipe
@@ -153,18 +153,31 @@ class Grouper:
         if owner is None:  # it was confirmed in a fresh process once, so it is real, though it does not come every time
             faults.append(_as_it_came(symptom, comes_each_time=False))
             return
-        simplest = min(strays, key=lambda seen: complexity(seen.recipe))
-        again = None if symptom.names_its_fault else self._classifier.classify_recipe(simplest.recipe)
-        if again and (cause := symptom.shown_by(again)):
-            fault = Fault(cause, again, len(strays), symptoms=[symptom], cases=strays)
-            clean = self._evidence.clean([symptom], again.traits)
-            fault.trigger, _ = learn_trigger(again.traits, again.traits, [seen.traits for seen in strays], [], clean)
-            faults.append(fault)
-            return
-        # A failure that comes by chance has no cure to tell its fault by.
+        if not symptom.names_its_fault:
+            unexplained = [seen for seen in strays if owner.exact or not self._is_cured_by(owner, symptom, seen)]
+            if fault := self._of_their_own(symptom, unexplained):
+                faults.append(fault)
+                strays = [seen for seen in strays if seen not in unexplained]
         owner.cases = list(dict.fromkeys([*owner.cases, *strays]))
         owner.count = len(owner.cases)
         self._take_in(owner, symptom, strays)
+
+    def _is_cured_by(self, fault: Fault, symptom: Symptom, failure: Seen) -> bool:
+        """Whether it is right without an input that the fault needs. That suffices where the trigger is vague."""
+        recipe, inputs = failure.recipe, {key for key, value in fault.trigger.items() if value == "present"}
+        cures = (cure for cure in fault.cures if cure.traits & inputs and cure.name in recipe.picks)
+        return any(is_free_of(symptom, self._experiments.run(changed(recipe, {one.name: one.pick}))) for one in cures)
+
+    def _of_their_own(self, symptom: Symptom, failures: list[Seen]) -> Fault | None:
+        """None if the simplest does not fail again, since what comes by chance has no cure to tell its fault by."""
+        if not failures:
+            return None
+        again = self._classifier.classify_recipe(min(failures, key=lambda seen: complexity(seen.recipe)).recipe)
+        if (cause := symptom.shown_by(again)) is None:
+            return None
+        certain, clean = [seen.traits for seen in failures], self._evidence.clean([symptom], again.traits)
+        trigger, _ = learn_trigger(again.traits, again.traits, certain, [], clean)
+        return Fault(cause, again, len(failures), trigger, symptoms=[symptom], cases=failures)
 
     def _take_in(self, fault: Fault, symptom: Symptom, cases: list[Seen]) -> None:
         if outside := [seen.traits for seen in cases if not fault.covers(seen.traits)]:

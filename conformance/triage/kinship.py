@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from conformance.check.causes import STALE, UNSTABLE
+from backends.oracle.core.evaluation import evaluate
+from conformance.check.causes import STALE, UNSTABLE, Cause
 from conformance.triage.cures import is_of_form
 from conformance.triage.evidence import ENOUGH
 from conformance.triage.fault import Variant
@@ -26,6 +27,11 @@ def have_one_cause(first: Variant, second: Variant) -> bool:
         return True
     if first.symptom.cause.kind == "error" and _complain_alike(_form(first), _form(second)):
         return True
+    if first.symptom.cause.kind == "crash" and not (first.exact and second.exact):
+        # Whether damaged memory ends in a crash hangs on much that is no part of the fault.
+        shared = first.needs.items() & second.needs.items()
+        if any(value == "present" for _, value in shared):
+            return True
     return _fail_alike(first, second) or _fail_alike(second, first)
 
 
@@ -104,6 +110,19 @@ def _is_garbage_of(unstable: Variant, other: Variant) -> bool:
     return is_like_garbage and _meets_needs_of(other, unstable)
 
 
+def _follows_from(ignoring: Cause, variant: Variant) -> bool:
+    """An ignored part explains wrong values, and anything else where the shapes do not fit without that part."""
+    if variant.symptom.cause.kind == "wrong_values":
+        return True
+    assert ignoring.diagnosis
+    result = variant.classified.result
+    try:
+        outputs = evaluate(result.case, frozenset([ignoring.diagnosis])).outputs
+    except Exception:  # without that part the case makes no sense
+        return True
+    return [one.value.shape for one in outputs] != [one.value.shape for one in result.expected[-1].outputs]
+
+
 def _is_another_symptom_of(first: Variant, second: Variant) -> bool:
     """As when an ignored `transB` gives wrong values for square matrices, and an error for others."""
     cause = first.symptom.cause
@@ -120,7 +139,7 @@ def _is_another_symptom_of(first: Variant, second: Variant) -> bool:
     if not _meets_needs_of(second, first):  # but a message may quote the value that it complains of
         are_errors = cause.kind == second.symptom.cause.kind == "error"
         return are_errors and _cure_names(first) == _cure_names(second) and first.needs.keys() == second.needs.keys()
-    if cause.ignores_a_part:
+    if cause.ignores_a_part and _follows_from(cause, second):
         return True
     # One that needs all that the other needs, and more, is a fault of its own.
     needs_no_more = _meets_needs_of(first, second) or _cure_names(second) <= _cure_names(first)

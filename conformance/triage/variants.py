@@ -32,6 +32,8 @@ class VariantFinder:
     def explain(self, symptom: Symptom) -> None:
         """From the simplest failure on. One that no variant explains is shrunk, and gives the next variant."""
         self._leads = deque(sorted(symptom.failures, key=lambda seen: complexity(seen.recipe)))
+        # An informative message is one fault anyway, so further variants of it only sharpen its trigger.
+        patience = 1 if symptom.cause.kind == "error" and symptom.names_its_fault else _MOST_FRUITLESS
         fruitless = 0
         while self._leads:
             lead = self._leads.popleft()
@@ -39,7 +41,7 @@ class VariantFinder:
             if any(self._explains(one, lead) for one in own) or any(self._widened(one, lead) for one in own):
                 continue
             is_slow = lead.recipe.real and own and (symptom.cause.stage or any(one.onset for one in own))
-            if fruitless == _MOST_FRUITLESS or is_slow:  # a real node would take minutes
+            if fruitless >= (patience if own else _MOST_FRUITLESS) or is_slow:  # a real node would take minutes
                 continue
             variant = self._variant_of(symptom, lead)
             is_new = variant and not any(have_one_cause(one, variant) for one in own)
