@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 
 from conformance.check.causes import Cause
 from conformance.triage.classify import Classified, reseeded
@@ -49,8 +50,10 @@ def would_show(cause: Cause, classified: Classified) -> bool:
 
 def _most_of(start: Recipe, picks: Mapping[str, int], is_fine: Callable[[Recipe], bool]) -> Recipe:
     """The recipe with as many of the picks as leave it fine. They are tried together, and then by halves."""
-    if not picks or is_fine(whole := changed(start, picks)):
-        return whole if picks else start
+    if not picks:
+        return start
+    if is_fine(whole := changed(start, picks)):
+        return whole
     if len(picks) == 1:
         return start
     items = list(picks.items())
@@ -115,7 +118,11 @@ class CureFinder:
         def is_as_good(recipe: Recipe) -> bool:
             """Wrong outputs in the place of an error may be the same fault."""
             found = self.run(recipe)
-            return is_free_of(symptom, found) and _is_unexplained(found.result.causes) <= _is_unexplained(clean.causes)
+            is_worse = _is_unexplained(found.result.causes) and not _is_unexplained(clean.causes)
+            return is_free_of(symptom, found) and not is_worse
+
+        def keeps_the_cure(change: Mapping[str, int], recipe: Recipe) -> bool:
+            return self._fails(recipe) and is_as_good(changed(recipe, change))
 
         steps = {
             name: pick for name, pick in _differences(smallest, clean.recipe, with_sizes).items() if name not in known
@@ -127,12 +134,9 @@ class CureFinder:
             if not is_as_good(changed(nearest, {name: pick})):
                 continue
 
-            def keeps_the_cure(recipe: Recipe, change: Mapping[str, int] = {name: pick}) -> bool:
-                return self._fails(recipe) and is_as_good(changed(recipe, change))
-
             back = {one: smallest.picks.get(one, 0) for one in steps if one != name}
             back = {one: option for one, option in back.items() if nearest.picks.get(one, 0) != option}
-            simplest = _most_of(nearest, back, keeps_the_cure)
+            simplest = _most_of(nearest, back, partial(keeps_the_cure, {name: pick}))
             if (cure := self._cure(simplest, name, pick)) and (cure.is_of_form or with_sizes):
                 return simplest, cure
         return None

@@ -17,6 +17,7 @@ from generators.traits import Traits, matches
 
 _MOST_FRUITLESS = 4  # failures of a symptom that are shrunk in a row, and show no new fault
 _MOST_CONTRASTS = 2  # clean cases within a trigger that are tried in vain for a further cure
+_MOST_IDLE = 4  # clean cases that are passed over, since the named defect would not have shown in them
 _LEAST_FRESH = 3  # cases that are made to lie within each trigger
 # What a variant may spend on curing the failures within its trigger. A symptom that names its fault needs less proof.
 _CHECKS, _CHECKS_IF_NAMED = 40, 3
@@ -155,15 +156,17 @@ class VariantFinder:
         self._contrast(variant, self._fresh_inside(variant, clean, finder), finder, shrinker)
 
     def _contrast(self, variant: Variant, clean: Sequence[Seen], finder: CureFinder, shrinker: Shrinker) -> None:
-        cause, in_vain = variant.symptom.cause, 0.0
+        if variant.recipe.graph and variant.needs:  # any mutation that stops the fusion would pass for a cure
+            return
+        cause, in_vain, idle = variant.symptom.cause, 0, 0
         hides_in_trivial = not cause.stage and not is_trivial(variant.classified.traits)
         for seen in clean:
-            if in_vain >= _MOST_CONTRASTS or self._experiments.spent > BUDGET:
+            if in_vain == _MOST_CONTRASTS or idle == _MOST_IDLE or self._experiments.spent > BUDGET:
                 return
             if not matches(variant.needs, seen.traits) or (hides_in_trivial and is_trivial(seen.traits)):
                 continue
             if cause.names_a_defect and not would_show(cause, self._experiments.run(seen.recipe)):
-                in_vain += 0.5
+                idle += 1
             elif not self._adds_a_cure(variant, seen, finder, shrinker):
                 in_vain += 1
 
