@@ -134,3 +134,11 @@ def test_the_drafts_of_a_run_excuse_all_its_failures(limit, tmp_path, monkeypatc
     second = judge(read_known(tmp_path / "known.toml"))
     assert [finding.cause for finding in second.findings if not finding.known] == []
     assert (second.cell.new, second.cell.known) == (0, first.cell.new)
+
+
+def test_faults_whose_smallest_cases_lack_the_same_input_stay_apart():
+    triggers = [{"beta": "absent", "bias": "absent"}, {"output mean": "present"}, {"epsilon": "default"}]
+    faults = faults_of(wrong_where(*triggers), NORM, examples=150)
+    assert len(faults) == len(triggers)
+    for trigger in triggers:
+        assert any(trigger.items() <= fault.trigger.items() for fault in faults)

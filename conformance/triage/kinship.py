@@ -99,7 +99,9 @@ def _fail_alike(wide: Variant, narrow: Variant) -> bool:
         return not narrow.exact or (wide.exact and matches(wide.trigger, narrow.classified.traits))
     if wide.needs.keys() == narrow.needs.keys():
         return True
-    return _meets_needs_of(narrow, wide) and (wide.exact or _meets_needs_of(wide, narrow))
+    if wide.exact:
+        return matches(_form(wide), narrow.classified.traits)
+    return _meets_needs_of(narrow, wide) and _meets_needs_of(wide, narrow)
 
 
 def _is_garbage_of(unstable: Variant, other: Variant) -> bool:

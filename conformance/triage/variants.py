@@ -151,7 +151,7 @@ class VariantFinder:
         # Outputs that are wrong may be this very fault in another guise, so right cases are the better contrast.
         if any(not seen.causes for seen in clean) and not symptom.cause.names_a_defect:
             clean = [seen for seen in clean if not any(cause.outputs for cause in seen.causes)]
-        clean.sort(key=lambda seen: is_trivial(seen.traits))
+        clean.sort(key=lambda seen: is_trivial(seen.traits))  # which makes the fresh cases less often trivial
         self._contrast(variant, clean, finder, shrinker)
         self._contrast(variant, self._fresh_inside(variant, clean, finder), finder, shrinker)
 
@@ -159,7 +159,7 @@ class VariantFinder:
         if variant.recipe.graph and variant.needs:  # any mutation that stops the fusion would pass for a cure
             return
         cause, in_vain, idle = variant.symptom.cause, 0, 0
-        hides_in_trivial = not cause.stage and not is_trivial(variant.classified.traits)
+        hides_in_trivial = not is_trivial(variant.classified.traits)
         for seen in clean:
             if in_vain == _MOST_CONTRASTS or idle == _MOST_IDLE or self._experiments.spent > BUDGET:
                 return
