@@ -17,6 +17,7 @@ from generators.traits import Traits, matches
 
 _MOST_FRUITLESS = 4  # failures of a symptom that are shrunk in a row, and show no new fault
 _MOST_CONTRASTS = 2  # clean cases within a trigger that are tried in vain for a further cure
+_MOST_IDLE = 4  # clean cases that are passed over, since the named defect would not have shown in them
 _LEAST_FRESH = 3  # cases that are made to lie within each trigger
 # What a variant may spend on curing the failures within its trigger. A symptom that names its fault needs less proof.
 _CHECKS, _CHECKS_IF_NAMED = 40, 3
@@ -32,6 +33,8 @@ class VariantFinder:
     def explain(self, symptom: Symptom) -> None:
         """From the simplest failure on. One that no variant explains is shrunk, and gives the next variant."""
         self._leads = deque(sorted(symptom.failures, key=lambda seen: complexity(seen.recipe)))
+        # An informative message is one fault anyway, so further variants of it only sharpen its trigger.
+        patience = 1 if symptom.cause.kind == "error" and symptom.names_its_fault else _MOST_FRUITLESS
         fruitless = 0
         while self._leads:
             lead = self._leads.popleft()
@@ -39,7 +42,7 @@ class VariantFinder:
             if any(self._explains(one, lead) for one in own) or any(self._widened(one, lead) for one in own):
                 continue
             is_slow = lead.recipe.real and own and (symptom.cause.stage or any(one.onset for one in own))
-            if fruitless == _MOST_FRUITLESS or is_slow:  # a real node would take minutes
+            if fruitless >= (patience if own else _MOST_FRUITLESS) or is_slow:  # a real node would take minutes
                 continue
             variant = self._variant_of(symptom, lead)
             is_new = variant and not any(have_one_cause(one, variant) for one in own)
@@ -148,20 +151,22 @@ class VariantFinder:
         # Outputs that are wrong may be this very fault in another guise, so right cases are the better contrast.
         if any(not seen.causes for seen in clean) and not symptom.cause.names_a_defect:
             clean = [seen for seen in clean if not any(cause.outputs for cause in seen.causes)]
-        clean.sort(key=lambda seen: is_trivial(seen.traits))
+        clean.sort(key=lambda seen: is_trivial(seen.traits))  # which makes the fresh cases less often trivial
         self._contrast(variant, clean, finder, shrinker)
         self._contrast(variant, self._fresh_inside(variant, clean, finder), finder, shrinker)
 
     def _contrast(self, variant: Variant, clean: Sequence[Seen], finder: CureFinder, shrinker: Shrinker) -> None:
-        cause, in_vain = variant.symptom.cause, 0.0
-        hides_in_trivial = not cause.stage and not is_trivial(variant.classified.traits)
+        if variant.recipe.graph and variant.needs:  # any mutation that stops the fusion would pass for a cure
+            return
+        cause, in_vain, idle = variant.symptom.cause, 0, 0
+        hides_in_trivial = not is_trivial(variant.classified.traits)
         for seen in clean:
-            if in_vain >= _MOST_CONTRASTS or self._experiments.spent > BUDGET:
+            if in_vain == _MOST_CONTRASTS or idle == _MOST_IDLE or self._experiments.spent > BUDGET:
                 return
             if not matches(variant.needs, seen.traits) or (hides_in_trivial and is_trivial(seen.traits)):
                 continue
             if cause.names_a_defect and not would_show(cause, self._experiments.run(seen.recipe)):
-                in_vain += 0.5
+                idle += 1
             elif not self._adds_a_cure(variant, seen, finder, shrinker):
                 in_vain += 1
 
