@@ -31,23 +31,24 @@ def _keys(cases: Sequence[Traits]) -> list[str]:
     return [key for key in keys if key != "consumer" and "" not in _values(key, cases)]
 
 
-def _forms_that_passed(passes: Sequence[Traits], others: Sequence[Traits]) -> Claim:
+def _is_a_form(key: str, cases: Sequence[Traits]) -> bool:
+    is_few = key.endswith("dtype") or len(_values(key, cases)) <= _MOST_VALUES
+    return is_few and key.partition(".")[2] in _ASPECTS_OF_FORM and not is_relation(key)
+
+
+def _forms_that_passed(passes: Sequence[Traits], others: Sequence[Traits], forms: Sequence[str]) -> Claim:
     """A form in which nothing passed is not claimed, since another seed may draw it and be refused."""
     claim: Claim = {}
-    cases = [*passes, *others]
-    for key in _keys(cases):
-        is_a_form = key.partition(".")[2] in _ASPECTS_OF_FORM and not is_relation(key)
-        is_few = key.endswith("dtype") or len(_values(key, cases)) <= _MOST_VALUES
-        if is_a_form and is_few and not _values(key, others) <= _values(key, passes):
+    for key in forms:
+        if not _values(key, others) <= _values(key, passes):
             claim[key] = in_order(_values(key, passes))
             others = _inside(claim, others)
     return claim
 
 
-def _around(seed: Traits, passes: Sequence[Traits], refused: Sequence[Traits]) -> Claim | None:
-    """Conditions that the `seed` meets, as many other passes as can be, and no refused case."""
+def _around(seed: Traits, passes: Sequence[Traits], refused: Sequence[Traits], keys: Sequence[str]) -> Claim | None:
+    """Conditions on these traits that the `seed` meets, as many other passes as can be, and no refused case."""
     claim: Claim = {}
-    keys = _keys([seed, *refused])
 
     def gain(condition: Claim) -> float:
         kept, left = len(_inside(condition, passes)), len(_inside(condition, refused))
@@ -71,12 +72,18 @@ def learn_claims(op: str, passes: Sequence[Traits], refused: Sequence[Traits]) -
     """Alternatives. A pass that no trait tells from a refused case is left out."""
     if not passes:
         return []
-    forms = _forms_that_passed(passes, [*refused, *(traits for _, traits in islice(sample(op), _SAMPLE))])
-    claims, unclaimed, refused = [], list(passes), _inside(forms, refused)
+    others = [*refused, *(traits for _, traits in islice(sample(op), _SAMPLE))]
+    keys = _keys([*passes, *others])
+    forms = [key for key in keys if _is_a_form(key, [*passes, *others])]
+    common = _forms_that_passed(passes, others, forms)
+    # Sizes can tell any few cases apart by chance, so they are the last resort.
+    from_coarse_to_fine = [key for key in forms if "." not in key], forms, keys
+    claims, unclaimed, refused = [], list(passes), _inside(common, refused)
     while unclaimed:
-        claim = _around(unclaimed[0], unclaimed, refused)
+        tries = (_around(unclaimed[0], unclaimed, refused, some) for some in from_coarse_to_fine)
+        claim = next((one for one in tries if one is not None), None)
         taken = unclaimed[:1] if claim is None else _inside(claim, unclaimed)
         unclaimed = [traits for traits in unclaimed if traits not in taken]
         if claim is not None:
-            claims.append(forms | claim)
+            claims.append(common | claim)
     return claims

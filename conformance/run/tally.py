@@ -6,7 +6,7 @@ from collections import Counter
 from backends.kinds import BackendSpec
 from backends.worker_process import Optimiser
 from conformance.check.execute import granted, model_of
-from conformance.check.messages import gist
+from conformance.check.messages import without_particulars
 from conformance.check.verdict import CheckResult
 from conformance.ops import status_of
 from conformance.run.cross_backend import Sample
@@ -88,7 +88,7 @@ class Tally:
             self._add_pass(result, name)
         elif verdict == "unsupported":
             message = result.why
-            kind = gist(message, result.case)
+            kind = message if result.limit and result.limit.lack else without_particulars(message)
             if kind in self._refusals or len(self._refusals) < _MOST_REFUSALS:
                 _add(cell.refusals, self._refusals.setdefault(kind, message))
         if len(cell.uses) < _MOST_USES:
