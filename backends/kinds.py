@@ -202,12 +202,13 @@ def _openvino_plugin(release: str) -> BackendSpec:
 
 
 def _tract(release: str) -> BackendSpec:
-    environment = {"RUST_BACKTRACE": "0"}  # or each of its messages ends in a backtrace
-    return _from_wheel(BackendSpec("tract", "tract", ADAPTERS / "tract.py", environment=environment), "tract", release)
+    return _from_wheel(BackendSpec("tract", "tract", ADAPTERS / "tract.py"), "tract", release)
 
 
 def _tinygrad(release: str) -> BackendSpec:
-    return _from_wheel(BackendSpec("tinygrad", "tinygrad", ADAPTERS / "tinygrad.py"), "tinygrad", release)
+    environment = {"PARALLEL": "0"}  # or each worker would start a process on every core, to compile a few kernels
+    spec = BackendSpec("tinygrad", "tinygrad", ADAPTERS / "tinygrad.py", environment=environment)
+    return _from_wheel(spec, "tinygrad", release)
 
 
 def _opencv(release: str) -> BackendSpec:

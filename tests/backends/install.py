@@ -2,12 +2,15 @@
 
 from backends.kinds import ORT_RELEASE, TOOLS
 from backends.specs import resolve
-from tests.backends.support import EXAMPLES, FURTHER_RUNTIMES, PAST_CASES, WITH_NUMPY_1
+from tests.backends.support import EXAMPLES, FURTHER_RUNTIMES, PAST_CASES, WITH_NUMPY_1, WITH_SHORT_ADAPTERS
 
 if __name__ == "__main__":
     releases = {about[key] for about in PAST_CASES.values() for key in ("fails_on", "passes_on")}
     releases |= {*WITH_NUMPY_1, f"ort@{ORT_RELEASE}"}
-    for spec in (*map(resolve, [*FURTHER_RUNTIMES, *TOOLS, *sorted(releases)]), *EXAMPLES.values()):
+    for spec in (
+        *map(resolve, [*FURTHER_RUNTIMES, *WITH_SHORT_ADAPTERS, *TOOLS, *sorted(releases)]),
+        *EXAMPLES.values(),
+    ):
         if spec.install:
             print(f"installing {spec.name}", flush=True)
             spec.install.ensure()

@@ -19,6 +19,7 @@ from generators.errors import InputError
 ROOT = Path(__file__).parents[2]
 TEST_TOOLS = cache_folder() / "test-tools"  # filled by .ci/runtimes
 FURTHER_RUNTIMES = ["ort-wasm", "ort-webgpu", "ort-webnn", "migraphx", "ort-openvino"]
+WITH_SHORT_ADAPTERS = ["tract", "tinygrad", "opencv"]
 EXAMPLES = read_config(ROOT / "examples/opconform.toml")
 WITH_NUMPY_1 = ["ort@1.18.1", "openvino@2024.3.0"]
 # Bugs that later releases fixed.
