@@ -134,7 +134,7 @@ def test_an_engine_that_changes_one_choice_in_many_stops_the_drawing(monkeypatch
     "changed",
     [
         lambda draw, data, high, weights: draw(data, 0, high),
-        lambda draw, data, high, weights: [draw(data, 0, high, weights=weights) for _ in range(2)][0],
+        lambda draw, data, high, weights: min(draw(data, 0, high, weights=weights) for _ in range(2)),
         lambda draw, data, high, weights: 0,
     ],
     ids=["drops the weights", "draws twice", "does not ask the provider"],
