@@ -1,13 +1,13 @@
 """What a backend states that it supports, and what it states that it does not."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from backends.kinds import BackendSpec
 from backends.process import Outcome
 from generators.case import Case
-from generators.conditions import within
+from generators.conditions import Conditions, within
 from generators.errors import InputError, nearest
 from generators.schema import is_named, schemas
 from generators.trait_values import check_condition
@@ -20,16 +20,16 @@ def _matching(pattern: str, ops: Iterable[str]) -> list[str]:
     return [op for op in ops if is_named(op, pattern)]
 
 
-def check_claims(spec: BackendSpec) -> None:
+def check_claims(claims: Mapping[str, list[Conditions]], at: str) -> None:
     """A misspelt name would void a claim in silence."""
-    for pattern, alternatives in spec.claims.items():
+    for pattern, alternatives in claims.items():
         try:
             if not (ops := _matching(pattern, schemas())):
                 raise InputError(f"no op matches{nearest(pattern, schemas())}")
             for condition in (condition for conditions in alternatives for condition in conditions):
                 check_condition(ops, condition)
         except InputError as error:
-            raise InputError(f"backends.{spec.name}.claims.{pattern}: {error}") from None
+            raise InputError(f"{at}claims.{pattern}: {error}") from None
 
 
 def unclaimed_defaults(spec: BackendSpec) -> Iterator[str]:

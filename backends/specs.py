@@ -25,7 +25,7 @@ def resolve(spec: str) -> BackendSpec:
         if own[spec].claims:
             from backends.claims import check_claims  # slow to import
 
-            check_claims(own[spec])
+            check_claims(own[spec].claims, f"backends.{spec}.")
         return own[spec]
     if spec.endswith(".py") or os.sep in spec or "/" in spec:
         path = Path(spec).absolute()

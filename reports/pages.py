@@ -20,7 +20,7 @@ from reports.nodes import node_rows
 from reports.records import FAILURES, Finding, processor_text
 from reports.side_by_side import SIDE_BY_SIDE, overview
 from reports.store import ResultsError, inside
-from reports.terminal import lacks_text
+from reports.terminal import lacks_text, stated_limits
 
 INDEX = "index.html"
 PAGES = "pages"
@@ -86,6 +86,7 @@ def _environment() -> jinja2.Environment:
         "impact": impact,
         "plots": plots,
         "slowness": slowness,
+        "stated_limits": stated_limits,
         "summary": summary,
         "text": text,
         "processor_text": processor_text,

@@ -12,7 +12,7 @@ from reports.changes import model_name
 from reports.diff_text import sections, verdict_line
 from reports.history import History
 from reports.impact import ranked
-from reports.records import VERDICTS, Cell, Run
+from reports.records import VERDICTS, Cell, Run, by_cause
 from reports.side_by_side import SIDE_BY_SIDE, overview
 from reports.slowness import slowness_text
 from reports.text import counted, nothing_judged, one_line, trades_text
@@ -104,7 +104,11 @@ def _news(history: History) -> str:
         standing = new - sum(change.change == "new finding" for change in history.diff.changes)
         return verdict_line(history.diff) + f"; {counted(standing, 'new finding')} still open" * bool(standing)
     fixed = sum(change.gain for change in history.diff.changes)
-    return (counted(new, "new finding") if new else "No new finding") + f", {fixed} fixed" * bool(fixed)
+    causes = len(by_cause(finding for finding in history.run.findings if not finding.known))
+    words = counted(causes, "new finding") if causes else "No new finding"
+    if any(cell.new_limits for cell in history.run.cells):
+        words += ", and limits that are not accepted yet"
+    return words + f", {fixed} fixed" * bool(fixed)
 
 
 def heading_of(section: str, history: History) -> str:

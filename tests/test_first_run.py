@@ -167,16 +167,33 @@ def test_limits_are_listed_apart_and_the_draft_guards_what_worked(tmp_path):
     assert done.returncode == 1
     assert [one["op"] for one in results(tmp_path / "opconform-out")["findings"]] == ["QuickGelu"]
     assert done.stdout.index("wrong values") < done.stdout.index("BiasSoftmax and 2 more ops: Unimplemented")
+    assert "FastGelu: expected 1..=1 inputs" in (tmp_path / "opconform-out/index.html").read_text("utf-8")
     (limits,) = drafted(tmp_path)["limits"]
     assert len(limits["refusals"]) == 2 and set(limits["claims"]) == {"Gelu", "BiasGelu", "QuickGelu", "FastGelu"}
     again = opconform("draft", "opconform-out", "--out", "known.toml", cwd=tmp_path)
     assert again.stdout.startswith("0 drafts")
-    assert run(tmp_path, *OPS, "--known=known.toml").returncode == 0
+    quiet = run(tmp_path, *OPS, "--known=known.toml")
+    assert quiet.returncode == 0 and "Limits that" not in quiet.stdout and "[[limits]]" not in quiet.stdout
     # Each op now ends in what the draft accepts elsewhere.
     write(tmp_path, LIMITED + "\n    if 'Gelu' in op: raise RuntimeError(f'Unimplemented({op})')", wrong)
     assert run(tmp_path, *OPS, "--known=known.toml").returncode == 1
     new = {one.op for one in read_run(tmp_path / "opconform-out").findings if not one.known}
     assert new == set(limits["claims"])
+
+
+@pytest.mark.parametrize(
+    ("table", "status", "said"),
+    [
+        ('backend = "mine"\nclaims.Gelu = { dtpye = "float32" }', 0, "`dtpye` is no trait of Gelu"),
+        ('backend = "mine"\nrefusals = "("', 2, "is not a regular expression"),
+        ('lacks = "scalars"', 2, "`backend` is missing"),
+    ],
+)
+def test_a_slip_in_the_limits_is_named(tmp_path, table, status, said):
+    write(tmp_path)
+    (tmp_path / "known.toml").write_text(f"format = 1\n[[limits]]\n{table}\n")
+    done = run(tmp_path, "--op=Gelu", "--examples=1", "--known=known.toml")
+    assert done.returncode == status and said in done.stdout + done.stderr
 
 
 def test_many_findings_fit_on_one_screen(tmp_path):

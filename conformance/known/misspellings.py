@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from backends.claims import check_claims
 from backends.cpu import KERNEL_FEATURES
 from backends.kinds import BackendSpec
 from backends.oracle.core.context import Reading, switches_by_text
 from conformance.check.causes import WRONG_DTYPE
 from conformance.known.entries import KnownFinding
-from generators.errors import nearest
+from conformance.known.stated_limits import StatedLimits
+from generators.errors import InputError, nearest
 from generators.folder import read_cases
 from generators.schema import is_named, schemas
 from generators.trait_values import can_be, values_of
@@ -51,6 +53,14 @@ def of_known(entries: Sequence[KnownFinding]) -> list[str]:
             "make sure that the runtime is at fault, and write its reason"
         )
     return found
+
+
+def of_limits(table: StatedLimits) -> Iterator[str]:
+    """A lack or a trade that is misspelt is not accepted, which the run shows. A claim would be void in silence."""
+    try:
+        check_claims(table.claims, f"the [[limits]] of {table.backend}, ")
+    except InputError as error:
+        yield str(error)
 
 
 def of_grants(spec: BackendSpec) -> Iterator[str]:

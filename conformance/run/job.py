@@ -18,7 +18,7 @@ from backends.secrets import without_secrets
 from backends.specs import chosen_or_default, resolve
 from conformance.known.entries import KnownFinding, borrowed_by
 from conformance.known.load import load_known, read_limits
-from conformance.known.misspellings import of_grants, of_known
+from conformance.known.misspellings import of_grants, of_known, of_limits
 from conformance.known.stated_limits import with_stated
 from conformance.limits.lacks import Prober
 from conformance.limits.limits import Limits, accepted_if_stated, has_unknown_limits
@@ -100,7 +100,7 @@ class Job:
         index, count = options.shard or (1, 1)
         self.shard_ops = self.ops[index - 1 :: count]
         names, self.left_out = chosen_or_default(options.backend, options.defaults)
-        specs = [resolve(name) for name in names]
+        specs = self._configured = [resolve(name) for name in names]
         self._own_known = [*map(Path, options.known or []), *(path for spec in specs for path in spec.known)]
         self._known = [] if options.no_known else load_known(self._own_known)
         self._stated = [] if options.no_known else [table for path in self._own_known for table in read_limits(path)]
@@ -115,7 +115,8 @@ class Job:
     def _warnings(self) -> list[str]:
         found = of_known([entry for entry in self._known if not entry.built_in])
         listed = {entry.backend for entry in self._known if entry.built_in}
-        for spec in (backend.spec for backend in self.backends.values()):
+        found += [text for table in self._stated for text in of_limits(table)]
+        for spec in self._configured:
             found += [*of_grants(spec), *unclaimed_defaults(spec)]
             if spec.kind in listed and not spec.is_built_in:
                 found.append(

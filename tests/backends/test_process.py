@@ -23,6 +23,7 @@ X = {"x": np.arange(3, dtype=np.float32)}
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 
 # The model is Python source. It runs in load(), and may define `run`; by default the inputs come back.
+NO_SPLIT = "AttributeError: 'NoneType' object has no attribute 'split'"
 SCRIPTED = """
 import ctypes, os, subprocess, sys, threading, time
 import numpy as np
@@ -143,7 +144,9 @@ def test_rubbish_is_an_error(backend, returned, message):
         ("raise NotImplementedError('no\\n such  dtype')", "unsupported", "load", "no such dtype"),
         ("def run(i): raise NotImplementedError", "unsupported", "run", "NotImplementedError"),
         ("def run(i): return i['y']", "error", "run", "KeyError: 'y'"),
-        ("raise RuntimeError('x' * 10**6)", "error", "load", "x" * 297 + "..."),
+        ("raise RuntimeError('x' * 10**6)", "error", "load", "x" * 297 + "..." + "x" * 200),
+        ("raise RuntimeError('no plan\\n\\nStack backtrace:\\n  0: anyhow')", "error", "load", "no plan"),
+        ("import string; string.capwords(None)", "error", "load", f"{NO_SPLIT} (in capwords of string.py)"),
         ("raise KeyboardInterrupt", "error", "load", "KeyboardInterrupt"),
         ("run = None", "error", "load", "load() returned None, not a function"),
         ("sys.exit(0)", "crash", "load", "exit code 0"),
@@ -274,6 +277,22 @@ def test_forks_start_clean_from_one_import_and_keep_the_limits(forking):
         assert backend.run(b"time.sleep(600)", [X]).status == "timeout"
         last = state()
     assert all(map(is_gone, [*importers, *processes, *last[:2]]))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="workers fork on Linux only")
+@pytest.mark.parametrize(("held", "forks"), [("", True), ("LOG = open(__file__)", False)])
+def test_an_adapter_that_restarts_often_is_forked_unless_it_holds_something(tmp_path, monkeypatch, held, forks):
+    monkeypatch.setattr("backends.process._MANY_STARTS", 1)
+    with Backend(spec_of(tmp_path, f"{SCRIPTED}\nIMPORTER = os.getpid()\n{held}"), timeout=30) as backend:
+        importers = []
+        for _ in range(3):
+            importers.append(value_of(backend, "IMPORTER"))
+            backend.restart()
+        assert importers[0] != importers[1] and (importers[1] == importers[2]) == forks
+        child = value_of(backend, "__import__('subprocess').Popen(['sleep', '600']).pid")
+        backend.restart()
+        assert_works(backend)
+        assert is_gone(child)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="workers fork on Linux only")
