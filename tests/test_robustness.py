@@ -29,7 +29,8 @@ def test_every_case_has_a_verdict_when_one_in_ten_kills_or_hangs_the_worker(tmp_
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("signal_name", ["SIGINT", "SIGKILL"])
 def test_a_stopped_run_keeps_the_results_so_far_and_leaves_no_process(signal_name, workers, tmp_path):
-    stuck = adapter(tmp_path, "stuck", "open('stuck', 'w').close(); time.sleep(600)")
+    after_the_probes = "b'Gelu' in model and x.size > 1"
+    stuck = adapter(tmp_path, "stuck", f"if {after_the_probes}: open('stuck', 'w').close(); time.sleep(600)")
     arguments = ["--op=Gelu", "--examples=5", f"--backend={adapter(tmp_path, 'right')}", f"--backend={stuck}"]
     command = [*OPCONFORM, "run", f"-n{workers}", *arguments, "--out=out", "--case-timeout=500"]
     with subprocess.Popen(
@@ -50,7 +51,7 @@ def test_a_stopped_run_keeps_the_results_so_far_and_leaves_no_process(signal_nam
     assert tree
     assert not [one for one in alive if one.status() != psutil.STATUS_ZOMBIE]
     run = results(tmp_path / "out")
-    assert (run["complete"], len(run["cells"])) == (False, 1)
+    assert (run["complete"], sum(not cell["cut_short"] for cell in run["cells"])) == (False, 1)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on the size of files")
