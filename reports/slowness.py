@@ -27,9 +27,9 @@ def _of_a_backend(name: str, cells: Sequence[Cell]) -> str:
     left_out = sum(cut.left_out for cut in cuts)
     counts = {"cut down": len(cuts) - left_out, "left out": left_out}
     fates = " and ".join(f"{count} {fate}" for fate, count in counts.items() if count)
-    ops = ", ".join(cell.op for cell in cells[:_MOST_NAMED])
-    if len(cells) > _MOST_NAMED:
-        ops += f" and {len(cells) - _MOST_NAMED} more ops"
+    ops = ", ".join(cell.op for cell in cells)
+    if len(cells) > _MOST_NAMED + 1:
+        ops = f"{', '.join(cell.op for cell in cells[:_MOST_NAMED])} and {len(cells) - _MOST_NAMED} more ops"
     return f"{name} ({fates}, of {ops})"
 
 
