@@ -205,3 +205,16 @@ def test_a_defect_keeps_its_diagnosis(op, level, defect):
     checker = Checker(Planted(lambda case: right(case, defect)))
     found = [checker.check([case]) for case in cases_of(op, level, count=4 if op == "QMoE" else 25)]
     assert {one.why for one in found if one.causes} == {defect}
+
+
+def test_fast_gelu_may_have_constants_of_float32_in_a_float64_model():
+    """They are nearer to the true ones than the six digits of the schema."""
+    x = np.linspace(-3, 3, 601)
+    case = Case("FastGelu", {}, (Input("X", x),), ("Y",))
+
+    def with_constants(root, factor):
+        return lambda _: [0.5 * x * (1 + np.tanh(root * (x + factor * x**3)))]
+
+    as_float32 = with_constants(float(np.float32((2 / np.pi) ** 0.5)), float(np.float32(0.044715)))
+    assert Checker(Planted(as_float32)).check([case]).verdict == "pass"
+    assert Checker(Planted(with_constants(0.7979, 0.044715))).check([case]).verdict == "mismatch"

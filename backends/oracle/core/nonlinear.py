@@ -33,6 +33,8 @@ def _gelu_by_tanh(x: Bounded) -> Bounded:
     """Kernels have the constants in full, or to the six digits that FastGelu's schema prints."""
     cube = x * x * x
     argument = either(math.sqrt(2 / math.pi) * (x + 0.044715 * cube), 0.797885 * x + 0.035677 * cube)
+    # Near |x| = 1 those two agree. Constants of float32 are nearer than six digits, and so are right there too.
+    argument = argument.widened(np.maximum(2.0**-23 * np.abs(argument.value) - argument.radius, 0))
     return 0.5 * x * (1 + tanh(argument))
 
 
