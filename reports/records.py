@@ -242,7 +242,7 @@ class Finding:
     regression: str = ""  # what the listed release does better on its case, which makes it a new finding
     passed: list[str] = field(default_factory=list)  # of a new finding, fingerprints of the passes within its trigger
     accepted: bool = False  # the known finding is one of the user's own
-    shared: str = ""  # what new findings of other ops have too if their cause is the same: a message's gist, or a lack
+    shared: str = ""  # equal for new findings with one cause, such as the gist of their message
 
     @property
     def all_triggers(self) -> list[dict[str, str]]:
@@ -255,18 +255,10 @@ class Finding:
 
 
 def by_cause(findings: Iterable[Finding]) -> list[list[Finding]]:
-    """Each cause with its finding in each op. Two in one op with the same message were told apart by their cures."""
-    groups: list[list[Finding]] = []
-    alike: dict[tuple[str, str], list[list[Finding]]] = {}
-    for finding in findings:
-        candidates = alike.setdefault((finding.backend, finding.shared), []) if finding.shared else []
-        is_a_lack = finding.shared.startswith(LACKS)
-        group = next((one for one in candidates if is_a_lack or all(other.op != finding.op for other in one)), None)
-        if group is None:
-            groups.append(group := [])
-            candidates.append(group)
-        group.append(finding)
-    return groups
+    groups: dict[object, list[Finding]] = {}
+    for number, finding in enumerate(findings):
+        groups.setdefault((finding.backend, finding.shared or number), []).append(finding)
+    return list(groups.values())
 
 
 @dataclass

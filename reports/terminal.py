@@ -1,5 +1,6 @@
 """The end of a run in the terminal, on one screen however many ops and findings it has."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -79,9 +80,10 @@ def stated_limits(run: Run, backend: str) -> list[list[tuple[str, Limit]]]:
 
 
 def lacks_text(lacks: Sequence[Lack]) -> str:
-    """A lack that ends in more than a message says so."""
+    """A lack that ends in more than a message says so. The float8 types are named as one."""
     ends = {"mismatch": " (wrong results)", "crash": " (a crash)", "timeout": " (a timeout)"}
-    return ", ".join(lack.feature + ends.get(lack.verdict, "") for lack in lacks)
+    names = (re.sub(r"^(float8)_.*", r"\1", lack.feature) + ends.get(lack.verdict, "") for lack in lacks)
+    return ", ".join(dict.fromkeys(names))
 
 
 def limits(run: Run, width: int) -> Iterator[str]:

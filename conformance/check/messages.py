@@ -21,7 +21,7 @@ _DTYPE = re.compile(
 )
 _NAME = re.compile(r"com\.microsoft|ai\.onnx|[A-Za-z_]\w*")
 # Some ops have a tensor of such a name. Masked everywhere, they do not part those ops' messages from the others'.
-_COMMON_NAMES = {"input", "inputs", "output", "outputs", "data", "node", "com.microsoft", "ai.onnx"}
+_COMMON_NAMES = {"a", "input", "inputs", "output", "outputs", "data", "node", "com.microsoft", "ai.onnx"}
 _AROUND_A_MASK = re.compile(r"\([#,?\s]*\)|(['\"`])#\1|<#>|\b(Sym|Val)\(#\)")
 _RUN_OF_MASKS = re.compile(r"#([\s,x*?.:/+_-]*#)+")
 

@@ -18,7 +18,7 @@ from conformance.run.snapshots import CellWatch
 from conformance.run.tally import Tally
 from conformance.triage.classify import Classified, Classifier
 from conformance.triage.group import Grouper
-from conformance.triage.shared import shared_cause
+from conformance.triage.shared import shared_causes
 from conformance.triage.witnesses import Witnessed, Witnesses
 from generators.case import Case
 from generators.choices import Recipe
@@ -151,7 +151,8 @@ class CellJudge:
     def result(self, others: Sequence[Backend] = (), shrink: bool = True, examples: int = 0) -> CellResult:
         """`others` give their view of each finding. A backend that lacks the op has refused all its `examples`."""
         backend, built = self._backend, []
-        for fault in self.grouper.faults() if shrink else self.grouper.symptoms():
+        faults = self.grouper.faults() if shrink else self.grouper.symptoms()
+        for fault, shared in zip(faults, shared_causes(faults, self._tally.cell, self._classifier.limits)):
             passing = fault.nearest_pass.result if fault.nearest_pass else None
             learned: dict[str, Any] = {
                 "count": fault.count,
@@ -161,7 +162,7 @@ class CellJudge:
                 "onset": fault.onset,
                 "passed": self.grouper.passes_within(fault),
                 "architectures": sorted({architecture_of(seen.recipe) for seen in fault.cases} - {""}),
-                "shared": shared_cause(fault, self._classifier.limits),
+                "shared": shared,
                 "also": fault.also,
             }
             result, rare = fault.classified.result, not fault.comes_each_time

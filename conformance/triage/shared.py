@@ -1,10 +1,15 @@
-"""Tells which faults of different ops have one cause."""
+"""Tells which faults have one cause, in one op or in several. Each keeps its own smallest case and trigger."""
+
+import re
+from collections.abc import Sequence
 
 from conformance.limits.limits import Limits
 from conformance.triage.fault import Fault
 from generators.graphs.case import GraphCase
 from generators.traits import attribute_key
-from reports.records import LACKS
+from reports.records import LACKS, Cell
+
+_SOURCE_LINE = re.compile(r"\w\.(c|cc|cpp|cu|h|hpp|rs|py)\b")
 
 
 def _attributes_in_trigger(fault: Fault) -> list[str]:
@@ -14,14 +19,50 @@ def _attributes_in_trigger(fault: Fault) -> list[str]:
     return sorted({attribute_key(case.schema, name) for name in case.schema.attributes} & fault.trigger.keys())
 
 
-def shared_cause(fault: Fault, limits: Limits | None) -> str:
-    """Equal for the faults of other ops that have its cause. Empty if nothing could show that one has."""
+def _of_an_error(fault: Fault) -> str:
+    """Each op reads its own attributes. Where only those bring the error, its message may serve for any of them."""
+    attributes = _attributes_in_trigger(fault)
+    needs_only_attributes = fault.exact and len(attributes) == len(fault.trigger)
+    return ", ".join(filter(None, [fault.cause.gist, fault.cause.by, *(attributes if needs_only_attributes else ())]))
+
+
+def _across_ops(fault: Fault, family: str, limits: Limits | None) -> str:
+    """A new runtime's ops of one family mostly share their code, so one defect or crash in them is taken for one."""
     cause = fault.cause
     if limits and (lack := limits.fault_behind(fault.classified.result, cause)):
         return LACKS + lack.feature
-    if cause.kind != "error":
-        return ""
-    # Each op reads its own attributes. Where only those bring the error, the message is one for any that is misread.
-    attributes = _attributes_in_trigger(fault)
-    needs_only_attributes = fault.exact and len(attributes) == len(fault.trigger)
-    return ", ".join(filter(None, [cause.gist, cause.by, *(attributes if needs_only_attributes else ())]))
+    if cause.kind == "error":
+        return _of_an_error(fault)
+    if limits and cause.names_a_defect:
+        return f"{cause.text}, in {family}"
+    if limits and cause.kind == "crash" and fault.trigger:
+        key, value = next(iter(fault.trigger.items()))
+        return f"{cause} with {key}={value}, in {family}"
+    return ""
+
+
+def _seem_one(first: Fault, second: Fault, cell: Cell) -> bool:
+    """Where most cases fail, cures are few, and one fault is easily taken for several. These signs join them again."""
+    causes = first.cause, second.cause
+    if first.cases and set(first.cases) == set(second.cases):
+        return True
+    if all(cause.kind == "error" for cause in causes):
+        is_one_check = first.cause.gist == second.cause.gist and bool(_SOURCE_LINE.search(first.cause.gist))
+        return is_one_check or not (cell.passes or cell.further.get("pass"))
+    are_unexplained = all(cause.outputs for cause in causes)
+    return are_unexplained and len(first.trigger) == 1 and first.trigger.keys() == second.trigger.keys()
+
+
+def shared_causes(faults: Sequence[Fault], cell: Cell, limits: Limits | None) -> list[str]:
+    """For each of a cell's faults, a text that is equal for all with its cause. `limits` are those of a new runtime."""
+    texts: list[str] = []
+    for number, fault in enumerate(faults):
+        alike = [n for n in range(number) if limits and _seem_one(faults[n], fault, cell)]
+        if alike:
+            text = texts[alike[0]] = texts[alike[0]] or f"{faults[alike[0]].cause}, in {cell.op} ({alike[0] + 1})"
+        else:
+            text = _across_ops(fault, cell.family, limits)
+            if text and text in texts and not text.startswith(LACKS):  # their cures have told them apart
+                text = f"{text} ({number + 1})"
+        texts.append(text)
+    return texts
