@@ -165,8 +165,8 @@ def main() -> None:
     total = Score(*(sum(getattr(score, name) for score in scores) for name in vars(Score())))
     print(
         f"{len(scores)} ops, {total.faults} faults: {total.findings} findings "
-        f"({total.findings / max(total.faults, 1):.2f} each, {total.unlisted} not in the truth), {total.hidden} hidden; "
-        f"{total.misfiled} of {total.failures} failures misfiled; "
+        f"({total.findings / max(total.faults, 1):.2f} each, {total.unlisted} not in the truth), "
+        f"{total.hidden} hidden; {total.misfiled} of {total.failures} failures misfiled; "
         f"{total.blind:.0f} s, against {total.judging:.0f} s of judging"
     )
 
