@@ -1,4 +1,4 @@
-"""An adapter for tract: `opconform run --backend tract`, with the opconform.toml beside this file."""
+"""An adapter for tract: `opconform run --backend my-tract`, with the opconform.toml beside this file."""
 
 import tempfile
 from pathlib import Path

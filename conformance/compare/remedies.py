@@ -188,7 +188,7 @@ def _exact_ort(backend: Backend, ops: set[str], weights: set[str]) -> Iterator[_
     fuses = settings.get("optimization") in ("extended", "all")
     if "float32 products in TF32" in trades:
         options = without_secrets(settings.get("provider_options", {})) | {"use_tf32": 0}
-        code = f"providers = {[(settings['provider'], options)]}"
+        code = f"providers = {[(settings['provider'] or 'CUDAExecutionProvider', options)]}"
         yield _Change(_PRECISION, "float32 in place of TF32", code, {"provider_options": {"use_tf32": 0}})
     if "bfloat16 storage" in trades:
         yield _config_entry(_PRECISION, "float32 inference", "mlas.enable_gemm_fastmath_arm64_bfloat16", "0")

@@ -153,7 +153,7 @@ def test_a_provider_may_not_fall_back_to_the_cpu():
 def test_the_examples_are_valid():
     examples = read_config(ROOT / "examples/opconform.toml")
     assert [spec.kind for spec in examples.values()] == ["ort", "openvino", "ort-openvino", "tract"]
-    assert len(examples["tract"].adapter.read_text(encoding="utf-8").splitlines()) < 30
+    assert len(examples["my-tract"].adapter.read_text(encoding="utf-8").splitlines()) < 30
 
 
 def test_an_install_happens_once_however_many_ask(folder):

@@ -15,6 +15,12 @@ from backends.kinds import KINDS, ORT_RELEASE, built_in
 from backends.listed import listed_build
 from backends.process import Backend
 from conformance.audit.forms import is_ort_on_cpu
+from conformance.check.execute import Execution
+from conformance.check.verdict import Checker
+from conformance.known.load import load_known
+from conformance.run.cell import judge_cell
+from conformance.triage.witnesses import Witnesses
+from generators.case import Case, Input
 from generators.errors import InputError
 from tests.backends.support import installed, model_of, started
 from tests.backends.test_devices import TF32, adapter_of  # noqa: F401
@@ -188,3 +194,30 @@ def test_a_published_plugin_needs_one_line(spec_of, name, by_path):
         # The CPU has a kernel for this.
         inverse = backend.run(model_of("Inverse", {"x": (T.FLOAT, [1, 1])}, {"y": T.FLOAT}), [{"x": np.float32([[2]])}])
         assert inverse.status == "unsupported"
+
+
+@pytest.fixture(scope="module")
+def openvino_plugin():
+    with started(installed("ort-openvino")) as backend:
+        yield backend
+
+
+def test_an_op_that_the_provider_lacks_is_unsupported_though_its_consumer_fails(openvino_plugin):
+    points = np.ones((1, 1), np.float32)
+    case = Case("CDist", {}, (Input("A", points), Input("B", points)), ("C",), consumer=True)
+    assert Execution([case], openvino_plugin).run(120).outcome.status == "error"
+    assert Checker(openvino_plugin).check([case]).verdict == "unsupported"
+
+
+def test_openvinos_messages_mean_the_same_through_its_plugin(openvino_plugin, runtimes):
+    fed_weights = {"A": (T.FLOAT, [1, 16]), "B": (T.UINT8, [1, 1, 8]), "scales": (T.FLOAT, [1])}
+    refused = model_of("MatMulNBits", fed_weights, {"Y": T.FLOAT}, K=16, N=1, bits=4, block_size=16)
+    outcome = openvino_plugin.run(refused, [])
+    assert (outcome.status, outcome.message) == ("unsupported", runtimes["openvino"].run(refused, []).message)
+
+
+def test_the_openvino_plugin_is_right_but_for_its_known_findings(openvino_plugin):
+    known = [entry for entry in load_known() if entry.backend == "ort-openvino"]
+    result = judge_cell("QuickGelu", openvino_plugin, seed=0, examples=10, witnesses=Witnesses(openvino_plugin, known))
+    assert result.cell.counts["pass"] and result.findings
+    assert all(finding.known for finding in result.findings)
