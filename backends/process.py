@@ -1,9 +1,10 @@
 """Runs models on a backend in a persistent worker process, so that a crash or a hang costs one case only."""
 
 import math
+import time
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
 
@@ -18,6 +19,7 @@ from generators.errors import InputError
 
 # A process's models are kept, since they may be the cause of a later one's failure. Past this it is replaced.
 _HISTORY_BYTES, _LEAST_REQUEST_BYTES = 64 << 20, 16 << 10
+_MANY_STARTS = 20  # of a worker, after which a fresh process is a fork wherever the runtime can stand one
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Outcome:
     # A refusal that the user's configuration has settled: as clean, or as an error, which the status then is.
     stated_refusal: bool = False
     on_cpu: tuple[str, ...] = ()  # the nodes of a `whole` model that another provider left to the CPU, as "name (op)"
+    seconds: float = field(default=0.0, compare=False)  # of its time limit that it took
     # Of an offline optimiser:
     rewritten: bytes | None = None  # the model that it wrote
     remark: str = ""  # on that model, for a finding
@@ -48,6 +51,8 @@ class Backend:
         self._worker: Worker | None = None
         self._first_worker: Worker | None = None
         self._listed: Backend | None = None
+        self._starts = 0
+        self.presumes_trades = False  # it is judged as if it had stated that it computes a 16-bit model in 16 bits
 
     @property
     def version(self) -> str:
@@ -124,11 +129,11 @@ class Backend:
         on_cpu: tuple[str, ...] = ()
         stage, execution = "load", ""
         rewritten: bytes | None = None
+        began = time.monotonic()
 
         def ended(status: Status, message: str, lacks_op: bool, over_limit: bool) -> Outcome:
-            return Outcome(
-                status, outputs, stage, message, lacks_op, execution, over_limit, on_cpu=on_cpu, rewritten=rewritten
-            )
+            more: dict[str, Any] = {"on_cpu": on_cpu, "rewritten": rewritten, "seconds": time.monotonic() - began}
+            return Outcome(status, outputs, stage, message, lacks_op, execution, over_limit, **more)
 
         try:
             process.allow(min(self.timeout, timeout))
@@ -190,7 +195,8 @@ class Backend:
             self._stop()
         if self._worker is None:
             self.spec.set_up()
-            self._worker = Worker(self.spec)
+            self._worker = Worker(self.spec, restarts_often=self._starts >= _MANY_STARTS)
+            self._starts += 1
             self._stop_worker = weakref.finalize(self, self._worker.stop, 2.0)
             self._first_worker = self._first_worker or self._worker
             self._worker.fork_afresh()

@@ -18,6 +18,7 @@ if __name__ == "__main__":
 import atexit
 import contextlib
 import ctypes
+import gc
 import importlib.util
 import json
 import math
@@ -37,22 +38,23 @@ MESSAGE_HEAD, MESSAGE_TAIL = 297, 200  # the characters that are kept of a long 
 BACKTRACE = re.compile(r"\n\s*(?:Stack backtrace|Stack trace|Backtrace|C\+\+ Traceback|Exception raised from)", re.I)
 SLIPS = AssertionError, AttributeError, IndexError, KeyError, TypeError, ZeroDivisionError
 SIZES = struct.Struct("<QQ")
-M_PERTURB = -6
+M_PERTURB, PR_SET_CHILD_SUBREAPER = -6, 36
 # What fresh memory holds, by input set: large finite numbers in every float type, of alternating sign.
 FILL_BYTES = (0x5A, 0xD5, 0x63, 0xDC, 0x6B, 0xE4, 0x52, 0xED)
 
 
 def pack(header: dict[str, Any], arrays: Sequence[np.ndarray] = ()) -> bytes:
     """A frame: two sizes, a JSON header, and raw array data. Unlike a pickle, it suits any NumPy and runs no code."""
-    layouts, data = [], []
+    layouts: list[Any] = []
+    data: list[Any] = []
     for array in arrays:
         if array.dtype.kind == "O":
             layouts.append((array.ravel().tolist(), array.shape))
         else:
             layouts.append((array.dtype.str, array.shape))
-            data.append(_bytes_of(np.ascontiguousarray(array)))
+            data.append(np.ascontiguousarray(array))  # no copy, since outputs can take hundreds of megabytes
     text = json.dumps((header, layouts)).encode("ascii")
-    return b"".join([SIZES.pack(len(text), sum(map(len, data))), text, *data])
+    return b"".join([SIZES.pack(len(text), sum([array.nbytes for array in data])), text, *data])
 
 
 def unpack(stream: IO[bytes], limit: int = sys.maxsize) -> tuple[dict[str, Any], list[np.ndarray]]:
@@ -66,20 +68,19 @@ def unpack(stream: IO[bytes], limit: int = sys.maxsize) -> tuple[dict[str, Any],
         if isinstance(content, list):
             arrays.append(np.array(content, dtype=object).reshape(shape))
             continue
-        left -= math.prod(shape) * np.dtype(content).itemsize
+        dtype = np.dtype(content)
+        if dtype.hasobject:
+            raise ValueError("the frame has raw data for objects")
+        size = math.prod(shape) * dtype.itemsize
+        left -= size
         if left < 0:
             raise ValueError("the frame has less data than its arrays need")
-        arrays.append(np.empty(shape, content))
-        if stream.readinto(_bytes_of(arrays[-1])) < arrays[-1].nbytes:  # type: ignore[attr-defined]
+        arrays.append(np.empty(shape, dtype))
+        if stream.readinto(arrays[-1]) < size:  # type: ignore[attr-defined]
             raise EOFError
     if left:
         raise ValueError("the frame has more data than its arrays need")
     return header, arrays
-
-
-def _bytes_of(contiguous: np.ndarray) -> memoryview:
-    """A view, since outputs can take hundreds of megabytes."""
-    return contiguous.reshape(-1).view(np.uint8).data
 
 
 def _read(stream: IO[bytes], size: int) -> bytes:
@@ -100,10 +101,12 @@ class HugeOutputs(BadOutputs):
 def checked_outputs(outputs: object) -> list[np.ndarray]:
     if not isinstance(outputs, (list, tuple)):
         raise BadOutputs(f"the adapter returned {_kind_of(outputs)}, not a list of arrays")
+    size = 0
     for index, output in enumerate(outputs):
         if not isinstance(output, (np.ndarray, np.generic)):
             raise BadOutputs(f"output {index} is {_kind_of(output)}, not an array")
-    if sum(output.nbytes for output in outputs) > MAX_OUTPUT_BYTES:
+        size += output.nbytes
+    if size > MAX_OUTPUT_BYTES:
         raise HugeOutputs(f"the outputs exceed the limit of {MAX_OUTPUT_BYTES >> 20} MB")
     return [_as_tensor(np.asarray(output), index) for index, output in enumerate(outputs)]
 
@@ -295,24 +298,47 @@ def keep_from_forks(*pipes: IO[bytes]) -> None:
         os.register_at_fork(after_in_child=let_go)
 
 
-def can_fork(adapter: ModuleType) -> bool:
-    """A built-in adapter may vouch that its runtime holds no device or other process. Threads would not survive."""
-    vouches = getattr(adapter, "_survives_fork", bool)()
+def count_in_proc(folder: str) -> int:
+    """Of this process's threads (`task`) or open files (`fd`). Only Linux tells."""
+    return len(list(Path("/proc/self", folder).iterdir())) if sys.platform == "linux" else 0
+
+
+def has_children() -> bool:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
+def can_fork(adapter: ModuleType, files_before: int, restarts_often: bool) -> bool:
+    """Threads would not survive a fork, and forks would share an open device, database or other process.
+
+    A built-in adapter says whether it holds any. Another is examined, but only once forks are worth the doubt.
+    """
     threads = 1 + getattr(adapter, "_threads_of_emulator", int)()
-    return sys.platform == "linux" and vouches and len(list(Path("/proc/self/task").iterdir())) == threads
+    if sys.platform != "linux" or count_in_proc("task") != threads:
+        return False
+    if hasattr(adapter, "_survives_fork"):
+        return bool(adapter._survives_fork())
+    return restarts_often and count_in_proc("fd") == files_before and not has_children()
 
 
 def fork_on_request(requests: IO[bytes], send: Callable[[bytes], None]) -> None:
     """Returns in each child. A fork is a process in which no model has run, for a hundredth of an import's cost."""
+    gc.freeze()  # or a child's collector would write to every object, and so copy all their pages
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     while True:
         while "fork" not in unpack(requests)[0]:
             pass  # meant for a child that has died
         child = os.fork()
         if not child:
-            send(pack({"forked": True}))
+            send(pack({"forked": os.getpid()}))
             return
         _, status = os.waitpid(child, 0)
         send(pack({"ended": -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)}))
+        if has_children():  # which the fork has left behind. They are killed when this process is replaced.
+            raise EOFError
 
 
 def forbid_crash_dumps() -> None:
@@ -332,6 +358,7 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
 
     send(GREETING)
     setup, _ = unpack(requests)
+    files_before = count_in_proc("fd")
     try:
         adapter = import_adapter(setup["adapter"], setup["settings"])
         # A user's copy of a built-in adapter may have replaced `load`, which its other ways of loading would bypass.
@@ -345,7 +372,7 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
     except BaseException as error:
         send(pack({"problem": describe(error)}))
         return
-    mallopt, forks = find_mallopt(), can_fork(adapter)
+    mallopt, forks = find_mallopt(), can_fork(adapter, files_before, setup["restarts_often"])
     stated = {"version": version, "trades": trades, "optimiser": optimiser, "opens_files": opens_files}
     send(pack({**stated, "features": features_seen_by_numpy(), "forks": forks}))
     if forks:

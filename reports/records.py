@@ -15,6 +15,7 @@ MODEL_VERDICTS = ("fails", "differs", "imprecise", "inconclusive", "agrees")  # 
 # In `Cell.verdicts`, each case has its verdict's first letter, or this if known findings excuse it.
 EXCUSED = "k"
 BY_THE_ORACLE = "oracle"  # in `Cell.execution`: passes of a rewritten model that the kernels got wrong or did not run
+CUT_DOWN = "cut down"  # in `Cell.architectures`: the node did not run at its size, and no smaller version failed
 FLAKY = "fails, but not again in a fresh process"  # the cause of a failure that comes by chance
 LACKS = "lacks "  # before a feature, in a refusal or in `Finding.shared`
 
@@ -48,6 +49,17 @@ class NearMisses:
 
 
 @dataclass
+class CutDown:
+    """A case that the backend was too slow for. A smaller version was judged in its place."""
+
+    name: str  # the smaller version's N in OP:SEED:N
+    share: Size  # of the case's elements that it has
+    seconds: Size  # that the case itself would take, as an estimate
+    architecture: str = ""  # of a real node
+    left_out: bool = False  # the smaller version was outside the run's subset, so nothing was judged
+
+
+@dataclass
 class Lack:
     """A feature with which a backend fails even a plain standard op, such as symbolic sizes or a dtype."""
 
@@ -61,11 +73,12 @@ class Lack:
 
 @dataclass
 class Limit:
-    """Cases that failed only because the backend lacks a feature, or says that it cannot do them."""
+    """Cases that a backend cannot do, or does less exactly, through no bug. Just one of the three kinds is set."""
 
     message: str  # that of the first
-    lack: str = ""  # the feature, if it is one that was probed
-    pattern: str = ""  # otherwise, a regular expression for the message
+    lack: str = ""  # a feature that was probed
+    pattern: str = ""  # a regular expression for an error that states the limit
+    trade: str = ""  # an envelope that the cases need, though the backend has not stated it
     accepted: bool = False  # it does not fail the run
     count: Count = 0
     case: str = ""  # the first one's N in OP:SEED:N
@@ -107,7 +120,9 @@ class Cell:
     witnessed: Count = 0  # known findings that only their witness shows
     further: dict[str, Count] = field(default_factory=dict)  # by state, cases that avoid known faults and lacks
     architectures: dict[str, dict[str, Count]] = field(default_factory=dict)  # the real cases of each, by state
-    limits: list[Limit] = field(default_factory=list)  # their cases count as unsupported
+    cut_down: list[CutDown] = field(default_factory=list)
+    cut_short: bool = False  # the run was stopped within this cell, which holds the cases that had been judged
+    limits: list[Limit] = field(default_factory=list)  # but for those of a trade, their cases are unsupported
     claims: list[dict[str, list[str]]] = field(default_factory=list)  # that take in its passes, and no refused case
 
     @property
@@ -139,17 +154,13 @@ class Cell:
         return [limit for limit in self.limits if not limit.accepted]
 
     @property
-    def judged_share(self) -> float | None:
-        """Of the parts of its schema that were drawn, those that some pass has. Known faults hide the others."""
-        drawn = [tried for tried in self.coverage.values() if tried]
-        return sum("pass" in tried for tried in drawn) / len(drawn) if drawn and self.known else None
-
-    @property
     def shortfall(self) -> str:
         """What `--strict` holds against the cell."""
         for count, what in ((self.unsupported, "refused"), (self.inconclusive, "inconclusive")):
             if count:
                 return f"{count} of {sum(self.counts.values())} models were {what}"
+        if self.cut_down:
+            return f"the backend was too slow for {len(self.cut_down)} of the models at their full size"
         if self.fused == 0:
             return "none of its graphs was fused"
         return "" if self.passes > self.loose and self.status == "confirmed" else "it has no tight pass"
@@ -222,7 +233,7 @@ class Finding:
     fusion: str = ""  # of a graph: whether it passes with the optimiser off, what it became, and the way around
     onset: str = ""  # of a fault that needs a real node: the architecture, and the sizes at which it starts
     recurrence: str = ""  # of a failure that does not come every time: after which models, or in how many tries
-    triggers: list[dict[str, str]] = field(default_factory=list)  # of a known finding that has several, all
+    triggers: list[dict[str, str]] = field(default_factory=list)  # all of them, if it has several
     also: list[str] = field(default_factory=list)  # the other symptoms of its fault
     fault: str = ""  # the known finding with the same root cause, if that is another
     report: str = ""  # the address of its upstream report
@@ -411,6 +422,8 @@ class Run:
     findings: list[Finding] = field(default_factory=list)
     nodes: list[AuditedNode] = field(default_factory=list)  # of an audit, in the model's order
     comparisons: list[ModelComparison] = field(default_factory=list)  # of `compare` and `audit --optimize`, by backend
+    architectures: dict[str, dict[str, Count]] = field(default_factory=dict)  # the real nodes that each has, by op
+    problems: dict[str, str] = field(default_factory=dict)  # by backend, why a night could not run it to the end
 
     @property
     def unjudged(self) -> list[str]:

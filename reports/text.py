@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from reports.records import BY_THE_ORACLE, LACKS, Cell, Finding, Limit, NearMisses, Run, by_cause
+from reports.slowness import slowness_text
 
 
 def printable(text: str) -> str:
@@ -37,6 +38,10 @@ def trigger_text(trigger: Mapping[str, str], exact: bool = True) -> str:
     return f"some cases with {conditions}" if conditions else "some cases; no trait tells them apart"
 
 
+def triggers_text(finding: Finding) -> str:
+    return "; or ".join(trigger_text(trigger, finding.exact_trigger) for trigger in finding.all_triggers)
+
+
 def others_text(finding: Finding) -> str:
     said = "; ".join(f"{backend}: {verdict}" for backend, verdict in finding.others.items())
     return f"{said}. They agree with each other, so the oracle is the suspect" if finding.oracle_suspect else said
@@ -45,7 +50,7 @@ def others_text(finding: Finding) -> str:
 def explain(finding: Finding, folder: Path) -> str:
     """A new finding in a few lines."""
     rows = {
-        "trigger": trigger_text(finding.trigger, finding.exact_trigger) * finding.has_trigger,
+        "trigger": triggers_text(finding) * finding.has_trigger,
         "new": finding.regression,
         "also": "; ".join(finding.also),
         "fusion": finding.fusion,
@@ -63,6 +68,8 @@ def explain(finding: Finding, folder: Path) -> str:
 
 
 def limit_text(limit: Limit) -> str:
+    if limit.trade:
+        return f"it computes a 16-bit model in 16 bits, and passes only with {limit.trade}"
     return f"{LACKS}{limit.lack}: {limit.message}" if limit.lack else limit.message
 
 
@@ -106,6 +113,8 @@ def cell_text(cell: Cell) -> Text:
             "" if cell.fused else "magenta",
         ),
         (cell.near_misses, near_misses_text(cell.near_misses), "dim"),
+        (cell.cut_down, f"{len(cell.cut_down)} too slow at full size", "magenta"),
+        (cell.cut_short, "cut short", "magenta"),
         (cell.grants, "with grants", "magenta"),
     ]
     return Text(", ").join(Text(text, style) for shown, text, style in parts if shown)
@@ -153,8 +162,11 @@ def totals(run: Run) -> list[str]:
     lines += [f"{cell.op} on {cell.backend}: {flaky_text(cell)}" for cell in run.cells if cell.unrepeated]
     if any(cell.near_misses for cell in run.cells):
         lines.append(near_misses_summary(run))
+    lines += filter(None, [slowness_text(run)])
     wanted = run.settings.get("examples") if run.complete else None
     for cell in (cell for cell in run.cells if isinstance(wanted, int) and sum(cell.counts.values()) < wanted):
+        if any(cut.left_out for cut in cell.cut_down):
+            continue
         lines.append(f"{cell.op} on {cell.backend}: only {sum(cell.counts.values())} of {wanted} cases were found")
     for name in run.backends:
         if traded := trades_text(cell for cell in run.cells if cell.backend == name):

@@ -1,17 +1,21 @@
 """Known findings excuse only what they name."""
 
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from backends.oracle.core.context import Diagnosis
 from backends.specs import resolve
 from conformance.check.causes import UNSTABLE
 from conformance.check.diagnose import Hints
+from conformance.check.readings import Readings
 from conformance.check.verdict import Checker
 from conformance.known.load import load_known
 from conformance.known.misspellings import of_grants, of_known
+from conformance.triage.classify import Classifier
 from conformance.triage.witnesses import Witnesses
 from generators.case import Case, Input
 from reports.store import read_run
@@ -141,3 +145,24 @@ def test_known_garbage_is_not_named_after_a_defect_that_it_fits_once(likely, cau
     case, factors = Case("Gelu", {}, (Input("X", np.float32([-2, 2])),), ("Y",)), iter([1, 5])
     backend = Planted(lambda case: scaled(approximate(case), next(factors)))
     assert Checker(backend, lambda _: Hints(likely)).check([case]).why == cause
+
+
+def after_garbage(known, values):
+    """The first input set gives garbage, which is known for ordinary values. The second has these, and a defect."""
+    cases = [Case("Gelu", {}, (Input("X", np.float32(one)),), ("Y",)) for one in ([-2, 2], values)]
+    factors = count(3)
+    backend = Planted(lambda case: scaled(right(case), next(factors)) if case["X"][0] < 0 else approximate(case))
+    entry = replace(known[0], diagnosis=(UNSTABLE.text,), traits=[{"X.values": ("ordinary",)}])
+    return Classifier(backend, [entry]).classify(cases)
+
+
+def test_no_defect_is_tried_on_known_garbage(known, monkeypatch):
+    tried, comparison = set(), Readings.comparison
+    monkeypatch.setattr(Readings, "comparison", lambda self, on: tried.update(on) or comparison(self, on))
+    found = after_garbage(known, [2, 3])
+    assert (found.result.why, found.new, len(found.known)) == (UNSTABLE.text, [], 1)
+    assert not any(isinstance(switch, Diagnosis) for switch in tried)
+
+
+def test_known_garbage_hides_no_defect_on_an_input_set_outside_its_trigger(known):
+    assert [cause.text for cause in after_garbage(known, [2, 30]).new] == [TANH]

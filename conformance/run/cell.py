@@ -14,6 +14,7 @@ from conformance.limits.lacks import features_of
 from conformance.run.cell_limits import CellLimits
 from conformance.run.cross_backend import Sample
 from conformance.run.kept_outputs import KeptOutputs
+from conformance.run.snapshots import CellWatch
 from conformance.run.tally import Tally
 from conformance.triage.classify import Classified, Classifier
 from conformance.triage.group import Grouper
@@ -53,14 +54,16 @@ class CellJudge:
         witnesses: Witnesses | None = None,
         subsets: Sequence[Conditions] = ((),),
         announce: Callable[[str], None] = lambda text: None,
+        watch: CellWatch | None = None,
     ) -> None:
         """`witnesses` has the backend's known findings and limits. `announce` hears of each new symptom at once."""
+        self._watch = watch
         self.op, self._backend, self._subsets, self._announce = op, backend, subsets, announce
         self._tally = Tally(op, backend.spec, getattr(backend, "optimiser", None))
         self._witnessed = witnesses.of(op) if witnesses else Witnessed()
         limits = witnesses.limits if witnesses else None
         self._classifier = Classifier(backend, self._witnessed.known, limits=limits)
-        self._limits = CellLimits(self._tally.cell, limits)
+        self._limits = CellLimits(self._tally.cell, backend, limits)
         self.grouper = Grouper(self._classifier, subsets)
         self._excused: Counter[KnownFinding] = Counter()
         self._touched: dict[KnownFinding, set[str]] = defaultdict(set)  # the architectures of its real cases
@@ -72,7 +75,13 @@ class CellJudge:
         """Returns how the last case ended."""
         classified = None
         for recipe, case, classified in self._classifier.classify_drawn(drawn):
-            self._tally.add(case, classified, recipe.name, architecture_of(recipe))
+            architecture = architecture_of(recipe)
+            if recipe.cut:
+                left_out = not within(self._subsets, traits(case))
+                architecture = self._tally.add_cut(recipe, classified, left_out)
+                if left_out:
+                    continue
+            self._tally.add(case, classified, recipe.name, architecture)
             self._note(recipe, case, classified)
             self._avoidable += bool(classified.known) and all(map(_is_avoidable, classified.known))
             if classified.result.verdict == "pass":
@@ -83,7 +92,10 @@ class CellJudge:
         return classified
 
     def _note(self, recipe: Recipe, case: Case, classified: Classified) -> None:
-        for cause in self.grouper.note(recipe, classified):
+        first_seen = self.grouper.note(recipe, classified)
+        if self._watch:
+            self._watch.note(self._tally.cell, self.grouper.symptoms() if classified.new else [])
+        for cause in first_seen:
             self._announce(f"{self.op} on {self._backend.spec.name}: {cause}, in {describe_node(case)}")
         self._limits.note(recipe.name, classified)
         self._excused.update(list(classified.known))
@@ -109,6 +121,8 @@ class CellJudge:
 
     def judge_further(self, seed: int) -> None:
         for recipe, case, classified in self._classifier.classify_drawn(self.further_cases(seed)):
+            if recipe.cut:
+                self._tally.add_cut(recipe, classified, left_out=False)
             self._tally.add_further(case, classified)
             self._note(recipe, case, classified)
 
@@ -142,12 +156,13 @@ class CellJudge:
             learned: dict[str, Any] = {
                 "count": fault.count,
                 "trigger": fault.trigger,
+                "triggers": fault.triggers if fault.other_triggers else [],
                 "exact_trigger": fault.exact,
                 "onset": fault.onset,
                 "passed": self.grouper.passes_within(fault),
                 "architectures": sorted({architecture_of(seen.recipe) for seen in fault.cases} - {""}),
-                "also": [symptom.cause for symptom in fault.symptoms[1:]],
                 "shared": shared_cause(fault, self._classifier.limits),
+                "also": fault.also,
             }
             result, rare = fault.classified.result, not fault.comes_each_time
             built.append(build_finding(result, fault.cause, backend, others, None, passing, rare=rare, **learned))

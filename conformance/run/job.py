@@ -30,6 +30,7 @@ from conformance.rules import rule_of
 from conformance.run.cell import CellJudge, CellResult
 from conformance.run.fuzz import fuzz
 from conformance.run.reduced_build import PromisedBackend, covered_ops, promised_cases, uncovered_ops
+from conformance.run.snapshots import CellWatch
 from conformance.subsets import Subsets
 from conformance.triage.witnesses import Witnesses
 from generators.case import Case
@@ -41,7 +42,7 @@ from generators.folder import read_cases
 from generators.graphs.patterns import PATTERNS
 from generators.graphs.walk import covered
 from generators.ops import GENERATORS
-from generators.real import forms_of
+from generators.real import forms_of, nodes_by_architecture
 from generators.recipes import Drawn
 from reports.records import BackendInfo, Lack, NearMisses, RuleInfo, Run, installed_version
 
@@ -206,6 +207,7 @@ class Job:
                 "known": [str(path) for path in self._own_known],
             },
             **this_machine(),
+            architectures=nodes_by_architecture() if options.suite == "ops" and not of_a_model else {},
             backends={
                 name: BackendInfo(
                     one.spec.kind,
@@ -239,7 +241,9 @@ class Job:
         if backend.spec.name not in self.lacks:
             self._examine(backend)
         is_held = backend.spec.is_built_in and _can_be_held_to_its_list(backend)
-        return Limits(backend.spec, self.lacks[backend.spec.name], accepts_all=is_held and not self._options.no_known)
+        trades = {text for table in self._stated if table.is_about(backend.spec) for text in table.trades}
+        backend.presumes_trades = not backend.trades
+        return Limits(backend.spec, self.lacks[backend.spec.name], trades, is_held and not self._options.no_known)
 
     def known_for(self, backend: Backend, any_suite: bool = False) -> list[KnownFinding]:
         kind, features = backend.spec.kind, backend.features
@@ -273,11 +277,16 @@ class Job:
         return draw_profile(self._options.profile, op, seed, count, subsets)
 
     def judge(
-        self, op: str, backend_name: str, announce: Callable[[str], None] = lambda text: None, share: float = 1.0
+        self,
+        op: str,
+        backend_name: str,
+        announce: Callable[[str], None] = lambda text: None,
+        share: float = 1.0,
+        watch: CellWatch | None = None,
     ) -> CellResult:
         """In fuzzing, the cell gets that `share` of the time that is left."""
         options, backend, subsets = self._options, self.backends[backend_name], self._subsets.of(op)
-        judge = CellJudge(op, backend, self.witnesses(backend, with_limits=True), subsets, announce)
+        judge = CellJudge(op, backend, self.witnesses(backend, with_limits=True), subsets, announce, watch)
         if options.fuzz_until and subsets:
             deadline = time.time() + share * (options.fuzz_until - time.time())
             fuzz(judge, subsets, options.seed, deadline, Path(options.out), backend_name)
