@@ -20,7 +20,7 @@ from conformance.check.verdict import Checker
 from conformance.known.load import load_known
 from conformance.run.cell import judge_cell
 from conformance.triage.witnesses import Witnesses
-from generators.case import Case, Input
+from generators.drawing import draw_cases
 from generators.errors import InputError
 from tests.backends.support import installed, model_of, started
 from tests.backends.test_devices import TF32, adapter_of  # noqa: F401
@@ -203,10 +203,9 @@ def openvino_plugin():
 
 
 def test_an_op_that_the_provider_lacks_is_unsupported_though_its_consumer_fails(openvino_plugin):
-    points = np.ones((1, 1), np.float32)
-    case = Case("CDist", {}, (Input("A", points), Input("B", points)), ("C",), consumer=True)
-    assert Execution([case], openvino_plugin).run(120).outcome.status == "error"
-    assert Checker(openvino_plugin).check([case]).verdict == "unsupported"
+    consumed = [case for _, case in draw_cases("CDist", 0, 30) if case.consumer]
+    failing = [case for case in consumed if Execution([case], openvino_plugin).run(120).outcome.status == "error"]
+    assert {Checker(openvino_plugin).check([case]).verdict for case in failing} == {"unsupported"}
 
 
 def test_openvinos_messages_mean_the_same_through_its_plugin(openvino_plugin, runtimes):
