@@ -68,13 +68,15 @@ def test_expected_and_judge_know_the_readings():
         expected(case.model, case.inputs, r) for r in (None, "float activations")
     )
     assert (floats.dtype, allowance.shape) == (np.float32, floats.shape)
-    verdicts = [judge(case.model, case.inputs, [one]) for one in (quantized, floats, floats * np.float32(1.01))]
+    results = quantized, floats, (quantized + floats) / 2, floats * np.float32(1.1)
+    verdicts = [judge(case.model, case.inputs, [one]) for one in results]
     assert [(one.verdict, one.reading, one.use > 1) for one in verdicts] == [
         ("pass", "quantized activations", False),
         ("pass", "float activations", False),
+        ("pass", "half a step per activation", False),
         ("mismatch", None, True),
     ]
-    assert [bool(one.cause) for one in verdicts] == [False, False, True]
+    assert [bool(one.cause) for one in verdicts] == [False, False, False, True]
 
 
 def test_a_precision_widens_the_bound():

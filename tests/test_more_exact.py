@@ -148,6 +148,20 @@ def test_errors_that_all_go_one_way_are_within_the_band(monkeypatch, K):
     assert Checker(backend).check([case]).reading == BANDS[4]
 
 
+@pytest.mark.parametrize(("rows", "columns"), [(1, 64), (64, 2)])
+@pytest.mark.parametrize("way", MORE_EXACT)
+def test_long_sums_of_a_language_model_are_judged_the_same(monkeypatch, way, rows, columns):
+    """With an outlier in each row, and weights that lean to one side, so that the outputs share their errors."""
+    (level, hold), rng, K = MORE_EXACT[way], np.random.default_rng(0), 2048
+    A = rng.standard_normal((rows, K), np.float32)
+    A[:, 7] *= 30
+    B, scales = rng.integers(100, 200, (columns, K // 32, 32), np.uint8), np.full((columns, K // 32), 0.01, np.float32)
+    attributes = {"K": K, "N": columns, "bits": 8, "block_size": 32, "accuracy_level": level}
+    case = Case("MatMulNBits", attributes, (Input("A", A), Input("B", B), Input("scales", scales)), ("Y",))
+    assert results(holding(monkeypatch, hold), [case])[0].verdict == "pass"
+    assert results(holding(monkeypatch, lambda x, size: 1.2 * hold(x, size)), [case])[0].verdict == "mismatch"
+
+
 def test_int8_that_truncates_is_beyond_the_band(monkeypatch):
     backend = holding(monkeypatch, lambda x, size: symmetric(x, 8, size, np.trunc))
     assert Checker(backend).check([row_of([127, *[1.9] * 31], 3, level=4)]).verdict == "mismatch"
