@@ -8,6 +8,8 @@ from typing import Any
 from ._openvino_messages import LATE_REFUSALS, REFUSALS, translated
 
 OPENVINO = "OpenVINOExecutionProvider"
+# QEMU 7.2 gives wrong values for FastGelu, whose kernel is right on a real processor. That kernel is built on Tanh's.
+WRONG_UNDER_QEMU = "FastGelu", "Tanh"
 # By device, the properties under which it computes in float32, as the `openvino` backend does. An NPU has only float16.
 _EXACT: dict[str, dict[str, str]] = {
     "CPU": {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0", "KV_CACHE_PRECISION": "f32"},

@@ -18,7 +18,7 @@ from ._ort_binding import RAW_TYPES, Device, run_bound
 from ._ort_caches import REPLAY_SLOTS, Node, nodes_of, shared_buffers
 from ._ort_log import CPU, TAKES_NO_NODE, placements, with_log
 from ._ort_messages import CUDA_LIMITS, compile_patterns, translated
-from ._ort_openvino import OPENVINO, error_of_openvino, in_float32, openvino_trades
+from ._ort_openvino import OPENVINO, WRONG_UNDER_QEMU, error_of_openvino, in_float32, openvino_trades
 from ._ort_passes import passes
 from ._ort_plugin import register
 from ._protobuf import find, op_names
@@ -193,6 +193,8 @@ def load(model: bytes) -> Run:
 
 def _load(model: bytes, whole: bool = False, **how: Any) -> Run:
     nodes = nodes_of(Path(how["file"]).read_bytes() if "file" in how else model)
+    if SETTINGS["emulated"] and any(node.op in WRONG_UNDER_QEMU for node in nodes):
+        raise NotImplementedError("QEMU can compute this op's kernel wrongly, so it needs a real Intel processor")
     # A case of one op. Its output may go through a Shape and a Reshape.
     is_alone = bool(nodes) and not whole and [node.op for node in nodes[1:]] in ([], ["Shape", "Reshape"])
     try:

@@ -20,6 +20,7 @@ from conformance.check.verdict import Checker
 from conformance.known.load import load_known
 from conformance.run.cell import judge_cell
 from conformance.triage.witnesses import Witnesses
+from generators.case import Case, Input
 from generators.drawing import draw_cases
 from generators.errors import InputError
 from tests.backends.support import installed, model_of, started
@@ -220,3 +221,10 @@ def test_the_openvino_plugin_is_right_but_for_its_known_findings(openvino_plugin
     result = judge_cell("QuickGelu", openvino_plugin, seed=0, examples=10, witnesses=Witnesses(openvino_plugin, known))
     assert result.cell.counts["pass"] and result.findings
     assert all(finding.known for finding in result.findings)
+
+
+def test_the_emulator_adds_no_wrong_values(openvino_plugin):
+    """QEMU would, in this case."""
+    case = Case("FastGelu", {}, (Input("X", np.linspace(-2, 2, 9).astype(np.float16)),), ("Y",))
+    is_emulated = "emulated" in openvino_plugin.spec.settings
+    assert Checker(openvino_plugin).check([case]).verdict == ("unsupported" if is_emulated else "pass")
