@@ -72,6 +72,7 @@ def test_an_error_at_load_can_state_a_limit(message):
         "KeyError: 'num_heads'",
         "Internal error: unsupported state",
         "unsupported element type 1543",
+        "TypeError: '<' not supported between instances of 'list' and 'int'",
         "clang: command not found",
     ],
 )

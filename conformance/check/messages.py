@@ -46,7 +46,11 @@ _LIMITS = [
     r"\bno (\w+ )?(implementation|kernel|converter|conversion|lowering|importer|parser|support)\b",
     r"\b(cannot|can't|can not) (yet )?(handle|import|convert|create layer)\b|\bis not a valid \w*type\b",
 ]
-_NO_LIMITS = [*COMMON_INTERNAL_ERRORS, r"internal error|panic|out of memory|bad_alloc"]
+_NO_LIMITS = [
+    *COMMON_INTERNAL_ERRORS,
+    r"internal error|panic|out of memory|bad_alloc",
+    r"not supported between|unsupported operand|NoneType|NullNode",  # a slip of the runtime's own code
+]
 
 
 def without_particulars(message: str) -> str:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from conformance.check.causes import STALE
 from conformance.limits.limits import Limits
 from conformance.triage.fault import Fault
 from generators.graphs.case import GraphCase
@@ -27,14 +28,17 @@ def _of_an_error(fault: Fault) -> str:
 
 
 def _across_ops(fault: Fault, family: str, limits: Limits | None) -> str:
-    """A new runtime's ops of one family mostly share their code, so one defect or crash in them is taken for one."""
+    """A new runtime's ops mostly share their code, so one defect in several is taken for one fault.
+
+    A part that is ignored, or a crash, says less of its cause. Those are joined only within a family of ops.
+    """
     cause = fault.cause
     if limits and (lack := limits.fault_behind(fault.classified.result, cause)):
         return LACKS + lack.feature
     if cause.kind == "error":
         return _of_an_error(fault)
-    if limits and cause.names_a_defect:
-        return f"{cause.text}, in {family}"
+    if limits and cause.diagnosis and (cause.names_a_defect or cause.diagnosis is STALE):
+        return f"{cause.text}, in {family}" if cause.ignores_a_part else cause.diagnosis.text
     if limits and cause.kind == "crash" and fault.trigger:
         key, value = next(iter(fault.trigger.items()))
         return f"{cause} with {key}={value}, in {family}"

@@ -1,0 +1,1 @@
+	ByJ$uuuuo|o|qkqkuuuujijiuiuik‰k‰e}e}u{u{

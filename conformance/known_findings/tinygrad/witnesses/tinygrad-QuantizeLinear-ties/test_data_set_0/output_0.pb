@@ -1,0 +1,1 @@
+?ByJ?“efdngZ‡Sˆtq®fyfbKI¯—‹Åkrm€fJ‚beU´n SzJq]^r…ypy‚k¼GO8Qg¯¥J
