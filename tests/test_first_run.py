@@ -126,6 +126,15 @@ def test_a_lack_is_said_once_and_the_op_is_judged_around_it(tmp_path, quirk, lac
     assert run(tmp_path, *GELUS, "--known=known.toml").returncode == 0
 
 
+def test_a_lack_explains_no_case_that_does_not_have_it(tmp_path):
+    has_static_inputs = "not any(size.dim_param for one in graph.input for size in one.type.tensor_type.shape.dim)"
+    at_load = f"if symbolic and (op == 'Gelu' or {has_static_inputs}): raise RuntimeError('bad dim_param')"
+    write(tmp_path, at_load)
+    assert run(tmp_path, "--op=Gelu", "--examples=40", "--no-shrink").returncode == 1
+    found = results(tmp_path / "opconform-out")
+    assert faulty_lacks(found) == ["symbolic sizes of outputs"] and len(found["findings"]) == 1
+
+
 def test_a_lack_hides_nothing_that_the_backend_claims(tmp_path):
     write(tmp_path, at_load="if symbolic: raise RuntimeError('bad dim_param')")
     (tmp_path / "opconform.toml").write_text('[backends.b]\nadapter = "mine.py"\nclaims.Gelu = { dtype = "float32" }')

@@ -7,7 +7,7 @@ from backends.oracle.core.context import switches_by_text
 from conformance.check.causes import WRONG_DTYPE, Cause
 from conformance.known.entries import DRAFT_MARK, name_in_passed
 from conformance.known.graphs import was_drafted_from
-from conformance.known.load import BUILT_IN, check_against_witness, load_known, read_known
+from conformance.known.load import BUILT_IN, check_against_witness, load_known, read_known, read_limits
 from generators.errors import InputError
 from generators.folder import read_cases
 from generators.graphs.patterns import PATTERNS
@@ -47,6 +47,14 @@ def test_the_sample_of_drafts_means_what_it_meant():
     )
     assert [name_in_passed(case) in with_passes.passed for case in (right, wrong)] == [True, False]
     assert was_drafted_from(of_a_graph, read_cases(of_a_graph.witness)[0])
+
+
+def test_the_sample_of_limits_means_what_it_meant():
+    (stated,) = read_limits(SAMPLE.with_name("known-format-1-limits.toml"))
+    assert (stated.backend, stated.lacks) == ("mine", ("symbolic sizes", "bfloat16"))
+    assert (stated.trades, stated.refusals) == (("float16 between the steps",), ("expected.*inputs",))
+    static = (("dtype", ("float16", "float32")), ("shapes", ("static",)))
+    assert stated.claims == {"Gelu": [static, (("X.rank", ("1",)),)]}
 
 
 def test_the_sample_of_format_1_means_what_it_meant():

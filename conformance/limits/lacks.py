@@ -126,7 +126,7 @@ def features_met(result: CheckResult) -> set[str]:
     sizes = {tuple(value.shape for value in case.fed().values()) for case in result.cases}
     if len(sizes) == 1:
         features.discard(probes.CHANGING_SIZES)
-    declared = onnx.load_model_from_string(result.execution.model).graph.output
+    declared = onnx.load_model_from_string(result.execution.model).graph.output if result.case.has_static_inputs else ()
     if any(size.dim_param for info in declared for size in info.type.tensor_type.shape.dim):
         features.add(probes.SYMBOLIC_OUTPUTS)
     if any(not output.value.size for output in outputs):
