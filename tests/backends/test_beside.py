@@ -63,7 +63,7 @@ def test_a_runtime_is_found_by_its_module_and_is_not_imported(folder, monkeypatc
 @pytest.mark.parametrize("name", ["ort", "ort-default", "ort-opt-in", "ort-transformers", "openvino-default"])
 def test_without_a_runtime_a_name_stands_for_the_listed_release(name, monkeypatch):
     hide(monkeypatch)
-    assert (built_in(name).command, built_in(name).install) == ((sys.executable,), None)
+    assert (built_in(name).command[-1], built_in(name).install) == (sys.executable, None)  # maybe after an emulator
     hide(monkeypatch, "onnxruntime", "openvino")
     spec, listed = built_in(name), built_in(f"{name}@{kinds.KINDS[name].listed}")
     assert (spec.name, spec.command, spec.settings) == (name, listed.command, listed.settings)
@@ -82,7 +82,7 @@ def test_an_optional_runtime_is_the_one_beside_opconform_or_else_waits_to_be_ins
     name, module, pinned, offline, monkeypatch
 ):
     hide(monkeypatch)
-    assert (built_in(name).command, built_in(name).install) == ((sys.executable,), None)
+    assert (built_in(name).command[-1], built_in(name).install) == (sys.executable, None)  # maybe after an emulator
     hide(monkeypatch, module)
     assert built_in(name).install.what == pinned
     with pytest.raises(InputError, match=f"opconform backends --install {name}$"):

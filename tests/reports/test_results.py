@@ -31,6 +31,8 @@ def test_the_sample_of_format_1_is_read_without_loss(tmp_path):
     for key, value in sample.items():
         if key in ("cells", "findings"):  # later fields may be added
             assert all(old.items() <= new.items() for old, new in zip(value, again[key], strict=True))
+        elif key == "backends":
+            assert all(old.items() <= again[key][name].items() for name, old in value.items())
         else:
             assert again[key] == value
 
