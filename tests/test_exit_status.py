@@ -77,6 +77,7 @@ def test_a_merge_holds_strict_shards_to_it(tmp_path, capsys):
 @pytest.mark.parametrize(("again", "status"), [(False, 0), (True, 2)])
 def test_a_killed_judging_process_loses_no_cell(again, status, tmp_path):
     kill = f"({again} or not os.path.exists('killed')) and (open('killed', 'w'), os.kill(os.getppid(), 9))"
+    kill = f"'PYTEST_XDIST_WORKER' in os.environ and os.environ['PYTEST_XDIST_WORKER_COUNT'] == '1' and {kill}"
     done = run(tmp_path, "-n1", "--backend=ort", f"--backend={adapter(tmp_path, 'fatal', kill)}")
     results = read_run(tmp_path / "out")
     assert (done.returncode, results.complete) == (status, not again), done.stdout
