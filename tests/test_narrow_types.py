@@ -34,3 +34,13 @@ def test_statistics_in_the_bits_of_bfloat16_are_still_judged():
     case = Case("SimplifiedLayerNormalization", {}, inputs, ("Y", "inv_std_var"))
     assert causes(case, bits(1, -1), bits(0.5)) == ["wrong dtype of `inv_std_var`"]
     assert "wrong values in `inv_std_var`" in causes(case, bits(1, -1), bits(0.6))
+
+
+def test_a_code_beyond_4_bits_is_a_wrong_value_in_the_adapters_own_dtype():
+    scale, zero_point = np.array(1, np.float32), np.array(1, ml_dtypes.uint4)
+    inputs = Input("x", np.float32([2, 19])), Input("y_scale", scale), Input("y_zero_point", zero_point)
+    case = Case("QuantizeLinear", {}, inputs, ("y",))
+    assert causes(case, np.uint8([3, 15])) == []
+    assert causes(case, np.uint8([3, 20])) == ["saturates at 8 bits instead of 4"]
+    assert causes(case, np.uint8([3, 16])) == ["wrong values in `y`"]
+    assert causes(case, np.int32([3, 15])) == ["wrong dtype of `y`"]

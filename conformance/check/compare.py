@@ -11,7 +11,7 @@ import numpy as np
 from backends.oracle.core.bounded import is_moderate
 from backends.oracle.core.expected import Expected, rounding_to
 from conformance.check.whole import whole_of
-from generators.dtypes import Array, is_float, is_integer
+from generators.dtypes import Array, adapter_dtype, is_float, is_integer
 
 # The `use` of an error that no allowance could cover: in an exact output, a NaN, a shape. JSON has no infinity.
 BEYOND = 1e9
@@ -37,7 +37,9 @@ class OutputComparison:
 
     @property
     def wrong_dtype(self) -> bool:
-        return self.got is not None and self.got.dtype != self.expected.dtype
+        """Adapters hand over integers of 4 bits in whole bytes. One that 4 bits cannot hold is only a wrong value."""
+        dtype = self.expected.dtype
+        return self.got is not None and self.got.dtype not in (dtype, adapter_dtype(dtype))
 
     def largest_error(self) -> float | None:
         """The largest finite one, if the output is of numbers and has the right shape."""
