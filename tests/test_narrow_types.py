@@ -3,6 +3,8 @@
 import ml_dtypes
 import numpy as np
 
+from backends.oracle.core.requantization import SATURATES_UNSIGNED
+from conformance.check.diagnose import Hints
 from conformance.check.verdict import Checker
 from conformance.replay.replay import Recorded
 from generators.case import Case, Input
@@ -34,6 +36,15 @@ def test_statistics_in_the_bits_of_bfloat16_are_still_judged():
     case = Case("SimplifiedLayerNormalization", {}, inputs, ("Y", "inv_std_var"))
     assert causes(case, bits(1, -1), bits(0.5)) == ["wrong dtype of `inv_std_var`"]
     assert "wrong values in `inv_std_var`" in causes(case, bits(1, -1), bits(0.6))
+
+
+def test_int8_codes_without_a_zero_point_that_went_through_uint8():
+    one, zero_point = np.array(1, np.float32), np.array(-100, np.int8)
+    inputs = Input("X", np.int8([-110, 0, 100])), Input("X_scale", one), Input("X_zero_point", zero_point)
+    case = Case("QLinearLeakyRelu", {"alpha": 0.5}, (*inputs, Input("Y_scale", one)), ("Y",))
+    assert causes(case, np.int8([-5, 100, 127])) == []
+    likely = Checker(Recorded([np.int8([0, 100, 127])]), lambda _: Hints([SATURATES_UNSIGNED])).check([case])
+    assert [str(cause) for cause in likely.causes] == [SATURATES_UNSIGNED.text]
 
 
 def test_a_code_beyond_4_bits_is_a_wrong_value_in_the_adapters_own_dtype():

@@ -82,6 +82,7 @@ def test_a_fault_that_needs_two_conditions_has_both_in_its_trigger():
         ("BiasGelu", ["inputs are rounded to bfloat16"]),
         (OP, ["`bias` is ignored", "`zero_points` is ignored"]),
         ("QLinearAdd", ["truncates instead of rounding", "wraps instead of saturating"]),
+        ("QLinearLeakyRelu", ["computes a plain Relu"]),
         ("MatMulIntegerToFloat", ["int16 saturation"]),
     ],
 )

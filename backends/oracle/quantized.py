@@ -27,6 +27,7 @@ ALONG_LAST_AXIS = Diagnosis("scales along the last axis instead of `axis`")
 SATURATES_AT_8_BITS = Diagnosis("saturates at 8 bits instead of 4")
 TIES_EITHER_WAY = Diagnosis("exact ties go either way")
 LEAKS_BY_MAX = Diagnosis("computes max(x, alpha * x)")
+NEVER_LEAKS = Diagnosis("computes a plain Relu")
 FLOORS_INVERSE_SCALE = Diagnosis("multiplies by floor(1/y_scale)")
 
 
@@ -166,6 +167,8 @@ def QLinearLeakyRelu(
     alpha: float = 0.01,
 ) -> Bounded:
     x = real(X, X_scale, X_zero_point)
+    if defect(NEVER_LEAKS):
+        alpha = 0
     y = maximum(x, alpha * x) if alpha > 1 and defect(LEAKS_BY_MAX) else leaky_relu(x, alpha)
     return requantized(y, Y_scale, Y_zero_point, X.dtype)
 

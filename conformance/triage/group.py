@@ -112,7 +112,9 @@ class Grouper:
         others = [one for one in self._symptoms if one is not symptom and one.cause.names_a_defect]
         if not others or symptom.cause.stage:
             return
-        without = replace(self._classifier, barred=[symptom.cause.diagnosis] if symptom.cause.diagnosis else [])
+        left = [one.cause.diagnosis for one in self._symptoms if one.cause.diagnosis]  # not those found to be chance
+        barred = [symptom.cause.diagnosis] if symptom.cause.diagnosis else []
+        without = replace(self._classifier, likely=left, barred=barred)
         heirs: dict[Seen, list[Symptom]] = {}
         for tried, failure in enumerate(sorted(symptom.failures, key=lambda seen: seen.recipe.real)):
             if len(heirs) < tried and (symptom.cause.diagnosis or failure.recipe.real or tried >= _MOST_RETRIED):

@@ -10,6 +10,7 @@ from generators.dtypes import Array, DType, integer_range, is_float
 
 NARROWS_EARLY = Diagnosis("narrows to 8 bits before adding the zero point")
 SATURATES_UNSIGNED = Diagnosis("saturates to uint8 without a zero point")
+_THEN_SATURATES_SIGNED = SATURATES_UNSIGNED.in_another_form()  # the uint8 codes are converted to the declared type
 
 
 def scalar(zero_point: Array | None) -> Array | None:
@@ -45,4 +46,6 @@ def requantized(x: Bounded, scale: Bounded, zero_point: Array | None, dtype: DTy
         )
     if zero_point is None and dtype == np.int8 and defect(SATURATES_UNSIGNED):
         dtype = np.dtype(np.uint8)
+    if zero_point is None and dtype == np.int8 and defect(_THEN_SATURATES_SIGNED):
+        return monotone(lambda codes: np.maximum(codes, 0), quantize(x, scale, None, dtype))
     return quantize(x, scale, zero_point, dtype)
