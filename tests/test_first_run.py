@@ -1,22 +1,29 @@
 """A first run on a runtime that the suite does not know: ONNX Runtime behind an adapter that has quirks."""
 
 import tomllib
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+from packaging.specifiers import SpecifierSet
 
 from backends.oracle.core.evaluation import evaluate
 from conformance.check.execute import Execution, model_of
+from conformance.known.entries import KnownFinding
 from conformance.limits import probes
 from conformance.limits.claims import learn_claims
+from conformance.limits.limits import Limits
+from conformance.triage.classify import Classifier
+from generators.case import Case, Input
 from generators.conditions import within
 from generators.drawing import draw_cases
 from generators.recipes import input_sets
 from generators.traits import traits
+from reports.records import Lack
 from reports.store import read_run
 from tests.command import opconform, results
-from tests.planted import Planted
+from tests.planted import Planted, right
 
 ADAPTER = """
 import os
@@ -140,6 +147,23 @@ def test_a_lack_that_gives_wrong_results_is_one_finding_for_all_ops(tmp_path):
     (finding,) = results(tmp_path / "opconform-out")["findings"]
     assert (finding["verdict"], finding["shared"]) == ("mismatch", "lacks sizes that change between calls")
     assert len({finding["op"], *(one["op"] for one in finding["elsewhere"])}) == 3
+
+
+def test_a_known_finding_turns_no_lack_into_a_new_finding():
+    """The case shows a listed defect, and the wrong dtype that comes of the lack."""
+    tanh = "uses the tanh approximation of Gelu"
+
+    def widened(case):
+        return right(case.with_value("X", case["X"].astype(np.float32)), tanh)
+
+    backend = Planted(widened)
+    limits = Limits(backend.spec, [Lack("float16", "mismatch", "the output is float32, not float16")])
+    case = Case("Gelu", {}, (Input("X", np.linspace(-4, -2, 40).astype(np.float16)),), ("Y",))
+    causes = Classifier(backend, []).classify([case]).new
+    assert {cause.text for cause in causes} == {tanh, "wrong dtype of `Y`"}
+    entry = KnownFinding("tanh", "planted", ("Gelu",), "", Path(), SpecifierSet(), [{}], diagnosis=(tanh,))
+    for known in ([], [entry]):
+        assert Classifier(backend, known, limits=limits).classify([case]).result.verdict == "unsupported"
 
 
 def test_float16_arithmetic_is_no_wrong_result_and_no_silent_pass(tmp_path):

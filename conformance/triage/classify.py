@@ -77,10 +77,11 @@ class Classifier:
         return Checker(self.backend, self._hints, self._excused, timeout=self.timeout, limited=self._limited)
 
     def _limited(self, result: CheckResult) -> CheckResult:
-        """A failure that is listed as a fault is no limit, whatever its wording."""
-        if self.limits is None or any(matching(self.known, cause, traits(result.case)) for cause in result.causes):
+        """A failure that is listed as a fault is no limit, whatever its wording. One that is listed in part may be."""
+        if self.limits is None:
             return result
-        return self.limits.applied(result)
+        listed = [matching(self.known, cause, traits(result.case)) for cause in result.causes]
+        return result if listed and all(listed) else self.limits.applied(result)
 
     def _hints(self, case: Case) -> Hints:
         case_traits = traits(case)
