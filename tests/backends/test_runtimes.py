@@ -9,15 +9,19 @@ import pytest
 from onnx import TensorProto as T
 
 from conformance.known.entries import borrowed_by
-from conformance.known.load import read_known
+from conformance.known.load import load_known, read_known
+from conformance.limits.limits import Limits
 from conformance.run.cell import judge_cell
+from conformance.triage.classify import Classifier
 from conformance.triage.witnesses import Witnesses
+from generators.case import Case, Input
 from generators.errors import InputError
 from tests.backends.support import (
     EXAMPLES,
     FURTHER_RUNTIMES,
     PAST_CASES,
     ROOT,
+    WITH_SHORT_ADAPTERS,
     assert_reads_packed_inputs,
     installed,
     model_of,
@@ -56,6 +60,23 @@ def test_it_computes_rightly_and_refuses_what_it_lacks(name):
         inverse = model_of("Inverse", {"x": (T.FLOAT, [1, 1])}, {"y": T.FLOAT})
         on_orts_cpu = backend.spec.kind in ("ort", "ort-wasm")
         assert backend.run(inverse, [{"x": np.float32([[2]])}]).status == ("ran" if on_orts_cpu else "unsupported")
+
+
+@pytest.mark.parametrize("name", WITH_SHORT_ADAPTERS)
+def test_a_short_adapter_passes_a_right_op_and_refuses_an_unknown_one(name):
+    x = Input("X", np.float32([[1, -2], [3, 4]]))
+    with started(installed(name)) as backend:
+        classifier = Classifier(backend, [], limits=Limits(backend.spec, accepts_all=True))
+        assert classifier.classify([Case("Gelu", {}, (x,), ("Y",))]).result.verdict == "pass"
+        assert classifier.classify([Case("Inverse", {}, (x,), ("Y",))]).result.verdict == "unsupported"
+
+
+@pytest.mark.parametrize("name", ["tract", "opencv"])
+def test_a_short_adapter_shows_a_known_finding_on_its_witness(name):
+    [entry] = [entry for entry in load_known() if entry.id == f"{name}-QLinearConv-channels-last-ignored"]
+    with started(installed(name)) as backend:
+        witnessed = Witnesses(backend, [entry]).of("QLinearConv")
+    assert (list(witnessed.shown), witnessed.new, witnessed.fixed) == ([entry], [], [])
 
 
 def test_a_4_bit_input_reaches_javascript_packed():

@@ -1,0 +1,1 @@
+B	inputs[2]Jr

@@ -1,0 +1,1 @@
+B	inputs[5]Jx

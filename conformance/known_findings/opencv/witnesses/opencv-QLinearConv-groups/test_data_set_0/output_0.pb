@@ -1,0 +1,1 @@
+ByJHinxnqoxistjfcir„l|eosot„[xwx~i^{q|p|yhgxipetrsnsq|qkut||rrqkoqs…usrx
