@@ -98,7 +98,8 @@ def can_be(op: str, key: str, value: str) -> bool:
     is_number = key.endswith(".rank") or (attribute is not None and attribute.type == "INT")
     if (is_number and value.removeprefix("-").isdecimal()) or value in _stated_values(op, key):
         return True
-    if key in _OF_EVERY_OP or key.rpartition(".")[2] == "dtype":
+    subject, _, aspect = key.partition(".")
+    if key in (*_OF_EVERY_OP, "dtype") or (aspect == "dtype" and subject not in schemas()[op].attributes):
         return False
     return any(found.get(key) == value for found in _drawn(op)) or value in values_of(op, key)
 

@@ -19,6 +19,7 @@ from generators.case import Case, Input
 from generators.conditions import within
 from generators.drawing import draw_cases
 from generators.recipes import input_sets
+from generators.trait_values import check_condition
 from generators.traits import traits
 from reports.records import Lack
 from reports.store import read_run
@@ -241,6 +242,15 @@ def test_learnt_claims_take_in_the_passes_and_no_refusal(op):
     claimed = [one for one in unseen if within(alternatives, one)]
     assert sum(map(is_refused, claimed)) <= 0.1 * len(claimed)
     assert len(claimed) >= 0.6 * sum(not is_refused(one) for one in unseen)
+
+
+@pytest.mark.parametrize("op", ["Cast", "QLinearConcat", "MatMulNBits"])
+def test_learnt_claims_are_read_back_without_a_warning(op):
+    seen = [traits(case) for _, case in draw_cases(op, 0, 8)]
+    claims = learn_claims(op, seen[:4], seen[4:])
+    assert claims
+    for key, values in (condition for claim in claims for condition in claim.items()):
+        check_condition([op], (key, tuple(values)))
 
 
 def declared_sizes(model):
