@@ -159,6 +159,18 @@ def test_a_lack_that_gives_wrong_results_is_one_finding_for_all_ops(tmp_path):
     assert len({finding["op"], *(one["op"] for one in finding["elsewhere"])}) == 3
 
 
+@pytest.mark.parametrize("garbage", [("1", "len(calls)"), ("len(calls)", "1")])
+def test_a_draft_takes_garbage_whether_or_not_it_repeats(tmp_path, garbage):
+    first, second = (f"if node.domain and outputs[0].ndim == 2: outputs[0] += {amount}" for amount in garbage)
+    write(tmp_path, at_run=first)
+    assert run(tmp_path, "--op=Gelu").returncode == 1
+    drafted(tmp_path)
+    write(tmp_path, at_run=second)
+    assert run(tmp_path, "--op=Gelu", "--known=known.toml").returncode == 0
+    write(tmp_path, at_run="if node.domain: outputs[0] = np.asarray(outputs[0] + len(calls), np.float32)")
+    assert run(tmp_path, "--op=Gelu", "--known=known.toml").returncode == 1
+
+
 def test_a_known_finding_turns_no_lack_into_a_new_finding():
     """The case shows a listed defect, and the wrong dtype that comes of the lack."""
     tanh = "uses the tanh approximation of Gelu"

@@ -8,10 +8,13 @@ from typing import Any
 
 import tomli_w
 
+from backends.kinds import KINDS
 from backends.listed import release_of
+from conformance.check.causes import UNSTABLE
 from conformance.known.entries import DRAFT_MARK
 from conformance.known.load import FORMAT, read_known, read_limits
 from conformance.known.stated_limits import StatedLimits
+from generators.documents import listed
 from generators.errors import InputError
 from generators.graphs.case import GRAPH
 from reports.records import Finding, Run
@@ -19,6 +22,16 @@ from reports.store import case_content, folder_of, read_run, write_atomically, w
 from reports.text import counted
 
 _WITNESS = re.compile(r"model\.onnx|test_data_set_\w+/\w+\.pb")
+
+
+def _with_both_faces_of_garbage(symptom: dict[str, Any]) -> dict[str, Any]:
+    """Memory that a kernel does not own can hold the same wrong values twice in one run, and others in the next."""
+    diagnoses = listed(symptom.get("diagnosis", []))
+    if UNSTABLE.text in diagnoses:
+        return {"wrong_values": ["*"]} | symptom
+    if "wrong_values" in symptom:
+        return symptom | {"diagnosis": [*diagnoses, UNSTABLE.text] if diagnoses else UNSTABLE.text}
+    return symptom
 
 
 def _entry(finding: Finding, run: Run) -> dict[str, Any]:
@@ -30,12 +43,13 @@ def _entry(finding: Finding, run: Run) -> dict[str, Any]:
     digest = hashlib.sha256(repr((finding.symptom, finding.trigger, *apart)).encode()).hexdigest()[:6]
     name = re.sub(r"[^\w-]+", "-", f"{backend.kind}-{finding.op}-{digest}", flags=re.ASCII)
     release = release_of(backend.version)
+    is_new_runtime = backend.kind not in KINDS or bool(backend.lacks)  # only those are probed for lacks
     return {
         "id": name,
         "backend": backend.kind,
         **({"versions": f">={release}"} if release else {}),
         "op": GRAPH if is_users_graph else finding.op,
-        **finding.symptom,
+        **(_with_both_faces_of_garbage(finding.symptom) if is_new_runtime else finding.symptom),
         **({"intermittent": True} if finding.recurrence else {}),
         "reason": f"{DRAFT_MARK}: {finding.reason or finding.cause}",
         "witness": f"witnesses/{name}",
