@@ -1,22 +1,30 @@
 """A first run on a runtime that the suite does not know: ONNX Runtime behind an adapter that has quirks."""
 
 import tomllib
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+from packaging.specifiers import SpecifierSet
 
 from backends.oracle.core.evaluation import evaluate
 from conformance.check.execute import Execution, model_of
+from conformance.known.entries import KnownFinding
 from conformance.limits import probes
 from conformance.limits.claims import learn_claims
+from conformance.limits.limits import Limits
+from conformance.triage.classify import Classifier
+from generators.case import Case, Input
 from generators.conditions import within
 from generators.drawing import draw_cases
 from generators.recipes import input_sets
+from generators.trait_values import check_condition
 from generators.traits import traits
+from reports.records import Lack
 from reports.store import read_run
 from tests.command import opconform, results
-from tests.planted import Planted
+from tests.planted import Planted, right
 
 ADAPTER = """
 import os
@@ -151,6 +159,35 @@ def test_a_lack_that_gives_wrong_results_is_one_finding_for_all_ops(tmp_path):
     assert len({finding["op"], *(one["op"] for one in finding["elsewhere"])}) == 3
 
 
+@pytest.mark.parametrize("garbage", [("1", "len(calls)"), ("len(calls)", "1")])
+def test_a_draft_takes_garbage_whether_or_not_it_repeats(tmp_path, garbage):
+    first, second = (f"if node.domain and outputs[0].ndim == 2: outputs[0] += {amount}" for amount in garbage)
+    write(tmp_path, at_run=first)
+    assert run(tmp_path, "--op=Gelu").returncode == 1
+    drafted(tmp_path)
+    write(tmp_path, at_run=second)
+    assert run(tmp_path, "--op=Gelu", "--known=known.toml").returncode == 0
+    write(tmp_path, at_run="if node.domain: outputs[0] = np.asarray(outputs[0] + len(calls), np.float32)")
+    assert run(tmp_path, "--op=Gelu", "--known=known.toml").returncode == 1
+
+
+def test_a_known_finding_turns_no_lack_into_a_new_finding():
+    """The case shows a listed defect, and the wrong dtype that comes of the lack."""
+    tanh = "uses the tanh approximation of Gelu"
+
+    def widened(case):
+        return right(case.with_value("X", case["X"].astype(np.float32)), tanh)
+
+    backend = Planted(widened)
+    limits = Limits(backend.spec, [Lack("float16", "mismatch", "the output is float32, not float16")])
+    case = Case("Gelu", {}, (Input("X", np.linspace(-4, -2, 40).astype(np.float16)),), ("Y",))
+    causes = Classifier(backend, []).classify([case]).new
+    assert {cause.text for cause in causes} == {tanh, "wrong dtype of `Y`"}
+    entry = KnownFinding("tanh", "planted", ("Gelu",), "", Path(), SpecifierSet(), [{}], diagnosis=(tanh,))
+    for known in ([], [entry]):
+        assert Classifier(backend, known, limits=limits).classify([case]).result.verdict == "unsupported"
+
+
 def test_float16_arithmetic_is_no_wrong_result_and_no_silent_pass(tmp_path):
     write(tmp_path, only_float32=False)  # ONNX Runtime expands a float16 Gelu into float16 steps
     arguments = "--op=Gelu", "--where=dtype=float16"
@@ -226,6 +263,15 @@ def test_learnt_claims_take_in_the_passes_and_no_refusal(op):
     claimed = [one for one in unseen if within(alternatives, one)]
     assert sum(map(is_refused, claimed)) <= 0.1 * len(claimed)
     assert len(claimed) >= 0.6 * sum(not is_refused(one) for one in unseen)
+
+
+@pytest.mark.parametrize("op", ["Cast", "QLinearConcat", "MatMulNBits"])
+def test_learnt_claims_are_read_back_without_a_warning(op):
+    seen = [traits(case) for _, case in draw_cases(op, 0, 8)]
+    claims = learn_claims(op, seen[:4], seen[4:])
+    assert claims
+    for key, values in (condition for claim in claims for condition in claim.items()):
+        check_condition([op], (key, tuple(values)))
 
 
 def declared_sizes(model):
