@@ -62,7 +62,9 @@ def test_a_case_survives_its_recipe_and_its_model(op):
     for recipe, case, spec in sample(op):
         model = model_of(case, spec)
         assert model_of(build(recipe)[1], spec) == model
-        assert all(model_of(other, evaluate(other)) == model for other in input_sets(recipe, case))
+        sets = input_sets(recipe, case)
+        expected = [evaluate(other) for other in sets]
+        assert len({model_of(other, one, *expected) for other, one in zip(sets, expected)}) == 1
         assert traits(from_model(onnx.load_model_from_string(model), case.feeds())) == traits(case)
         assert len(model) + sum(value.nbytes for value in case.fed().values()) < 2_000_000
 

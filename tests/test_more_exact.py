@@ -9,7 +9,7 @@ import pytest
 
 from backends.oracle import block_quantized, experts, integer_matmul, recurrent
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.quantization import ANY_QUANTIZATION, FLOAT_ACTIVATIONS, dequantize
+from backends.oracle.core.quantization import ANY_QUANTIZATION, FINE_QUANTIZATION, FLOAT_ACTIVATIONS, dequantize
 from backends.oracle.permitted import WITHIN_BFLOAT16, WITHIN_FLOAT16
 from conformance.check.diagnose import Hints
 from conformance.check.verdict import Checker
@@ -187,19 +187,24 @@ def test_experts_may_be_more_exact_than_int8(monkeypatch, level, bits, size, is_
         assert any(one.verdict == "mismatch" for one in found)
 
 
-@pytest.mark.parametrize("op", ["DynamicQuantizeMatMul", "DynamicQuantizeLSTM"])
 @pytest.mark.parametrize(
-    ("hold", "is_right"),
-    [(with_zero_points, True), (partial(symmetric, bits=12), True), (partial(symmetric, bits=5), False)],
+    ("op", "hold", "band"),
+    [
+        ("DynamicQuantizeMatMul", with_zero_points, BANDS[4]),
+        ("DynamicQuantizeMatMul", partial(symmetric, bits=12), BANDS[4]),
+        ("DynamicQuantizeMatMul", partial(symmetric, bits=5), None),
+        ("DynamicQuantizeLSTM", partial(symmetric, bits=12), FINE_QUANTIZATION.text),
+        ("DynamicQuantizeLSTM", partial(symmetric, bits=5), None),
+    ],
 )
-def test_dynamic_quantization_may_be_finer_than_one_range(monkeypatch, op, hold, is_right):
+def test_dynamic_quantization_may_be_finer_than_one_range(monkeypatch, op, hold, band):
     def product(a, b, b_scale, b_zero_point):
         return Bounded(hold(a.value)) @ dequantize(b, b_scale, b_zero_point)
 
     patches = [(module, "dynamic_quantized_matmul", product) for module in (integer_matmul, recurrent)]
     found = results(kernel(monkeypatch, *patches, switches=[FLOAT_ACTIVATIONS]), cases_of(op))
-    if is_right:
-        assert_right(found, BANDS[4])
+    if band:
+        assert_right(found, band)
     else:
         assert any(one.verdict == "mismatch" for one in found)
 

@@ -1,11 +1,14 @@
-from backends.oracle.core.quantization import ROUNDS_AFTER_ZERO_POINT
+from backends.oracle.core.quantization import ANY_QUANTIZATION, ROUNDS_AFTER_ZERO_POINT
 from backends.oracle.integer_matmul import DEQUANTIZES_FIRST
 from conformance.rules import rule
 from conformance.rules.recurrent import DYNAMIC_QUANTIZATION
 
 rule(
     "DynamicQuantizeMatMul",
-    accepts=DYNAMIC_QUANTIZATION,
+    accepts={
+        **DYNAMIC_QUANTIZATION,
+        ANY_QUANTIZATION: "What lies between those two is right as well, such as a scale for each row, or more bits.",
+    },
     gaps=["The schema has no formula. As in ONNX Runtime, DynamicQuantizeLinear is applied to all of `A`."],
 )
 rule(

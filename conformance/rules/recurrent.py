@@ -1,4 +1,4 @@
-from backends.oracle.core.quantization import ANY_QUANTIZATION, FLOAT_ACTIVATIONS
+from backends.oracle.core.quantization import FINE_QUANTIZATION, FLOAT_ACTIVATIONS
 from backends.oracle.recurrent import CLIPS_CELL_TOO, RANGE_OF_ALL
 from conformance.rules import rule
 
@@ -7,7 +7,6 @@ DYNAMIC_QUANTIZATION = {
         "The schema has no formula. ONNX Runtime quantizes the activations to uint8, and a runtime that only "
         "dequantizes the weights computes the same model more exactly."
     ),
-    ANY_QUANTIZATION: "What lies between those two is right as well, such as a scale for each row, or more bits.",
 }
 
 _CLIPPING = {
@@ -20,6 +19,10 @@ rule(
     reason=_RESTARTS,
     accepts={
         **DYNAMIC_QUANTIZATION,
+        FINE_QUANTIZATION: (
+            "Activations of 12 bits or more are right as well. A band for all that lies within 8 bits would grow with "
+            "each step of the sequence and hide wrong scales, so that one needs a grant."
+        ),
         **_CLIPPING,
         RANGE_OF_ALL: "Nothing says which states share a scale. ONNX Runtime keeps the finished ones if `Y` is absent.",
     },

@@ -13,6 +13,7 @@ from generators.dtypes import Array, integer_range
 QUANTIZED_ACTIVATIONS = Reading("quantized activations", of_activations=True)
 FLOAT_ACTIVATIONS = Reading("float activations", of_activations=True)
 ANY_QUANTIZATION = Envelope("half a step per activation")
+FINE_QUANTIZATION = Envelope("a sixteenth of a step per activation")  # enough for integers of 12 bits
 GROUPED_ACTIVATIONS = Envelope("activations quantized to 8 bits in groups")
 _GROUP = 32
 _MANY_WEIGHTS = 1 << 13
@@ -163,12 +164,12 @@ def dynamic_quantized_matmul(a: Bounded, b: Array, b_scale: Bounded, b_zero_poin
     step = where(high.value == low.value, 1, (high - low) / 255)
     if (high - low).is_exact and np.frexp(step.value)[0] == 0.5 and step.value > current().arithmetic.tiny:
         step = Bounded(step.value)  # 255 times its rounded reciprocal is 1 again, so ties can be tested
-    any_quantization = envelope(ANY_QUANTIZATION)
-    if any_quantization or reading(QUANTIZED_ACTIVATIONS, FLOAT_ACTIVATIONS) == FLOAT_ACTIVATIONS:
+    share = 1 / 2 if envelope(ANY_QUANTIZATION) else 1 / 16 if envelope(FINE_QUANTIZATION) else 0  # of a step
+    if share or reading(QUANTIZED_ACTIVATIONS, FLOAT_ACTIVATIONS) == FLOAT_ACTIVATIONS:
         weights = dequantized_weights(
             b.astype(np.float64), Bounded(0 if b_zero_point is None else b_zero_point), b_scale
         )
-        used = moved_by_rounding(a, (step.value + step.radius) / 2) if any_quantization else a
+        used = moved_by_rounding(a, (step.value + step.radius) * share) if share else a
         return maybe_in_groups(used) @ weights
     zero_point = round_to_even(-low / step)
     codes = clip(round_to_even(a / step), -zero_point, 255 - zero_point)
