@@ -133,7 +133,7 @@ def _as_tensor(array: np.ndarray, index: int) -> np.ndarray:
     return array
 
 
-def describe(error: BaseException, with_type: bool = True) -> str:
+def describe(error: BaseException, with_type: bool = True, with_place: bool = False) -> str:
     """One line. RuntimeError and NotImplementedError are the adapters' ways to fail, so their names add nothing."""
     try:
         words = BACKTRACE.split(str(error)[:100_000])[0].split()
@@ -142,7 +142,7 @@ def describe(error: BaseException, with_type: bool = True) -> str:
         text = ""
     if not text or (with_type and type(error) not in (RuntimeError, BadOutputs)):
         text = f"{type(error).__name__}: {text}" if text else type(error).__name__
-    text += _place_of_a_slip(error)
+    text += _place_of_a_slip(error) if with_place else ""
     if len(text) <= MESSAGE_HEAD + MESSAGE_TAIL + 3:
         return text
     return text[:MESSAGE_HEAD] + "..." + text[-MESSAGE_TAIL:]
@@ -245,7 +245,8 @@ def run_case(
     except GeneratorExit:
         raise
     except BaseException as error:  # a Rust panic, for one, is no Exception
-        yield pack({"status": "error", "message": describe(error)})
+        # An optimiser's error gets the name of the pass that is to blame instead.
+        yield pack({"status": "error", "message": describe(error, with_place=not _rewrites(adapter))})
 
 
 def import_adapter(path: str, settings: dict[str, Any]) -> ModuleType:

@@ -1,6 +1,7 @@
 """Faults by their impact, and the cases that avoid them."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -84,9 +85,11 @@ def test_a_fusion_touches_a_model_only_where_the_optimiser_is_on(tmp_path, capsy
 def test_further_cases_avoid_the_known_triggers_and_can_find_a_fault(known):  # noqa: F811
     later = {case["A"].tobytes() for _, case in draw_further("MatMulNBits", 0, 48) if case["A"].size > 8}
 
-    def judged(compute):
+    reviewed = [replace(entry, reason="The bias is never added.") for entry in known]
+
+    def judged(compute, entries=reviewed):
         backend = Planted(compute)
-        judge = CellJudge("MatMulNBits", backend, Witnesses(backend, known))
+        judge = CellJudge("MatMulNBits", backend, Witnesses(backend, entries))
         judge.judge(draw_cases("MatMulNBits", 0, 48))
         judge.judge_further(0)
         return judge.result(shrink=False).cell
@@ -95,6 +98,7 @@ def test_further_cases_avoid_the_known_triggers_and_can_find_a_fault(known):  # 
     assert (sum(cell.counts.values()), sum(cell.further.values())) == (48, cell.known)
     assert "known" not in cell.further and forms_of(cell).failing
     assert not judged(right).further
+    assert not judged(ignores_bias, known).further  # drafts leave the run as it was
     cell = judged(lambda case: scaled(ignores_bias(case), 1.1 if case["A"].tobytes() in later else 1))
     assert (cell.new, cell.state) == (0, "new")
 
