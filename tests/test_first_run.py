@@ -188,6 +188,15 @@ def test_a_known_finding_turns_no_lack_into_a_new_finding():
         assert Classifier(backend, known, limits=limits).classify([case]).result.verdict == "unsupported"
 
 
+def test_a_draft_takes_in_a_fault_that_only_a_later_input_set_of_a_failing_model_shows(tmp_path):
+    later_too = "outputs[0] = np.asarray(outputs[0].astype(np.float64) + (len(calls) == 2))"
+    write(tmp_path, at_run=f"if op == 'Gelu' and outputs[0].ndim == 2: {later_too}")
+    assert run(tmp_path, "--op=Gelu").returncode == 1
+    (entry,) = drafted(tmp_path)["finding"]
+    assert (entry["traits"], entry["wrong_values"]) == ({"X.rank": "2"}, ["Y"])
+    assert run(tmp_path, "--op=Gelu", "--known=known.toml").returncode == 0
+
+
 def test_float16_arithmetic_is_no_wrong_result_and_no_silent_pass(tmp_path):
     write(tmp_path, only_float32=False)  # ONNX Runtime expands a float16 Gelu into float16 steps
     arguments = "--op=Gelu", "--where=dtype=float16"

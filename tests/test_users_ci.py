@@ -117,7 +117,7 @@ def test_an_inconclusive_model_is_an_error_in_junit_and_a_finished_night(folder)
     out = folder / "nights/history/2026-03-01/model-empty"
     assert _finishes(Path(sys.executable), arguments, out)
     assert (read_run(out).status, outcomes("reports/junit.xml")["ort"].attrib["type"]) == (2, "inconclusive")
-    Nightly(folder / "nights").publish(["model-empty"], problems := [])
+    Nightly(folder / "nights").publish("2026-03-01", ["model-empty"], problems := [])
     assert not problems and "inconclusive on ort" in (folder / "nights/summary.md").read_text(encoding="utf-8")
     assert not _finishes(Path(sys.executable), [*arguments, "--inputs=absent.npz"], out)
 

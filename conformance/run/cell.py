@@ -94,7 +94,7 @@ class CellJudge:
     def _note(self, recipe: Recipe, case: Case, classified: Classified) -> None:
         first_seen = self.grouper.note(recipe, classified)
         if self._watch:
-            self._watch.note(self._tally.cell, self.grouper.symptoms() if classified.new else [])
+            self._watch.note(self._tally.cell, self.grouper.so_far() if classified.new else [])
         for cause in first_seen:
             self._announce(f"{self.op} on {self._backend.spec.name}: {cause}, in {describe_node(case)}")
         self._limits.note(recipe.name, classified)

@@ -70,9 +70,13 @@ class Grouper:
         right = (seen for seen in self._evidence.ran if not seen.causes and fault.covers(seen.traits))
         return [name_in_passed(build(seen.recipe)[1]) for seen in right]
 
+    def so_far(self) -> list[Fault]:
+        """One for each symptom, with its first case. Only this may be asked while cases are still being noted."""
+        return [_as_it_came(symptom) for symptom in self._symptoms]
+
     def symptoms(self) -> list[Fault]:
-        """Without any experiment: one for each symptom, with its first case."""
-        return self._completed([_as_it_came(symptom) for symptom in self._symptoms])
+        """The faults of a run that makes no experiments."""
+        return self._completed(self.so_far())
 
     def faults(self) -> list[Fault]:
         if not self._symptoms:
