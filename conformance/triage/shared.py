@@ -35,8 +35,10 @@ def _across_ops(fault: Fault, family: str, limits: Limits | None) -> str:
     cause = fault.cause
     if limits and (lack := limits.fault_behind(fault.classified.result, cause)):
         return LACKS + lack.feature
-    if cause.kind == "error":
+    if cause.kind == "error" and limits:
         return _of_an_error(fault)
+    if cause.kind == "error":  # A mature runtime has checks that all ops share, so the trigger must agree too.
+        return ", ".join(filter(None, [cause.gist, cause.by, *(f"{k}={v}" for k, v in sorted(fault.trigger.items()))]))
     if limits and cause.diagnosis and (cause.names_a_defect or cause.diagnosis is STALE):
         return f"{cause.text}, in {family}" if cause.ignores_a_part else cause.diagnosis.text
     if limits and cause.kind == "crash" and fault.trigger:
