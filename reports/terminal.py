@@ -8,7 +8,7 @@ from reports.records import LACKS, Finding, Lack, Limit, Run, by_cause
 from reports.text import counted, one_line, trigger_text
 
 MOST_ROWS = 12  # ops that each get a row of a table
-MOST_IN_FULL = 3  # failing cells, or findings, that are each explained in full
+MOST_IN_FULL = 3  # findings, or ops in the run, for which each finding is explained in full
 _MOST_FINDINGS, _MOST_LIMITS = 12, 4
 _KINDS = {"mismatch": "wrong result", "crash": "crash", "timeout": "timeout", "error": "error"}  # the worst first
 _STATES = {

@@ -302,7 +302,8 @@ class Recording:
         option, new = self._config.option, self._run.failing_findings
         failing = {(one.op, one.backend) for one in new}
         failing |= {(cell.op, cell.backend) for cell in self._run.cells if cell.new_limits and cell.judged}
-        are_many = max(len(failing), len(new)) > terminal.MOST_IN_FULL
+        ops = {cell.op for cell in self._run.cells}  # who works on a few ops wants their details
+        are_many = min(max(len(failing), len(new)), len(ops)) > terminal.MOST_IN_FULL
         if are_many and session.testsfailed <= len(failing) and option.verbose <= 0 and option.tbstyle == "auto":
             option.tbstyle, self._is_brief = "no", True
 
