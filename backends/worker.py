@@ -269,6 +269,14 @@ def import_adapter(path: str, settings: dict[str, Any]) -> ModuleType:
     return adapter if loads else _with_onnx_runtime(adapter)
 
 
+def version_of(adapter: Any) -> str:
+    stated = getattr(adapter, "version", "")
+    try:
+        return " ".join(str(stated() if callable(stated) else stated).split())
+    except Exception as error:
+        raise RuntimeError(f"the adapter's version() fails: {describe(error)}") from None
+
+
 def _with_onnx_runtime(tool: ModuleType) -> Any:
     """For an adapter that defines `rewrite`. The result is no module, but has the functions of an adapter."""
     try:
@@ -364,7 +372,7 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
         adapter = import_adapter(setup["adapter"], setup["settings"])
         # A user's copy of a built-in adapter may have replaced `load`, which its other ways of loading would bypass.
         built_in = adapter.__dict__["_is_built_in"] = setup["built_in"]
-        version = " ".join(str(adapter.version()).split()) if hasattr(adapter, "version") else ""
+        version = version_of(adapter)
         trades: dict[str, list[str]] = getattr(adapter, "_trades", dict)()
         optimiser: dict[str, Any] = getattr(adapter, "_optimiser", dict)() if built_in else {}
         if _rewrites(adapter):

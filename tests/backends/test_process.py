@@ -343,7 +343,8 @@ def run(inputs):
         ("load = 1", "the adapter defines no load(model)"),
         ("import sys; sys.exit('no licence')", "SystemExit: no licence"),
         ("import os; os._exit(7)", "its worker ended while starting (exit code 7)"),
-        ("load = print\ndef version(): raise OSError('no driver')", "OSError: no driver"),
+        ("load = print\ndef version(): raise OSError('no driver')", "the adapter's version() fails: OSError: no driver"),
+        ("load = print\nfrom importlib.metadata import version", "the adapter's version() fails: TypeError"),
     ],
 )
 def test_an_unusable_adapter_is_one_clear_line(tmp_path, source, cause):
@@ -352,6 +353,12 @@ def test_an_unusable_adapter_is_one_clear_line(tmp_path, source, cause):
         _ = Backend(spec, timeout=60).version
     assert str(raised.value).startswith(f"backend {spec.name}: {cause}")
     assert "\n" not in str(raised.value)
+
+
+@pytest.mark.parametrize("stated", ["version = '1.2'", "def version(): return 1.2"])
+def test_a_version_is_a_text_or_a_function(tmp_path, stated):
+    with Backend(spec_of(tmp_path, f"load = print\n{stated}"), timeout=60) as backend:
+        assert backend.version == "1.2"
 
 
 def test_the_features_are_those_of_the_processor_that_the_worker_sees(backend, tmp_path):
