@@ -10,6 +10,7 @@ from reports.text import counted, one_line, trigger_text
 MOST_ROWS = 12  # ops that each get a row of a table
 MOST_IN_FULL = 3  # findings, or ops in the run, for which each finding is explained in full
 _MOST_FINDINGS, _MOST_LIMITS = 12, 4
+_PLACE = re.compile(r" \(in (?!.* \(in ).* of \S+\)$")
 _KINDS = {"mismatch": "wrong result", "crash": "crash", "timeout": "timeout", "error": "error"}  # the worst first
 _STATES = {
     "pass": "pass",
@@ -22,11 +23,17 @@ _STATES = {
 }
 
 
-def _clipped(text: str, width: int, keep_the_end: bool = False) -> str:
+def _clipped(text: str, width: int) -> str:
     text, width = one_line(text), max(width, 20)
-    if len(text) <= width:
-        return text
-    return "..." + text[3 - width :] if keep_the_end else text[: width - 3] + "..."
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def _clipped_message(text: str, width: int) -> str:
+    """A runtime's message mostly ends in its cause. The place that a worker adds to it goes first."""
+    text, width = one_line(text), max(width, 20)
+    if len(text) > width:
+        text = _PLACE.sub("", text)
+    return text if len(text) <= width else "..." + re.sub(r"^\S{0,15} ", "", text[3 - width :])
 
 
 def _ops(ops: Sequence[str]) -> str:
@@ -54,7 +61,8 @@ def _finding_line(run: Run, group: Sequence[Finding], width: int) -> str:
     elif first.trigger and first.exact_trigger and len(group) == 1:
         head += f" with {_clipped(trigger_text(first.trigger), width // 3)}"
     cause = first.cause.removeprefix(f"{first.verdict} ")
-    return f"{head}: {_clipped(cause, width - len(head) - 2, keep_the_end=first.verdict == 'error')}"
+    clipped = _clipped_message if first.verdict == "error" else _clipped
+    return f"{head}: {clipped(cause, width - len(head) - 2)}"
 
 
 def new_findings(run: Run, width: int) -> Iterator[str]:
@@ -101,4 +109,4 @@ def limits(run: Run, width: int) -> Iterator[str]:
             yield one_line(f"Limits that {name} states in its errors, which count as unsupported{more}:")
         for group in groups[:_MOST_LIMITS]:
             head = f"  {_ops([op for op, _ in group])}"
-            yield f"{head}: {_clipped(group[0][1].message, width - len(head) - 2, keep_the_end=True)}"
+            yield f"{head}: {_clipped_message(group[0][1].message, width - len(head) - 2)}"

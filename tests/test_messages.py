@@ -6,7 +6,9 @@ import pytest
 
 from conformance.check.messages import gist, pattern_for, states_a_limit
 from generators.choices import Recipe
+from generators.drawing import draw_cases
 from generators.recipes import build
+from reports.terminal import _clipped_message
 
 GELU, ATTENTION = (build(Recipe(op, 0, {}))[1] for op in ("BiasGelu", "Attention"))
 
@@ -37,6 +39,19 @@ def test_names_types_and_shapes_do_not_part_messages(first, second):
     pattern = pattern_for(gist(first, GELU))
     assert re.search(pattern, first) and re.search(pattern, second)
     assert not re.search(pattern, "something else went wrong")
+
+
+def test_a_message_has_one_gist_whichever_inputs_the_case_has():
+    cases = [case for _, case in draw_cases("SkipLayerNormalization", 0, 20)]
+    assert len({tuple(given is None for given in case.inputs) for case in cases}) > 1
+    assert len({gist("only supports required beta and bias", case) for case in cases}) == 1
+
+
+def test_a_long_message_loses_its_place_before_its_words():
+    said, place = "the mask must be of rank 2 (or 3)", " (in tvm::Type Infer(const Call&) of mask.cc)"
+    assert _clipped_message(said + place, 100) == said + place
+    assert _clipped_message(said + place, 40) == said
+    assert _clipped_message(said + place, 29) == "...must be of rank 2 (or 3)"
 
 
 @pytest.mark.parametrize(("first", "second"), APART)

@@ -59,9 +59,11 @@ def without_particulars(message: str) -> str:
 
 
 def _names_in(case: Case) -> set[str]:
-    tensors = [*(given.name for given in case.inputs if given), *case.outputs, CONSUMED]
-    own = [] if isinstance(case, GraphCase) else [case.op, case.name]
-    return {name.partition("[")[0] for name in (*tensors, *own)}
+    """With those of the tensors that it leaves out, or one message would have a gist for each set of inputs."""
+    names = [*(given.name for given in case.inputs if given), *case.outputs, CONSUMED]
+    if not isinstance(case, GraphCase):
+        names += [case.op, case.name, *(slot.name for slot in (*case.schema.inputs, *case.schema.outputs))]
+    return {name.partition("[")[0] for name in names}
 
 
 def _causes(message: str) -> str:
