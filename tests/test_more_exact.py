@@ -198,7 +198,7 @@ def test_experts_may_be_more_exact_than_int8(monkeypatch, level, bits, size, is_
     ],
 )
 def test_dynamic_quantization_may_be_finer_than_one_range(monkeypatch, op, hold, band):
-    def product(a, b, b_scale, b_zero_point):
+    def product(a, b, b_scale, b_zero_point, together=None):
         return Bounded(hold(a.value)) @ dequantize(b, b_scale, b_zero_point)
 
     patches = [(module, "dynamic_quantized_matmul", product) for module in (integer_matmul, recurrent)]
@@ -207,6 +207,30 @@ def test_dynamic_quantization_may_be_finer_than_one_range(monkeypatch, op, hold,
         assert_right(found, band)
     else:
         assert any(one.verdict == "mismatch" for one in found)
+
+
+def in_one_range(x):
+    return with_zero_points(x.reshape(1, -1)).reshape(x.shape)
+
+
+def by_steps(x):
+    return np.reshape([in_one_range(step) for step in x], x.shape) if x.ndim == 3 else in_one_range(x)
+
+
+@pytest.mark.parametrize(
+    ("hold", "reading"), [(by_steps, recurrent.RANGE_OF_EACH_STEP), (with_zero_points, recurrent.RANGE_OF_EACH_ROW)]
+)
+@pytest.mark.parametrize("factor", [1, 1.01])
+def test_an_lstm_may_quantize_each_step_or_row_apart(monkeypatch, hold, reading, factor):
+    def product(a, b, b_scale, b_zero_point, together=None):
+        return Bounded(factor * hold(a.value)) @ dequantize(b, b_scale, b_zero_point)
+
+    backend = kernel(monkeypatch, (recurrent, "dynamic_quantized_matmul", product), switches=[FLOAT_ACTIVATIONS])
+    found = results(backend, cases_of("DynamicQuantizeLSTM"))
+    if factor == 1:
+        assert_right(found, reading.text)
+    else:
+        assert sum(one.verdict == "mismatch" for one in found) > len(found) / 2
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,9 @@ CLIPS_GATES = Reading("clips the gates' inputs")
 CLIPS_CELL_TOO = Reading("clips the cell state before its activation, too")
 RANGE_OF_RUNNING = Reading("quantizes the running sequences' states together")
 RANGE_OF_ALL = Reading("quantizes the finished sequences' states with the others")
+RANGE_OF_X = Reading("one range for `X`")
+RANGE_OF_EACH_STEP = Reading("a range for each step of `X`")
+RANGE_OF_EACH_ROW = Reading("a range for each row of `X` and of the state")
 RANGE_OF_EACH_THREAD = Envelope("each thread quantizes its part of the batch")
 THRESHOLD_OF_0 = Diagnosis("ThresholdedRelu's `alpha` defaults to 0")
 FORWARD_ACTIVATIONS_TWICE = Diagnosis("uses the forward activations in both directions")
@@ -190,21 +193,26 @@ def DynamicQuantizeLSTM(
     R_zero_point: Array,
     **attributes: Any,
 ) -> tuple[Output, Output, Output]:
+    quantizes = reading(QUANTIZED_ACTIVATIONS, FLOAT_ACTIVATIONS) == QUANTIZED_ACTIVATIONS
+    has_parts = quantizes and X.shape[0] * X.shape[1] > 1
+    ranges = reading(RANGE_OF_X, RANGE_OF_EACH_STEP, RANGE_OF_EACH_ROW) if has_parts else RANGE_OF_X
+    by_rows = -1 if ranges == RANGE_OF_EACH_ROW else None
+
     def from_input(d: int, X: Bounded) -> Bounded:
-        return dynamic_quantized_matmul(X, W[d], W_scale[d], W_zero_point[d])
+        together = (1, 2) if ranges == RANGE_OF_EACH_STEP else by_rows
+        return dynamic_quantized_matmul(X, W[d], W_scale[d], W_zero_point[d], together)
 
     def from_state(d: int, step: int, h: Bounded, ended: Array) -> Bounded:
-        if ended.any() and reading(RANGE_OF_RUNNING, RANGE_OF_ALL) == RANGE_OF_RUNNING:
+        if ended.any() and not by_rows and reading(RANGE_OF_RUNNING, RANGE_OF_ALL) == RANGE_OF_RUNNING:
             h = f.where(ended[:, None], 0, h)
         step_size = 2 * np.max(np.abs(h.value) + h.radius, initial=0) / 255
-        quantizes = reading(QUANTIZED_ACTIVATIONS, FLOAT_ACTIVATIONS) == QUANTIZED_ACTIVATIONS
         saturates = R.dtype == np.int8 and defect(INT16_SATURATION)
         in_parts = quantizes and len(h) > 1 and envelope(RANGE_OF_EACH_THREAD)
         if in_parts or (quantizes and not saturates and h.radius.max(initial=0) > step_size / 4):
             # Too uncertain to tell the codes, but quantizing moves a state by less than a step.
             lost = saturates * most_lost_to_int16_saturation(R[d]) * step_size * np.abs(R_scale[d].value)
             return (h.widened(step_size) @ dequantize(R[d], R_scale[d], R_zero_point[d])).widened(lost)
-        return dynamic_quantized_matmul(h, R[d], R_scale[d], R_zero_point[d])
+        return dynamic_quantized_matmul(h, R[d], R_scale[d], R_zero_point[d], by_rows)
 
     attributes.setdefault("hidden_size", R.shape[1])
     return _lstm(X, B, sequence_lens, initial_h, initial_c, P, from_input, from_state, **attributes)

@@ -1,5 +1,5 @@
 from backends.oracle.core.quantization import FINE_QUANTIZATION, FLOAT_ACTIVATIONS
-from backends.oracle.recurrent import CLIPS_CELL_TOO, RANGE_OF_ALL
+from backends.oracle.recurrent import CLIPS_CELL_TOO, RANGE_OF_ALL, RANGE_OF_EACH_ROW, RANGE_OF_EACH_STEP
 from conformance.rules import rule
 
 DYNAMIC_QUANTIZATION = {
@@ -25,6 +25,8 @@ rule(
         ),
         **_CLIPPING,
         RANGE_OF_ALL: "Nothing says which states share a scale. ONNX Runtime keeps the finished ones if `Y` is absent.",
+        RANGE_OF_EACH_STEP: "A kernel that takes one step at a time finds a narrower range, which is more exact.",
+        RANGE_OF_EACH_ROW: "Kernels for quantized products often find a range for each row, which is more exact.",
     },
     gaps=[
         "The schema has no equations. Those of ONNX's LSTM are used, with `W` and `R` transposed.",

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import DTypeLike
 
-from backends.oracle.core.bounded import Bounded, Operand, bounded, is_moderate, rounded
+from backends.oracle.core.bounded import Axes, Bounded, Operand, bounded, is_moderate, rounded
 from backends.oracle.core.context import Diagnosis, Envelope, Reading, arithmetic_of, current, defect, envelope, reading
 from backends.oracle.core.functions import clip, monotone, stored, where
 from generators.dtypes import Array, integer_range
@@ -158,11 +158,16 @@ def integer_matmul(a: Bounded, a_zero_point: Array | None, b: Array, b_zero_poin
     return rounded(product, radius)
 
 
-def dynamic_quantized_matmul(a: Bounded, b: Array, b_scale: Bounded, b_zero_point: Array | None) -> Bounded:
-    """a @ dequantize(b), where `a` is first quantized to uint8 over its own range, as by DynamicQuantizeLinear."""
-    low, high = a.min(initial=0), a.max(initial=0)
+def dynamic_quantized_matmul(
+    a: Bounded, b: Array, b_scale: Bounded, b_zero_point: Array | None, together: Axes = None
+) -> Bounded:
+    """a @ dequantize(b), where `a` is first quantized to uint8 over its own range, as by DynamicQuantizeLinear.
+
+    One range spans the axes `together`, or all of them.
+    """
+    low, high = (extreme(together, keepdims=together is not None, initial=0) for extreme in (a.min, a.max))
     step = where(high.value == low.value, 1, (high - low) / 255)
-    if (high - low).is_exact and np.frexp(step.value)[0] == 0.5 and step.value > current().arithmetic.tiny:
+    if (high - low).is_exact and np.all((np.frexp(step.value)[0] == 0.5) & (step.value > current().arithmetic.tiny)):
         step = Bounded(step.value)  # 255 times its rounded reciprocal is 1 again, so ties can be tested
     share = 1 / 2 if envelope(ANY_QUANTIZATION) else 1 / 16 if envelope(FINE_QUANTIZATION) else 0  # of a step
     if share or reading(QUANTIZED_ACTIVATIONS, FLOAT_ACTIVATIONS) == FLOAT_ACTIVATIONS:
