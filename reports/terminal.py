@@ -11,6 +11,7 @@ MOST_ROWS = 12  # ops that each get a row of a table
 MOST_IN_FULL = 3  # findings, or ops in the run, for which each finding is explained in full
 _MOST_FINDINGS, _MOST_LIMITS = 12, 4
 _PLACE = re.compile(r" \(in (?!.* \(in ).* of \S+\)$")
+_WORD = re.compile(r" [a-z]{2,}(?= )")
 _KINDS = {"mismatch": "wrong result", "crash": "crash", "timeout": "timeout", "error": "error"}  # the worst first
 _STATES = {
     "pass": "pass",
@@ -29,11 +30,14 @@ def _clipped(text: str, width: int) -> str:
 
 
 def _clipped_message(text: str, width: int) -> str:
-    """A runtime's message mostly ends in its cause. The place that a worker adds to it goes first."""
+    """A runtime's message ends in its cause, or else in a dump of the node. The place that a worker adds goes first."""
     text, width = one_line(text), max(width, 20)
     if len(text) > width:
         text = _PLACE.sub("", text)
-    return text if len(text) <= width else "..." + re.sub(r"^\S{0,15} ", "", text[3 - width :])
+    if len(text) <= width:
+        return text
+    start, end = _clipped(text, width), "..." + re.sub(r"^\S{0,15} ", "", text[3 - width :])
+    return start if len(_WORD.findall(start)) > 2 * len(_WORD.findall(end)) else end
 
 
 def _ops(ops: Sequence[str]) -> str:

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from backends.worker import describe
 from conformance.check.messages import gist, pattern_for, states_a_limit
 from generators.choices import Recipe
 from generators.drawing import draw_cases
@@ -45,6 +46,33 @@ def test_a_message_has_one_gist_whichever_inputs_the_case_has():
     cases = [case for _, case in draw_cases("SkipLayerNormalization", 0, 20)]
     assert len({tuple(given is None for given in case.inputs) for case in cases}) > 1
     assert len({gist("only supports required beta and bias", case) for case in cases}) == 1
+
+
+def with_a_dump(said, inputs, rank):
+    tensors = ", ".join([f"A: tensor[dtype=float, shape={(12,) * rank}, params={(None,) * rank}]"] * inputs)
+    return f"{said} (while lowering name=node, inputs=[{tensors}], outputs=[{tensors}])"
+
+
+def in_prose(said, digits, rank):
+    return (
+        f"{said} at {'7' * digits} for {[12] * rank} " + "so this is not what we could take here " * 20 + "7" * digits
+    )
+
+
+@pytest.mark.parametrize("worded", [with_a_dump, in_prose])
+def test_the_place_where_a_long_message_is_cut_does_not_part_it(worded):
+    def messages(said):
+        return [describe(RuntimeError(worded(said, count, rank))) for count in range(1, 9) for rank in range(1, 6)]
+
+    of_strides, of_pads = messages("bad strides"), messages("bad pads")
+    assert sum("..." in message for message in of_strides) > 20
+    (one,), (other,) = ({gist(message, GELU) for message in some} for some in (of_strides, of_pads))
+    assert one != other
+    assert all(re.search(pattern_for(one), message) for message in of_strides)
+
+
+def test_a_line_keeps_the_words_of_a_message_and_not_its_dump():
+    assert _clipped_message(with_a_dump("it must have three inputs", 3, 4), 60).startswith("it must have three inputs")
 
 
 def test_a_long_message_loses_its_place_before_its_words():

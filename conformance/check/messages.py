@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection
 
 from backends.adapters._common import COMMON_INTERNAL_ERRORS, COMMON_REFUSALS, matches
+from backends.worker import MESSAGE_HEAD, MESSAGE_TAIL
 from generators.case import Case
 from generators.graphs.case import GraphCase
 from generators.model import CONSUMED
@@ -23,7 +24,8 @@ _NAME = re.compile(r"com\.microsoft|ai\.onnx|[A-Za-z_]\w*")
 # Some ops have a tensor of such a name. Masked everywhere, they do not part those ops' messages from the others'.
 _COMMON_NAMES = {"a", "input", "inputs", "output", "outputs", "data", "node", "com.microsoft", "ai.onnx"}
 _AROUND_A_MASK = re.compile(r"\([#,?\s]*\)|(['\"`])#\1|<#>|\b(Sym|Val)\(#\)")
-_RUN_OF_MASKS = re.compile(r"#([\s,x*?.:/+_-]*#)+")
+_RUN_OF_MASKS = re.compile(r"#([\s,x*?.:/+_=-]*#)+")
+_WORDS_BEFORE_A_CUT, _WORDS_AFTER_A_CUT = 25, 15
 
 # Some runtimes build a model only when it is first called, so these count at any stage.
 _PLAIN_LIMITS = [
@@ -81,6 +83,30 @@ def _without_brackets(text: str) -> str:
         text = masked
 
 
+def _outside_brackets(text: str, opening: str, closing: str) -> str:
+    """Up to the first bracket that is never closed."""
+    unclosed: list[int] = []
+    for position, character in enumerate(text):
+        if character in opening:
+            unclosed.append(position)
+        elif character in closing and unclosed:
+            unclosed.pop()
+    return text[: unclosed[0]] if unclosed else text
+
+
+def _without_the_cut(message: str) -> str:
+    """A worker cuts out the middle of a long message, at a place that depends on the lengths of names and shapes."""
+    head, cut, tail = message[: -MESSAGE_TAIL - 3], message[-MESSAGE_TAIL - 3 : -MESSAGE_TAIL], message[-MESSAGE_TAIL:]
+    if cut != "..." or len(head) < MESSAGE_HEAD:
+        return message
+    before, after = _outside_brackets(head, "[{", "]}"), _outside_brackets(tail[::-1], "]}", "[{")[::-1]
+    if before == head:
+        before = " ".join(_without_brackets(head).split()[:-1][:_WORDS_BEFORE_A_CUT]) + " "
+    if after == tail:
+        after = " " + " ".join(_without_brackets(tail).split()[1:][-_WORDS_AFTER_A_CUT:])
+    return before + MASK + after
+
+
 def gist(message: str, case: Case | None = None, names: Collection[str] = ()) -> str:
     """The message with `#` for the case's op, node and tensors, for other `names`, and for types and sizes."""
     masked_names = {*_COMMON_NAMES, *names, *(_names_in(case) if case else ())}
@@ -89,7 +115,7 @@ def gist(message: str, case: Case | None = None, names: Collection[str] = ()) ->
         is_a_size = re.sub(r"(_\d+)+$", "", word[0]) in masked_names  # a symbolic one bears its tensor's name
         return MASK if word[0] in masked_names or is_a_size or _DTYPE.fullmatch(word[0]) else word[0]
 
-    text = _without_brackets(_TEMPORARY_PATH.sub(MASK, _causes(message)))
+    text = _without_brackets(_TEMPORARY_PATH.sub(MASK, _causes(_without_the_cut(message))))
     text = re.sub(_NUMBER, MASK, _NAME.sub(masked, text))
     while True:
         shorter = _RUN_OF_MASKS.sub(MASK, _AROUND_A_MASK.sub(MASK, text))

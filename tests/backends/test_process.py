@@ -343,7 +343,10 @@ def run(inputs):
         ("load = 1", "the adapter defines no load(model)"),
         ("import sys; sys.exit('no licence')", "SystemExit: no licence"),
         ("import os; os._exit(7)", "its worker ended while starting (exit code 7)"),
-        ("load = print\ndef version(): raise OSError('no driver')", "the adapter's version() fails: OSError: no driver"),
+        (
+            "load = print\ndef version(): raise OSError('no driver')",
+            "the adapter's version() fails: OSError: no driver",
+        ),
         ("load = print\nfrom importlib.metadata import version", "the adapter's version() fails: TypeError"),
     ],
 )
