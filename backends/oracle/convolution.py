@@ -31,6 +31,7 @@ from generators.dtypes import Array
 from generators.errors import InputError
 
 RETURNS_Z = Diagnosis("returns `Z` unchanged")
+ACTIVATES_Z = Diagnosis("returns the activation of `Z` alone")
 QUARTER_OFFSET = Diagnosis("reads channels at a quarter of their offset")
 UNSCALED_BIAS = Diagnosis("`B` is added without its scale")
 _TAPS_AT_ONCE = 1 << 20  # the patches hold the input once for each tap, so they are made a stretch at a time
@@ -148,7 +149,7 @@ def _biased(Y: Bounded, B: Bounded | None, terms: int) -> Bounded:
 def _activated(Y: Bounded, Z: Bounded | None, W: Bounded, activation: str, parameters: Sequence[float]) -> Bounded:
     if Z is not None and defect(RETURNS_Z):
         return Z
-    Y = _biased(Y, Z, W.size // max(len(W), 1))
+    Y = Z if Z is not None and activation and defect(ACTIVATES_Z) else _biased(Y, Z, W.size // max(len(W), 1))
     if not activation:
         return Y
     if activation == "Clip":
