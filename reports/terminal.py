@@ -37,7 +37,7 @@ def _clipped_message(text: str, width: int) -> str:
     if len(text) <= width:
         return text
     start, end = _clipped(text, width), "..." + re.sub(r"^\S{0,15} ", "", text[3 - width :])
-    return start if len(_WORD.findall(start)) > 2 * len(_WORD.findall(end)) else end
+    return start if len(_WORD.findall(start)) >= 2 * len(_WORD.findall(end)) else end
 
 
 def _ops(ops: Sequence[str]) -> str:

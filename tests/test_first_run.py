@@ -2,6 +2,7 @@
 
 import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -9,19 +10,22 @@ import pytest
 from packaging.specifiers import SpecifierSet
 
 from backends.oracle.core.evaluation import evaluate
+from conformance.check.causes import Cause
 from conformance.check.execute import Execution, model_of
 from conformance.known.entries import KnownFinding
 from conformance.limits import probes
 from conformance.limits.claims import learn_claims
 from conformance.limits.limits import Limits
 from conformance.triage.classify import Classifier
+from conformance.triage.shared import shared_causes
 from generators.case import Case, Input
+from generators.choices import Recipe
 from generators.conditions import within
 from generators.drawing import draw_cases
-from generators.recipes import input_sets
+from generators.recipes import build, input_sets
 from generators.trait_values import check_condition
 from generators.traits import traits
-from reports.records import Lack
+from reports.records import Lack, by_cause
 from reports.store import read_run
 from tests.command import opconform, results
 from tests.planted import Planted, right
@@ -112,6 +116,34 @@ def test_one_message_in_several_ops_is_one_finding(tmp_path):
     assert len(read_run(tmp_path / "opconform-out").findings) == 3
     drafted(tmp_path)
     assert run(tmp_path, *GELUS, "--known=known.toml").returncode == 0
+
+
+def test_optional_outputs_that_are_never_computed_are_one_finding(tmp_path):
+    statistics = (
+        "[one * 0 + 7 if info.name in ('mean', 'inv_std_var') else one for one, info in zip(outputs, graph.output)]"
+    )
+    write(tmp_path, at_run=f"outputs = {statistics}")
+    run(tmp_path, "--op=SkipLayerNormalization", "--examples=60")
+    groups = by_cause(read_run(tmp_path / "opconform-out").findings)
+    assert [sorted(one.cause for one in group) for group in groups if "mean" in str([one.cause for one in group])] == [
+        ["wrong values in `inv_std_var`", "wrong values in `mean`"]
+    ]
+
+
+@pytest.mark.parametrize(
+    ("triggers", "are_one"),
+    [
+        ([{"direction": "reverse", "X.dim0": "many"}, {"direction": "bidirectional", "X.size": "many"}], True),
+        ([{"direction": "reverse", "X.dim0": "many"}, {"direction": "reverse", "P": "present"}], False),
+        ([{"X.dim0": "1", "B": "present"}, {"X.dim0": "many", "P": "present"}], False),
+    ],
+)
+def test_wrong_values_that_need_two_values_of_one_attribute_are_one_finding(triggers, are_one):
+    classified = SimpleNamespace(result=SimpleNamespace(case=build(Recipe("DynamicQuantizeLSTM", 0, {}))[1]))
+    cause = Cause("mismatch", "wrong values in `Y`", ("Y",))
+    faults = [SimpleNamespace(cause=cause, cases=[], classified=classified, trigger=trigger) for trigger in triggers]
+    first, second = shared_causes(faults, SimpleNamespace(op="DynamicQuantizeLSTM", family=""), Limits(None))
+    assert bool(first and first == second) == are_one
 
 
 @pytest.mark.parametrize(

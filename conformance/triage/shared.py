@@ -47,6 +47,12 @@ def _across_ops(fault: Fault, family: str, limits: Limits | None) -> str:
     return ""
 
 
+def _of_an_optional_output(fault: Fault) -> str:
+    """How an output is wrong, without its name, if asking for it is all that it takes."""
+    name = fault.cause.outputs[0]
+    return fault.cause.text.replace(f"`{name}`", "") if fault.trigger == {f"output {name}": "present"} else ""
+
+
 def _seem_one(first: Fault, second: Fault, cell: Cell) -> bool:
     """Where most cases fail, cures are few, and one fault is easily taken for several. These signs join them again."""
     causes = first.cause, second.cause
@@ -55,8 +61,15 @@ def _seem_one(first: Fault, second: Fault, cell: Cell) -> bool:
     if all(cause.kind == "error" for cause in causes):
         is_one_check = first.cause.gist == second.cause.gist and bool(_SOURCE_LINE.search(first.cause.gist))
         return is_one_check or not (cell.passes or cell.further.get("pass"))
-    are_unexplained = all(cause.outputs for cause in causes)
-    return are_unexplained and len(first.trigger) == 1 and first.trigger.keys() == second.trigger.keys()
+    if not all(cause.outputs for cause in causes):  # a diagnosis tells them apart
+        return False
+    if _of_an_optional_output(first) and _of_an_optional_output(first) == _of_an_optional_output(second):
+        return True
+    if len(first.trigger) == 1 and first.trigger.keys() == second.trigger.keys():
+        return True
+    key = next(iter(first.trigger), "")
+    leads_both = key in _attributes_in_trigger(first) and key == next(iter(second.trigger), "")
+    return leads_both and first.trigger[key] != second.trigger[key]
 
 
 def shared_causes(faults: Sequence[Fault], cell: Cell, limits: Limits | None) -> list[str]:
