@@ -151,7 +151,8 @@ def replayed(capsys, *arguments):
 def test_each_runtime_matches_its_own_reading_of_the_lstm_vector(shared, tmp_path, capsys):
     vector = shared / "vectors/DynamicQuantizeLSTM-forward"
     status, rows = replayed(capsys, vector)
-    assert (status, [row["reading"] for row in rows]) == (0, ["quantized activations", "float activations"])
+    assert status == 0
+    assert [row["reading"] for row in rows] == ["quantized activations; one range for `X`", "float activations"]
     assert rows[0]["noise"] == pytest.approx(1.4e-3, rel=0.05)
 
     for runtime in ("ort", "openvino"):

@@ -25,6 +25,8 @@ from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.nonlinear import BY_NAME
 from backends.oracle.core.quantization import (
+    ANY_QUANTIZATION,
+    FINE_QUANTIZATION,
     FLOAT_ACTIVATIONS,
     INT16_SATURATION,
     QUANTIZED_ACTIVATIONS,
@@ -193,7 +195,8 @@ def DynamicQuantizeLSTM(
     R_zero_point: Array,
     **attributes: Any,
 ) -> tuple[Output, Output, Output]:
-    quantizes = reading(QUANTIZED_ACTIVATIONS, FLOAT_ACTIVATIONS) == QUANTIZED_ACTIVATIONS
+    in_a_band = envelope(ANY_QUANTIZATION) or envelope(FINE_QUANTIZATION)  # which holds for any choice of ranges
+    quantizes = not in_a_band and reading(QUANTIZED_ACTIVATIONS, FLOAT_ACTIVATIONS) == QUANTIZED_ACTIVATIONS
     has_parts = quantizes and X.shape[0] * X.shape[1] > 1
     ranges = reading(RANGE_OF_X, RANGE_OF_EACH_STEP, RANGE_OF_EACH_ROW) if has_parts else RANGE_OF_X
     by_rows = -1 if ranges == RANGE_OF_EACH_ROW else None

@@ -110,7 +110,11 @@ class Readings:
             yield from self._under(group)
 
     def widest(self) -> Iterator[Comparison]:
-        return self._under(self._envelopes())
+        """Under all accepted envelopes. A finer one leaves out the spec's own rounding, so also without those."""
+        names = self._envelopes()
+        yield from self._under(names)
+        if any(name.is_finer for name in names):
+            yield from self._under([name for name in names if not name.is_finer])
 
     def name(self, comparison: Comparison) -> str:
         """Only questions with several accepted answers are worth naming."""

@@ -51,7 +51,8 @@ def test_the_flat_tolerance_of_another_reading_covers_the_quantization_noise(sha
     case = shared / "vectors/DynamicQuantizeLSTM-forward"
     ort, openvino = json.loads(command(capsys, "replay", case, "--json")[1])
     assert ort["atol"] + ort["rtol"] < 1e-5 and 1.4e-3 < openvino["atol"] + openvino["rtol"] < 2e-3
-    assert openvino["readings"]["float activations"] < 1 < openvino["readings"]["quantized activations"]
+    uses = openvino["readings"]
+    assert uses["float activations"] < 1 < uses["quantized activations; one range for `X`"]
 
 
 def test_replay_shows_the_diagnosis_the_readings_and_the_flat_tolerance(tmp_path, capsys, monkeypatch):

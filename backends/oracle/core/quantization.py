@@ -13,7 +13,7 @@ from generators.dtypes import Array, integer_range
 QUANTIZED_ACTIVATIONS = Reading("quantized activations", of_activations=True)
 FLOAT_ACTIVATIONS = Reading("float activations", of_activations=True)
 ANY_QUANTIZATION = Envelope("half a step per activation")
-FINE_QUANTIZATION = Envelope("a sixteenth of a step per activation")  # enough for integers of 12 bits
+FINE_QUANTIZATION = Envelope("a sixteenth of a step per activation", is_finer=True)  # enough for integers of 12 bits
 GROUPED_ACTIVATIONS = Envelope("activations quantized to 8 bits in groups")
 _GROUP = 32
 _MANY_WEIGHTS = 1 << 13
