@@ -12,6 +12,7 @@ from packaging.specifiers import SpecifierSet
 from backends.oracle.core.evaluation import evaluate
 from conformance.check.causes import Cause
 from conformance.check.execute import Execution, model_of
+from conformance.known.draft import _with_both_faces_of_garbage
 from conformance.known.entries import KnownFinding
 from conformance.limits import probes
 from conformance.limits.claims import learn_claims
@@ -201,6 +202,19 @@ def test_a_draft_takes_garbage_whether_or_not_it_repeats(tmp_path, garbage):
     assert run(tmp_path, "--op=Gelu", "--known=known.toml").returncode == 0
     write(tmp_path, at_run="if node.domain: outputs[0] = np.asarray(outputs[0] + len(calls), np.float32)")
     assert run(tmp_path, "--op=Gelu", "--known=known.toml").returncode == 1
+
+
+@pytest.mark.parametrize(
+    ("symptom", "outputs"),
+    [
+        ({"wrong_values": ["output"]}, ["output"]),
+        ({"wrong_values": ["output"], "diagnosis": "`past_state` is ignored"}, ["*"]),
+        ({"wrong_values": ["output"], "diagnosis": "differs from run to run"}, ["*"]),
+        ({"diagnosis": "`past_state` is ignored"}, None),
+    ],
+)
+def test_a_draft_takes_garbage_in_any_output_only_where_a_diagnosis_may_have_hidden_it(symptom, outputs):
+    assert _with_both_faces_of_garbage(symptom).get("wrong_values") == outputs
 
 
 def test_a_known_finding_turns_no_lack_into_a_new_finding():

@@ -25,13 +25,18 @@ _WITNESS = re.compile(r"model\.onnx|test_data_set_\w+/\w+\.pb")
 
 
 def _with_both_faces_of_garbage(symptom: dict[str, Any]) -> dict[str, Any]:
-    """Memory that a kernel does not own can hold the same wrong values twice in one run, and others in the next."""
+    """Memory that a kernel does not own can hold the same wrong values twice in one run, and others in the next.
+
+    It can also hold zeros, which read as an ignored input. A diagnosis names no output, so then any may be wrong.
+    """
     diagnoses = listed(symptom.get("diagnosis", []))
     if UNSTABLE.text in diagnoses:
-        return {"wrong_values": ["*"]} | symptom
-    if "wrong_values" in symptom:
-        return symptom | {"diagnosis": [*diagnoses, UNSTABLE.text] if diagnoses else UNSTABLE.text}
-    return symptom
+        return symptom | {"wrong_values": ["*"]}
+    if "wrong_values" not in symptom:
+        return symptom
+    if diagnoses:
+        return symptom | {"wrong_values": ["*"], "diagnosis": [*diagnoses, UNSTABLE.text]}
+    return symptom | {"diagnosis": UNSTABLE.text}
 
 
 def _entry(finding: Finding, run: Run) -> dict[str, Any]:
