@@ -17,6 +17,7 @@ from conformance.known.entries import KnownFinding
 from conformance.limits import probes
 from conformance.limits.claims import learn_claims
 from conformance.limits.limits import Limits
+from conformance.rules import rule_of
 from conformance.triage.classify import Classifier
 from conformance.triage.shared import shared_causes
 from generators.case import Case, Input
@@ -24,6 +25,7 @@ from generators.choices import Recipe
 from generators.conditions import within
 from generators.drawing import draw_cases
 from generators.recipes import build, input_sets
+from generators.schema import schemas
 from generators.trait_values import check_condition
 from generators.traits import traits
 from reports.records import Lack, by_cause
@@ -332,6 +334,21 @@ def test_learnt_claims_are_read_back_without_a_warning(op):
 def declared_sizes(model):
     outputs = onnx.load_model_from_string(model).graph.output
     return [[size.dim_param or size.dim_value for size in info.type.tensor_type.shape.dim] for info in outputs]
+
+
+def test_no_accepted_reading_contradicts_a_declared_size():
+    with_other_shapes = set()
+    for op in (op for op in schemas() if rule_of(op).accepts):
+        for _, case in draw_cases(op, 0, 300 if "Pool" in op or "Reduce" in op else 10):
+            expected = evaluate(case, values_only=True)
+            declared = declared_sizes(model_of(case, expected))
+            for option in (one for options in expected.asked.readings for one in options[1:]):
+                outputs = evaluate(case, frozenset([option]), values_only=True).outputs
+                for sizes, ours, theirs in zip(declared, expected.outputs, outputs):
+                    if option in rule_of(op).accepts and theirs.value.shape != ours.value.shape:
+                        with_other_shapes.add(op)
+                        assert all(isinstance(size, str) for size in sizes), (op, option.text)
+    assert {"NhwcMaxPool", "QLinearAveragePool"} <= with_other_shapes
 
 
 def test_static_inputs_get_static_outputs_unless_values_decide_them():

@@ -9,7 +9,7 @@ from typing import Any, Protocol, Self
 
 from backends.claims import as_stated
 from backends.kinds import BackendSpec
-from backends.oracle.core.context import Switch, named
+from backends.oracle.core.context import Context, Switch, named
 from backends.oracle.core.evaluation import BFLOAT16_STORAGE, FLOAT16_ARITHMETIC, FLOAT16_STEPS, Evaluation, evaluate
 from backends.oracle.core.expected import Expected
 from backends.process import Outcome
@@ -78,10 +78,14 @@ def _settled_sizes(same_output: Sequence[Expected]) -> list[int | None]:
     ]
 
 
+def _leaves_sizes_open(asked: Context) -> bool:
+    return asked.has_other_answers or any(option.changes_shapes for options in asked.readings for option in options)
+
+
 def model_of(case: Case, expected: Evaluation, *of_later_sets: Evaluation) -> bytes:
     """Static inputs get static outputs, as exporters write them and as a compiler needs them ahead of time."""
     evaluations = expected, *of_later_sets
-    if not case.has_static_inputs or any(one.asked.has_other_answers for one in evaluations):
+    if not case.has_static_inputs or any(_leaves_sizes_open(one.asked) for one in evaluations):
         return to_model(case, [(output.dtype, [None] * output.value.ndim) for output in expected.outputs])
     by_output = zip(*(one.outputs for one in evaluations))
     return to_model(case, [(same_output[0].dtype, _settled_sizes(same_output)) for same_output in by_output])

@@ -13,9 +13,9 @@ from generators.dtypes import Array
 NO_NEGATIVE_PADDING = Reading("SAME padding is at least 0")
 NEGATIVE_PADDING = Reading("SAME padding can be negative")
 DROPS_OUTSIDE_WINDOW = Reading("drops a last window that starts past the input")
-KEEPS_OUTSIDE_WINDOW = Reading("keeps a last window that starts past the input")
+KEEPS_OUTSIDE_WINDOW = Reading("keeps a last window that starts past the input", changes_shapes=True)
 AUTO_PAD_ROUNDS_DOWN = Reading("`auto_pad` overrides `ceil_mode`")
-AUTO_PAD_ROUNDS_UP = Reading("`ceil_mode` applies under `auto_pad` too")
+AUTO_PAD_ROUNDS_UP = Reading("`ceil_mode` applies under `auto_pad` too", changes_shapes=True)
 PADS_WITHOUT_DILATIONS = Diagnosis("SAME padding ignores `dilations`")
 _BYTES_PER_TAP = 32  # less than for a result, since taps are only copied
 
