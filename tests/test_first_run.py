@@ -212,6 +212,7 @@ def test_a_draft_takes_garbage_whether_or_not_it_repeats(tmp_path, garbage):
         ({"wrong_values": ["output"]}, ["output"]),
         ({"wrong_values": ["output"], "diagnosis": "`past_state` is ignored"}, ["*"]),
         ({"wrong_values": ["output"], "diagnosis": "differs from run to run"}, ["*"]),
+        ({"wrong_values": ["output"], "diagnosis": "wrong dtype of `output`"}, ["output"]),
         ({"diagnosis": "`past_state` is ignored"}, None),
     ],
 )

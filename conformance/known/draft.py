@@ -10,6 +10,7 @@ import tomli_w
 
 from backends.kinds import KINDS
 from backends.listed import release_of
+from backends.oracle.core.context import named
 from conformance.check.causes import UNSTABLE
 from conformance.known.entries import DRAFT_MARK
 from conformance.known.load import FORMAT, read_known, read_limits
@@ -27,16 +28,16 @@ _WITNESS = re.compile(r"model\.onnx|test_data_set_\w+/\w+\.pb")
 def _with_both_faces_of_garbage(symptom: dict[str, Any]) -> dict[str, Any]:
     """Memory that a kernel does not own can hold the same wrong values twice in one run, and others in the next.
 
-    It can also hold zeros, which read as an ignored input. A diagnosis names no output, so then any may be wrong.
+    It can also hold zeros, which read as an ignored input. That diagnosis names no output, so then any may be wrong.
     """
     diagnoses = listed(symptom.get("diagnosis", []))
     if UNSTABLE.text in diagnoses:
         return symptom | {"wrong_values": ["*"]}
     if "wrong_values" not in symptom:
         return symptom
-    if diagnoses:
-        return symptom | {"wrong_values": ["*"], "diagnosis": [*diagnoses, UNSTABLE.text]}
-    return symptom | {"diagnosis": UNSTABLE.text}
+    if any(switch.ignores_a_part for switch in named(diagnoses)):
+        symptom = symptom | {"wrong_values": ["*"]}
+    return symptom | {"diagnosis": [*diagnoses, UNSTABLE.text] if diagnoses else UNSTABLE.text}
 
 
 def _entry(finding: Finding, run: Run) -> dict[str, Any]:
