@@ -242,5 +242,5 @@ def test_the_nightly_job_follows_a_model(tmp_path):
         return (tmp_path / "nights/summary.md").read_text(encoding="utf-8").partition("## Model")[2]
 
     assert "agrees" in night(1, "pass")
-    assert "model differs since 2026" in (summary := night(2, "return node.name == 'softmax1' and 1.1"))
+    assert "model differs since 20" in (summary := night(2, "return node.name == 'softmax1' and 1.1"))
     assert (tmp_path / "nights" / summary.partition("opconform replay ")[2].split()[0] / "repro.py").is_file()

@@ -49,7 +49,7 @@ def test_a_failure_is_tried_first_next_time_until_it_is_mended(tmp_path):
 
 
 def test_the_command_writes_a_run_and_nothing_else(tmp_path):
-    backend = adapter(tmp_path, "gelu", "y += 1")
+    backend = adapter(tmp_path, "gelu", "y[...] = -7")  # on a busy machine, the time may allow only one case
     options = (
         "--op=Gelu",
         "--backend",
