@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from datetime import UTC, datetime
 
 import numpy as np
 import onnx
@@ -242,5 +243,6 @@ def test_the_nightly_job_follows_a_model(tmp_path):
         return (tmp_path / "nights/summary.md").read_text(encoding="utf-8").partition("## Model")[2]
 
     assert "agrees" in night(1, "pass")
-    assert "model differs since 20" in (summary := night(2, "return node.name == 'softmax1' and 1.1"))
+    summary = night(2, "return node.name == 'softmax1' and 1.1")
+    assert f"model differs since {datetime.now(UTC).year}" in summary
     assert (tmp_path / "nights" / summary.partition("opconform replay ")[2].split()[0] / "repro.py").is_file()
