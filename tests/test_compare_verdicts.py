@@ -389,3 +389,12 @@ def test_made_up_inputs_give_one_shape_two_values(tmp_path, compare):
     model = model_file(tmp_path, "g (float[n, 4] x) => (float[n, 4] y) { y = Neg(x) }")
     stale = changer(tmp_path, "ys = session.__dict__.setdefault(str(xs['x'].shape), ys)")
     assert compare(model, stale)[0]["verdict"] == "differs"
+
+
+def test_one_lucky_run_with_a_further_output_does_not_make_that_node_the_cause_of_a_race(tmp_path, compare):
+    model = model_file(tmp_path, "g (float[9] x) => (float[9] y) {a = Abs(x) b = Sqrt(a) [racy] y = Neg(b)}")
+    race = f"""luck = __import__("pathlib").Path({str(tmp_path / "luck")!r})
+        if (len(graph.node), len(graph.output)) == (3, 2) and not luck.exists(): luck.touch()
+        elif len(graph.node) == 3 and len(graph.output) < 3: ys['y'] = ys['y'] * (2 + call)"""
+    (row,) = compare(model, changer(tmp_path, race))
+    assert said(row) == ("differs", ["racy"]) and (tmp_path / "luck").exists()

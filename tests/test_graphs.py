@@ -123,3 +123,17 @@ def test_a_failure_by_chance_of_the_same_nodes_is_laid_to_no_pass(repeats, by):
         return ("pass", outcome(0)) if is_right else ("mismatch", outcome(1 if repeats else 2))
 
     assert blame(Optimiser(["First", "Second"], "", "with it off"), outcome(1), "mismatch", rerun).by == by
+
+
+@pytest.mark.parametrize("rate", [0.08, 0.3, 0.9])
+@pytest.mark.parametrize("racy_pass", ["", "Second"])
+def test_a_race_is_laid_to_a_pass_only_if_it_never_comes_without_that(rate, racy_pass):
+    passes, rng = ["First", "Second", "Third"], np.random.default_rng(0)
+
+    def rerun(off=False, without=()):
+        can_come = not racy_pass or not (off or racy_pass in without)
+        return "mismatch" if can_come and rng.random() < rate else "pass", Outcome("ran", [], "run", execution=f"{off}")
+
+    optimiser = Optimiser(passes, "", "with it off")
+    blamed = {blame(optimiser, rerun()[1], "mismatch", rerun, comes_and_goes=True).by for _ in range(30)}
+    assert blamed == {racy_pass} or (rate < 0.1 and blamed <= {racy_pass, ""})

@@ -7,11 +7,15 @@ from typing import Any
 
 from backends.process import Outcome
 from backends.worker_process import Optimiser, Request
+from conformance.check.chance import TooRare, is_a_cure
 from conformance.check.execute import Runner, end_alike
 from generators.dtypes import Array
 
 THE_OPTIMISER = "the optimiser"  # where no pass that can be turned off is to blame
 _MOST_PASSES = 3  # in a way around the fault
+_RIGHT = "pass", "inconclusive"
+
+Rerun = Callable[..., tuple[str, Outcome]]
 
 
 class Tuned:
@@ -60,9 +64,23 @@ def _way_around(optimiser: Optimiser, culprits: list[str]) -> list[str]:
     return []
 
 
-def blame(optimiser: Optimiser, outcome: Outcome, verdict: str, rerun: Callable[..., tuple[str, Outcome]]) -> Blame:
+def blame(optimiser: Optimiser, outcome: Outcome, verdict: str, rerun: Rerun, comes_and_goes: bool = False) -> Blame:
     """`rerun` gives the graph's verdict and outcome with the optimiser `off`, or `without` some passes."""
 
+    def rerun_beyond_chance(**how: Any) -> tuple[str, Outcome]:
+        found = rerun(**how)
+        if not how or found[0] not in _RIGHT:
+            return found
+        is_cured = is_a_cure(lambda: rerun(**how)[0] in _RIGHT, lambda: rerun()[0] in _RIGHT)
+        return found if is_cured else (verdict, outcome)
+
+    try:
+        return _search(optimiser, outcome, verdict, rerun_beyond_chance if comes_and_goes else rerun)
+    except TooRare:
+        return Blame("", "")
+
+
+def _search(optimiser: Optimiser, outcome: Outcome, verdict: str, rerun: Rerun) -> Blame:
     def verdict_of(**how: Any) -> str:
         return rerun(**how)[0]
 
@@ -75,10 +93,10 @@ def blame(optimiser: Optimiser, outcome: Outcome, verdict: str, rerun: Callable[
         return found
 
     def is_right(**how: Any) -> bool:
-        return verdict_of(**how) in ("pass", "inconclusive")
+        return verdict_of(**how) in _RIGHT
 
     plain, unoptimised = rerun(off=True)
-    if plain not in ("pass", "inconclusive"):
+    if plain not in _RIGHT:
         return Blame("", f"it {'is refused' if plain == 'unsupported' else 'fails too'} {optimiser.off}")
     if unoptimised.execution == outcome.execution and not end_alike(rerun()[1], outcome):
         return Blame("", "")  # the same nodes fail by chance, as in a race, so a search would end at any pass

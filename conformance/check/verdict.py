@@ -19,6 +19,7 @@ from conformance.check.causes import (
     stopped_by,
     unexplained,
 )
+from conformance.check.chance import COMES_AND_GOES
 from conformance.check.compare import BEYOND, identical
 from conformance.check.diagnose import Hints, diagnose
 from conformance.check.execute import Execution, Runner, accepted_readings
@@ -60,6 +61,10 @@ class CheckResult:
     @property
     def reading(self) -> str | None:
         return self.readings.name(self.comparison) if self.readings and self.comparison and not self.causes else None
+
+    @property
+    def comes_and_goes(self) -> bool:
+        return any(cause.diagnosis in COMES_AND_GOES for cause in self.causes)
 
     @property
     def why(self) -> str:
@@ -169,7 +174,7 @@ class Checker:
             again = checker.check(result.cases)
             return again.verdict, again.outcome
 
-        found, outcome = blame(optimiser, result.outcome, result.verdict, rerun), result.outcome
+        found, outcome = blame(optimiser, result.outcome, result.verdict, rerun, result.comes_and_goes), result.outcome
         if result.verdict == "unsupported" and found.by:
             cause = stopped_by("error", outcome.message, outcome.stage, result.case)
             result = replace(result, verdict="error", causes=[cause])

@@ -25,6 +25,7 @@ from generators.dtypes import Array
 from reports.records import BlamedNode
 
 _MOST_EFFECTS = 12  # each takes a run of the reference
+_TRIES_ALONE = 3  # of each node of a piece whose fault comes and goes
 
 # Gets each node that is blamed, and the case that shows its fault if there is one.
 WriteUp = Callable[[BlamedNode, Classifier, Classified | None], None]
@@ -59,7 +60,8 @@ class Culprits:
             judged = self.judge.judge(piece)
             if judged.node and judged.node.verdict == "mismatch" and not judged.node.by and len(positions) > 1:
                 # One node may be wrong by too little to part from the reference, until the later ones magnify it.
-                alone = (self.judge.judge(one) for one in map(cuts.piece, zip(positions)) if one.expected)
+                tries = _TRIES_ALONE if judged.found and judged.found.result.comes_and_goes else 1
+                alone = (self.judge.judge(one) for one in map(cuts.piece, zip(positions * tries)) if one.expected)
                 judged = next((one for one in alone if one.node and one.got), judged)
             if stop or not judged.node or judged.node.verdict == "mismatch":
                 yield judged

@@ -12,7 +12,7 @@ import onnx
 
 from backends.oracle.core.context import Switch
 from backends.process import Backend
-from conformance.check.causes import FLAKY, STALE, UNSTABLE
+from conformance.check.chance import COMES_AND_GOES
 from conformance.check.compare import identical
 from conformance.compare.baseline import Baseline
 from conformance.compare.culprits import Culprits
@@ -28,7 +28,7 @@ from conformance.models.progress import Progress
 from generators.dtypes import Array
 
 _LONGEST_STRETCH = 400  # nodes. The oracle's bound on a longer one would say nothing
-_COMES_AND_GOES = FLAKY.text, UNSTABLE.text, STALE.text, BY_CHANCE
+_COMES_AND_GOES = *(one.text for one in COMES_AND_GOES), BY_CHANCE
 
 
 @dataclass

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import onnx
@@ -11,6 +12,7 @@ import onnx
 from backends.oracle.core.evaluation import remembering
 from backends.oracle.core.validity import checked_evaluation, validate
 from backends.process import Backend
+from conformance.check.chance import TooRare, is_a_cure
 from conformance.compare.cuts import Piece
 from conformance.compare.distance import are_near, floor_of, gap, magnitude, precision_of
 from conformance.compare.layout import Stretch
@@ -152,7 +154,12 @@ class PieceJudge:
         self._reference.run(piece.inputs, list(piece.expected), piece.proto.graph, log=(log := Log()))
         return not log.has_choices and not any(origin.is_overflow for origin in log.origins.values())
 
-    def _guilty_node(self, piece: Piece) -> onnx.NodeProto | None:
+    def _is_right(self, piece: Piece) -> bool:
+        runs = run_piece(self._backend, self._reference.model, piece).outputs
+        named = (dict(zip(piece.expected, outputs)) for outputs in runs)
+        return bool(runs) and all(are_near(piece.expected, got, precision_of(self._backend)) for got in named)
+
+    def _guilty_node(self, piece: Piece, comes_and_goes: bool) -> onnx.NodeProto | None:
         """Of a piece whose nodes are right alone: the first whose result, as a further output, mends it."""
         for node in piece.stretch.varying_nodes[:-1][:_MOST_TRIED_AS_GUILTY]:
             if node.op_type in WRAPPERS - {"Cast"} or node.output[0] in piece.expected:
@@ -160,9 +167,12 @@ class PieceJudge:
             proto = onnx.ModelProto()
             proto.CopyFrom(piece.proto)
             proto.graph.output.add(name=node.output[0])
-            outputs = run_piece(self._backend, self._reference.model, replace(piece, proto=proto)).outputs
-            if outputs and are_near(piece.expected, dict(zip(piece.expected, outputs[0])), precision_of(self._backend)):
-                return node
+            is_mended = partial(self._is_right, replace(piece, proto=proto))
+            try:
+                if is_a_cure(is_mended, partial(self._is_right, piece)) if comes_and_goes else is_mended():
+                    return node
+            except TooRare:
+                break
         return None
 
     def judge(self, piece: Piece) -> Judged:
@@ -179,7 +189,7 @@ class PieceJudge:
         if getattr(result.case, "measured", ()) and result.verdict == "mismatch":
             cause += " (against the reference and its noise, since the oracle has no bound here)"
         is_a_fusion = any(one.by for one in result.causes)  # which any of its inner values would undo
-        guilty = self._guilty_node(piece) if result.causes and not is_a_fusion else None
+        guilty = self._guilty_node(piece, result.comes_and_goes) if result.causes and not is_a_fusion else None
         node = blamed(piece.stretch, cause, result.verdict, guilty)
         if result.causes:
             node.by = result.causes[0].by
