@@ -19,7 +19,7 @@ from generators.errors import InputError
 
 # A process's models are kept, since they may be the cause of a later one's failure. Past this it is replaced.
 _HISTORY_BYTES, _LEAST_REQUEST_BYTES = 64 << 20, 16 << 10
-_MANY_STARTS = 20  # of a worker, after which a fresh process is a fork wherever the runtime can stand one
+_MANY_STARTS = 3  # of a worker, after which a fresh process is a fork wherever the runtime can stand one
 
 
 @dataclass(frozen=True)
