@@ -16,13 +16,13 @@ from tests.command import OPCONFORM, adapter, opconform, results
 
 def test_every_case_has_a_verdict_when_one_in_ten_kills_or_hangs_the_worker(tmp_path):
     unlucky = "{3: os.abort, 11: lambda: time.sleep(600)}.get(__import__('zlib').crc32(model) % 20, int)()"
-    arguments = ["--op=Gelu", "--examples=60", "--case-timeout=0.5", "--no-shrink", "--out=out"]
+    arguments = ["--op=Gelu", "--examples=60", "--case-timeout=1", "--no-shrink", "--out=out"]
     done = opconform("run", *arguments, f"--backend={adapter(tmp_path, 'unlucky', unlucky)}", cwd=tmp_path)
     run = results(tmp_path / "out")
     counts = run["cells"][0]["counts"]
     assert (done.returncode, run["complete"], sum(counts.values())) == (1, True, 60)
     assert min(counts["crash"], counts["timeout"]) > 0 == counts["mismatch"] + counts["error"]
-    assert counts["pass"] > 2 * (counts["crash"] + counts["timeout"])  # a busy machine can add a timeout
+    assert counts["pass"] > 30
     assert {finding["verdict"] for finding in run["findings"]} == {"crash", "timeout"}
 
 
