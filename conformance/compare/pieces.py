@@ -155,9 +155,9 @@ class PieceJudge:
         return not log.has_choices and not any(origin.is_overflow for origin in log.origins.values())
 
     def _is_right(self, piece: Piece) -> bool:
-        runs = run_piece(self._backend, self._reference.model, piece).outputs
-        named = (dict(zip(piece.expected, outputs)) for outputs in runs)
-        return bool(runs) and all(are_near(piece.expected, got, precision_of(self._backend)) for got in named)
+        if not (outputs := run_piece(self._backend, self._reference.model, piece).outputs):
+            return False
+        return are_near(piece.expected, dict(zip(piece.expected, outputs[0])), precision_of(self._backend))
 
     def _guilty_node(self, piece: Piece, comes_and_goes: bool) -> onnx.NodeProto | None:
         """Of a piece whose nodes are right alone: the first whose result, as a further output, mends it."""

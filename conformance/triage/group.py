@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from conformance.check.causes import FLAKY, STALE, UNSTABLE, Cause
+from conformance.check.causes import FLAKY, Cause
+from conformance.check.chance import COMES_AND_GOES
 from conformance.known.entries import name_in_passed
 from conformance.triage.classify import Classified, Classifier
 from conformance.triage.coverage import Unexamined, add_trigger, cover, later_failure
@@ -65,7 +66,7 @@ class Grouper:
 
     def passes_within(self, fault: Fault) -> list[str]:
         """The cases that its trigger takes in and that are right. A fault that comes by chance proves none so."""
-        if not fault.comes_each_time or fault.cause.diagnosis in (UNSTABLE, STALE, FLAKY):
+        if not fault.comes_each_time or fault.cause.diagnosis in COMES_AND_GOES:
             return []
         right = (seen for seen in self._evidence.ran if not seen.causes and fault.covers(seen.traits))
         return [name_in_passed(build(seen.recipe)[1]) for seen in right]
