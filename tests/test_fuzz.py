@@ -1,5 +1,7 @@
 import time
 
+import numpy as np
+
 from conformance.run.cell import CellJudge
 from conformance.run.fuzz import Novelty, explore, fuzz
 from generators.conditions import from_text
@@ -48,6 +50,13 @@ def test_a_failure_is_tried_first_next_time_until_it_is_mended(tmp_path):
     assert once(wrong, 0) == 1
 
 
+def test_without_any_time_it_still_goes_on_to_a_case_that_can_fail(tmp_path):
+    judge = CellJudge("Gelu", Planted(lambda case: [np.full_like(case["X"], -7)]))
+    subsets = [(from_text("dtype=float32"), from_text("empty=no"))]
+    fuzz(judge, subsets, 93, time.time(), tmp_path, "planted")  # that seed begins with a single -inf
+    assert judge.result(shrink=False).cell.verdicts == "im"
+
+
 def test_the_command_writes_a_run_and_nothing_else(tmp_path):
     backend = adapter(tmp_path, "gelu", "y[...] = -7")  # on a busy machine, the time may allow only one case
     options = (
@@ -57,6 +66,7 @@ def test_the_command_writes_a_run_and_nothing_else(tmp_path):
         "--where=dtype=float32",
         "--where=empty=no",
         "--minutes=0.01",
+        "--seed=0",
         "--out=out",
     )
     assert opconform("fuzz", *options, cwd=tmp_path).returncode == 1

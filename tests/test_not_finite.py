@@ -9,10 +9,12 @@ import pytest
 from backends.oracle.core.validity import checked_evaluation
 from conformance.check.compare import compare
 from conformance.check.readings import Comparison
+from conformance.check.verdict import Checker
 from generators.case import Case, Input
 from generators.drawing import draw_cases
 from generators.dtypes import is_float
 from generators.recipes import build
+from tests.planted import Planted
 
 INF, NAN = np.inf, np.nan
 WITH_INFINITIES = """Affine BiasAdd BiasGelu BiasSoftmax BiasSplitGelu FastGelu GatedAdd Gelu GroupQueryAttention
@@ -62,6 +64,12 @@ def test_infinities_are_drawn_and_change_nothing_else(op):
 )
 def test_only_what_is_indeterminate_is_open(case, got, right):
     assert (not judged(case, np.float32(got)).mismatches) == right
+
+
+@pytest.mark.parametrize(("x", "verdict"), [([-INF], "inconclusive"), ([-INF, 1], "mismatch"), ([], "pass")])
+def test_a_case_without_a_defined_element_is_no_pass(x, verdict):
+    backend = Planted(lambda case: [np.full_like(case["X"], -7)])
+    assert Checker(backend).check([case_of("Gelu", X=x)]).verdict == verdict
 
 
 @pytest.mark.parametrize("spoiler", [NAN, INF])

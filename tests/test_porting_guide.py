@@ -11,7 +11,7 @@ from tests.backends.support import installed
 from tests.command import OPCONFORM
 
 GUIDE = Path(__file__).parents[1] / "docs/porting.md"
-PROGRAMS = {"opconform": OPCONFORM, "pytest": [sys.executable, "-B", "-P", "-m", "pytest"]}
+PROGRAMS = {"opconform": OPCONFORM, "pytest": [sys.executable, "-B", "-P", "-m", "pytest", "--hypothesis-seed=0"]}
 
 
 _, PLUGIN, ADAPTER, FROM_A_STUB = re.split(r"^## (?:A plugin|Any other|1\. )", GUIDE.read_text("utf-8"), flags=re.M)
@@ -49,6 +49,8 @@ def follow(section, tmp_path):
         for line in text.splitlines() if language == "sh" else ():
             program, *words = shlex.split(line, comments=True)
             words = [str(one) for word in words for one in (sorted(tmp_path.glob(word)) if "*" in word else [word])]
+            if words[0] == "fuzz":  # which would start from a random seed
+                words.append("--seed=0")
             done = subprocess.run([*PROGRAMS[program], *words], cwd=tmp_path, capture_output=True, text=True)
             status, said = re.search(r"# exits (\d)(?::|, and says that)? ?(.*)", line).groups()
             assert done.returncode == int(status), line + done.stdout + done.stderr

@@ -41,11 +41,11 @@ class Comparison:
 
     @property
     def loose(self) -> bool:
-        return self.evaluation.asked.undefined or any(output.loose for output in self.outputs)
+        return self.evaluation.judges_nothing or any(output.loose for output in self.outputs)
 
     @property
     def inconclusive(self) -> bool:
-        return self.evaluation.asked.undefined or any(output.inconclusive for output in self.outputs)
+        return self.evaluation.judges_nothing or any(output.inconclusive for output in self.outputs)
 
     @property
     def envelopes(self) -> list[Envelope]:

@@ -80,7 +80,12 @@ def _rows(result: CheckResult, cases: Sequence[Case]) -> list[tuple[str, str]]:
 def _head(backend: str, result: CheckResult) -> str:
     detail = f"reading: {result.reading}; {result.use:.2g} of the allowance used" if result.reading else result.why
     if result.verdict == "inconclusive":
-        doubt = "the oracle does not know all its values" if result.outcome.unvouched else "zeros would pass too"
+        if result.outcome.unvouched:
+            doubt = "the oracle does not know all its values"
+        elif any(one.judges_nothing for one in result.expected):
+            doubt = "no element has a defined value"
+        else:
+            doubt = "zeros would pass too"
         detail = f"since {doubt}; {detail}"
     if result.outcome.stand_in and not result.causes:
         detail += f"; the oracle evaluated the rewritten model in place of ONNX Runtime ({result.outcome.stand_in})"

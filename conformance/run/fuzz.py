@@ -32,6 +32,7 @@ EXAMPLES = "examples"  # the database's folder, within the run's
 _WIDE, _CLIMBING = 600, 100  # cases in a round
 _FLATNESS = 0.5  # the power of the options' weights. Below that, too many cases are refused or empty
 _CLOSEST, _AGAIN = 5, 6  # one of the cases nearest to their bound runs on other values after every so many
+_MOST_INCONCLUSIVE = 20  # cases that a cell tries after its time, for one that shows anything
 _KEPT = 3  # failures for each symptom
 _COMMON = 0.3  # a trait's value is rare below that share of the cases
 
@@ -108,9 +109,11 @@ def fuzz(judge: CellJudge, subsets: Sequence[Conditions], seed: int, deadline: f
     database, key = DirectoryBasedExampleDatabase(out / EXAMPLES), f"{judge.op} on {backend}".encode()
     kept: Counter[tuple[str, str]] = Counter()
     results: list[Classified] = []
+    verdicts: Counter[str] = Counter()
 
     def judged(drawn: Drawn) -> float | None:
         results[:] = filter(None, [judge.judge([drawn])])
+        verdicts[results[0].result.verdict] += 1
         keys = [cause.key for cause in results[0].new]
         kept.update(keys)
         if any(kept[one] <= _KEPT for one in keys):
@@ -126,5 +129,10 @@ def fuzz(judge: CellJudge, subsets: Sequence[Conditions], seed: int, deadline: f
             if results[0].new or results[0].result.verdict == "unsupported":
                 continue
         database.delete(key, name)
-    # However short the time, a cell has a case.
-    explore(judge.op, subsets, seed, judged, lambda: bool(judge.missing_op or (results and time.time() > deadline)))
+
+    def is_done() -> bool:
+        """However short the time, a cell has a case that could have failed."""
+        has_tried = verdicts.total() > min(verdicts["inconclusive"], _MOST_INCONCLUSIVE)
+        return bool(judge.missing_op) or (has_tried and time.time() > deadline)
+
+    explore(judge.op, subsets, seed, judged, is_done)

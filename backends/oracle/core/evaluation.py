@@ -69,6 +69,11 @@ class Evaluation:
     outputs: list[Expected]  # in the graph's order
     asked: Context
 
+    @property
+    def judges_nothing(self) -> bool:
+        """Whether any values would pass, as for Gelu of a single -inf. Such a case must not count as a pass."""
+        return self.asked.undefined or is_all_open(self.outputs)
+
 
 _remembered: ContextVar[dict[object, Evaluation] | None] = ContextVar("remembered", default=None)
 _only: ContextVar[tuple[Case, ...]] = ContextVar("only", default=())
