@@ -80,6 +80,7 @@ def test_a_killed_run_leaves_no_earlier_junit_report(tmp_path):
 
 def test_a_killed_night_leaves_no_earlier_summary(tmp_path):
     arguments = "nightly", "nights", "--no-upgrade", "--op=Gelu", "--examples=2", "--where=dtype=float32", "-n0"
+    arguments += ("--date=2026-03-01",)  # which is the discovery seed
     assert green_and_then_killed(tmp_path, arguments, signal.SIGTERM) == 128 + signal.SIGTERM
     for name in ("summary.md", "site/index.html", "site/summary.md", "site/discovery/index.html"):
         assert "has begun and has not finished" in (tmp_path / "nights" / name).read_text(encoding="utf-8")
