@@ -261,7 +261,8 @@ def test_a_release_that_loses_support_fails(refusal, tmp_path):
     configure(tmp_path, "ort", LATER["ort"], f"if b'Gelu' not in model: return\n{refusal}")
     status, results = run(tmp_path, "--backend=later", "--backend=ort", "--op=Gelu", "--examples=15")
     later, today = results.cells
-    assert (status, later.passes + later.new, later.new > 0) == (1, today.passes, True)
+    assert (status, later.new > 0) == (1, True)
+    assert later.passes + later.inconclusive + later.new == today.passes + today.inconclusive
     (finding,) = results.findings
     assert "refuses what it claims to support" in finding.cause and finding.regression == "ort@1.32.0 passes this case"
     assert repro(tmp_path / "out" / finding.case) == 1

@@ -122,7 +122,8 @@ def test_a_consumer_shows_a_wrong_shape_unless_the_backend_lacks_it():
     (finding,) = judge_cell("Gelu", backend, seed=0, examples=60).findings
     assert (finding.verdict, finding.trigger) == ("error", {"consumer": "yes"})
     backend.has_consumer = False
-    assert judge_cell("Gelu", backend, seed=0, examples=60).cell.passes == 60
+    cell = judge_cell("Gelu", backend, seed=0, examples=60).cell
+    assert (cell.passes, cell.inconclusive) == (58, 2)  # two are of a single -inf
 
 
 def test_a_users_backend_keeps_a_name_that_is_built_in_too(tmp_path, monkeypatch):

@@ -123,4 +123,4 @@ def load(model, load=load):
     assert [(finding.op, finding.verdict) for finding in run.findings] == [("DynamicQuantizeMatMul", "error")]
     bias_gelu, _, gelu = run.cells
     assert bias_gelu.unsupported > 0  # float64, which a full build lacks too
-    assert gelu.passes == 20
+    assert (gelu.passes, gelu.inconclusive) == (19, 1)  # one is of a single -inf

@@ -22,7 +22,7 @@ def test_every_case_has_a_verdict_when_one_in_ten_kills_or_hangs_the_worker(tmp_
     counts = run["cells"][0]["counts"]
     assert (done.returncode, run["complete"], sum(counts.values())) == (1, True, 60)
     assert min(counts["crash"], counts["timeout"]) > 0 == counts["mismatch"] + counts["error"]
-    assert counts["pass"] > 30
+    assert counts["pass"] + counts["inconclusive"] > 30  # a single -inf is inconclusive
     assert {finding["verdict"] for finding in run["findings"]} == {"crash", "timeout"}
 
 

@@ -114,7 +114,7 @@ class CorpusCase:
         """Raises Unfit if the first output cannot be judged. A later one, such as a cache with room, is left out."""
         spec = evaluate(case)
         evaluations = {SPEC_READING: spec, **dict(_other_readings(case, spec))}
-        if any(one.asked.has_other_answers or one.judges_nothing for one in evaluations.values()):
+        if any(one.asked.has_other_answers or one.asked.undefined for one in evaluations.values()):
             raise Unfit("it has many right answers")
         flaws = [
             max(_flaw(one.outputs[number], output) for one in evaluations.values())

@@ -40,7 +40,7 @@ def test_a_failure_that_its_known_finding_no_longer_excuses_is_a_regression():
 
 def test_error_that_grows_while_passing_is_a_regression_with_its_case():
     old, new = judged(), judged(off_by(1 + 3e-7))
-    assert new.cells[0].passes == 12
+    assert (new.cells[0].passes, new.cells[0].inconclusive) == (11, 1)  # one is of a single -inf
     (change,) = diff(old, new).changes
     assert (change.change, change.regression) == ("tolerance regression", True)
     number = int(change.numbered.removeprefix("Gelu:0:"))
