@@ -14,7 +14,7 @@ from generators.case import Case, Input
 from generators.drawing import draw_cases
 from generators.dtypes import is_float
 from generators.recipes import build
-from tests.planted import Planted
+from tests.planted import Planted, right
 
 INF, NAN = np.inf, np.nan
 WITH_INFINITIES = """Affine BiasAdd BiasGelu BiasSoftmax BiasSplitGelu FastGelu GatedAdd Gelu GroupQueryAttention
@@ -49,7 +49,7 @@ def test_infinities_are_drawn_and_change_nothing_else(op):
 
 
 @pytest.mark.parametrize(
-    ("case", "got", "right"),
+    ("case", "got", "is_right"),
     [
         (case_of("Gelu", X=[INF, -INF]), [INF, NAN], True),
         (case_of("Gelu", X=[INF, -INF]), [INF, 0], True),
@@ -62,8 +62,8 @@ def test_infinities_are_drawn_and_change_nothing_else(op):
         (case_of("SwiGLU", gate=[-30, 1], up=[INF, INF]), [NAN, NAN], False),
     ],
 )
-def test_only_what_is_indeterminate_is_open(case, got, right):
-    assert (not judged(case, np.float32(got)).mismatches) == right
+def test_only_what_is_indeterminate_is_open(case, got, is_right):
+    assert (not judged(case, np.float32(got)).mismatches) == is_right
 
 
 @pytest.mark.parametrize(("x", "verdict"), [([-INF], "inconclusive"), ([-INF, 1], "mismatch"), ([], "pass")])
@@ -101,3 +101,11 @@ def test_the_oracle_takes_a_non_number_in_its_data(op, name, spoiler):
         value.flat[:1] = spoiler
         outputs = checked_evaluation(case.with_value(name, value)).outputs
         assert not any(one.mismatch for one in compare(outputs, [one.rounded() for one in outputs]))
+
+
+def test_a_defect_that_leaves_every_element_open_is_still_named():
+    data, indices, scales = np.ones((1, 16), np.uint8), np.int64([5]), np.ones((1, 1), np.float32)
+    inputs = Input("data", data, constant=True), Input("indices", indices), Input("scales", scales, constant=True)
+    case = Case("GatherBlockQuantized", {"block_size": 32}, inputs, ("output",))
+    result = Checker(Planted(lambda case: [right(case)[0] + 7])).check([case])
+    assert (result.verdict, result.why) == ("mismatch", "an index out of range does not give zeros")

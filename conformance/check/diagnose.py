@@ -26,7 +26,7 @@ def _fits_anything(comparison: Comparison, base: Comparison) -> bool:
     """Whether the defects do away with a mismatch only by making its bound so wide that zeros would meet it too."""
     pairs = zip(base.outputs, comparison.outputs)
     blurred = (before.mismatch and after.inconclusive and not before.inconclusive for before, after in pairs)
-    return comparison.evaluation.judges_nothing or any(blurred)
+    return comparison.evaluation.asked.undefined or any(blurred)
 
 
 class _Search:
