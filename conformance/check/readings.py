@@ -41,7 +41,7 @@ class Comparison:
 
     @property
     def loose(self) -> bool:
-        return self.evaluation.judges_nothing or any(output.loose for output in self.outputs)
+        return self.evaluation.asked.undefined or any(output.loose for output in self.outputs)
 
     @property
     def inconclusive(self) -> bool:

@@ -135,8 +135,8 @@ class Checker:
             later = (self.limited(self._blamed(self._explained(one))) for one in in_doubt)
             return next((one for one in later if one.causes and not self.excuse(one, first)), first)
         worst = max(passes[: len(execution.cases)], key=lambda one: one.use or 0)
-        admits_zeros = any(one.loose and one.comparison and one.comparison.inconclusive for one in passes)
-        if admits_zeros or execution.outcome.unvouched:
+        shows_nothing = any(one.comparison and one.comparison.inconclusive for one in passes)
+        if shows_nothing or execution.outcome.unvouched:
             return replace(worst, verdict="inconclusive", loose=False)
         return replace(worst, loose=True) if any(one.loose for one in passes) else worst
 
