@@ -8,9 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from backends import installs
-from backends.adapters._common import is_library_path
-from backends.kinds import KINDS, PLUGIN_LIBRARIES, REPLACEABLE, VARIANTS, BackendSpec, built_in
+from backends import emulated_arm
+from backends.adapters._common import ON_ARM, is_library_path
+from backends.kinds import ARM64, KINDS, PLUGIN_LIBRARIES, REPLACEABLE, VARIANTS, BackendSpec, built_in
 from generators.conditions import Conditions, Tables, from_table
 from generators.documents import (
     FilledText,
@@ -24,7 +24,7 @@ from generators.documents import (
     listed,
     read_toml,
 )
-from generators.errors import InputError
+from generators.errors import InputError, nearest
 
 FILE_NAME = "opconform.toml"
 PRECISIONS = "float32", "float16", "bfloat16", "float16-storage", "bfloat16-storage"
@@ -33,6 +33,7 @@ COMMON_KEYS: dict[str, Any] = {
     "kind": FilledText,
     "adapter": PathText,
     "python": PathText,
+    "emulate": FilledText,
     **dict.fromkeys(("command", "packages", "known", "refusals"), Texts),
     **dict.fromkeys(("env", "grants", "claims"), Table),
     "precision": Annotated[str | dict[str, Any], "a dtype or a table"],
@@ -92,6 +93,7 @@ def _backend(name: str, table: Any, folder: Path) -> BackendSpec:
     if "plugin" in table and "adapter" not in table:
         plugin = _plugin(checked_value(table["plugin"], FilledText, f"{at}.plugin"), folder)
         table = {"kind": _PLUGIN_KINDS.get(plugin, "ort"), **table, "plugin": plugin}
+    table = _with_arm_spelt_out(table)
     spec, own_keys = _base(name, table, folder)
     checked(table, COMMON_KEYS | own_keys, at + ".{}")
     own = {key: table[key] for key in own_keys if key in table}
@@ -119,6 +121,8 @@ def _backend(name: str, table: Any, folder: Path) -> BackendSpec:
     spec = replace(spec, kind=_kind_for_findings(spec.kind, own), settings=settings)
     if spec.is_built_in and spec.kind == "ort-openvino" and "plugin" in settings and "command" not in table:
         spec = spec.on_an_intel_processor()
+    if "emulate" in table:
+        spec = _emulated(spec, table, at)
     return replace(
         spec,
         precision=precision,
@@ -131,6 +135,29 @@ def _backend(name: str, table: Any, folder: Path) -> BackendSpec:
         memory_limit_mb=table.get("memory_limit_mb", spec.memory_limit_mb),
         uses_listed_release=table.get("use_listed_release", True),
     )
+
+
+def _with_arm_spelt_out(table: dict[str, Any]) -> dict[str, Any]:
+    """`ort-arm64` is `ort` with `emulate`, which an Arm machine does not need."""
+    kind, at, release = str(table.get("kind")).partition("@")
+    if kind not in ARM64:
+        return table
+    emulate = {} if ON_ARM else {"emulate": emulated_arm.DEFAULT_PROCESSOR}
+    return {**emulate, **table, "kind": ARM64[kind] + at + release}
+
+
+def _emulated(spec: BackendSpec, table: dict[str, Any], at: str) -> BackendSpec:
+    processor, known = table["emulate"].strip().lower(), emulated_arm.PROCESSORS
+    if processor not in known:
+        hint = nearest(processor, known) or f"; choose from {', '.join(known)}"
+        raise InputError(f"{at}.emulate: unknown processor {table['emulate']}{hint}")
+    if not spec.is_built_in or VARIANTS.get(spec.kind, spec.kind) not in ARM64.values():
+        raise InputError(f"{at}.emulate is for ONNX Runtime and OpenVINO on the CPU, and not for {spec.kind}")
+    if table.get("command"):
+        raise InputError(f"{at}: emulate and command both say how Python starts; give a Python for Arm as python")
+    if not (table.get("python") or table.get("packages") or "@" in table["kind"]):
+        spec = spec.with_packages(*KINDS[spec.kind].build(KINDS[spec.kind].listed).packages)
+    return replace(spec.on_arm(processor), optional="@" not in table["kind"])
 
 
 def _plugin(text: str, folder: Path) -> str:
@@ -223,12 +250,12 @@ def _launched(spec: BackendSpec, table: dict[str, Any], folder: Path) -> Backend
         # The user's own build: nothing of the default's is installed or started.
         environment = {key: value for key, value in spec.environment.items() if key != "PYTHONPATH"}
         settings = {key: value for key, value in spec.settings.items() if key != "target"}
-        spec = replace(spec, install=None, optional=False, command=(sys.executable,))
+        spec = replace(spec, install=None, packages=(), optional=False, command=(sys.executable,))
         spec = replace(spec, environment=environment, settings=settings)
     if chosen == ["packages"]:
         if in_node:
             raise InputError(f"{at}.packages names Python packages; {spec.kind} takes node_modules")
-        spec = spec.inside(installs.python_environment(listed(table["packages"])))
+        spec = spec.with_packages(*listed(table["packages"]))
     elif chosen:
         program, *arguments = listed(table.get("command") or table["python"])
         spec = replace(spec, command=(_program(program, folder), *arguments))

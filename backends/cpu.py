@@ -7,7 +7,7 @@ import platform
 import re
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from backends.worker import features_seen_by_numpy
@@ -19,6 +19,8 @@ KERNEL_FEATURES = frozenset(
     | {"amx_int8", "amx_bf16", "amx_fp16"}
     | {"asimd", "asimdhp", "asimddp", "i8mm", "bf16", "sve", "sve2", "sme", "sme2"}
 )
+# What a known finding can name besides those, each with a feature that all such processors have.
+FAMILIES = {"arm64": "asimd", "x86": "sse4_1"}
 MACOS_SPELLINGS = {
     "avx1_0": "avx",
     "avx2_0": "avx2",
@@ -28,7 +30,9 @@ MACOS_SPELLINGS = {
     "feat_dotprod": "asimddp",
 }
 # Arguments of IsProcessorFeaturePresent. It does not tell of VNNI or AMX.
-WINDOWS_FEATURES = {"sse4_1": 37, "sse4_2": 38, "avx": 39, "avx2": 40, "avx512f": 41, "asimd": 19, "asimddp": 43}
+WINDOWS_FEATURES = {"sse4_1": 37, "sse4_2": 38, "avx": 39, "avx2": 40, "avx512f": 41} | {
+    "asimd": 19, "asimddp": 43, "sve": 46, "sve2": 47, "i8mm": 66, "asimdhp": 67, "bf16": 68, "sme": 70, "sme2": 71
+}  # fmt: skip
 
 
 @functools.cache
@@ -50,8 +54,10 @@ def _respelled(seen_by_numpy: Mapping[str, bool]) -> dict[str, bool]:
     return {name: seen_by_numpy[spelling] for name, spelling in spellings.items() if spelling in seen_by_numpy}
 
 
-def features_of_worker(seen_by_numpy: Mapping[str, bool]) -> frozenset[str]:
-    """This processor's, unless the worker is on another or under an emulator. Then only those that NumPy knows."""
+def features_of_worker(seen_by_numpy: Mapping[str, bool], of_arm: Collection[str] = ()) -> frozenset[str]:
+    """This processor's, unless the worker is on another or under an emulator. Then only those that it can tell."""
+    if of_arm:
+        return KERNEL_FEATURES.intersection(of_arm)
     theirs, ours = _respelled(seen_by_numpy), _respelled(features_seen_by_numpy())
     if all(ours.get(name, present) == present for name, present in theirs.items()):
         return processor()[1]

@@ -38,10 +38,12 @@ class Install:
     needs: str = "."  # in the folder. An environment's link to its Python breaks when that Python is removed.
     why: str = ""  # it is needed, where the user has not asked for it
     no_wheel: str = ""  # says that it was not built for this platform
+    after: tuple["Install", ...] = ()  # those that it needs
 
     @property
     def done(self) -> bool:
-        return (self.folder / ".installed").exists() and (self.folder / self.needs).exists()
+        is_filled = (self.folder / ".installed").exists() and (self.folder / self.needs).exists()
+        return is_filled and all(one.done for one in self.after)
 
     def ensure(self) -> None:
         if self.done:
@@ -50,6 +52,8 @@ class Install:
             raise InputError(self.no_wheel)
         from filelock import FileLock  # slow to import
 
+        for one in self.after:
+            one.ensure()
         try:
             self.folder.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(f"{self.folder}.lock"):
@@ -88,14 +92,14 @@ def python_environment(requirements: Sequence[str]) -> Install:
                 complaints.append(complaint)
         raise complaints[0]
 
-    return Install(" ".join(requirements), _folder_for("python", requirements), fill, INTERPRETER)
+    return Install(" ".join(requirements), folder_for("python", requirements), fill, INTERPRETER)
 
 
 def node_modules(packages: Sequence[str]) -> Install:
     def fill(folder: Path) -> None:
         _npm("install", "--prefix", str(folder), "--ignore-scripts", "--no-audit", "--no-fund", *packages)
 
-    return Install(" ".join(packages), _folder_for("npm", packages), fill)
+    return Install(" ".join(packages), folder_for("npm", packages), fill)
 
 
 def debian_migraphx() -> Install:
@@ -104,7 +108,7 @@ def debian_migraphx() -> Install:
     def fill(folder: Path) -> None:
         if not shutil.which("apt-get"):
             raise ToolFailed("that needs Debian; elsewhere install ROCm's MIGraphX")
-        mirrors = _run("apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)").split()
+        mirrors = run_tool("apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)").split()
         mirror = next((each for each in mirrors if each.rstrip("/").endswith("/debian")), None)
         if mirror is None:
             raise ToolFailed("apt knows no Debian mirror; install ROCm's MIGraphX")
@@ -118,10 +122,10 @@ def debian_migraphx() -> Install:
             'APT::Update::Error-Mode "any";\n#clear APT::Update::Post-Invoke-Success;\n',
             encoding="utf-8",
         )
-        _run("apt-get", "-c", "apt.conf", "update", folder=apt)
-        _run("apt-get", "-c", "apt.conf", "download", *MIGRAPHX_PACKAGES.split(), folder=apt)
+        run_tool("apt-get", "-c", "apt.conf", "update", folder=apt)
+        run_tool("apt-get", "-c", "apt.conf", "download", *MIGRAPHX_PACKAGES.split(), folder=apt)
         for package in apt.glob("*.deb"):
-            _run("dpkg-deb", "-x", str(package), str(folder))
+            run_tool("dpkg-deb", "-x", str(package), str(folder))
         shutil.rmtree(apt)
 
     return Install("MIGraphX", cache_folder() / "debian-migraphx", fill)
@@ -149,7 +153,7 @@ def npm_releases(package: str, oldest: str, newest: str) -> list[str]:
     return [str(each) for each in final if Version(oldest) < each < Version(newest)]
 
 
-def _folder_for(tool: str, packages: Sequence[str]) -> Path:
+def folder_for(tool: str, packages: Sequence[str]) -> Path:
     digest = hashlib.sha256("\n".join(packages).encode()).hexdigest()[:8]
     return cache_folder() / "-".join([tool, re.sub(r"[^\w.]+", "-", packages[0])[:40], digest])
 
@@ -157,17 +161,27 @@ def _folder_for(tool: str, packages: Sequence[str]) -> Path:
 def uv(*arguments: str, feed: str = "") -> str:
     from uv import find_uv_bin
 
-    return _run(find_uv_bin(), "--color", "never", *arguments, feed=feed)
+    return run_tool(find_uv_bin(), "--color", "never", *arguments, feed=feed)
+
+
+def conda_create(folder: Path, *packages: str, platform: str = "") -> None:
+    """A conda environment, from conda-forge. With a `platform`, its programs are for that one."""
+    conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+    if conda is None:
+        raise ToolFailed("it comes from conda-forge, and none of micromamba, mamba and conda is on PATH; install one")
+    folder.rmdir()  # they refuse a folder that is there
+    options = ["--prefix", str(folder), "--override-channels", "--channel", "conda-forge"]
+    run_tool(conda, "create", "--quiet", "--yes", *options, *["--platform", platform] * bool(platform), *packages)
 
 
 def _npm(*arguments: str) -> str:
     npm = shutil.which("npm")
     if npm is None:
         raise ToolFailed("npm is not on PATH; install Node.js 20 or newer")
-    return _run(npm, "--loglevel", "error", *arguments)
+    return run_tool(npm, "--loglevel", "error", *arguments)
 
 
-def _run(*command: str, folder: Path | None = None, feed: str = "") -> str:
+def run_tool(*command: str, folder: Path | None = None, feed: str = "") -> str:
     # Not in the working directory, whose project files would configure the tool.
     folder = folder or Path(Path.cwd().anchor)
     result = subprocess.run(command, cwd=folder, input=feed, capture_output=True, encoding="utf-8", errors="replace")

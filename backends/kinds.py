@@ -13,7 +13,8 @@ from typing import Any, Literal
 
 from packaging import tags
 
-from backends import emulated_intel, installs
+from backends import emulated_arm, emulated_intel, installs
+from backends.adapters._common import ON_ARM
 from backends.beside import can_import, inherited_python_path
 from generators.conditions import Conditions
 from generators.documents import FilledText, Flag, PathText, Positive, Table, Texts
@@ -48,13 +49,16 @@ _BESIDE_A_LISTED_TOOL = {
 PLAYWRIGHT = "playwright-core@1.66.1"
 # Other settings of a runtime on the CPU, each with the kind whose known findings apply to it too.
 VARIANTS = {"ort-default": "ort", "ort-opt-in": "ort", "openvino-default": "openvino"}
+# The wheels for Arm, each with the kind that it is. They are emulated unless this machine is Arm.
+ARM64 = {"ort-arm64": "ort", "openvino-arm64": "openvino"}
+_SLOWDOWN_OF_QEMU = 10
 # The names of the built-in plugins' libraries, by which a user's own build of one is recognised.
 PLUGIN_LIBRARIES = {
     "onnxruntime_providers_webgpu": "ort-webgpu",
     "onnxruntime_providers_openvino_plugin": "ort-openvino",
 }
 # A table in opconform.toml may have one of these names, and then replaces the built-in backend.
-REPLACEABLE = {*VARIANTS, "ort-openvino", "tract", "tinygrad", "opencv"}
+REPLACEABLE = {*VARIANTS, *ARM64, "ort-openvino", "tract", "tinygrad", "opencv"}
 # ONNX Runtime's CPU kernels that only a session option turns on.
 _OPT_IN = dict.fromkeys(
     ("mlas.use_lut_gemm", "session.x64quantprecision", "mlas.enable_gemm_fastmath_arm64_bfloat16"), 1
@@ -80,6 +84,19 @@ class BackendSpec:
     optional: bool = False  # installed only when the user says so, not on first use
     written_environment: dict[str, str] = field(default_factory=dict)  # the user's `env`, its variables not expanded
     uses_listed_release: bool = True  # for its built-in known findings and claims
+    packages: tuple[str, ...] = ()  # the requirements of its `install`, if that is a Python environment
+    emulated: str = ""  # the processor that QEMU plays for it
+
+    @property
+    def emulation(self) -> str:
+        """For reports, which otherwise name this machine's processor."""
+        family = "64-bit Arm" if self.emulated in emulated_arm.PROCESSORS else "x86-64"
+        return self.emulated and f"{self.emulated} ({family}), emulated by QEMU"
+
+    @property
+    def slowdown(self) -> int:
+        """By which its time limits are multiplied."""
+        return _SLOWDOWN_OF_QEMU if self.emulated else 1
 
     @property
     def is_built_in(self) -> bool:
@@ -106,10 +123,20 @@ class BackendSpec:
         if self.install:
             self.install.ensure()
 
-    def inside(self, environment: installs.Install) -> "BackendSpec":
+    def with_packages(self, *packages: str) -> "BackendSpec":
         """The same backend in a cached Python environment, which no build on PYTHONPATH may shadow."""
-        python = str(environment.folder / environment.needs)
-        return replace(self, command=(python,), install=environment, environment=self.environment | {"PYTHONPATH": ""})
+        install, environment = _environment(packages), self.environment | {"PYTHONPATH": ""}
+        python = str(install.folder / install.needs)
+        return replace(self, command=(python,), install=install, environment=environment, packages=packages)
+
+    def on_arm(self, processor: str) -> "BackendSpec":
+        """The same backend under an emulator: with Arm's wheels of its `packages`, or else in its Python for Arm."""
+        install = emulated_arm.environment(self.packages) if self.packages else emulated_arm.system()
+        python = [str(install.folder / install.needs)] if self.packages else self.command
+        # Nothing could compile the wheels' modules when they were installed, and doing so at each start is slow.
+        environment = {"PYTHONPATH": "", "PYTHONDONTWRITEBYTECODE": ""} | self.environment
+        command = (*emulated_arm.emulator(processor), *python)
+        return replace(self, command=command, install=install, environment=environment, emulated=processor)
 
     def on_an_intel_processor(self) -> "BackendSpec":
         """The same backend under an emulator, if this machine needs one for that and has it."""
@@ -117,13 +144,11 @@ class BackendSpec:
             return self
         python, *arguments = self.command
         command = (*emulator, shutil.which(python) or python, *arguments)  # QEMU does not search PATH
-        return replace(self, command=command, settings=self.settings | {"emulated": emulated_intel.MODEL})
+        return replace(self, command=command, emulated=emulated_intel.MODEL)
 
     def without_emulator(self) -> "BackendSpec":
-        if "emulated" not in self.settings:
-            return self
-        settings = {key: value for key, value in self.settings.items() if key != "emulated"}
-        return replace(self, command=self.command[len(emulated_intel.emulator()) :], settings=settings)
+        """It undoes `on_an_intel_processor`."""
+        return replace(self, command=self.command[-1:], emulated="") if self.emulated else self
 
 
 @dataclass(frozen=True)
@@ -155,7 +180,7 @@ def _environment(requirements: Sequence[str]) -> installs.Install:
 
 
 def _from_wheel(spec: BackendSpec, package: str, release: str, *more: str) -> BackendSpec:
-    return spec.inside(_environment([f"{package}=={release}", *more])) if release else spec
+    return spec.with_packages(f"{package}=={release}", *more) if release else spec
 
 
 def _ort(release: str) -> BackendSpec:
@@ -177,6 +202,13 @@ def _tool(name: str, adapter: str, release: str) -> BackendSpec:
 
 def _variant(kind: Kind, name: str, **settings: Any) -> Kind:
     return replace(kind, build=lambda release: replace(kind.build(release), kind=name, settings=settings))
+
+
+def _arm64(kind: str, release: str) -> BackendSpec:
+    if ON_ARM:
+        return built_in(f"{kind}@{release}" if release else kind)
+    spec = KINDS[kind].build(release or KINDS[kind].listed).on_arm(emulated_arm.DEFAULT_PROCESSOR)
+    return replace(spec, optional=not release)
 
 
 def _web(provider: str, release: str, *more: str) -> BackendSpec:
@@ -262,6 +294,8 @@ KINDS: dict[str, Kind] = {
     "ort-default": _variant(_ORT_KIND, "ort-default", optimization="all", threads=0, arenas=True),
     "openvino-default": _variant(_OPENVINO_KIND, "openvino-default", defaults=True),
     "ort-opt-in": _variant(_ORT_KIND, "ort-opt-in", optimization="all", session_options=_OPT_IN),
+    "ort-arm64": replace(_ORT_KIND, build=partial(_arm64, "ort"), modules=()),
+    "openvino-arm64": replace(_OPENVINO_KIND, build=partial(_arm64, "openvino"), modules=()),
     "ort-transformers": _tool_kind("ort-transformers", "ort_transformers.py", _TRANSFORMERS, ORT_RELEASE),
     "onnxscript": _tool_kind("onnxscript", "onnxscript_fusions.py", {}, ONNXSCRIPT_RELEASE),
     "ort-wasm": Kind(

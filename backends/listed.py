@@ -12,12 +12,13 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from backends import emulated_arm
 from backends.beside import can_import
 from backends.kinds import KINDS, ORT_RELEASE, WITH_PLUGIN, BackendSpec, Kind
 
 # These can put other code in the place of an installed wheel's.
 _SHADOWING = ("PYTHONPATH", "LD_PRELOAD", "DYLD_LIBRARY_PATH", "DYLD_INSERT_LIBRARIES", "OPENVINO_LIB_PATHS")
-_LOCATING = ("node_modules", "wasm", "library", "plugin", "emulated")  # settings that say where a runtime is
+_LOCATING = ("node_modules", "wasm", "library", "plugin")  # settings that say where a runtime is
 
 
 def release_of(version: str) -> Version | None:
@@ -55,8 +56,11 @@ def _is_at_hand(kind: Kind, release: Version) -> bool:
     return Version(without_wheel_number) == release and can_import(kind.modules, "")
 
 
-def _published(kind: Kind, release: Version) -> list[BackendSpec]:
-    """The ways to start a published release. The first needs the least to be fetched."""
+def _published(spec: BackendSpec, release: Version) -> list[BackendSpec]:
+    """The ways to start a published release on the processor of `spec`. The first needs the least to be fetched."""
+    kind = KINDS[spec.kind]
+    if spec.emulated in emulated_arm.PROCESSORS:
+        return [kind.build(str(release)).on_arm(spec.emulated)]
     default = kind.build("")
     if not kind.package:
         return [default]
@@ -86,7 +90,7 @@ def is_listed(spec: BackendSpec, version: str, environment: Mapping[str, str]) -
         return False
     if KINDS[spec.kind].modules and any(environment.get(name) for name in _SHADOWING):
         return False
-    ways = _published(KINDS[spec.kind], release)
+    ways = _published(spec, release)
     return any((spec.command, _location(spec)) == (way.command, _location(way)) for way in ways)
 
 
@@ -94,7 +98,7 @@ def listed_build(spec: BackendSpec) -> BackendSpec | None:
     """The listed release with the settings of `spec`. None if there is none to be had."""
     if not (_has_a_list(spec) and (kind := KINDS[spec.kind]).can_fetch_listed):
         return None
-    listed = _published(kind, Version(kind.listed))[0]
+    listed = _published(spec, Version(kind.listed))[0]
     settings = {key: value for key, value in spec.settings.items() if key not in _LOCATING}
     settings.pop("custom_ops", None)  # A library is built for one release, and may not load in another.
     return replace(
@@ -104,5 +108,6 @@ def listed_build(spec: BackendSpec) -> BackendSpec | None:
         command=listed.command,
         environment=spec.environment | dict.fromkeys(_SHADOWING, "") | listed.environment,
         install=listed.install,
+        emulated=listed.emulated,
         optional=False,
     )

@@ -129,19 +129,20 @@ class Backend:
         on_cpu: tuple[str, ...] = ()
         stage, execution = "load", ""
         rewritten: bytes | None = None
-        began = time.monotonic()
+        began, limit = time.monotonic(), min(self.timeout, timeout) * self.spec.slowdown
 
         def ended(status: Status, message: str, lacks_op: bool, over_limit: bool) -> Outcome:
-            more: dict[str, Any] = {"on_cpu": on_cpu, "rewritten": rewritten, "seconds": time.monotonic() - began}
+            seconds = (time.monotonic() - began) / self.spec.slowdown
+            more: dict[str, Any] = {"on_cpu": on_cpu, "rewritten": rewritten, "seconds": seconds}
             return Outcome(status, outputs, stage, message, lacks_op, execution, over_limit, **more)
 
         try:
-            process.allow(min(self.timeout, timeout))
+            process.allow(limit)
             process.send(request)
             while True:
                 reply, arrays = process.receive()
                 if how.get("whole"):  # it may get any number of input sets, so each has the time limit to itself
-                    process.allow(min(self.timeout, timeout))
+                    process.allow(limit)
                 if "became" in reply:
                     execution, rewritten = reply["became"], arrays[0].tobytes()
                 if "execution" in reply:

@@ -1,5 +1,6 @@
 """The releases between two backends, and the search for those at which a verdict changes."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 
 from packaging.version import InvalidVersion, Version
@@ -30,8 +31,8 @@ def _release_of(name: str) -> tuple[str, Version]:
         raise InputError(f"{name} has no releases to search; give one such as ort@1.26.0")
     if not release:
         version = version_of(spec)
-        # A tool also names the runtime that follows it.
-        release = str(release_under_test(spec, version)) if KINDS[kind].is_plugin else version.partition(" with ")[0]
+        # A tool also names the runtime that follows it, and an emulated runtime its processor.
+        release = str(release_under_test(spec, version)) if KINDS[kind].is_plugin else re.split(", | with ", version)[0]
     try:
         return kind, Version(release)
     except InvalidVersion:

@@ -171,6 +171,13 @@ def features_seen_by_numpy() -> dict[str, bool]:
     return dict(getattr(module, "__cpu_features__", {}))
 
 
+def features_of_arm() -> list[str]:
+    """NumPy knows few of them. For Arm, QEMU describes the processor that it plays as Linux would."""
+    with contextlib.suppress(OSError, TypeError):
+        return re.search(r"^Features\s*:(.*)", Path("/proc/cpuinfo").read_text("latin-1"), re.M)[1].split()  # type: ignore[index]
+    return []
+
+
 def _has_form_of(output: Any, given: np.ndarray) -> bool:
     return isinstance(output, np.ndarray) and (output.dtype, output.shape) == (given.dtype, given.shape)
 
@@ -325,7 +332,7 @@ def can_fork(adapter: ModuleType, files_before: int, restarts_often: bool) -> bo
 
     A built-in adapter says whether it holds any. Another is examined, but only once forks are worth the doubt.
     """
-    threads = 1 + getattr(adapter, "_threads_of_emulator", int)()
+    threads = 2 if adapter._emulated else 1  # QEMU has one of its own, which it starts again in a fork
     if sys.platform != "linux" or count_in_proc("task") != threads:
         return False
     if hasattr(adapter, "_survives_fork"):
@@ -372,7 +379,8 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
         adapter = import_adapter(setup["adapter"], setup["settings"])
         # A user's copy of a built-in adapter may have replaced `load`, which its other ways of loading would bypass.
         built_in = adapter.__dict__["_is_built_in"] = setup["built_in"]
-        version = version_of(adapter)
+        emulated = adapter.__dict__["_emulated"] = setup["emulated"]
+        version = version_of(adapter) + (f", on an emulated {emulated}" if emulated else "")
         trades: dict[str, list[str]] = getattr(adapter, "_trades", dict)()
         optimiser: dict[str, Any] = getattr(adapter, "_optimiser", dict)() if built_in else {}
         if _rewrites(adapter):
@@ -383,7 +391,7 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
         return
     mallopt, forks = find_mallopt(), can_fork(adapter, files_before, setup["restarts_often"])
     stated = {"version": version, "trades": trades, "optimiser": optimiser, "opens_files": opens_files}
-    send(pack({**stated, "features": features_seen_by_numpy(), "forks": forks}))
+    send(pack({**stated, "features": features_seen_by_numpy(), "arm": features_of_arm(), "forks": forks}))
     if forks:
         fork_on_request(requests, send)
     keep_from_forks(requests, replies)

@@ -72,7 +72,7 @@ class Worker:
         self.history: list[Request] = []
         self.history_bytes = 0
         self.memory = 0
-        self._memory_limit_mb = spec.memory_limit_mb
+        self._memory_limit_mb, self._slowdown = spec.memory_limit_mb, spec.slowdown
         self._deadline, self._seconds = math.inf, 0.0
         self._passed_limit: WorkerLost | None = None
         self._stopped = threading.Event()
@@ -99,7 +99,7 @@ class Worker:
             self.stop()
             raise InputError(f"backend {spec.name}: {reply['problem']}")
         self.version: str = reply["version"]
-        self.features = features_of_worker(reply["features"])
+        self.features = features_of_worker(reply["features"], reply["arm"])
         self.trades: dict[str, list[str]] = reply["trades"]
         self.optimiser = Optimiser(**reply["optimiser"]) if reply["optimiser"] else None
         self.opens_files: bool = reply["opens_files"]
@@ -112,7 +112,7 @@ class Worker:
             if not line:
                 raise self._lost()
         setup = {"adapter": str(spec.adapter), "settings": spec.settings, "built_in": spec.is_built_in}
-        self.send(worker.pack({**setup, "restarts_often": restarts_often}))
+        self.send(worker.pack({**setup, "emulated": spec.emulated, "restarts_often": restarts_often}))
         reply, _ = self.receive()
         self.allow(math.inf)
         self._tree.look_for_descendants()
@@ -132,7 +132,7 @@ class Worker:
         """Whether this worker could give a process in which no model has run, without starting anew."""
         if not (self._forks and self._alive):
             return False
-        self.allow(_FORK_SECONDS)
+        self.allow(_FORK_SECONDS * self._slowdown)
         try:
             for request, answer in [("end", "ended"), ("fork", "forked")][self._needs_fork :]:
                 self.send(worker.pack({request: True}))

@@ -37,7 +37,6 @@ SETTINGS: dict[str, Any] = {
     "plugin": "",  # the module, or the library, of a provider that is a plugin
     "plugin_device": "",  # which of its devices, such as "gpu" or "gpu.1"
     "plugin_defaults": False,  # whether a plugin keeps the trades of accuracy for speed that are on by default
-    "emulated": "",  # the processor that QEMU plays
     "device": "",  # where a buffer that past and present share is placed, if not where the provider needs it
     "optimization": "none",
     "session_options": {},
@@ -48,6 +47,7 @@ SETTINGS: dict[str, Any] = {
 }
 _libraries: list[Any] = []  # options that hold the libraries of custom ops, which are unloaded with their last holder
 _plugin: dict[str, Any] = {}  # its "device" and "version", once it is registered
+_emulated = ""  # the processor that QEMU plays, which the worker tells
 _executions: dict[tuple[str, frozenset[str]], str] = {}
 
 
@@ -55,8 +55,7 @@ def version() -> str:
     if not _plugin:
         return str(ort.__version__)
     plugin = f"plugin {_plugin['version']}" if _plugin["version"] else "a plugin that states no version"
-    emulated = f", on an emulated {SETTINGS['emulated']}" if SETTINGS["emulated"] else ""
-    return f"{ort.__version__} with {plugin}{emulated}"
+    return f"{ort.__version__} with {plugin}"
 
 
 def configure(settings: dict[str, Any]) -> None:
@@ -160,11 +159,6 @@ def _survives_fork() -> bool:
     return is_on_cpu and not SETTINGS["custom_ops"]
 
 
-def _threads_of_emulator() -> int:
-    """QEMU has one of its own, which it starts again in a fork."""
-    return 1 if SETTINGS["emulated"] else 0
-
-
 def _optimiser() -> dict[str, Any]:
     if SETTINGS["optimization"] == "none" or SETTINGS["provider"] != CPU:
         return {}
@@ -193,7 +187,7 @@ def load(model: bytes) -> Run:
 
 def _load(model: bytes, whole: bool = False, **how: Any) -> Run:
     nodes = nodes_of(Path(how["file"]).read_bytes() if "file" in how else model)
-    if SETTINGS["emulated"] and any(node.op in WRONG_UNDER_QEMU for node in nodes):
+    if _emulated and _is_openvino_plugin() and any(node.op in WRONG_UNDER_QEMU for node in nodes):
         raise NotImplementedError("QEMU can compute this op's kernel wrongly, so it needs a real Intel processor")
     # A case of one op. Its output may go through a Shape and a Reshape.
     is_alone = bool(nodes) and not whole and [node.op for node in nodes[1:]] in ([], ["Shape", "Reshape"])

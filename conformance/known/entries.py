@@ -8,6 +8,7 @@ from pathlib import Path
 from packaging.specifiers import SpecifierSet
 
 from backends.adapters._ort_passes import RULES
+from backends.cpu import FAMILIES
 from backends.kinds import TOOLS
 from backends.listed import release_of
 from conformance.check.causes import FLAKY, Cause
@@ -65,6 +66,11 @@ class KnownFinding:
         return bool(takes_any_output or self.crash or self.timeout or self.takes_any_error)
 
     @property
+    def is_of_a_special_kernel(self) -> bool:
+        """One for a certain processor, and not the portable code, which runs wherever there is no such kernel."""
+        return any(not name.startswith("not ") for name in self.cpu)
+
+    @property
     def takes_any_error(self) -> bool:
         return _ANY in self.error
 
@@ -85,7 +91,8 @@ class KnownFinding:
         release = release_of(version)
         if self.versions and (release is None or release not in self.versions):
             return False
-        return all((name.removeprefix("not ") in processor_features) != name.startswith("not ") for name in self.cpu)
+        has = {*processor_features, *(name for name, feature in FAMILIES.items() if feature in processor_features)}
+        return all((name.removeprefix("not ") in has) != name.startswith("not ") for name in self.cpu)
 
     def covers(self, traits: Traits) -> bool:
         return within((conditions.items() for conditions in self.traits), traits)
@@ -112,7 +119,8 @@ def borrowed_by(kind: str, known: Iterable[KnownFinding]) -> list[KnownFinding]:
     if not kind.startswith("ort-") or kind in TOOLS:  # a kernel's fault is never laid to an offline optimiser
         return []
     lent = [entry for entry in known if entry.backend == "ort"]
-    lent = [entry.errors_alone() if entry.cpu else entry for entry in lent if entry.error or not entry.cpu]
+    lent = [entry for entry in lent if entry.error or not entry.is_of_a_special_kernel]
+    lent = [entry.errors_alone() if entry.is_of_a_special_kernel else entry for entry in lent]
     if kind != "ort-wasm":
         lent = [replace(entry.errors_alone(), crash=entry.crash and entry.stage == "load") for entry in lent]
         lent = [entry for entry in lent if entry.error or entry.crash]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from backends.claims import check_claims
-from backends.cpu import KERNEL_FEATURES
+from backends.cpu import FAMILIES, KERNEL_FEATURES
 from backends.kinds import BackendSpec
 from backends.oracle.core.context import Reading, switches_by_text
 from conformance.check.causes import WRONG_DTYPE
@@ -25,8 +25,9 @@ def _unknown(what: str, word: str, candidates: Iterable[str]) -> str:
 
 
 def _of_entry(entry: KnownFinding) -> Iterator[str]:
-    for feature in {name.removeprefix("not ") for name in entry.cpu} - KERNEL_FEATURES:
-        yield _unknown("no processor feature is called", feature, KERNEL_FEATURES)
+    features = {*KERNEL_FEATURES, *FAMILIES}
+    for feature in {name.removeprefix("not ") for name in entry.cpu} - features:
+        yield _unknown("no processor feature is called", feature, features)
     for text in entry.diagnosis:
         if text not in switches_by_text() and not text.startswith(f"{WRONG_DTYPE.text} of `"):
             yield _unknown("no diagnosis is called", text, switches_by_text())

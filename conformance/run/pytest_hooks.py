@@ -236,7 +236,7 @@ class Recording:
             self._snapshots.clear()  # some are that worker's
             self._problem = f"the worker that judged {cell.op} on {cell.backend} differs from the rest: {other}"
             pytest.exit(self._problem, returncode=2)
-        if payload["processor"] != run.processor:
+        if payload["processor"] != run.processor and not cell.processor:
             cell.processor = processor_text(payload["processor"])
         self._snapshots.pop((cell.op, cell.backend), None)
         run.cells.append(cell)

@@ -51,6 +51,7 @@ class Tally:
         self._optimiser = optimiser
         family = GENERATORS[op].family if op in GENERATORS else PATTERNS[op].family
         self.cell = Cell(op, backend.name, family, status_of(op).status, grants=granted(backend.grants, op))
+        self.cell.processor = backend.emulation
         self._digest = hashlib.sha256()
         self._refusals: dict[str, str] = {}  # the first message of each kind stands for the others
         self._noises = 0
