@@ -52,6 +52,8 @@ def _python() -> Install:
         packages = f"python={installs.OLDEST_PYTHON}", f"sysroot_linux-aarch64={_GLIBC}", "libstdcxx"
         installs.conda_create(folder, *packages, platform="linux-aarch64")
         shutil.rmtree(folder / _SYSTEM_ROOT / "lib64/locale", ignore_errors=True)
+        for library in ("libstdc++.so.6", "libgcc_s.so.1"):  # a wheel expects them among the system's libraries
+            (folder / _SYSTEM_ROOT / "lib64" / library).symlink_to(folder / "lib" / library)
 
     return Install("Python for Arm", installs.cache_folder() / "conda-python-aarch64", fill, "bin/python")
 
@@ -71,16 +73,15 @@ def system() -> Install:
 
 def environment(requirements: Sequence[str]) -> Install:
     """A virtual environment with Arm's wheels of NumPy and these packages. Its interpreter is `folder / needs`."""
-    base, version = system(), installs.OLDEST_PYTHON
+    base = system()
 
     def fill(folder: Path) -> None:
         # Written here, since making one the usual way would have to run that Python.
         (folder / "bin").mkdir()
         (folder / "bin/python").symlink_to(base.folder / base.needs)
         (folder / "pyvenv.cfg").write_text(f"home = {base.folder / 'bin'}\n", encoding="utf-8")
-        target = "--python-platform", f"aarch64-manylinux_{_GLIBC.replace('.', '_')}", "--python-version", version
-        place = "--python", sys.executable, "--target", str(folder / f"lib/python{version}/site-packages")
-        installs.uv("pip", "install", *target, *place, "--only-binary", ":all:", "--", "numpy", *requirements)
+        site_packages = folder / f"lib/python{installs.OLDEST_PYTHON}/site-packages"
+        installs.wheels_for(f"aarch64-manylinux_{_GLIBC.replace('.', '_')}", site_packages, ["numpy", *requirements])
 
     what, folder = f"{' '.join(requirements)} for Arm", installs.folder_for("arm64", requirements)
     return Install(what, folder, fill, "bin/python", no_wheel=base.no_wheel, after=(base,))

@@ -164,12 +164,18 @@ def uv(*arguments: str, feed: str = "") -> str:
     return run_tool(find_uv_bin(), "--color", "never", *arguments, feed=feed)
 
 
+def wheels_for(platform: str, site_packages: Path, requirements: Sequence[str]) -> None:
+    """Unpacks them for a Python that does not run here, of the oldest version. `platform` is uv's name for it."""
+    target = "--python-platform", platform, "--python-version", OLDEST_PYTHON, "--target", str(site_packages)
+    uv("pip", "install", "--python", sys.executable, *target, "--only-binary", ":all:", "--", *requirements)
+
+
 def conda_create(folder: Path, *packages: str, platform: str = "") -> None:
     """A conda environment, from conda-forge. With a `platform`, its programs are for that one."""
     conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
     if conda is None:
         raise ToolFailed("it comes from conda-forge, and none of micromamba, mamba and conda is on PATH; install one")
-    folder.rmdir()  # they refuse a folder that is there
+    shutil.rmtree(folder, ignore_errors=True)  # they refuse one that is there
     options = ["--prefix", str(folder), "--override-channels", "--channel", "conda-forge"]
     run_tool(conda, "create", "--quiet", "--yes", *options, *["--platform", platform] * bool(platform), *packages)
 

@@ -24,6 +24,8 @@ import json
 import math
 import re
 import struct
+import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -340,6 +342,18 @@ def can_fork(adapter: ModuleType, files_before: int, restarts_often: bool) -> bo
     return restarts_often and count_in_proc("fd") == files_before and not has_children()
 
 
+def warm_up(adapter: ModuleType) -> None:
+    """QEMU translates code when it first runs, which takes a runtime seconds. Forks inherit what it has translated."""
+    threads = count_in_proc("task")
+    first_thread = threading.Thread()  # it drops all of that when a process starts its first thread
+    first_thread.start()
+    first_thread.join()
+    adapter._warm_up()
+    deadline = time.monotonic() + 5
+    while count_in_proc("task") > threads and time.monotonic() < deadline:  # a joined thread is listed a little longer
+        time.sleep(0.01)
+
+
 def fork_on_request(requests: IO[bytes], send: Callable[[bytes], None]) -> None:
     """Returns in each child. A fork is a process in which no model has run, for a hundredth of an import's cost."""
     gc.freeze()  # or a child's collector would write to every object, and so copy all their pages
@@ -386,6 +400,8 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
         if _rewrites(adapter):
             optimiser = adapter.optimiser()
         opens_files = built_in and hasattr(adapter, "_load_graph")
+        if emulated and built_in and adapter._survives_fork():
+            warm_up(adapter)
     except BaseException as error:
         send(pack({"problem": describe(error)}))
         return

@@ -8,6 +8,11 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 ON_ARM = platform.machine().lower() in ("arm64", "aarch64")
+# A model of one Identity node.
+IDENTITY = bytes.fromhex(
+    "08083a370a100a017812017922084964656e746974791201675a0f0a0178120a0a08080112040a02"
+    "0801620f0a0179120a0a08080112040a02080142040a001011"
+)
 COMMON_REFUSALS = [
     r"not (yet |currently )?(supported|implemented)",
     r"unsupported|unimplemented",
@@ -22,6 +27,14 @@ IN_FLOAT16 = {"*": ["float16 arithmetic"]}
 ORT_IN_FLOAT16 = {
     **{op: ["float16 between the steps"] for op in ("Gelu", "FastGelu", "QuickGelu", "MatMulIntegerToFloat", "QMoE")},
     "Inverse": ["float16 arithmetic"],
+}
+# On an Arm processor with float16 arithmetic, the kernels of these sum in it, or take a polynomial in it.
+ORT_IN_FLOAT16_ON_ARM = ORT_IN_FLOAT16 | {
+    op: ["float16 arithmetic"]
+    for op in (
+        *("FusedConv", "NhwcFusedConv", "Gelu", "MatMulNBits", "GroupQueryAttention", "SparseAttention"),
+        *(f"{name} in a graph" for name in ("Conv", "Gemm", "MatMul", "Attention", "Erf", "Gelu", "*AveragePool")),
+    )
 }
 
 

@@ -32,7 +32,7 @@ REFUSALS = [
     r"gather_axis and quantize_axis must not be the same",
     r"Post-activation SwiGLU clipping currently requires CUDA|CPU bfloat16 QMoE requires a shared layout",
     r"Shared CPU QMoE requires interleaved SwiGLU without sparse mixer",
-    r"Dynamic pads tensor is required",
+    r"Dynamic pads tensor is required|channels_last layout currently supports 1D and 2D kernels",
     r"q_norm_weight / k_norm_weight require do_rotary=1",
     r"currently supports .{0,30} only|expert_weight_bits'? must be (4 or 8|2, 4, or 8)",
     # Limits of the attention kernels with a cache.

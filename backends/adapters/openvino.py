@@ -17,7 +17,7 @@ sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
 import numpy as np  # noqa: E402
 import openvino as ov  # noqa: E402
 
-from ._common import packed, unpacked  # noqa: E402
+from ._common import IDENTITY, packed, unpacked  # noqa: E402
 from ._openvino_messages import LATE_REFUSALS, REFUSALS, point_of, translated  # noqa: E402
 from ._protobuf import find  # noqa: E402
 
@@ -129,6 +129,11 @@ def _trades() -> dict[str, list[str]]:
 def _survives_fork() -> bool:
     """A user's library may hold a device."""
     return SETTINGS["device"] == "CPU" and not SETTINGS["custom_ops"]
+
+
+def _warm_up() -> None:
+    """Without a stream, whose thread would rule out forks."""
+    core.compile_model(core.read_model(IDENTITY), "CPU", CPU_PROPERTIES)([np.ones(1, np.float32)])
 
 
 _PASSES = {"LowPrecision": ("LP_TRANSFORMS_MODE", "NO"), "Snippets": ("SNIPPETS_MODE", "DISABLE")}

@@ -13,7 +13,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import numpy as np
 import onnxruntime as ort
 
-from ._common import IN_FLOAT16, ON_ARM, ORT_IN_FLOAT16, MissingOp, matches
+from ._common import IDENTITY, IN_FLOAT16, ON_ARM, ORT_IN_FLOAT16, ORT_IN_FLOAT16_ON_ARM, MissingOp, matches
 from ._ort_binding import RAW_TYPES, Device, run_bound
 from ._ort_caches import REPLAY_SLOTS, Node, nodes_of, shared_buffers
 from ._ort_log import CPU, TAKES_NO_NODE, placements, with_log
@@ -25,11 +25,6 @@ from ._protobuf import find, op_names
 
 LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
 Run = Callable[[dict[str, np.ndarray]], list[np.ndarray]]
-# A model of one Identity node.
-IDENTITY = bytes.fromhex(
-    "08083a370a100a017812017922084964656e746974791201675a0f0a0178120a0a08080112040a02"
-    "0801620f0a0179120a0a08080112040a02080142040a001011"
-)
 
 SETTINGS: dict[str, Any] = {
     "provider": CPU,
@@ -131,7 +126,9 @@ def _trades() -> dict[str, list[str]]:
     """Arm processors and other providers have kernels in float16. Threads share out an LSTM's batch."""
     if _is_openvino_plugin():
         return openvino_trades(SETTINGS["provider_options"], _plugin["device"].ep_metadata)
-    trades = ORT_IN_FLOAT16 if SETTINGS["provider"] == CPU and not ON_ARM else IN_FLOAT16
+    trades = IN_FLOAT16
+    if SETTINGS["provider"] == CPU:
+        trades = ORT_IN_FLOAT16_ON_ARM if _has_arms_float16_kernels() else ORT_IN_FLOAT16
     if SETTINGS["threads"] != 1:
         trades = {**trades, "DynamicQuantizeLSTM": ["each thread quantizes its part of the batch"]}
     if _is_cuda() and _as_text(SETTINGS["provider_options"]).get("use_tf32", "1").lower() not in ("0", "false"):
@@ -140,6 +137,11 @@ def _trades() -> dict[str, list[str]]:
     if options.get("mlas.enable_gemm_fastmath_arm64_bfloat16") == "1" and ON_ARM:
         return {**trades, "*": [*trades["*"], "bfloat16 storage"]}
     return trades
+
+
+def _has_arms_float16_kernels() -> bool:
+    """It registers that of Conv only where both the build and the processor have them."""
+    return ON_ARM and (not _kernels() or "tensor(float16)" in _kernels().get("Conv", ()))
 
 
 def _is_cuda() -> bool:
@@ -157,6 +159,10 @@ def _survives_fork() -> bool:
     else:
         is_on_cpu = SETTINGS["provider"] == CPU
     return is_on_cpu and not SETTINGS["custom_ops"]
+
+
+def _warm_up() -> None:
+    _session(IDENTITY, may_fall_back=True).run(None, {"x": np.ones(1, np.float32)})
 
 
 def _optimiser() -> dict[str, Any]:
@@ -300,13 +306,16 @@ def _execution(model: bytes, op: str, types: frozenset[str]) -> str:
 
 
 @functools.cache
-def _kernels() -> frozenset[str]:
-    """The ops with a CPU kernel; empty in a build that does not tell."""
+def _kernels() -> dict[str, set[str]]:
+    """The ops with a CPU kernel, each with the types of its `T`; empty in a build that does not tell."""
     # The list comes from starting each provider of the build, which crashes if one such as CUDA does not load.
     if set(ort.get_available_providers()) - {CPU, "AzureExecutionProvider", "CoreMLExecutionProvider"}:
-        return frozenset()
+        return {}
+    types: dict[str, set[str]] = {}
     kernels: list[Any] = getattr(ort.capi._pybind_state, "get_all_opkernel_def", list)()
-    return frozenset(kernel.op_name for kernel in kernels if kernel.provider == CPU)
+    for kernel in (kernel for kernel in kernels if kernel.provider == CPU):
+        types.setdefault(kernel.op_name, set()).update(kernel.type_constraints.get("T", ()))
+    return types
 
 
 def _device(ops: set[str]) -> Device:

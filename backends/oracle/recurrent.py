@@ -28,11 +28,11 @@ from backends.oracle.core.quantization import (
     ANY_QUANTIZATION,
     FINE_QUANTIZATION,
     FLOAT_ACTIVATIONS,
-    INT16_SATURATION,
     QUANTIZED_ACTIVATIONS,
     dequantize,
     dynamic_quantized_matmul,
-    most_lost_to_int16_saturation,
+    most_lost_in_int16,
+    overflows_in_int16,
 )
 from backends.oracle.core.validity import Validity, validity_of
 from generators.dtypes import Array
@@ -209,11 +209,11 @@ def DynamicQuantizeLSTM(
         if ended.any() and not by_rows and reading(RANGE_OF_RUNNING, RANGE_OF_ALL) == RANGE_OF_RUNNING:
             h = f.where(ended[:, None], 0, h)
         step_size = 2 * np.max(np.abs(h.value) + h.radius, initial=0) / 255
-        saturates = R.dtype == np.int8 and defect(INT16_SATURATION)
+        overflows = overflows_in_int16(R[d])
         in_parts = quantizes and len(h) > 1 and envelope(RANGE_OF_EACH_THREAD)
-        if in_parts or (quantizes and not saturates and h.radius.max(initial=0) > step_size / 4):
+        if in_parts or (quantizes and not overflows and h.radius.max(initial=0) > step_size / 4):
             # Too uncertain to tell the codes, but quantizing moves a state by less than a step.
-            lost = saturates * most_lost_to_int16_saturation(R[d]) * step_size * np.abs(R_scale[d].value)
+            lost = most_lost_in_int16(R[d]) * step_size * np.abs(R_scale[d].value) if overflows else 0
             return (h.widened(step_size) @ dequantize(R[d], R_scale[d], R_zero_point[d])).widened(lost)
         return dynamic_quantized_matmul(h, R[d], R_scale[d], R_zero_point[d], by_rows)
 

@@ -52,9 +52,11 @@ def granted(grants: Mapping[str, Sequence[str]], op: str) -> list[str]:
 def stated_readings(backend: Runner, case: Case) -> set[Switch]:
     """Those of the op's rule, those that the user grants, and those that a built-in backend states."""
     ops = [GRAPH, *(node.op_type for node in case.nodes if node.domain)] if isinstance(case, GraphCase) else [case.op]
-    stated = (
+    stated = [
         name for op in {case.op, *ops} for table in (backend.spec.grants, backend.trades) for name in granted(table, op)
-    )
+    ]
+    standard = {node.op_type for node in case.nodes if not node.domain} if isinstance(case, GraphCase) else ()
+    stated += [name for op in standard for name in granted(backend.trades, f"{op} in a graph")]
     return {*(reading for op in ops for reading in rule_of(op).accepts), *named(stated)}
 
 

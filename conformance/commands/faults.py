@@ -35,10 +35,10 @@ def _listed(options: argparse.Namespace) -> "list[Finding]":
         remark(*job.left_out)
         for name, backend in job.backends.items():
             known = [entry for entry in job.known_for(backend, any_suite=True) if not entry.borrowed]
-            recorded = recorded_for(backend.spec)
-            unmeasured = [entry for entry in known if recorded is None or not entry.built_in]
+            recorded = recorded_for(backend)
+            unmeasured = [entry for entry in known if entry.id not in recorded]
             touched = measure_impact(backend, unmeasured, lambda op: progress.show(f"running real nodes of {op}"))
-            touched |= recorded or {}
+            touched |= recorded
             findings += [Finding(one.op[0], name, "", "", one.id, "", **facts_of(one, touched)) for one in known]
     return findings
 

@@ -12,6 +12,7 @@ from reports.text import counted
 
 _MOST_TRIES = 100
 _MOST_EXPERIMENTS = 60
+_STEADY = 10  # fresh processes in a row in which a case fails alone
 _SECONDS = 60.0  # for the experiments, and again for the tries
 
 
@@ -37,7 +38,8 @@ def _shortest(earlier: Sequence[Request], fails_after: Callable[[Sequence[Reques
     return kept
 
 
-def recurrence(result: CheckResult, backend: Backend) -> Recurrence:
+def recurrence(result: CheckResult, backend: Backend) -> Recurrence | None:
+    """None if the case needs neither after all."""
     checker, cases = Checker(backend), result.execution.cases
     symptom = result.symptom or result.why
 
@@ -45,6 +47,8 @@ def recurrence(result: CheckResult, backend: Backend) -> Recurrence:
         return check_after(checker, earlier, cases).verdict == result.verdict
 
     try:
+        if not result.symptom and all(fails_after(()) for _ in range(_STEADY)):
+            return None
         earlier = _shortest(result.execution.earlier, fails_after) if result.execution.earlier else ()
         if earlier and all(fails_after(earlier) for _ in range(2)):  # or it came by luck
             return Recurrence(f"{symptom}, each time after the {counted(len(earlier), 'model')} in `earlier`", earlier)

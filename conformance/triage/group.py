@@ -230,4 +230,6 @@ def _share_out(symptom: Symptom, variants: Sequence[Variant]) -> list[Seen]:
     strays: list[Seen] = []
     for failure in symptom.failures:
         next((one.cases for one in own if one.takes(failure)), strays).append(failure)
+    if own and len(strays) == len(symptom.failures):  # it was shrunk from one of them, and is the better case to show
+        own[0].cases, strays = strays, []
     return strays

@@ -177,7 +177,7 @@ def test_a_bad_plugin_is_explained(spec_of, lines, message):
 def test_only_the_openvino_plugins_cpu_is_emulated(spec_of, monkeypatch, lines, is_emulated):
     monkeypatch.setattr(emulated_intel, "emulator", lambda: ("qemu", "-cpu", "Haswell"))
     spec = spec_of(*lines)
-    assert (len(spec.command), "emulated" in spec.settings) == ((4, True) if is_emulated else (1, False))
+    assert (len(spec.command), bool(spec.emulated)) == ((4, True) if is_emulated else (1, False))
 
 
 @pytest.mark.parametrize("by_path", [False, True])
@@ -226,5 +226,5 @@ def test_the_openvino_plugin_is_right_but_for_its_known_findings(openvino_plugin
 def test_the_emulator_adds_no_wrong_values(openvino_plugin):
     """QEMU would, in this case."""
     case = Case("FastGelu", {}, (Input("X", np.linspace(-2, 2, 9).astype(np.float16)),), ("Y",))
-    is_emulated = "emulated" in openvino_plugin.spec.settings
+    is_emulated = bool(openvino_plugin.spec.emulated)
     assert Checker(openvino_plugin).check([case]).verdict == ("unsupported" if is_emulated else "pass")

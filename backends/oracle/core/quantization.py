@@ -20,6 +20,7 @@ _MANY_WEIGHTS = 1 << 13
 ROUNDS_BEFORE_ZERO_POINT = Reading("rounds before adding the zero point")
 ROUNDS_AFTER_ZERO_POINT = Reading("rounds after adding the zero point")
 INT16_SATURATION = Diagnosis("int16 saturation")
+INT16_WRAPAROUND = Diagnosis("int16 wraparound")
 ROUNDS_TIES_AWAY = Diagnosis("rounds ties away from zero")
 TRUNCATES = Diagnosis("truncates instead of rounding")
 WRAPS = Diagnosis("wraps instead of saturating")
@@ -138,8 +139,39 @@ def _lost_to_int16_saturation(a: Array, b: Array) -> tuple[Array, Array]:
     return lost, reach
 
 
-def most_lost_to_int16_saturation(b: Array) -> Array:
-    """For each column of a matrix, whatever the uint8 codes that it is multiplied with."""
+def _eight_apart(marks: Array, axis: int) -> Array:
+    """Along that axis, whether both of the places k and k + 8 are marked, for each such pair in a run of 16."""
+    firsts = np.flatnonzero(np.arange(marks.shape[axis] - 8) % 16 < 8)
+    return np.asarray(marks.take(firsts, axis) & marks.take(firsts + 8, axis), np.float32)
+
+
+def _lowest_weight_pairs(b: Array) -> Array:
+    return _eight_apart(b == -128, max(b.ndim - 2, 0))
+
+
+def _lost_to_int16_wraparound(a: Array, a_radius: Array, b: Array) -> tuple[Array, Array]:
+    """Arm without dot products makes all codes int8, and adds two products in an int16. Twice -128 * -128 wraps.
+
+    Also returns how far that loss can move within the radius of `a`.
+    """
+    lowest, pairs = -128 if np.any(a < 0) else 0, _lowest_weight_pairs(b)
+    fewest, most = (_eight_apart(codes < lowest + 1, -1) @ pairs for codes in (a + a_radius, a - a_radius))
+    return -(2.0**16) * (most + fewest) / 2, 2.0**16 * (most - fewest) / 2
+
+
+def _wraps_in_int16(b: Array) -> bool:
+    return bool(_lowest_weight_pairs(b).any()) and defect(INT16_WRAPAROUND)
+
+
+def overflows_in_int16(b: Array) -> bool:
+    """Whether a product with these weights has either defect."""
+    return b.dtype == np.int8 and (defect(INT16_SATURATION) or _wraps_in_int16(b))
+
+
+def most_lost_in_int16(b: Array) -> Array:
+    """For each column of a matrix that `overflows_in_int16`, whatever the uint8 codes that it is multiplied with."""
+    if not defect(INT16_SATURATION):
+        return np.asarray(2.0**16 * _lowest_weight_pairs(b).sum(0))
     pairs = b[: len(b) // 2 * 2].astype(np.float64).reshape(len(b) // 2, 2, b.shape[1])
     return np.asarray(np.maximum(255 * np.abs(pairs.sum(1)) - (2**15 - 1), 0).sum(0))
 
@@ -151,9 +183,12 @@ def integer_matmul(a: Bounded, a_zero_point: Array | None, b: Array, b_zero_poin
     """
     weights = centered(b, b_zero_point)
     product, radius = a.value @ weights, 0.0 if a.is_exact else a.radius @ np.abs(weights)
-    if b.dtype == np.int8 and defect(INT16_SATURATION):
+    if overflows_in_int16(b):
         codes = a.value + (0 if a_zero_point is None else a_zero_point)
-        lost, reach = _lost_to_int16_saturation(codes, b.astype(np.float64))
+        if defect(INT16_SATURATION):
+            lost, reach = _lost_to_int16_saturation(codes, b.astype(np.float64))
+        else:
+            lost, reach = _lost_to_int16_wraparound(codes, a.radius, b)
         product, radius = product + lost, radius + reach * a.radius.any()
     return rounded(product, radius)
 

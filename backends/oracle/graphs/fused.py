@@ -14,6 +14,7 @@ from backends.oracle.core.context import Envelope, current, defect, envelope
 from backends.oracle.core.layers import ORDINARY_MEAN
 from backends.oracle.core.quantization import (
     INT16_SATURATION,
+    INT16_WRAPAROUND,
     integer_matmul,
     maybe_in_groups,
 )
@@ -115,9 +116,11 @@ def _as_codes(operand: Held | None) -> tuple[Array, Array, Array] | None:
 def saturated(op: str, attributes: Mapping[str, Any], inputs: Sequence[Held | None], result: Any) -> Any:
     """A product of dequantized codes is fused to a product of the codes, and so can have that kernel's defect."""
     pair = [_as_codes(one) for one in inputs[:2]] if op in ("Conv", "MatMul", "Gemm") else [None]
-    if not (pair[0] and pair[1]) or pair[1][0].dtype != np.int8 or not defect(INT16_SATURATION):
+    if not (pair[0] and pair[1]) or pair[1][0].dtype != np.int8:
         return result
     (a, a_scale, a_zero), (b, b_scale, b_zero) = pair[0], pair[1]
+    if not (defect(INT16_SATURATION) or (np.any(b == -128) and defect(INT16_WRAPAROUND))):
+        return result
     shift = 128.0 * (a.dtype == np.int8)  # the optimiser makes the activations unsigned
     a, a_zero = a + shift, a_zero.item() + np.array(shift)
     if op == "Conv":

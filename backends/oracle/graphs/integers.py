@@ -6,9 +6,8 @@ import numpy as np
 
 from backends.oracle import convolution
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.context import defect
 from backends.oracle.core.expected import Output
-from backends.oracle.core.quantization import INT16_SATURATION, centered, integer_matmul, quantize
+from backends.oracle.core.quantization import centered, integer_matmul, overflows_in_int16, quantize
 from backends.oracle.graphs.standard import Values, numbers, standard, value_of
 from generators.dtypes import Array
 from generators.errors import InputError
@@ -37,8 +36,7 @@ def MatMulInteger(a: Values, b: Values, a_zero: Values | None = None, b_zero: Va
         weights = b.astype(np.float64)
         weights -= of_b.value
         radius = 0 if left.is_exact else left.radius @ np.abs(weights)
-        saturates = b.dtype == np.int8 and defect(INT16_SATURATION)
-        sums = integer_matmul(left, of_a.value, b, of_b.value).value if saturates else left.value @ weights
+        sums = integer_matmul(left, of_a.value, b, of_b.value).value if overflows_in_int16(b) else left.value @ weights
         return Output(Bounded(sums, radius), dtype=np.int32)
     right = centered(numbers(b), of_b)
     radius = left.radius @ (np.abs(right.value) + right.radius) + np.abs(left.value) @ right.radius

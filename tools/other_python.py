@@ -1,0 +1,90 @@
+"""Runs this clone in a Python for Windows, under Wine, or in one for Arm, under QEMU. It needs Linux on x86-64.
+
+    python tools/other_python.py windows -m pytest conformance -n 2
+    python tools/other_python.py arm -m opconform run --op Gelu
+
+Each Python is fetched once, with opconform's requirements and both runtimes.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+
+from backends import emulated_arm, installs
+from backends.installs import Install, ToolFailed
+
+ROOT = Path(__file__).resolve().parents[1]
+# Without them Wine would offer to install .NET and a browser, and use its own C runtime in place of Microsoft's.
+_DLL_OVERRIDES = "mscoree=;mshtml=;ucrtbase,msvcp140,vcruntime140,vcruntime140_1=n,b"
+
+
+@dataclass(frozen=True)
+class OtherPython:
+    install: Install
+    command: tuple[str, ...]
+    variables: dict[str, str]
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """Its cache is its own, since the environments in ours are for this system."""
+        ours = {key: value for key, value in os.environ.items() if key not in ("OPCONFORM_CACHE", "VIRTUAL_ENV")}
+        return ours | self.variables
+
+
+def _requirements() -> list[str]:
+    """Those of opconform and its runtimes, and the releases of `constraints.txt`."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    return [*project["dependencies"], *project["optional-dependencies"]["runtimes"], *_pinned()]
+
+
+def _pinned() -> list[str]:
+    pins = (ROOT / "constraints.txt").read_text(encoding="utf-8").split()
+    return [pin for pin in pins if pin.partition("==")[0] in ("hypothesis", "numpy", "onnx", "pytest", "pytest-xdist")]
+
+
+def windows() -> OtherPython:
+    requirements = _requirements()
+    folder = installs.folder_for("windows", ["python", *requirements])
+    variables = {"WINEPREFIX": str(folder / "wine"), "WINEDEBUG": "-all", "WINEDLLOVERRIDES": _DLL_OVERRIDES}
+
+    def fill(folder: Path) -> None:
+        if not shutil.which("wine"):
+            raise ToolFailed("wine is not on PATH; Debian has it as the packages wine and wine64")
+        installs.conda_create(folder / "python", f"python={installs.OLDEST_PYTHON}", platform="win-64")
+        shutil.rmtree(folder / "python/lib", ignore_errors=True)  # Linux keeps it apart from Lib, and Wine cannot
+        installs.wheels_for("x86_64-pc-windows-msvc", folder / "python/Lib/site-packages", requirements)
+        subprocess.run(["wine", "wineboot"], env=os.environ | variables, capture_output=True, check=True)
+
+    install = Install("Python for Windows", folder, fill)
+    return OtherPython(install, ("wine", str(folder / "python/python.exe")), variables | {"PYTHONPATH": f"Z:{ROOT}"})
+
+
+def arm() -> OtherPython:
+    install = emulated_arm.environment(["onnxruntime", *_requirements()])
+    command = (*emulated_arm.emulator(emulated_arm.DEFAULT_PROCESSOR), str(install.folder / install.needs))
+    return OtherPython(install, command, {"PYTHONPATH": str(ROOT)})
+
+
+SYSTEMS = {"windows": windows, "arm": arm}
+
+
+def main(system: str, *arguments: str) -> int:
+    python = SYSTEMS[system]()
+    python.install.ensure()
+    # Under Wine, Python takes pipes as its standard streams, but not files.
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen([*python.command, *arguments], env=python.environment, bufsize=0, **pipes) as process:
+        assert process.stdout
+        while output := process.stdout.read(4096):
+            os.write(1, output)
+    return process.returncode
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < 2 or sys.argv[1] not in SYSTEMS:
+        sys.exit(__doc__)
+    sys.exit(main(*sys.argv[1:]))
