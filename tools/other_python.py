@@ -18,8 +18,8 @@ from backends import emulated_arm, installs
 from backends.installs import Install, ToolFailed
 
 ROOT = Path(__file__).resolve().parents[1]
-# Without them Wine would offer to install .NET and a browser, and use its own C runtime in place of Microsoft's.
-_DLL_OVERRIDES = "mscoree=;mshtml=;ucrtbase,msvcp140,vcruntime140,vcruntime140_1=n,b"
+# Or Wine would offer to install .NET and a browser, start a debugger at each crash, and use its own C runtime.
+_DLL_OVERRIDES = "mscoree=;mshtml=;winedbg.exe=;ucrtbase,msvcp140,vcruntime140,vcruntime140_1=n,b"
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,13 @@
 import math
 import platform
 import re
+import sys
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-ON_ARM = platform.machine().lower() in ("arm64", "aarch64")
+# Of this Python. On Windows for Arm, `platform` would say so of an emulated x86 one too.
+ON_ARM = "(ARM64)" in sys.version if sys.platform == "win32" else platform.machine() in ("arm64", "aarch64")
 # A model of one Identity node.
 IDENTITY = bytes.fromhex(
     "08083a370a100a017812017922084964656e746974791201675a0f0a0178120a0a08080112040a02"

@@ -90,6 +90,8 @@ CLUTTER = [
     r"Node ?(\(\S*\)|:\S*) (Op \(\w+\) )|Node:\S* |(?<=Node) ?\(\S*\)|\[\w+InferenceError\] ",
     r"(?<=\()node:'.*?' (?=ep:)|(?<=Invalid model\. Node input )'.*?' ",
     r"Exception while Loading Network for graph \S+ |Exception from \S+:\d+: |(Check '.*?' failed )at \S+:\d+: ",
+    # A source position, and the function's name as Microsoft's compiler gives it, with spaces in templates only.
+    r"\b[A-Za-z]:\\\S+\.(cc|h|cpp|cu|hpp):\d+ (?:[^\s<>]|<(?:[^<>]|<(?:[^<>]|<[^<>]*>)*>)*>)+( \(\))? ?",
     # A source position, and the C++ signature or function name that follows it.
     r"\S*[/\\]\S+\.(cc|h|cpp|cu|hpp):\d+ [^(]*\((?:[^()]|\([^()]*\))*\)( const)?"
     r"(::<lambda\(.*?\)>)*( \[(with|\w+ =) [^\]]*\])? ?",

@@ -26,6 +26,7 @@ REDUCES_NONE = Reading("an empty `axes` reduces none", changes_shapes=True)
 ALONG_LAST_AXIS = Diagnosis("scales along the last axis instead of `axis`")
 SATURATES_AT_8_BITS = Diagnosis("saturates at 8 bits instead of 4")
 TIES_EITHER_WAY = Diagnosis("exact ties go either way")
+NEARER_TO_ZERO = Diagnosis("some codes are one step nearer to zero")
 LEAKS_BY_MAX = Diagnosis("computes max(x, alpha * x)")
 NEVER_LEAKS = Diagnosis("computes a plain Relu")
 FLOORS_INVERSE_SCALE = Diagnosis("multiplies by floor(1/y_scale)")
@@ -73,7 +74,10 @@ def QuantizeLinear(x: Bounded, y_scale: Bounded, y_zero_point: Array | None, *, 
         held = np.dtype(dtype.name.replace("4", "8"))
     if dtype.itemsize == 2 and defect(TIES_EITHER_WAY):
         x = x.widened(1e-9 * np.abs(x.value))
-    return Output(quantize(x, *_along(axis, x.ndim, y_scale, y_zero_point), held), np.isnan(x.value), dtype)
+    y = quantize(x, *_along(axis, x.ndim, y_scale, y_zero_point), held)
+    if defect(NEARER_TO_ZERO):  # a float that is a hair short of the code is truncated
+        y = Bounded(y.value - np.sign(y.value) / 2, y.radius + np.abs(np.sign(y.value)) / 2)
+    return Output(y, np.isnan(x.value), dtype)
 
 
 @validity_of("DequantizeLinear")

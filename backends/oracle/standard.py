@@ -5,7 +5,7 @@ from onnx import helper
 
 from backends.oracle.core.bounded import Bounded, bounded
 from backends.oracle.core.context import Diagnosis, current, defect, the_case
-from backends.oracle.core.evaluation import UINT32_NARROWED, formula
+from backends.oracle.core.evaluation import INTEGERS_IN_FLOAT32, UINT32_NARROWED, formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.validity import Validity, validity_of
 from generators.dtypes import Array, integer_range, is_integer
@@ -93,6 +93,9 @@ def Add(A: Bounded | Array, B: Bounded | Array) -> Bounded | Array | Output:
     if isinstance(A, Bounded) or isinstance(B, Bounded):
         return A + B
     total = np.asarray(A + B)
+    if total.dtype == np.uint32 and defect(INTEGERS_IN_FLOAT32):  # it is held in int32, and saturates as that does
+        signed = A.astype(np.int32).astype(np.int64) + B.astype(np.int32)
+        total = np.asarray(np.clip(signed, *integer_range(np.dtype(np.int32))).astype(np.uint32))
     (low, high), exact = integer_range(total.dtype), the_case()["A"].astype(object) + the_case()["B"].astype(object)
     overflows = np.asarray((exact < low) | (exact > high))
     return Output(total, open=overflows) if overflows.any() else total

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from backends.claims import BROKEN_CLAIM
+from backends.oracle.core.context import Diagnosis
 from backends.oracle.core.evaluation import Evaluation
 from backends.process import Outcome
 from conformance.check.blame import Tuned, blame
@@ -195,9 +196,18 @@ class Checker:
         if result.verdict == "unsupported":
             return result
         if len(result.cases) > len(result.execution.cases):
-            return replace(result, causes=[diagnosed(UNSTABLE)]) if result.verdict == "mismatch" else result
+            return self._by_a_likely_defect(result, UNSTABLE) if result.verdict == "mismatch" else result
         alone = self.check([result.case])  # if it fails by itself too, that is the simpler account
-        return alone if alone.causes else replace(result, causes=result.causes or [diagnosed(STALE)])
+        return alone if alone.causes else result if result.causes else self._by_a_likely_defect(result, STALE)
+
+    def _by_a_likely_defect(self, result: CheckResult, otherwise: Diagnosis) -> CheckResult:
+        """Without glibc, fresh memory holds zeros. An output that a known fault leaves unwritten can pass by that."""
+        hints = self.hints(result.case)
+        if result.readings and any(one.leaves_unwritten for one in hints.likely):
+            diagnoses, best = diagnose(result.readings, replace(hints, only_likely=True))
+            if diagnoses and not best.mismatches:
+                return replace(result, causes=[*map(diagnosed, diagnoses)])
+        return replace(result, causes=[diagnosed(otherwise)])
 
     def _compared(self, base: CheckResult, outputs: Sequence[Array]) -> CheckResult:
         expected, spec = base.expected[-1], self.backend.spec

@@ -11,7 +11,7 @@ from backends.adapters._ort_passes import RULES
 from backends.cpu import FAMILIES
 from backends.kinds import TOOLS
 from backends.listed import release_of
-from conformance.check.causes import FLAKY, Cause
+from conformance.check.causes import FLAKY, STALE, UNSTABLE, Cause
 from conformance.check.messages import without_particulars
 from generators.case import Case
 from generators.conditions import within
@@ -102,6 +102,8 @@ class KnownFinding:
         rules = [rule for name in self.by for rule in RULES.get(name, "").split()]
         if cause.by not in (*(self.by or [""]), *rules):
             return False
+        if cause.diagnosis is STALE and self.wrong_values and UNSTABLE.text in self.diagnosis:
+            return True  # without glibc, memory that is read before it is written holds what an earlier run left
         if cause.kind == "diagnosis":
             return cause.text in self.diagnosis
         if cause.outputs:

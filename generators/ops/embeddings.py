@@ -3,10 +3,12 @@
 import numpy as np
 
 from generators.builder import NodeBuilder
+from generators.case import Case
 from generators.dtypes import integer_range
 from generators.ops import generator
-from generators.ops.normalization import draw_epsilon, hidden_size, normalized_sum
+from generators.ops.normalization import draw_epsilon, has_large_mean, hidden_size, normalized_sum
 from generators.ops.tensors import any_values
+from generators.traits import op_traits
 
 
 def _tokens(node: NodeBuilder) -> tuple[list[int], dict[str, int]]:
@@ -38,6 +40,12 @@ def EmbedLayerNormalization(node: NodeBuilder) -> None:
     has_index = node.wants("mask_index", p=0.8)
     node.attribute("mask_index_type", node.usually("mask_index_type", None, int(has_index), 0, p=0.4))
     node.wants("embedding_sum", p=0.2)
+
+
+@op_traits("EmbedLayerNormalization")
+def _row_traits(case: Case) -> dict[str, bool]:
+    words = case["word_embedding"]
+    return {"large mean": has_large_mean(words.take(case["input_ids"].ravel(), 0, mode="clip"))}
 
 
 @generator

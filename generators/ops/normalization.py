@@ -8,6 +8,7 @@ from onnx import TensorProto
 
 from generators.builder import NodeBuilder
 from generators.case import Case
+from generators.dtypes import Array
 from generators.ops import generator
 from generators.traits import op_traits
 from generators.values import ANY, MODERATE, Shape
@@ -48,6 +49,26 @@ def normalized_sum(
             node.input(name, values + np.clip(mean, -limit, limit), shape, weight=name in weights)
         elif name == first and rows == "outlier":  # as in language models; its square overflows float16
             node.input(name, np.where(values > 1.5, 500 * values, values), shape, weight=name in weights)
+
+
+def has_large_mean(rows: Array) -> bool:
+    """Whether that of some row is beyond 8, and beyond 8 deviations. A variance taken in one pass then cancels."""
+    if not rows.size:
+        return False
+    with np.errstate(all="ignore"):
+        means, deviations = rows.mean(-1, np.float64), rows.std(-1, np.float64)
+        return bool(np.any(np.abs(means) > 8 * np.maximum(deviations, 1)))
+
+
+@op_traits("SkipLayerNormalization")
+def _row_traits(case: Case) -> dict[str, bool]:
+    return {"large mean": has_large_mean(case["input"])}
+
+
+@op_traits("GroupNorm")
+def _group_traits(case: Case) -> dict[str, bool]:
+    x = np.moveaxis(case["X"], -1, 1) if case.attributes.get("channels_last", 1) else case["X"]
+    return {"large mean": bool(x.size) and has_large_mean(x.reshape(len(x) * case.attributes["groups"], -1))}
 
 
 def _skip_normalization(node: NodeBuilder, flat_share: float, broadcast_share: float) -> int:

@@ -32,6 +32,7 @@ class Switch:
     floats_only: bool = False  # on integer outputs it moves a few codes by one step, as nearly any small fault does
     names_a_defect: bool = True  # or several faults can be behind it, which only their triggers tell apart
     ignores_a_part: bool = False
+    leaves_unwritten: bool = False  # so the same inputs can give a right output once, and a wrong one the next time
     changes_shapes: bool = False  # so a model must leave the sizes of its outputs open
     is_finer: bool = False  # an envelope that is narrower than the spec's own rounding, and so does not contain it
     form_of: "Switch | None" = None  # where one diagnosis can take several forms

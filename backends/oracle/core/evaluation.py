@@ -50,6 +50,7 @@ ROUNDED_INPUTS = {to: Diagnosis(f"inputs are rounded to {to}", floats_only=True)
 INT64_NARROWED = Diagnosis("int64 narrowed to 32 bits")
 FLOAT64_NARROWED = Diagnosis("float64 narrowed to 32 bits")
 UINT32_NARROWED = Diagnosis("uint32 narrowed to int32")
+INTEGERS_IN_FLOAT32 = Diagnosis("integers are rounded to float32")
 _CLAMPS, _CLAMPS_INITIALIZERS = INT64_NARROWED.in_another_form(), INT64_NARROWED.in_another_form()
 _INFINITIES_SATURATE = FLOAT64_NARROWED.in_another_form()
 
@@ -119,11 +120,21 @@ def _maybe_narrowed(value: Array, constant: bool = False) -> Array:
     return value
 
 
+def _maybe_in_float32(value: Array) -> Array:
+    """As int32 comes back from a kernel that only has floats: exact up to 2²⁴, and saturated."""
+    if value.dtype.kind not in "iu" or value.dtype.itemsize < 4 or not value.size:
+        return value
+    if -(2**24) <= value.min() <= value.max() <= 2**24 or not defect(INTEGERS_IN_FLOAT32):
+        return value
+    floats = value.astype(f"i{value.dtype.itemsize}").astype(np.float32).astype(np.float64)
+    return np.asarray(np.clip(floats, *integer_range(np.dtype(np.int32))).astype(np.int64).astype(value.dtype))
+
+
 def _operand(value: Array, constant: bool = False, inexact: bool = False) -> Bounded | Array:
     if not is_float(value.dtype):
         if value.dtype == np.uint32 and constant and defect(UINT32_NARROWED):  # fed ones keep their bits
             value = np.asarray(np.minimum(value, 2**31 - 1))
-        return _maybe_narrowed(value, constant).copy()
+        return _maybe_in_float32(_maybe_narrowed(value, constant)).copy()
     if value.dtype == np.float64 and defect(_INFINITIES_SATURATE):
         value = np.asarray(np.clip(value, np.finfo(np.float32).min, np.finfo(np.float32).max))
     for narrow, rounds in ROUNDED_INPUTS.items():
@@ -180,10 +191,10 @@ def _results(case: Case, operands: Sequence[Bounded | Array | None]) -> list[Out
         name, result = case.schema.outputs[position].name, results[position]
         if result is None:
             raise Invalid(f"`{name}` has no value in this form of {case.op}")
-        if isinstance(result, np.ndarray):
-            result = _maybe_narrowed(result)
         output = result if isinstance(result, Output) else Output(result)
         values, dtype = output.values, _output_dtype(case, position, output)
+        if isinstance(values, np.ndarray):
+            values = _maybe_narrowed(_maybe_in_float32(values))
         if name_of(dtype) == "bfloat16" and isinstance(values, Bounded) and defect(TRUNCATES_TO_BFLOAT16):
             values = stored(values, dtype)
         outputs.append(Output(values, output.open, dtype, output.spare_from))

@@ -24,6 +24,7 @@ INT16_WRAPAROUND = Diagnosis("int16 wraparound")
 ROUNDS_TIES_AWAY = Diagnosis("rounds ties away from zero")
 TRUNCATES = Diagnosis("truncates instead of rounding")
 WRAPS = Diagnosis("wraps instead of saturating")
+_WRAPS_ABOVE = WRAPS.in_another_form()  # a conversion to an unsigned type takes negative numbers to 0 first
 
 _WRONG_ROUNDINGS: dict[Diagnosis, Callable[[Array], Array]] = {
     ROUNDS_TIES_AWAY: lambda v: np.trunc(v + np.copysign(0.5, v)),
@@ -41,6 +42,8 @@ def round_to_even(x: Operand) -> Bounded:
 
 def saturate(x: Bounded, dtype: DTypeLike) -> Bounded:
     low, high = integer_range(np.dtype(dtype))
+    if low == 0 and defect(_WRAPS_ABOVE):
+        return monotone(lambda v: np.maximum(v, 0) % (high + 1), x)
     if defect(WRAPS):
         return monotone(lambda v: (v - low) % (high - low + 1) + low, x)
     return monotone(lambda v: np.clip(v, low, high), x)

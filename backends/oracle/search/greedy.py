@@ -16,7 +16,7 @@ from generators.dtypes import Array
 
 # A token whose logit is this far below the best has odds of 1e-13, and is held never to be drawn.
 _NEVER = 30.0
-STOPS_WRITING = Diagnosis("leaves the output unwritten after all sequences have ended")
+STOPS_WRITING = Diagnosis("leaves the output unwritten after all sequences have ended", leaves_unwritten=True)
 PENALIZES_FIRST = Diagnosis("takes all presence penalties off the first score")
 
 
