@@ -39,7 +39,9 @@ def _users_qemu() -> str:
     return ""
 
 
-def _qemu() -> Install:
+def fetched_qemu() -> Install:
+    """Its `needs` is the program. With QEMU_EXECVE set to that, it also runs the programs that its guest starts."""
+
     def fill(folder: Path) -> None:
         installs.conda_create(folder, f"qemu-execve-aarch64>={OLDEST_QEMU}")
         shutil.rmtree(folder / _SYSTEM_ROOT, ignore_errors=True)  # half a gigabyte, and too old for OpenVINO
@@ -58,17 +60,22 @@ def _python() -> Install:
     return Install("Python for Arm", installs.cache_folder() / "conda-python-aarch64", fill, "bin/python")
 
 
+def system_root() -> Path:
+    """It has the C library and the loader."""
+    return _python().folder / _SYSTEM_ROOT
+
+
 def emulator(processor: str) -> tuple[str, ...]:
     """What to put before the path of a Python for Arm."""
-    qemu = _users_qemu() or str(_qemu().folder / _FETCHED_QEMU)
-    return qemu, "-L", str(_python().folder / _SYSTEM_ROOT), "-cpu", processor
+    qemu = _users_qemu() or str(fetched_qemu().folder / _FETCHED_QEMU)
+    return qemu, "-L", str(system_root()), "-cpu", processor
 
 
 def system() -> Install:
     """What `emulator` names."""
     if sys.platform != "linux":
         return replace(_python(), no_wheel="QEMU can run Arm's wheels only on Linux; WSL or a container will do")
-    return replace(_python(), after=() if _users_qemu() else (_qemu(),))
+    return replace(_python(), after=() if _users_qemu() else (fetched_qemu(),))
 
 
 def environment(requirements: Sequence[str]) -> Install:
@@ -83,5 +90,5 @@ def environment(requirements: Sequence[str]) -> Install:
         site_packages = folder / f"lib/python{installs.OLDEST_PYTHON}/site-packages"
         installs.wheels_for(f"aarch64-manylinux_{_GLIBC.replace('.', '_')}", site_packages, ["numpy", *requirements])
 
-    what, folder = f"{' '.join(requirements)} for Arm", installs.folder_for("arm64", requirements)
+    what, folder = f"{requirements[0]} for Arm", installs.folder_for("arm64", requirements)
     return Install(what, folder, fill, "bin/python", no_wheel=base.no_wheel, after=(base,))

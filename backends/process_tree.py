@@ -134,9 +134,22 @@ class ProcessTree:
                     pipe.close()
 
 
+# The exit codes with which Windows ends a process, where other systems send a signal.
+_WINDOWS_CRASHES = {
+    0xC0000005: "access violation",
+    0xC000001D: "illegal instruction",
+    0xC0000094: "integer division by zero",
+    0xC00000FD: "stack overflow",
+    0xC0000374: "heap corruption",
+    0xC0000409: "abort, or an overrun of the stack",
+}
+
+
 def describe_exit(code: int) -> str:
     """The signal's name, or the exit code."""
+    if code in _WINDOWS_CRASHES:
+        return f"{_WINDOWS_CRASHES[code]} (0x{code:X})"
     if code < 0:
         with contextlib.suppress(ValueError):
             return signal.Signals(-code).name
-    return f"exit code {code:#010X}".replace("0X", "0x") if code > 0xFFFF else f"exit code {code}"
+    return f"exit code 0x{code:08X}" if code > 0xFFFF else f"exit code {code}"

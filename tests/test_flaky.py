@@ -2,20 +2,25 @@
 
 import subprocess
 import sys
+from itertools import count
 from pathlib import Path
 
 import numpy as np
 import pytest
 from packaging.specifiers import SpecifierSet
 
+from backends.oracle.core.evaluation import evaluate
+from backends.oracle.search.greedy import STOPS_WRITING
 from conformance.check.causes import FLAKY
+from conformance.check.verdict import Checker
 from conformance.cli import main
+from conformance.findings.recurrence import recurrence
 from conformance.known.draft import draft_known
 from conformance.known.entries import KnownFinding
-from conformance.known.load import read_known
+from conformance.known.load import load_known, read_known
 from conformance.triage.classify import Classifier
 from generators.drawing import draw_cases
-from generators.folder import read_tensor
+from generators.folder import read_cases, read_tensor
 from reports.records import BackendInfo, Run
 from reports.store import read_run, write_files, write_run
 from tests.command import GELU, opconform
@@ -68,6 +73,27 @@ def test_the_one_earlier_model_that_matters_is_found():
     backend = Planted(compute)
     (finding,) = judge(backend, "Gelu", examples=20).findings
     assert "after the 1 model in" in finding.recurrence
+
+
+def test_a_case_that_fails_alone_is_not_said_to_need_earlier_models():
+    backend = Planted(lambda case: scaled(right(case), 2))
+    *_, result = (Checker(backend).check([case]) for _, case in draw_cases("BiasAdd", 0, 3))
+    assert result.causes and result.execution.earlier
+    assert recurrence(result, backend) is None
+
+
+@pytest.mark.parametrize("is_known", [True, False])
+def test_an_unwritten_output_that_is_right_once_by_luck_is_laid_to_its_known_fault(is_known):
+    """As on Windows and macOS, where fresh memory holds zeros."""
+    (entry,) = (one for one in load_known() if one.id == "ort-GreedySearch-unwritten-tail")
+    case, runs = read_cases(entry.witness)[0], count()
+
+    def compute(case):
+        (sequences,) = evaluate(case, frozenset([STOPS_WRITING])).outputs
+        return [np.where(sequences.open & (next(runs) % 2 == 1), 12345, right(case)[0])]
+
+    found = Classifier(Planted(compute), [entry] * is_known).classify([case])
+    assert [*map(str, found.result.causes)] == [STOPS_WRITING.text if is_known else "differs from run to run"]
 
 
 def test_a_result_that_is_wrong_once_keeps_its_output_and_its_tries(tmp_path):

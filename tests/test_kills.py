@@ -9,11 +9,11 @@ import time
 import pytest
 
 from conformance.output_folder import EARLIER
-from reports.store import read_run
+from reports.store import ResultsError, read_run, writing_to
 from tests.command import OPCONFORM, adapter, opconform
 from tests.test_audit import save
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
 
 MODEL = "g (float[2, 32] x) => (float[2, 32] y) { h = com.microsoft.Gelu(x)  y = com.microsoft.Gelu(h) }"
 # Right for any model of Gelu nodes, until there is a file called `hang`.
@@ -53,6 +53,7 @@ def green_and_then_killed(folder, arguments, number):
     return process.returncode
 
 
+@posix_only
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGKILL"])
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_kill_leaves_nothing_that_looks_green(command, name, tmp_path):
@@ -73,11 +74,28 @@ def test_a_kill_leaves_nothing_that_looks_green(command, name, tmp_path):
     assert not (out / EARLIER).exists()
 
 
+def test_a_folder_is_locked_until_its_run_is_killed(tmp_path):
+    save(tmp_path, MODEL), (tmp_path / "hangs.py").write_text(HANGS), (tmp_path / "hang").touch()
+    (temporary := tmp_path / "tmp").mkdir()
+    arguments = "compare", "model.onnx", "--backend=hangs.py", "--out=out"
+    with subprocess.Popen([*OPCONFORM, *arguments], cwd=tmp_path, env=os.environ | {"TMPDIR": str(temporary)}) as first:
+        wait_for(lambda: (tmp_path / "hanging").exists() or first.poll() is not None)
+        with pytest.raises(ResultsError, match="another"), writing_to(tmp_path / "out"):
+            pass
+        assert list(temporary.rglob("*.onnx"))
+        first.kill()
+    wait_for(lambda: not list(temporary.rglob("*.onnx")))
+    with writing_to(tmp_path / "out"):
+        assert not (tmp_path / "out/index.html").exists()
+
+
+@posix_only
 def test_a_killed_run_leaves_no_earlier_junit_report(tmp_path):
     green_and_then_killed(tmp_path, COMMANDS["run"], signal.SIGKILL)
     assert (tmp_path / "junit.xml").read_bytes() == b""
 
 
+@posix_only
 def test_a_killed_night_leaves_no_earlier_summary(tmp_path):
     arguments = "nightly", "nights", "--no-upgrade", "--op=Gelu", "--examples=2", "--where=dtype=float32", "-n0"
     arguments += ("--date=2026-03-01",)  # which is the discovery seed
@@ -120,6 +138,7 @@ WRONG_AND_THEN_STUCK = """
 """
 
 
+@posix_only
 @pytest.mark.parametrize(("workers", "name"), [(0, "SIGINT"), (0, "SIGTERM"), (1, "SIGINT"), (1, "SIGTERM")])
 def test_a_stopped_op_keeps_its_judged_cases_and_its_failures(workers, name, tmp_path):
     (tmp_path / "seen").mkdir()

@@ -1,28 +1,28 @@
-"""Rewrite conformance/known_findings/impact.json: `python tools/measure_impact.py [BACKEND]...`.
+"""Complete conformance/known_findings/impact.json: `python tools/measure_impact.py [BACKEND]...`.
 
-It takes minutes. It measures the known findings that apply on each backend's processor, and keeps the others. So run it
-on several processors. Each backend measures only what those before it have not.
+It measures the known findings that apply on a backend's processor and that the file lacks, which takes minutes. To
+measure one again, delete it there.
 """
 
 import json
 import sys
 from contextlib import closing
 
-from conformance.known.impact import IMPACT_FILE, recorded_impact, table_of
+from backends.kinds import VARIANTS
+from conformance.known.impact import IMPACT_FILE, recorded_impact
 from conformance.known.load import load_known
 from conformance.options import DEFAULT_BACKENDS, RunOptions
 from conformance.run.impact import measure_impact
 from conformance.run.job import Job
 
 if __name__ == "__main__":
-    impact, listed, measured = recorded_impact(), {entry.id for entry in load_known()}, set[tuple[str, str]]()
+    listed = {entry.id for entry in load_known()}
+    impact = {kind: {one: table[one] for one in listed & table.keys()} for kind, table in recorded_impact().items()}
     with closing(Job(RunOptions(backend=sys.argv[1:] or list(DEFAULT_BACKENDS)))) as job:
         for name, backend in job.backends.items():
-            table = table_of(backend)
-            known = [entry for entry in job.known_for(backend) if (table, entry.id) not in measured]
-            touched = measure_impact(backend, known)
-            measured |= {(table, entry.id) for entry in known}
-            kept = {entry: names for entry, names in impact.get(table, {}).items() if entry in listed}
-            impact[table] = kept | {entry.id: touched.get(entry.id, {}) for entry in known}
-            print(f"{name}: {len(touched)} of {len(known)} known findings touch an architecture")
-    IMPACT_FILE.write_text(json.dumps(impact, indent=1, sort_keys=True) + "\n", encoding="utf-8", newline="\n")
+            table = impact.setdefault(VARIANTS.get(backend.spec.kind, backend.spec.kind), {})
+            lacking = [entry for entry in job.known_for(backend) if entry.id not in table]
+            touched = measure_impact(backend, lacking)
+            table |= {entry.id: touched.get(entry.id, {}) for entry in lacking}
+            print(f"{name}: {len(touched)} of {len(lacking)} known findings touch an architecture", flush=True)
+            IMPACT_FILE.write_text(json.dumps(impact, indent=1, sort_keys=True) + "\n", encoding="utf-8", newline="\n")

@@ -11,7 +11,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from backends import emulated_arm, installs
@@ -30,9 +30,9 @@ class OtherPython:
 
     @property
     def environment(self) -> dict[str, str]:
-        """Its cache is its own, since the environments in ours are for this system."""
-        ours = {key: value for key, value in os.environ.items() if key not in ("OPCONFORM_CACHE", "VIRTUAL_ENV")}
-        return ours | self.variables
+        """Its cache is its own, since the environments in ours are for this system. Compiling at each start is slow."""
+        own = {"OPCONFORM_CACHE": str(self.install.folder / "cache"), "PYTHONDONTWRITEBYTECODE": ""}
+        return os.environ | own | self.variables
 
 
 def _requirements() -> list[str]:
@@ -64,9 +64,12 @@ def windows() -> OtherPython:
 
 
 def arm() -> OtherPython:
-    install = emulated_arm.environment(["onnxruntime", *_requirements()])
-    command = (*emulated_arm.emulator(emulated_arm.DEFAULT_PROCESSOR), str(install.folder / install.needs))
-    return OtherPython(install, command, {"PYTHONPATH": str(ROOT)})
+    install, qemu = emulated_arm.environment(["onnxruntime", *_requirements()]), emulated_arm.fetched_qemu()
+    program, processor = str(qemu.folder / qemu.needs), emulated_arm.DEFAULT_PROCESSOR
+    variables = {"QEMU_EXECVE": program, "QEMU_LD_PREFIX": str(emulated_arm.system_root()), "QEMU_CPU": processor}
+    variables["PYTHONPATH"] = str(ROOT)
+    command = program, str(install.folder / install.needs)
+    return OtherPython(replace(install, after=(*install.after, qemu)), command, variables)
 
 
 SYSTEMS = {"windows": windows, "arm": arm}

@@ -32,7 +32,7 @@ ORT_IN_FLOAT16 = {
 }
 # On an Arm processor with float16 arithmetic, the kernels of these sum in it, or take a polynomial in it.
 ORT_IN_FLOAT16_ON_ARM = ORT_IN_FLOAT16 | {
-    op: ["float16 arithmetic"]
+    op: [*ORT_IN_FLOAT16.get(op, ()), "float16 arithmetic"]
     for op in (
         *("FusedConv", "NhwcFusedConv", "Gelu", "MatMulNBits", "GroupQueryAttention", "SparseAttention"),
         *(f"{name} in a graph" for name in ("Conv", "Gemm", "MatMul", "Attention", "Erf", "Gelu", "*AveragePool")),

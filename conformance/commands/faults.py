@@ -35,7 +35,7 @@ def _listed(options: argparse.Namespace) -> "list[Finding]":
         remark(*job.left_out)
         for name, backend in job.backends.items():
             known = [entry for entry in job.known_for(backend, any_suite=True) if not entry.borrowed]
-            recorded = recorded_for(backend)
+            recorded = recorded_for(backend.spec)
             unmeasured = [entry for entry in known if entry.id not in recorded]
             touched = measure_impact(backend, unmeasured, lambda op: progress.show(f"running real nodes of {op}"))
             touched |= recorded

@@ -119,7 +119,7 @@ def build_finding(
         **learned,
     )
     if entry:
-        facts = facts_of(entry, recorded_for(backend))
+        facts = facts_of(entry, recorded_for(backend.spec))
         facts["architectures"] = sorted({*facts["architectures"], *finding.architectures})
         finding = replace(finding, **facts)
     return finding, finding_files(finding, result, backend, passing, again)

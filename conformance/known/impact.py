@@ -4,9 +4,7 @@ import json
 from functools import cache
 from typing import Any, TypeAlias
 
-from backends.cpu import FAMILIES
-from backends.kinds import VARIANTS
-from backends.process import Backend
+from backends.kinds import VARIANTS, BackendSpec
 from conformance.known.entries import KnownFinding
 from conformance.known.load import BUILT_IN
 from reports.impact import CRASH, ERROR, WRONG_RESULT
@@ -19,19 +17,14 @@ IMPACT_FILE = BUILT_IN / "impact.json"
 
 @cache
 def recorded_impact() -> dict[str, Touched]:
-    """By `table_of` a backend. `tools/measure_impact.py` writes it. An entry that is not there was not measured."""
+    """By built-in backend. `tools/measure_impact.py` writes it. An entry that is not there was not measured."""
     impact: dict[str, Touched] = json.loads(IMPACT_FILE.read_text(encoding="utf-8"))
     return impact
 
 
-def table_of(backend: Backend) -> str:
-    """A runtime's other settings have its known findings, and so their impact. On Arm it has other kernels."""
-    kind = VARIANTS.get(backend.spec.kind, backend.spec.kind)
-    return f"{kind}-arm64" if FAMILIES["arm64"] in backend.features else kind
-
-
-def recorded_for(backend: Backend) -> Touched:
-    return recorded_impact().get(table_of(backend), {}) if backend.spec.is_built_in else {}
+def recorded_for(spec: BackendSpec) -> Touched:
+    """A runtime's other settings have its known findings, and so their impact."""
+    return recorded_impact().get(VARIANTS.get(spec.kind, spec.kind), {}) if spec.is_built_in else {}
 
 
 def severity_of(entry: KnownFinding, touched: Touched) -> str:

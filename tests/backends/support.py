@@ -10,7 +10,9 @@ import pytest
 from onnx import TensorProto, helper, load_from_string, numpy_helper
 
 from backends.config import read_config
+from backends.emulated_arm import DEFAULT_PROCESSOR
 from backends.installs import cache_folder
+from backends.kinds import KINDS
 from backends.process import Backend
 from backends.specs import resolve
 from generators.dtypes import to_adapter
@@ -73,6 +75,14 @@ def installed(name):
     if spec.kind == "ort-webgpu" and (drivers := list(TEST_TOOLS.glob("vulkan/share/vulkan/icd.d/*.json"))):
         vulkan = {"VK_ICD_FILENAMES": str(drivers[0]), "LD_LIBRARY_PATH": str(TEST_TOOLS / "loader")}
         return replace(spec, environment=spec.environment | vulkan)
+    return spec
+
+
+def emulated(kind, processor=DEFAULT_PROCESSOR):
+    """The listed release for Arm under QEMU, or a skip."""
+    spec = KINDS[kind].build(KINDS[kind].listed).on_arm(processor)
+    if not spec.install.done:
+        unavailable(f"{kind}-arm64 is not installed; .ci/runtimes installs it")
     return spec
 
 

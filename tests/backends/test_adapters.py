@@ -145,6 +145,20 @@ def test_every_build_of_ort_reads_a_message_alike():
 
 
 @pytest.mark.parametrize(
+    "place",
+    [
+        "/src/core/lstm_base.h:24 onnxruntime::Lstm<T>::Lstm(const onnxruntime::Info&) [with T = float]",
+        r"N:\_work\1\s\onnxruntime\core\lstm_base.h:24 onnxruntime::Lstm::Lstm",
+        r"N:\_work\1\s\include\core/lstm_base.h:24 onnxruntime::Lstm<struct Pair<float,struct Half> >::Lstm",
+        r"N:\_work\1\s\onnxruntime\core\lstm_base.h:24 onnxruntime::Lstm::Run::<lambda_1>::operator ()",
+    ],
+)
+def test_a_message_is_the_same_from_each_compiler(place):
+    check = 'info.GetAttr("hidden_size", &size).IsOK() && size > 0 was false.'
+    assert str(translated(f"Exception during initialization: {place} {check}", is_refusal=False, on_cpu=True)) == check
+
+
+@pytest.mark.parametrize(
     ("message", "kind"),
     [
         ("Unsupported tensor type: 32767", RuntimeError),

@@ -79,6 +79,10 @@ def test_a_backend_is_read_from_the_nearest_file(folder, monkeypatch, encoding, 
         ('adapter = "a.py"\nsettings = { day = 2026-01-01 }', "backends.mine: put dates and times in quotes"),
         ('python = "C:\\Users\\me"', "put a path with backslashes in 'single quotes'"),
         ("kind = ort", "line 2"),
+        ('kind = "ort-arm64"\nemulate = "neoverse-n3"', "unknown processor neoverse-n3; did you mean neoverse-n"),
+        ('kind = "ort"\nemulate = "m1"', "choose from cortex-a53, neoverse-n1"),
+        ('kind = "tract"\nemulate = "max"', "backends.mine.emulate is for ONNX Runtime and OpenVINO on the CPU"),
+        ('kind = "ort"\nemulate = "max"\ncommand = ["python"]', "emulate and command both say how Python starts"),
     ],
 )
 def test_a_mistake_names_the_file_and_the_key(folder, table, message):
@@ -110,6 +114,8 @@ def test_a_bad_spec_is_explained(spec, message):
     ("table", "kind"),
     [
         ('kind = "ort@1.26.0"', "ort"),
+        ('kind = "ort-arm64"\nemulate = " Cortex-A53"', "ort"),
+        ('kind = "openvino-default"\nemulate = "max"', "openvino-default"),
         ('kind = "ort"\nprovider = "CUDAExecutionProvider"', "ort-cuda"),
         ('kind = "openvino"\ndevice = "GPU.1"', "openvino-gpu"),
     ],

@@ -16,10 +16,12 @@ import pytest
 from backends.cpu import processor
 from backends.process import Backend
 from backends.specs import resolve
+from backends.worker import features_of_arm
 from generators.errors import InputError
 from tests.backends.support import ROOT
 
 X = {"x": np.arange(3, dtype=np.float32)}
+ACCESS_VIOLATION = "access violation (0xC0000005)"
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 
 # The model is Python source. It runs in load(), and may define `run`; by default the inputs come back.
@@ -167,6 +169,12 @@ def test_failures_get_their_status(backend, model, status, stage, message):
     assert_works(backend)
 
 
+def test_a_bad_access_to_memory_is_named(backend):
+    outcome = backend.run(b"import faulthandler; faulthandler._read_null()", [X])
+    assert (outcome.status, outcome.message) == ("crash", "SIGSEGV" if os.name == "posix" else ACCESS_VIOLATION)
+    assert_works(backend)
+
+
 def test_a_failure_on_a_later_set_keeps_the_earlier_outputs(backend):
     outcome = backend.run(b"run = lambda inputs: [inputs['x']]", [X, {}])
     assert (outcome.status, len(outcome.outputs)) == ("error", 1)
@@ -218,23 +226,31 @@ def test_endless_allocation_meets_the_memory_limit(scripted):
         assert_works(backend)
 
 
-@posix_only
-@pytest.mark.parametrize("signal_name", ["SIGINT", "SIGKILL"])
-def test_no_process_outlives_the_parent(scripted, signal_name):
+def assert_none_outlives_the_parent(scripted, number):
     parent = f"""
-import signal
+import os, signal
 from backends.process import Backend
 from backends.specs import resolve
 signal.signal(signal.SIGINT, signal.default_int_handler)
 backend = Backend(resolve({str(scripted.adapter)!r}), 600)
-model = b"run = lambda i: [np.array([os.getpid(), subprocess.Popen(['sleep', '600']).pid])]"
+sleeper = b"subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(600)'])"
+model = b"run = lambda i: [np.array([os.getpid(), %s.pid])]" % sleeper
 print(*backend.run(model, [{{}}]).outputs[0][0], flush=True)
-backend.run(b"os.kill(os.getppid(), {getattr(signal, signal_name):d}); 10 ** 10**10", [])
+backend.run(b"os.kill(%d, {number:d}); 10 ** 10**10" % os.getpid(), [])
 """
     ended = subprocess.run([sys.executable, "-c", parent], cwd=ROOT, capture_output=True, text=True, timeout=120)
-    assert ended.returncode == -getattr(signal, signal_name)
+    assert ended.returncode == (-number if os.name == "posix" else number)
     worker, grandchild = map(int, ended.stdout.split())
     assert is_gone(worker) and is_gone(grandchild)
+
+
+@posix_only
+def test_no_process_outlives_an_interrupted_parent(scripted):
+    assert_none_outlives_the_parent(scripted, signal.SIGINT)
+
+
+def test_no_process_outlives_a_killed_parent(scripted):
+    assert_none_outlives_the_parent(scripted, 9)  # SIGKILL, and on Windows the exit code for TerminateProcess
 
 
 def test_workers_persist_until_restarted_or_recycled(scripted):
@@ -371,7 +387,7 @@ seen = (getattr(np, "_core", None) or np.core)._multiarray_umath.__cpu_features_
 seen.update({name: name in ("SSE41", "SVE") for name in seen})
 """
     with Backend(spec_of(tmp_path, SCRIPTED + emulated), timeout=60) as other:
-        assert other.features == {"sse4_1", "sve"}
+        assert other.features == (processor()[1] if features_of_arm() else {"sse4_1", "sve"})
 
 
 def test_a_launch_command_may_print_first_and_is_quoted_when_it_fails(scripted):

@@ -133,6 +133,11 @@ def test_a_merge_keeps_processors_apart_and_knows_of_a_shard_cut_short(tmp_path,
     assert "cut short" in command(capsys, "merge", first, second, "--out", tmp_path / "out")[1]
     assert [one.processor for one in read_run(tmp_path / "out").cells] == ["", "Xeon"]
     other = read_run(second)
+    write_run(second, replace(other, processor={"name": "Xeon", "platform": "Windows AMD64"}))
+    assert (
+        "the platform is absent against Windows"
+        in command(capsys, "merge", first, second, "--out", tmp_path / "out")[1]
+    )
     write_run(second, replace(other, backends={"ort": replace(other.backends["ort"], version="2.0")}))
     assert "ort version is 1.0 against 2.0" in command(capsys, "merge", first, second, "--out", tmp_path / "out")[1]
 

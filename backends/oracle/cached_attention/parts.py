@@ -19,6 +19,7 @@ _FLOAT4 = np.arange(16, dtype=np.uint8).view("float4_e2m1fn").astype(np.float64)
 CACHE_IN_8_BITS = Envelope("a cache of 8 bits")
 WINDOW_TOO_LONG = Diagnosis("the window is one token too long")
 WINDOW_TOO_SHORT = Diagnosis("the window is one token too short")
+SINK_AS_ZERO = Diagnosis("`head_sink` is taken as zero")
 
 
 def project_heads(
@@ -102,6 +103,8 @@ def maybe_in_8_bits(cache: Bounded) -> Bounded:
 
 
 def sink_logits(head_sink: Bounded | None, smooth_softmax: int) -> Bounded | None:
+    if head_sink is not None and defect(SINK_AS_ZERO):
+        return f.zeros(1)
     return f.zeros(1) if head_sink is None and smooth_softmax == 1 else head_sink
 
 

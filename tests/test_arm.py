@@ -1,0 +1,119 @@
+"""Arm's wheels under QEMU, and known findings that know their processors."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from onnx import TensorProto as T
+
+from backends import emulated_arm
+from backends.adapters._common import ON_ARM
+from backends.oracle.core.quantization import INT16_WRAPAROUND
+from backends.specs import resolve
+from conformance.check.execute import stated_readings
+from conformance.check.verdict import Checker
+from conformance.cli import main
+from conformance.known.load import load_known
+from generators.case import Case, Input
+from generators.folder import read_cases
+from reports.store import read_run
+from tests.backends.support import emulated, model_of, started
+from tests.planted import right
+
+KNOWN = {entry.id: entry for entry in load_known()}
+AVX2, A53, N1 = {"sse4_1", "avx2"}, {"asimd"}, {"asimd", "asimdhp", "asimddp"}
+
+
+@pytest.fixture(scope="module")
+def a53():
+    with started(emulated("ort", "cortex-a53")) as backend:
+        yield backend
+
+
+@pytest.fixture(scope="module")
+def n1():
+    with started(emulated("ort", "neoverse-n1")) as backend:
+        yield backend
+
+
+@pytest.mark.parametrize(
+    ("cpu", "applies"),
+    [
+        ((), [True, True, True]),
+        (("x86",), [True, False, False]),
+        (("x86", "not avx512f"), [True, False, False]),
+        (("not arm64",), [True, False, False]),
+        (("arm64", "not asimddp"), [False, True, False]),
+    ],
+)
+def test_an_entry_applies_to_the_processors_that_it_names(cpu, applies):
+    entry = replace(KNOWN["ort-QAttention-empty-batch"], cpu=cpu)
+    assert [entry.applies_to("1.32.0", features) for features in (AVX2, A53, N1)] == applies
+
+
+def test_no_built_in_entry_takes_in_arm_by_lacking_a_feature_of_x86():
+    assert [one.id for one in KNOWN.values() if one.cpu and all(name.startswith("not ") for name in one.cpu)] == []
+
+
+def test_an_emulated_backend_says_so_and_has_its_processors_features(a53, n1):
+    assert (a53.version, a53.features, n1.features) == ("1.32.0, on an emulated cortex-a53", A53, N1)
+    assert a53.is_listed
+
+
+def test_float16_arithmetic_is_stated_only_for_the_kernels_that_have_it(a53, n1):
+    def is_stated(backend, op):
+        return "float16 arithmetic" in {one.text for one in stated_readings(backend, Case(op, {}, (), ()))}
+
+    assert [is_stated(n1, "MatMulNBits"), is_stated(n1, "SkipLayerNormalization")] == [True, False]
+    assert not is_stated(a53, "MatMulNBits")
+
+
+def test_the_wraparound_is_reproduced_to_the_bit(a53, n1):
+    rng = np.random.default_rng(0)
+    A, B = rng.choice(np.uint8([0, 0, 255, 7]), (5, 43)), rng.choice(np.int8([-128, -128, 127, 3]), (43, 6))
+    one = np.float32([1])
+    case = Case("MatMulIntegerToFloat", {}, tuple(map(Input, ("A", "B", "a", "b"), (A, B, one, one))), ("Y",))
+    model = model_of("MatMulInteger", {"A": (T.UINT8, A.shape), "B": (T.INT8, B.shape)}, {"Y": T.INT32}, domain="")
+    without_dot_products, with_them = (one.run(model, [{"A": A, "B": B}]).outputs[0][0].tolist() for one in (a53, n1))
+    assert right(case, INT16_WRAPAROUND)[0].tolist() == without_dot_products != with_them == right(case)[0].tolist()
+
+
+def test_each_fault_of_onnx_runtime_on_arm_shows_on_its_processors_alone(a53, n1):
+    entries = [entry for entry in KNOWN.values() if entry.backend == "ort" and "arm64" in entry.cpu]
+    assert len(entries) >= 3
+    for backend in (a53, n1):
+        for entry in (
+            entry for entry in entries if set(entry.cpu) <= {"arm64", "asimdhp", "not asimddp", "not asimdhp"}
+        ):
+            shows = any(map(entry.shows, Checker(backend).check(read_cases(entry.witness)).causes))
+            assert shows == entry.applies_to(backend.version, backend.features), (entry.id, backend.version)
+
+
+@pytest.mark.skipif(ON_ARM, reason="an Arm machine emulates nothing")
+def test_a_run_on_arm_is_green_and_calls_no_fault_of_x86_fixed(tmp_path):
+    emulated("ort"), emulated("openvino")
+    backends = "--backend=ort-arm64", "--backend=openvino-arm64"
+    options = "--op=QuantizeLinear", "--op=QAttention", "--examples=4", "--profile=small", "-n0", f"--out={tmp_path}"
+    assert main(["run", *backends, *options]) == 0
+    run = read_run(tmp_path)
+    assert {(cell.processor, *cell.fixed) for cell in run.cells} == {("neoverse-n1 (64-bit Arm), emulated by QEMU",)}
+    (finding,) = (one for one in run.findings if one.known == "openvino-QuantizeLinear-truncates-codes-on-arm")
+    assert "under an emulator" in (tmp_path / finding.case / "report.md").read_text(encoding="utf-8")
+
+
+def test_faults_answers_for_the_processor_of_the_backend(capsys):
+    emulated("ort")
+    assert main(["faults", "--json", "--backend=ort-arm64"]) == 0
+    models = {row["id"]: row["models"] for row in json.loads(capsys.readouterr().out)}
+    assert "ort-QLinearAdd-ties-away-on-arm" in models
+    assert not {"ort-MatMulIntegerToFloat-int16-saturation", "ort-QAttention-empty-batch"} & models.keys()
+
+
+@pytest.mark.skipif(ON_ARM, reason="an Arm machine emulates nothing")
+@pytest.mark.parametrize(("version", "is_taken"), [("7.2.22", False), ("10.1.0", True)])
+def test_a_qemu_on_the_path_is_taken_if_it_is_new_enough(version, is_taken, monkeypatch):
+    monkeypatch.setattr("shutil.which", lambda name: f"/usr/bin/{name}")
+    monkeypatch.setattr("backends.installs.run_tool", lambda *command: f"qemu-aarch64 version {version}")
+    monkeypatch.setattr(emulated_arm, "_users_qemu", emulated_arm._users_qemu.__wrapped__)
+    assert (resolve("ort-arm64").command[0] == "/usr/bin/qemu-aarch64") == is_taken
