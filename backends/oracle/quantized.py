@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.context import Diagnosis, Reading, defect, dtype_of, reading
+from backends.oracle.core.context import Diagnosis, Reading, defect, dtype_of, observed, reading
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.functions import concatenate, maximum, sigmoid, softmax, where
@@ -75,8 +75,8 @@ def QuantizeLinear(x: Bounded, y_scale: Bounded, y_zero_point: Array | None, *, 
     if dtype.itemsize == 2 and defect(TIES_EITHER_WAY):
         x = x.widened(1e-9 * np.abs(x.value))
     y = quantize(x, *_along(axis, x.ndim, y_scale, y_zero_point), held)
-    if defect(NEARER_TO_ZERO):  # a float that is a hair short of the code is truncated
-        y = Bounded(y.value - np.sign(y.value) / 2, y.radius + np.abs(np.sign(y.value)) / 2)
+    if defect(NEARER_TO_ZERO) and (theirs := observed("y", y.shape)) is not None:
+        y = Bounded(y.value - np.sign(y.value) * (np.abs(theirs.astype(float)) < np.abs(y.value)), y.radius)
     return Output(y, np.isnan(x.value), dtype)
 
 

@@ -23,6 +23,8 @@ def compared(exam: Examination, write_up: WriteUp = lambda *_: None, skips_refus
     result, conversion, exam.write_up = exam.result, exam.conversion, write_up
     exam.progress.show(f"running on {result.backend}")
     ran = run_whole(exam.baseline, exam.backend, exam.path)
+    if emulation := exam.backend.spec.emulation:
+        result.notes.append(f"The processor was a {emulation}.")
     if on_cpu := ran.outcome.on_cpu:
         result.notes.append(f"{counted(len(on_cpu), 'node')} ran on the CPU: {listed_nodes(on_cpu)}.")
     if ran.outcome.status == "unsupported" and skips_refusals and not _is_the_optimisers_fault(exam):

@@ -18,7 +18,7 @@ from backends.oracle.cached_attention.parts import (
 )
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.context import Reading, current, defect, reading, wanted
+from backends.oracle.core.context import Reading, defect, reading, wanted
 from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
 from backends.oracle.core.infinities import indeterminate
@@ -209,8 +209,7 @@ def GroupQueryAttention(
     weights = attention.weights(scores, visible)
     output = _output(mixed(weights, values), step)
     open_qk = step.padding[:, None] | ((~visible | np.isneginf(scores.value)) & (qk_output == 1))
-    # A kernel's exp may stop at the smallest normal number, even for a masked key.
-    qk = weights.widened(current().arithmetic.tiny * ~visible) if qk_output == 2 else f.where(visible, scores, 0)
+    qk = weights if qk_output == 2 else f.where(visible, scores, 0)
     open_qk = open_qk | np.broadcast_to(indeterminate(qk), qk.shape).any(-1, keepdims=True)
     return output, presents[0], presents[1], Output(qk[..., :longest], open=open_qk[..., :longest])
 

@@ -16,6 +16,8 @@ from generators.dtypes import Array, DType, is_float
 
 # The 16 values of float4e2m1, by code.
 _FLOAT4 = np.arange(16, dtype=np.uint8).view("float4_e2m1fn").astype(np.float64)
+# A kernel's exp may stop at the smallest normal number of float32, even for a masked key.
+_MASKED_WEIGHT = Bounded(0.0, float(np.finfo(np.float32).tiny))
 CACHE_IN_8_BITS = Envelope("a cache of 8 bits")
 WINDOW_TOO_LONG = Diagnosis("the window is one token too long")
 WINDOW_TOO_SHORT = Diagnosis("the window is one token too short")
@@ -63,7 +65,7 @@ class Attention:
         if self.sink is not None:
             sinks = f.where(np.ones((*logits.shape[:-1], 1), bool), self.sink.reshape(-1, 1, 1), 0)
             logits = f.concatenate([logits, sinks], axis=-1)
-        return f.where(visible, f.stored(f.softmax(logits)[..., : scores.shape[-1]]), 0)
+        return f.where(visible, f.stored(f.softmax(logits)[..., : scores.shape[-1]]), _MASKED_WEIGHT)
 
     def __call__(self, q: Bounded, k: Bounded, v: Bounded, visible: Array, bias: Bounded | None = None) -> Bounded:
         if not is_large(q, k.shape[-2]):
