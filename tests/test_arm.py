@@ -53,7 +53,8 @@ def test_an_entry_applies_to_the_processors_that_it_names(cpu, applies):
 
 
 def test_no_built_in_entry_takes_in_arm_by_lacking_a_feature_of_x86():
-    assert [one.id for one in KNOWN.values() if one.cpu and all(name.startswith("not ") for name in one.cpu)] == []
+    of_x86 = [one for one in KNOWN.values() if any(name.startswith(("not avx", "not amx")) for name in one.cpu)]
+    assert of_x86 and [one.id for one in of_x86 if one.applies_to("9999.0", N1)] == []
 
 
 def test_an_emulated_backend_says_so_and_has_its_processors_features(a53, n1):

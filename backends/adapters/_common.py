@@ -31,13 +31,15 @@ ORT_IN_FLOAT16 = {
     "Inverse": ["float16 arithmetic"],
 }
 # On an Arm processor with float16 arithmetic, the kernels of these sum in it, or take a polynomial in it.
-ORT_IN_FLOAT16_ON_ARM = ORT_IN_FLOAT16 | {
+_ARITHMETIC_ON_ARM = {
     op: [*ORT_IN_FLOAT16.get(op, ()), "float16 arithmetic"]
     for op in (
         *("FusedConv", "NhwcFusedConv", "Gelu", "MatMulNBits", "GroupQueryAttention", "SparseAttention"),
         *(f"{name} in a graph" for name in ("Conv", "Gemm", "MatMul", "Attention", "Erf", "Gelu", "*AveragePool")),
     )
 }
+# A standard op that it expands, such as Softmax, becomes nodes with such kernels.
+ORT_IN_FLOAT16_ON_ARM = ORT_IN_FLOAT16 | _ARITHMETIC_ON_ARM | {"* in a graph": ["float16 between the steps"]}
 
 
 class MissingOp(NotImplementedError):

@@ -1,0 +1,1 @@
+BxJH¥¼¾›yvae·N~dd_‰Hˆ¯¼aKXk”jK“©VN³€¿N{¸lGwE£¼lu±–Md^R§b¼zsGŒˆzY©m‹­ ³kg
