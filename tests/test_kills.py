@@ -79,12 +79,14 @@ def test_a_folder_is_locked_until_its_run_is_killed(tmp_path):
     (temporary := tmp_path / "tmp").mkdir()
     arguments = "compare", "model.onnx", "--backend=hangs.py", "--out=out"
     with subprocess.Popen([*OPCONFORM, *arguments], cwd=tmp_path, env=os.environ | {"TMPDIR": str(temporary)}) as first:
-        wait_for(lambda: (tmp_path / "hanging").exists() or first.poll() is not None)
-        with pytest.raises(ResultsError, match="another"), writing_to(tmp_path / "out"):
-            pass
-        assert list(temporary.rglob("*.onnx"))
-        first.kill()
-    wait_for(lambda: not list(temporary.rglob("*.onnx")))
+        try:
+            wait_for(lambda: (tmp_path / "hanging").exists() or first.poll() is not None)
+            with pytest.raises(ResultsError, match="another"), writing_to(tmp_path / "out"):
+                pass
+            assert list(temporary.glob("opconform-*"))
+        finally:
+            first.kill()
+    wait_for(lambda: not list(temporary.glob("opconform-*")))
     with writing_to(tmp_path / "out"):
         assert not (tmp_path / "out/index.html").exists()
 

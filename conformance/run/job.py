@@ -46,7 +46,7 @@ from generators.real import forms_of, nodes_by_architecture
 from generators.recipes import Drawn
 from reports.records import BackendInfo, Lack, NearMisses, RuleInfo, Run, installed_version
 
-_BOUNDS = "6"  # raise it when allowances change, since a diff must not compare their uses across that
+_BOUNDS = "7"  # raise it when allowances change, since a diff must not compare their uses across that
 
 
 def _suite_digest() -> str:

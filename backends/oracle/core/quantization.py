@@ -56,7 +56,10 @@ def _with_room_for_a_shift(steps: Bounded, dtype: DTypeLike) -> Bounded:
     """
     exact = (steps.radius == 0) & (2 * steps.value % 1 == 0)
     low, high = integer_range(np.dtype(dtype))
-    return steps.widened(np.where(exact, 0, 8 * arithmetic_of("float32").unit * (high - low)))
+    room, inner = 8 * arithmetic_of("float32").unit * (high - low), current().arithmetic.inner
+    if inner.dtype == np.float16 and high - low < 256:  # a quarter of a step. Wider codes do not fit that type at all
+        room = 2 * inner.unit * (high - low)
+    return steps.widened(np.where(exact, 0, room))
 
 
 def quantize(x: Operand, scale: Operand, zero_point: Array | None, dtype: DTypeLike) -> Bounded:

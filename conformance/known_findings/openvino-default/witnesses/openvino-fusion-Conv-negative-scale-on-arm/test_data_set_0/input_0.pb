@@ -1,0 +1,1 @@
+BxJ@Q£¡Z¬[K›‰z{Qª¤ iF³tw·€uAHx¾¯xO°\¹DZZ«vS»Iµµ}J™›qŸ‡€†LµX£ª[k
