@@ -9,17 +9,20 @@ from onnx import TensorProto as T
 
 from backends import emulated_arm
 from backends.adapters._common import ON_ARM
+from backends.oracle.core.evaluation import evaluate
 from backends.oracle.core.quantization import INT16_WRAPAROUND
 from backends.specs import resolve
 from conformance.check.execute import stated_readings
 from conformance.check.verdict import Checker
 from conformance.cli import main
 from conformance.known.load import load_known
+from conformance.triage.witnesses import Witnesses
 from generators.case import Case, Input
 from generators.folder import read_cases
 from reports.store import read_run
 from tests.backends.support import emulated, model_of, started
-from tests.planted import right
+from tests.planted import Crash, Planted, right
+from tests.test_compare import model_file
 
 KNOWN = {entry.id: entry for entry in load_known()}
 AVX2, A53, N1 = {"sse4_1", "avx2"}, {"asimd"}, {"asimd", "asimdhp", "asimddp"}
@@ -57,6 +60,17 @@ def test_no_built_in_entry_takes_in_arm_by_lacking_a_feature_of_x86():
     assert of_x86 and [one.id for one in of_x86 if one.applies_to("9999.0", N1)] == []
 
 
+@pytest.mark.parametrize(("listed_fails", "fixed"), [(None, False), (False, False), (True, True)])
+def test_a_fault_is_fixed_only_if_the_listed_release_has_it_on_this_processor(listed_fails, fixed):
+    def crashes(case):
+        raise Crash
+
+    entry, backend = KNOWN["ort-QLinearSigmoid-no-output-zero-point"], Planted()
+    backend.is_listed, backend.listed = listed_fails is None, Planted(crashes if listed_fails else right)
+    found = Witnesses(backend, [entry]).of("QLinearSigmoid")
+    assert (found.fixed, found.known) == ([entry.id] * fixed, [])
+
+
 def test_an_emulated_backend_says_so_and_has_its_processors_features(a53, n1):
     assert (a53.version, a53.features, n1.features) == ("1.32.0, on an emulated cortex-a53", A53, N1)
     assert a53.is_listed
@@ -92,13 +106,13 @@ def test_each_fault_of_onnx_runtime_on_arm_shows_on_its_processors_alone(a53, n1
 
 
 @pytest.mark.skipif(ON_ARM, reason="an Arm machine emulates nothing")
-def test_a_run_on_arm_is_green_and_calls_no_fault_of_x86_fixed(tmp_path):
+def test_a_run_on_arm_is_green_and_says_that_it_is_emulated(tmp_path):
     emulated("ort"), emulated("openvino")
     backends = "--backend=ort-arm64", "--backend=openvino-arm64"
     options = "--op=QuantizeLinear", "--op=QAttention", "--examples=4", "--profile=small", "-n0", f"--out={tmp_path}"
     assert main(["run", *backends, *options]) == 0
     run = read_run(tmp_path)
-    assert {(cell.processor, *cell.fixed) for cell in run.cells} == {("neoverse-n1 (64-bit Arm), emulated by QEMU",)}
+    assert {cell.processor for cell in run.cells} == {"neoverse-n1 (64-bit Arm), emulated by QEMU"}
     (finding,) = (one for one in run.findings if one.known == "openvino-QuantizeLinear-truncates-codes-on-arm")
     assert "under an emulator" in (tmp_path / finding.case / "report.md").read_text(encoding="utf-8")
 
@@ -118,3 +132,37 @@ def test_a_qemu_on_the_path_is_taken_if_it_is_new_enough(version, is_taken, monk
     monkeypatch.setattr("backends.installs.run_tool", lambda *command: f"qemu-aarch64 version {version}")
     monkeypatch.setattr(emulated_arm, "_users_qemu", emulated_arm._users_qemu.__wrapped__)
     assert (resolve("ort-arm64").command[0] == "/usr/bin/qemu-aarch64") == is_taken
+
+
+def test_compare_answers_for_arm(tmp_path, compare):
+    emulated("ort")
+    text = """g (uint8[2] a, uint8[2] b) => (uint8[2] y) <float step = {1}, float twice = {2}, uint8 zero = {0}> {
+        y = com.microsoft.QLinearAdd(a, step, zero, b, step, zero, twice, zero) }"""
+    np.savez(tmp_path / "ties.npz", a=np.uint8([101, 105]), b=np.uint8([0, 0]))
+    (row,) = compare(model_file(tmp_path, text), "ort-arm64", more=["--inputs", tmp_path / "ties.npz"])
+    assert (row["verdict"], [node["known"] for node in row["nodes"]]) == (
+        "differs",
+        ["ort-QLinearAdd-ties-away-on-arm"],
+    )
+    assert any("emulated by QEMU" in note for note in row["notes"]) != ON_ARM
+
+
+def test_a_masked_key_may_weigh_the_smallest_normal_number():
+    """That is where the exp of OpenVINO's softmax on Arm stops."""
+    query, value = np.ones((1, 2, 8), np.float32), np.float32([[[0] * 8, [1] * 8]])
+    lengths = Input("seqlens_k", np.int32([1])), Input("total", np.array(2, np.int32))
+    inputs = Input("query", query), Input("key", query), Input("value", value), None, None, *lengths
+    case = Case("GroupQueryAttention", {"num_heads": 1, "kv_num_heads": 1}, inputs, ("output", "keys", "values"))
+    allowance = evaluate(case).outputs[0].allowance[0, 0]
+    assert np.all((allowance >= np.finfo(np.float32).tiny) & (allowance < 1e-36))
+
+
+def test_a_quantization_in_float16_may_miss_a_tie_by_a_fraction_of_a_step():
+    inputs = (
+        Input("x", np.float32([0.45, 0.1])),
+        Input("y_scale", np.float32([1])),
+        Input("y_zero_point", np.uint8([135])),
+    )
+    case = Case("QuantizeLinear", {}, inputs, ("y",))
+    allowed = [evaluate(case, precision=one).outputs[0].allowance.tolist() for one in (None, "float16")]
+    assert allowed == [[0, 0], [1, 0]]

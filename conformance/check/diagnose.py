@@ -29,6 +29,12 @@ def _fits_anything(comparison: Comparison, base: Comparison) -> bool:
     return comparison.evaluation.asked.undefined or any(blurred)
 
 
+def _distance(comparison: Comparison) -> tuple[int, int, float]:
+    """A reading that has the backend's shapes is nearer than one that does not, however wrong the values are."""
+    wrong_shapes = sum(output.mismatch == "wrong_shape" for output in comparison.mismatches)
+    return len(comparison.mismatches), wrong_shapes, comparison.use
+
+
 class _Search:
     def __init__(self, readings: Readings, bases: Sequence[Comparison], most: int) -> None:
         self._readings, self._bases = readings, bases
@@ -95,7 +101,7 @@ def diagnose(readings: Readings, hints: Hints) -> tuple[list[Switch], Comparison
     candidates = [switch for switch in search.candidates() if switch.diagnosis not in hints.barred]
     likely = [switch for switch in candidates if switch.diagnosis in hints.likely]
     candidates = likely if hints.only_likely else candidates
-    best: tuple[list[Switch], Comparison] = [], min(bases, key=lambda base: (len(base.mismatches), base.use))
+    best: tuple[list[Switch], Comparison] = [], min(bases, key=_distance)
     for defects in search.combinations(likely, [switch for switch in candidates if switch not in likely], hints.brief):
         for comparison in search.comparisons(defects):
             causes = list(dict.fromkeys(switch.diagnosis for switch in defects))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from backends.kinds import VARIANTS
 from backends.process import Backend
 from conformance.check.causes import Cause
-from conformance.check.verdict import CheckResult
+from conformance.check.verdict import Checker, CheckResult
 from conformance.known.entries import KnownFinding
 from conformance.limits.limits import Limits
 from conformance.triage.classify import Classified, Classifier
@@ -45,6 +45,13 @@ class Witnesses:
             return entry
         return replace(entry, of_listed_release=True)
 
+    def _needs_another_processor(self, entry: KnownFinding) -> bool:
+        """Of an entry whose witness passes. If the listed release passes it too, nothing has been fixed."""
+        if not entry.built_in or getattr(self._backend, "is_listed", False):
+            return entry.built_in
+        listed = getattr(self._backend, "listed", None)
+        return listed is not None and Checker(listed).check(read_cases(entry.witness)).verdict == "pass"
+
     def reproduces(self, entry: KnownFinding, cause: Cause) -> bool:
         """Whether the entry's witness fails with this very diagnosis or message, and by the same pass."""
         return any(cause.key == one.key for one in self._tried(entry).result.causes)
@@ -67,7 +74,7 @@ class Witnesses:
             elif entry.borrowed and (is_own or passes):
                 entry = entry.errors_alone()
             elif passes:
-                found.fixed += [entry.id] * (op in entry.op)
+                found.fixed += [entry.id] * (op in entry.op and not self._needs_another_processor(entry))
                 continue
             found.known.append(entry)
         return found
