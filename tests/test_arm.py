@@ -136,8 +136,8 @@ def test_a_qemu_on_the_path_is_taken_if_it_is_new_enough(version, is_taken, monk
 
 def test_compare_answers_for_arm(tmp_path, compare):
     emulated("ort")
-    text = """g (uint8[2] a, uint8[2] b) => (uint8[2] y) <float step = {1}, float twice = {2}, uint8 zero = {0}> {
-        y = com.microsoft.QLinearAdd(a, step, zero, b, step, zero, twice, zero) }"""
+    text = """g (uint8[2] a, uint8[2] b) => (uint8[2] y) <float one = {1}, float twice = {2}, uint8 zero = {0}> {
+        y = com.microsoft.QLinearAdd(a, one, zero, b, one, zero, twice, zero) }"""
     np.savez(tmp_path / "ties.npz", a=np.uint8([101, 105]), b=np.uint8([0, 0]))
     (row,) = compare(model_file(tmp_path, text), "ort-arm64", more=["--inputs", tmp_path / "ties.npz"])
     assert (row["verdict"], [node["known"] for node in row["nodes"]]) == (
