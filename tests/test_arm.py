@@ -15,7 +15,8 @@ from backends.specs import resolve
 from conformance.check.execute import stated_readings
 from conformance.check.verdict import Checker
 from conformance.cli import main
-from conformance.known.load import load_known
+from conformance.known.draft import draft_known
+from conformance.known.load import load_known, read_known
 from conformance.triage.witnesses import Witnesses
 from generators.case import Case, Input
 from generators.folder import read_cases
@@ -145,6 +146,8 @@ def test_compare_answers_for_arm(tmp_path, compare):
         ["ort-QLinearAdd-ties-away-on-arm"],
     )
     assert any("emulated by QEMU" in note for note in row["notes"]) != ON_ARM
+    draft_known(tmp_path / "out", tmp_path / "known.toml")
+    assert [entry.cpu for entry in read_known(tmp_path / "known.toml")] == [() if ON_ARM else ("arm64",)]
 
 
 def test_a_masked_key_may_weigh_the_smallest_normal_number():

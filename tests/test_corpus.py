@@ -12,6 +12,7 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
+from backends.adapters._common import ON_ARM
 from backends.kinds import KINDS
 from backends.oracle.core.evaluation import FORMULAS, evaluate
 from benchmarks.corpus import Stored, is_close
@@ -100,7 +101,8 @@ def test_the_marked_faults_are_shown(tmp_path, capsys, runtimes, name):
     cases = written(
         capsys, tmp_path, "FusedGemm", "QLinearSoftmax", "SkipLayerNormalization", "RotaryEmbedding", "QMoE"
     )
-    certain = {one.id for one in load_known() if one.backend == name and not (one.cpu or one.intermittent)}
+    here = (), ("arm64" if ON_ARM else "x86",)
+    certain = {one.id for one in load_known() if one.backend == name and one.cpu in here and not one.intermittent}
     marked = {fault for case in cases for fault in case["known"]} & certain
     failed = [
         case
@@ -118,8 +120,9 @@ def test_each_known_fault_has_a_case_unless_the_format_cannot_show_it():
         if not (entry.cpu or entry.applies_to(KINDS[entry.backend].listed_version, ())):
             continue
         cases = read_cases(entry.witness)
-        allowances = allowances_of(evaluate(cases[0]))
-        is_exact = all(np.isfinite(one).all() for one in allowances)
+        spec = evaluate(cases[0])
+        has_other_shapes = any(option.changes_shapes for options in spec.asked.readings for option in options)
+        is_exact = all(np.isfinite(one).all() for one in allowances_of(spec)) and not has_other_shapes
         assert len(cases) > 1 or traits(cases[0])["shapes"] != "static" or not is_exact, entry.id
 
 

@@ -13,6 +13,7 @@ import sys
 import tomllib
 from dataclasses import dataclass, replace
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 
 from backends import emulated_arm, installs
 from backends.installs import Install, ToolFailed
@@ -79,8 +80,8 @@ def main(system: str, *arguments: str) -> int:
     python = SYSTEMS[system]()
     python.install.ensure()
     # Under Wine, Python takes pipes as its standard streams, but not files.
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen([*python.command, *arguments], env=python.environment, bufsize=0, **pipes) as process:
+    command, environment = [*python.command, *arguments], python.environment
+    with subprocess.Popen(command, env=environment, bufsize=0, stdin=PIPE, stdout=PIPE, stderr=STDOUT) as process:
         assert process.stdout
         while output := process.stdout.read(4096):
             os.write(1, output)

@@ -13,8 +13,8 @@ from onnxscript import ir
 from onnxscript.rewriter import pattern
 from onnxscript.rewriter.ort_fusions import optimize_for_ort
 
+from ._common import IDENTITY
 from ._steps import Steps, turned_off
-from .ort import IDENTITY
 
 # The passes that can be turned off. The others hold further passes, or are needed for a valid model.
 _PASSES = (

@@ -14,9 +14,9 @@ import onnx
 import onnxruntime
 from onnxruntime.transformers import optimizer
 
+from ._common import IDENTITY
 from ._protobuf import find, op_names
 from ._steps import Steps, turned_off
-from .ort import IDENTITY
 
 SETTINGS: dict[str, Any] = {
     "model_type": "",  # by default it is chosen for each model

@@ -8,6 +8,7 @@ from typing import Any
 
 import tomli_w
 
+from backends.emulated_arm import PROCESSORS
 from backends.kinds import KINDS
 from backends.listed import release_of
 from backends.oracle.core.context import named
@@ -46,6 +47,9 @@ def _entry(finding: Finding, run: Run) -> dict[str, Any]:
     apart = [backend.version] if finding.regression else []
     is_users_graph = finding.symptom.get("suite") == "fusions" and "model" in run.settings
     apart += [finding.node] if is_users_graph else []
+    # Its kind also names this machine's runtime, which has other kernels.
+    is_of_emulated_arm = backend.version.rpartition(" ")[2] in PROCESSORS
+    apart += ["arm64"] if is_of_emulated_arm else []
     digest = hashlib.sha256(repr((finding.symptom, finding.trigger, *apart)).encode()).hexdigest()[:6]
     name = re.sub(r"[^\w-]+", "-", f"{backend.kind}-{finding.op}-{digest}", flags=re.ASCII)
     release = release_of(backend.version)
@@ -54,6 +58,7 @@ def _entry(finding: Finding, run: Run) -> dict[str, Any]:
         "id": name,
         "backend": backend.kind,
         **({"versions": f">={release}"} if release else {}),
+        **({"cpu": "arm64"} if is_of_emulated_arm else {}),
         "op": GRAPH if is_users_graph else finding.op,
         **(_with_both_faces_of_garbage(finding.symptom) if is_new_runtime else finding.symptom),
         **({"intermittent": True} if finding.recurrence else {}),
