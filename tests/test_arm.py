@@ -9,7 +9,7 @@ from onnx import TensorProto as T
 
 from backends import emulated_arm
 from backends.adapters._common import ON_ARM
-from backends.oracle.core.evaluation import evaluate
+from backends.oracle.core.evaluation import INTEGERS_IN_FLOAT32, evaluate
 from backends.oracle.core.quantization import INT16_WRAPAROUND
 from backends.specs import resolve
 from conformance.check.execute import stated_readings
@@ -169,3 +169,18 @@ def test_a_quantization_in_float16_may_miss_a_tie_by_a_fraction_of_a_step():
     case = Case("QuantizeLinear", {}, inputs, ("y",))
     allowed = [evaluate(case, precision=one).outputs[0].allowance.tolist() for one in (None, "float16")]
     assert allowed == [[0, 0], [1, 0]]
+
+
+def test_integers_in_float32_are_imitated_to_the_bit():
+    """The sums are those of OpenVINO on Arm."""
+    A, B = np.int32([2**24 + 1, 2**31 - 1, 2**31 - 1]), np.int32([2, -561836608, 0])
+    case = Case("Add", {}, (Input("A", A), Input("B", B)), ("C",))
+    assert right(case, INTEGERS_IN_FLOAT32)[0].tolist() == [2**24 + 2, 1585647104, 2**31 - 1]
+
+
+def test_wrong_values_under_a_reading_with_another_shape_are_not_called_a_wrong_shape():
+    data, one = np.uint8([[100, 200]]), np.float32([1])
+    inputs = Input("data", data), Input("a", one), None, Input("b", one)
+    case = Case("QLinearReduceMean", {"axes": [], "keepdims": 0}, inputs, ("reduced",))
+    result = Checker(Planted(lambda _: [np.uint8([[17, 33]])])).check([case])
+    assert [cause.kind for cause in result.causes] == ["wrong_values"]

@@ -93,9 +93,10 @@ def Add(A: Bounded | Array, B: Bounded | Array) -> Bounded | Array | Output:
     if isinstance(A, Bounded) or isinstance(B, Bounded):
         return A + B
     total = np.asarray(A + B)
-    if total.dtype == np.uint32 and defect(INTEGERS_IN_FLOAT32):  # it is held in int32, and saturates as that does
-        signed = A.astype(np.int32).astype(np.int64) + B.astype(np.int32)
-        total = np.asarray(np.clip(signed, *integer_range(np.dtype(np.int32))).astype(np.uint32))
+    if total.itemsize >= 4 and defect(INTEGERS_IN_FLOAT32):  # they are held in int32, at whose limits the sum stops
+        a, b = (one.astype(f"i{one.itemsize}").astype(np.float32) for one in (A, B))
+        held = np.clip((a + b).astype(np.float64), *integer_range(np.dtype(np.int32)))
+        total = np.asarray(held.astype(np.int64).astype(total.dtype))
     (low, high), exact = integer_range(total.dtype), the_case()["A"].astype(object) + the_case()["B"].astype(object)
     overflows = np.asarray((exact < low) | (exact > high))
     return Output(total, open=overflows) if overflows.any() else total

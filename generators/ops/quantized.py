@@ -241,6 +241,11 @@ def _softmax_traits(case: Case) -> dict[str, bool]:
     return {"1 / y_scale is whole": steps.is_integer(), "1 / y_scale exceeds 255": steps > 255}
 
 
+@op_traits("QLinearReduceMean")
+def _reduction_traits(case: Case) -> dict[str, bool]:
+    return {"no axes": not case.attributes["axes"]}
+
+
 @op_traits("QuantizeLinear", "DequantizeLinear")
 def _axis_traits(case: Case) -> dict[str, bool]:
     x, axis = case.inputs[0], case.attributes.get("axis")

@@ -134,7 +134,7 @@ def _operand(value: Array, constant: bool = False, inexact: bool = False) -> Bou
     if not is_float(value.dtype):
         if value.dtype == np.uint32 and constant and defect(UINT32_NARROWED):  # fed ones keep their bits
             value = np.asarray(np.minimum(value, 2**31 - 1))
-        return _maybe_in_float32(_maybe_narrowed(value, constant)).copy()
+        return _maybe_narrowed(value, constant).copy()
     if value.dtype == np.float64 and defect(_INFINITIES_SATURATE):
         value = np.asarray(np.clip(value, np.finfo(np.float32).min, np.finfo(np.float32).max))
     for narrow, rounds in ROUNDED_INPUTS.items():
