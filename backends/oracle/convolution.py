@@ -31,6 +31,7 @@ from generators.dtypes import Array
 from generators.errors import InputError
 
 RETURNS_Z = Diagnosis("returns `Z` unchanged")
+REPEATS_Z = Diagnosis("adds the first pixel of `Z` to every pixel")
 ACTIVATES_Z = Diagnosis("returns the activation of `Z` alone")
 QUARTER_OFFSET = Diagnosis("reads channels at a quarter of their offset")
 UNSCALED_BIAS = Diagnosis("`B` is added without its scale")
@@ -227,6 +228,8 @@ def NhwcFusedConv(
     activation_params: Sequence[float] = (),
     **attributes: Any,
 ) -> Bounded:
+    if Z is not None and defect(REPEATS_Z):
+        Z = Z[:, *[slice(1)] * (Z.ndim - 2)]
     return _activated(convolve(X.moveaxis(-1, 1), W, B, **attributes), Z, W, activation, activation_params)
 
 

@@ -53,13 +53,11 @@ class Runtime:
         known = [entry for entry in self._known if entry.is_about(case.op)]
         found = Classifier(self._backend, known).classify([case], confirm=True)
         result = found.result
-        if result.outcome.lacks_op:
-            return Trial(refused=True, lacks_op=True)
         may_show = frozenset(
             entry.id for entry in self._uncertain if entry.is_about(case.op) and entry.covers(case_traits)
         )
         if result.verdict == "unsupported":
-            return Trial(refused=True, may_show=may_show)
+            return Trial(refused=True, lacks_op=result.outcome.lacks_op, may_show=may_show)
         if found.new:
             return Trial(unexplained=f"a new finding: {result.why}")
         reading = one.reading_of(result.readings.got) if result.readings else None
