@@ -178,6 +178,11 @@ def test_integers_in_float32_are_imitated_to_the_bit():
     assert right(case, INTEGERS_IN_FLOAT32)[0].tolist() == [2**24 + 2, 1585647104, 2**31 - 1]
 
 
+def test_a_clamped_int64_is_not_taken_for_one_that_was_rounded_to_float32():
+    case = Case("Trilu", {}, (Input("X", np.int64([[2**40, 2**24 + 1]])),), ("Y",))
+    assert right(case, INTEGERS_IN_FLOAT32)[0].tolist() == [[2**40, 2**24]]
+
+
 def test_wrong_values_under_a_reading_with_another_shape_are_not_called_a_wrong_shape():
     data, one = np.uint8([[100, 200]]), np.float32([1])
     inputs = Input("data", data), Input("a", one), None, Input("b", one)

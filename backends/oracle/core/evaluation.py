@@ -126,8 +126,10 @@ def _maybe_in_float32(value: Array) -> Array:
         return value
     if -(2**24) <= value.min() <= value.max() <= 2**24 or not defect(INTEGERS_IN_FLOAT32):
         return value
-    floats = value.astype(f"i{value.dtype.itemsize}").astype(np.float32).astype(np.float64)
-    return np.asarray(np.clip(floats, *integer_range(np.dtype(np.int32))).astype(np.int64).astype(value.dtype))
+    held = value.astype(f"i{value.dtype.itemsize}")
+    rounded = np.minimum(held.astype(np.int32).astype(np.float32).astype(np.int64), 2**31 - 1)
+    # What int32 cannot hold is left alone, since to lose it is another defect.
+    return np.where(held == held.astype(np.int32), rounded, held).astype(value.dtype)
 
 
 def _operand(value: Array, constant: bool = False, inexact: bool = False) -> Bounded | Array:
