@@ -20,8 +20,9 @@ from conformance.known.load import load_known, read_known
 from conformance.triage.witnesses import Witnesses
 from generators.case import Case, Input
 from generators.folder import read_cases
-from reports.store import read_run
+from reports.store import read_run, write_run
 from tests.backends.support import emulated, model_of, started
+from tests.command import opconform
 from tests.planted import Crash, Planted, right
 from tests.test_compare import model_file
 
@@ -111,7 +112,8 @@ def test_a_run_on_arm_is_green_and_says_that_it_is_emulated(tmp_path):
     emulated("ort"), emulated("openvino")
     backends = "--backend=ort-arm64", "--backend=openvino-arm64"
     options = "--op=QuantizeLinear", "--op=QAttention", "--examples=4", "--profile=small", "-n0", f"--out={tmp_path}"
-    assert main(["run", *backends, *options]) == 0
+    done = opconform("run", *backends, *options, cwd=tmp_path)
+    assert done.returncode == 0, done.stdout
     run = read_run(tmp_path)
     assert {cell.processor for cell in run.cells} == {"neoverse-n1 (64-bit Arm), emulated by QEMU"}
     (finding,) = (one for one in run.findings if one.known == "openvino-QuantizeLinear-truncates-codes-on-arm")
@@ -146,6 +148,8 @@ def test_compare_answers_for_arm(tmp_path, compare):
         ["ort-QLinearAdd-ties-away-on-arm"],
     )
     assert any("emulated by QEMU" in note for note in row["notes"]) != ON_ARM
+    run = read_run(tmp_path / "out")
+    write_run(tmp_path / "out", replace(run, findings=[replace(one, known=None) for one in run.findings]))
     draft_known(tmp_path / "out", tmp_path / "known.toml")
     assert [entry.cpu for entry in read_known(tmp_path / "known.toml")] == [() if ON_ARM else ("arm64",)]
 

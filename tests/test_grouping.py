@@ -1,5 +1,7 @@
 """Two causes give two findings, one cause gives one, and the findings of a run take in all its failures."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ from conformance.known.draft import draft_known
 from conformance.known.load import read_known
 from conformance.run.cell import CellJudge, judge_cell
 from conformance.triage import group, variants
+from conformance.triage.group import _share_out
 from conformance.triage.witnesses import Witnesses
 from generators.drawing import draw_cases
 from generators.traits import matches, traits
@@ -142,3 +145,9 @@ def test_faults_whose_smallest_cases_lack_the_same_input_stay_apart():
     assert len(faults) == len(triggers)
     for trigger in triggers:
         assert any(trigger.items() <= fault.trigger.items() for fault in faults)
+
+
+def test_a_smallest_case_is_kept_even_if_its_trigger_takes_in_none_of_the_failures():
+    symptom = SimpleNamespace(failures=[SimpleNamespace(traits={"bits": "4"})])
+    variant = SimpleNamespace(symptom=symptom, exact=False, trigger={"bits": "8"}, takes=lambda _: False, cases=[])
+    assert (_share_out(symptom, [variant]), variant.cases) == ([], symptom.failures)

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from conformance.cli import main
 from reports.store import read_run
 from tests.backends.support import ROOT, unavailable
+from tests.command import opconform
 from tools import other_python
 
 pytestmark = pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs Linux on x86")
@@ -31,7 +31,7 @@ def in_python_for(system, *arguments, cwd):
 def test_a_run_is_green_and_has_the_cases_of_linux_on_x86(system, workers, its_platform, tmp_path):
     there, here = tmp_path / "résultats 結果", tmp_path / "here"
     in_python_for(system, "-m", "opconform", "run", *CASES, workers, f"--out={there.name}", cwd=tmp_path)
-    assert main(["run", *CASES, "-n0", f"--out={here}"]) == 0
+    assert opconform("run", *CASES, "-n0", f"--out={here}", cwd=tmp_path).returncode == 0
     theirs, ours = read_run(there), read_run(here)
     assert theirs.processor["platform"] == its_platform
     assert [cell.digest for cell in theirs.cells] == [cell.digest for cell in ours.cells]
