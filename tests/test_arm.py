@@ -16,6 +16,7 @@ from conformance.check.execute import stated_readings
 from conformance.check.verdict import Checker
 from conformance.cli import main
 from conformance.known.draft import draft_known
+from conformance.known.entries import borrowed_by
 from conformance.known.load import load_known, read_known
 from conformance.triage.witnesses import Witnesses
 from generators.case import Case, Input
@@ -71,6 +72,12 @@ def test_a_fault_is_fixed_only_if_the_listed_release_has_it_on_this_processor(li
     backend.is_listed, backend.listed = listed_fails is None, Planted(crashes if listed_fails else right)
     found = Witnesses(backend, [entry]).of("QLinearSigmoid")
     assert (found.fixed, found.known) == ([entry.id] * fixed, [])
+
+
+def test_webassembly_borrows_the_faults_of_all_x86_but_not_those_of_a_special_kernel():
+    borrowed = {entry.id for entry in borrowed_by("ort-wasm", KNOWN.values())}
+    assert "ort-QAttention-empty-batch" in borrowed
+    assert not {"ort-MatMulIntegerToFloat-int16-saturation", "ort-QLinearAdd-ties-away-on-arm"} & borrowed
 
 
 def test_an_emulated_backend_says_so_and_has_its_processors_features(a53, n1):

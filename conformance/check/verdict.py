@@ -198,7 +198,9 @@ class Checker:
         if len(result.cases) > len(result.execution.cases):
             return self._by_a_likely_defect(result, UNSTABLE) if result.verdict == "mismatch" else result
         alone = self.check([result.case])  # if it fails by itself too, that is the simpler account
-        return alone if alone.causes else result if result.causes else self._by_a_likely_defect(result, STALE)
+        if alone.causes:
+            return alone
+        return result if result.causes else self._by_a_likely_defect(result, STALE)
 
     def _by_a_likely_defect(self, result: CheckResult, otherwise: Diagnosis) -> CheckResult:
         """Without glibc, fresh memory holds zeros. An output that a known fault leaves unwritten can pass by that."""

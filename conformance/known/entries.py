@@ -67,8 +67,8 @@ class KnownFinding:
 
     @property
     def is_of_a_special_kernel(self) -> bool:
-        """One for a certain processor, and not the portable code, which runs wherever there is no such kernel."""
-        return any(not name.startswith("not ") for name in self.cpu)
+        """One for a certain processor. A fault of all x86 may be in the portable code, such as a division by zero."""
+        return self.cpu not in ((), ("x86",))
 
     @property
     def takes_any_error(self) -> bool:
