@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from backends.oracle.core.evaluation import evaluate
+from backends.oracle.driver.evaluation import evaluate
 from benchmarks import mutants
 from benchmarks.command import measured
 from benchmarks.defects import Defect, defects_of

@@ -13,8 +13,10 @@ import numpy as np
 
 from backends.oracle.core import bounded
 from backends.oracle.core.context import Switch, ignored
-from backends.oracle.core.evaluation import FORMULAS, ROUNDED_INPUTS, Evaluation, evaluate
+from backends.oracle.core.narrowing import ROUNDED_INPUTS
 from backends.oracle.core.quantization import ROUNDS_TIES_AWAY, TRUNCATES
+from backends.oracle.driver.catalog import FORMULAS
+from backends.oracle.driver.evaluation import Evaluation, evaluate
 from generators.case import Case
 from generators.dtypes import Array, integer_range, is_float, is_integer
 from generators.real import forms_of

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import psutil
 
-from backends.oracle.core.evaluation import evaluate
+from backends.oracle.driver.evaluation import evaluate
 from backends.process import Backend, Outcome
 from backends.worker_process import TELEMETRY_OFF
 from benchmarks.command import measured

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from backends.oracle.core.evaluation import evaluate
-from backends.oracle.core.validity import checked_evaluation, validate
+from backends.oracle.driver.evaluation import evaluate
+from backends.oracle.driver.validation import checked_evaluation, validate
 from backends.process import Backend
 from backends.specs import resolve
 from conformance.check.describe import describe_node

@@ -19,9 +19,10 @@ from typing import Any
 import numpy as np
 
 from backends.kinds import BackendSpec
-from backends.oracle.core.context import Switch, named
-from backends.oracle.core.evaluation import evaluate, remembering
+from backends.oracle.core.context import Switch
 from backends.oracle.core.expected import Expected
+from backends.oracle.driver.catalog import named
+from backends.oracle.driver.evaluation import evaluate, remembering
 from backends.process import Backend, Outcome
 from conformance.check.diagnose import Hints, diagnose
 from conformance.known.entries import KnownFinding

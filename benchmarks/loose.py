@@ -5,7 +5,7 @@ It needs no runtime, so it also covers the ops that none has.
 
 import argparse
 
-from backends.oracle.core.evaluation import evaluate
+from backends.oracle.driver.evaluation import evaluate
 from conformance.check.compare import compare
 from conformance.ops import select_ops
 from conformance.options import add_options

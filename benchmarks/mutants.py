@@ -12,7 +12,7 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from backends import oracle
-from backends.oracle.core.evaluation import Evaluation, evaluate
+from backends.oracle.driver.evaluation import Evaluation, evaluate
 from benchmarks.defects import Defect, outputs_of
 from generators.case import Case
 from generators.dtypes import Array
@@ -81,7 +81,7 @@ def _lines_run(cases: Sequence[Case]) -> set[tuple[str, int]]:
 @cache
 def _holds_formulas(file: str) -> bool:
     path = Path(file)
-    return path.is_relative_to(_ORACLE) and (path.parent.name != "core" or path.stem in _LAYERS)
+    return path.is_relative_to(_ORACLE) and (path.parent.name not in ("core", "driver") or path.stem in _LAYERS)
 
 
 @cache

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from backends.oracle.core.evaluation import evaluate, remembering
+from backends.oracle.driver.evaluation import evaluate, remembering
 from benchmarks.command import OPCONFORM, measured
 from conformance.case_folders import plain_case
 from conformance.check.diagnose import Hints

@@ -10,8 +10,8 @@ from itertools import chain, islice
 
 import numpy as np
 
-from backends.oracle.core.evaluation import Evaluation, evaluate
 from backends.oracle.core.expected import Expected
+from backends.oracle.driver.evaluation import Evaluation, evaluate
 from backends.process import Backend
 from backends.specs import resolve
 from benchmarks.defects import Defect, Wrong, defects_of, outputs_of

@@ -18,7 +18,7 @@ import numpy as np
 import onnx
 
 from backends.kinds import BackendSpec
-from backends.oracle.core.evaluation import evaluate
+from backends.oracle.driver.evaluation import evaluate
 from backends.process import Backend, Outcome
 from conformance.check.causes import Cause
 from conformance.known.entries import KnownFinding, matching

@@ -15,9 +15,9 @@ import numpy as np
 from onnx import numpy_helper
 
 from backends.oracle.core.context import Switch
-from backends.oracle.core.evaluation import Evaluation, evaluate
 from backends.oracle.core.expected import Expected
-from backends.oracle.core.validity import checked_evaluation
+from backends.oracle.driver.evaluation import Evaluation, evaluate
+from backends.oracle.driver.validation import checked_evaluation
 from conformance.check.execute import model_of
 from conformance.check.verdict import CheckResult
 from conformance.ops import select_ops

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from backends.config import precision_named
 from backends.in_process import InProcess
-from backends.oracle.core.evaluation import evaluate
-from backends.oracle.core.validity import checked_evaluation
+from backends.oracle.driver.evaluation import evaluate
+from backends.oracle.driver.validation import checked_evaluation
 from backends.process import Backend
 from backends.specs import resolve
 from conformance.case_folders import allowances_of

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import onnx
 
-from backends.oracle.core.validity import checked_evaluation
+from backends.oracle.driver.validation import checked_evaluation
 from generators.dtypes import Array
 from generators.model import from_model
 

@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 
 from backends.kinds import BackendSpec
-from backends.oracle.core.context import switches_by_text
-from backends.oracle.core.evaluation import evaluate
+from backends.oracle.driver.catalog import switches_by_text
+from backends.oracle.driver.evaluation import evaluate
 from backends.process import Outcome
 from backends.worker_process import Request
 from generators.dtypes import to_adapter

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from backends.oracle.core.validity import checked_evaluation
+from backends.oracle.driver.validation import checked_evaluation
 from conformance.check.readings import Readings
 from conformance.rules import rule_of
 from generators.folder import read_cases, read_outputs

@@ -9,8 +9,9 @@ from onnx import TensorProto as T
 
 from backends import emulated_arm
 from backends.adapters._common import ON_ARM
-from backends.oracle.core.evaluation import INTEGERS_IN_FLOAT32, evaluate
+from backends.oracle.core.narrowing import INTEGERS_IN_FLOAT32
 from backends.oracle.core.quantization import INT16_WRAPAROUND
+from backends.oracle.driver.evaluation import evaluate
 from backends.specs import resolve
 from conformance.check.execute import stated_readings
 from conformance.check.verdict import Checker

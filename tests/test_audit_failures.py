@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from backends.oracle.core import evaluation
-from backends.oracle.core.evaluation import evaluate, remembering
 from backends.oracle.core.expected import OracleError
+from backends.oracle.driver import evaluation
+from backends.oracle.driver.evaluation import evaluate, remembering
 from conformance.audit.auditor import Auditor
 from conformance.check.execute import model_of
 from conformance.cli import main

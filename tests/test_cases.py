@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from backends.cpu import processor
-from backends.oracle.core.evaluation import evaluate
 from backends.oracle.core.quantization import FLOAT_ACTIVATIONS
+from backends.oracle.driver.evaluation import evaluate
 from backends.process import Backend
 from conformance.check.isolate import check_alone
 from generators.folder import read_cases, read_outputs

@@ -14,7 +14,8 @@ from onnx import numpy_helper
 
 from backends.adapters._common import ON_ARM
 from backends.kinds import KINDS
-from backends.oracle.core.evaluation import FORMULAS, evaluate
+from backends.oracle.driver.catalog import FORMULAS
+from backends.oracle.driver.evaluation import evaluate
 from benchmarks.corpus import Stored, is_close
 from benchmarks.defects import AT_A_REAL_SIZE, defects_of
 from benchmarks.sharp import DERIVED, plant

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from backends.oracle.core.evaluation import evaluate
+from backends.oracle.driver.evaluation import evaluate
 from conformance.check.compare import compare
 from generators.case import Case, Input
 from generators.drawing import draw_cases

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 import pytest
 
-from backends.oracle.core.evaluation import evaluate
+from backends.oracle.driver.evaluation import evaluate
 from conformance.case_folders import plain_case
 from conformance.check.verdict import Checker
 from generators.case import Case, Input

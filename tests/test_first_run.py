@@ -9,7 +9,7 @@ import onnx
 import pytest
 from packaging.specifiers import SpecifierSet
 
-from backends.oracle.core.evaluation import evaluate
+from backends.oracle.driver.evaluation import evaluate
 from conformance.check.causes import Cause
 from conformance.check.execute import Execution, model_of
 from conformance.known.draft import _with_both_faces_of_garbage

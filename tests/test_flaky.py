@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from packaging.specifiers import SpecifierSet
 
-from backends.oracle.core.evaluation import evaluate
+from backends.oracle.driver.evaluation import evaluate
 from backends.oracle.search.greedy import STOPS_WRITING
 from conformance.check.causes import FLAKY
 from conformance.check.verdict import Checker

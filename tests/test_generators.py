@@ -8,8 +8,9 @@ import onnx
 import pytest
 from hypothesis import HealthCheck, given, settings
 
-from backends.oracle.core.evaluation import FORMULAS, evaluate
-from backends.oracle.core.validity import validate
+from backends.oracle.driver.catalog import FORMULAS
+from backends.oracle.driver.evaluation import evaluate
+from backends.oracle.driver.validation import validate
 from conformance.check.compare import compare, identical
 from conformance.check.execute import model_of
 from conformance.rules import rule_of

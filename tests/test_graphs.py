@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import opconform as api
-from backends.oracle.core.evaluation import evaluate
+from backends.oracle.driver.evaluation import evaluate
 from backends.process import Backend, Outcome
 from backends.specs import resolve
 from backends.worker_process import Optimiser

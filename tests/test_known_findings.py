@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from backends.oracle.core.context import switches_by_text
+from backends.oracle.driver.catalog import switches_by_text
 from conformance.check.causes import WRONG_DTYPE, Cause
 from conformance.known.entries import DRAFT_MARK, name_in_passed
 from conformance.known.graphs import was_drafted_from

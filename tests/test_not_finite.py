@@ -6,7 +6,7 @@ from itertools import islice
 import numpy as np
 import pytest
 
-from backends.oracle.core.validity import checked_evaluation
+from backends.oracle.driver.validation import checked_evaluation
 from conformance.check.compare import compare
 from conformance.check.readings import Comparison
 from conformance.check.verdict import Checker

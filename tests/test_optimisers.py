@@ -9,8 +9,8 @@ import onnx
 import pytest
 
 from backends.kinds import TOOLS
-from backends.oracle.core.context import named
-from backends.oracle.core.evaluation import evaluate
+from backends.oracle.driver.catalog import named
+from backends.oracle.driver.evaluation import evaluate
 from backends.process import Backend, Outcome
 from backends.specs import resolve
 from backends.worker_process import Optimiser

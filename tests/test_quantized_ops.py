@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from backends.oracle.core.evaluation import evaluate
 from backends.oracle.core.quantization import INT16_SATURATION
+from backends.oracle.driver.evaluation import evaluate
 from conformance.check.compare import compare
 from conformance.check.verdict import Checker
 from generators.case import Case, Input

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from onnx import helper, numpy_helper
 
-from backends.oracle.core.evaluation import evaluate
 from backends.oracle.core.quantization import ROUNDS_TIES_AWAY
-from backends.oracle.core.validity import checked_evaluation
+from backends.oracle.driver.evaluation import evaluate
+from backends.oracle.driver.validation import checked_evaluation
 from conformance.check.readings import Readings
 from conformance.rules import rule_of
 from generators.case import Case, Input

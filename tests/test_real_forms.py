@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 import pytest
 
-from backends.oracle.core.evaluation import evaluate
-from backends.oracle.core.validity import validate
+from backends.oracle.driver.evaluation import evaluate
+from backends.oracle.driver.validation import validate
 from generators.choices import Recipe
 from generators.drawing import draw_real
 from generators.model import to_model

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from backends.oracle.core.evaluation import evaluate
 from backends.oracle.core.quantization import INT16_SATURATION
+from backends.oracle.driver.evaluation import evaluate
 from backends.oracle.recurrent import RANGE_OF_EACH_THREAD
 from conformance.check.diagnose import Hints
 from conformance.check.verdict import Checker

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from backends.config import read_config
-from backends.oracle.core.evaluation import evaluate
+from backends.oracle.driver.evaluation import evaluate
 from conformance.case_folders import plain_case
 from conformance.check.execute import model_of
 from conformance.check.verdict import Checker

@@ -8,7 +8,7 @@ import onnx
 import pytest
 from onnx.backend.test.case.node import collect_testcases
 
-from backends.oracle.core.evaluation import evaluate
+from backends.oracle.driver.evaluation import evaluate
 from backends.oracle.graphs.loops import CONTROL_FLOW
 from backends.oracle.graphs.nodes import STANDARD
 from conformance.check.compare import compare, compare_output

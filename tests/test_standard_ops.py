@@ -13,7 +13,7 @@ from onnx import TensorProto, helper
 import opconform as api
 from backends.oracle.core import functions
 from backends.oracle.core.context import Context, evaluating
-from backends.oracle.core.evaluation import evaluate, remembering
+from backends.oracle.driver.evaluation import evaluate, remembering
 from conformance.check.compare import compare, compare_output
 from conformance.check.verdict import Checker
 from generators.case import Case, Input

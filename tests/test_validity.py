@@ -6,7 +6,8 @@ from itertools import islice
 import numpy as np
 import pytest
 
-from backends.oracle.core.validity import VALIDITY, validate
+from backends.oracle.driver.catalog import VALIDITY
+from backends.oracle.driver.validation import validate
 from benchmarks.invalid import survey
 from conformance.case_folders import valid_cases
 from conformance.known.load import BUILT_IN

@@ -4,7 +4,7 @@ from operator import attrgetter
 
 import pytest
 
-from backends.oracle.core.validity import checked_evaluation
+from backends.oracle.driver.validation import checked_evaluation
 from generators.errors import Invalid
 from generators.folder import read_cases
 from tests.published import BY_TOLERANCE, NOT_AT_ALL, PEER_TESTS, REJECTED, SHARED, VECTORS, agreement

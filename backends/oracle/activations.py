@@ -9,8 +9,8 @@ import numpy as np
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
 from backends.oracle.core.context import current, defect, dtype_of
-from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
+from backends.oracle.core.formulas import formula
 from backends.oracle.core.functions import stored
 from backends.oracle.core.infinities import where_defined
 from backends.oracle.core.nonlinear import fast_gelu, gelu, scaled_tanh

@@ -6,8 +6,8 @@ import numpy as np
 
 from backends.oracle.core.bounded import Bounded, bounded
 from backends.oracle.core.context import dtype_of
-from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
+from backends.oracle.core.formulas import formula
 from backends.oracle.core.functions import maybe_truncated, round_trip, sigmoid
 from backends.oracle.core.infinities import indeterminate, where_defined
 from backends.oracle.core.layers import residual_sum

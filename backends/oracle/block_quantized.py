@@ -4,8 +4,8 @@ import numpy as np
 
 from backends.oracle.core.bounded import Bounded
 from backends.oracle.core.context import Diagnosis, Reading, defect, dtype_of, reading
-from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
+from backends.oracle.core.formulas import formula
 from backends.oracle.core.functions import concatenate, round_trip, stored, where, zeros
 from backends.oracle.core.layers import biased
 from backends.oracle.core.quantization import (

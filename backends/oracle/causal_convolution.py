@@ -9,7 +9,7 @@ import numpy as np
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
 from backends.oracle.core.context import dtype_of
-from backends.oracle.core.evaluation import formula
+from backends.oracle.core.formulas import formula
 from backends.oracle.core.nonlinear import silu
 from backends.oracle.core.validity import Validity, validity_of
 from backends.oracle.stateful import MOST_STEPS, check_capture, check_requests, read_metadata

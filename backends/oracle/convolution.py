@@ -8,8 +8,8 @@ import numpy as np
 
 from backends.oracle.core.bounded import Bounded, bilinear, matmul
 from backends.oracle.core.context import Diagnosis, defect
-from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
+from backends.oracle.core.formulas import formula
 from backends.oracle.core.functions import clip, concatenate, einsum, stored, tanh, where
 from backends.oracle.core.layers import biased
 from backends.oracle.core.nonlinear import BY_NAME, hard_sigmoid, silu

@@ -4,7 +4,7 @@ import numpy as np
 
 from backends.oracle.core.bounded import Bounded, summation_error
 from backends.oracle.core.context import Diagnosis, defect, observed, other_answers_if
-from backends.oracle.core.evaluation import formula
+from backends.oracle.core.formulas import formula
 from backends.oracle.core.validity import Validity, validity_of
 from generators.dtypes import Array
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from backends.oracle.core.bounded import Bounded, bounded
 from backends.oracle.core.context import observed, other_answers_if, wanted
-from backends.oracle.core.evaluation import formula
+from backends.oracle.core.formulas import formula
 from backends.oracle.core.functions import stored, where
 from backends.oracle.core.validity import Validity, validity_of
 from generators.dtypes import Array

@@ -4,7 +4,7 @@ import numpy as np
 
 from backends.oracle.core.bounded import Bounded
 from backends.oracle.core.context import Reading, reading, wanted
-from backends.oracle.core.evaluation import formula
+from backends.oracle.core.formulas import formula
 from backends.oracle.core.functions import stored
 from backends.oracle.core.layers import layer_normalized, residual_sum
 from backends.oracle.core.quantization import dequantize

@@ -8,7 +8,7 @@ import numpy as np
 
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.evaluation import formula
+from backends.oracle.core.formulas import formula
 from backends.oracle.core.layers import rms_normalized
 from backends.oracle.core.validity import Validity, validity_of
 from backends.oracle.stateful import check_capture, check_requests

@@ -10,8 +10,8 @@ from backends.oracle.block_quantized import INT8_ACTIVATIONS, sums_apart
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded, bounded
 from backends.oracle.core.context import Diagnosis, Reading, current, defect, dtype_of, envelope, reading, the_case
-from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
+from backends.oracle.core.formulas import formula
 from backends.oracle.core.layers import biased
 from backends.oracle.core.nonlinear import fast_gelu, gelu, relu, silu, swiglu
 from backends.oracle.core.quantization import (

@@ -6,7 +6,7 @@ import numpy as np
 
 from backends.oracle.core.bounded import Bounded, summation_error
 from backends.oracle.core.context import current
-from backends.oracle.core.evaluation import formula
+from backends.oracle.core.formulas import formula
 from backends.oracle.core.functions import FUNCTION_UNITS, stack, stored
 from backends.oracle.core.validity import Validity, validity_of
 from generators.dtypes import Array

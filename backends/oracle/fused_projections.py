@@ -2,7 +2,7 @@
 
 from backends.oracle.block_quantized import block_product, check_block_size, check_block_weights, check_quantization
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.evaluation import formula
+from backends.oracle.core.formulas import formula
 from backends.oracle.core.functions import split, stored
 from backends.oracle.core.layers import rms_normalized
 from backends.oracle.core.nonlinear import silu, swiglu

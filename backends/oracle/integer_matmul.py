@@ -4,8 +4,8 @@ import numpy as np
 
 from backends.oracle.core.bounded import Bounded, rounded
 from backends.oracle.core.context import Diagnosis, Reading, defect, reading, the_case
-from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
+from backends.oracle.core.formulas import formula
 from backends.oracle.core.functions import stored
 from backends.oracle.core.quantization import (
     centered,

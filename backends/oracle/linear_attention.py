@@ -16,8 +16,8 @@ from backends.oracle.core.context import (
     reading,
     the_case,
 )
-from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
+from backends.oracle.core.formulas import formula
 from backends.oracle.core.layers import rms_normalized
 from backends.oracle.core.nonlinear import silu
 from generators.dtypes import Array

@@ -9,8 +9,8 @@ from onnx.helper import np_dtype_to_tensor_dtype, tensor_dtype_to_np_dtype
 
 from backends.oracle.core.bounded import Bounded, bounded
 from backends.oracle.core.context import Diagnosis, Reading, defect, ignored, reading
-from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
+from backends.oracle.core.formulas import formula
 from backends.oracle.core.functions import clip, round_trip, softmax, softplus, stored
 from backends.oracle.core.layers import biased
 from backends.oracle.core.nonlinear import BY_NAME, elu, fast_gelu, relu

@@ -7,8 +7,8 @@ import numpy as np
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
 from backends.oracle.core.context import Diagnosis, defect, dtype_of, the_case, wanted
-from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
+from backends.oracle.core.formulas import formula
 from backends.oracle.core.functions import maybe_truncated, stored
 from backends.oracle.core.layers import inverse_rms, residual_sum, rms_normalized, standardized
 from backends.oracle.core.nonlinear import silu

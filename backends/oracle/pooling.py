@@ -8,8 +8,8 @@ import numpy as np
 
 from backends.oracle.core.bounded import Bounded
 from backends.oracle.core.context import Diagnosis, defect
-from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
+from backends.oracle.core.formulas import formula
 from backends.oracle.core.requantization import mean_of, real, requantized
 from backends.oracle.core.validity import Validity, validity_of
 from backends.oracle.core.windows import check_image, check_windows, per_axis, windows

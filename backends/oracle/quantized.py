@@ -8,8 +8,8 @@ import numpy as np
 
 from backends.oracle.core.bounded import Bounded
 from backends.oracle.core.context import Diagnosis, Reading, defect, dtype_of, observed, reading
-from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
+from backends.oracle.core.formulas import formula
 from backends.oracle.core.functions import concatenate, maximum, sigmoid, softmax, where
 from backends.oracle.core.nonlinear import leaky_relu
 from backends.oracle.core.quantization import centered, dequantize, quantize

@@ -21,8 +21,8 @@ from backends.oracle.core.context import (
     reading,
     wanted,
 )
-from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
+from backends.oracle.core.formulas import formula
 from backends.oracle.core.nonlinear import BY_NAME
 from backends.oracle.core.quantization import (
     ANY_QUANTIZATION,

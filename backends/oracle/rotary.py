@@ -9,8 +9,8 @@ from backends.oracle.attention import rules
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
 from backends.oracle.core.context import Diagnosis, Reading, defect, dtype_of, reading
-from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
+from backends.oracle.core.formulas import formula
 from backends.oracle.core.layers import merge_heads, rms_normalized, split_heads
 from backends.oracle.core.rotary import rotate
 from backends.oracle.core.validity import Validity, validity_of

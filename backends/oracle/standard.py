@@ -5,8 +5,9 @@ from onnx import helper
 
 from backends.oracle.core.bounded import Bounded, bounded
 from backends.oracle.core.context import Diagnosis, current, defect, the_case
-from backends.oracle.core.evaluation import INTEGERS_IN_FLOAT32, UINT32_NARROWED, formula
 from backends.oracle.core.expected import Output
+from backends.oracle.core.formulas import formula
+from backends.oracle.core.narrowing import INTEGERS_IN_FLOAT32, UINT32_NARROWED
 from backends.oracle.core.validity import Validity, validity_of
 from generators.dtypes import Array, integer_range, is_integer
 from generators.errors import InputError

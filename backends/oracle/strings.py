@@ -9,8 +9,8 @@ import numpy as np
 
 from backends.oracle.core.bounded import Bounded
 from backends.oracle.core.context import Diagnosis, defect, the_case
-from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
+from backends.oracle.core.formulas import formula
 from backends.oracle.core.validity import Validity, validity_of
 from generators.dtypes import Array
 from generators.errors import InputError

@@ -8,7 +8,7 @@ import numpy as np
 
 from backends.oracle.core.bounded import Bounded, rounded
 from backends.oracle.core.context import Diagnosis, current, defect, observed, other_answers_if
-from backends.oracle.core.evaluation import formula
+from backends.oracle.core.formulas import formula
 from backends.oracle.core.functions import where
 from backends.oracle.core.validity import Validity, validity_of
 from generators.dtypes import Array

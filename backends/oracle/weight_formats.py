@@ -8,8 +8,8 @@ from onnx.helper import tensor_dtype_to_np_dtype
 from backends.oracle.block_quantized import check_block_size
 from backends.oracle.core.bounded import Bounded, bounded
 from backends.oracle.core.context import Diagnosis, arithmetic_of, defect
-from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
+from backends.oracle.core.formulas import formula
 from backends.oracle.core.functions import square, stored
 from backends.oracle.core.layers import biased
 from backends.oracle.core.nonlinear import relu, silu

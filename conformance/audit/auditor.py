@@ -6,9 +6,9 @@ from typing import Any
 
 import onnx
 
-from backends.oracle.core.evaluation import evaluate, remembering
 from backends.oracle.core.expected import OracleError
-from backends.oracle.core.validity import checked_evaluation
+from backends.oracle.driver.evaluation import evaluate, remembering
+from backends.oracle.driver.validation import checked_evaluation
 from backends.process import Backend
 from conformance.check.readings import Readings
 from conformance.model_file import ModelFile, is_contrib, subgraphs

@@ -9,9 +9,11 @@ from typing import Any, Protocol, Self
 
 from backends.claims import as_stated
 from backends.kinds import BackendSpec
-from backends.oracle.core.context import Context, Switch, named
-from backends.oracle.core.evaluation import BFLOAT16_STORAGE, FLOAT16_ARITHMETIC, FLOAT16_STEPS, Evaluation, evaluate
+from backends.oracle.core.context import Context, Switch
 from backends.oracle.core.expected import Expected
+from backends.oracle.core.narrowing import BFLOAT16_STORAGE, FLOAT16_ARITHMETIC, FLOAT16_STEPS
+from backends.oracle.driver.catalog import named
+from backends.oracle.driver.evaluation import Evaluation, evaluate
 from backends.process import Outcome
 from backends.worker_process import Request
 from conformance.check.compare import identical

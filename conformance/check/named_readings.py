@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import islice
 
 from backends.oracle.core.context import Reading, Switch
-from backends.oracle.core.evaluation import evaluate
+from backends.oracle.driver.evaluation import evaluate
 from conformance.check.readings import SPEC_READING
 from conformance.rules import rule_of
 from generators.case import Case

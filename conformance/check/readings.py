@@ -7,8 +7,8 @@ from itertools import combinations
 import numpy as np
 
 from backends.oracle.core.context import Envelope, Reading, Switch
-from backends.oracle.core.evaluation import Evaluation, evaluate
 from backends.oracle.core.expected import OracleError
+from backends.oracle.driver.evaluation import Evaluation, evaluate
 from conformance.check.compare import BEYOND, OutputComparison, compare
 from generators.case import Case
 from generators.dtypes import Array

@@ -12,8 +12,8 @@ import numpy as np
 
 from backends.adapters._interface import INVALID, BrokenInterface, Interface
 from backends.oracle.core.context import Switch
-from backends.oracle.core.evaluation import Evaluation
 from backends.oracle.core.expected import Expected, OracleError
+from backends.oracle.driver.evaluation import Evaluation
 from backends.process import Outcome
 from conformance.check.compare import compare_output
 from conformance.check.readings import Readings

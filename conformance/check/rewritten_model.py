@@ -8,8 +8,8 @@ import onnx.inliner
 from google.protobuf.message import DecodeError
 
 from backends.adapters._interface import Interface
-from backends.oracle.core.evaluation import Evaluation, evaluate
-from backends.oracle.core.validity import validate
+from backends.oracle.driver.evaluation import Evaluation, evaluate
+from backends.oracle.driver.validation import validate
 from conformance.model_file import nodes_within, subgraphs
 from generators.case import Case
 from generators.errors import InputError, Invalid

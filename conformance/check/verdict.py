@@ -7,7 +7,7 @@ from typing import Any
 
 from backends.claims import BROKEN_CLAIM
 from backends.oracle.core.context import Diagnosis
-from backends.oracle.core.evaluation import Evaluation
+from backends.oracle.driver.evaluation import Evaluation
 from backends.process import Outcome
 from conformance.check.blame import Tuned, blame
 from conformance.check.causes import (

@@ -9,7 +9,7 @@ import numpy as np
 
 from backends.oracle.core.bounded import TF32_PRODUCTS
 from backends.oracle.core.context import STORAGE
-from backends.oracle.core.evaluation import ALL_IN_FLOAT16, BFLOAT16_STORAGE
+from backends.oracle.core.narrowing import ALL_IN_FLOAT16, BFLOAT16_STORAGE
 from backends.process import Backend
 from conformance.check.compare import BEYOND
 from generators.dtypes import Array, DType, from_adapter, is_float

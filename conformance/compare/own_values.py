@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 
 from backends.oracle.core.context import Switch
-from backends.oracle.core.evaluation import remembering
+from backends.oracle.driver.evaluation import remembering
 from backends.process import Backend
 from conformance.check.describe import describe_worst
 from conformance.check.diagnose import Hints

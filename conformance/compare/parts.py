@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx
 
-from backends.oracle.core.validity import validate
+from backends.oracle.driver.validation import validate
 from conformance.model_file import is_contrib
 from conformance.models.nodes import node_case
 from conformance.models.walk import Value

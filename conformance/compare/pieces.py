@@ -9,8 +9,8 @@ from functools import partial
 import numpy as np
 import onnx
 
-from backends.oracle.core.evaluation import remembering
-from backends.oracle.core.validity import checked_evaluation, validate
+from backends.oracle.driver.evaluation import remembering
+from backends.oracle.driver.validation import checked_evaluation, validate
 from backends.process import Backend
 from conformance.check.chance import TooRare, is_a_cure
 from conformance.compare.cuts import Piece

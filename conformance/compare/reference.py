@@ -12,8 +12,8 @@ import numpy as np
 import onnx
 
 from backends.oracle.core.context import Switch
-from backends.oracle.core.evaluation import evaluate
 from backends.oracle.core.expected import Expected, OracleError
+from backends.oracle.driver.evaluation import evaluate
 from backends.process import Backend
 from conformance.compare.distance import floor_of, gap
 from conformance.compare.layout import is_random

@@ -12,8 +12,9 @@ import numpy as np
 import onnx
 
 from backends.adapters._ort_caches import nodes_of, shared_buffers
-from backends.oracle.core.evaluation import FLOAT16_STEPS, Evaluation, evaluate
 from backends.oracle.core.expected import Expected
+from backends.oracle.core.narrowing import FLOAT16_STEPS
+from backends.oracle.driver.evaluation import Evaluation, evaluate
 from conformance.case_folders import allowance_around_stored
 from conformance.check.execute import model_of
 from conformance.check.readings import SPEC_READING, Readings

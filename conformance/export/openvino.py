@@ -12,8 +12,8 @@ from google.protobuf import text_format
 from onnx import TensorProto, helper, numpy_helper
 
 from backends.oracle.cached_attention.parts import CACHE_IN_8_BITS
-from backends.oracle.core.evaluation import ALL_IN_FLOAT16, BFLOAT16_STORAGE
 from backends.oracle.core.expected import Expected
+from backends.oracle.core.narrowing import ALL_IN_FLOAT16, BFLOAT16_STORAGE
 from backends.oracle.core.quantization import GROUPED_ACTIVATIONS
 from backends.secrets import without_secrets
 from conformance.export import cpp

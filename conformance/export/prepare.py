@@ -12,8 +12,8 @@ import numpy as np
 
 from backends.kinds import BackendSpec
 from backends.oracle.core.context import Switch
-from backends.oracle.core.evaluation import Evaluation, evaluate
 from backends.oracle.core.expected import Expected
+from backends.oracle.driver.evaluation import Evaluation, evaluate
 from backends.process import Backend
 from conformance.case_folders import case_folder, valid_cases
 from conformance.check.compare import compare_output

@@ -11,7 +11,7 @@ import tomli_w
 from backends.emulated_arm import PROCESSORS
 from backends.kinds import KINDS
 from backends.listed import release_of
-from backends.oracle.core.context import named
+from backends.oracle.driver.catalog import named
 from conformance.check.causes import UNSTABLE
 from conformance.known.entries import DRAFT_MARK
 from conformance.known.load import FORMAT, read_known, read_limits

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from backends.claims import check_claims
 from backends.cpu import FAMILIES, KERNEL_FEATURES
 from backends.kinds import BackendSpec
-from backends.oracle.core.context import Reading, switches_by_text
+from backends.oracle.core.context import Reading
+from backends.oracle.driver.catalog import switches_by_text
 from conformance.check.causes import WRONG_DTYPE
 from conformance.known.entries import KnownFinding
 from conformance.known.stated_limits import StatedLimits

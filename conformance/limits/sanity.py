@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from backends.claims import as_stated
-from backends.oracle.core.evaluation import evaluate
+from backends.oracle.driver.evaluation import evaluate
 from backends.process import Backend, Outcome
 from conformance.check.execute import model_of
 from conformance.check.messages import gist, states_a_limit

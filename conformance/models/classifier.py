@@ -4,7 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from backends.oracle.core.context import Switch, named
+from backends.oracle.core.context import Switch
+from backends.oracle.driver.catalog import named
 from conformance.check.causes import Cause
 from conformance.check.diagnose import Hints
 from conformance.check.verdict import CheckResult

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnx
 
-from backends.oracle.core.evaluation import evaluate, remembering
+from backends.oracle.driver.evaluation import evaluate, remembering
 from backends.process import Backend
 from backends.specs import resolve
 from conformance.check.causes import FLAKY, Cause, stopped_by

@@ -13,7 +13,7 @@ import onnx
 from onnx import numpy_helper
 
 from backends.oracle.core.expected import OracleError
-from backends.oracle.core.validity import checked_evaluation
+from backends.oracle.driver.validation import checked_evaluation
 from generators.case import Case
 from generators.errors import InputError
 from generators.graphs.case import GraphCase

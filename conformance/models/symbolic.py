@@ -11,7 +11,7 @@ from typing import Any
 import onnx
 
 from backends.oracle.core.expected import OracleError
-from backends.oracle.core.validity import checked_evaluation
+from backends.oracle.driver.validation import checked_evaluation
 from backends.process import Backend
 from conformance.model_file import ModelFile, is_contrib, symbolic_axes
 from conformance.models.inputs import other_inputs

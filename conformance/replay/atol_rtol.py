@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from backends.oracle.core.evaluation import Evaluation
 from backends.oracle.core.expected import Expected
+from backends.oracle.driver.evaluation import Evaluation
 from conformance.check.readings import Comparison
 from generators.dtypes import Array
 

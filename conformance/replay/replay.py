@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from backends.kinds import BackendSpec
-from backends.oracle.core.evaluation import remembering
 from backends.oracle.core.expected import OracleError
+from backends.oracle.driver.evaluation import remembering
 from backends.process import Backend, Outcome
 from backends.worker_process import Request
 from conformance.case_folders import case_folder, named_case, valid_cases

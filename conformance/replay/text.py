@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from backends.oracle.core.evaluation import evaluate
+from backends.oracle.driver.evaluation import evaluate
 from conformance.check.compare import BEYOND
 from conformance.check.describe import describe_node, describe_worst
 from conformance.check.readings import Comparison

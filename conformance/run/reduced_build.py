@@ -9,7 +9,7 @@ from typing import Any
 import onnx
 
 from backends.kinds import BackendSpec
-from backends.oracle.core.evaluation import evaluate
+from backends.oracle.driver.evaluation import evaluate
 from backends.process import Backend, Outcome
 from backends.specs import resolve
 from conformance.ops_config import Entry, OpsConfig, cpp_name

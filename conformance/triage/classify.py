@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 
-from backends.oracle.core.context import Switch, named
+from backends.oracle.core.context import Switch
+from backends.oracle.driver.catalog import named
 from backends.process import Backend
 from conformance.check.causes import UNSTABLE, Cause
 from conformance.check.diagnose import Hints

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from backends.oracle.core.evaluation import evaluate
+from backends.oracle.driver.evaluation import evaluate
 from conformance.check.causes import STALE, UNSTABLE, Cause
 from conformance.triage.cures import is_of_form
 from conformance.triage.evidence import ENOUGH

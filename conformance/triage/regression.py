@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from backends.oracle.core.context import named
+from backends.oracle.driver.catalog import named
 from backends.process import Backend
 from conformance.check.causes import FLAKY, UNSTABLE, Cause, stopped_by
 from conformance.check.describe import describe_element

@@ -16,7 +16,7 @@ import onnxruntime
 from onnx import helper
 
 from backends.kinds import BackendSpec
-from backends.oracle.core.evaluation import evaluate
+from backends.oracle.driver.evaluation import evaluate
 from backends.process import Outcome
 from conformance.check.verdict import Checker
 from generators.drawing import draw_cases, draw_profile

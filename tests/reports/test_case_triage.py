@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from backends.oracle.core.evaluation import evaluate
+from backends.oracle.driver.evaluation import evaluate
 from conformance.check.verdict import Checker
 from conformance.findings.error_map import error_map
 from conformance.replay.atol_rtol import flat_tolerance

@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from backends.oracle.core.evaluation import FORMULAS
-from backends.oracle.core.validity import checked_evaluation, validate
+from backends.oracle.driver.catalog import FORMULAS
+from backends.oracle.driver.validation import checked_evaluation, validate
 from generators.case import Case
 from generators.drawing import draw_cases
 from generators.errors import InputError, Invalid

@@ -6,8 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from backends.oracle.core.evaluation import FORMULAS, evaluate
-from backends.oracle.core.validity import checked_evaluation, validate
+from backends.oracle.driver.catalog import FORMULAS
+from backends.oracle.driver.evaluation import evaluate
+from backends.oracle.driver.validation import checked_evaluation, validate
 from generators.drawing import draw_cases
 from generators.errors import InputError, Invalid
 

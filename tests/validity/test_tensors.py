@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from backends.oracle.core.validity import checked_evaluation, validate
+from backends.oracle.driver.validation import checked_evaluation, validate
 from generators.case import Case, Input
 from generators.choices import Recipe
 from generators.errors import InputError, Invalid

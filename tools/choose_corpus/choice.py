@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
 
-from backends.oracle.core.evaluation import evaluate
+from backends.oracle.driver.evaluation import evaluate
 from benchmarks import mutants
 from benchmarks.defects import AT_A_REAL_SIZE, Defect
 from conformance.corpus.chosen import Chosen

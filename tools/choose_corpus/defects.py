@@ -7,7 +7,7 @@ from itertools import islice, permutations
 import numpy as np
 
 from backends.oracle.core.context import ignored
-from backends.oracle.core.evaluation import Evaluation
+from backends.oracle.driver.evaluation import Evaluation
 from benchmarks import mutants
 from benchmarks.defects import (
     TWO_CONDITIONS,

@@ -10,8 +10,8 @@ from backends.oracle.attention.dot_product import FILTER_VALUE, attend, future_k
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
 from backends.oracle.core.context import Diagnosis, Reading, defect, reading, wanted
-from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
+from backends.oracle.core.formulas import formula
 from backends.oracle.core.layers import split_heads
 from backends.oracle.core.validity import Validity, validity_of
 from generators.dtypes import Array

@@ -7,7 +7,7 @@ from backends.oracle.attention.dot_product import attend, linear, padded_keys, s
 from backends.oracle.attention.multi_head import biased_heads
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.evaluation import formula
+from backends.oracle.core.formulas import formula
 from backends.oracle.core.layers import merge_heads
 from backends.oracle.core.validity import Validity, validity_of
 from generators.dtypes import Array

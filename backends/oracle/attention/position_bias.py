@@ -8,8 +8,8 @@ from backends.oracle.attention.packed import check_token_offset, padded
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded, bounded
 from backends.oracle.core.context import Diagnosis, defect, observed, other_answers_if
-from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
+from backends.oracle.core.formulas import formula
 from backends.oracle.core.layers import split_heads
 from backends.oracle.core.validity import Validity, validity_of
 from generators.dtypes import Array

@@ -17,8 +17,8 @@ from backends.oracle.attention.dot_product import (
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
 from backends.oracle.core.context import Diagnosis, defect
-from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
+from backends.oracle.core.formulas import formula
 from backends.oracle.core.layers import split_heads
 from backends.oracle.core.quantization import centered, integer_matmul
 from backends.oracle.core.validity import Validity, validity_of

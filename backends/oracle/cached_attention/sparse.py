@@ -16,8 +16,8 @@ from backends.oracle.cached_attention.parts import (
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
 from backends.oracle.core.context import Diagnosis, defect, dtype_of
-from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
+from backends.oracle.core.formulas import formula
 from backends.oracle.core.layers import merge_heads
 from backends.oracle.core.validity import Validity, validity_of
 from generators.dtypes import Array, name_of

@@ -3,7 +3,7 @@
 A formula only asks. The checker sees which questions came up in a case, and evaluates it again with other answers.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -13,14 +13,12 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
-from backends import oracle
 from generators.case import Case
 from generators.dtypes import Array, DType
 from generators.model import declared_outputs
-from generators.registry import discover
-from generators.schema import schemas
 
-_BY_TEXT: dict[str, "Switch"] = {}
+# By their texts, those that have been defined so far. `driver.catalog.switches_by_text` gives them all.
+DEFINED_SWITCHES: dict[str, "Switch"] = {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +36,7 @@ class Switch:
     form_of: "Switch | None" = None  # where one diagnosis can take several forms
 
     def __post_init__(self) -> None:
-        if not self.form_of and _BY_TEXT.setdefault(self.text, self) is not self:
+        if not self.form_of and DEFINED_SWITCHES.setdefault(self.text, self) is not self:
             raise ValueError(f"{self.text!r} is defined twice")
 
     @property
@@ -65,20 +63,6 @@ class Diagnosis(Switch):
 def ignored(part: str) -> Diagnosis:
     """An attribute is taken at its default, or an input as absent."""
     return Diagnosis(f"`{part}` is ignored", ignores_a_part=True)
-
-
-@cache
-def switches_by_text() -> Mapping[str, Switch]:
-    discover(oracle.__name__)
-    for schema in schemas().values():
-        for part in (*schema.attributes, *(slot.name for slot in schema.inputs)):
-            ignored(part)
-    return _BY_TEXT
-
-
-def named(texts: Iterable[str]) -> list[Switch]:
-    """Those that a user's file names."""
-    return [switches_by_text()[text] for text in texts if text in switches_by_text()]
 
 
 STORAGE = " storage"  # after a dtype's name, for a precision that stores each step in it but sums in float32

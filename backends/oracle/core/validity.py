@@ -12,24 +12,17 @@ from types import CodeType
 from typing import Any, TypeAlias
 
 import numpy as np
-import onnx
 
-from backends import oracle
-from backends.oracle.core.evaluation import FORMULAS, Evaluation, evaluate
-from backends.oracle.core.expected import OracleError
 from generators.case import Case
-from generators.dtypes import Array, is_float, name_of
-from generators.errors import InputError, Invalid, nearest
-from generators.graphs.case import GraphCase
-from generators.graphs.validity import validate_graph
-from generators.model import declared_outputs
-from generators.registry import Registry
+from generators.dtypes import Array, is_float
+from generators.errors import InputError, Invalid
+from generators.registry import Table
 from generators.schema import schemas
 
 Rules: TypeAlias = Callable[["Validity"], None]
 
-VALIDITY: Registry[Rules] = Registry(oracle.__name__)
-MOST_BYTES = 8 << 30  # that the oracle may need for one case
+# It holds those of the modules that have been imported so far. `driver.catalog.VALIDITY` has them all.
+DEFINED_RULES: Table[Rules] = Table("the oracle's rules of validity")
 MOST_KEYS, MOST_SCORES = 1 << 20, 1 << 32
 _BYTES_PER_INPUT, _BYTES_PER_RESULT = 16, 96  # for each element, with the temporaries of a step
 _FUNCTIONS = {"ceil": math.ceil, "prod": math.prod, "len": len, "sum": sum, "min": min, "max": max, "abs": abs}
@@ -38,7 +31,7 @@ _FUNCTIONS = {"ceil": math.ceil, "prod": math.prod, "len": len, "sum": sum, "min
 def validity_of(*ops: str) -> Callable[[Rules], Rules]:
     def register(function: Rules) -> Rules:
         for op in ops:
-            VALIDITY.add(op, function)
+            DEFINED_RULES.add(op, function)
         return function
 
     return register
@@ -50,9 +43,9 @@ def _compiled(expression: str) -> CodeType:
 
 
 @cache
-def _defaults(op: str) -> dict[str, Any]:
+def _defaults(op: str, formula: Callable[..., Any]) -> dict[str, Any]:
     """The schema's, or the formula's where only the schema's text states one."""
-    parameters = inspect.signature(FORMULAS[op]).parameters
+    parameters = inspect.signature(formula).parameters
     own = {name: one.default for name, one in parameters.items() if one.default is not one.empty}
     return {
         name: own.get(name) if one.default is None else one.default for name, one in schemas()[op].attributes.items()
@@ -65,9 +58,9 @@ class Validity:
     A rule about an absent input or attribute holds. Expressions are Python, over those names.
     """
 
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: Case, formula: Callable[..., Any]) -> None:
         self.case = case
-        self._names: dict[str, Any] = {**_defaults(case.op), **case.attributes}
+        self._names: dict[str, Any] = {**_defaults(case.op, formula), **case.attributes}
         floats = (given.value.size for given in case.inputs if given and is_float(given.value.dtype))
         self.bytes = _BYTES_PER_INPUT * sum(floats)
 
@@ -201,60 +194,3 @@ class Validity:
         used = dict.fromkeys(name for text in expressions for name in _compiled(text).co_names)
         known = [f"{name}={self._names[name]}" for name in used if self._names.get(name) is not None]
         return f", with {', '.join(known)}" if known else ""
-
-
-def _check_types(case: Case) -> None:
-    first: dict[str, tuple[str, str]] = {}  # by type parameter
-    for position, given in enumerate(case.inputs):
-        if given:
-            slot, name, dtype = case.schema.input_slot(position), case.schema.input_name(position), given.value.dtype
-            if dtype not in slot.dtypes and not case.schema.domain and onnx.defs.has(case.op):  # a later opset may
-                raise InputError(f"the suite's {case.op} does not take {name_of(dtype)} for `{name}`")
-            if dtype not in slot.dtypes:
-                raise Invalid(f"{case.op} does not take {name_of(dtype)} for `{name}`")
-            other, its_dtype = first.setdefault(slot.type, (name, name_of(dtype)))
-            if its_dtype != name_of(dtype) and not slot.variadic:
-                raise Invalid(f"`{other}` and `{name}` must have one type, and are {its_dtype} and {name_of(dtype)}")
-
-
-_BYTES_PER_VALUE = 64  # of a tensor in a graph, with its radius and the steps between
-
-
-def validate(case: Case) -> None:
-    """Raises Invalid for the first rule that the case breaks, and InputError if it is too large to judge."""
-    if isinstance(case, GraphCase):
-        known = validate_graph(case.proto, {given.name: given.value for given in case.inputs if given})
-        return _check_size(_BYTES_PER_VALUE * sum(math.prod(one.shape) for one in known.values()))
-    for name in case.attributes.keys() - case.schema.attributes.keys():
-        raise Invalid(f"{case.op} has no attribute `{name}`{nearest(name, case.schema.attributes)}")
-    _check_types(case)
-    if case.op not in FORMULAS:
-        raise InputError(f"the oracle has no formula for {case.op}")
-    node = Validity(case)
-    VALIDITY[case.op](node)
-    return _check_size(node.bytes)
-
-
-def _check_size(size: int) -> None:
-    if size > MOST_BYTES:
-        needs = f"about {size / 2**30:.3g} GB, and its limit is {MOST_BYTES >> 30} GB"
-        raise InputError(f"the case is too large to judge: the oracle would need {needs}")
-
-
-def checked_evaluation(case: Case) -> Evaluation:
-    """Of a case from elsewhere, which may be invalid."""
-    validate(case)
-    try:
-        expected = evaluate(case)
-    except (InputError, OracleError):
-        raise
-    except MemoryError:
-        raise InputError("the oracle ran out of memory") from None
-    except Exception as error:  # a rule is missing, or the formula lacks a valid form
-        raise InputError(
-            f"the oracle can make no sense of these inputs and attributes of {case.op}: {error}"
-        ) from error
-    for output, declared in zip(expected.outputs, declared_outputs(case.model) if case.model else ()):
-        if declared is not None and declared != output.dtype:
-            raise Invalid(f"`{output.name}` must be declared as {name_of(output.dtype)}, not {name_of(declared)}")
-    return expected

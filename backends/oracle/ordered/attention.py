@@ -10,8 +10,8 @@ from backends.oracle.attention.longformer import check_windowed_tokens, local_an
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
 from backends.oracle.core.context import current, evaluating
-from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
+from backends.oracle.core.formulas import formula
 from backends.oracle.core.layers import merge_heads, split_heads
 from backends.oracle.core.validity import Validity, validity_of
 from backends.oracle.ordered.layouts import check_order, from_order, to_order, weights_from_order

@@ -2,8 +2,8 @@
 
 from backends.oracle.attention import rules
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
+from backends.oracle.core.formulas import formula
 from backends.oracle.core.layers import layer_normalized
 from backends.oracle.core.nonlinear import gelu
 from backends.oracle.core.quantization import dequantize, integer_matmul, quantize

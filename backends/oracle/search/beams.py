@@ -8,8 +8,8 @@ import numpy as np
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded, summation_error
 from backends.oracle.core.context import Diagnosis, current, defect, observed, the_case, wanted
-from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
+from backends.oracle.core.formulas import formula
 from backends.oracle.search.model import LanguageModel
 from backends.oracle.search.scores import Constraints, log_softmax, may_be_equal, with_timestamp_rules
 from generators.dtypes import Array

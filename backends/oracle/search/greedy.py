@@ -8,8 +8,8 @@ import numpy as np
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
 from backends.oracle.core.context import Diagnosis, defect, observed, other_answers_if
-from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
+from backends.oracle.core.formulas import formula
 from backends.oracle.search.model import LanguageModel
 from backends.oracle.search.scores import Constraints, may_be_equal
 from generators.dtypes import Array

@@ -4,8 +4,8 @@ import numpy as np
 
 from backends.oracle.core import functions as f
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.evaluation import formula
 from backends.oracle.core.expected import Output
+from backends.oracle.core.formulas import formula
 from backends.oracle.core.validity import Validity, validity_of
 from backends.oracle.sparse_indexers import rules
 from backends.oracle.sparse_indexers.indexer import Indexer, padded

@@ -4,65 +4,21 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from backends import oracle
 from backends.oracle.core.bounded import Bounded
-from backends.oracle.core.context import (
-    STORAGE,
-    Context,
-    Diagnosis,
-    Envelope,
-    Reading,
-    Switch,
-    arithmetic_of,
-    current,
-    defect,
-    envelope,
-    evaluating,
-    ignored,
-)
+from backends.oracle.core.context import Context, Reading, Switch, arithmetic_of, current, defect, evaluating, ignored
 from backends.oracle.core.expected import Expected, OracleError, Output, expectation, is_all_open, rounding_to
-from backends.oracle.core.functions import TRUNCATES_TO_BFLOAT16, is_at_the_limit, stored, taken_in
+from backends.oracle.core.functions import TRUNCATES_TO_BFLOAT16, is_at_the_limit, stored
+from backends.oracle.core.narrowing import as_operand, compute_dtype, maybe_in_float32, maybe_narrowed
+from backends.oracle.driver.catalog import FORMULAS
+from backends.oracle.graphs.evaluation import graph_outputs
 from generators.case import Case
-from generators.dtypes import Array, DType, integer_range, is_float, name_of
+from generators.dtypes import Array, DType, is_float, name_of
 from generators.errors import InputError, Invalid
 from generators.graphs.case import GraphCase
-from generators.registry import Registry
-
-Formula = TypeVar("Formula", bound=Callable[..., Any])
-
-FORMULAS: Registry[Callable[..., Any]] = Registry(oracle.__name__)
-FLOAT16_ARITHMETIC = Envelope("float16 arithmetic")
-FLOAT16_STEPS = Envelope("float16 between the steps")
-BFLOAT16_STORAGE = Envelope("bfloat16 storage")
-ALL_IN_FLOAT16 = Envelope("float16 in place of float32")
-_OF_ANY_MODEL = BFLOAT16_STORAGE, ALL_IN_FLOAT16  # the others are of float16 models alone
-_NARROWER = {
-    FLOAT16_STEPS: "float16" + STORAGE,
-    FLOAT16_ARITHMETIC: "float16",
-    BFLOAT16_STORAGE: "bfloat16" + STORAGE,
-    ALL_IN_FLOAT16: "float16",
-}
-ROUNDED_INPUTS = {to: Diagnosis(f"inputs are rounded to {to}", floats_only=True) for to in ("float16", "bfloat16")}
-INT64_NARROWED = Diagnosis("int64 narrowed to 32 bits")
-FLOAT64_NARROWED = Diagnosis("float64 narrowed to 32 bits")
-UINT32_NARROWED = Diagnosis("uint32 narrowed to int32")
-INTEGERS_IN_FLOAT32 = Diagnosis("integers are rounded to float32")
-_CLAMPS, _CLAMPS_INITIALIZERS = INT64_NARROWED.in_another_form(), INT64_NARROWED.in_another_form()
-_INFINITIES_SATURATE = FLOAT64_NARROWED.in_another_form()
-
-
-def formula(function: Formula) -> Formula:
-    """Register a function named after its op.
-
-    It takes the inputs by position (floats as Bounded, others as arrays, absent ones as None) and the attributes
-    by keyword. It returns its outputs by position, each a Bounded, an array or an Output.
-    """
-    FORMULAS.add(function.__name__, function)
-    return function
 
 
 @dataclass(frozen=True)
@@ -96,55 +52,6 @@ def _storage_dtype(case: Case) -> DType:
     return next((dtype for dtype in dtypes if is_float(dtype) and dtype.itemsize > 1), np.dtype(np.float32))
 
 
-def _compute_dtype(storage: DType, precision: str | None) -> str:
-    if precision:
-        return precision
-    bands = _NARROWER if storage == np.float16 else _OF_ANY_MODEL
-    wanted = [_NARROWER[band] for band in bands if envelope(band)]
-    if wanted:
-        return wanted[-1]
-    if storage != np.float64:
-        return "float32"
-    return "float32" if defect(FLOAT64_NARROWED) or defect(_INFINITIES_SATURATE) else "float64"
-
-
-def _maybe_narrowed(value: Array, constant: bool = False) -> Array:
-    if value.dtype.kind not in "iu" or value.dtype.itemsize < 8:
-        return value
-    by_source = defect(_CLAMPS_INITIALIZERS)
-    if defect(INT64_NARROWED) or (by_source and not constant):
-        return value.astype(np.int32).astype(value.dtype)
-    if defect(_CLAMPS) or by_source:
-        low, high = integer_range(np.dtype(np.int32))
-        return np.clip(value, max(low, integer_range(value.dtype)[0]), high)
-    return value
-
-
-def _maybe_in_float32(value: Array) -> Array:
-    """As int32 comes back from a kernel that only has floats: exact up to 2²⁴, and saturated."""
-    if value.dtype.kind not in "iu" or value.dtype.itemsize < 4 or not value.size:
-        return value
-    if -(2**24) <= value.min() <= value.max() <= 2**24 or not defect(INTEGERS_IN_FLOAT32):
-        return value
-    held = value.astype(f"i{value.dtype.itemsize}")
-    rounded = np.minimum(held.astype(np.int32).astype(np.float32).astype(np.int64), 2**31 - 1)
-    # What int32 cannot hold is left alone, since to lose it is another defect.
-    return np.where(held == held.astype(np.int32), rounded, held).astype(value.dtype)
-
-
-def _operand(value: Array, constant: bool = False, inexact: bool = False) -> Bounded | Array:
-    if not is_float(value.dtype):
-        if value.dtype == np.uint32 and constant and defect(UINT32_NARROWED):  # fed ones keep their bits
-            value = np.asarray(np.minimum(value, 2**31 - 1))
-        return _maybe_narrowed(value, constant).copy()
-    if value.dtype == np.float64 and defect(_INFINITIES_SATURATE):
-        value = np.asarray(np.clip(value, np.finfo(np.float32).min, np.finfo(np.float32).max))
-    for narrow, rounds in ROUNDED_INPUTS.items():
-        if value.dtype.itemsize > 2 and defect(rounds):
-            value = value.astype(narrow).astype(value.dtype)
-    return taken_in(value, inexact)
-
-
 def _attributes(case: Case) -> dict[str, Any]:
     attributes = {}
     for name, value in case.attributes.items():
@@ -165,9 +72,9 @@ def _operands(case: Case) -> list[Bounded | Array | None]:
             continue
         name, optional = schema.input_name(position), schema.input_slot(position).optional
         if not (optional or "zero_point" in name) or not defect(ignored(name)):
-            operands[position] = _operand(given.value, given.constant, given.inexact)
+            operands[position] = as_operand(given.value, given.constant, given.inexact)
         elif not optional:
-            operands[position] = _operand(np.zeros_like(given.value))
+            operands[position] = as_operand(np.zeros_like(given.value))
     return operands
 
 
@@ -196,7 +103,7 @@ def _results(case: Case, operands: Sequence[Bounded | Array | None]) -> list[Out
         output = result if isinstance(result, Output) else Output(result)
         values, dtype = output.values, _output_dtype(case, position, output)
         if isinstance(values, np.ndarray):
-            values = _maybe_narrowed(_maybe_in_float32(values))
+            values = maybe_narrowed(maybe_in_float32(values))
         if name_of(dtype) == "bfloat16" and isinstance(values, Bounded) and defect(TRUNCATES_TO_BFLOAT16):
             values = stored(values, dtype)
         outputs.append(Output(values, output.open, dtype, output.spare_from))
@@ -259,17 +166,16 @@ def evaluate(
     context = Context(case, storage=_storage_dtype(case), switches=switches, backend_outputs=backend_outputs or {})
     context.values_only = values_only
     with evaluating(context):
-        context.arithmetic = arithmetic_of(_compute_dtype(context.storage, precision))
+        context.arithmetic = arithmetic_of(compute_dtype(context.storage, precision))
         if isinstance(case, GraphCase) and case.measured:
             outputs = [_as_measured(name, *measured) for name, measured in zip(case.outputs, case.measured)]
         elif isinstance(case, GraphCase):
-            from backends.oracle.graphs.evaluation import graph_outputs  # it builds on the families' formulas
 
             def contrib(node: Case, operands: Sequence[Bounded | Array | None]) -> list[Output]:
                 check_node(node)
                 return _within_a_graph(node, operands)
 
-            outputs = graph_outputs(case, lambda dtype: arithmetic_of(_compute_dtype(dtype, precision)), contrib)
+            outputs = graph_outputs(case, lambda dtype: arithmetic_of(compute_dtype(dtype, precision)), contrib)
         else:
             results = _results(case, _operands(case))
             names = (case.schema.outputs[position].name for position in case.output_positions)
