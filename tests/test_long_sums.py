@@ -127,12 +127,12 @@ def test_a_scale_that_each_element_could_hide_shows_in_the_whole():
     assert found.as_a_whole.startswith("it is scaled by 1+0.05,")
 
 
-def test_too_much_noise_shows_in_the_whole():
+def test_too_much_random_error_shows_in_the_whole():
     a, b = operands("float16")
     with arithmetic("float16"):
         bound = Bounded(a) @ Bounded(b)
-    noise = 0.5 * bound.noise * np.random.default_rng(1).choice([-1, 1], bound.shape)
-    assert "spread" in judged(bound, (bound.value + noise).astype(np.float16)).as_a_whole
+    errors = 0.5 * bound.random_error * np.random.default_rng(1).choice([-1, 1], bound.shape)
+    assert "spread" in judged(bound, (bound.value + errors).astype(np.float16)).as_a_whole
 
 
 def test_whole_numbers_add_up_exactly_in_float16():

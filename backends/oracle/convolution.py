@@ -84,7 +84,7 @@ def convolve(
     parts = [matmul(patches, filters, *by_channel) for patches in _patches(X, sliding, group, W.size)]
     Y = concatenate(parts, 2)
     if len(parts) > 1 and not W.is_exact:  # the stretches share the weights' errors
-        Y.noise = None
+        Y.random_error = None
     return _biased(_ungrouped(Y, sliding), B, W.size // max(len(W), 1))
 
 

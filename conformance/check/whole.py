@@ -1,4 +1,4 @@
-"""Judges an output as a whole. Noise averages out, so an error that each element could hide shows in all together."""
+"""Judges an output as a whole. Random error averages out, so a fault that each element hides shows in all together."""
 
 import math
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class Whole:
 
     slope_weights: Array  # the errors times these add up to the slope
     slope_limit: float
-    bias: Array  # what an error may have besides noise
+    bias: Array  # what an error may have besides its random error
     spread_weights: Array  # the squares of the errors beyond their bias, times these, add up to the spread's square
     spread_limit: float
 
@@ -49,17 +49,18 @@ def _independent(values: Array, deviations: Array) -> float:
 
 
 def whole_of(expected: Expected) -> Whole | None:
-    """None for an output that has no noise, or too little to average."""
-    if expected.noise is None or expected.allowance is None:
+    """None for an output that has no random error, or too little to average."""
+    if expected.random_error is None or expected.allowance is None:
         return None
-    if expected.noise.size < _FEWEST:
+    if expected.random_error.size < _FEWEST:
         return None
-    tested = (expected.noise > 0) & np.isfinite(expected.value) & (True if expected.open is None else ~expected.open)
-    values, deviations = expected.value[tested], expected.noise[tested] / SIGMAS
+    is_judged = np.isfinite(expected.value) & (True if expected.open is None else ~expected.open)
+    tested = (expected.random_error > 0) & is_judged
+    values, deviations = expected.value[tested], expected.random_error[tested] / SIGMAS
     count = _independent(values, deviations) if values.any() else 0
     if count < _FEWEST:
         return None
-    bias = np.maximum(expected.allowance - expected.noise, 0)
+    bias = np.maximum(expected.allowance - expected.random_error, 0)
     slope_weights, spread_weights = np.zeros((2, *tested.shape))
     # Least squares, in which an element counts for less the wider its allowance is.
     weights = values / np.square(expected.allowance[tested])

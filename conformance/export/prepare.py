@@ -70,7 +70,7 @@ class Prepared:
 def _under(output: Expected, allowed: Array) -> Expected:
     if output.allowance is None:
         return output
-    return replace(output, allowance=np.where(np.isinf(allowed), 0, allowed), open=np.isinf(allowed), noise=None)
+    return replace(output, allowance=np.where(np.isinf(allowed), 0, allowed), open=np.isinf(allowed), random_error=None)
 
 
 def _admits(output: Expected, allowed: Array, got: Array) -> bool:
@@ -116,7 +116,7 @@ def _with_spare_room(output: Expected, shape: tuple[int, ...]) -> Expected:
     is_open = np.broadcast_to(False if output.open is None else output.open, output.value.shape).take(rows, axis)
     is_open.swapaxes(0, axis)[needed:] = True
     allowance = None if output.allowance is None else output.allowance.take(rows, axis)
-    return replace(output, value=output.value.take(rows, axis), allowance=allowance, open=is_open, noise=None)
+    return replace(output, value=output.value.take(rows, axis), allowance=allowance, open=is_open, random_error=None)
 
 
 def _check_size(tensors: Iterable[Array]) -> None:

@@ -32,7 +32,7 @@ def with_objects(array: Any) -> Any:
 
 
 def problem_as_a_whole(arrays: Any, key: str, errors: Any) -> str:
-    """Rounding noise averages out. An error that does not is too large, though each element is allowed it."""
+    """Random error averages out. An error that does not is too large, though each element is allowed it."""
     weights = arrays[f"{key}/spread_weights"]
     errors = np.nan_to_num(np.where(weights > 0, errors, 0), posinf=0, neginf=0)
     slope = np.sum(errors * arrays[f"{key}/slope_weights"])

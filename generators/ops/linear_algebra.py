@@ -47,15 +47,15 @@ def CDist(node: NodeBuilder) -> None:
 def Inverse(node: NodeBuilder) -> None:
     *batch, size = node.shape("X", (1, 2, 3), last=17, tile=32)
     shape = [*batch, size, size]
-    noise = node.floats("X", shape, values=("normal",)).astype(np.float64)
+    normal = node.floats("X", shape, values=("normal",)).astype(np.float64)
     # All of these are well conditioned.
     form = node.usually("form", "dense", "zero diagonal", "triangular", "diagonally dominant", p=0.4)
     stretch = node.rng("stretch").uniform(0.5, 2, size)
     if form == "dense":
-        X = np.linalg.qr(noise).Q * stretch if noise.size else noise
+        X = np.linalg.qr(normal).Q * stretch if normal.size else normal
     elif form == "zero diagonal":  # needs pivoting
-        X = np.roll(np.diag(stretch) + np.triu(noise, 2) / (4 * size or 1), 1, axis=-1)
+        X = np.roll(np.diag(stretch) + np.triu(normal, 2) / (4 * size or 1), 1, axis=-1)
     else:
-        X = np.diag(stretch + 1) + (np.triu(noise) if form == "triangular" else noise) / (4 * size or 1)
+        X = np.diag(stretch + 1) + (np.triu(normal) if form == "triangular" else normal) / (4 * size or 1)
     X = X * node.usually("magnitude", 1.0, 100.0, 0.01)
     node.input("X", X.astype(np.float32) if form == "dense" else X, shape)  # QR's last bits depend on the processor

@@ -1,6 +1,29 @@
 """An array of float64 values, each with a radius within which any correct implementation's result lies.
 
-A formula written on it reads like the spec and yields its own tolerance. docs/tolerances.md has the rules.
+A formula that is written on such arrays reads like the spec and yields its own tolerance. Below, u is the unit roundoff
+of the arithmetic that the backend is held to, such as 2⁻²⁴ for float32. Each operation gives this radius:
+
+- Add, subtract, multiply and divide carry their operands' radii along, and add u·|result|. A division adds that twice
+  unless the divisor is a power of two, since kernels multiply by a rounded reciprocal.
+- A sum or dot product of K < 128 terms t carries their radii along. It adds 2(1+√K)·u·Σ|t| for roundings that add up at
+  random, and K·u·|Σt|/2 for terms that are alike, whose roundings all go one way. This bound is probabilistic. The
+  worst case grows with K rather than √K, and would hide real faults.
+- A sum of 128 terms or more gets a bias and a random error, by the rules in `long_sums`.
+- A monotone function reaches its values at both ends of the operand's interval; erf takes its steepest slope between
+  them instead. Since kernels use polynomials, most functions add 6u·|result|. Tanh, sigmoid and softplus also add an
+  absolute 6u, and erf 36u. `functions` has the figures of each.
+- Softmax reaches each weight's lowest and highest value, given the radii of the scores. Any weight, even a masked one,
+  may also be off by four times the smallest normal number.
+- Rounding to an integer has the radius 0 away from a tie, and one step near a tie. For an 8-bit code that is computed
+  in float16, near means within a quarter of a step.
+- Any inexact result also gets the smallest normal number, since kernels may flush subnormals to zero.
+
+Exact arithmetic stays exact: an elementwise operation on exact operands has the radius 0 if its result fits the type.
+So with a scale that is a power of two, rounding half to even is tested, and quantized outputs are compared exactly away
+from ties too. Likewise, storing a value that a 16-bit type can hold at most doubles its radius.
+
+A backend that stores each step in 16 bits but sums in float32 has two unit roundoffs. That of float32 applies within a
+sum or a function, and that of the 16-bit type to the result of each step.
 """
 
 import math
@@ -25,16 +48,16 @@ TF32_PRODUCTS = Envelope("float32 products in TF32")
 
 
 class Bounded:
-    __slots__ = ("noise", "radius", "value")
+    __slots__ = ("radius", "random_error", "value")
     __array_ufunc__ = None  # makes `ndarray * Bounded` come here
 
-    def __init__(self, value: Any, radius: Any = None, noise: Array | None = None) -> None:
+    def __init__(self, value: Any, radius: Any = None, random_error: Array | None = None) -> None:
         """Exact, unless a radius is given.
 
-        `noise` is the part of the radius that is random, and independent from one element to the next. Only long
-        sums have it, and a step that does not know how to carry it leaves it out, which is always safe.
+        `random_error` is the part of the radius that is independent from one element to the next. Only long sums have
+        it, and a step that does not know how to carry it leaves it out, which is always safe.
         """
-        self.noise = noise
+        self.random_error = random_error
         self.value: Array = np.asarray(value, np.float64)
         self.radius: Array = np.zeros(self.value.shape) if radius is None else np.asarray(radius, np.float64)
         if self.radius.shape != self.value.shape:
@@ -53,7 +76,7 @@ class Bounded:
             return self
         radius = self.radius + extra
         if is_moderate(self.value):
-            return Bounded(self.value, radius, self.noise)
+            return Bounded(self.value, radius, self.random_error)
         return Bounded(self.value, np.where(np.isfinite(self.value), radius, 0))
 
     # Moving elements around costs no accuracy.
@@ -75,7 +98,8 @@ class Bounded:
         return Bounded(move(self.value), move(self.radius))
 
     def _permuted(self, move: Callable[[Array], Array]) -> "Bounded":
-        return Bounded(move(self.value), move(self.radius), None if self.noise is None else move(self.noise))
+        random_error = None if self.random_error is None else move(self.random_error)
+        return Bounded(move(self.value), move(self.radius), random_error)
 
     def reshape(self, *shape: int) -> "Bounded":
         return self._permuted(lambda array: array.reshape(shape))
@@ -106,7 +130,7 @@ class Bounded:
 
     def __setitem__(self, index: Any, other: Operand) -> None:
         other = bounded(other)
-        self.value[index], self.radius[index], self.noise = other.value, other.radius, None
+        self.value[index], self.radius[index], self.random_error = other.value, other.radius, None
 
     # Arithmetic carries the operands' radii along, then adds its own rounding.
 
@@ -118,7 +142,7 @@ class Bounded:
 
     def __add__(self, other: Operand) -> "Bounded":
         other = bounded(other)
-        return _with_noise(rounded(self.value + other.value, _carried_through_sum(self, other)), self, other)
+        return _with_random_error(rounded(self.value + other.value, _carried_through_sum(self, other)), self, other)
 
     def __sub__(self, other: Operand) -> "Bounded":
         other = bounded(other)
@@ -132,7 +156,7 @@ class Bounded:
         if values_only():
             return Bounded(self.value * other.value)
         product = rounded(self.value * other.value, _carried_through(np.multiply, self, other))
-        return _with_noise(product, self, other, multiplies=True)
+        return _with_random_error(product, self, other, multiplies=True)
 
     def __truediv__(self, other: Operand) -> "Bounded":
         other = bounded(other)
@@ -263,21 +287,22 @@ def accumulated(total: Array, carried: Array | float, magnitude: Array, terms: i
     return _stored_sum(total, radius)
 
 
-def _stored_sum(total: Array, radius: Array, noise: Array | None = None) -> Bounded:
+def _stored_sum(total: Array, radius: Array, random_error: Array | None = None) -> Bounded:
     """A sum that was taken in a wider type is rounded once more."""
     result = rounded(total, radius) if current().arithmetic.wide else _settled(total, radius)
-    result.noise = noise if noise is not None and is_moderate(radius) else None
+    result.random_error = random_error if random_error is not None and is_moderate(radius) else None
     return result
 
 
-def _with_noise(result: Bounded, a: Bounded, b: Bounded, multiplies: bool = False) -> Bounded:
+def _with_random_error(result: Bounded, a: Bounded, b: Bounded, multiplies: bool = False) -> Bounded:
     """An operand that is broadcast shares its errors among the elements, so they are no longer independent."""
-    if a.noise is None and b.noise is None:
+    if a.random_error is None and b.random_error is None:
         return result
-    for noisy, other in ((a, b), (b, a)):
-        if noisy.noise is not None and noisy.shape == result.shape and is_moderate(result.radius):
-            noise = noisy.noise * np.abs(other.value) if multiplies else noisy.noise
-            result.noise = np.minimum(noise if result.noise is None else result.noise + noise, result.radius)
+    for operand, other in ((a, b), (b, a)):
+        if operand.random_error is not None and operand.shape == result.shape and is_moderate(result.radius):
+            carried = operand.random_error * np.abs(other.value) if multiplies else operand.random_error
+            together = carried if result.random_error is None else result.random_error + carried
+            result.random_error = np.minimum(together, result.radius)
     return result
 
 
@@ -318,7 +343,7 @@ def bilinear(product: Product, a: Bounded, b: Bounded, terms: int, orders: Seque
     if terms < LONG or not is_moderate(magnitude):
         return accumulated(total, _carried_through(product, a, b), magnitude, terms)
     factors = [long_sums.Factor(one.value, None if one.is_exact else one.radius) for one in (a, b)]
-    bias, noise = long_sums.of_products(
+    bias, random_error = long_sums.of_products(
         product, orders, factors[0], factors[1], total, magnitude, terms, current().arithmetic.inner
     )
-    return _stored_sum(total, bias + noise, noise)
+    return _stored_sum(total, bias + random_error, random_error)

@@ -34,7 +34,7 @@ class Expected:
     allowance: Array | None  # None where only the very value will do
     open: Array | None
     spare_from: tuple[int, int] | None = None
-    noise: Array | None = None  # the part of the allowance that is independent from element to element
+    random_error: Array | None = None  # the part of the allowance that is independent from element to element
 
     def rounded(self) -> Array:
         with np.errstate(all="ignore"):
@@ -103,5 +103,5 @@ def expectation(name: str, dtype: DType, output: Output) -> Expected:
     if not radius.min(initial=0) >= 0:
         raise OracleError(f"the radius of `{name}` is NaN or negative")
     allowance = radius + rounding_to(dtype, values.value, radius) if is_float(dtype) else np.floor(radius)
-    noise = values.noise if is_float(dtype) else None
-    return Expected(name, dtype, values.value, np.asarray(allowance), open_elements, output.spare_from, noise)
+    random_error = values.random_error if is_float(dtype) else None
+    return Expected(name, dtype, values.value, np.asarray(allowance), open_elements, output.spare_from, random_error)

@@ -145,7 +145,10 @@ def clip(x: Operand, low: Operand, high: Operand) -> Bounded:
 
 
 def stored(x: Bounded, dtype: DTypeLike | None = None) -> Bounded:
-    """An intermediate that a kernel may store in the case's 16-bit dtype, or may keep as it is."""
+    """An intermediate that a kernel may store in the case's 16-bit dtype, or may keep as it is.
+
+    Storing adds one rounding to that dtype. If the dtype can hold the exact value, the radius at most doubles.
+    """
     context = current()
     storage = arithmetic_of(context.storage if dtype is None else np.dtype(dtype))
     if storage.unit <= context.arithmetic.unit or context.values_only:
@@ -176,7 +179,11 @@ def _before_rounding(value: Array) -> Bounded:
 
 
 def taken_in(value: Array, inexact: bool = False) -> Bounded:
-    """A model's float input or weight, which a backend with a narrower arithmetic rounds as it reads it."""
+    """A model's float input or weight, which a backend with a narrower arithmetic rounds as it reads it.
+
+    An `inexact` input was read out of a running model, where it may have reached its consumer unrounded. It stands for
+    every number that rounds to it. At ±65504 or ±∞ in float16, that is any number beyond the range.
+    """
     if inexact and not values_only():
         numbers = _before_rounding(value)
         is_narrowed = current().arithmetic.unit > arithmetic_of(value.dtype).unit
@@ -220,6 +227,7 @@ def softmax(x: Bounded, axis: int = -1) -> Bounded:
     summing: Array | float = sum(summation_error(x.shape[axis])) + (arithmetic.unit if arithmetic.wide else 0)
     if x.shape[axis] >= LONG:
         summing = np.fmin(Bounded(terms).sum(axis, keepdims=True).radius / total, summing)
+    # The last term lets a kernel give a masked weight the smallest normal number in place of 0.
     return result.widened((summing + 2 * arithmetic.unit) * (weights + result.radius) + 4 * arithmetic.tiny)
 
 
@@ -249,10 +257,10 @@ def either(a: Operand, b: Operand, where: Array | bool = True) -> Bounded:
 
 
 def concatenate(parts: Sequence[Bounded], axis: int = 0) -> Bounded:
-    noises = [part.noise for part in parts if part.noise is not None]
-    noise = np.concatenate(noises, axis) if len(noises) == len(parts) else None
+    random_errors = [part.random_error for part in parts if part.random_error is not None]
+    random_error = np.concatenate(random_errors, axis) if len(random_errors) == len(parts) else None
     value, radius = np.concatenate([p.value for p in parts], axis), np.concatenate([p.radius for p in parts], axis)
-    return Bounded(value, radius, noise)
+    return Bounded(value, radius, random_error)
 
 
 def stack(parts: Sequence[Bounded], axis: int = 0) -> Bounded:

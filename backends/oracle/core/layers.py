@@ -59,12 +59,13 @@ def biased(product: Bounded, bias: Bounded | None, terms: int) -> Bounded:
     if bias is None:
         return product
     wandering, alike = summation_error(terms)
-    if product.noise is None:
+    if product.random_error is None:
         return stored(product) + bias.widened((wandering + alike) * np.abs(bias.value))
     # The terms of a long sum are no more alike beside a bias than they are without it.
-    alike_here = np.fmin((product.radius - product.noise) / np.abs(product.value), alike)
-    noise = np.broadcast_to(wandering * np.abs(bias.value), product.shape)
-    started = Bounded(product.value, product.radius + noise + alike_here * np.abs(bias.value), product.noise + noise)
+    alike_here = np.fmin((product.radius - product.random_error) / np.abs(product.value), alike)
+    random_error = np.broadcast_to(wandering * np.abs(bias.value), product.shape)
+    radius = product.radius + random_error + alike_here * np.abs(bias.value)
+    started = Bounded(product.value, radius, product.random_error + random_error)
     return stored(started) + bias
 
 

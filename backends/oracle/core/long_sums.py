@@ -1,6 +1,25 @@
-"""The error of a sum of many terms, for which the worst case would prove nothing. docs/tolerances.md has the method.
+"""The radius of a sum of 128 terms or more, for which the worst case would be too wide to prove anything.
 
-Roundings that are independent add in quadrature: that is noise. Those of terms that are alike all go one way: bias.
+Take a sum y of K terms t, in an arithmetic with the unit roundoff u. Each addition rounds at the size of the running
+sum, whose root mean square is called its reach R. That is taken as √(y² + Σt²). Where runs of terms cancel each other,
+as the taps of a trained filter do, the running sum goes further. So R is also measured, for a convolution both tap by
+tap and channel by channel, and the larger value counts. The radius has two parts:
+
+- The random error. Independent roundings add in quadrature, to a standard deviation of u·√(K/3)·R. The radius allows
+  six of those, but no more than the 2(1+√K)·u·Σ|t| of a short sum. The radii of a product's factors are carried in
+  quadrature too, except for the share that errors of one sign would bring, which is bias.
+- The bias. Terms that are alike round the same way, as in a constant tensor, a softmax's denominator or a sum of
+  squares. That adds up to at most K·u·|y|, in proportion to how far the terms agree. Terms that take only a few values
+  do so even where they cancel, and then the bias is up to K·u·R/2.
+
+Where both factors are small whole multiples of a power of two, no partial sum is rounded even in 16 bits, so such a
+product is held to float32's u. Real cases draw such values, which test indexing and tails in any precision.
+
+A sum of products keeps its random error apart, in `Bounded.random_error`. That error averages out, so the checker can
+also judge such an output as a whole. Additions, multiplications, reshapes, transposes and concatenations carry it
+along. Any other step counts it as bias, which is safe but less sharp.
+
+tests/test_long_sums.py holds these rules against sums that are taken in sequence, in lanes and in blocks.
 """
 
 import math
@@ -15,7 +34,7 @@ from backends.oracle.core.running_sums import Order, Product, mean_square
 from generators.dtypes import Array
 
 LONG = 128  # terms, from which these rules apply
-SIGMAS = 6.0  # standard deviations in a radius of noise
+SIGMAS = 6.0  # standard deviations in a radius of random error
 _SAMPLE = 64  # elements that show nearly always that a tensor does not hold whole numbers
 
 
@@ -60,10 +79,10 @@ def _bias_of_equal_terms(reach: Array, repeats: Array | float, terms: int, unit:
     return bias
 
 
-def _rounding_noise(reach: Array, magnitude: Array, terms: int, unit: float) -> Array:
+def _random_error_of_roundings(reach: Array, magnitude: Array, terms: int, unit: float) -> Array:
     quadrature = SIGMAS * math.sqrt(terms / 3) * reach
-    noise: Array = unit * np.minimum(quadrature, 2 * (1 + math.sqrt(terms)) * magnitude)
-    return noise
+    random_error: Array = unit * np.minimum(quadrature, 2 * (1 + math.sqrt(terms)) * magnitude)
+    return random_error
 
 
 @lru_cache(maxsize=64)
@@ -89,7 +108,7 @@ def of_terms(rows: Array, magnitude: Array, arithmetic: Arithmetic) -> Array:
     reach = _reach(rows.sum(-1), np.einsum("ij,ij->i", rows, rows), np.einsum("ij,ij->i", running, running) / terms)
     lost = np.minimum(swallowed, terms * (unit * reach + arithmetic.tiny))
     bias = _bias_of_equal_terms(reach, pairs / terms, terms, unit) + lost
-    radius: Array = bias + _rounding_noise(reach, magnitude, terms, unit)
+    radius: Array = bias + _random_error_of_roundings(reach, magnitude, terms, unit)
     return radius
 
 
@@ -105,7 +124,7 @@ def _grain(factor: Factor) -> float:
 
 
 def _carried(product: Product, inexact: Factor, other: Factor) -> tuple[Array, Array]:
-    """The bias and the noise that one factor's radii bring into the sums.
+    """The bias and the random error that one factor's radii bring into the sums.
 
     Its errors may all go one way, or each with its element's sign, and are otherwise independent of the other factor.
     """
@@ -113,9 +132,10 @@ def _carried(product: Product, inexact: Factor, other: Factor) -> tuple[Array, A
     radius = inexact.radius
     worst = product(radius, np.abs(other.value))
     alike = np.maximum(np.abs(product(radius, other.value)), np.abs(product(radius * inexact.signs, other.value)))
-    noise = np.minimum(np.maximum(worst - alike, 0), SIGMAS * np.sqrt(product(np.square(radius), other.squares)))
+    quadrature = SIGMAS * np.sqrt(product(np.square(radius), other.squares))
+    random_error = np.minimum(np.maximum(worst - alike, 0), quadrature)
     # Where there are more sums than errors, the sums share them.
-    return (alike, noise) if radius.size >= worst.size else (alike + noise, np.zeros(worst.shape))
+    return (alike, random_error) if radius.size >= worst.size else (alike + random_error, np.zeros(worst.shape))
 
 
 def of_products(
@@ -128,7 +148,7 @@ def of_products(
     terms: int,
     arithmetic: Arithmetic,
 ) -> tuple[Array, Array]:
-    """The bias and the noise of sums of products."""
+    """The bias and the random error of sums of products."""
     unit, tiny = arithmetic.unit, arithmetic.tiny
     single = arithmetic_of("float32")
     grain = _grain(a) if unit > single.unit else 0.0
@@ -145,14 +165,14 @@ def of_products(
     bias = terms * unit * running * agreement * np.minimum(2 * by_weight, 1)
     if repeats := a.repeats and a.repeats * b.repeats:  # or whatever their signs, if both factors have few values
         bias = np.maximum(bias, _bias_of_equal_terms(reach, repeats, terms, unit))
-    noise = _rounding_noise(reach, magnitude, terms, unit)
+    random_error = _random_error_of_roundings(reach, magnitude, terms, unit)
     # A subnormal term may be flushed, which takes it towards 0.
     bias += np.minimum(terms * tiny * np.maximum(agreement, by_weight * (magnitude < terms * tiny)), magnitude)
-    noise += np.minimum(SIGMAS * math.sqrt(terms) * tiny, magnitude)
+    random_error += np.minimum(SIGMAS * math.sqrt(terms) * tiny, magnitude)
     for its_product, inexact, other in ((product, a, b), (lambda y, x: product(x, y), b, a)):
         if inexact.radius is not None:
-            its_bias, its_noise = _carried(its_product, inexact, other)
-            bias, noise = bias + its_bias, noise + its_noise
+            its_bias, its_random_error = _carried(its_product, inexact, other)
+            bias, random_error = bias + its_bias, random_error + its_random_error
     if a.radius is not None and b.radius is not None:
         bias = bias + product(a.radius, b.radius)
-    return bias, noise
+    return bias, random_error
