@@ -108,7 +108,8 @@ def _backend(name: str, table: Any, folder: Path) -> BackendSpec:
         settings = _with_a_users_plugin(spec.kind, settings, own, names_a_kind, at)
     if "session_options" in spec.settings:
         settings["session_options"] = spec.settings["session_options"] | own.get("session_options", {})
-    if spec.kind != "ort-default" and own.get("provider", "").lower().startswith("cuda"):  # which defaults to TF32
+    # CUDA multiplies float32 in TF32 by default. Only `ort-default` keeps that, and states it as an envelope.
+    if spec.kind != "ort-default" and own.get("provider", "").lower().startswith("cuda"):
         settings["provider_options"] = {"use_tf32": 0} | settings.get("provider_options", {})
     precision = _precision(table.get("precision", "float32"), f"{at}.precision")
     if precision and "properties" in own_keys:

@@ -1,4 +1,8 @@
-"""OpenVINO's plugin provider takes only Intel's processors. On another x86-64 machine, QEMU can emulate one for it."""
+"""OpenVINO's plugin provider takes only Intel's processors. On another x86-64 machine, QEMU can emulate one for it.
+
+It is about ten times slower. QEMU 7.2 gets the kernel of FastGelu wrong, so a new finding under the emulator has to be
+confirmed on a real Intel processor.
+"""
 
 import platform
 import shutil

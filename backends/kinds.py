@@ -51,7 +51,7 @@ PLAYWRIGHT = "playwright-core@1.66.1"
 VARIANTS = {"ort-default": "ort", "ort-opt-in": "ort", "openvino-default": "openvino"}
 # The wheels for Arm, each with the kind that it is. They are emulated unless this machine is Arm.
 ARM64 = {"ort-arm64": "ort", "openvino-arm64": "openvino"}
-_SLOWDOWN_OF_QEMU = 10
+_SLOWDOWN_OF_QEMU = 10  # An emulated backend is about this much slower, and its time limits grow by as much.
 # The names of the built-in plugins' libraries, by which a user's own build of one is recognised.
 PLUGIN_LIBRARIES = {
     "onnxruntime_providers_webgpu": "ort-webgpu",

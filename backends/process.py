@@ -1,4 +1,12 @@
-"""Runs models on a backend in a persistent worker process, so that a crash or a hang costs one case only."""
+"""Runs models on a backend in a persistent worker process, so that a crash or a hang costs one case only.
+
+A worker lives for many cases. One that crashes, or passes its time or memory limit, is replaced, and all that it has
+started is killed with it.
+
+On Linux, the workers of ONNX Runtime and OpenVINO on the CPU are forks of a process that has only imported the runtime,
+so a crash costs milliseconds. A user's adapter gets forks too after three starts, if its import leaves no thread, open
+file or other process. On Windows and macOS each crash costs a new start of the runtime.
+"""
 
 import math
 import time

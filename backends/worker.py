@@ -34,14 +34,16 @@ from typing import IO, Any
 
 import numpy as np
 
-GREETING = b"\0opconform worker\n"  # whatever a launch command prints before this is noise
+GREETING = b"\0opconform worker\n"  # whatever a launch command prints before this is skipped
 MAX_OUTPUT_BYTES = 1 << 29
-MESSAGE_HEAD, MESSAGE_TAIL = 297, 200  # the characters that are kept of a long one. Its cause is often at the end.
+# A long error message keeps this many characters of its start and of its end, where the cause often is.
+MESSAGE_HEAD, MESSAGE_TAIL = 297, 200
 BACKTRACE = re.compile(r"\n\s*(?:Stack backtrace|Stack trace|Backtrace|C\+\+ Traceback|Exception raised from)", re.I)
 SLIPS = AssertionError, AttributeError, IndexError, KeyError, TypeError, ZeroDivisionError
 SIZES = struct.Struct("<QQ")
 M_PERTURB, PR_SET_CHILD_SUBREAPER = -6, 36
-# What fresh memory holds, by input set: large finite numbers in every float type, of alternating sign.
+# What fresh memory holds, by input set: large finite numbers in every float type, of alternating sign. So an output
+# that a kernel never writes differs between runs. Only glibc can fill memory; elsewhere it can be right by luck.
 FILL_BYTES = (0x5A, 0xD5, 0x63, 0xDC, 0x6B, 0xE4, 0x52, 0xED)
 
 

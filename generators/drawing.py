@@ -1,4 +1,13 @@
-"""The cases of a seed, and their names."""
+"""The cases of a seed, and their names.
+
+Case N is drawn through Hypothesis's engine, from a provider that is seeded with the op, the seed and N. From case 50
+on, one case in four stretches a size past a tile, the sizes taking turns. Another takes about half of all optional
+parts, and a third is aimed at the pairs of options that the run has not met. From case 200 on, more features are
+combined.
+
+A seed gives the same forms and sizes on every platform, so a name such as `Gelu:0:7` means the same case everywhere. A
+few values differ in their last bits, because NumPy computes them with the system's own mathematical library.
+"""
 
 import hashlib
 from collections import Counter

@@ -18,7 +18,7 @@ from generators.values import Shape
 _OUTLIERS, _OUTLIER_FACTOR = 0.002, 40.0  # the share of channels, and how much larger they are
 _EXACT_TERMS = 48  # that are not 0 in a row, so that even a folded zero point of 8 keeps sums below 2048
 _WIDE, _WIDE_SHARE = 1024, 0.9  # small cases stay below this size, so most real ones must pass it
-VOCABULARY_ROWS = 5000  # that are kept
+VOCABULARY_ROWS = 5000  # A vocabulary is cut to this many rows, to keep a case within seconds.
 
 
 @cache

@@ -1,4 +1,8 @@
-"""ONNX Runtime's plugin provider for OpenVINO: its settings, what they trade for speed, and its messages."""
+"""ONNX Runtime's plugin provider for OpenVINO: its settings, what they trade for speed, and its messages.
+
+Like the `openvino` backend, it runs in float32, on one thread, and without dynamic quantization or a quantized KV
+cache. Properties in the user's `load_config` win.
+"""
 
 import json
 import re

@@ -1,4 +1,11 @@
-"""OpenVINO through its ONNX frontend, on the CPU plugin or another device."""
+"""OpenVINO through its ONNX frontend, on the CPU plugin or another device.
+
+Unless its defaults are asked for, it runs in float32, without dynamic quantization or a quantized KV cache, and on the
+CPU on one thread. It runs without a stream, and so raises the errors that it raises on several threads. With
+`NUM_STREAMS=1`, as in a deployment on one thread, the CPU plugin loses them, and gives wrong outputs or crashes.
+
+Each device behind AUTO, HETERO, MULTI or BATCH is set as it would be alone, and the envelopes of all of them apply.
+"""
 
 import contextlib
 import functools
@@ -106,7 +113,10 @@ def _properties(device: str) -> dict[str, str]:
 
 
 def _trades() -> dict[str, list[str]]:
-    """As the devices report their settings. It folds a float16 model's constants in float16, whatever they are."""
+    """By op or glob, the envelopes by which the devices' reported settings trade accuracy for speed by design.
+
+    OpenVINO folds a float16 model's constants in float16, whatever its settings are.
+    """
 
     def settings(name: str) -> list[str]:
         return [str(core.get_property(device, name)) for device in _hardware() if name in _supported(device)]

@@ -1,4 +1,13 @@
-"""ONNX Runtime through its Python API, on the CPU or any one other execution provider."""
+"""ONNX Runtime through its Python API, on the CPU or any one other execution provider.
+
+In the suite's cases no provider may fall back to the CPU, or the CPU's kernels would pass in its name. A node that the
+provider does not take is unsupported. A user's whole model may fall back, since ONNX Runtime leaves shape arithmetic to
+the CPU even where a provider has all other nodes. It is unsupported only if the provider takes no node.
+
+Some ops expect a cache's past and present in one buffer. The two are bound wherever the past is an input of the model
+and the present an output, also through local functions, but not inside an If or a Loop. Any other cache is left to ONNX
+Runtime. On the CPU, DecoderMaskedMultiHeadAttention then copies it, and SparseAttention ends in an error.
+"""
 
 import functools
 import os
@@ -65,7 +74,9 @@ def configure(settings: dict[str, Any]) -> None:
         _load_library(library)
     provider = SETTINGS["provider"]
     if (provider != CPU or SETTINGS["plugin"]) and _is_built_for_cuda() and hasattr(ort, "preload_dlls"):
-        ort.preload_dlls()  # CUDA and cuDNN from NVIDIA's wheels, which are not on the loader's path
+        # This loads CUDA and cuDNN from NVIDIA's wheels, which are not on the loader's path, or else the system's.
+        # A plugin beside the CPU's wheel has to find its own libraries.
+        ort.preload_dlls()
     if SETTINGS["plugin"]:
         _register_plugin()
         _check_that_the_plugin_starts()
@@ -123,7 +134,11 @@ def _check_that_it_loads(provider: str) -> None:
 
 
 def _trades() -> dict[str, list[str]]:
-    """Arm processors and other providers have kernels in float16. Threads share out an LSTM's batch."""
+    """By op or glob, the envelopes by which these settings trade accuracy for speed by design.
+
+    Other providers than the CPU's, and Arm processors, have kernels that compute in float16. Several threads share out
+    an LSTM's batch, and each quantizes its own part. CUDA multiplies in TF32 unless `use_tf32` is 0.
+    """
     if _is_openvino_plugin():
         return openvino_trades(SETTINGS["provider_options"], _plugin["device"].ep_metadata)
     trades = IN_FLOAT16
@@ -261,7 +276,8 @@ def _session(
         options.optimized_model_filepath = save_to
     for library in SETTINGS["custom_ops"]:
         options.register_custom_ops_library(library)
-    # Idle threads stop spinning when a run ends. Within a run they spin as by default, or a race would show less often.
+    # Idle threads stop spinning when a run ends, which saves processor time. Within a run they spin as by default, or a
+    # race would show less often.
     for key, value in _as_text({"session.force_spinning_stop": 1, **SETTINGS["session_options"]}).items():
         options.add_session_config_entry(key, value)
     provider, provider_options = SETTINGS["provider"], _as_text(SETTINGS["provider_options"])

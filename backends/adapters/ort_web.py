@@ -1,4 +1,8 @@
-"""onnxruntime-web: its WebAssembly kernels in Node, or its WebNN provider in Chrome or Edge."""
+"""onnxruntime-web: its WebAssembly kernels in Node, or its WebNN provider in Chrome or Edge.
+
+For WebNN, the page is served on the loopback interface. ONNX Runtime falls back to WebAssembly in silence, so WebNN's
+dispatches are counted, and a case that ran without any is unsupported.
+"""
 
 import atexit
 import base64

@@ -2,6 +2,18 @@
 
 A kernel may use more bits, shorter blocks or another rounding than the op names. So each activation is widened by
 the most that the permitted precision can move it, and the formula carries that to the outputs.
+
+For example, MatMulNBits at `accuracy_level=3` may cast its activations to bfloat16, but a kernel that holds them in
+int16 is right too. By level, each activation may be off by this much, though never by more than its own size, so that
+zeros stay exact:
+
+- At level 2, by float16's rounding plus half a step of int16 over its row.
+- At level 3, by the same, or by bfloat16's rounding if that is more.
+- At level 4, by as much as at level 2, plus half a step of int8 over its block. This level also serves QMoE, and a
+  graph whose MatMul has quantized weights.
+
+A pass within such an envelope proves less than a tight one. At level 4, a result that is scaled by 1.01 passes most
+cases, and so does a kernel that truncates to int8. A run catches them on the few cases whose errors add up.
 """
 
 import numpy as np

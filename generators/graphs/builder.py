@@ -170,6 +170,7 @@ class GraphBuilder(Choices):
         self._is_surrounding = outer
 
     def also_returns(self, *tensors: Tensor) -> None:
+        """Makes these tensors outputs of the graph too, as a cache has to be."""
         self._outputs += [tensor.name for tensor in tensors]
 
     def _sketch(self) -> Sketch:

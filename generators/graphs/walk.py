@@ -2,6 +2,9 @@
 
 A near miss is a change to one place, and a place is a node with the kinds of its operands. So a node that is the same
 in two forms of a pattern is changed in only one of them, and a node that has other operands there is changed in both.
+
+A fault that needs both a later form and a change to a node that an earlier form has too is left to the graphs after the
+walk.
 """
 
 import math

@@ -1,6 +1,10 @@
 """Nodes of published architectures, at their real sizes. `architectures.toml` has the sizes and their sources.
 
 A form is a function that writes a node as an exporter or a quantizer does, for one kind of architecture.
+
+Runtimes choose other kernels by size, so widths are the published ones. To keep a case within seconds, only the tokens
+and pixels, the rows of a vocabulary and the number of experts are cut. A form must pass each size through
+`RealBuilder.extent`, or shrinking cannot lower it.
 """
 
 import tomllib

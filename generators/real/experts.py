@@ -3,7 +3,8 @@
 from generators.real import MULTIPLY_ADDS, Architecture, form
 from generators.real_builder import RealBuilder
 
-_WEIGHTS = 32_000_000  # of the experts that are held, unless two have more
+# To keep a case within seconds, a node has only as many experts as fit into this many weights, but at least two.
+_WEIGHTS = 32_000_000
 _BLOCK = 32
 
 

@@ -1,6 +1,9 @@
 """What a formula can ask while it is evaluated: the arithmetic, the reading, a defect, the backend's outputs.
 
 A formula only asks. The checker sees which questions came up in a case, and evaluates it again with other answers.
+
+Define each reading and diagnosis once, as a constant beside the formula that asks for it. Call `reading` where correct
+runtimes differ by design, and `defect` where a runtime could be wrong in a way that has a name.
 """
 
 from collections.abc import Iterator, Mapping
@@ -70,6 +73,8 @@ STORAGE = " storage"  # after a dtype's name, for a precision that stores each s
 
 @dataclass(frozen=True, eq=False)
 class Arithmetic:
+    """The number format that a backend is held to. With `wide`, sums and functions are computed in that wider one."""
+
     dtype: DType
     unit: float  # the unit roundoff of a step's result
     tiny: float  # what is below this may be flushed to zero

@@ -12,8 +12,11 @@ from generators.dtypes import Array, integer_range
 
 QUANTIZED_ACTIVATIONS = Reading("quantized activations", of_activations=True)
 FLOAT_ACTIVATIONS = Reading("float activations", of_activations=True)
+# Each activation may be off by half a step of the 8-bit quantization that its op permits.
 ANY_QUANTIZATION = Envelope("half a step per activation")
-FINE_QUANTIZATION = Envelope("a sixteenth of a step per activation", is_finer=True)  # enough for integers of 12 bits
+# This is enough for integers of 12 bits or more. DynamicQuantizeLSTM accepts it in place of half a step, which would
+# grow along the sequence until it hid a scale that is 0.4% off.
+FINE_QUANTIZATION = Envelope("a sixteenth of a step per activation", is_finer=True)
 GROUPED_ACTIVATIONS = Envelope("activations quantized to 8 bits in groups")
 _GROUP = 32
 _MANY_WEIGHTS = 1 << 13
@@ -53,6 +56,8 @@ def _with_room_for_a_shift(steps: Bounded, dtype: DTypeLike) -> Bounded:
     """Kernels may scale and shift in one multiply-add, whose constants and result round at the size of the range.
 
     An exact half step survives that, so that the rounding of ties can be tested.
+
+    Any other value that comes within that rounding of a tie may go to either neighbour.
     """
     exact = (steps.radius == 0) & (2 * steps.value % 1 == 0)
     low, high = integer_range(np.dtype(dtype))

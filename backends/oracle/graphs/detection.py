@@ -199,6 +199,9 @@ def RoiAlign(
 
     In the mode "max", the spec's text takes the largest sample, and its node test the largest term of any sample.
     A backend may do either, as long as it does so for the whole output.
+
+    Where a rounding decides the number of samples, or whether one lies outside the image, both results pass. A region
+    without samples gives 0.
     """
     require(mode in ("avg", "max"), f"RoiAlign in the mode {mode!r}")
     transformation = coordinate_transformation_mode if opset >= 16 else "output_half_pixel"

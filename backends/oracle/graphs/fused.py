@@ -1,4 +1,10 @@
-"""How a fusion may round otherwise than the nodes that it replaces. None of it needs to know a pattern."""
+"""How a fusion may round otherwise than the nodes that it replaces. None of it needs to know a pattern.
+
+Every graph is allowed to add terms in another order, to take a variance in one pass, and to fold a scale into weights.
+Larger departures are by design too, but each is a reading or an envelope, which a pass names where it needs it: int8
+activations in a fused MatMulNBits, a float bias or float weights that get quantized, two quantizations in a row that
+are merged, and OpenVINO's quantized convolution that is not rounded before a sum.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace

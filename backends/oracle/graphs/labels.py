@@ -39,6 +39,6 @@ def LabelEncoder(x: Values, *, opset: int, **attributes: Any) -> Output:
     missing = _DEFAULTS[values.dtype.kind] if default is None else default.item()
     labels = [table.get(key, missing) for key in value_of(x).ravel().tolist()]
     could_be_a_key = np.zeros(x.shape, bool)
-    if isinstance(x, Bounded):  # a float that was rounded may or may not equal one
+    if isinstance(x, Bounded):  # a float that was rounded is open if a key lies within its radius
         could_be_a_key = (x.radius > 0) & (np.abs(x.value[..., None] - keys).min(-1, initial=np.inf) <= x.radius)
     return Output(np.array(labels, values.dtype).reshape(x.shape), could_be_a_key, values.dtype)

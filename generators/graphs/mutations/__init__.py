@@ -29,6 +29,12 @@ KINDS: Registry[Kind] = Registry(__name__)
 
 
 def mutation(name: str, weight: float) -> Callable[[Lister], Lister]:
+    """Registers a kind of mutation. Its name becomes a trait that says where, and `NAME.how` one that says how.
+
+    The weights follow how many distinct failures each kind gave in the whole walks on ONNX Runtime 1.22, 1.26 and 1.32.
+    So a changed attribute or type gets further in the same budget than a swapped op.
+    """
+
     def register(changes: Lister) -> Lister:
         KINDS.add(name, Kind(changes, weight))
         return changes

@@ -38,7 +38,15 @@ PATTERNS: Registry[Pattern] = Registry(__name__)
 def pattern(
     becomes: str = "", loses: str = "", fused_by: str = "ort-default", variant_of: str = ""
 ) -> Callable[[Writer], Writer]:
-    """Ops are separated by commas. Without any, a pattern becomes the op that it or its `variant_of` is named after."""
+    """Registers a pattern, which is named after the op that it fuses to, or else after what it holds.
+
+    `becomes` names the ops that a fused graph gains, and `loses` those that go where no new node comes. Ops are
+    separated by commas. Without any, a pattern becomes the op that it or its `variant_of` is named after. A test holds
+    the first form to being fused by the backend `fused_by`.
+
+    A variant is one form of another pattern that takes a path of its own through an optimiser. As a pattern, that form
+    gets all the near misses. Write it by calling the other pattern on `graph.only(...)`.
+    """
 
     def register(write: Writer) -> Writer:
         gained, lost = (tuple(filter(None, ops.split(", "))) for ops in (becomes, loses))
