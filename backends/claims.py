@@ -39,7 +39,8 @@ def unclaimed_defaults(spec: BackendSpec) -> Iterator[str]:
         for key, values in (condition for conditions in alternatives for condition in conditions):
             one = stated.get(key.removesuffix(".attribute"))
             if one and not one.required and ABSENT not in values and {str(one.default), "default"} & {*values}:
-                yield f'backends.{spec.name}.claims.{pattern} leaves out nodes that omit `{key}`; add "{ABSENT}" to it'
+                cure = f'to claim them too, add "{ABSENT}" to the values of `{key}`'
+                yield f"backends.{spec.name}.claims.{pattern} leaves out nodes that omit `{key}`; {cure}"
 
 
 def is_claimed(spec: BackendSpec, case: Case) -> bool:

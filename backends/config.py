@@ -88,7 +88,8 @@ def _program(text: str, folder: Path) -> str:
 def _backend(name: str, table: Any, folder: Path) -> BackendSpec:
     at = f"backends.{name}"
     if (name in KINDS and name not in REPLACEABLE) or name == "recorded" or "@" in name or name.endswith(".py"):
-        raise InputError(f"{at}: the name {name} already has a meaning; choose another")
+        reserved = "Built-in backends, `recorded`, and names that have an @ or end in .py are reserved"
+        raise InputError(f"{at}: the name {name} already has a meaning. {reserved}, so give the table another name")
     names_a_kind = "kind" in checked_value(table, Table, at)
     if "plugin" in table and "adapter" not in table:
         plugin = _plugin(checked_value(table["plugin"], FilledText, f"{at}.plugin"), folder)
@@ -103,7 +104,8 @@ def _backend(name: str, table: Any, folder: Path) -> BackendSpec:
     spec = _launched(replace(spec, name=name), table, folder)
     settings = spec.settings | own.get("settings", own)
     if "plugin_device" in own and "plugin" not in settings:
-        raise InputError(f"{at}.plugin_device needs a plugin; another provider takes its device in provider_options")
+        cure = "Set `plugin` too. For a provider that is built into ONNX Runtime, name the device in `provider_options`"
+        raise InputError(f"{at}.plugin_device needs a plugin. {cure}")
     if "plugin" in own:
         settings = _with_a_users_plugin(spec.kind, settings, own, names_a_kind, at)
     if "session_options" in spec.settings:
@@ -118,7 +120,7 @@ def _backend(name: str, table: Any, folder: Path) -> BackendSpec:
     try:
         json.dumps(settings)
     except TypeError:
-        raise InputError(f"{at}: put dates and times in quotes") from None
+        raise InputError(f"{at}: put dates and times in quotes, since an adapter can get them only as text") from None
     spec = replace(spec, kind=_kind_for_findings(spec.kind, own), settings=settings)
     if spec.is_built_in and spec.kind == "ort-openvino" and "plugin" in settings and "command" not in table:
         spec = spec.on_an_intel_processor()
@@ -155,7 +157,8 @@ def _emulated(spec: BackendSpec, table: dict[str, Any], at: str) -> BackendSpec:
     if not spec.is_built_in or VARIANTS.get(spec.kind, spec.kind) not in ARM64.values():
         raise InputError(f"{at}.emulate is for ONNX Runtime and OpenVINO on the CPU, and not for {spec.kind}")
     if table.get("command"):
-        raise InputError(f"{at}: emulate and command both say how Python starts; give a Python for Arm as python")
+        cure = "Remove `command`, and set `python` to a Python that is built for Arm"
+        raise InputError(f"{at}: emulate and command both say how Python starts. {cure}")
     if not (table.get("python") or table.get("packages") or "@" in table["kind"]):
         spec = spec.with_packages(*KINDS[spec.kind].build(KINDS[spec.kind].listed).packages)
     return replace(spec.on_arm(processor), optional="@" not in table["kind"])
@@ -171,7 +174,8 @@ def _with_a_users_plugin(
 ) -> dict[str, Any]:
     """An empty `provider` is found by the worker. A missing one would stand for the CPU's."""
     if own.get("provider") == "CPUExecutionProvider":
-        raise InputError(f"{at}.provider names ONNX Runtime's own CPU provider; leave it out, or name the plugin's")
+        cure = "Leave `provider` out, or set it to the name of the plugin's provider"
+        raise InputError(f"{at}.provider names ONNX Runtime's own CPU provider, which is not in the plugin. {cure}")
     if not names_a_kind:  # The choices of the built-in backend with this plugin are not the user's.
         settings = {key: value for key, value in settings.items() if key in own}
     defaults = {"plugin_defaults": True} if kind == "ort-default" else {}
@@ -226,7 +230,8 @@ def _base(name: str, table: dict[str, Any], folder: Path) -> tuple[BackendSpec, 
     if ("kind" in table) == ("adapter" in table):
         any_key = {key: wanted for kind in KINDS.values() for key, wanted in kind.settings.items()}
         checked(table, COMMON_KEYS | any_key | {"settings": Table}, at + ".{}")  # a misspelling, most likely
-        raise InputError(f"{at} needs either kind or adapter, or else a plugin")
+        cure = "It has both, so remove one" if "kind" in table else 'Add one of them, such as kind = "ort"'
+        raise InputError(f"{at} needs either kind or adapter, or else a plugin, to say what it runs. {cure}")
     if "adapter" in table:
         adapter = _path(checked_value(table["adapter"], PathText, f"{at}.adapter"), folder)
         return BackendSpec(name, adapter.stem, adapter), {"settings": Table}
@@ -255,7 +260,8 @@ def _launched(spec: BackendSpec, table: dict[str, Any], folder: Path) -> Backend
         spec = replace(spec, environment=environment, settings=settings)
     if chosen == ["packages"]:
         if in_node:
-            raise InputError(f"{at}.packages names Python packages; {spec.kind} takes node_modules")
+            cure = "Set `node_modules` to the folder that has your onnxruntime-web instead"
+            raise InputError(f"{at}.packages names Python packages, but {spec.kind} runs in JavaScript. {cure}")
         spec = spec.with_packages(*listed(table["packages"]))
     elif chosen:
         program, *arguments = listed(table.get("command") or table["python"])
@@ -268,8 +274,12 @@ def _launched(spec: BackendSpec, table: dict[str, Any], folder: Path) -> Backend
 def _written_env(table: dict[str, Any], at: str) -> dict[str, str]:
     variables = checked_value(table.get("env", {}), Table, f"{at}.env")
     for key, value in variables.items():
-        if type(value) not in (str, int) or not key or "=" in key or "\0" in f"{key}{value}":
-            raise InputError(f"{at}.env.{key} must be a variable's name with a string, not {value!r}")
+        if not key or "=" in key or "\0" in key:
+            raise InputError(f"{at}.env has the key {key!r}, which cannot be the name of an environment variable")
+        if type(value) not in (str, int):
+            raise InputError(f"{at}.env.{key} must be a string or a whole number, not {value!r}; put it in quotes")
+        if "\0" in str(value):
+            raise InputError(f"{at}.env.{key} has a NUL character, which an environment variable cannot hold")
     return {key: str(value) for key, value in variables.items()}
 
 

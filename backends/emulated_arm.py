@@ -74,7 +74,8 @@ def emulator(processor: str) -> tuple[str, ...]:
 def system() -> Install:
     """What `emulator` names."""
     if sys.platform != "linux":
-        return replace(_python(), no_wheel="QEMU can run Arm's wheels only on Linux; WSL or a container will do")
+        cure = "use WSL on Windows, or a Linux container on macOS"
+        return replace(_python(), no_wheel=f"QEMU can run Arm's wheels only on Linux, so {cure}")
     return replace(_python(), after=() if _users_qemu() else (fetched_qemu(),))
 
 

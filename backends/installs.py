@@ -107,11 +107,15 @@ def debian_migraphx() -> Install:
 
     def fill(folder: Path) -> None:
         if not shutil.which("apt-get"):
-            raise ToolFailed("that needs Debian; elsewhere install ROCm's MIGraphX")
+            raise ToolFailed(
+                "it can be fetched only on Debian, with apt-get; on other systems, install ROCm's MIGraphX"
+            )
         mirrors = run_tool("apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)").split()
         mirror = next((each for each in mirrors if each.rstrip("/").endswith("/debian")), None)
         if mirror is None:
-            raise ToolFailed("apt knows no Debian mirror; install ROCm's MIGraphX")
+            raise ToolFailed(
+                "apt's sources have no Debian mirror to fetch it from; add one, or install ROCm's MIGraphX"
+            )
         apt = folder / "apt"
         (apt / "lists/partial").mkdir(parents=True)
         keyring = "/usr/share/keyrings/debian-archive-keyring.gpg"

@@ -215,7 +215,7 @@ class Backend:
 def _started_as_listed(listed: Backend, name: str) -> Backend:
     try:
         if release_under_test(listed.spec, listed.version) != Version(KINDS[listed.spec.kind].listed):
-            raise InputError(f"it has the version {listed.version}")
+            raise InputError(f"the installed copy reports another version, {listed.version}")
     except InputError as error:
         listed.close()
         online = f"Run `opconform backends --install {listed.spec.name}` while you are online, or set"

@@ -16,9 +16,9 @@ def releases_between(one: str, other: str) -> list[str]:
     """SPECs from the older to the newer, both included. A name without a release stands for its own version."""
     (kind, first), (other_kind, second) = _release_of(one), _release_of(other)
     if kind != other_kind:
-        raise InputError(f"{one} and {other} are not releases of one runtime")
+        raise InputError(f"{one} and {other} are not releases of one runtime; name two that differ only after the @")
     if first == second:
-        raise InputError(f"{one} and {other} are the same release")
+        raise InputError(f"{one} and {other} are the same release, so there is nothing between them to search")
     (oldest, older), (newest, newer) = sorted([(first, one), (second, other)])
     between = KINDS[kind].list_releases(KINDS[kind].package, str(oldest), str(newest))
     return [older, *(f"{kind}@{release}" for release in between), newer]
@@ -28,7 +28,7 @@ def _release_of(name: str) -> tuple[str, Version]:
     spec = resolve(name)
     kind, _, release = name.partition("@")
     if kind not in KINDS or not KINDS[kind].package:
-        raise InputError(f"{name} has no releases to search; give one such as ort@1.26.0")
+        raise InputError(f"{name} has no releases to search; name a published release, such as ort@1.26.0")
     if not release:
         version = version_of(spec)
         # A tool also names the runtime that follows it, and an emulated runtime its processor.

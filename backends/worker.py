@@ -272,11 +272,12 @@ def import_adapter(path: str, settings: dict[str, Any]) -> ModuleType:
     exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), adapter.__dict__)
     loads = callable(getattr(adapter, "load", None))
     if not loads and not callable(getattr(adapter, "rewrite", None)):
-        raise RuntimeError("the adapter defines no load(model), and no rewrite(model)")
+        raise RuntimeError("the adapter defines no load(model), and no rewrite(model); it needs one of the two")
     if hasattr(adapter, "configure"):
         adapter.configure(settings)
     elif settings:
-        raise RuntimeError(f"the adapter defines no configure(settings) to take {', '.join(settings)}")
+        cure = "define that function, or remove the table `settings` from opconform.toml"
+        raise RuntimeError(f"the adapter defines no configure(settings) to take {', '.join(settings)}; {cure}")
     return adapter if loads else _with_onnx_runtime(adapter)
 
 
