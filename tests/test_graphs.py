@@ -94,7 +94,7 @@ def test_a_finding_names_its_pass_and_becomes_a_known_one(tmp_path):
     assert opconform(*run, "--no-known", "--out=new", cwd=tmp_path).returncode == 1
     (finding,), (cell,) = results(tmp_path / "new")["findings"], results(tmp_path / "new")["cells"]
     assert finding["verdict"] == "error" and 0 < cell["fused"] < 30
-    assert "it passes" in finding["fusion"] and "QDQSelectorActionTransformer did it" in finding["fusion"]
+    assert "it passes" in finding["fusion"] and "QDQSelectorActionTransformer causes the failure" in finding["fusion"]
     assert opconform("draft", "new", "--out=known.toml", cwd=tmp_path).returncode == 0
     assert 'by = "QDQSelectorActionTransformer"' in (tmp_path / "known.toml").read_text()
     assert opconform(*run, "--known=known.toml", cwd=tmp_path).returncode == 0

@@ -133,11 +133,11 @@ def test_a_rewrite_is_judged_where_no_kernel_exists(as_told, tmp_path):
         (SUM + "{ y = Add(x, gone) }", "error", "the rewritten model is invalid"),
         (SUM + "{ y = local.Unknown(x, b, s) }", "error", "the rewritten model is invalid"),
         (SUM + "{ y = com.microsoft.BiasAdd(x, s, b) }", "error", "the rewritten model is invalid"),
-        (SUM + "{ y = com.microsoft.SkipLayerNormalization(x, b, s) }", "error", "that is invalid"),
+        (SUM + "{ y = com.microsoft.SkipLayerNormalization(x, b, s) }", "error", "that graph is invalid"),
         # A standard node after a contrib one is held to its rules too.
         (SUM + "{ t = com.microsoft.BiasAdd(x, b, s) y = Transpose<perm=[1, 0]>(t) }", "error", "is invalid"),
         (SUM + "{ t = com.microsoft.BiasAdd(x, b, s) u = PRelu(b, s) y = Identity(t) }", "error", "must broadcast"),
-        (PLAIN_SUM.replace("[1,2,320]", "[1,3,320]"), "error", "that is invalid: input `x` has shape"),
+        (PLAIN_SUM.replace("[1,2,320]", "[1,3,320]"), "error", "that graph is invalid: input `x` has shape"),
         ("1 / 0", "error", "ZeroDivisionError"),
         ("__import__('os').abort()", "crash", ""),
         ("None", "error", "rewrite() returned None"),
@@ -269,7 +269,8 @@ def test_a_finding_names_the_fusion_of_orts_tool_and_its_option_mends_it(tools, 
     backend, case = tools["ort-transformers"], case_of(GELU.format(", float[4] e"))
     result = Checker(backend).check([case])
     assert [cause.by for cause in result.causes] == ["FusionGelu"]
-    assert "it became Gelu; FusionGelu did it; to work around it, turn off FusionOptions.enable_gelu" in result.fusion
+    way_around = "to work around it, turn off FusionOptions.enable_gelu"
+    assert f"it became Gelu; FusionGelu causes the failure; {way_around}" in result.fusion
     failed = repro(folder_of_finding(result, backend, tmp_path), backend.spec.command[0])
     assert failed.returncode == 1 and "Graph output (e) does not exist" in failed.stderr
     with Backend(replace(backend.spec, settings={"fusion_options": {"enable_gelu": False}}), 60) as mended:

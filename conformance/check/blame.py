@@ -1,4 +1,8 @@
-"""Finds the pass of a backend's optimiser that makes a graph fail, by turning passes off."""
+"""Finds the pass of a backend's optimiser that makes a graph fail, by turning passes off.
+
+A failing graph first runs again with the optimiser off. If it is right then, the passes are bisected. The result says
+what the graph became, which pass caused the failure, and which option works around it.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -12,14 +16,14 @@ from conformance.check.execute import Runner, end_alike
 from generators.dtypes import Array
 
 THE_OPTIMISER = "the optimiser"  # where no pass that can be turned off is to blame
-_MOST_PASSES = 3  # in a way around the fault
+_MOST_PASSES = 3  # that a workaround may turn off
 _RIGHT = "pass", "inconclusive"
 
 Rerun = Callable[..., tuple[str, Outcome]]
 
 
 class Tuned:
-    """A backend that loads each model in a certain way."""
+    """A backend that loads each model with fixed options, such as with some of the optimiser's passes turned off."""
 
     def __init__(self, backend: Runner, how: Mapping[str, Any]) -> None:
         self._backend, self._how = backend, how
@@ -35,12 +39,12 @@ class Tuned:
 
 @dataclass(frozen=True)
 class Blame:
-    by: str  # the pass, or THE_OPTIMISER; empty if the graph fails without them too
+    by: str  # the pass, or THE_OPTIMISER; empty if the graph also fails unoptimised, or if no pass can be told
     words: str
 
 
 def _culprit(passes: Sequence[str], off: Sequence[str], is_right: Callable[..., bool]) -> str:
-    """The last of the fewest passes that give the fault. An earlier one may only pave its way."""
+    """The last pass of the shortest prefix of `passes` that gives the fault. Earlier passes may only prepare for it."""
     right, wrong = 0, len(passes)
     while wrong - right > 1:
         middle = (right + wrong) // 2
@@ -56,6 +60,7 @@ def _what_it_became(outcome: Outcome) -> list[str]:
 
 
 def _way_around(optimiser: Optimiser, culprits: list[str]) -> list[str]:
+    """The advice on which option turns the `culprits` off, or an empty list if they have no option."""
     if optimiser.switch:
         return [f"to work around it, set {optimiser.switch.format(culprits)}"]
     if all(name in optimiser.switches for name in culprits):
@@ -65,7 +70,11 @@ def _way_around(optimiser: Optimiser, culprits: list[str]) -> list[str]:
 
 
 def blame(optimiser: Optimiser, outcome: Outcome, verdict: str, rerun: Rerun, comes_and_goes: bool = False) -> Blame:
-    """`rerun` gives the graph's verdict and outcome with the optimiser `off`, or `without` some passes."""
+    """Finds the pass that makes a graph fail.
+
+    `rerun` gives the graph's verdict and outcome with the optimiser `off`, or `without` some passes. For a fault that
+    `comes_and_goes`, a right run counts only if `is_a_cure` confirms it.
+    """
 
     def rerun_beyond_chance(**how: Any) -> tuple[str, Outcome]:
         found = rerun(**how)
@@ -85,7 +94,11 @@ def _search(optimiser: Optimiser, outcome: Outcome, verdict: str, rerun: Rerun) 
         return rerun(**how)[0]
 
     def first_culprit(bystanders: list[str]) -> str:
-        """A tool's step can fail just because later ones are off. It is a bystander if the failure does not need it."""
+        """The pass to blame, found with the `bystanders` turned off.
+
+        An offline optimiser's step can fail just because later steps are off. Such a step is a bystander if the graph
+        still fails in the same way without it.
+        """
         found = _culprit(optimiser.passes, bystanders, lambda **how: verdict_of(**how) != verdict)
         may_be_a_bystander = optimiser.is_offline and len(bystanders) < _MOST_PASSES
         if may_be_a_bystander and end_alike(rerun(without=[*bystanders, found])[1], outcome):
@@ -104,12 +117,12 @@ def _search(optimiser: Optimiser, outcome: Outcome, verdict: str, rerun: Rerun) 
     if not optimiser.passes:
         return Blame(THE_OPTIMISER, "; ".join(words))
     if not is_right(without=optimiser.passes):
-        return Blame(THE_OPTIMISER, "; ".join([*words, "turning single passes off does not mend it"]))
-    # An earlier pass may spoil the graph in another way, which is not what this failure is to be laid to.
+        return Blame(THE_OPTIMISER, "; ".join([*words, "no pass that can be turned off causes the failure"]))
+    # An earlier pass may spoil the graph in another way. That pass is not to be blamed for this failure.
     culprits = [first_culprit([])]
     while not is_right(without=culprits):
         if len(culprits) == _MOST_PASSES:
             return Blame(culprits[0], "; ".join(words))
         culprits.append(_culprit(optimiser.passes, culprits, is_right))
-    words += [f"{culprits[0]} did it", *_way_around(optimiser, culprits)]
+    words += [f"{culprits[0]} causes the failure", *_way_around(optimiser, culprits)]
     return Blame(culprits[0], "; ".join(words))

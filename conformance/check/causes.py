@@ -13,7 +13,7 @@ from reports import records
 UNSTABLE = Diagnosis("differs from run to run", names_a_defect=False)
 STALE = Diagnosis("depends on an earlier run's inputs", names_a_defect=False)
 FLAKY = Diagnosis(records.FLAKY, names_a_defect=False)
-WRONG_DTYPE = Diagnosis("wrong dtype")  # its cause goes on to name the outputs
+WRONG_DTYPE = Diagnosis("wrong dtype")  # the text of its Cause also names the outputs
 EXTRA_OUTPUTS = Diagnosis("returns more outputs than the graph has")
 
 Kind = Literal["diagnosis", "wrong_values", "wrong_shape", "missing", "error", "crash", "timeout"]
@@ -25,15 +25,15 @@ _SYMPTOMS = {"wrong_values": "wrong values in {}", "wrong_shape": "wrong shape o
 class Cause:
     kind: Kind
     text: str
-    outputs: tuple[str, ...] = ()  # those that no diagnosis explains
-    stage: str = ""  # where an error, crash or timeout came
+    outputs: tuple[str, ...] = ()  # the wrong outputs that no diagnosis explains
+    stage: str = ""  # "load" or "run": where an error, crash or timeout came
     diagnosis: Switch | None = None
     by: str = ""  # the optimiser's pass without which a graph is right
-    gist: str = ""  # of an error, its message without the names, types, shapes and numbers of the case
+    gist: str = ""  # an error's message without the names, types, shapes and numbers of the case
 
     @property
     def key(self) -> tuple[str, str]:
-        """What stays the same from one case of a fault to the next."""
+        """The part of the cause that stays the same from one case of a fault to the next."""
         if self.diagnosis:
             return self.kind + self.by, self.diagnosis.text
         if self.kind == "error":
@@ -58,11 +58,12 @@ def diagnosed(diagnosis: Switch, detail: str = "") -> Cause:
 
 
 def stopped_by(kind: Kind, message: str, stage: str, case: Case) -> Cause:
-    """An error, a crash or a timeout."""
+    """The cause of a run that ended in an error, a crash or a timeout."""
     return Cause(kind, message, stage=stage, gist=gist(message, case))
 
 
 def unexplained(mismatches: Sequence[OutputComparison]) -> list[Cause]:
+    """A cause for each kind of mismatch among the outputs that no diagnosis explains."""
     causes = []
     for kind in dict.fromkeys(output.mismatch for output in mismatches):
         assert kind

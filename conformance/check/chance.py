@@ -1,4 +1,4 @@
-"""Experiments on a fault that comes and goes, such as a race. One right run shows nothing there."""
+"""Experiments on an intermittent fault, such as a race, where a single right run does not show that a change helps."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,7 @@ from conformance.check.causes import FLAKY, STALE, UNSTABLE
 COMES_AND_GOES = FLAKY, UNSTABLE, STALE
 # A change that does nothing is taken for a cure in at most one of 2**10 experiments, however rare the fault is.
 _TIMES_SHOWN = 10
-_MOST_TRIES = 30  # for the fault to show once more
+_MOST_TRIES = 30  # runs in which the fault has to show once more, or it is too rare
 
 
 class TooRare(Exception):
@@ -15,7 +15,11 @@ class TooRare(Exception):
 
 
 def is_a_cure(is_right_with_it: Callable[[], bool], is_right_without: Callable[[], bool]) -> bool:
-    """Whether every run with a change is right, for as long as it takes the fault to show ten times without it."""
+    """Whether a change removes an intermittent fault.
+
+    Runs with and without the change take turns. Every run with the change must be right, until the runs without it have
+    failed `_TIMES_SHOWN` times.
+    """
     for _ in range(_TIMES_SHOWN):
         for _ in range(_MOST_TRIES):
             if not is_right_with_it():

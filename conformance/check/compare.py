@@ -1,4 +1,8 @@
-"""Compares a backend's outputs with the expected ones, element by element."""
+"""Compares a backend's outputs with the expected ones, element by element.
+
+An element's `allowance` is its tolerance. Its `use` is its error divided by that tolerance, so a use above 1 is a
+mismatch.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +26,10 @@ NEAR_ZERO = 1e-4
 
 
 def _largest(array: Array) -> float:
-    """0 if there is no element, and NaN if any is. On a small array this takes a third of the time of `max`."""
+    """The array's maximum: 0 if it is empty, and NaN if any element is.
+
+    On small arrays it is 3 times as fast as `max`.
+    """
     return float(array.item(array.argmax())) if array.size else 0.0
 
 
@@ -32,17 +39,20 @@ class OutputComparison:
     got: Array | None
     mismatch: Literal["", "wrong_values", "wrong_shape", "missing"]
     use: float
-    uses: Array | None = None  # of each element, if the shapes agree
-    as_a_whole: str = ""  # what is wrong with it, where no single element is
+    uses: Array | None = None  # the use of each element, if the shapes agree
+    as_a_whole: str = ""  # what is wrong with the whole output, where every element is within its tolerance
 
     @property
     def wrong_dtype(self) -> bool:
-        """Adapters hand over integers of 4 bits in whole bytes. One that 4 bits cannot hold is only a wrong value."""
+        """Whether the backend gave another dtype than expected.
+
+        Adapters hand over 4-bit integers in whole bytes. A byte that 4 bits cannot hold is only a wrong value.
+        """
         dtype = self.expected.dtype
         return self.got is not None and self.got.dtype not in (dtype, adapter_dtype(dtype))
 
     def largest_error(self) -> float | None:
-        """The largest finite one, if the output is of numbers and has the right shape."""
+        """The largest finite absolute error, or None unless the output is of real numbers and has the right shape."""
         if self.got is None or self.uses is None or {self.expected.dtype.kind, self.got.dtype.kind} & {*"Oc"}:
             return None
         with np.errstate(all="ignore"):
@@ -51,6 +61,7 @@ class OutputComparison:
 
     @cached_property
     def loose(self) -> bool:
+        """Whether the tolerance is so wide against the output's magnitude that a pass proves little."""
         expected = self.expected
         if expected.allowance is None or not expected.allowance.size:
             return False
@@ -64,7 +75,7 @@ class OutputComparison:
 
     @property
     def inconclusive(self) -> bool:
-        """Zeros would pass too, though they are far from right."""
+        """Whether an output of all zeros would pass too, though zeros are far from right."""
         expected = self.expected
         if not self.loose or compare_output(expected, np.zeros(expected.value.shape, expected.dtype)).mismatch:
             return False
@@ -76,7 +87,7 @@ class OutputComparison:
         return not self.mismatch and not self.loose
 
     def relative_error(self) -> float:
-        """The largest, as a share of the output's largest magnitude. A share of next to nothing would say nothing."""
+        """The largest error as a share of the output's largest magnitude, or 0 if that magnitude is next to nothing."""
         if not (error := self.largest_error()):
             return 0.0
         largest = float(np.abs(self.expected.value).max(where=np.isfinite(self.expected.value), initial=0))
@@ -132,6 +143,7 @@ def compare(expected: Sequence[Expected], got: Sequence[Array]) -> list[OutputCo
 
 
 def identical(first: Sequence[Array], second: Sequence[Array]) -> bool:
+    """Whether two lists of arrays are equal bit for bit."""
     return len(first) == len(second) and all(
         (a.dtype, a.shape) == (b.dtype, b.shape)
         and (a.tolist() == b.tolist() if a.dtype.kind == "O" else a.tobytes() == b.tobytes())

@@ -1,4 +1,4 @@
-"""Cases and their errors in words."""
+"""Describes cases and their wrong outputs in words."""
 
 from typing import Any
 
@@ -23,19 +23,23 @@ def _input(name: str, given: Input | None) -> str:
     sizes = (
         f"?{n}" if axis in given.symbolic_axes and not given.constant else n for axis, n in enumerate(given.value.shape)
     )
-    return f"{name}: {'const ' * given.constant}{name_of(given.value.dtype)}[{','.join(map(str, sizes))}]"
+    prefix = "const " if given.constant else ""
+    return f"{name}: {prefix}{name_of(given.value.dtype)}[{','.join(map(str, sizes))}]"
 
 
 def _attribute(value: object) -> str:
     if isinstance(value, list):
-        return f"[{','.join(map(_attribute, value[:16]))}{',...' * (len(value) > 16)}]"
+        items = [_attribute(item) for item in value[:16]]
+        if len(value) > 16:
+            items.append("...")
+        return f"[{','.join(items)}]"
     if isinstance(value, onnx.GraphProto | onnx.TensorProto):
         return "<graph>" if isinstance(value, onnx.GraphProto) else "<tensor>"
     return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 def _graph(case: GraphCase) -> str:
-    """A constant of one element is shown as its value, where it is used."""
+    """A graph's inputs, nodes and outputs on one line. A scalar constant is shown as its value, where it is used."""
     inputs = [given for given in case.inputs if given]
     values = {
         one.name: f"{one.value.astype(float).item():.6g}" for one in inputs if one.constant and not one.value.ndim
@@ -45,11 +49,16 @@ def _graph(case: GraphCase) -> str:
         stated = ", ".join(f"{name}={_attribute(value)}" for name, value in attributes_of(node).items())
         operands = "; ".join(filter(None, [", ".join(values.get(name, name or '""') for name in node.input), stated]))
         steps.append(f"{', '.join(node.output)} = {node.op_type}({operands})")
-    return "; ".join([*steps, *["..."] * (len(case.nodes) > _MOST_NODES)]) + f" -> {', '.join(case.outputs)}"
+    if len(case.nodes) > _MOST_NODES:
+        steps.append("...")
+    return "; ".join(steps) + f" -> {', '.join(case.outputs)}"
 
 
 def describe_node(case: Case) -> str:
-    """Such as `BiasGelu(A: float32[?2,3], B: const float32[3]) -> C`, where `?2` is symbolic and now 2."""
+    """A case on one line, such as `BiasGelu(A: float32[?2,3], B: const float32[3]) -> C`.
+
+    `?2` is a symbolic size whose value in this case is 2.
+    """
     if isinstance(case, GraphCase):
         return _graph(case)
     inputs = ", ".join(_input(case.schema.input_name(position), given) for position, given in enumerate(case.inputs))
@@ -70,7 +79,7 @@ def describe_element(expected: Expected, got: Array, flat_index: Any) -> Element
 
 
 def describe_worst(comparison: Comparison) -> str:
-    """The element that uses most of its allowance, or else what is wrong with a whole output."""
+    """Describes the element that uses most of its tolerance, or else what is wrong with a whole output."""
     output = max(comparison.outputs, key=lambda one: (bool(one.mismatch), one.wrong_dtype, one.use))
     expected, got, uses = output.expected, output.got, output.uses
     if got is None:
@@ -90,6 +99,7 @@ def describe_worst(comparison: Comparison) -> str:
 
 
 def describe_change(before: Traits, after: Traits) -> str:
+    """Names the traits that differ between two cases, such as `with bias=absent`."""
     changed = [key for key in before | after if before.get(key, ABSENT) != after.get(key, ABSENT)]
     # Details such as `bias.rank` only follow from a change such as `bias` or `dtype`.
     changed = [key for key in changed if "." not in key] or changed

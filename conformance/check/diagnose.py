@@ -1,4 +1,8 @@
-"""Looks for named defects under which the oracle reproduces a backend's wrong outputs."""
+"""Looks for named defects under which the oracle reproduces a backend's wrong outputs.
+
+The defects are tried alone and combined. If some reproduce the outputs within the tolerance, each is a cause of its
+own. A defect does not count if it fits only by making the tolerance so wide that anything would.
+"""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,11 +19,13 @@ _MOST_ELEMENTS = 5 * 10**7  # over all evaluations, which matters for the nodes 
 
 @dataclass(frozen=True)
 class Hints:
-    likely: Collection[Switch] = ()  # tried first, and in larger combinations
+    """Which defects a diagnosis tries, and how hard."""
+
+    likely: Collection[Switch] = ()  # defects that are tried first, and in larger combinations
     barred: Collection[Switch] = ()
     evaluations: int = _MOST_EVALUATIONS
-    brief: bool = False  # a fault that no defect describes is expected, so the others are tried only one at a time
-    only_likely: bool = False  # in an experiment, which asks about the defects that have been seen
+    brief: bool = False  # do not combine the unlikely defects, since a fault that none describes is expected
+    only_likely: bool = False  # try no other defects, as in an experiment on failures that are diagnosed already
 
 
 def _fits_anything(comparison: Comparison, base: Comparison) -> bool:
@@ -30,7 +36,7 @@ def _fits_anything(comparison: Comparison, base: Comparison) -> bool:
 
 
 def _distance(comparison: Comparison) -> tuple[int, int, float]:
-    """A reading that has the backend's shapes is nearer than one that does not, however wrong the values are."""
+    """A sort key for how far the outputs are from a reading. Right shapes count for more than near values."""
     wrong_shapes = sum(output.mismatch == "wrong_shape" for output in comparison.mismatches)
     return len(comparison.mismatches), wrong_shapes, comparison.use
 
@@ -69,12 +75,16 @@ class _Search:
                 yield comparison
 
     def moves_values(self, defects: Collection[Switch]) -> bool:
+        """Whether any of these defects has changed the expected outputs all by itself."""
         return not self._effective.isdisjoint(defects)
 
     def combinations(
         self, likely: Sequence[Switch], others: Sequence[Switch], brief: bool
     ) -> Iterator[tuple[Switch, ...]]:
-        """From the likeliest on. Lazy, since trying the single defects tells which are worth combining."""
+        """The sets of defects to try, likeliest first.
+
+        Lazy, since the single defects tell which are worth combining.
+        """
         yield from ((switch,) for switch in likely)
         # One defect can bring out another: an ignored zero point pushes values to where they wrap.
         combinable = sorted(likely, key=lambda switch: switch not in self._effective)[:6]
@@ -93,10 +103,11 @@ class _Search:
 def diagnose(readings: Readings, hints: Hints) -> tuple[list[Switch], Comparison]:
     """The fewest diagnoses that explain the outputs, and the comparison under them.
 
-    If nothing explains all the outputs, likely ones may still explain some, and the comparison keeps the rest.
+    If nothing explains all the outputs, likely diagnoses may still explain some. The other outputs then remain as
+    mismatches in the comparison.
     """
     tight = list(readings.tight())
-    bases = [*tight, *readings.widest()]  # a backend that trades accuracy has its defects on top of that
+    bases = [*tight, *readings.widest()]  # a backend that trades accuracy has its defects on top of the trade
     search = _Search(readings, bases, hints.evaluations)
     candidates = [switch for switch in search.candidates() if switch.diagnosis not in hints.barred]
     likely = [switch for switch in candidates if switch.diagnosis in hints.likely]
@@ -108,7 +119,7 @@ def diagnose(readings: Readings, hints: Hints) -> tuple[list[Switch], Comparison
             if comparison.loose and not any(base.loose for base in tight) and not set(defects) <= set(likely):
                 continue  # a bound that the defect has made this wide would fit any fault
             if comparison.envelopes and not set(defects) <= set(likely) and not search.moves_values(defects):
-                continue  # it only widens a band that is wide already, which reproduces nothing
+                continue  # the defect only widens a relaxed tolerance further, which reproduces nothing
             if not comparison.mismatches:
                 return causes, comparison
             if len(comparison.mismatches) < len(best[1].mismatches) and set(defects) <= set(likely):

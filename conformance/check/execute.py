@@ -25,9 +25,10 @@ from generators.graphs.case import GRAPH, GraphCase
 from generators.model import to_model
 from generators.schema import is_named
 
-# Outputs beyond this are dropped, since triage holds those of hundreds of runs at once.
+# Outputs that exceed both this size and this multiple of their expected size are dropped and count as an error, since
+# triage holds the outputs of hundreds of runs at once.
 _SPARE_BYTES, _TIMES_EXPECTED = 4 << 20, 4
-# By the type of a model, the envelopes of a runtime that computes in that very type.
+# By a model's dtype, the relaxed tolerances for a runtime that also computes in that dtype.
 _IN_ITS_OWN = {"float16": (FLOAT16_STEPS, FLOAT16_ARITHMETIC), "bfloat16": (BFLOAT16_STORAGE,)}
 
 
@@ -48,11 +49,12 @@ class Runner(Protocol):
 
 
 def granted(grants: Mapping[str, Sequence[str]], op: str) -> list[str]:
+    """The names of the readings that `grants` gives to an op."""
     return [name for ops, names in grants.items() if is_named(op, ops) for name in names]
 
 
 def stated_readings(backend: Runner, case: Case) -> set[Switch]:
-    """Those of the op's rule, those that the user grants, and those that a built-in backend states."""
+    """The readings that the op's rule accepts, that the user grants, or that a built-in backend states."""
     ops = [GRAPH, *(node.op_type for node in case.nodes if node.domain)] if isinstance(case, GraphCase) else [case.op]
     stated = [
         name for op in {case.op, *ops} for table in (backend.spec.grants, backend.trades) for name in granted(table, op)
@@ -63,6 +65,7 @@ def stated_readings(backend: Runner, case: Case) -> set[Switch]:
 
 
 def accepted_readings(backend: Runner, case: Case) -> set[Switch]:
+    """The stated readings, and for a new runtime also arithmetic in the 16-bit dtypes of the case's inputs."""
     readings = stated_readings(backend, case)
     if getattr(backend, "presumes_trades", False):
         for dtype in {name_of(given.value.dtype) for given in case.inputs if given}:
@@ -71,7 +74,7 @@ def accepted_readings(backend: Runner, case: Case) -> set[Switch]:
 
 
 def _settled_sizes(same_output: Sequence[Expected]) -> list[int | None]:
-    """Those that an output has for all the input sets. Spare room may be of any length."""
+    """An output's size on each axis, or None where it differs between input sets or has spare room of any length."""
     first = same_output[0]
     if any(output.value.ndim != first.value.ndim for output in same_output):
         return [None] * first.value.ndim
@@ -87,7 +90,11 @@ def _leaves_sizes_open(asked: Context) -> bool:
 
 
 def model_of(case: Case, expected: Evaluation, *of_later_sets: Evaluation) -> bytes:
-    """Static inputs get static outputs, as exporters write them and as a compiler needs them ahead of time."""
+    """The serialised model of a case, with the types and shapes of its outputs declared.
+
+    Static inputs get static outputs, as exporters write them and as a compiler needs them ahead of time. An output's
+    size then stays symbolic only if it differs between the input sets, or if the spec leaves it open.
+    """
     evaluations = expected, *of_later_sets
     if not case.has_static_inputs or any(_leaves_sizes_open(one.asked) for one in evaluations):
         return to_model(case, [(output.dtype, [None] * output.value.ndim) for output in expected.outputs])
@@ -96,21 +103,22 @@ def model_of(case: Case, expected: Evaluation, *of_later_sets: Evaluation) -> by
 
 
 def fed_back(cases: Sequence[Case], outputs: Sequence[Sequence[Array]]) -> list[Case]:
-    """The steps of a decoding as they ran, each on the caches that the one before gave."""
+    """The steps of a decoding as they ran, each on the caches that the step before it gave."""
     return [cases[0], *(case.after(before) for case, before in zip(cases[1:], outputs)), *cases[len(outputs) + 1 :]]
 
 
 def end_alike(first: Outcome, second: Outcome) -> bool:
+    """Whether two runs have the same status and message, and identical outputs."""
     ends = [(outcome.status, outcome.message, len(outcome.outputs)) for outcome in (first, second)]
     return ends[0] == ends[1] and all(map(identical, first.outputs, second.outputs))
 
 
 class Execution:
-    """The input sets of one model. The first runs again at the end."""
+    """One model's run on a backend: it is loaded once, and runs each input set and then the first set again."""
 
     outcome: Outcome
     earlier: Sequence[Request]  # the models that had run in the process
-    request: Request | None  # itself among them, if the process lived on
+    request: Request | None  # this model's entry in the process's history, if the process lived on
 
     def __init__(self, cases: Sequence[Case], backend: Runner) -> None:
         self.cases, self._backend = cases, backend
@@ -141,14 +149,14 @@ class Execution:
         return self
 
     def repeats(self, timeout: float) -> bool:
-        """Whether it ends in the very same way when it runs again."""
+        """Runs the model again, and returns whether it ends in the very same way."""
         return self.ends_like(copy.copy(self).run(timeout))
 
     def ends_like(self, other: "Execution") -> bool:
         return end_alike(self.outcome, other.outcome)
 
     def on(self, other: Runner, attempt: int = 0) -> "Execution":
-        """The same model on another build of its runtime. Each attempt but the first has a fresh process."""
+        """The execution of the same model on another build of the runtime. Each attempt but 0 gets a fresh process."""
         if (other, attempt) not in self._elsewhere:
             twin = self._elsewhere[other, attempt] = copy.copy(self)
             twin._backend, twin._elsewhere = other, {}
@@ -158,7 +166,7 @@ class Execution:
         return self._elsewhere[other, attempt]
 
     def expected(self, number: int) -> Evaluation:
-        """Under the spec's own reading. Later input sets are evaluated only when they are needed."""
+        """The oracle's outputs for input set `number`, under the spec's own reading. Evaluated only when needed."""
         for case in self.cases[len(self._expected) : number + 1]:
             self._expected.append(evaluate(case, precision=self._backend.spec.precision))
         return self._expected[number]

@@ -1,7 +1,7 @@
-"""The one rule for a rerun. A bad model can corrupt a worker, so a result in doubt runs again in a fresh process.
+"""Confirms a failure. A bad model can corrupt a worker, so a result in doubt runs again in a fresh process.
 
-If it fails there too, the case is the cause. If it fails after an earlier model that failed itself, that one is the
-cause. Otherwise it is flaky, and still a failure: a result that was wrong once was wrong.
+If the case fails there too, it is the cause. If it fails only after an earlier model that failed itself, that model is
+the cause. Otherwise the case is flaky, and still a failure: stale caches, races and a damaged heap look just like that.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -25,7 +25,7 @@ def has_failed(result: CheckResult) -> bool:
 
 
 def check_after(checker: Checker, earlier: Iterable[Request], cases: Sequence[Case]) -> CheckResult:
-    """In a process that has run only these models."""
+    """Checks the `cases` in a fresh process that has run only the `earlier` models."""
     checker.backend.restart()
     for request in earlier:
         checker.backend.run(request.model, request.input_sets)
@@ -33,7 +33,11 @@ def check_after(checker: Checker, earlier: Iterable[Request], cases: Sequence[Ca
 
 
 def _spoils_the_listed_release(checker: Checker, earlier: Request, cases: Sequence[Case]) -> bool:
-    """On a later release or a user's own build, a known fault may have begun to corrupt the process. That is new."""
+    """Whether the `earlier` model makes the `cases` fail on the listed release too.
+
+    On a later release or a user's own build, a known fault may have begun to corrupt the process, which is a new
+    finding. True also where there is nothing to compare: no listed release, or an earlier failure that is not known.
+    """
     listed = getattr(checker.backend, "listed", None)
     if listed is None or not earlier.is_known:
         return True
@@ -44,13 +48,16 @@ def _spoils_the_listed_release(checker: Checker, earlier: Request, cases: Sequen
 
 
 def isolated(checker: Checker, cases: Sequence[Case], first: CheckResult, in_doubt: InDoubt) -> CheckResult:
-    """After a result in doubt, the next model gets a fresh process too."""
+    """The `first` result, confirmed or corrected in a fresh process if it is `in_doubt`.
+
+    After a result in doubt, the next model gets a fresh process too.
+    """
     if not in_doubt(first):
         return first
     try:
         if first.execution.earlier:
             checker.backend.restart()
-        if first.execution.repeats(checker.timeout):  # which spares a second diagnosis
+        if first.execution.repeats(checker.timeout):  # an identical outcome needs no second diagnosis
             return first
         again = check_after(checker, [], cases)
         if not first.causes or (in_doubt(again) and again.causes):
@@ -65,6 +72,6 @@ def isolated(checker: Checker, cases: Sequence[Case], first: CheckResult, in_dou
 
 
 def check_alone(cases: Sequence[Case], backend: Runner, thorough: bool = True) -> CheckResult:
-    """Without known findings, every failure is in doubt."""
+    """Checks one model without known findings, so that every failure is confirmed in a fresh process."""
     checker = Checker(backend, thorough=thorough)
     return isolated(checker, cases, checker.check(cases), has_failed)

@@ -1,4 +1,8 @@
-"""Reads a runtime's error message: what stays the same from one model to the next, and whether it states a limit."""
+"""Reads a runtime's error message: what stays the same from one model to the next, and whether it states a limit.
+
+Errors are compared by their gist: the message without the case's op, node and tensors, and without dtypes, shapes,
+numbers and temporary paths. `input A has mismatch on dim=0` and `input X has mismatch on dim=2` have one gist.
+"""
 
 import re
 from collections.abc import Collection
@@ -21,19 +25,20 @@ _DTYPE = re.compile(
     re.IGNORECASE,
 )
 _NAME = re.compile(r"com\.microsoft|ai\.onnx|[A-Za-z_]\w*")
-# Some ops have a tensor of such a name. Masked everywhere, they do not part those ops' messages from the others'.
+# Some ops have a tensor with one of these names. Masking the names in every op keeps those ops' gists like the others'.
 _COMMON_NAMES = {"a", "input", "inputs", "output", "outputs", "data", "node", "com.microsoft", "ai.onnx"}
 _AROUND_A_MASK = re.compile(r"\([#,?\s]*\)|(['\"`])#\1|<#>|\b(Sym|Val)\(#\)")
 _RUN_OF_MASKS = re.compile(r"#([\s,x*?.:/+_=-]*#)+")
 _WORDS_BEFORE_A_CUT, _WORDS_AFTER_A_CUT = 25, 15
 
-# Some runtimes build a model only when it is first called, so these count at any stage.
+# Wordings that state a limit at any stage, since some runtimes build a model only when it is first called.
 _PLAIN_LIMITS = [
     *COMMON_REFUSALS,
     r"\b(up to|at most) .{0,40} supported\b|\bmodel cannot be loaded\b",
-    r"unexpected keyword argument|missing \d+ required \w+ argument",  # of an op that is a Python function
+    r"unexpected keyword argument|missing \d+ required \w+ argument",  # from a runtime whose ops are Python functions
 ]
 _LIMITS = [
+    # At load, these further wordings state a limit too.
     *_PLAIN_LIMITS,
     r"\b(expects?|expected|takes|needs|accepts)\b[^,;]{0,40}\b(inputs?|outputs?|arguments?|operands?)\b",
     r"\brequires?\b",
@@ -48,6 +53,7 @@ _LIMITS = [
     r"\bno (\w+ )?(implementation|kernel|converter|conversion|lowering|importer|parser|support)\b",
     r"\b(cannot|can't|can not) (yet )?(handle|import|convert|create layer)\b|\bis not a valid \w*type\b",
 ]
+# Wordings of an internal error. A message with one of them states no limit, whatever else it says.
 _NO_LIMITS = [
     *COMMON_INTERNAL_ERRORS,
     r"internal error|panic|out of memory|bad_alloc",
@@ -61,7 +67,10 @@ def without_particulars(message: str) -> str:
 
 
 def _names_in(case: Case) -> set[str]:
-    """With those of the tensors that it leaves out, or one message would have a gist for each set of inputs."""
+    """The names to mask in a case's messages.
+
+    They include the optional tensors that the case leaves out, or one message would have a gist for each set of inputs.
+    """
     names = [*(given.name for given in case.inputs if given), *case.outputs, CONSUMED]
     if not isinstance(case, GraphCase):
         names += [case.op, case.name, *(slot.name for slot in (*case.schema.inputs, *case.schema.outputs))]
@@ -69,13 +78,13 @@ def _names_in(case: Case) -> set[str]:
 
 
 def _causes(message: str) -> str:
-    """Of a chain of causes, as Rust and Java write it. Its first link says only where the runtime was."""
+    """The part of a message after "Caused by:", as Rust and Java write it. The part before only says where it arose."""
     causes = message.partition("Caused by:")[2].strip()
     return causes if len(causes.split()) > 1 else message
 
 
 def _without_brackets(text: str) -> str:
-    """From the innermost on. A sentence in brackets is no shape."""
+    """The text with a mask for each bracketed part, innermost first. A sentence in brackets is no shape, and stays."""
     while True:
         masked = _BRACKETS.sub(lambda found: found[0] if _PROSE.search(found[0]) else MASK, text)
         if masked == text:
@@ -84,7 +93,7 @@ def _without_brackets(text: str) -> str:
 
 
 def _outside_brackets(text: str, opening: str, closing: str) -> str:
-    """Up to the first bracket that is never closed."""
+    """The text up to the first bracket that is never closed."""
     unclosed: list[int] = []
     for position, character in enumerate(text):
         if character in opening:
@@ -95,7 +104,10 @@ def _outside_brackets(text: str, opening: str, closing: str) -> str:
 
 
 def _without_the_cut(message: str) -> str:
-    """A worker cuts out the middle of a long message, at a place that depends on the lengths of names and shapes."""
+    """A fixed number of words from the start and the end of a message whose middle the worker has cut out.
+
+    The place of the worker's cut depends on the lengths of names and shapes, so the words near it are not comparable.
+    """
     head, cut, tail = message[: -MESSAGE_TAIL - 3], message[-MESSAGE_TAIL - 3 : -MESSAGE_TAIL], message[-MESSAGE_TAIL:]
     if cut != "..." or len(head) < MESSAGE_HEAD:
         return message
@@ -112,7 +124,7 @@ def gist(message: str, case: Case | None = None, names: Collection[str] = ()) ->
     masked_names = {*_COMMON_NAMES, *names, *(_names_in(case) if case else ())}
 
     def masked(word: re.Match[str]) -> str:
-        is_a_size = re.sub(r"(_\d+)+$", "", word[0]) in masked_names  # a symbolic one bears its tensor's name
+        is_a_size = re.sub(r"(_\d+)+$", "", word[0]) in masked_names  # a symbolic size bears its tensor's name
         return MASK if word[0] in masked_names or is_a_size or _DTYPE.fullmatch(word[0]) else word[0]
 
     text = _without_brackets(_TEMPORARY_PATH.sub(MASK, _causes(_without_the_cut(message))))
@@ -135,7 +147,10 @@ def names_a_type(message: str) -> bool:
 
 
 def states_a_limit(message: str, stage: str, op: str) -> bool:
-    """Such as "expected 7..=14 inputs". Once a model runs, only the plainest wording counts, such as "unsupported"."""
+    """Whether an error's message states a limit of the runtime, such as "expected 7..=14 inputs".
+
+    Once a model has loaded, only the plainest wording counts, such as "unsupported".
+    """
     if matches(_NO_LIMITS, message):
         return False
     is_not_in_a_table_of_ops = message.startswith(f"KeyError: '{op}'")

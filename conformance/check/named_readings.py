@@ -1,4 +1,4 @@
-"""The readings behind a name that a user gives."""
+"""Finds the readings that a user names, as with `--reading`."""
 
 from collections.abc import Sequence
 from itertools import islice
@@ -13,18 +13,21 @@ from generators.ops import GENERATORS
 from generators.recipes import build
 from generators.steering import sample
 
-_SAMPLE = 100  # cases in which a formula asks its questions
+_SAMPLE = 100  # cases that are drawn to find the readings that the ops' formulas offer
 
 
 def _right_readings(case: Case) -> list[Reading]:
-    """The envelopes that it could be granted, and the right answers to each question that has several."""
+    """The readings that can be right for a case: the accepted ones, and the relaxed tolerances that can be granted."""
     asked, accepts = evaluate(case).asked, rule_of(case.op).accepts
     questions = (options for options in asked.readings if any(option in accepts for option in options))
     return [*(one for options in questions for one in options if one in accepts or one is options[0]), *asked.envelopes]
 
 
 def readings_named(name: str | None, ops: Sequence[str], cases: Sequence[Case] = ()) -> frozenset[Switch]:
-    """As `replay` prints it, with semicolons between several. Each must be a reading of one of the ops."""
+    """The readings in `name`, as `replay` prints them, with semicolons between several.
+
+    Raises InputError unless each is a reading of one of the ops, and none excludes another.
+    """
     wanted = {text.strip() for text in (name or "").split(";")} - {"", SPEC_READING}
     known: dict[str, Switch] = {one.text: one for op in ops for one in rule_of(op).accepts}
     drawn = (

@@ -5,6 +5,9 @@ backend is slow, and the largest version that it answered in good time is judged
 is followed by none at all on a slightly larger version, it hangs, and that is a finding.
 
 A backend that has answered everything in good time gets each case once and as it was drawn.
+
+Once a backend has needed over a third of the time limit for a case's size, its later real nodes start small. A fault or
+a hang that needs more than the size that ran then stays unseen.
 """
 
 import math
@@ -23,14 +26,14 @@ from generators.recipes import input_sets
 
 Run: TypeAlias = Callable[[Execution], Execution]
 
-# These are shares of the time limit.
-_GOOD_TIME = 1 / 3  # which leaves a margin for the reruns of a failure
-_TELLING_TIME = 1 / 30  # that a size must add, before the time of a larger size is estimated from it
-_NOISE_SECONDS = 0.2  # which a busy machine can add to any model
+# `_GOOD_TIME` and `_TELLING_TIME` are shares of the time limit.
+_GOOD_TIME = 1 / 3  # the most that a judged version may take, which leaves a margin for the reruns of a failure
+_TELLING_TIME = 1 / 30  # what a size must add before the time of a larger size is estimated from it
+_NOISE_SECONDS = 0.2  # the delay that a busy machine can add to any model
 _GROWTH = 4  # the most by which one cut changes the time: attention is quadratic in its tokens
 _LONGEST_STRIDE = 6  # cuts that are undone at once
 _PATIENCE = 8  # a version may take this many times as long as the one below it
-_LONGEST_WAIT = 4  # time limits
+_LONGEST_WAIT = 4  # the longest wait for any version, as a multiple of the time limit
 _LOAD_SECONDS = 0.1  # of work, by which the load of the machine is measured
 
 
@@ -75,7 +78,7 @@ class _Version:
 
 
 class _Climb:
-    """Through the versions of one case, from the smallest to the case itself."""
+    """Runs the versions of one case in turn, from the smallest up to the case itself."""
 
     def __init__(self, backend: Backend, recipe: Recipe, full: Execution, run: Run, has_timed_out: bool) -> None:
         self._backend, self._run, self._has_timed_out = backend, run, has_timed_out
@@ -85,7 +88,7 @@ class _Climb:
         self._best: _Version | None = None  # the largest that has been answered in good time
 
     def _added(self, version: _Version) -> float:
-        """The time that is due to its size."""
+        """The part of a version's time that is due to its size."""
         return version.seconds - self._overhead
 
     def _room(self) -> float:
@@ -96,7 +99,10 @@ class _Climb:
         return self._added(version) * self._full.elements / version.elements
 
     def _shows_slowness(self, version: _Version) -> bool:
-        """A case that got no answer is put down to slowness only if that accounts for the whole time limit."""
+        """Whether this version's time predicts that the full case is too slow.
+
+        A case that got no answer is put down to slowness only if the prediction accounts for the whole time limit.
+        """
         telling = max(_TELLING_TIME * self._backend.timeout, _NOISE_SECONDS, self._overhead / 2)
         too_long = self._room() if self._has_timed_out else _GOOD_TIME * self._room()
         return self._added(version) > telling and self._estimate(version) > too_long
@@ -123,7 +129,7 @@ class _Climb:
         version = _Version(cuts, recipe, execution, _elements(execution))
         wanted = max(_PATIENCE * self._last.seconds, self._longest_explained(version.elements)) if self._last else 0
         if cuts == 0 and self._has_timed_out and wanted <= usual:
-            return version  # it has had that time already
+            return version  # the full case has already timed out with this much time
         with _time_limit(self._backend, min(max(usual, math.ceil(wanted)), _LONGEST_WAIT * usual)):
             self._run(execution)
         return version
@@ -142,7 +148,7 @@ class _Climb:
         return replace(self._best.recipe, cut=Cut(share, seconds)), self._best.execution
 
     def outcome(self) -> tuple[Recipe, Execution]:
-        """What is to be judged: the case itself, a version that hangs, or the largest that is quick enough."""
+        """The version to judge: the case itself, a version that hangs, or the largest that is quick enough."""
         cuts = most_cuts(self._full.recipe)
         while True:
             version = self._tried(cuts)
@@ -161,7 +167,7 @@ class _Climb:
             if cuts == 0:
                 return version.recipe, version.execution
             if version.status == "error":
-                self._backend.restart()  # it may have spoilt the process
+                self._backend.restart()  # the error may have corrupted the process
             cuts = 0 if version.execution.outcome.lacks_op else max(cuts - self._stride(), 0)
 
 
@@ -169,13 +175,13 @@ class Pace:
     """What has been seen of one backend's speed."""
 
     def __init__(self) -> None:
-        self._quickest = math.inf  # of its answers, in seconds
+        self._quickest = math.inf  # the backend's quickest answer, in seconds
         self._seconds_per_element = 0.0  # the most, among the cases that took too long
-        self.slowest: dict[str, float] = {}  # of its answers, by op
+        self.slowest: dict[str, float] = {}  # its slowest answer for each op, in seconds
 
     def run(self, backend: Backend, recipe: Recipe, full: Execution, run: Run) -> tuple[Recipe, Execution]:
         """Runs a drawn case. If the backend is too slow for it, the result is a smaller one, whose recipe says so."""
-        if recipe.cut:  # it has been sized before
+        if recipe.cut:  # the case has been cut down already
             return recipe, run(full)
         starts_small = self._is_likely_too_large(recipe, full, backend.timeout)
         if not starts_small:
@@ -192,7 +198,10 @@ class Pace:
         return recipe, execution
 
     def _is_likely_too_large(self, recipe: Recipe, full: Execution, limit: float) -> bool:
-        """Any real node is, on a backend that has been slow: what an element costs differs much between ops."""
+        """Whether a case should start small, since the backend has been slow before.
+
+        On such a backend every real node does, because the time for an element differs much between ops.
+        """
         if not self._seconds_per_element:
             return False
         return recipe.real or self._seconds_per_element * _elements(full) > _GOOD_TIME * limit
@@ -214,10 +223,13 @@ _PACES: WeakKeyDictionary[Backend, Pace] = WeakKeyDictionary()
 
 
 def run_at_its_pace(backend: Backend, recipe: Recipe, execution: Execution, run: Run) -> tuple[Recipe, Execution]:
-    """What one op has shown of the backend's speed spares the next op a timeout."""
+    """Runs a drawn case, cut down if the backend is too slow for it.
+
+    The backend's speed is remembered across ops, so what one op has shown spares the next op a timeout.
+    """
     return _PACES.setdefault(backend, Pace()).run(backend, recipe, execution, run)
 
 
 def slowest_answer(backend: Backend, op: str) -> float:
-    """In seconds, among the op's drawn cases. Infinite if the backend has answered none."""
+    """The backend's longest time for a drawn case of the op, in seconds. Infinite if it has answered none."""
     return _PACES.get(backend, Pace()).slowest.get(op, math.inf)

@@ -1,4 +1,8 @@
-"""Holds one set of a backend's outputs against each reading that the op's rule accepts."""
+"""Compares one set of a backend's outputs with each reading that the op's rule accepts.
+
+A reading is one of several right ways to compute an op. Where there are several, the formula asks a question, whose
+first answer is the spec's own. An envelope is a reading that relaxes the tolerance.
+"""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -54,9 +58,11 @@ class Comparison:
 
 @dataclass(eq=False)
 class Readings:
+    """One run's outputs, with their comparisons under the `accepted` readings."""
+
     case: Case
     got: Sequence[Array]
-    expected: Evaluation  # under the spec's own reading, made before the backend ran
+    expected: Evaluation  # the oracle's outputs under the spec's own reading, made before the backend ran
     accepted: Collection[Switch]
     precision: str | None = None
     _cache: dict[frozenset[Switch], Comparison] = field(default_factory=dict)
@@ -78,7 +84,7 @@ class Readings:
         return [option for options in open_questions for option in options[1:] if option in self.accepted]
 
     def tight(self) -> Iterator[Comparison]:
-        """Under each combination of accepted readings, from the spec's own on."""
+        """The comparisons under each combination of accepted readings without an envelope, the spec's own first."""
         queue: list[frozenset[Switch]] = [frozenset()]
         for switches in queue:
             comparison = self.comparison(switches)
@@ -91,12 +97,15 @@ class Readings:
         return [name for name in dict.fromkeys(asked) if name in self.accepted]
 
     def _under(self, envelopes: Collection[Envelope]) -> Iterator[Comparison]:
-        """An envelope can take in the answers to a question, which the formula then no longer asks."""
+        """The comparisons with all these envelopes, under each combination of the accepted readings that remain.
+
+        An envelope can cover all the answers to a question, which the formula then no longer asks.
+        """
         queue: list[frozenset[Switch]] = [frozenset()] if envelopes else []
         for switches in queue:
             try:
                 comparison = self.comparison(switches.union(envelopes))
-            except OracleError:  # its bound has overflowed, so it vouches for nothing
+            except OracleError:  # the relaxed tolerance has overflowed, so it proves nothing
                 comparison = self.comparison(switches)
             else:
                 yield comparison
@@ -104,20 +113,26 @@ class Readings:
             queue += [combination for combination in further if combination not in queue]
 
     def wide(self) -> Iterator[Comparison]:
-        """Under the accepted envelopes: each alone, and then together."""
+        """The comparisons under the accepted envelopes: each alone, and then in combinations."""
         names = self._envelopes()
         for group in (some for count in range(len(names)) for some in combinations(names, count + 1)):
             yield from self._under(group)
 
     def widest(self) -> Iterator[Comparison]:
-        """Under all accepted envelopes. A finer one leaves out the spec's own rounding, so also without those."""
+        """The comparisons under all accepted envelopes at once.
+
+        An envelope that `is_finer` leaves out the spec's own rounding, so the others are also tried without it.
+        """
         names = self._envelopes()
         yield from self._under(names)
         if any(name.is_finer for name in names):
             yield from self._under([name for name in names if not name.is_finer])
 
     def name(self, comparison: Comparison) -> str:
-        """Only questions with several accepted answers are worth naming."""
+        """The name of a comparison's reading.
+
+        It mentions only envelopes, and questions with several accepted answers.
+        """
         readings = comparison.evaluation.asked.readings
         chosen = [one for options, one in readings.items() if any(option in self.accepted for option in options[1:])]
         return "; ".join(dict.fromkeys(one.text for one in (*chosen, *comparison.envelopes))) or SPEC_READING
@@ -125,7 +140,8 @@ class Readings:
     def noise(self) -> tuple[float, float] | None:
         """The activation-quantization noise: the largest distance between readings of the activations.
 
-        Absolute, and relative to the largest magnitude of its output.
+        Returns the absolute distance and its share of the output's largest magnitude, or None if there is no such
+        reading.
         """
         distances = []
         for option in self._alternatives(self.expected):

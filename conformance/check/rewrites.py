@@ -3,6 +3,13 @@
 Outputs that are right for the original need nothing more. Otherwise the oracle evaluates the rewritten model. If the
 kernels computed that model correctly, their outputs stand, and the tool is at fault. If they did not, or do not exist,
 the oracle's values take their place, and are judged against the original like any backend's.
+
+- The rewritten model computes something else: a mismatch, whether or not a kernel exists.
+- The oracle finds it right, but a kernel is wrong, fails or is missing: a pass "by the oracle alone".
+- It does not run correctly, and has values that the oracle leaves open or cannot bound: inconclusive.
+- It breaks a rule of an op or of ONNX: an error, or a mismatch if a kernel computes it all the same.
+- It has an op with neither a kernel nor a formula: unsupported.
+- It fails, and has an op without a formula: the failure stands, with a note that a kernel may be at fault.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -30,7 +37,7 @@ def _is_loose(output: Expected) -> bool:
 
 
 class RewriteJudge:
-    """Of one original model, on one backend."""
+    """Judges what an offline optimiser made of one original model."""
 
     def __init__(
         self, original: bytes, accepted_for: Callable[[Case], Collection[Switch]], precision: str | None
@@ -38,7 +45,10 @@ class RewriteJudge:
         self._original, self._accepted_for, self._precision = original, accepted_for, precision
 
     def judged(self, outcome: Outcome, cases: Sequence[Case], expected_of: Callable[[int], Evaluation]) -> Outcome:
-        """The outcome that is the tool's alone. The backend ran each of `cases`, and then the first again."""
+        """The outcome with the kernels' faults taken out, so that what is wrong in it is the optimiser's fault.
+
+        The backend ran each of the `cases`, and then the first again.
+        """
         if outcome.rewritten is None or outcome.message.startswith(INVALID):
             return outcome
         judged = replace(outcome, outputs=[])
@@ -60,10 +70,11 @@ class RewriteJudge:
                         judged = replace(judged, outputs=[*judged.outputs, given])
                     elif isinstance(error, Invalid) or str(error).startswith(_NO_FORMULA):
                         return _stopped(judged, error)
-                    else:  # It has valid nodes, and values that are open. Nothing tells whose fault the failure is.
+                    else:
+                        # The rewritten model is valid but has open values, so nothing tells whose fault the failure is.
                         outputs = [to_adapter(output.rounded()) for output in expected.outputs]
                         judged = _with_stand_in(judged, outputs, _why_stopped(outcome), is_whole=False)
-        except (BrokenInterface, NotImplementedError):  # the worker has said the same
+        except (BrokenInterface, NotImplementedError):  # the worker has reported the same problem already
             return outcome
         return replace(judged, status="ran", stage="run", message="", lacks_op=False, over_limit=False)
 
@@ -90,7 +101,7 @@ class RewriteJudge:
         meaning = checked_meaning(rewritten, self._precision)
         if given is not None and self._is_right(given, rewritten, meaning):
             return replace(judged, outputs=[*judged.outputs, given])
-        # Where its ops can be read in several ways, a rewrite is right if one of those gives the original.
+        # Where the rewritten model's ops have several readings, it is right if one of them matches the original.
         candidates = [_stand_in(one.evaluation, expected) for one in self._readings([], rewritten, meaning).tight()]
         outputs, is_whole = next((one for one in candidates if self._is_right(one[0], case, expected)), candidates[0])
         why = _why_stopped(outcome) if given is None else "its kernels compute it wrongly"
@@ -127,12 +138,17 @@ def _stand_in(meaning: Evaluation, expected: Evaluation) -> tuple[list[Array], b
 
 def _without_the_oracle(judged: Outcome, error: Exception) -> Outcome:
     if isinstance(error, Invalid):
-        return replace(judged, remark=f"that is invalid: {error}")
-    return replace(judged, remark=f"the oracle cannot evaluate that, so a kernel may be at fault instead: {error}")
+        return replace(judged, remark=f"that graph is invalid: {error}")
+    return replace(
+        judged, remark=f"the oracle cannot evaluate that graph, so a kernel may be at fault instead: {error}"
+    )
 
 
 def _stopped(judged: Outcome, error: Exception) -> Outcome:
-    """A kernel that refuses an invalid node is right to. The error is the tool's."""
+    """The outcome of a rewritten model that did not run, and that the oracle cannot evaluate.
+
+    A kernel is right to refuse an invalid node, so such a refusal becomes the tool's error.
+    """
     if judged.status == "unsupported" and isinstance(error, Invalid):
         why, message = _why_stopped(judged), f"{INVALID}: {error}"
         return replace(judged, status="error", message=message, stand_in=why, lacks_op=False, stated_refusal=True)

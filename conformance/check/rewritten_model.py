@@ -1,4 +1,4 @@
-"""What the model that an offline optimiser wrote means by the oracle, or which rule it breaks."""
+"""Evaluates the model that an offline optimiser wrote with the oracle, or finds the rule that it breaks."""
 
 from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
@@ -24,7 +24,10 @@ def _reads(node: onnx.NodeProto) -> list[str]:
 
 
 def _for_the_oracle(rewritten: bytes, interface: Interface) -> onnx.ModelProto:
-    """With the original's outputs. ONNX Runtime inlines functions and sorts nodes, so a tool may rely on that."""
+    """The rewritten model with its functions inlined, its nodes sorted, and just the original's outputs.
+
+    ONNX Runtime inlines functions and sorts nodes too, so a tool may rely on that.
+    """
     try:
         model = onnx.load_model_from_string(rewritten)
         model = onnx.inliner.inline_local_functions(model) if model.functions else model
@@ -48,12 +51,15 @@ def rewritten_case(rewritten: bytes, interface: Interface, original: Case) -> Gr
     model, feeds = _for_the_oracle(rewritten, interface), interface.feeds(original.feeds())
     try:
         return graph_case(model, feeds, original.op)
-    except InputError as error:  # it declares other shapes than the original, which the inputs do not fit
+    except InputError as error:  # the rewritten model declares shapes that the original's inputs do not fit
         raise Invalid(str(error)) from None
 
 
 def _check_standard_nodes(case: GraphCase) -> None:
-    """ONNX's own inference stops at the first contrib node, so the shapes come from an evaluation."""
+    """Checks each standard node against ONNX's rules.
+
+    ONNX's own shape inference stops at the first contrib node, so the shapes come from an evaluation.
+    """
     nodes = case.proto.graph.node
     names = tuple(name for node in nodes for name in node.output if name)
     exposed = onnx.load_model_from_string(case.model or b"")
@@ -69,9 +75,11 @@ def _check_standard_nodes(case: GraphCase) -> None:
 
 
 def checked_meaning(case: GraphCase, precision: str | None) -> Evaluation:
-    """Raises Invalid if the model breaks a rule, and another InputError if the oracle cannot evaluate it.
+    """The oracle's evaluation of a rewritten model, with each node checked against its op's rules.
 
-    A formula takes its node for valid, and might compute the right values from one that no kernel has to accept.
+    Raises Invalid if the model breaks a rule, and another InputError if the oracle cannot evaluate it. The check is
+    needed because a formula assumes a valid node, and might compute the right values from a node that no kernel has to
+    accept.
     """
     try:
         meaning = evaluate(case, precision=precision, check_node=validate)

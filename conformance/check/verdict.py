@@ -37,19 +37,19 @@ from reports.records import LACKS, Limit
 class CheckResult:
     verdict: str
     execution: Execution
-    cases: Sequence[Case]  # the input sets that it takes to get this verdict; the last one decided
-    expected: Sequence[Evaluation]  # of each of them, under the spec's own reading
+    cases: Sequence[Case]  # the input sets that lead to this verdict; the last one decided it
+    expected: Sequence[Evaluation]  # the oracle's outputs for each input set, under the spec's own reading
     causes: list[Cause] = field(default_factory=list)
-    # If the backend gave outputs:
+    # The next four fields are set only if the backend gave outputs.
     readings: Readings | None = None
-    comparison: Comparison | None = None  # under the accepted reading that it matched, or came nearest to
+    comparison: Comparison | None = None  # under the accepted reading that the outputs match or come nearest to
     use: float | None = None
     loose: bool = False
-    symptom: str = ""  # of a flaky failure
-    fusion: str = ""  # of a graph that fails: what became of it, and how that can be turned off
-    corrupted_by: str = ""  # an earlier model's failure, after which this one had failed too
+    symptom: str = ""  # how a flaky case failed the first time
+    fusion: str = ""  # for a failing graph: what the optimiser made of it, and how to turn that off
+    corrupted_by: str = ""  # the failure of an earlier model that corrupted the process, so that this case failed too
     regression: str = ""  # what the listed release does better on this case, where that makes the failure a new one
-    limit: Limit | None = None  # of the backend, which makes it a refusal
+    limit: Limit | None = None  # the backend's limit that turned this failure into a refusal
 
     @property
     def case(self) -> Case:
@@ -84,41 +84,50 @@ class Checker:
     hints: Callable[[Case], Hints] = lambda case: Hints()
     excuse: Callable[[CheckResult, CheckResult], str] = lambda result, first: ""  # the known finding of a failed run
     thorough: bool = False  # tries every reading, even after a match
-    timeout: float = math.inf  # where less than the backend's own will do
-    limited: Callable[[CheckResult], CheckResult] = lambda result: result  # makes a refusal of what only shows a limit
+    timeout: float = math.inf  # in seconds, if shorter than the backend's own time limit
+    # Turns a failure that only shows a limit into a refusal.
+    limited: Callable[[CheckResult], CheckResult] = lambda result: result
 
     def check(self, cases: Sequence[Case]) -> CheckResult:
         """Run and judge the input sets of one model."""
         return self.result_of(Execution(cases, self.backend).run(self.timeout))
 
     def result_of(self, execution: Execution) -> CheckResult:
-        """A backend that lacks the consumer of a model's output is judged without it."""
+        """Judges a model that has run.
+
+        The consumer is the `Reshape(y, Shape(y))` that some cases put after their output. A backend that does not
+        support it is judged on the case without it.
+        """
         result = self._decided(execution)
         case = execution.cases[0]
         if not case.consumer or result.reading:
             return result
         without_consumer = [replace(one, consumer=False, model=None) for one in execution.cases]
         if result.verdict == "error" and result.outcome.stage == "load":
-            # A provider may take only the consumer, and fail on that. It says nothing about an op that it refuses.
+            # A provider may take only the consumer, and fail on it. That says nothing about an op that it refuses.
             alone = Execution(without_consumer, self.backend).run(self.timeout)
             if alone.outcome.status == "unsupported":
                 return self.result_of(alone)
-        if result.causes and (result.regression or self.excuse(result, result) or self._has_consumer(execution)):
-            return result
         if result.causes:
+            is_accounted_for = result.regression or self.excuse(result, result)
+            if is_accounted_for or self._has_consumer(execution):
+                return result
             self.backend.restart()
         return self.check(without_consumer)
 
     def _has_consumer(self, execution: Execution) -> bool:
-        """Whether the consumer alone hands the right output on unchanged."""
+        """Whether the backend supports the consumer: run alone, it must hand the right output on unchanged."""
         output = execution.expected(0).outputs[0].rounded()
-        if is_sub_byte(output.dtype):  # which cannot be fed
+        if is_sub_byte(output.dtype):  # such a tensor cannot be fed to an adapter
             return False
         outcome = self.backend.run(consumer_alone(output), [{CONSUMED: to_adapter(output)}])
         return outcome.status == "ran" and identical(outcome.outputs[0], [to_adapter(output)])
 
     def _decided(self, execution: Execution) -> CheckResult:
-        """The first run that does not pass decides, unless it is excused and a later one is not."""
+        """The result of a model's runs.
+
+        The first that does not pass decides, unless it is excused and a later one is not.
+        """
         passes, runs = [], self._runs(execution)
         for result in runs:
             if result.verdict == "pass":
@@ -142,13 +151,16 @@ class Checker:
         return replace(worst, loose=True) if any(one.loose for one in passes) else worst
 
     def _is_more_garbage(self, result: CheckResult, first: CheckResult, excuse: str) -> bool:
-        """The known finding that excuses garbage in one run excuses any wrong values in the next, undiagnosed."""
+        """Whether the known finding that excused garbage in the `first` run covers this mismatch too."""
         if result.verdict != "mismatch" or diagnosed(UNSTABLE) not in first.causes:
             return False
         return self.excuse(replace(result, causes=[diagnosed(UNSTABLE)]), first) == excuse
 
     def _claimed(self, refused: CheckResult) -> CheckResult:
-        """A later release or a user's own build claims all that the listed release computes."""
+        """Turns a refusal into an error if the listed release passes the case.
+
+        A later release or a user's own build claims all that the listed release computes, but for its stated refusals.
+        """
         execution, outcome = refused.execution, refused.outcome
         claims = getattr(self.backend, "claims_listed", False) and not outcome.stated_refusal
         if not (listed := claims and getattr(self.backend, "listed", None)):
@@ -163,7 +175,10 @@ class Checker:
         return replace(refused, verdict="error", causes=[cause], regression=regression, limit=None)
 
     def _blamed(self, result: CheckResult) -> CheckResult:
-        """A graph that runs with the optimiser off and is refused with it on is an error, whatever the message."""
+        """The result of a graph, with the optimiser's pass that is to blame added to its causes.
+
+        A graph that runs with the optimiser off and is refused with it on is an error, whatever the message.
+        """
         optimiser = getattr(self.backend, "optimiser", None)
         if not optimiser or not isinstance(result.case, GraphCase):
             return result
@@ -180,7 +195,7 @@ class Checker:
             cause = stopped_by("error", outcome.message, outcome.stage, result.case)
             result = replace(result, verdict="error", causes=[cause])
         causes = [replace(cause, by=found.by) for cause in result.causes]
-        return replace(result, causes=causes, fusion=found.words * bool(causes))
+        return replace(result, causes=causes, fusion=found.words if causes else "")
 
     def _runs(self, execution: Execution) -> Iterator[CheckResult]:
         """The result of each run, without a diagnosis. The last is left out if it only repeats the first."""
@@ -193,6 +208,7 @@ class Checker:
             yield self._compared(base, outputs[run]) if run < len(outputs) else _stopped(base)
 
     def _after_passes(self, result: CheckResult) -> CheckResult:
+        """Explains a failure that follows passes of the same model: it is unstable, stale, or fails by itself too."""
         if result.verdict == "unsupported":
             return result
         if len(result.cases) > len(result.execution.cases):
@@ -203,7 +219,10 @@ class Checker:
         return result if result.causes else self._by_a_likely_defect(result, STALE)
 
     def _by_a_likely_defect(self, result: CheckResult, otherwise: Diagnosis) -> CheckResult:
-        """Without glibc, fresh memory holds zeros. An output that a known fault leaves unwritten can pass by that."""
+        """Diagnoses a mismatch by the likely defects if one leaves an output unwritten, and else as `otherwise`.
+
+        Without glibc, fresh memory holds zeros, so an output that a known fault leaves unwritten can pass at first.
+        """
         hints = self.hints(result.case)
         if result.readings and any(one.leaves_unwritten for one in hints.likely):
             diagnoses, best = diagnose(result.readings, replace(hints, only_likely=True))
@@ -224,6 +243,10 @@ class Checker:
         return replace(base, verdict=verdict, readings=readings, comparison=best, use=best.use, loose=loose)
 
     def _nearest(self, readings: Readings) -> Comparison:
+        """The comparison under the reading that fits best.
+
+        Relaxed tolerances are tried only if no other reading fits.
+        """
         tried = []
         for comparison in readings.tight():
             tried.append(comparison)
@@ -236,6 +259,7 @@ class Checker:
         return min(tried, key=lambda one: (len(one.mismatches), max(output.use for output in one.outputs)))
 
     def _explained(self, result: CheckResult) -> CheckResult:
+        """The result with the causes of its mismatch: diagnoses where some fit, and symptoms for the other outputs."""
         readings, comparison = result.readings, result.comparison
         if readings is None or comparison is None or result.verdict == "pass":
             return result
@@ -246,9 +270,11 @@ class Checker:
             # Where garbage is known to come, a diagnosis that fits all of it does so by chance.
             is_garbage = UNSTABLE in hints.likely and _is_unstable(result, comparison)
             diagnoses, best = diagnose(readings, replace(hints, only_likely=True) if is_garbage else hints)
-            if is_garbage and best.mismatches and not _is_unstable(result, best):  # only now can the others matter
+            # Only now can the unlikely defects matter.
+            if is_garbage and best.mismatches and not _is_unstable(result, best):
                 diagnoses, best = diagnose(readings, replace(hints, brief=True))
-            if _is_unstable(result, best) if best.mismatches else is_garbage:
+            differs_between_runs = _is_unstable(result, best) if best.mismatches else is_garbage
+            if differs_between_runs:
                 causes.append(diagnosed(UNSTABLE))
             else:
                 causes += [*map(diagnosed, diagnoses), *unexplained(best.mismatches)]
@@ -274,7 +300,10 @@ def _is_unstable(result: CheckResult, comparison: Comparison) -> bool:
 
 
 def _decoded(output: Array, expected: DType, storage: DType) -> Array:
-    """A float output that wrongly has the inputs' dtype may arrive as raw bits, and its values still count."""
+    """An adapter's output as an array of the expected dtype, where it came as raw bits.
+
+    A float output that wrongly has the inputs' dtype may arrive as raw bits too, and its values still count.
+    """
     output = from_adapter(output, expected)
     return from_adapter(output, storage) if is_float(expected) else output
 

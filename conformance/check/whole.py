@@ -1,4 +1,9 @@
-"""Judges an output as a whole. Random error averages out, so a fault that each element hides shows in all together."""
+"""Judges an output as a whole.
+
+Random error averages out, so a systematic error that each element's tolerance could hide shows in all elements
+together. There are two tests: the slope of the errors against the right values, which finds a wrong scale, and the
+spread of the errors.
+"""
 
 import math
 from dataclasses import dataclass
@@ -9,7 +14,7 @@ from backends.oracle.core.expected import Expected
 from backends.oracle.core.long_sums import SIGMAS
 from generators.dtypes import Array
 
-_FEWEST = 32  # independent elements
+_FEWEST = 32  # independent elements that the tests need
 _RESOLUTION = 1e-3
 
 
@@ -19,7 +24,7 @@ class Whole:
 
     slope_weights: Array  # the errors times these add up to the slope
     slope_limit: float
-    bias: Array  # what an error may have besides its random error
+    bias: Array  # the part of each element's tolerance that is not for random error
     spread_weights: Array  # the squares of the errors beyond their bias, times these, add up to the spread's square
     spread_limit: float
 
@@ -31,7 +36,7 @@ class Whole:
         return float(np.sqrt(np.sum(np.square(beyond) * self.spread_weights, where=self.spread_weights > 0)))
 
     def worst(self, errors: Array) -> tuple[float, str]:
-        """The larger use, and what it means."""
+        """The larger of the two tests' uses of their limits, and what that test has found in words."""
         slope, spread = self.slope(errors), self.spread(errors)
         return max(
             (abs(slope) / self.slope_limit, f"it is scaled by 1{slope:+.2g}, where ±{self.slope_limit:.2g} is allowed"),
@@ -43,13 +48,17 @@ class Whole:
 
 
 def _independent(values: Array, deviations: Array) -> float:
-    """Equal rows, or columns that are multiples of each other, err alike. They are also alike in this ratio."""
+    """The effective number of elements whose errors are independent.
+
+    Equal rows, or columns that are multiples of each other, have like errors. They are recognised by their equal ratio
+    of value to deviation.
+    """
     _, counts = np.unique(np.rint(np.log(np.abs(values) / deviations + _RESOLUTION) / _RESOLUTION), return_counts=True)
     return float(counts.sum() ** 2 / np.square(counts).sum())
 
 
 def whole_of(expected: Expected) -> Whole | None:
-    """None for an output that has no random error, or too little to average."""
+    """The tests for an output, or None if it has no random error, or too few independent elements to average over."""
     if expected.random_error is None or expected.allowance is None:
         return None
     if expected.random_error.size < _FEWEST:
