@@ -27,9 +27,11 @@ _WITNESS = re.compile(r"model\.onnx|test_data_set_\w+/\w+\.pb")
 
 
 def _with_both_faces_of_garbage(symptom: dict[str, Any]) -> dict[str, Any]:
-    """Memory that a kernel does not own can hold the same wrong values twice in one run, and others in the next.
+    """A drafted symptom, widened to the other ways in which garbage from memory can show.
 
-    It can also hold zeros, which read as an ignored input. That diagnosis names no output, so then any may be wrong.
+    Memory that a kernel does not own can hold the same wrong values twice in one run, and others in the next. So a
+    draft for undiagnosed wrong values also takes "differs from run to run", and the other way round. Such memory can
+    also hold zeros, which read as an ignored input. That diagnosis names no output, so then any output may be wrong.
     """
     diagnoses = listed(symptom.get("diagnosis", []))
     if UNSTABLE.text in diagnoses:
@@ -42,18 +44,20 @@ def _with_both_faces_of_garbage(symptom: dict[str, Any]) -> dict[str, Any]:
 
 
 def _entry(finding: Finding, run: Run) -> dict[str, Any]:
+    """The keys of a finding's drafted entry, all but its traits."""
     backend = run.backends[finding.backend]
-    # A regression can have the symptom and the trigger of an entry that is there already, and does not excuse it.
+    # `apart` makes the id differ from that of an entry with the same symptom and trigger. A regression can have both in
+    # common with an entry that does not excuse it.
     apart = [backend.version] if finding.regression else []
     is_users_graph = finding.symptom.get("suite") == "fusions" and "model" in run.settings
     apart += [finding.node] if is_users_graph else []
-    # Its kind also names this machine's runtime, which has other kernels.
+    # An emulated backend has the same kind as this machine's own runtime, which has other kernels.
     is_of_emulated_arm = backend.version.rpartition(" ")[2] in PROCESSORS
     apart += ["arm64"] if is_of_emulated_arm else []
     digest = hashlib.sha256(repr((finding.symptom, finding.trigger, *apart)).encode()).hexdigest()[:6]
     name = re.sub(r"[^\w-]+", "-", f"{backend.kind}-{finding.op}-{digest}", flags=re.ASCII)
     release = release_of(backend.version)
-    is_new_runtime = backend.kind not in KINDS or bool(backend.lacks)  # only those are probed for lacks
+    is_new_runtime = backend.kind not in KINDS or bool(backend.lacks)  # only new runtimes are probed
     return {
         "id": name,
         "backend": backend.kind,
@@ -69,7 +73,10 @@ def _entry(finding: Finding, run: Run) -> dict[str, Any]:
 
 
 def _triggers(finding: Finding, entry: dict[str, Any]) -> list[dict[str, Any]]:
-    """A built-in known finding that a model meets lends its traits, as the results have them."""
+    """The `traits` tables of a drafted entry.
+
+    Where a user's model meets a built-in known finding, they are that finding's traits, as the results have them.
+    """
     if entry["op"] == GRAPH:
         return [{}]
     if not finding.known:
@@ -106,7 +113,7 @@ def _quoted(text: str) -> str:
 
 
 def _limits_table(run: Run, name: str, stated: Sequence[StatedLimits]) -> tuple[str, str]:
-    """What the file does not yet state of this backend's limits, and that in a few words. Both empty if nothing."""
+    """A `[[limits]]` table with what the file does not yet state of a backend, and a summary. Both empty if nothing."""
     kind, cells = run.backends[name].kind, [cell for cell in run.cells if cell.backend == name]
     backend = kind if sum(other.kind == kind for other in run.backends.values()) == 1 else name
     own = [table for table in stated if table.backend in (kind, name)]
@@ -124,13 +131,14 @@ def _limits_table(run: Run, name: str, stated: Sequence[StatedLimits]) -> tuple[
         lines += _on_lines(f"claims.{cell.op}", [*map(_inline, shortened)])
     if not lines:
         return "", ""
-    counts = [counted(len(texts), key.removesuffix("s")) for key, texts in lists.items() if texts]
+    nouns = {"lacks": "missing feature", "trades": "relaxed tolerance", "refusals": "refusal"}
+    counts = [counted(len(texts), nouns[key]) for key, texts in lists.items() if texts]
     words = f"the limits of {name}: " + ", ".join([*counts, f"claims for {counted(len(claimed), 'op')}"])
     return "\n".join(["", "[[limits]]", _pair("backend", backend), *lines, ""]), words
 
 
 def draft_known(run_folder: Path, path: Path) -> list[str]:
-    """Append to the file, so that the user's entries and comments stay as they are. Returns the names of the drafts."""
+    """Appends a run's drafts to the file, so that the user's entries and comments stay. Returns the drafts' names."""
     run, run_folder = read_run(run_folder), folder_of(run_folder)
     taken = {entry.id for entry in read_known(path)} if path.exists() else set()
     content = path.read_bytes() if path.exists() else f"format = {FORMAT}\n".encode()

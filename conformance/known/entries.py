@@ -1,4 +1,4 @@
-"""A known finding: a runtime's fault, which excuses the cases that show exactly it."""
+"""A known finding: the record of a runtime's fault. The cases that show exactly that fault are expected failures."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -31,7 +31,7 @@ class KnownFinding:
     reason: str
     witness: Path
     versions: SpecifierSet
-    traits: Sequence[Mapping[str, tuple[str, ...]]]  # alternatives
+    traits: Sequence[Mapping[str, tuple[str, ...]]]  # alternative sets of conditions, of which a case must meet one
     suite: str = "ops"
     by: tuple[str, ...] = ()  # the optimiser's passes that may be to blame for a graph
     cpu: tuple[str, ...] = ()
@@ -45,11 +45,13 @@ class KnownFinding:
     wrong_values: tuple[str, ...] = ()
     wrong_shape: tuple[str, ...] = ()
     missing: tuple[str, ...] = ()
-    intermittent: bool = False  # it reads memory that it does not own, say, so a witness that passes proves nothing
-    passed: Collection[str] = ()  # the fingerprints of cases within its traits that were right when it was drafted
+    # A witness that passes proves nothing, as where the fault reads memory that it does not own.
+    intermittent: bool = False
+    passed: Collection[str] = ()  # fingerprints of cases within the traits that were right in the drafted run
     built_in: bool = False
-    of_listed_release: bool = False  # so on another build it excuses only what that release gets wrong too
-    borrowed: bool = False  # from a backend with the same code; only its errors hold, unless its witness fails alike
+    of_listed_release: bool = False  # on another build, the entry excuses only what the listed release gets wrong too
+    # The entry is from a backend with the same code; only its errors hold, unless its witness fails alike.
+    borrowed: bool = False
 
     @property
     def fault(self) -> str:
@@ -61,13 +63,16 @@ class KnownFinding:
 
     @property
     def broad(self) -> bool:
-        """It takes failures that no diagnosis or message pins down, so their cause is only presumed to be its fault."""
+        """Whether the entry takes failures that no diagnosis or message identifies, so their cause is only presumed."""
         takes_any_output = self.wrong_values or self.wrong_shape or self.missing
         return bool(takes_any_output or self.crash or self.timeout or self.takes_any_error)
 
     @property
     def is_of_a_special_kernel(self) -> bool:
-        """One for a certain processor. A fault of all x86 may be in the portable code, such as a division by zero."""
+        """Whether the fault needs a certain kind of processor.
+
+        A fault of all x86 processors does not count: it may be in the portable code, such as a division by zero.
+        """
         return self.cpu not in ((), ("x86",))
 
     @property
@@ -76,11 +81,17 @@ class KnownFinding:
 
     @property
     def can_corrupt(self) -> bool:
-        """A fault that can kill a process can also leave it alive and damaged."""
+        """Whether the fault may corrupt the worker.
+
+        A fault that can kill a process can also leave it alive and damaged.
+        """
         return self.crash or (self.intermittent and FLAKY.text not in self.diagnosis)
 
     def errors_alone(self) -> "KnownFinding":
-        """A message identifies its fault on any backend, which a crash or a wrong output does not."""
+        """The entry with error messages as its only symptom.
+
+        A message identifies its fault on any backend, which a crash or a wrong output does not.
+        """
         return replace(self, diagnosis=(), wrong_values=(), wrong_shape=(), missing=(), crash=False, timeout=False)
 
     def is_about(self, op: str) -> bool:
@@ -88,6 +99,7 @@ class KnownFinding:
         return any(fnmatchcase(name, pattern) for name in filter(None, (op, base)) for pattern in self.op)
 
     def applies_to(self, version: str, processor_features: Collection[str]) -> bool:
+        """Whether the entry is for this version of the runtime and this processor."""
         release = release_of(version)
         if self.versions and (release is None or release not in self.versions):
             return False
@@ -95,9 +107,11 @@ class KnownFinding:
         return all((name.removeprefix("not ") in has) != name.startswith("not ") for name in self.cpu)
 
     def covers(self, traits: Traits) -> bool:
+        """Whether a case with these traits is within the entry's trigger."""
         return within((conditions.items() for conditions in self.traits), traits)
 
     def shows(self, cause: Cause) -> bool:
+        """Whether the cause is one of the entry's symptoms, and comes from the same pass of the optimiser."""
         # A transformer of ONNX Runtime stands for all its rules.
         rules = [rule for name in self.by for rule in RULES.get(name, "").split()]
         if cause.by not in (*(self.by or [""]), *rules):
@@ -117,7 +131,10 @@ class KnownFinding:
 
 
 def borrowed_by(kind: str, known: Iterable[KnownFinding]) -> list[KnownFinding]:
-    """ort-wasm is compiled from the CPU's kernels. ORT's other providers share its schemas and checks of inputs."""
+    """The known findings of `ort` that may also hold for another `kind` of ONNX Runtime backend.
+
+    ort-wasm is compiled from the CPU's kernels. The other providers share only the CPU's schemas and checks of inputs.
+    """
     if not kind.startswith("ort-") or kind in TOOLS:  # a kernel's fault is never laid to an offline optimiser
         return []
     lent = [entry for entry in known if entry.backend == "ort"]
@@ -131,7 +148,7 @@ def borrowed_by(kind: str, known: Iterable[KnownFinding]) -> list[KnownFinding]:
 
 
 def name_in_passed(case: Case) -> str:
-    """Without its consumer, which is dropped for a backend that lacks it."""
+    """A case's fingerprint for an entry's `passed`. It ignores the consumer, which is dropped for some backends."""
     return fingerprint(replace(case, consumer=False))
 
 

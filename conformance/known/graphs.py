@@ -1,4 +1,4 @@
-"""Which known findings can speak of a graph from a user's model, which lacks the traits of a drawn one."""
+"""Matches known findings to a graph from a user's model, which has few of the traits of a drawn graph."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -37,11 +37,12 @@ def is_triggered_by(entry: KnownFinding, case: GraphCase) -> bool:
 
 
 def was_drafted_from(entry: KnownFinding, case: GraphCase) -> bool:
-    """Whether it is a user's entry for a graph of just these nodes, with these attributes."""
+    """Whether the entry is a user's own, for a graph of just these nodes with these attributes."""
     witness = _witness(entry) if entry.op == (GRAPH,) else None
     return witness is not None and _form(witness) == _form(case) and entry.covers(traits(case))
 
 
 def witness_has(entry: KnownFinding, ops: Sequence[str]) -> bool:
+    """Whether the entry is about fusions, and its witness has a node of each of these ops."""
     witness = _witness(entry) if entry.suite == "fusions" else None
     return witness is not None and set(ops) <= {node.op_type for node in witness.nodes}

@@ -17,23 +17,26 @@ IMPACT_FILE = BUILT_IN / "impact.json"
 
 @cache
 def recorded_impact() -> dict[str, Touched]:
-    """By built-in backend. `tools/measure_impact.py` writes it. An entry that is not there was not measured."""
+    """The architectures that each known finding touches, by built-in backend, from `tools/measure_impact.py`.
+
+    An entry that is missing was not measured.
+    """
     impact: dict[str, Touched] = json.loads(IMPACT_FILE.read_text(encoding="utf-8"))
     return impact
 
 
 def recorded_for(spec: BackendSpec) -> Touched:
-    """A runtime's other settings have its known findings, and so their impact."""
+    """The recorded impact for a built-in backend. A variant, such as `ort-default`, shares that of its runtime."""
     return recorded_impact().get(VARIANTS.get(spec.kind, spec.kind), {}) if spec.is_built_in else {}
 
 
 def severity_of(entry: KnownFinding, touched: Touched) -> str:
-    """The worst that real nodes show, or else the worst of its symptoms."""
-    is_wrong = entry.diagnosis or entry.wrong_values or entry.wrong_shape or entry.missing
-    seen = {*touched.get(entry.id, {}).values()} or {
-        WRONG_RESULT if is_wrong else CRASH if entry.crash or entry.timeout else ERROR
-    }
-    return next(one for one in (WRONG_RESULT, CRASH, ERROR) if one in seen)
+    """The worst severity that real nodes show for the entry, or else the worst of its symptoms."""
+    if seen := {*touched.get(entry.id, {}).values()}:
+        return next(one for one in (WRONG_RESULT, CRASH, ERROR) if one in seen)
+    if entry.diagnosis or entry.wrong_values or entry.wrong_shape or entry.missing:
+        return WRONG_RESULT
+    return CRASH if entry.crash or entry.timeout else ERROR
 
 
 def facts_of(entry: KnownFinding, touched: Touched) -> dict[str, Any]:
@@ -44,7 +47,7 @@ def facts_of(entry: KnownFinding, touched: Touched) -> dict[str, Any]:
         "broad": entry.broad,
         "intermittent": entry.intermittent,
         "trigger": triggers[0],
-        "triggers": triggers * (len(triggers) > 1),
+        "triggers": triggers if len(triggers) > 1 else [],
         "fault": entry.same_as,
         "report": entry.report,
         "architectures": sorted(touched.get(entry.id, {})),

@@ -1,4 +1,4 @@
-"""Reads and checks files of known findings. docs/findings.md has the format."""
+"""Reads and checks files of known findings."""
 
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
@@ -46,7 +46,7 @@ def _entry(table: dict[str, Any], folder: Path) -> KnownFinding:
     if missing := [key for key in _REQUIRED if not table.get(key)]:
         raise InputError(f"`{missing[0]}` is missing or empty")
     if not any(table.get(key) for key in _SYMPTOMS):
-        raise InputError(f"it needs a symptom: one of {', '.join(_SYMPTOMS)}")
+        raise InputError(f"the entry needs a symptom: one of {', '.join(_SYMPTOMS)}")
     fields |= {key: listed(table[key]) for key in _LISTS if key in table}
     names = [*schemas(), *(PATTERNS if table.get("suite") == "fusions" else ())]
     for number, op in enumerate(fields["op"]):
@@ -96,12 +96,15 @@ def read_known(path: Path) -> list[KnownFinding]:
 
 
 def check_against_witness(entry: KnownFinding) -> None:
-    """A misspelt trait would count as absent, and so widen or void the entry in silence."""
+    """Raises InputError if an entry's op, suite or trait names do not fit its witness.
+
+    A misspelt trait would count as absent, and so widen or void the entry in silence.
+    """
     case = read_cases(entry.witness)[0]
     if case.op != entry.op[0]:
         raise InputError(f"known finding {entry.id} is about {entry.op[0]}, but its witness is a case of {case.op}")
     if isinstance(case, GraphCase) != (entry.suite == "fusions"):
-        raise InputError(f'known finding {entry.id} needs `suite = "fusions"` just if its witness is a graph')
+        raise InputError(f'known finding {entry.id} needs `suite = "fusions"` if, and only if, its witness is a graph')
     names = {
         *traits_of(case),
         *(graph_traits(op for op in PATTERNS if entry.is_about(op)) if entry.suite == "fusions" else ()),
@@ -111,7 +114,8 @@ def check_against_witness(entry: KnownFinding) -> None:
         names |= {f"output {slot.name}" for slot in schema.outputs}
     for key in (key for conditions in entry.traits for key in conditions):
         subject, _, aspect = key.partition(".")
-        if key not in names and not is_relation(key) and not (subject.partition("[")[0] in names and is_aspect(aspect)):
+        is_of_a_tensor = subject.partition("[")[0] in names and is_aspect(aspect)
+        if key not in names and not is_relation(key) and not is_of_a_tensor:
             raise InputError(f"known finding {entry.id}: {case.op} has no trait `{key}`{nearest(key, names)}")
 
 
@@ -122,7 +126,7 @@ def load_known(own: Iterable[Path] = ()) -> list[KnownFinding]:
         for entry in read_known(path):
             if entries.setdefault(entry.id, entry) is not entry:
                 raise InputError(f"{path}: another known finding has the id {entry.id}")
-            if not entry.built_in:  # the tests check those, which saves each run the time
+            if not entry.built_in:  # the tests check the built-in entries, which saves each run the time
                 check_against_witness(entry)
     for entry in (entry for entry in entries.values() if entry.same_as):
         if entry.same_as not in entries or entries[entry.same_as].same_as:

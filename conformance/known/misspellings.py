@@ -1,4 +1,4 @@
-"""Warnings about what users' files name and the suite lacks. Such a name would widen or void an entry in silence."""
+"""Warns of names in users' files that the suite does not know. Such a name would widen or void an entry in silence."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -20,9 +20,12 @@ from generators.traits import traits as traits_of
 
 def _unknown(what: str, word: str, candidates: Iterable[str]) -> str:
     names = sorted(candidates)
-    return (
-        f"{what} {word!r}{nearest(word, names) or '; there are ' + ', '.join(names[:12]) + ', ...' * (len(names) > 12)}"
-    )
+    if hint := nearest(word, names):
+        return f"{what} {word!r}{hint}"
+    shown = names[:12]
+    if len(names) > 12:
+        shown.append("...")
+    return f"{what} {word!r}; there are {', '.join(shown)}"
 
 
 def _of_entry(entry: KnownFinding) -> Iterator[str]:
@@ -47,6 +50,7 @@ def _of_entry(entry: KnownFinding) -> Iterator[str]:
 
 
 def of_known(entries: Sequence[KnownFinding]) -> list[str]:
+    """Warnings about unknown names in these known findings, and about drafts that nobody has edited."""
     found = [f"known finding {entry.id}: {text}" for entry in entries for text in _of_entry(entry)]
     if drafts := [entry.id for entry in entries if entry.is_draft]:
         more = f" (and {len(drafts) - 1} more)" if len(drafts) > 1 else ""
@@ -58,7 +62,10 @@ def of_known(entries: Sequence[KnownFinding]) -> list[str]:
 
 
 def of_limits(table: StatedLimits) -> Iterator[str]:
-    """A lack or a trade that is misspelt is not accepted, which the run shows. A claim would be void in silence."""
+    """Warnings about misspelt claims in a `[[limits]]` table, which would be void in silence.
+
+    A misspelt name in `lacks` or `trades` needs no warning: the limit is then not accepted, which the run shows.
+    """
     try:
         check_claims(table.claims, f"the [[limits]] of {table.backend}, ")
     except InputError as error:
@@ -66,6 +73,7 @@ def of_limits(table: StatedLimits) -> Iterator[str]:
 
 
 def of_grants(spec: BackendSpec) -> Iterator[str]:
+    """Warnings about unknown ops and readings in a backend's `grants`."""
     for pattern, names in spec.grants.items():
         at = f"backends.{spec.name}.grants:"
         if not any(is_named(op, pattern) for op in schemas()):

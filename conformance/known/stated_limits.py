@@ -34,7 +34,7 @@ def stated_limits(table: dict[str, Any]) -> StatedLimits:
 
 
 def with_stated(spec: BackendSpec, tables: Iterable[StatedLimits]) -> BackendSpec:
-    """They add to the refusals and claims of opconform.toml."""
+    """The backend's spec with the refusals and claims of its tables added to those of opconform.toml."""
     for table in (table for table in tables if table.is_about(spec)):
         claims = {op: [*spec.claims.get(op, ()), *table.claims.get(op, ())] for op in {**spec.claims, **table.claims}}
         spec = replace(spec, refusals=(*spec.refusals, *table.refusals), claims=claims)

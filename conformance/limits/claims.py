@@ -1,4 +1,8 @@
-"""Learns claims from a run: conditions that take in an op's passes, and none of the cases that the backend refused."""
+"""Learns claims from a run: conditions that take in an op's passes, and none of the cases that the backend refused.
+
+With such claims, an op that works today cannot turn into a refusal in silence. On another seed they can still take in a
+combination that the runtime refuses.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
@@ -12,7 +16,7 @@ from generators.traits import ABSENT, Traits, is_relation
 Claim: TypeAlias = dict[str, list[str]]  # each trait with the values of which it must have one
 
 _SAMPLE = 100  # cases that show which other forms the op has
-_MOST_VALUES = 8  # of a trait that is a form. One with more, such as `K`, is a size.
+_MOST_VALUES = 8  # that a trait of form can have. A trait with more values, such as `K`, is a size.
 _ASPECTS_OF_FORM = "", "attribute", "dtype", "slot", "source", "rank"
 
 
@@ -26,7 +30,11 @@ def _inside(claim: Claim, cases: Iterable[Traits]) -> list[Traits]:
 
 
 def _keys(cases: Sequence[Traits]) -> list[str]:
-    """A backend that lacks the consumer is judged without it, and a known-findings file takes no empty value."""
+    """The traits that a claim may name.
+
+    `consumer` is left out, since a backend without it is judged without it. So are traits with an empty value, which a
+    known-findings file cannot hold.
+    """
     keys = dict.fromkeys(key for traits in cases for key in traits)
     return [key for key in keys if key != "consumer" and "" not in _values(key, cases)]
 
@@ -37,7 +45,7 @@ def _is_a_form(key: str, cases: Sequence[Traits]) -> bool:
 
 
 def _forms_that_passed(passes: Sequence[Traits], others: Sequence[Traits], forms: Sequence[str]) -> Claim:
-    """A form in which nothing passed is not claimed, since another seed may draw it and be refused."""
+    """A claim that leaves out each form in which nothing passed, since another seed may draw it and be refused."""
     claim: Claim = {}
     for key in forms:
         if not _values(key, others) <= _values(key, passes):
@@ -47,7 +55,10 @@ def _forms_that_passed(passes: Sequence[Traits], others: Sequence[Traits], forms
 
 
 def _around(seed: Traits, passes: Sequence[Traits], refused: Sequence[Traits], keys: Sequence[str]) -> Claim | None:
-    """Conditions on these traits that the `seed` meets, as many other passes as can be, and no refused case."""
+    """A claim on these `keys` that takes in the `seed`, as many other passes as it can, and no refused case.
+
+    None if no such claim is found.
+    """
     claim: Claim = {}
 
     def gain(condition: Claim) -> float:
@@ -69,7 +80,7 @@ def _around(seed: Traits, passes: Sequence[Traits], refused: Sequence[Traits], k
 
 
 def learn_claims(op: str, passes: Sequence[Traits], refused: Sequence[Traits]) -> list[Claim]:
-    """Alternatives. A pass that no trait tells from a refused case is left out."""
+    """Alternative claims that together take in the passes. A pass that no trait tells from a refusal is left out."""
     if not passes:
         return []
     others = [*refused, *(traits for _, traits in islice(sample(op), _SAMPLE))]

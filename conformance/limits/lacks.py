@@ -1,4 +1,8 @@
-"""Finds, once for a run, the features of models that a backend lacks in every op, and tells which cases have them."""
+"""Finds, once for a run, the features of models that a backend lacks in every op, and tells which cases have them.
+
+Before the first case, tiny models of standard ops try each feature once. A probe counts only if the same model without
+the feature passes. A feature that fails is a `Lack`, and is reported once.
+"""
 
 import time
 from collections.abc import Sequence
@@ -17,7 +21,8 @@ from generators.dtypes import Array, adapter_dtype, from_adapter, is_float, is_s
 from reports.records import Lack
 
 _NAMES_IN_PROBES = "x", "y", "rows", "one", "low", "high", "weights"
-# A probe that takes this much longer than the first hangs. Some runtimes start a compiler for each.
+# A probe hangs if it takes 10 seconds more than 20 times the first probe's time. The limit is relative because some
+# runtimes start a compiler for each model.
 _LEAST_SECONDS, _TIMES_THE_FIRST = 10, 20
 
 
@@ -38,7 +43,7 @@ class Prober:
         self._failures: dict[tuple[bytes, int], Lack | None] = {}
 
     def failure(self, probe: Probe) -> Lack | None:
-        """How the probe fails, if it does. The lack has no name yet."""
+        """How the probe fails, as a Lack whose `feature` is still empty, or None if it passes."""
         key = probe.model, len(probe.input_sets)
         if key not in self._failures:
             self._failures[key] = self._tried(probe)
@@ -56,7 +61,10 @@ class Prober:
         return Lack("", "mismatch", wrong) if wrong else None
 
     def _takes_bits_for_integers(self, feature: str) -> bool:
-        """Adapters get the floats that NumPy lacks as unsigned integers, and a short one hands those on as they are."""
+        """Whether `feature` is a float type whose raw bits the backend takes for integers.
+
+        Adapters get the floats that NumPy lacks as unsigned integers, and a simple adapter hands them on as they are.
+        """
         dtype = next((one for one in probes.dtypes() if name_of(one) == feature), None)
         if dtype is None or not is_float(dtype) or adapter_dtype(dtype) == dtype or is_sub_byte(dtype):
             return False
@@ -87,10 +95,11 @@ class Prober:
 
 
 def _is_a_fault(feature: str, failure: Lack) -> bool:
-    """A crash or a wrong result is, unless the model was never understood.
+    """Whether a probe's failure is a bug of the runtime, and not just a missing feature.
 
-    A compiler that needs all sizes ahead of time may take a symbolic one for 0 or 1, and say nothing. And a runtime's
-    Python functions may have no way to hand over a type that NumPy lacks.
+    A crash, a hang or a wrong result is a bug, with two exceptions where the model was never understood. A compiler
+    that needs all sizes ahead of time may take a symbolic size for 0 or 1, and say nothing. And a runtime's Python
+    functions may have no way to hand over a type that NumPy lacks.
     """
     if failure.verdict == "mismatch":
         return feature not in (probes.SYMBOLIC_INPUTS, probes.SYMBOLIC_OUTPUTS) and not _travels_as_bits(feature)
@@ -106,7 +115,7 @@ def runs_a_plain_op(backend: Backend) -> bool:
 
 
 def features_of(case: Case) -> set[str]:
-    """Those that the case's inputs and node show."""
+    """The probed features that a case's inputs and node have."""
     inputs = [given for given in case.inputs if given]
     present = {
         probes.SYMBOLIC_INPUTS: not case.has_static_inputs,
@@ -121,7 +130,7 @@ def features_of(case: Case) -> set[str]:
 
 
 def features_met(result: CheckResult) -> set[str]:
-    """Those of the run that decided a result, its outputs included."""
+    """The probed features of the run that decided a result, including those of its outputs."""
     features, outputs = features_of(result.case), result.expected[-1].outputs
     sizes = {tuple(value.shape for value in case.fed().values()) for case in result.cases}
     if len(sizes) == 1:

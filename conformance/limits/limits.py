@@ -1,4 +1,8 @@
-"""Tells a backend's limits from its faults."""
+"""Tells a backend's limits from its faults.
+
+A case that has a missing feature is still run. It counts as unsupported only if it fails as that feature would make it
+fail. Nothing is hidden within a backend's claims: a claimed case that meets a limit stays a failure.
+"""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -19,18 +23,18 @@ _WITHOUT_A_LIST = "tract", "tinygrad", "opencv", "ort-openvino"
 
 
 def has_unknown_limits(spec: BackendSpec) -> bool:
-    """Whether they have to be learnt from probes and from the wording of its errors."""
+    """Whether the backend's limits have to be learnt from probes and from the wording of its errors."""
     return not spec.is_built_in or spec.kind not in KINDS or spec.kind in _WITHOUT_A_LIST
 
 
 def accepted_if_stated(lack: Lack, features: Collection[str], spec: BackendSpec) -> Lack:
-    """By its name among the `lacks` of the known findings, or by its message among the backend's `refusals`."""
+    """The lack, marked as accepted if its name is among `features` or its message among the backend's `refusals`."""
     return replace(lack, accepted=lack.feature in features or matches(spec.refusals, lack.message))
 
 
 def _may_explain(lack: Lack, result: CheckResult) -> bool:
     """Whether a case that has the lacked feature ends as the lack may make it end, though not in the probe's words."""
-    if lack.verdict == "mismatch":  # what it computes for such a model is anybody's guess
+    if lack.verdict == "mismatch":  # what the runtime computes for such a model is anybody's guess
         return result.verdict in ("mismatch", "error")
     if lack.verdict == result.verdict == "error":
         # An op may take a type that Add does not, and fail for a reason of its own.
@@ -42,11 +46,15 @@ def _may_explain(lack: Lack, result: CheckResult) -> bool:
 class Limits:
     spec: BackendSpec
     lacks: Sequence[Lack] = ()
-    trades: Collection[str] = ()  # those that the user's known findings accept
-    accepts_all: bool = False  # a built-in backend's are held to its listed release, and need not be stated
+    trades: Collection[str] = ()  # the relaxed tolerances that the user's known findings accept
+    accepts_all: bool = False  # a built-in backend's limits need no acceptance, since its listed release checks them
 
     def _limit_of(self, result: CheckResult) -> Limit | None:
-        """The probe's own words tell most, then any that state a limit, and last a feature that the backend lacks."""
+        """The limit that a failure or refusal shows, if any.
+
+        The best sign is the very message of a failed probe, the next a wording that states a limit, and the last that
+        the case has a feature which the backend lacks.
+        """
         outcome, features = result.outcome, features_met(result) if self.lacks else ()
         message_gist = "" if result.verdict == "mismatch" else gist(outcome.message, result.case)
         met = [lack for lack in self.lacks if not lack.is_fault and lack.feature in features]
@@ -60,13 +68,17 @@ class Limits:
         return None
 
     def trades_in(self, result: CheckResult, backend: Runner) -> list[Limit]:
-        """The envelopes without which a case would have failed, and that were only presumed."""
+        """A limit for each relaxed tolerance that a pass needed, and that was only presumed and not stated.
+
+        Many runtimes compute a float16 model in float16, where the tolerance assumes float32 within an op. That is no
+        wrong result.
+        """
         envelopes = result.comparison.envelopes if result.comparison and not result.causes else []
         presumed = [one.text for one in envelopes if one not in stated_readings(backend, result.case)]
         return [Limit(text, trade=text, accepted=text in self.trades or self.accepts_all) for text in presumed]
 
     def applied(self, result: CheckResult) -> CheckResult:
-        """A failure that only shows a limit becomes a refusal, unless the backend claims the case."""
+        """The result, turned into a refusal if it only shows a limit and the backend does not claim the case."""
         is_settled = result.verdict == "error" and result.outcome.stated_refusal
         if result.verdict not in ("unsupported", "error", "mismatch") or is_settled:
             return result
@@ -77,7 +89,7 @@ class Limits:
         return replace(result, verdict="unsupported", causes=[], limit=limit)
 
     def fault_behind(self, result: CheckResult, cause: Cause | None = None) -> Lack | None:
-        """The lack that is a fault, and that this failure shows as its probe did."""
+        """The lack that is a bug of the runtime and that this failure shows as its probe did, if there is one."""
         faults = [lack for lack in self.lacks if lack.is_fault and lack.verdict == result.verdict]
         features = features_met(result) if faults else ()
         for lack in (lack for lack in faults if lack.feature in features):
@@ -88,7 +100,7 @@ class Limits:
 
 
 def _is_about_the_type(cause: Cause, lack: Lack) -> bool:
-    """Every case has some type, so only the cause can tell that the type is to blame."""
+    """Whether the cause points at the lack's dtype. Every case has some dtype, so having it proves nothing."""
     if lack.message.startswith("the output is "):
         return cause.text.startswith(("wrong dtype", f"{lack.feature} narrowed"))
     return cause.text.startswith(f"{lack.feature} narrowed")

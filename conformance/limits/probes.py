@@ -38,11 +38,14 @@ class Question:
 
     feature: str
     probes: Sequence[tuple[Probe, Probe]]  # each with its control
-    unless: str = ""  # a wider lack, of which this one would be a part
+    unless: str = ""  # a wider feature; if that is missing, this question is not asked
 
 
 def _values(shape: Sequence[int], dtype: DTypeLike = _FLOAT32) -> Array:
-    """Small powers of two, which every type holds. A type of 64 bits also gets a value that 32 bits do not hold."""
+    """Input values for a probe: 1 and 2, which every type holds.
+
+    A 64-bit type also gets a value too large for 32 bits.
+    """
     dtype, numbers = np.dtype(dtype), np.resize([1, 2, 1, 1, 2], shape)
     if dtype.kind == "O":
         return numbers.astype(str).astype(object)
@@ -67,7 +70,10 @@ def _probe(
     symbolic: str = "",
     consumer: bool = False,
 ) -> Probe:
-    """The node takes `x` and gives `y`. `symbolic` has those of the two letters whose first size is symbolic."""
+    """A probe of one node that takes `x` and gives `y`.
+
+    `symbolic` names those of the two whose first size is symbolic.
+    """
     outputs, graph = [np.asarray(compute(x)) for x in xs], onnx.GraphProto(name=node.op_type, node=[node])
     if consumer:
         add_consumer(graph, graph.node[0])
@@ -84,7 +90,7 @@ def _node(op: str, *inputs: str, outputs: Sequence[str] = ("y",), **attributes: 
 
 
 def plain(op: str, *shapes: Sequence[int], dtype: DTypeLike = _FLOAT32, **how: Any) -> Probe:
-    """An Add, a Relu or an Identity, with an input set of each shape."""
+    """A probe of an Add, a Relu or an Identity, with an input set of each shape."""
     xs = [_values(shape, dtype) for shape in shapes or [(2, 3)]]
     if op == "Add":
         return _probe(_node(op, "x", "one"), xs, lambda x: x + np.ones((), dtype), [("one", np.ones((), dtype))], **how)
@@ -92,7 +98,7 @@ def plain(op: str, *shapes: Sequence[int], dtype: DTypeLike = _FLOAT32, **how: A
 
 
 def _clip(*bounds: str) -> Probe:
-    """All the values lie within the bounds, so one that is left out changes nothing."""
+    """A probe of Clip with these bounds. All values lie within them, so leaving a bound out changes nothing."""
     constants = [(name, np.asarray(value, _FLOAT32)) for name, value in (("low", 0), ("high", 4)) if name in bounds]
     return _probe(_node("Clip", "x", *bounds), [_values((2, 3))], lambda x: x, constants)
 
@@ -108,7 +114,7 @@ def _dropout(*outputs: str) -> Probe:
 
 
 def to_float32(dtype: DType) -> Probe:
-    """A type that adapters cannot be fed is an initializer."""
+    """A probe that casts `dtype` to float32. A type that adapters cannot be fed comes from an initializer."""
     given, cast = _values((2, 3), dtype), _node("Cast", "x", to=onnx.TensorProto.FLOAT)
     if not is_sub_byte(dtype):
         return _probe(cast, [given], lambda x: x.astype(_FLOAT32))
@@ -118,7 +124,7 @@ def to_float32(dtype: DType) -> Probe:
 
 @cache
 def dtypes() -> list[DType]:
-    """All that the suite's ops take, but for the one of the controls."""
+    """The dtypes to probe: all that the suite's ops take, except float32, which the controls use."""
     taken = {dtype for schema in schemas().values() for slot in schema.inputs for dtype in slot.dtypes}
     return sorted(taken - {_FLOAT32}, key=name_of)
 

@@ -1,4 +1,4 @@
-"""Stops a run on a backend that fails on everything in one way, as one does that lacks its compiler."""
+"""Stops a run on a backend that fails on everything in one way, as a runtime does whose compiler is missing."""
 
 from collections.abc import Iterator, Sequence
 
@@ -15,13 +15,13 @@ from generators.ops import GENERATORS
 from generators.recipes import build
 from reports.text import counted, one_line
 
-_ENOUGH = 12  # ops that fail alike. One that passes a limit of time or memory counts for all of them.
+_ENOUGH = 12  # ops that fail alike, after which no more are tried; one is enough if it exceeds a time or memory limit
 _FEWEST = 5  # ops that must fail alike where a plain Add runs. Fewer are more likely to share a bug.
 _SPARED = 3  # ops that may run even so, since they only move data and need no kernel
 
 
 def _simplest_runs(backend: Backend, ops: Sequence[str]) -> Iterator[tuple[Outcome, tuple[str, list[str]]]]:
-    """How the simplest case of each op ends, with its verdict and gist. Refusals and limits are left out."""
+    """How the simplest case of each op ends, with its status and gist. Refusals and limits are left out."""
     for op in (op for op in ops if op in GENERATORS):
         _, case = build(Recipe(op, 0, {}))
         outcome = as_stated(backend.run(model_of(case, evaluate(case)), [case.feeds()]), backend.spec, case)
@@ -31,7 +31,11 @@ def _simplest_runs(backend: Backend, ops: Sequence[str]) -> Iterator[tuple[Outco
 
 
 def check_sanity(backend: Backend, prober: Prober, ops: Sequence[str]) -> None:
-    """An adapter that is written for one op may fail a plain Add too, so the ops have to fail in the same way."""
+    """Raises InputError if the backend fails on everything in one way.
+
+    That is so if a plain Add, a plain Relu and the simplest cases of the ops fail alike, or if Add runs but `_FEWEST`
+    ops or more all fail alike. A failing Add alone is not enough, since an adapter may be written for one op.
+    """
     failures = [prober.failure(plain(op)) for op in PLAIN_OPS]
     ways = [(one.verdict, one.gists) for one in failures if one and one.verdict not in ("unsupported", "mismatch")]
     fails_plain_ops = len(ways) == len(PLAIN_OPS)
@@ -53,5 +57,5 @@ def check_sanity(backend: Backend, prober: Prober, ops: Sequence[str]) -> None:
     what = f"a plain Add, a plain Relu and {tried}" if fails_plain_ops else tried
     raise InputError(
         f"backend {backend.spec.name} fails on {what} in the same way, so the run has stopped. Check its installation "
-        f"and its adapter. Each gives: {first.status} at {first.stage}: {one_line(first.message)}"
+        f"and its adapter. Each model ends in {first.status} at {first.stage}: {one_line(first.message)}"
     )

@@ -26,13 +26,13 @@ from generators.traits import Traits, traits
 
 _GROUP = 25  # models that take each step together, which keeps that step's code in the processor's caches
 _GROUP_SECONDS = 2.0  # after which the models that have run are judged, so that a slow backend shows progress
-_BEYOND_CHANCE = 32  # wrong elements, which no diagnosis reproduces by coincidence
+_BEYOND_CHANCE = 32  # with this many wrong elements, no diagnosis fits by coincidence
 
 
 @dataclass(frozen=True, eq=False)
 class Classified:
     result: CheckResult
-    excuses: Mapping[Cause, KnownFinding | None]  # of each of its causes
+    excuses: Mapping[Cause, KnownFinding | None]  # the known finding that excuses each cause, or None for a new cause
 
     @cached_property
     def known(self) -> dict[KnownFinding, Cause]:
@@ -48,7 +48,10 @@ class Classified:
 
 
 def classified(result: CheckResult, backend: Runner, entries_for: Callable[[Cause], list[KnownFinding]]) -> Classified:
-    """`entries_for` gives the known findings whose trigger and symptom match a cause."""
+    """The result with the known finding, if any, that excuses each cause.
+
+    `entries_for` gives the known findings whose trigger and symptom match a cause.
+    """
     excuses: dict[Cause, KnownFinding | None] = {}
     for cause in result.causes:
         excuses[cause], why_not = excuse(entries_for(cause), result, cause, backend)
@@ -58,27 +61,30 @@ def classified(result: CheckResult, backend: Runner, entries_for: Callable[[Caus
 
 
 def reseeded(recipe: Recipe, count: int = 3) -> list[Recipe]:
-    """The same structure with other values."""
+    """Recipes for the same model with other input values."""
     return [replace(recipe, seed=recipe.seed + n + 1) for n in range(count)]
 
 
 @dataclass(frozen=True)
 class Classifier:
     backend: Backend
-    known: Sequence[KnownFinding]  # of one op on this backend
-    likely: Collection[Switch] = ()  # diagnoses, besides those of the known findings
+    known: Sequence[KnownFinding]  # the known findings of one op on this backend
+    likely: Collection[Switch] = ()  # diagnoses to try first, besides those of the known findings
     barred: Collection[Switch] = ()
     timeout: float = math.inf
-    careful: bool = False  # a failure may spoil the process, so even an experiment's is confirmed
+    careful: bool = False  # confirm even an experiment's failure, since a failure may corrupt the process
     only_likely: bool = False  # no other diagnosis is tried
-    limits: Limits | None = None  # of a backend that does not refuse cleanly all that it lacks
+    limits: Limits | None = None  # set for a backend that does not cleanly refuse all that it lacks
 
     @property
     def checker(self) -> Checker:
         return Checker(self.backend, self._hints, self._excused, timeout=self.timeout, limited=self._limited)
 
     def _limited(self, result: CheckResult) -> CheckResult:
-        """A failure that is listed as a fault is no limit, whatever its wording. One that is listed in part may be."""
+        """The result, turned into a refusal if it only shows a limit of the backend.
+
+        A failure is no limit, whatever its wording, if known findings list all its causes.
+        """
         if self.limits is None:
             return result
         listed = [matching(self.known, cause, traits(result.case)) for cause in result.causes]
@@ -97,7 +103,7 @@ class Classifier:
         return classified(result, self.backend, lambda cause: matching(self.known, cause, case_traits))
 
     def _excused(self, result: CheckResult, first: CheckResult) -> str:
-        """The known finding that excuses a run, given the first that failed."""
+        """The id of the known finding that excuses a run, or "". `first` is the first run of the model that failed."""
         found, known = self._split(result), self._split(first).known
         # Garbage can be told only from a repeat, which a later input set does not have.
         garbage = (entry for entry, cause in known.items() if cause.diagnosis is UNSTABLE and result is not first)
@@ -115,9 +121,11 @@ class Classifier:
         return found if result is found.result else self._split(result)
 
     def _is_routine(self, found: Classified, confirmed: Collection[tuple[str, str]]) -> bool:
-        """Whether it needs no fresh process, which costs a runtime's whole start where there are hundreds of failures.
+        """Whether a new failure can do without its confirmation in a fresh process.
 
-        A damaged process gives no named defect by chance. It may give one error for everything, but then for Add too.
+        A new runtime has hundreds of failures, and each confirmation costs its whole start. So an error or a named
+        defect that the op has `confirmed` before is spared, as long as the process still computes a plain Add. A
+        damaged process gives no named defect by chance. It may give one error for everything, but then for Add too.
         """
         if self.limits is None or not found.new:
             return False
@@ -125,6 +133,7 @@ class Classifier:
         return is_telling and all(cause.key in confirmed for cause in found.new) and runs_a_plain_op(self.backend)
 
     def _run(self, execution: Execution) -> Execution:
+        """Runs a model, and replaces the worker if the model is within the trigger of a fault that can corrupt it."""
         execution.run(self.timeout)
         fragile = [entry for entry in self.known if entry.can_corrupt]
         if fragile and any(entry.covers(found) for found in map(traits, execution.cases) for entry in fragile):
@@ -132,7 +141,11 @@ class Classifier:
         return execution
 
     def classify(self, cases: Sequence[Case], confirm: bool = False, awaited: KnownFinding | None = None) -> Classified:
-        """To `confirm` is to doubt a new cause, or the absence of the `awaited` fault."""
+        """Runs and classifies one model.
+
+        With `confirm`, the model runs again in a fresh process if it shows a new cause, or does not show the `awaited`
+        fault.
+        """
         execution = self._run(Execution(cases, self.backend))
         found = self._split(self.checker.result_of(execution))
         return self._confirmed(found, execution, awaited) if confirm or self.careful else found
@@ -141,7 +154,8 @@ class Classifier:
         return self.classify(input_sets(*build(recipe)))
 
     def classify_drawn(self, drawn: Iterable[tuple[Recipe, Case]]) -> Iterator[tuple[Recipe, Case, Classified]]:
-        drawn, size = iter(drawn), 1  # the first alone, since the backend may lack the op
+        """Runs and classifies drawn cases in groups, and confirms their new failures."""
+        drawn, size = iter(drawn), 1  # the first case runs alone, since the backend may lack the op
         waiting: list[tuple[Recipe, Execution]] = []
         confirmed: set[tuple[str, str]] = set()
         while True:
@@ -151,7 +165,8 @@ class Classifier:
                 return
             ran, seconds = 0, 0.0
             while ran < min(size, len(waiting)) and seconds < _GROUP_SECONDS:
-                if ran and waiting[ran][0].real:  # it may take long, and a stopped run keeps only what was judged
+                # A real node may take long, and a stopped run keeps only what was judged.
+                if ran and waiting[ran][0].real:
                     break
                 waiting[ran] = run_at_its_pace(self.backend, *waiting[ran], self._run)
                 seconds += waiting[ran][1].outcome.seconds
@@ -171,7 +186,10 @@ class Classifier:
                     break
 
     def _without_coincidences(self, recipe: Recipe, found: Classified) -> Classified:
-        """On a small case, a diagnosis can fit by chance. Then it does not explain failures on other values."""
+        """The classified case without any diagnosis that fits only by chance, as one can on a small case.
+
+        Such a diagnosis is recognised by not explaining the same model's failures on other values.
+        """
         comparison = found.result.comparison
         doubtful = [cause for cause in found.new if cause.names_a_defect and cause.diagnosis not in self.barred]
         if not doubtful or comparison is None or comparison.wrong_elements >= _BEYOND_CHANCE:

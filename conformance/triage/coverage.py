@@ -20,12 +20,15 @@ from generators.traits import Traits, traits
 
 
 def later_failure(classifier: Classifier, first: Classified) -> Classified | None:
-    """A model's later input sets are judged only once its first is excused, as it will be after a draft."""
+    """The failure of a later input set of a model whose first set mismatched, if there is one.
+
+    A run judges the later input sets only once the first is excused, as it will be after a draft.
+    """
     execution = first.result.execution
     if first.result.verdict != "mismatch" or len(first.result.cases) > 1 or len(execution.cases) == 1:
         return None
     execution = copy.copy(execution)
-    execution.request = None  # which must go on to record the first failure as a new one
+    execution.request = None  # the original request must go on recording the first failure as a new one
 
     def excuse_the_first(result: CheckResult, first_failure: CheckResult) -> str:
         return "the first failure" if result is first_failure else ""
@@ -39,8 +42,8 @@ def later_failure(classifier: Classifier, first: Classified) -> Classified | Non
 @dataclass
 class _OfOneCause:
     cause: Cause
-    recipe: Recipe  # of the first
-    counts: Counter[int] = field(default_factory=Counter)  # by the bits of their traits
+    recipe: Recipe  # of the first failure with this cause
+    counts: Counter[int] = field(default_factory=Counter)  # failures, by the bit set of their traits
 
 
 class Unexamined:
@@ -63,7 +66,7 @@ class Unexamined:
 
 
 def add_trigger(fault: Fault, symptom: Symptom, strays: Sequence[Traits], evidence: Evidence) -> None:
-    """For failures that are put down to the fault, though they lie outside its triggers."""
+    """Adds a trigger for the `strays`: failures that are put down to the fault, but lie outside its triggers."""
     clean = evidence.clean([symptom], strays[0])
     trigger, exact = learn_trigger(strays[0], strays[0], strays[1:], [], clean)
     fault.exact &= exact
@@ -72,7 +75,10 @@ def add_trigger(fault: Fault, symptom: Symptom, strays: Sequence[Traits], eviden
 
 
 def cover(faults: Sequence[Fault], unexamined: Unexamined, evidence: Evidence) -> None:
-    """An unexamined failure goes to a fault with its symptom, or else to that of its model's first input set."""
+    """Gives each unexamined failure to a fault, and widens that fault's symptoms and triggers to take it in.
+
+    It goes to a fault with its symptom, or else to the fault of its model's first input set.
+    """
     for recipe, cause, failures in unexamined:
         owners = [fault for fault in faults if any(symptom.includes(cause) for symptom in fault.symptoms)]
         owners = owners or [fault for fault in faults if any(seen.recipe == recipe for seen in fault.cases)]

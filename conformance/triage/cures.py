@@ -1,4 +1,8 @@
-"""Finds the cures of a smallest case: the single choices without which it loses its symptom."""
+"""Finds the cures of a smallest failing case.
+
+A cure is a change of a single choice with which the case loses its symptom. If a case is right once `g_idx` is dropped,
+that is a cure, and the fault's trigger gets the condition `g_idx=present`.
+"""
 
 import re
 from collections.abc import Callable, Mapping
@@ -12,11 +16,12 @@ from generators.choices import Recipe
 from generators.real import ARCHITECTURE
 from generators.traits import ABSENT
 
-BUDGET = 60  # what the experiments for the cures of one case may spend
+BUDGET = 60  # runs that the search for one case's cures may spend; a crash or a timeout counts as several
 _OF_SIZE_OR_VALUES = re.compile(r".*\.(size|dim\d+|last axis|values|rank)\b.*")
 
 
 def is_of_form(trait: str) -> bool:
+    """Whether a trait is about a case's form, such as an attribute or a dtype, and not about sizes or values."""
     return not _OF_SIZE_OR_VALUES.fullmatch(trait)
 
 
@@ -29,6 +34,7 @@ def _is_unexplained(causes: list[Cause]) -> bool:
 
 
 def is_free_of(symptom: Symptom, classified: Classified) -> bool:
+    """Whether a case gave outputs, and certainly does not have the symptom."""
     return has_run(classified) and symptom.ruled_out_by(classified.result.causes)
 
 
@@ -49,7 +55,10 @@ def would_show(cause: Cause, classified: Classified) -> bool:
 
 
 def _most_of(start: Recipe, picks: Mapping[str, int], is_fine: Callable[[Recipe], bool]) -> Recipe:
-    """The recipe with as many of the picks as leave it fine. They are tried together, and then by halves."""
+    """The `start` recipe with as many of the `picks` as keep `is_fine` true.
+
+    They are tried together, then by halves.
+    """
     if not picks:
         return start
     if is_fine(whole := changed(start, picks)):
@@ -78,9 +87,10 @@ class CureFinder:
         return self._experiments.spent <= BUDGET and bool(self._variant.symptom.shown_by(self.run(recipe)))
 
     def _cure(self, recipe: Recipe, name: str, pick: int) -> Cure | None:
+        """The cure of setting choice `name` to `pick`, or None if the case is not free of the symptom after that."""
         symptom, tried = self._variant.symptom, self._variant.experiments
         found = self.run(neighbour := changed(recipe, {name: pick}))
-        if is_free_of(symptom, found) and not symptom.cause.stage:  # maybe by the luck of its few values
+        if is_free_of(symptom, found) and not symptom.cause.stage:  # its few values may be right by luck
             found = again if symptom.shown_by(again := self.run(reseeded(neighbour, 1)[0])) else found
         if found not in tried:
             tried.append(found)
@@ -94,9 +104,12 @@ class CureFinder:
         return Cure(name, pick, bool(of_form), frozenset(of_form or other), found.traits, is_idle)
 
     def by_resetting(self) -> list[Cure]:
-        """Each choice of the smallest case goes back to its simplest option, and each earlier cure is tried again."""
+        """The cures found by resetting each choice of the smallest case to its simplest option, one at a time.
+
+        Each earlier cure is tried again too. A real node gets no cures, and only has its neighbours run.
+        """
         recipe = self._variant.recipe
-        if recipe.real:  # one step below each size that it needs, and without each feature
+        if recipe.real:  # try one step below each size that it needs, and without each feature
             steps = [(name, pick - 1 if name in recipe.extents else 0) for name, pick in recipe.picks.items()]
             neighbours = (changed(recipe, {name: pick}) for name, pick in steps if name != ARCHITECTURE)
             self._variant.experiments += map(self.run, neighbours)
@@ -106,17 +119,21 @@ class CureFinder:
         return [cure for cure in cures if cure]
 
     def by_contrast(self, clean: Seen) -> tuple[Recipe, Cure] | None:
-        """A cure that a clean case has and the smallest lacks, such as an input whose absence is the trigger.
+        """A cure that a `clean` case has and the smallest lacks, such as an input whose absence is the trigger.
 
         The smallest case is made ever more like the clean one, until each step that is left takes its symptom away.
-        If it has two faults, no one choice cures it. Then the cure comes with a larger case that has just one.
+        Returns the cure with the case that it cures. If the smallest case has two faults, no one choice cures it, so
+        that is a larger case with just one.
         """
         smallest, symptom = self._variant.recipe, self._variant.symptom
         known = {cure.name for cure in self._variant.cures_of_form}
         with_sizes = not self._variant.cures
 
         def is_as_good(recipe: Recipe) -> bool:
-            """Wrong outputs in the place of an error may be the same fault."""
+            """Whether a case is free of the symptom, and no worse than `clean`.
+
+            Wrong outputs in the place of an error may be the same fault.
+            """
             found = self.run(recipe)
             is_worse = _is_unexplained(found.result.causes) and not _is_unexplained(clean.causes)
             return is_free_of(symptom, found) and not is_worse

@@ -1,4 +1,4 @@
-"""The cases of a cell that are free of a symptom, and the triggers that they bear out."""
+"""Learns triggers from a cell's cases: those that have a symptom, and the clean ones that are free of it."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ ENOUGH = 10  # failures that a trigger should rest on
 
 
 def is_trivial(traits: Traits) -> bool:
-    """An input that is empty, or whose floats are all zero, hides most faults."""
+    """Whether a case has an input that is empty or whose floats are all zero, which hides most faults."""
     zeros = (key.removesuffix(".values") for key, value in traits.items() if value == "zero")
     return traits["empty"] == "yes" or any("float" in traits.get(f"{name}.dtype", "") for name in zeros)
 
@@ -25,7 +25,8 @@ class Evidence:
     def clean(self, symptoms: Sequence[Symptom], smallest: Traits, tried: Sequence[Classified] = ()) -> list[Traits]:
         """The traits of the cases that have none of these symptoms, though they could have shown them."""
         cases = [(seen.traits, seen.causes) for seen in self.ran]
-        cases += 2 * [(one.traits, one.result.causes) for one in tried if has_run(one)]  # controlled, so double
+        # A controlled experiment counts twice.
+        cases += 2 * [(one.traits, one.result.causes) for one in tried if has_run(one)]
         clean = [traits for traits, causes in cases if all(symptom.ruled_out_by(causes) for symptom in symptoms)]
         if symptoms[0].cause.stage or is_trivial(smallest):
             return clean
@@ -64,6 +65,10 @@ def _trigger(
     clean: Sequence[Traits],
     needs: Trigger,
 ) -> tuple[Trigger, bool]:
+    """A trigger and whether it is exact.
+
+    It uses the `causal` traits, which cures change, unless they do not suffice.
+    """
     trigger, exact = learn_trigger(causal, smallest, certain, likely, clean, needs)
     if exact:
         return trigger, exact

@@ -1,4 +1,4 @@
-"""The failures that look alike, the variants that bring them about, and the faults behind those."""
+"""The records of grouping: symptoms, the variants that bring them about, and the faults behind the variants."""
 
 import re
 from dataclasses import dataclass, field
@@ -34,14 +34,17 @@ class Symptom:
     count: int = 0
 
     def includes(self, cause: Cause) -> bool:
-        """A fault that spoils several outputs shows in the next one when the first is left off."""
+        """Whether a cause belongs to this symptom.
+
+        A fault that spoils several outputs shows in the next one when the first is left off, so any of them counts.
+        """
         if cause.outputs and (cause.kind, cause.by) == (self.cause.kind, self.cause.by):
             return isinstance(self.first.result.case, GraphCase) or cause.outputs[0] in self.cause.outputs
         return cause.key == self.cause.key
 
     @property
     def names_its_fault(self) -> bool:
-        """A named defect or an informative message says what is wrong. Other symptoms can have any cause."""
+        """Whether the symptom identifies its fault, as a named defect or an informative message does."""
         if self.cause.kind == "error":
             return not _NAMES_A_CONSEQUENCE.search(self.cause.key[1])
         return self.cause.names_a_defect
@@ -50,7 +53,10 @@ class Symptom:
         return next((cause for cause in classified.new if self.includes(cause)), None)
 
     def ruled_out_by(self, causes: list[Cause]) -> bool:
-        """Of a case that ran. Outputs that are wrong for no known reason could hide any wrong result."""
+        """Whether a case that ran and has these causes is certainly free of the symptom.
+
+        Outputs that are wrong for no known reason could hide any wrong result.
+        """
         hidden = any(cause.diagnosis is FLAKY or (cause.outputs and not self.cause.stage) for cause in causes)
         return not hidden and not any(self.includes(cause) for cause in causes)
 
@@ -61,10 +67,11 @@ class Cure:
 
     name: str
     pick: int
-    is_of_form: bool  # or it changes only sizes and values, which hides many a fault
-    traits: frozenset[str] = field(default=frozenset(), compare=False)  # those that it changes
-    cured: Traits = field(default_factory=dict, compare=False)  # those of the case after the change
-    is_idle: bool = field(default=False, compare=False)  # after it, the named defect would change no output anyway
+    is_of_form: bool  # false if it changes only sizes and values, which merely hides many a fault
+    traits: frozenset[str] = field(default=frozenset(), compare=False)  # the traits that the cure changes
+    cured: Traits = field(default_factory=dict, compare=False)  # the traits of the case after the change
+    # The named defect would change no output of the cured case anyway.
+    is_idle: bool = field(default=False, compare=False)
 
 
 @dataclass(eq=False)
@@ -81,7 +88,8 @@ class Variant:
     onset: str = ""
     needs_second_set: bool = False
     experiments: list[Classified] = field(default_factory=list)
-    certain: list[Traits] = field(default_factory=list)  # of failures that it explains, which its trigger must take in
+    # Traits of failures that it explains, which its trigger must take in.
+    certain: list[Traits] = field(default_factory=list)
     refuted: set[Seen] = field(default_factory=set)  # failures within its trigger that its cure does not cure
     cases: list[Seen] = field(default_factory=list)
 
@@ -91,18 +99,21 @@ class Variant:
 
     @property
     def can_be_avoided(self) -> bool:
-        """Whether its trigger and its cures tell how to keep a case clear of it."""
+        """Whether the variant's trigger and cures tell how to keep a case clear of it."""
         return bool(self.needs or (self.exact and self.trigger and self.cures))
 
     def takes(self, failure: Seen) -> bool:
-        """A failure that outlives the cure may have two faults. It has this one if all cases in the trigger have."""
+        """Whether the variant explains this failure.
+
+        A failure that outlives the cure may have two faults. It has this one too if the trigger is exact.
+        """
         return matches(self.trigger, failure.traits) and (self.exact or failure not in self.refuted)
 
 
 @dataclass(eq=False)
 class Fault:
     cause: Cause
-    classified: Classified  # on its smallest case
+    classified: Classified  # the result of its smallest case
     count: int = 0
     trigger: Trigger = field(default_factory=dict)
     exact: bool = False  # nearly every case that matches the trigger has the fault
@@ -111,9 +122,10 @@ class Fault:
     onset: str = ""  # the sizes at which it starts, if it needs a real node
     symptoms: list[Symptom] = field(default_factory=list)
     cures: list[Cure] = field(default_factory=list)  # of its smallest case
-    experiments: list[Classified] = field(default_factory=list)  # around that case
+    experiments: list[Classified] = field(default_factory=list)  # the neighbours of the smallest case that were run
     cases: list[Seen] = field(default_factory=list)  # the generated cases that are put down to it
-    other_triggers: list[Trigger] = field(default_factory=list)  # each of which brings it about too
+    # Further triggers, each of which brings the fault about too.
+    other_triggers: list[Trigger] = field(default_factory=list)
     also: list[Cause] = field(default_factory=list)  # what its cases show besides its cause
 
     @property
@@ -124,7 +136,7 @@ class Fault:
         return any(matches(trigger, traits) for trigger in self.triggers)
 
     def note_cause(self, cause: Cause) -> None:
-        """Keeps the causes that a known finding would have to name."""
+        """Adds a cause to `also`, unless a known finding for the causes so far would match it already."""
         stated = [self.cause, *self.also]
         if cause.outputs:
             is_stated = set(cause.outputs) <= {name for one in stated if one.kind == cause.kind for name in one.outputs}
@@ -135,5 +147,5 @@ class Fault:
 
 
 def wording(cause: Cause) -> tuple[str, ...]:
-    """Equal for causes that a known finding states in the same words."""
+    """A key that is equal for causes that a known finding states in the same words."""
     return (*cause.key, cause.stage or cause.text)

@@ -1,4 +1,13 @@
-"""Groups a cell's new failures into faults: first by symptom, then by what cures them, and last by root cause."""
+"""Groups a cell's new failures into faults: first by symptom, then by what cures them, and last by root cause.
+
+1. Failures that look alike are one symptom.
+2. A symptom's simplest failure is minimised (`shrink`). The changes that make it right give its trigger (`cures`,
+   `trigger`).
+3. The trigger is tried on other cases, inside and outside. A failure that it does not explain is minimised in turn, and
+   gives another variant of the symptom (`variants`).
+4. Variants with one root cause are one fault (`kinship`).
+5. The faults are widened until they take in every new failure of the run (`coverage`).
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -36,13 +45,16 @@ class Grouper:
 
     @cached_property
     def _evidence(self) -> Evidence:
-        """Most cells have nothing new, and so never need the traits of their passes."""
+        """The cases that ran, with their traits.
+
+        Lazy, since a cell without new failures never needs those of passes.
+        """
         return Evidence(
             [Seen(recipe, found or traits_of_recipe(recipe), causes) for recipe, found, causes in self._noted]
         )
 
     def note(self, recipe: Recipe, classified: Classified) -> list[Cause]:
-        """Returns the causes whose symptoms are the first of their kind."""
+        """Records a judged case, and returns the causes of the symptoms that it is the first to show."""
         causes, known_symptoms = classified.result.causes, len(self._symptoms)
         if has_run(classified) and len(self._noted) < _MOST_KEPT:
             self._noted.append((recipe, classified.traits if causes or recipe.real else None, causes))
@@ -65,24 +77,28 @@ class Grouper:
         return [symptom.cause for symptom in self._symptoms[known_symptoms:]]
 
     def passes_within(self, fault: Fault) -> list[str]:
-        """The cases that its trigger takes in and that are right. A fault that comes by chance proves none so."""
+        """The fingerprints of the cases within the fault's triggers that were right.
+
+        Empty for an intermittent fault, since a pass may be luck there.
+        """
         if not fault.comes_each_time or fault.cause.diagnosis in COMES_AND_GOES:
             return []
         right = (seen for seen in self._evidence.ran if not seen.causes and fault.covers(seen.traits))
         return [name_in_passed(build(seen.recipe)[1]) for seen in right]
 
     def so_far(self) -> list[Fault]:
-        """One for each symptom, with its first case. Only this may be asked while cases are still being noted."""
+        """A fault for each symptom, with its first case. Only this may be called while cases are still being noted."""
         return [_as_it_came(symptom) for symptom in self._symptoms]
 
     def symptoms(self) -> list[Fault]:
-        """The faults of a run that makes no experiments."""
+        """The faults of a run that makes no experiments, as with `--no-shrink`: one for each symptom."""
         return self._completed(self.so_far())
 
     def faults(self) -> list[Fault]:
+        """Minimises the noted failures, and groups them into faults by experiment."""
         if not self._symptoms:
             return []
-        # A case's cause came from that case alone. Now the diagnoses of all may help to explain the others.
+        # Each case was diagnosed alone. Now the diagnoses of all cases may help to explain the others.
         likely = [symptom.cause.diagnosis for symptom in self._symptoms if symptom.cause.diagnosis]
         flaky = [symptom for symptom in self._symptoms if symptom.cause.diagnosis is FLAKY]
         self._symptoms = [symptom for symptom in self._symptoms if symptom not in flaky]
@@ -105,7 +121,10 @@ class Grouper:
         return self._completed(faults + [_as_it_came(symptom, comes_each_time=False) for symptom in flaky])
 
     def _spoils_the_process(self, symptom: Symptom) -> bool:
-        """As an illegal access does on a GPU. Then every experiment after the first would seem to show the fault."""
+        """Whether a passing case fails once this symptom's case has run, as after an illegal access on a GPU.
+
+        Every experiment after the first would then seem to show the fault.
+        """
         passing = next((recipe for recipe, _, causes in self._noted if not causes and not recipe.real), None)
         if passing is None or symptom.cause.kind in ("crash", "timeout"):
             return False
@@ -113,11 +132,15 @@ class Grouper:
         return bool(self._classifier.classify_recipe(passing).new)
 
     def _hand_over(self, symptom: Symptom) -> None:
-        """Cases can fit two diagnoses, or come before those that explain them are known. Then the others take over."""
+        """Moves a symptom's failures to other symptoms whose named defects explain them.
+
+        A case can fit two diagnoses, or be judged before the one that explains it is known. A diagnosis is dropped as a
+        coincidence if the others explain all its cases.
+        """
         others = [one for one in self._symptoms if one is not symptom and one.cause.names_a_defect]
         if not others or symptom.cause.stage:
             return
-        left = [one.cause.diagnosis for one in self._symptoms if one.cause.diagnosis]  # not those found to be chance
+        left = [one.cause.diagnosis for one in self._symptoms if one.cause.diagnosis]  # without the coincidences so far
         barred = [symptom.cause.diagnosis] if symptom.cause.diagnosis else []
         without = replace(self._classifier, likely=left, barred=barred)
         heirs: dict[Seen, list[Symptom]] = {}
@@ -127,7 +150,8 @@ class Grouper:
             causes = without.classify_recipe(failure.recipe).new
             if causes and all(any(one.includes(cause) for one in others) for cause in causes):
                 heirs[failure] = [one for one in others if any(map(one.includes, causes))]
-        if symptom.cause.diagnosis and len(heirs) < len(symptom.failures):  # some case needs it, so it is true
+        # Some case needs this diagnosis, so it stays.
+        if symptom.cause.diagnosis and len(heirs) < len(symptom.failures):
             return
         for failure, of_failure in heirs.items():
             symptom.failures.remove(failure)
@@ -138,6 +162,7 @@ class Grouper:
             self._symptoms.remove(symptom)
 
     def _fault(self, family: list[Variant]) -> Fault:
+        """The fault of a family of variants with one root cause. It is shown by the first variant's smallest case."""
         first, cases = family[0], list(dict.fromkeys(seen for one in family for seen in one.cases))
         fault = Fault(first.symptom.shown_by(first.classified) or first.symptom.cause, first.classified, len(cases))
         fault.symptoms = list(dict.fromkeys(one.symptom for one in family))
@@ -155,9 +180,13 @@ class Grouper:
         return fault
 
     def _place(self, symptom: Symptom, strays: list[Seen], faults: list[Fault]) -> None:
-        """Failures that no variant explains are a finding of their own, unless their symptom names their fault."""
+        """Gives a fault to the `strays`, the failures of a symptom that no variant explains.
+
+        They are a finding of their own, unless their symptom identifies their fault.
+        """
         owner = next((fault for fault in faults if symptom in fault.symptoms), None)
-        if owner is None:  # it was confirmed in a fresh process once, so it is real, though it does not come every time
+        # The symptom was confirmed in a fresh process once, so it is real, though it does not come every time.
+        if owner is None:
             faults.append(_as_it_came(symptom, comes_each_time=False))
             return
         if not symptom.names_its_fault:
@@ -170,13 +199,16 @@ class Grouper:
         self._take_in(owner, symptom, strays)
 
     def _is_cured_by(self, fault: Fault, symptom: Symptom, failure: Seen) -> bool:
-        """Whether it is right without an input that the fault needs. That suffices where the trigger is vague."""
+        """Whether the failure goes without an input that the fault needs. That suffices where the trigger is vague."""
         recipe, inputs = failure.recipe, {key for key, value in fault.trigger.items() if value == "present"}
         cures = (cure for cure in fault.cures if cure.traits & inputs and cure.name in recipe.picks)
         return any(is_free_of(symptom, self._experiments.run(changed(recipe, {one.name: one.pick}))) for one in cures)
 
     def _of_their_own(self, symptom: Symptom, failures: list[Seen]) -> Fault | None:
-        """None if the simplest does not fail again, since what comes by chance has no cure to tell its fault by."""
+        """A separate fault for these failures, or None if the simplest does not fail again.
+
+        A failure that comes by chance has no cure by which to tell its fault from another.
+        """
         if not failures:
             return None
         again = self._classifier.classify_recipe(min(failures, key=lambda seen: complexity(seen.recipe)).recipe)
@@ -187,15 +219,17 @@ class Grouper:
         return Fault(cause, again, len(failures), trigger, symptoms=[symptom], cases=failures)
 
     def _take_in(self, fault: Fault, symptom: Symptom, cases: list[Seen]) -> None:
+        """Adds a trigger to the fault for those of the `cases` that lie outside its triggers."""
         if outside := [seen.traits for seen in cases if not fault.covers(seen.traits)]:
             add_trigger(fault, symptom, outside, self._evidence)
 
     def _completed(self, faults: list[Fault]) -> list[Fault]:
+        """The faults, widened so that their symptoms and triggers take in every new failure of the cell."""
         for fault in faults:
             for cause in (cause for seen in fault.cases for cause in seen.causes):
                 if any(symptom.includes(cause) for symptom in fault.symptoms):
                     fault.note_cause(cause)
-            # Its smallest case becomes a witness, which must show nothing new either.
+            # The fault's smallest case becomes a witness, which must show nothing new either.
             for cause in fault.classified.new if fault.cases else ():
                 self._unexamined.add(fault.cases[0].recipe, cause, fault.classified.traits, count=0)
         if faults:
@@ -204,6 +238,8 @@ class Grouper:
         return faults
 
     def _nearest_pass(self, smallest: Classified, neighbours: list[Classified]) -> Classified | None:
+        """The passing case whose traits differ least from those of the `smallest` failing one."""
+
         def distance(traits: Traits) -> int:
             return len(traits.items() ^ smallest.traits.items())
 
@@ -230,6 +266,7 @@ def _share_out(symptom: Symptom, variants: Sequence[Variant]) -> list[Seen]:
     strays: list[Seen] = []
     for failure in symptom.failures:
         next((one.cases for one in own if one.takes(failure)), strays).append(failure)
-    if own and len(strays) == len(symptom.failures):  # it was shrunk from one of them, and is the better case to show
+    # The variant was minimised from one of these failures, and is the better case to show.
+    if own and len(strays) == len(symptom.failures):
         own[0].cases, strays = strays, []
     return strays

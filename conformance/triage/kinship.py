@@ -1,4 +1,9 @@
-"""Says which variants have one root cause."""
+"""Says which variants have one root cause.
+
+Smallest cases that need the same traits are one fault, even with different symptoms. A case that needs more is a fault
+of its own. An error message is one fault, with several triggers if need be, unless it only reports a bad shape or
+index. Two named defects are two faults, and so is one defect that comes for two separate reasons.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,6 +16,7 @@ from conformance.triage.fault import Variant
 from generators.traits import ABSENT, Trigger, matches
 
 _MISSING = (ABSENT, "empty name", "left off")
+# A diagnosis that fits more cases than this is not taken for a coincidence.
 _MOST_COINCIDENCES = 2
 
 
@@ -36,7 +42,7 @@ def have_one_cause(first: Variant, second: Variant) -> bool:
 
 
 def _is_coincidence(diagnosed: Variant, other: Variant) -> bool:
-    """Among the many cases of the `other` fault, a tiny one can fit a diagnosis by chance."""
+    """Whether `diagnosed` is just a tiny case among the many of the `other` fault, which fits a diagnosis by chance."""
     if not diagnosed.symptom.cause.names_a_defect or diagnosed.symptom.count > _MOST_COINCIDENCES:
         return False
     if other.symptom.cause.kind != "wrong_values" or not other.exact or not other.needs:
@@ -73,7 +79,7 @@ def _cure_names(variant: Variant) -> set[str]:
 
 
 def _form(variant: Variant) -> Trigger:
-    """Its trigger without sizes and values."""
+    """The variant's trigger without its conditions on sizes and values."""
     return {key: value for key, value in variant.trigger.items() if is_of_form(key)}
 
 
@@ -84,14 +90,17 @@ def _aspects(trigger: Trigger) -> set[str]:
 
 
 def _complain_alike(first: Trigger, second: Trigger) -> bool:
-    """One message is one fault if its triggers are about the same traits, or say the same of different inputs."""
+    """Whether two triggers of one error message belong to one fault.
+
+    They do if they are about the same traits, say the same of different inputs, or both need only omissions.
+    """
     needs_only_omissions = all(value in _MISSING for value in (*first.values(), *second.values()))
     narrower, wider = sorted((_aspects(first), _aspects(second)), key=len)
     return needs_only_omissions or (bool(narrower) and narrower <= wider)
 
 
 def _fail_alike(wide: Variant, narrow: Variant) -> bool:
-    """Of one symptom that does not name its fault."""
+    """Whether two variants are one fault, given that they share a symptom which does not identify its fault."""
     if not wide.needs and not narrow.needs:
         are_apart = wide.exact and narrow.exact and _aspects(wide.trigger).isdisjoint(_aspects(narrow.trigger))
         return not (are_apart and wide.trigger and narrow.trigger)
@@ -105,7 +114,7 @@ def _fail_alike(wide: Variant, narrow: Variant) -> bool:
 
 
 def _is_garbage_of(unstable: Variant, other: Variant) -> bool:
-    """Memory that was never written can hold the same wrong values twice."""
+    """Whether `other` is the `unstable` fault again: memory that was never written can hold the same values twice."""
     if unstable.symptom.cause.diagnosis not in (UNSTABLE, STALE) or not unstable.needs:
         return False
     is_like_garbage = other.symptom.cause.kind == "wrong_values" or other.symptom.cause.diagnosis in (UNSTABLE, STALE)
@@ -113,7 +122,10 @@ def _is_garbage_of(unstable: Variant, other: Variant) -> bool:
 
 
 def _follows_from(ignoring: Cause, variant: Variant) -> bool:
-    """An ignored part explains wrong values, and anything else where the shapes do not fit without that part."""
+    """Whether an ignored input or attribute explains the variant's symptom.
+
+    It explains wrong values, and any other symptom where the shapes do not fit without that part.
+    """
     if variant.symptom.cause.kind == "wrong_values":
         return True
     assert ignoring.diagnosis
@@ -126,7 +138,10 @@ def _follows_from(ignoring: Cause, variant: Variant) -> bool:
 
 
 def _is_another_symptom_of(first: Variant, second: Variant) -> bool:
-    """As when an ignored `transB` gives wrong values for square matrices, and an error for others."""
+    """Whether two variants with different symptoms are one fault.
+
+    For example, an ignored `transB` gives wrong values for square matrices, and an error for others.
+    """
     cause = first.symptom.cause
     if cause.names_a_defect and second.symptom.cause.names_a_defect:
         return False
@@ -138,12 +153,13 @@ def _is_another_symptom_of(first: Variant, second: Variant) -> bool:
         return False
     if all(cure.name in first.recipe.degrees for cure in first.cures_of_form):  # unrelated faults can need one type
         return _form(first) == _form(second) and not (cause.names_a_defect and not first.exact)
-    if not _meets_needs_of(second, first):  # but a message may quote the value that it complains of
+    # Still one fault if each error's message only quotes another value of the same choice.
+    if not _meets_needs_of(second, first):
         are_errors = cause.kind == second.symptom.cause.kind == "error"
         return are_errors and _cure_names(first) == _cure_names(second) and first.needs.keys() == second.needs.keys()
     if cause.ignores_a_part and _follows_from(cause, second):
         return True
-    # One that needs all that the other needs, and more, is a fault of its own.
+    # A variant that needs all that the other needs, and more, is a fault of its own.
     needs_no_more = _meets_needs_of(first, second) or _cure_names(second) <= _cure_names(first)
     further = {key: value for key, value in _form(second).items() if key not in second.needs}
     return needs_no_more and (matches(further, first.classified.traits) or len(second.cases) < ENOUGH)

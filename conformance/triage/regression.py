@@ -1,7 +1,11 @@
-"""Holds a failure that a known finding would excuse against the listed release, on the very same case.
+"""Checks a failure that a known finding would excuse against the listed release, on the very same case.
 
 A trigger takes in more cases than its fault spoils, and a symptom fits other faults too. So on a later release or a
 user's own build, an entry excuses only what the listed release gets wrong as well.
+
+The listed release does better if it passes, if it gets an output or an element right that the build gets wrong, or if
+it ends in another way. An element must be right in every try, and does not count if the entry's diagnosis leaves it to
+whatever was in memory.
 """
 
 from collections.abc import Iterable, Sequence
@@ -20,23 +24,23 @@ from conformance.check.verdict import CheckResult, runs_on
 from conformance.known.entries import KnownFinding, name_in_passed
 from generators.dtypes import Array
 
-# Fresh processes in which the listed release may show the fault. One that reads memory which it does not own, or
+# Fresh processes in which the listed release may show the fault. A fault that reads memory which it does not own, or
 # has a race, does not show each time.
 _TRIES, _TRIES_BY_CHANCE = 2, 20
-# Of those, the ones that are started anew. Forked ones have the same addresses, so they read the same garbage.
+# How many of those processes are started anew. Forked ones have the same addresses, so they read the same garbage.
 _NEW_STARTS = 3
 
 
 def _least_uses(readings: Readings, position: int) -> Array | None:
-    """Each element's use of its allowance, under the accepted reading that suits it best. None for a wrong shape."""
+    """Each element's use of its tolerance, under the accepted reading that suits it best. None for a wrong shape."""
     uses = [one.outputs[position].uses for one in (*readings.tight(), *readings.wide())]
     return np.fmin.reduce(comparable) if (comparable := [one for one in uses if one is not None]) else None
 
 
 def _explained_alike(ours: Readings, theirs: Readings, hints: Hints) -> list[bool]:
-    """Of each output, whether the same defects reproduce it closely in both runs.
+    """For each output, whether the same defects reproduce it closely in both runs.
 
-    Those then account for each element that they spoil, or leave to whatever was in memory.
+    Such defects account for each element that they spoil, or that they leave to whatever was in memory.
     """
     (defects, mine), (their_defects, other) = diagnose(ours, hints), diagnose(theirs, hints)
     are_alike = bool(defects) and set(defects) == set(their_defects)
@@ -44,7 +48,10 @@ def _explained_alike(ours: Readings, theirs: Readings, hints: Hints) -> list[boo
 
 
 def _spoilt_output(ours: CheckResult, tries: Sequence[CheckResult], entry: KnownFinding) -> str:
-    """An output or an element that is wrong in our run, and right in theirs. Ours and their last try are mismatches."""
+    """Describes an output or element that is wrong in our run and right in the listed release's `tries`, or gives "".
+
+    Both our run and the last try are mismatches.
+    """
     theirs = tries[-1]
     if not (ours.comparison and ours.readings and theirs.comparison and theirs.readings):
         return "" if ours.comparison is theirs.comparison else "returns another number of outputs"
@@ -90,14 +97,14 @@ def _what_it_does_better(ours: CheckResult, tries: Sequence[CheckResult], cause:
         return ""
     if theirs.verdict == "mismatch":
         return "runs this case to its end"
-    # Ours is a refusal too if theirs is, which has become an error since the graph runs with the optimiser off.
+    # If the listed release refused, ours did too, and that became an error since the graph runs with the optimiser off.
     stop = theirs.causes[0] if theirs.causes else stopped_by("error", outcome.message, outcome.stage, theirs.case)
     is_same = stop.kind == cause.kind and entry.shows(replace(stop, by=cause.by))
     return "" if is_same else f"ends this case otherwise ({stop})"
 
 
 def _same_run(ours: CheckResult, runs: list[CheckResult]) -> CheckResult:
-    """Of the listed release's runs, the one on the inputs of ours, or the one at which it stopped before those."""
+    """The listed release's run on the same inputs as `ours`, or the run at which it stopped before reaching them."""
     number = len(ours.cases) - 1
     if number < len(runs):
         return runs[number]
@@ -106,7 +113,7 @@ def _same_run(ours: CheckResult, runs: list[CheckResult]) -> CheckResult:
 
 def regression(result: CheckResult, cause: Cause, entry: KnownFinding, listed: Backend) -> str:
     """What the listed release does better, in words. Empty if it has the entry's fault on this case too."""
-    if cause.diagnosis is FLAKY:  # it does not come again, so there is nothing to compare
+    if cause.diagnosis is FLAKY:  # a flaky failure does not come again, so there is nothing to compare
         return ""
     execution, better, tries = result.execution, "", []
     is_by_chance = entry.can_corrupt or entry.intermittent or UNSTABLE.text in entry.diagnosis
@@ -114,8 +121,9 @@ def regression(result: CheckResult, cause: Cause, entry: KnownFinding, listed: B
         theirs = execution.on(listed, attempt)
         if entry.can_corrupt:
             listed.restart()
-        # A damaged heap may hold until a later run of the model.
-        if theirs.ends_like(execution) or (entry.crash and theirs.outcome.status == result.verdict == "crash"):
+        # Any two crashes count as alike, since a damaged heap may hold until a later run of the model.
+        both_crash = entry.crash and theirs.outcome.status == result.verdict == "crash"
+        if theirs.ends_like(execution) or both_crash:
             return ""
         if attempt:  # only a fresh process can vouch for a failure that is not the very same
             tries.append(_same_run(result, runs_on(listed, theirs)))
@@ -129,7 +137,7 @@ def regression(result: CheckResult, cause: Cause, entry: KnownFinding, listed: B
 def excuse(
     entries: Iterable[KnownFinding], result: CheckResult, cause: Cause, backend: Runner
 ) -> tuple[KnownFinding | None, str]:
-    """Of the entries whose trigger and symptom match, the first that excuses the cause; or else why none does."""
+    """The first of the matching `entries` that excuses the cause, or else None and the reason why none does."""
     why_not = ""
     for entry in entries:
         listed = getattr(backend, "listed", None) if entry.of_listed_release else None

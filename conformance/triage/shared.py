@@ -1,4 +1,17 @@
-"""Tells which faults have one cause, in one op or in several. Each keeps its own smallest case and trigger."""
+"""Tells which faults have one cause, in one op or in several. Each keeps its own smallest case and trigger.
+
+Errors of different ops are one finding if their messages have one gist. They stay apart where each needs only
+attributes, and not the same ones. On a backend with a list of its refusals, their triggers must be equal too.
+
+On a new runtime most cases of an op may fail, so that few cures can be found. There, these are one finding too:
+
+- one named defect in several ops, such as float64 that is narrowed to 32 bits;
+- one ignored part, or a crash with the same first condition, in several ops of one family;
+- within an op, faults that have the very same cases, or whose messages name the same check in a source file;
+- wrong outputs that need one and the same trait, or above all one attribute, with different values;
+- optional outputs that are wrong in the same way whenever they are asked for;
+- all errors of an op in which nothing passes.
+"""
 
 import re
 from collections.abc import Sequence
@@ -21,16 +34,21 @@ def _attributes_in_trigger(fault: Fault) -> list[str]:
 
 
 def _of_an_error(fault: Fault) -> str:
-    """Each op reads its own attributes. Where only those bring the error, its message may serve for any of them."""
+    """The text by which a new runtime's error is joined across ops.
+
+    Each op reads its own attributes, and one message may serve for any of them. So where attributes alone bring the
+    error, the text names them too.
+    """
     attributes = _attributes_in_trigger(fault)
     needs_only_attributes = fault.exact and len(attributes) == len(fault.trigger)
     return ", ".join(filter(None, [fault.cause.gist, fault.cause.by, *(attributes if needs_only_attributes else ())]))
 
 
 def _across_ops(fault: Fault, family: str, limits: Limits | None) -> str:
-    """A new runtime's ops mostly share their code, so one defect in several is taken for one fault.
+    """The text by which a fault is joined with those of other ops, or "" if it stands alone.
 
-    A part that is ignored, or a crash, says less of its cause. Those are joined only within a family of ops.
+    A new runtime's ops mostly share their code, so one defect in several ops is taken for one fault. An ignored part or
+    a crash says less of its cause, so those are joined only within a family of ops.
     """
     cause = fault.cause
     if limits and (lack := limits.fault_behind(fault.classified.result, cause)):
@@ -48,13 +66,16 @@ def _across_ops(fault: Fault, family: str, limits: Limits | None) -> str:
 
 
 def _of_an_optional_output(fault: Fault) -> str:
-    """How an output is wrong, without its name, if asking for it is all that it takes."""
+    """How an optional output is wrong, without its name, if asking for the output is the whole trigger. Else ""."""
     name = fault.cause.outputs[0]
     return fault.cause.text.replace(f"`{name}`", "") if fault.trigger == {f"output {name}": "present"} else ""
 
 
 def _seem_one(first: Fault, second: Fault, cell: Cell) -> bool:
-    """Where most cases fail, cures are few, and one fault is easily taken for several. These signs join them again."""
+    """Whether two faults of one op on a new runtime look like one.
+
+    Where most cases fail, cures are few, and one fault is easily taken for several.
+    """
     causes = first.cause, second.cause
     if first.cases and set(first.cases) == set(second.cases):
         return True
@@ -73,7 +94,10 @@ def _seem_one(first: Fault, second: Fault, cell: Cell) -> bool:
 
 
 def shared_causes(faults: Sequence[Fault], cell: Cell, limits: Limits | None) -> list[str]:
-    """For each of a cell's faults, a text that is equal for all with its cause. `limits` are those of a new runtime."""
+    """A text for each of a cell's faults, which is equal for all faults with one cause.
+
+    `limits` is given only for a new runtime.
+    """
     texts: list[str] = []
     for number, fault in enumerate(faults):
         alike = [n for n in range(number) if limits and _seem_one(faults[n], fault, cell)]

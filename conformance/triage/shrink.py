@@ -1,4 +1,9 @@
-"""Experiments on failing cases: running them once each, and finding the smallest form of one."""
+"""Runs experiments on failing cases, and minimises a failure.
+
+Optional inputs are dropped and sizes reduced while the case still fails, and stays out of the triggers of the faults
+that were found before. A real node has each size bisected instead, so that the finding can name the sizes at which the
+fault starts.
+"""
 
 import math
 import time
@@ -16,13 +21,14 @@ from generators.recipes import build, input_sets
 from generators.shrinking import shrink
 from generators.traits import Traits, traits
 
-# What the experiments around one case may spend. A lost worker costs as much as several runs.
+# The runs that the minimising of one case may spend. A lost worker costs as much as several runs.
 _BUDGET = 120
 _COSTS, _COST_OVER_LIMIT = {"crash": 3}, 40
 _COMMON = 0.8  # a choice that this share of a symptom's failures makes is likely to be needed
 
 
 def changed(recipe: Recipe, picks: Mapping[str, int]) -> Recipe:
+    """The recipe with these picks in place of its own."""
     return build(replace(recipe, picks={**recipe.picks, **picks}))[0]
 
 
@@ -31,7 +37,10 @@ def traits_of_recipe(recipe: Recipe) -> Traits:
 
 
 class Experiments:
-    """Those of one cell. None runs twice, and what one shrinking learns is tried first by the next."""
+    """Runs one cell's experiments.
+
+    No small case runs twice, and each minimising starts from what earlier ones needed.
+    """
 
     def __init__(self, classifier: Classifier) -> None:
         self.classifier, self.spent = classifier, 0
@@ -47,12 +56,14 @@ class Experiments:
             found = self.classifier.classify(self.cases(recipe, with_second_set))
             outcome = found.result.outcome
             self.spent += _COST_OVER_LIMIT if outcome.over_limit else _COSTS.get(outcome.status, 1)
-            if not recipe.real:  # which holds hundreds of megabytes
+            if not recipe.real:  # a real node's result holds hundreds of megabytes
                 self._cache[key] = found
         return found
 
 
 class Shrinker:
+    """Minimises one failure of a symptom."""
+
     def __init__(self, experiments: Experiments, symptom: Symptom, start: Recipe) -> None:
         self._experiments, self._symptom, self._start = experiments, symptom, start
         self.onset = ""
@@ -73,7 +84,7 @@ class Shrinker:
         return bool(self._symptom.shown_by(self.run(recipe)))
 
     def _lowered(self) -> Recipe:
-        """A real node, with each size halved down to where the fault starts. First go those that play no part."""
+        """A real node with each size bisected down to where the fault starts. Choices that play no part go first."""
         recipe = self._start
         names = sorted((name for name in recipe.picks if name != ARCHITECTURE), key=lambda name: -recipe.picks[name])
         for name in names:
@@ -95,7 +106,7 @@ class Shrinker:
         return recipe
 
     def _guesses(self, alike: Sequence[Seen]) -> Iterator[Recipe]:
-        """The case with just those choices that the failures of its symptom, or earlier faults, have needed."""
+        """Smaller cases to try first, with only the choices that the failures share or that earlier faults needed."""
         start, made = self._start, Counter(name for seen in alike for name in seen.recipe.picks)
         common = {name for name in start.picks if made[name] >= _COMMON * len(alike) > 1}
         sizes, needed = set(start.stretches), common | self._experiments.needed
@@ -118,9 +129,10 @@ class Shrinker:
         return self.confirmed(recipe) or self.confirmed(self._start)
 
     def confirmed(self, recipe: Recipe) -> tuple[Recipe, Classified] | None:
-        # With every diagnosis, as a replay tries them: a tiny case can fit one by chance.
+        """The recipe with its result if it shows the symptom in a fresh process too, and otherwise None."""
+        # Every diagnosis is tried, as in a replay, since a tiny case can fit one by chance.
         thorough = replace(self._experiments.classifier, only_likely=False)
-        if self._symptom.cause.kind == "timeout":  # it has to hang for the whole time limit, as it will in a replay
+        if self._symptom.cause.kind == "timeout":  # the case must hang for the whole time limit, as in a replay
             thorough = replace(thorough, timeout=math.inf)
         classified = thorough.classify(self._experiments.cases(recipe, self.second_set), confirm=True)
         if not self._symptom.shown_by(classified):

@@ -1,4 +1,4 @@
-"""Finds the few traits that tell a fault's cases from the others."""
+"""Finds a fault's trigger: the few conditions on traits that tell its cases from the clean ones without the fault."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -8,13 +8,14 @@ from generators.traits import ABSENT, Traits, Trigger, holds, matches
 
 _MOST_CONDITIONS = 6
 _NEAR_TIE = 1.0  # about the gain from one lucky pass; within it, the more telling trait wins
-_CHANCE = 0.002  # small, since a hundred conditions are tried
+# A condition is dropped if chance explains it more often than this; small, since a hundred conditions are tried.
+_CHANCE = 0.002
 
 
 def _conditions(
     keys: Iterable[str], smallest: Traits, certain: Sequence[Traits], clean: Sequence[Traits]
 ) -> list[tuple[str, str]]:
-    """Those on these traits that the smallest case and all certain ones meet."""
+    """The candidate conditions on these `keys`: those that the smallest case and all `certain` ones meet."""
     conditions = []
     for key, value in ((key, smallest.get(key, ABSENT)) for key in keys):
         others = dict.fromkeys(traits.get(key, ABSENT) for traits in clean)
@@ -25,7 +26,7 @@ def _conditions(
 
 
 def _gain(key: str, value: str, failing: Sequence[Traits], passing: Sequence[Traits]) -> float:
-    """FOIL's information gain, by which a condition pays for the failures that it drops."""
+    """A condition's information gain, as in the rule learner FOIL. Each failure that the condition drops lowers it."""
     kept, left = (sum(holds(key, value, traits) for traits in group) for group in (failing, passing))
     return kept * (math.log(kept / (kept + left)) - math.log(len(failing) / (len(failing) + len(passing))))
 
@@ -37,7 +38,10 @@ def proved_conditions(
     likely: Sequence[Traits],
     clean: Sequence[Traits],
 ) -> Trigger:
-    """Conditions that each of the cures breaks. A cure changes several traits, and the cases tell which counts."""
+    """The conditions that the cures prove, such that each cure breaks one.
+
+    A cure changes several traits at once, and the other cases tell which of them counts.
+    """
     trigger: Trigger = {}
     keys = dict.fromkeys([*smallest, *sorted(key for cure in cures for key in cure.traits)])
     failing, passing = [smallest, *certain, *likely], [*(cure.cured for cure in cures), *clean]
@@ -92,8 +96,11 @@ def learn_trigger(
     for key in reversed([key for key in trigger if key not in (proved or {})]):
         rest = {other: value for other, value in trigger.items() if other != key}
         left, without = (sum(matches(one, traits) for traits in clean) for one in (trigger, rest))
-        # Later conditions may have made it needless. And where the true trigger is no trait, the failures
+        # Later conditions may have made this one needless. And where the true trigger is no trait, the failures
         # share some conditions by chance.
-        if left == without or (not exact and (left / without) ** len(likely or certain or failing) > _CHANCE):
+        is_needless = left == without
+        failures = len(likely or certain or failing)
+        may_be_chance = not is_needless and not exact and (left / without) ** failures > _CHANCE
+        if is_needless or may_be_chance:
             trigger = rest
     return trigger, exact

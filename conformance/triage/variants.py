@@ -1,4 +1,9 @@
-"""Finds the variants of each symptom, and tries their triggers on other cases, inside and outside."""
+"""Finds the variants of each symptom, and tries their triggers on other cases, inside and outside.
+
+Inside, a case that passes is compared with the smallest failing one. That finds further conditions, such as an input
+that must be absent. Outside, other failures within the trigger get the cure. A case that still fails then has a second
+fault, and is minimised in turn. So is each failure outside all triggers.
+"""
 
 from collections import Counter, deque
 from collections.abc import Sequence
@@ -15,11 +20,12 @@ from generators.conditions import Conditions, within
 from generators.recipes import complexity
 from generators.traits import Traits, matches
 
-_MOST_FRUITLESS = 4  # failures of a symptom that are shrunk in a row, and show no new fault
+_MOST_FRUITLESS = 4  # failures of a symptom in a row that may be minimised without showing a new fault
 _MOST_CONTRASTS = 2  # clean cases within a trigger that are tried in vain for a further cure
 _MOST_IDLE = 4  # clean cases that are passed over, since the named defect would not have shown in them
 _LEAST_FRESH = 3  # cases that are made to lie within each trigger
-# What a variant may spend on curing the failures within its trigger. A symptom that names its fault needs less proof.
+# The runs that a variant may spend on curing the failures within its trigger. A symptom that identifies its fault needs
+# less proof.
 _CHECKS, _CHECKS_IF_NAMED = 40, 3
 
 
@@ -31,7 +37,10 @@ class VariantFinder:
         self._spent_on_checks: Counter[Variant] = Counter()
 
     def explain(self, symptom: Symptom) -> None:
-        """From the simplest failure on. One that no variant explains is shrunk, and gives the next variant."""
+        """Finds a symptom's variants, from its simplest failure on.
+
+        A failure that none explains gives the next variant.
+        """
         self._leads = deque(sorted(symptom.failures, key=lambda seen: complexity(seen.recipe)))
         # An informative message is one fault anyway, so further variants of it only sharpen its trigger.
         patience = 1 if symptom.cause.kind == "error" and symptom.names_its_fault else _MOST_FRUITLESS
@@ -62,7 +71,10 @@ class VariantFinder:
         return recipe
 
     def _explains(self, variant: Variant, failure: Seen) -> bool:
-        """A failure that outlives the variant's cure has another fault too, so what is left of it is a new lead."""
+        """Whether the variant accounts for a failure, which is checked by giving the failure the variant's cure.
+
+        A failure that outlives the cure has another fault too, so the cured case becomes a new lead.
+        """
         symptom = variant.symptom
         if not matches(variant.trigger, failure.traits):
             return False
@@ -78,6 +90,10 @@ class VariantFinder:
         return variant.can_be_avoided or variant.takes(failure)
 
     def _check_outside(self, variant: Variant, failure: Seen) -> None:
+        """Runs a failure with the cures of all variants that it meets.
+
+        If it still fails, that case becomes a new lead.
+        """
         cured = self._outside(failure.recipe, [variant, *self.variants])
         if cured == failure.recipe:
             return
@@ -90,14 +106,17 @@ class VariantFinder:
                 self._leads.append(self._seen(cured, found))
 
     def _fails_bare(self, variant: Variant, recipe: Recipe) -> bool:
-        """Whether its sizes, types and values suffice, as they do for a variant that needs no feature."""
+        """Whether a case still fails with only the variant's features, so that its sizes, types and values suffice."""
         features = {name: 0 for name in recipe.picks if name not in recipe.degrees}
         kept = {name: pick for name, pick in variant.recipe.picks.items() if name not in variant.recipe.degrees}
         bare = self._outside(changed(recipe, features | kept), self.variants)
         return bool(variant.symptom.shown_by(self._experiments.run(bare, variant.needs_second_set)))
 
     def _widened(self, variant: Variant, failure: Seen) -> bool:
-        """Takes in a failure outside the trigger, if all of the variant's cures cure it too."""
+        """Widens the variant's trigger to a failure outside it, if all its cures cure that failure too.
+
+        Returns whether so.
+        """
         if matches(variant.trigger, failure.traits) or not self._is_cured_alike(variant, failure):
             return False
         variant.certain.append(failure.traits)
@@ -120,6 +139,10 @@ class VariantFinder:
         return all(is_free_of(symptom, self._experiments.run(one, variant.needs_second_set)) for one in cured)
 
     def _variant_of(self, symptom: Symptom, lead: Seen) -> Variant | None:
+        """Minimises a failure, and finds its cures and trigger.
+
+        None if it does not fail again, or gives no new case.
+        """
         start = lead.recipe
         if not start.real and (apart := self._outside(start, self.variants)) != start:
             found = self._experiments.run(apart)
@@ -145,7 +168,7 @@ class VariantFinder:
         return variant
 
     def _narrow(self, variant: Variant, shrinker: Shrinker) -> None:
-        """A clean case within the trigger, drawn or fresh, shows that it lacks a condition."""
+        """Narrows the variant's trigger. A clean case within it, drawn or fresh, shows that it lacks a condition."""
         symptom, finder = variant.symptom, CureFinder(self._experiments, variant)
         clean = [seen for seen in self._evidence.ran if symptom.ruled_out_by(seen.causes) and not seen.recipe.real]
         # Outputs that are wrong may be this very fault in another guise, so right cases are the better contrast.
@@ -156,6 +179,7 @@ class VariantFinder:
         self._contrast(variant, self._fresh_inside(variant, clean, finder), finder, shrinker)
 
     def _contrast(self, variant: Variant, clean: Sequence[Seen], finder: CureFinder, shrinker: Shrinker) -> None:
+        """Looks for further cures by comparing the smallest case with `clean` cases that meet the variant's needs."""
         if variant.recipe.graph and variant.needs:  # any mutation that stops the fusion would pass for a cure
             return
         cause, in_vain, idle = variant.symptom.cause, 0, 0
@@ -187,7 +211,10 @@ class VariantFinder:
         return True
 
     def _fresh_inside(self, variant: Variant, clean: Sequence[Seen], finder: CureFinder) -> list[Seen]:
-        """Gives clean cases the choices of the smallest. Returns those that are still right."""
+        """Makes fresh cases inside the trigger, by giving clean cases the smallest one's choices.
+
+        Returns the right ones.
+        """
         symptom, still_clean = variant.symptom, []
         inside = sum(matches(variant.trigger, seen.traits) for seen in symptom.failures)
         kept = {cure.name: 0 for cure in variant.cures} | dict(variant.recipe.picks)

@@ -1,4 +1,9 @@
-"""Tries the witnesses of known findings, since a fault that has been fixed excuses nothing any more."""
+"""Tries the witnesses of known findings, since a fault that has been fixed excuses nothing any more.
+
+A witness is the stored case that shows an entry's fault. One that passes tightly is announced as fixed, and its entry
+then excuses nothing in any op. One that is refused, or needs a relaxed tolerance, proves nothing. One that fails in
+another way is a new finding.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -16,14 +21,14 @@ from generators.folder import read_cases
 
 @dataclass
 class Witnessed:
-    known: list[KnownFinding] = field(default_factory=list)  # those that still hold
+    known: list[KnownFinding] = field(default_factory=list)  # the entries that still hold
     shown: dict[KnownFinding, CheckResult] = field(default_factory=dict)
     fixed: list[str] = field(default_factory=list)
     new: list[Classified] = field(default_factory=list)  # witnesses that fail in a way that nothing excuses
 
 
 class Witnesses:
-    """Of one backend. Each witness runs once, however many ops its entry lists."""
+    """The known findings of one backend, with their witnesses' results. Each witness runs once for all its ops."""
 
     def __init__(self, backend: Backend, known: Sequence[KnownFinding], limits: Limits | None = None) -> None:
         self._backend, self._known, self.limits = backend, known, limits
@@ -39,14 +44,17 @@ class Witnesses:
         return self._cache[entry]
 
     def _with_its_release(self, entry: KnownFinding, result: CheckResult) -> KnownFinding:
-        """A user's entry is about the listed release too, if that fails the witness in the same way."""
+        """The entry, marked as being about the listed release too if that fails a user's witness in the same way."""
         listed = None if entry.of_listed_release else getattr(self._backend, "listed", None)
         if listed is None or regression(result, next(filter(entry.shows, result.causes)), entry, listed):
             return entry
         return replace(entry, of_listed_release=True)
 
     def _needs_another_processor(self, entry: KnownFinding) -> bool:
-        """Of an entry whose witness passes. If the listed release passes it too, nothing has been fixed."""
+        """Whether a built-in entry's witness passes only because its fault needs another processor.
+
+        That is so if the listed release passes the witness too, since then nothing has been fixed.
+        """
         if not entry.built_in or getattr(self._backend, "is_listed", False):
             return entry.built_in
         listed = getattr(self._backend, "listed", None)
@@ -57,11 +65,13 @@ class Witnesses:
         return any(cause.key == one.key for one in self._tried(entry).result.causes)
 
     def of(self, op: str) -> Witnessed:
+        """Tries the witnesses of an op's known findings, and returns which entries hold and which are fixed."""
         found = Witnessed()
         for entry in self._about(op):
             tried, is_own = self._tried(entry), entry.op[0] == op
             result = tried.result
-            found.new += [tried] * bool(is_own and tried.new and not entry.borrowed)
+            if is_own and tried.new and not entry.borrowed:
+                found.new.append(tried)
             # A refusal shows nothing, and nor does a pass by luck or under a wider bound.
             # A variant of a backend may not reach the witness's kernel.
             is_exact = not self._backend.spec.precision and entry.backend != VARIANTS.get(self._backend.spec.kind)
@@ -74,7 +84,8 @@ class Witnesses:
             elif entry.borrowed and (is_own or passes):
                 entry = entry.errors_alone()
             elif passes:
-                found.fixed += [entry.id] * (op in entry.op and not self._needs_another_processor(entry))
+                if op in entry.op and not self._needs_another_processor(entry):
+                    found.fixed.append(entry.id)
                 continue
             found.known.append(entry)
         return found
