@@ -1,4 +1,8 @@
-"""One case of the corpus: a model of static shapes, and for each accepted reading its outputs with a flat tolerance."""
+"""One case of the corpus: a model of static shapes, and for each accepted reading its outputs with a flat tolerance.
+
+Each `atol` and `rtol` is the tightest pair that admits every result within the derived tolerance of each element. No
+runtime's output goes into it.
+"""
 
 import hashlib
 import json
@@ -57,13 +61,13 @@ class Answer:
         return np.allclose(got.astype(float), right.astype(float), self.flat.rtol, self.flat.atol)
 
     def includes(self, other: "Answer") -> bool:
-        """Whether it accepts each result that is right under the other reading."""
+        """Whether this answer accepts each result that is right under the `other` reading."""
         for theirs, stored, ours in zip(other.evaluation.outputs, other.outputs, self.outputs):
             if not is_float(ours.dtype):
                 if not np.array_equal(ours, stored):
                     return False
                 continue
-            with np.errstate(invalid="ignore"):  # between two infinities
+            with np.errstate(invalid="ignore"):  # the distance between two infinities is NaN
                 distance = np.where(stored == ours, 0, np.abs(stored.astype(float) - ours.astype(float)))
             size = np.abs(np.nan_to_num(ours.astype(float), posinf=0, neginf=0))
             if not np.all(distance + allowance_around_stored(theirs) <= self.flat.atol + self.flat.rtol * size):
@@ -88,7 +92,10 @@ def _flaw(output: Expected, under_the_spec: Expected) -> str:
 
 
 def _other_readings(case: Case, spec: Evaluation) -> Iterator[tuple[str, Evaluation]]:
-    """By a name for their folder. A runtime that expands an op into float16 steps is right too, and many do."""
+    """The evaluation under each accepted reading but the spec's own, with a name for its folder.
+
+    A runtime that expands an op into float16 steps is right too, and many do.
+    """
     readings = Readings(case, [], spec, {*rule_of(case.op).accepts, FLOAT16_STEPS})
     for comparison in (*readings.tight(), *readings.wide()):
         names = sorted(re.sub(r"[^a-z0-9]+", "-", switch.text.lower()).strip("-") for switch in comparison.switches)
@@ -97,7 +104,10 @@ def _other_readings(case: Case, spec: Evaluation) -> Iterator[tuple[str, Evaluat
 
 
 def _static(case: Case, spec: Evaluation, kept: Sequence[int]) -> Case:
-    """With the shapes declared in full, and only the `kept` of the graph's outputs. The node still has them all."""
+    """The case with its shapes declared in full, and only the `kept` graph outputs.
+
+    The node still has all its outputs.
+    """
     model, fed = onnx.load_model_from_string(model_of(case, spec)), case.fed()
     graph = model.graph
     shapes = {name: value.shape for name, value in fed.items()}
@@ -112,7 +122,10 @@ def _static(case: Case, spec: Evaluation, kept: Sequence[int]) -> Case:
 
 class CorpusCase:
     def __init__(self, case: Case) -> None:
-        """Raises Unfit if the first output cannot be judged. A later one, such as a cache with room, is left out."""
+        """Raises Unfit if `allclose` cannot judge the first output.
+
+        A later output that it cannot judge, such as a cache with spare room, is only left out of the graph's outputs.
+        """
         spec = evaluate(case)
         evaluations = {SPEC_READING: spec, **dict(_other_readings(case, spec))}
         if any(one.asked.has_other_answers or one.asked.undefined for one in evaluations.values()):
@@ -141,7 +154,7 @@ class CorpusCase:
         return self.answers[SPEC_READING]
 
     def reading_of(self, got: Sequence[Array]) -> str | None:
-        """The first that accepts these outputs."""
+        """The name of the first reading that accepts these outputs, or None if none does."""
         return next((name for name, answer in self.answers.items() if answer.accepts(got)), None)
 
     @cached_property
@@ -165,6 +178,6 @@ class CorpusCase:
 
     @cached_property
     def id(self) -> str:
-        """From the model and its inputs. The last bits of the outputs depend on the processor."""
+        """The op's name with a hash of the model and its inputs. The outputs' last bits depend on the processor."""
         given = (data for path, data in self.files.items() if path.startswith(("model", f"{_DATA_SET}input_")))
         return f"{self.case.op}-{hashlib.sha256(b''.join(given)).hexdigest()[:10]}"

@@ -18,17 +18,18 @@ CHOSEN = Path(__file__).with_name("chosen.json")
 
 class Chosen(msgspec.Struct, omit_defaults=True):
     op: str
-    id: str = ""  # that it had when it was chosen
-    # Where it comes from: a known finding's witness, or else a recipe. Picks go by name, so a new choice changes none.
+    id: str = ""  # the id that the case had when it was chosen
+    # The case is a known finding's witness, or else is built from a recipe. A recipe's picks go by name, so a new
+    # choice in a generator changes no case.
     witness: str = ""
     seed: int = 0
     picks: dict[str, int] = {}
     real: bool = False
-    # What the listed releases made of it:
+    # What the listed releases made of the case:
     common: bool = False  # an ordinary form, which ONNX Runtime passes and OpenVINO does not refuse
     known: list[str] = []
     refused_by: list[str] = []
-    readings: dict[str, str] = {}  # by runtime, where that is not the spec's
+    readings: dict[str, str] = {}  # each runtime's reading, where that is not the spec's own
 
     def case(self, known: Mapping[str, KnownFinding]) -> Case:
         if self.witness:
@@ -41,6 +42,6 @@ def read_chosen() -> list[Chosen]:
 
 
 def write_chosen(chosen: Iterable[Chosen]) -> None:
-    """A line for each, so that a diff shows which cases changed."""
+    """Writes the list with a line for each case, so that a diff shows which cases changed."""
     lines = (msgspec.json.encode(one) for one in sorted(chosen, key=lambda one: one.id))
     write_atomically(CHOSEN, b"[\n" + b",\n".join(lines) + b"\n]\n")

@@ -1,4 +1,4 @@
-"""The corpus's files, with the manifest, in a folder or an archive."""
+"""Writes the corpus's files and its manifest, into a folder or an archive."""
 
 import io
 import json
@@ -21,15 +21,16 @@ from reports.records import installed_version
 from reports.store import write_files
 
 FORMAT, MANIFEST = 1, "manifest.json"
-_ASPECTS = ("", "dtype", "source", "attribute")  # the others would double the manifest's size
-_AS_HARNESSES_RUN_IT = {"ort-default": "ort"}  # with its optimiser and its threads
+# Of the traits that are listed; the others would double the manifest's size.
+_ASPECTS = ("", "dtype", "source", "attribute")
+_AS_HARNESSES_RUN_IT = {"ort-default": "ort"}  # harnesses run ONNX Runtime with its optimiser and its threads
 _WITHOUT_USE = ("shapes", "sizes", "empty initializer", "consumer")
 # Git on Windows may take a small tensor for text, and change it.
 _KEEP_LINE_ENDS = b"*.onnx binary\n*.pb binary\nconfig.txt -text\ndata.json -text\nmanifest.json -text\n"
 
 
 def _tensors(one: CorpusCase) -> str:
-    """What a harness must be able to pass in and out."""
+    """The trait `tensors` of a case: the kind of tensor that a harness must be able to pass in and out."""
     case = one.case
     if any(slot.sparse and given and not given.constant for slot, given in zip(case.schema.inputs, case.inputs)):
         return "sparse"
@@ -78,7 +79,7 @@ class Corpus:
         )
 
     def add_manifest(self, known: Mapping[str, KnownFinding]) -> None:
-        """With a line for each case, since users check it in."""
+        """Adds the manifest to the files. It has a line for each case, since users check it in."""
         faults = [known[name] for name in sorted({name for case in self.cases for name in case["known"]})]
         about = {
             "format": FORMAT,
@@ -92,12 +93,12 @@ class Corpus:
         self.files[MANIFEST] = f'{head},\n "cases": [\n{cases}\n]\n}}\n'.encode()
 
     def write(self, out: Path) -> None:
-        """The manifest comes last, so a folder that has one is whole."""
+        """Writes the files into `out`. The manifest comes last, so a folder that has one is complete."""
         check_unchanged(out, {MANIFEST: self.files[MANIFEST]} | self.files)
         write_files(out, self.files)
 
     def as_zip(self) -> bytes:
-        """Without dates, so that equal cases give an equal archive."""
+        """The corpus as a zip archive. It has no dates, so that equal cases give an equal archive."""
         with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
             for name, content in self.files.items():
                 info = zipfile.ZipInfo(f"corpus/{name}")
@@ -111,7 +112,8 @@ class Corpus:
         return [
             f"warning: {len(self.strays)} of the cases, such as {self.strays[0]}, differ here from those of the "
             f"published corpus, most likely since NumPy {installed_version('numpy')} draws other numbers. They have "
-            "new ids, or are left out if `allclose` cannot judge them. A runtime may fail them by an unmarked fault."
+            "new ids, or are left out if `allclose` cannot judge them. They may show known faults that the manifest "
+            "does not list for them."
         ]
 
 

@@ -1,4 +1,7 @@
-"""C++ literals. Users' text stays text in them, also where CMake's configure_file reads the source first."""
+"""Writes C++ literals and comments.
+
+Users' text is escaped, also against CMake's configure_file, which reads it first.
+"""
 
 import re
 import textwrap
@@ -9,7 +12,7 @@ import numpy as np
 from generators.dtypes import Array, DType, is_float, name_of
 
 INTEGERS = {f"{sign}int{bits}": f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)}
-_PLAIN = r"\w !#%&'()*+,\-./:;<=>\[\]^`{|}~"  # so not $ and @ of CMake, nor the ? of trigraphs
+_PLAIN = r"\w !#%&'()*+,\-./:;<=>\[\]^`{|}~"  # needs no escape; leaves out CMake's $ and @, and the ? of trigraphs
 
 
 def string(text: str) -> str:
@@ -24,19 +27,25 @@ def comment(lines: Iterable[str], indent: str = "") -> list[str]:
 
 
 def real(value: float, double: bool = False) -> str:
-    """The shortest text that gives this very number again."""
+    """The shortest C++ literal that gives this very float or double again."""
     kind = "double" if double else "float"
     if not np.isfinite(value):
-        return f"{'-' * (value < 0)}std::numeric_limits<{kind}>::{'quiet_NaN' if np.isnan(value) else 'infinity'}()"
+        sign = "-" if value < 0 else ""
+        return f"{sign}std::numeric_limits<{kind}>::{'quiet_NaN' if np.isnan(value) else 'infinity'}()"
     return repr(float(value)) if double else f"{np.float32(value)!s}f"
 
 
 def integer(value: int) -> str:
-    return "INT64_MIN" if value == -(2**63) else f"{value}{'u' * (value >= 2**63)}"
+    if value == -(2**63):
+        return "INT64_MIN"
+    return f"{value}u" if value >= 2**63 else str(value)
 
 
 def elements(array: Array) -> list[str]:
-    """Floats of any width below 64 bits are written as float, which holds them exactly."""
+    """A C++ literal for each element.
+
+    Floats of any width below 64 bits are written as float, which holds them exactly.
+    """
     dtype: DType = array.dtype
     if is_float(dtype):
         return [real(value, dtype == np.float64) for value in array.astype(np.float64).ravel().tolist()]
@@ -48,7 +57,8 @@ def elements(array: Array) -> list[str]:
 def braces(items: Iterable[str], indent: str) -> str:
     lines = [""]
     for item in items:
-        lines += [""] * (bool(lines[-1]) and len(indent) + len(lines[-1]) + len(item) > 110)
+        if lines[-1] and len(indent) + len(lines[-1]) + len(item) > 110:
+            lines.append("")
         lines[-1] += f"{item}, "
     if len(lines) == 1 and len(lines[0]) < 50:
         return "{" + lines[0].removesuffix(", ") + "}"

@@ -1,7 +1,11 @@
-"""A test for OpenVINO's ONNX frontend, which is a model in text form and an OPENVINO_TEST.
+"""Exports a test for OpenVINO's ONNX frontend: a model in text form and an OPENVINO_TEST.
 
-It does without that suite's `TestCase`, which takes no properties. That would compile in bfloat16 on a recent
-processor, where a tolerance for float32 fails, and it lets a NaN in the results pass.
+The test compiles the model itself, with the precision, dynamic quantization and cache type that its tolerance assumes.
+OpenVINO's own `TestCase` takes no properties, so on a recent processor it would infer in bfloat16, where a tolerance
+for float32 fails. `TestCase` also lets a NaN in the results pass.
+
+Each output has one absolute tolerance, and outputs that need one are cast to float32. An expected NaN stands for an
+element that is not compared.
 """
 
 from collections.abc import Sequence
@@ -87,9 +91,12 @@ _HELPERS = {
 
 
 def _unjudged(output: Expected) -> Array:
-    """Open elements, and integers near a tie: a tolerance of one step for those would blind the test to the rest."""
+    """A mask of the elements that the test skips: those that the spec leaves open, and integers at a rounding tie.
+
+    A tolerance of one step for the ties would blind the test to the output's other elements.
+    """
     at_a_tie = output.allowance is not None and not is_float(output.dtype) and output.allowance > 0
-    at_a_tie = False if np.all(at_a_tie) else at_a_tie  # there is no rest
+    at_a_tie = False if np.all(at_a_tie) else at_a_tie  # with nothing but ties, a tolerance of one step hides nothing
     return np.broadcast_to(at_a_tie | (False if output.open is None else output.open), output.value.shape)
 
 
@@ -109,7 +116,8 @@ def _as_float32(output: Expected) -> tuple[Array, float]:
         value, rounded = output.value.astype(float), output.rounded().astype(np.float32)
         stored = np.where(_unjudged(output), np.nan, np.where(np.isfinite(rounded), value, rounded)).astype(np.float32)
         needs = np.abs(stored - value) + (0 if output.allowance is None else output.allowance)
-        needs += np.abs(value) * 2.0**-24 * (output.dtype == np.float64)  # the Cast rounds too
+        if output.dtype == np.float64:  # the Cast to float32 rounds too
+            needs += np.abs(value) * 2.0**-24
     return stored, float(needs.max(where=np.isfinite(stored), initial=0))
 
 
@@ -133,15 +141,24 @@ def _call(helper: str, index: int, array: Array, *more: str) -> str:
     return f"    {helper}({', '.join([str(index), f'Shape{cpp.sizes(array.shape)}', values, *more])});"
 
 
+def _property_text(value: object) -> str:
+    if isinstance(value, bool):
+        return "YES" if value else "NO"
+    return str(value)
+
+
 def _assumed_properties(prepared: Prepared) -> dict[str, str]:
-    """Those under which the tolerance holds. What its reading does not allow a device to trade is turned off."""
+    """The OpenVINO properties under which the tolerance holds.
+
+    Trades that the reading does not allow are turned off.
+    """
     spec, traded = prepared.spec, prepared.switches
     own = spec.settings.get("properties", {}) if spec.runtime == "openvino" else {}
     precision = (spec.precision or "float32").split()[0]
     if BFLOAT16_STORAGE in traded or ALL_IN_FLOAT16 in traded:
         precision = "bfloat16" if BFLOAT16_STORAGE in traded else "float16"
     return {
-        **{key: ("NO", "YES")[one] if isinstance(one, bool) else str(one) for key, one in without_secrets(own).items()},
+        **{key: _property_text(value) for key, value in without_secrets(own).items()},
         "INFERENCE_PRECISION_HINT": {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}[precision],
         **({} if GROUPED_ACTIVATIONS in traded else {"DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}),
         **({} if CACHE_IN_8_BITS in traded else {"KV_CACHE_PRECISION": "f32"}),
@@ -163,7 +180,7 @@ def _set_up(prepared: Prepared, body: Sequence[str]) -> list[str]:
 
 
 def _checks(outputs: Sequence[Expected], exact: Sequence[bool]) -> tuple[list[str], list[Array]]:
-    """The lines that check one data set's outputs, and the error that they allow each element."""
+    """The C++ lines that check one data set's outputs, and the tolerance that they give each element."""
     lines, allowed = [], []
     for index, (output, is_exact) in enumerate(zip(outputs, exact)):
         if is_exact:
@@ -171,7 +188,7 @@ def _checks(outputs: Sequence[Expected], exact: Sequence[bool]) -> tuple[list[st
             allowed.append(np.zeros(output.value.shape))
         else:
             values, need = _as_float32(output)
-            tolerance = rounded_up(need * (1 + 2.0**-20))  # so that it is no less as a float32
+            tolerance = rounded_up(need * (1 + 2.0**-20))  # so that rounding to float32 cannot make it too small
             lines.append(_call("expect_near", index, values, cpp.real(tolerance)))
             allowed.append(np.where(np.isnan(values), np.inf, tolerance))
     why = []
@@ -191,7 +208,8 @@ def files(prepared: Prepared) -> tuple[dict[str, bytes], Allowed]:
     exact = [all(map(_is_exact, column)) for column in columns]
     if not all(is_exact or all(map(_fits_float32, column)) for is_exact, column in zip(exact, columns)):
         raise InputError(
-            "an exported test for OpenVINO has a tolerance only for float32, which cannot hold its outputs"
+            "an exported test for OpenVINO compares inexact outputs in float32, which cannot hold this case's outputs; "
+            "use --format pytest"
         )
     cast = [n for n, column in enumerate(columns) if not exact[n] and column[0].dtype != np.float32]
 

@@ -1,7 +1,11 @@
-"""A test for ONNX Runtime's OpTester.
+"""Exports a test for ONNX Runtime's OpTester.
 
-It admits `|got - expected| <= absolute + relative * |expected|` for each float output, with a default for either that
-is not set. It compares integers exactly and skips no element, so where that will not do, the test checks them itself.
+OpTester admits `|got - expected| <= absolute + relative * |expected|` for each float output, with a default for either
+tolerance that is not set. The test works around its limits:
+
+- It compares integers exactly and skips no element. Where that will not do, the test has a verifier of its own.
+- Its `Run` passes without running where no kernel matches, so the test also asserts that the provider ran.
+- It binds no buffers, so an op that updates a buffer in place, such as SparseAttention, is refused.
 """
 
 from collections.abc import Sequence
@@ -67,13 +71,14 @@ def _tensor(method: str, name: str, array: Array, variable: str, more: str = "")
 
 
 def _needs_own_check(output: Expected) -> bool:
+    """Whether OpTester's own comparison cannot judge this output, so that the test needs a custom verifier."""
     is_inexact_integer = not is_float(output.dtype) and output.allowance is not None and output.allowance.any()
     is_float8 = is_float(output.dtype) and output.dtype.itemsize == 1
     return bool(is_inexact_integer or is_float8 or (output.open is not None and output.open.any()))
 
 
 def _own_check(outputs: Sequence[Expected]) -> list[str]:
-    why = "Each element has its own allowance, derived from the op's formula. That of an open element is infinite."
+    why = "Each element has its own tolerance, derived from the op's formula. It is infinite where the spec is open."
     lines = [*cpp.comment([why], "  ")]
     lines += ["  test.SetCustomOutputVerifier([&](const std::vector<OrtValue>& fetches, const std::string&) {"]
     for n, output in enumerate(outputs):
@@ -81,7 +86,9 @@ def _own_check(outputs: Sequence[Expected]) -> list[str]:
         if kind in ("string", "bool", *_IN_PAIRS):
             raise InputError(f"`{output.name}` is {kind} and the outputs are not exact, which OpTester cannot check")
         allowed = cpp.braces(cpp.elements(allowance_around_stored(output)), "    ")
-        got = f"got_{n}.Data<{cpp_name(output.dtype)}>()[i]{'.ToFloat()' * (kind in _FROM_FLOATS)}"
+        got = f"got_{n}.Data<{cpp_name(output.dtype)}>()[i]"
+        if kind in _FROM_FLOATS:
+            got += ".ToFloat()"
         lines += [
             f"    const Tensor& got_{n} = fetches[{n}].Get<Tensor>();",
             f"    const std::vector<double> allowed_{n} = {allowed};",
@@ -111,6 +118,8 @@ def _tolerances(names: Sequence[str], outputs: Sequence[Expected]) -> list[str]:
 
 
 def _allowed(outputs: Sequence[Expected]) -> list[Array]:
+    """The tolerance that the exported test gives each element of each output."""
+
     def flat(output: Expected) -> Array:
         pair = flat_tolerance([([output], [output])])
         return np.asarray(pair.atol + pair.rtol * np.abs(output.value))
@@ -120,7 +129,7 @@ def _allowed(outputs: Sequence[Expected]) -> list[Array]:
 
 
 def _provider_of(spec: BackendSpec) -> str:
-    """The one that the test is for. Empty if the backend is not ONNX Runtime, so that any will do."""
+    """The execution provider that must run the test. Empty if any will do, as for a backend of another runtime."""
     provider = spec.settings.get("provider", "wasm") if spec.runtime == "ort" else ""
     return {"wasm": "CPUExecutionProvider", "webnn": ""}.get(provider, provider)
 
@@ -159,7 +168,7 @@ def _body(case: Case, outputs: Sequence[Expected]) -> list[str]:
         if given is None:
             lines.append("  test.AddOptionalInputEdge<float>();")
         else:
-            lines += _tensor("AddInput", given.name, given.value, f"input_{n}", ", true" * given.constant)
+            lines += _tensor("AddInput", given.name, given.value, f"input_{n}", ", true" if given.constant else "")
     names, ordered = [name for name in case.outputs if name], [by_position[n] for n in sorted(by_position)]
     for position, name in enumerate(case.outputs):
         if name:
@@ -171,12 +180,18 @@ def _body(case: Case, outputs: Sequence[Expected]) -> list[str]:
 
 
 def files(prepared: Prepared) -> tuple[dict[str, bytes], Allowed]:
-    """OpTester builds a model of one node for each data set, so it has no consumer and no earlier run."""
+    """The test's source file, and the tolerance that it gives each element.
+
+    OpTester builds a model of one node for each data set, so the test cannot show a fault that needs a consumer or an
+    earlier run.
+    """
     if isinstance(prepared.cases[0], GraphCase):
         raise InputError("OpTester takes one node, and this case is a graph; use --format pytest or openvino")
     lines = [_HEAD, *cpp.comment(prepared.origin)]
     for number, (case, outputs) in enumerate(zip(prepared.cases, prepared.outputs)):
-        name = "".join(word.capitalize() for word in prepared.name.split("_")) + f"Set{number}" * bool(number)
+        name = "".join(word.capitalize() for word in prepared.name.split("_"))
+        if number:
+            name += f"Set{number}"
         lines += [f"TEST({case.op}ConformanceTest, {name}) {{", *_body(case, outputs)]
         lines += [*_check_that_it_ran(_provider_of(prepared.spec)), "}", ""]
     lines += ["}  // namespace test", "}  // namespace onnxruntime", ""]

@@ -1,4 +1,8 @@
-"""A case with the outputs that a test of it must expect."""
+"""Prepares a case for export, with the outputs that a test of it must expect.
+
+The expected values are the oracle's, under the reading that the backend takes. Where the backend fails or refuses the
+case, that is the reading of its passes on other cases.
+"""
 
 import re
 from collections import Counter
@@ -34,29 +38,28 @@ from reports.records import installed_version
 _MOST_ELEMENTS = 1_000_000  # of the inputs or of the outputs, which become literals
 _PROBES = 25  # generated cases that show which reading a backend takes
 
-Allowed: TypeAlias = Sequence[
-    Sequence[Array]
-]  # by data set and output, each element's error; infinite if it is skipped
+# By data set and output, the tolerance that a test gives each element. It is infinite for an element that is skipped.
+Allowed: TypeAlias = Sequence[Sequence[Array]]
 
 
 @dataclass(frozen=True)
 class Prepared:
-    name: str  # an identifier
+    name: str  # of the test; a valid identifier in C++ and Python
     cases: Sequence[Case]  # the data sets of one model
-    outputs: Sequence[Sequence[Expected]]  # of each
+    outputs: Sequence[Sequence[Expected]]  # the expected outputs of each data set
     spec: BackendSpec
     switches: frozenset[Switch]  # the readings under which the outputs are expected
-    origin: Sequence[str]  # for a comment; it holds users' text
-    failure: str  # of the backend, which a test of a fault is expected to have
-    wrong: Mapping[int, Sequence[Array]]  # its outputs, by the data sets on which they are wrong
+    origin: Sequence[str]  # lines for a comment on where the test comes from; they hold users' text
+    failure: str  # how the backend fails or refuses the case today; empty if it passes
+    wrong: Mapping[int, Sequence[Array]]  # the backend's outputs, by the data sets on which they are wrong
     rewrites: bool = False  # the backend is an offline optimiser
 
     def notes(self, allowed: Allowed) -> Iterator[str]:
-        """What the user must know of a test that allows these errors."""
+        """What the user must know of a test with these tolerances. Raises InputError if it would compare nothing."""
         pairs = [pair for some, errors in zip(self.outputs, allowed) for pair in zip(some, errors)]
         skipped, count = sum(int(np.isinf(one).sum()) for _, one in pairs), sum(one.size for _, one in pairs)
         if skipped == count > 0:
-            raise InputError("the spec leaves all its outputs open, so a test would compare nothing")
+            raise InputError("the spec leaves all the outputs of this case open, so a test would compare nothing")
         if self.failure:
             yield f"{self.spec.name} does not pass it today ({self.failure})"
         if self.wrong and all(all(map(_admits, self.outputs[n], allowed[n], got)) for n, got in self.wrong.items()):
@@ -64,16 +67,19 @@ class Prepared:
         if any(compare_output(_under(output, one), output.rounded()).loose for output, one in pairs):
             yield "its tolerance is loose, so the test proves little"
         if skipped:
-            yield f"{skipped} of its {count} elements are not compared, being open or at a tie of a rounding"
+            why = "the spec leaves them open, or they lie at a rounding tie"
+            yield f"{skipped} of its {count} elements are not compared: {why}"
 
 
 def _under(output: Expected, allowed: Array) -> Expected:
+    """The expected output with a test's tolerances in place of the oracle's."""
     if output.allowance is None:
         return output
     return replace(output, allowance=np.where(np.isinf(allowed), 0, allowed), open=np.isinf(allowed), random_error=None)
 
 
 def _admits(output: Expected, allowed: Array, got: Array) -> bool:
+    """Whether a test with these tolerances would pass the output `got`."""
     return got.dtype == output.dtype and not compare_output(_under(output, allowed), got).mismatch
 
 
@@ -86,6 +92,7 @@ def needs_bound_buffers(case: Case) -> bool:
 
 
 def identifier(source: Path, taken: Collection[str]) -> str:
+    """A snake_case name for the test of `source` that is not `taken` yet."""
     words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", source.absolute().name)
     base = "_".join(re.findall(r"[a-z0-9]+", words.lower()))[:80].strip("_")
     base = base if base[:1].isalpha() else f"case_{base}".strip("_")
@@ -93,7 +100,10 @@ def identifier(source: Path, taken: Collection[str]) -> str:
 
 
 def _usual_reading(case: Case, expected: Evaluation, backend: Backend) -> frozenset[Switch] | None:
-    """For a case that the backend fails or refuses: of its right readings, the one that fits most other passes."""
+    """The reading to expect for a case that the backend fails or refuses.
+
+    It is the accepted reading that fits most of the backend's passes on other cases of the op, or None if none tells.
+    """
     readings = Readings(case, [], expected, accepted_readings(backend, case), backend.spec.precision)
     fits = Counter({comparison.switches: 0 for comparison in (*readings.tight(), *readings.wide())})
     for _, probe in draw_cases(case.op, 0, _PROBES if len(fits) > 1 else 0):
@@ -104,7 +114,10 @@ def _usual_reading(case: Case, expected: Evaluation, backend: Backend) -> frozen
 
 
 def _with_spare_room(output: Expected, shape: tuple[int, ...]) -> Expected:
-    """A cache may have any amount of it, but a test expects one shape."""
+    """The expected cache in the `shape` that the backend gave.
+
+    Any spare room is right, but a test expects one shape.
+    """
     if (
         output.spare_from is None
         or len(shape) != output.value.ndim
@@ -121,7 +134,9 @@ def _with_spare_room(output: Expected, shape: tuple[int, ...]) -> Expected:
 
 def _check_size(tensors: Iterable[Array]) -> None:
     if sum(tensor.size for tensor in tensors) > _MOST_ELEMENTS:
-        raise InputError(f"it has over {_MOST_ELEMENTS:,} elements, too many for a source file; take a smaller case")
+        raise InputError(
+            f"the case has over {_MOST_ELEMENTS:,} elements, too many for a source file; export a smaller case"
+        )
 
 
 def _reading_of(results: Sequence[CheckResult], backend: Backend) -> frozenset[Switch] | None:
@@ -130,7 +145,10 @@ def _reading_of(results: Sequence[CheckResult], backend: Backend) -> frozenset[S
 
 
 def prepare(source: Path, name: str, backend: Backend, reading: str | None) -> Prepared:
-    """Without a `reading`, the backend runs the case, to tell its own."""
+    """Reads a case and evaluates its expected outputs.
+
+    Without a `reading`, the backend runs it to show which it takes.
+    """
     with case_folder(source) as folder:
         cases = valid_cases(folder)
     op, spec = cases[0].op, backend.spec
@@ -142,7 +160,9 @@ def prepare(source: Path, name: str, backend: Backend, reading: str | None) -> P
     switches = taken or frozenset()
     evaluations = [evaluate(case, switches, precision=spec.precision) for case in cases]
     if any(evaluation.asked.has_other_answers for evaluation in evaluations):
-        raise InputError("a tie gives it several right outputs, so none can be written down; take another case")
+        raise InputError(
+            "a tie gives this case several right outputs, so a test cannot expect one; export another case"
+        )
     outputs = [evaluation.outputs for evaluation in evaluations]
     for number, result in enumerate(results):
         if result.readings and len(result.readings.got) == len(outputs[number]):
@@ -155,7 +175,7 @@ def prepare(source: Path, name: str, backend: Backend, reading: str | None) -> P
     for why in (one.outcome.stand_in for one in results if one.outcome.stand_in):
         raise InputError(f"a test would fail on ONNX Runtime's kernels, whatever the tool does ({why})")
     if taken is None:
-        failure += "; nor any other case, so the spec's reading is expected, and --reading names another"
+        failure += "; it passes no other case either, so the test expects the spec's reading; --reading names another"
     wrong = {n: one.readings.got for n, one in enumerate(results) if one.causes and one.readings}
     wrong = wrong if all(len(got) == len(outputs[n]) for n, got in wrong.items()) else {}
     readings = Readings(cases[0], [], evaluations[0], {*rule_of(op).accepts, *switches}, spec.precision)

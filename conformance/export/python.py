@@ -1,4 +1,4 @@
-"""A pytest file that needs only NumPy and the backend's runtime."""
+"""Exports a pytest file that needs only NumPy and the backend's runtime."""
 
 import base64
 import textwrap
@@ -26,7 +26,8 @@ def _literal(array: Array) -> str:
         items = [f"complex({str(one)!r})" if isinstance(one, complex) else repr(one) for one in array.ravel().tolist()]
     lines = [""]
     for item in items:
-        lines += [""] * (bool(lines[-1]) and len(lines[-1]) + len(item) > 100)
+        if lines[-1] and len(lines[-1]) + len(item) > 100:
+            lines.append("")
         lines[-1] += f"{item}, "
     body = "\n" + "".join(f"{' ' * 16}{line.rstrip()}\n" for line in lines) + " " * 12
     values = body if len(lines[0]) > 40 else lines[0].removesuffix(", ")
@@ -34,7 +35,10 @@ def _literal(array: Array) -> str:
 
 
 def _output(output: Expected) -> dict[str, Any]:
-    """bfloat16 and float8 come from an adapter as raw bits, which a table turns into numbers."""
+    """The template's fields for one expected output: its dtype, values and tolerances, as Python source.
+
+    bfloat16 and float8 come from an adapter as raw bits, which the field `table` turns into numbers.
+    """
     carrier, table = adapter_dtype(output.dtype), "None"
     is_raw = is_float(output.dtype) and carrier != output.dtype
     if is_raw:
@@ -54,7 +58,7 @@ def _output(output: Expected) -> dict[str, Any]:
 
 
 def _plain_runtime(prepared: Prepared) -> str:
-    """`ort` or `openvino`, where a few lines do all that its adapter would."""
+    """`ort` or `openvino` if the test can call that runtime in a few lines. Empty if it needs the backend's adapter."""
     spec, case = prepared.spec, prepared.cases[0]
     dtypes = [*(value.dtype for value in case.fed().values()), *(output.dtype for output in prepared.outputs[0])]
     is_plain = all(dtype.kind in "biuf" and adapter_dtype(dtype) == dtype for dtype in dtypes)

@@ -1,4 +1,4 @@
-"""The cases among which the corpus of an op is chosen. What is dear to learn of one is learnt only when it is asked."""
+"""The cases among which the corpus of an op is chosen. Their costly properties are computed only when needed."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -32,7 +32,10 @@ _ORDINARY_TYPES = {"float32", "float16", "int8", "uint8", "int32", "int64", "boo
 
 
 def _usual_types(allowed: Sequence[DType], is_first: bool) -> set[str]:
-    """The first input decides the type of a kernel, and float32 is the one that all have."""
+    """The ordinary ones of an input's `allowed` types.
+
+    The first input decides the type of a kernel. All runtimes have float32, so beside it float16 is not usual there.
+    """
     names = set(map(name_of, allowed))
     usual = names & _ORDINARY_TYPES - ({"float16"} if is_first and "float32" in names else set())
     return usual or names
@@ -74,7 +77,7 @@ class Candidate:
 
     @cached_property
     def has_ordinary_form(self) -> bool:
-        """Nothing in it is of the kind that a young implementation may well refuse."""
+        """Whether the case has nothing that a young implementation may well refuse, such as a rare type."""
         found, schema = self.traits, self.drawn.schema
         has_rare_type = any(
             name_of(given.value.dtype) not in _usual_types(schema.input_slot(position).dtypes, is_first=not position)
@@ -87,7 +90,7 @@ class Candidate:
 
     @cached_property
     def _tolerances(self) -> list[tuple[float, float]]:
-        """For each float output, the typical flat tolerance against the element's own allowance, and its size."""
+        """For each float output, its mean flat tolerance over the mean derived one, and over its mean magnitude."""
         found = []
         for answer in self.corpus_case.answers.values():
             for output, stored in zip(answer.evaluation.outputs, answer.outputs):
@@ -108,7 +111,7 @@ class Candidate:
 
     @cached_property
     def is_telling(self) -> bool:
-        """Its first output is not one value over and over, which many a wrong kernel would give too."""
+        """Whether the first output is more than one value over and over, which many a wrong kernel would give too."""
         first = self.corpus_case.spec.outputs[0]
         return bool(first.any() if first.size == 1 else (first != first.flat[0]).any() if first.size else False)
 
@@ -118,7 +121,7 @@ class Candidate:
         return self._trials[backend]
 
     def passes_on(self, backend: str) -> bool:
-        """Or the backend lacks the op."""
+        """Whether the backend passes the case for certain, or does not have the op at all."""
         trial = self.trial(backend)
         return trial.lacks_op or bool(trial.reading and not trial.may_show and not trial.unexplained)
 
@@ -130,7 +133,7 @@ class Candidate:
 
     @property
     def is_explained(self) -> bool:
-        """Each runtime passes or refuses it, or fails by a known finding."""
+        """Whether each runtime passes or refuses the case, or fails it by a known finding."""
         return not any(self.trial(backend).unexplained for backend in BACKENDS)
 
     @property
@@ -139,7 +142,10 @@ class Candidate:
 
     @property
     def is_common(self) -> bool:
-        """A known fault of OpenVINO does not make a form rare, but its refusal does."""
+        """Whether any implementation should take the case.
+
+        OpenVINO's refusal makes it rare, but its known fault does not.
+        """
         is_filled = self.is_telling and all(output.size for output in self.corpus_case.spec.outputs)
         if not (self.has_ordinary_form and is_filled and self.passes_on("ort") and self.passes_on("ort-default")):
             return False
@@ -147,7 +153,10 @@ class Candidate:
         return self.is_harmless and (trial.lacks_op or not trial.refused)
 
     def smaller_ones(self) -> list["Candidate"]:
-        """Each with one choice reduced, from the smallest on. Sizes stay above 1, so that strides still matter."""
+        """Copies of the case with one choice reduced, smallest first.
+
+        Sizes stay above 1, so that strides still matter.
+        """
         recipe, found = self._recipe, []
         assert recipe
         for name, pick in recipe.picks.items():
@@ -195,7 +204,7 @@ def within_trigger(entry: KnownFinding, count: int) -> Iterator[Candidate]:
 
 
 def _cut(recipe: Recipe, random: Random) -> Recipe:
-    """Each size becomes a smaller one, or just passes 1,024, where kernels begin to split an axis into panels."""
+    """A real node's recipe with each size made small, or just past 1,024, where kernels begin to split an axis."""
     picks = dict(recipe.picks)
     for name, sizes in recipe.extents.items():
         least = 1024 if random.random() < 0.3 else 2 ** random.uniform(0, 9)

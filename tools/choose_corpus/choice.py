@@ -19,16 +19,16 @@ from tools.choose_corpus.defects import all_defects, catchers, catches, ignoring
 from tools.choose_corpus.goals import Goal, goals_met, goals_of
 from tools.choose_corpus.runtimes import BACKENDS, runtime
 
-# These weigh bytes against what a case does, and so keep the corpus within its 25 MB.
+# These constants weigh a case's bytes against what it tests, and so keep the corpus within its 25 MB.
 _BYTES_OF_A_CASE = 3_000  # one more case is as dear as so many more bytes
 _SMALL_ENOUGH = 3_000  # a case is not cut down below this
 _WORTH_OF_A_DEFECT = {AT_A_REAL_SIZE: 250_000, mutants.KIND: 12_000, "a wrong tail": 40_000}
 _WORTH_OF_ANOTHER_DEFECT = 60_000
-_MOST_MISSES = 20  # by cases that promised a goal, before it is left to the next tier
+_MOST_MISSES = 20  # cases that promise a goal and miss it, before the goal is left to the next tier
 _SAMPLE = 150
 _TRIES_FOR_A_FAULT, _TRIES_ON_A_SLOW_ONE, _MOST_BYTES_OF_AN_EXTRA = 150, 20, 32_000
 
-# A goal is met by a case of the first of these that can meet it, so that a harness which skips rare forms loses little.
+# A goal is met by a case of the first tier that can meet it, so that a harness which skips rare forms loses little.
 _TIERS: tuple[Callable[[Candidate], bool], ...] = (
     lambda one: one.has_ordinary_form and one.is_sharp and one.is_common and one.passes_on("openvino"),
     lambda one: one.has_ordinary_form and one.is_sharp and one.is_common,
@@ -53,7 +53,7 @@ def _cost(one: Candidate) -> int:
 class Choice:
     op: str
     known: Mapping[str, KnownFinding]
-    kept: list[Candidate] = field(default_factory=list)  # of an earlier choice, whose ids are to stay
+    kept: list[Candidate] = field(default_factory=list)  # cases of an earlier choice, whose ids are to stay
     taken: list[Candidate] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     _potent: list[str] = field(default_factory=list)  # the attributes and inputs that can change an output
@@ -65,7 +65,10 @@ class Choice:
                 self.kept.append(one)
 
     def _meet_goals(self, pool: Sequence[Candidate], met: set[Goal], is_in_tier: Callable[[Candidate], bool]) -> None:
-        """Each time by the case that does most for its cost. Only a case that promises to be that one is evaluated."""
+        """Takes cases for the goals not yet `met`, each time the case that does most for its cost.
+
+        Only a case that promises to be the best is evaluated.
+        """
         goals, misses = {one: goals_of(one) for one in pool}, Counter[Goal]()
         queue = [(-math.inf, number, False) for number in range(len(pool))]
         while queue:
@@ -86,14 +89,15 @@ class Choice:
                 met |= goals[one]
                 self.taken.append(one)
             else:
-                misses.update(new if len(new) <= 20 else ())  # of very many, nothing tells which was to blame
+                misses.update(new if len(new) <= 20 else ())  # among very many goals, nothing tells which was to blame
 
     def _best_tier(self, defect: Defect) -> int:
-        """Of the cases at hand that catch it."""
+        """The best tier among the cases at hand that catch the defect, or `len(_TIERS)` if none does."""
         at_hand = sorted((one for one in (*self.kept, *self.taken) if not one.chosen.witness), key=_tier)
         return next((_tier(one) for one in at_hand if catches(one, defect)), len(_TIERS))
 
     def _catch(self, defect: Defect, pool: Sequence[Candidate]) -> None:
+        """Takes a case from the pool that catches the defect, if it is of a better tier than those at hand."""
         best, found = self._best_tier(defect), []
         for one in islice(catchers(defect, pool), 12 if best else 0):
             found += [one] if _tier(one) < best else []
@@ -102,7 +106,10 @@ class Choice:
         self.taken += sorted(found, key=lambda one: (_tier(one), one.bytes))[:1]
 
     def _catch_at_real_sizes(self, defects: Sequence[Defect], pool: Sequence[Candidate]) -> None:
-        """These cases take most of the corpus's bytes, so each must earn them. Their tier does not count."""
+        """Takes real nodes for the defects that only large sizes show.
+
+        These cases take most of the corpus's bytes, so each must earn them. Their tier does not count.
+        """
         left = [defect for defect in defects if self._best_tier(defect) == len(_TIERS)]
         usable = ((one for one in catchers(defect, pool) if _tier(one) < len(_TIERS)) for defect in left)
         found = list(dict.fromkeys(one for some in usable for one in islice(some, 4)))
@@ -116,7 +123,7 @@ class Choice:
             left = [defect for defect in left if not catches(best, defect)]
 
     def _thin_out(self, defects: Sequence[Defect]) -> None:
-        """Each case is cut down to what only it does, or goes if that is too little for its size."""
+        """Cuts each taken case down to what only it tests, or drops it if that is too little for its size."""
 
         def deeds(one: Candidate, among: Iterable[Defect]) -> set[Goal | Defect]:
             return {*goals_met(one, self._potent), *(defect for defect in among if one.fit and catches(one, defect))}
@@ -139,7 +146,10 @@ class Choice:
                 done[one] = deeds(one, defects)
 
     def _reach_quantized_activations(self, small: Sequence[Candidate]) -> None:
-        """Those are other kernels, which no defect of the spec's own reading leads to."""
+        """Takes cases on which ONNX Runtime quantizes the activations.
+
+        It has other kernels for that, to which no defect of the spec's own reading leads.
+        """
         if not any(reading.of_activations for reading in rule_of(self.op).accepts):
             return
         met = {goal for one in self.kept if one.quantizes_on("ort") for goal in goals_met(one, self._potent)}
@@ -149,7 +159,10 @@ class Choice:
         )
 
     def _show(self, entry: KnownFinding) -> None:
-        """By its witness, or where that has symbolic sizes or open elements, by another case within its trigger."""
+        """Takes a case that shows a known fault.
+
+        That is its witness, or where the witness has symbolic sizes or open elements, another case within its trigger.
+        """
         at_hand = {one.corpus_case.id: one for one in (*self.taken, *self.kept)}
         likely = [one for one in at_hand.values() if entry.id in one.recorded().known + one.chosen.known]
         witness = chosen_before(Chosen(self.op, witness=entry.id), self.known)

@@ -25,12 +25,12 @@ from generators.schema import schemas
 from tools.choose_corpus.candidates import SEED, Candidate
 
 _MUTANTS = 60
-_TRIES, _TRIES_FOR_A_MUTANT = 200, 60  # of cases; most mutants have no effect
+_TRIES, _TRIES_FOR_A_MUTANT = 200, 60  # cases that are tried; most mutants have no effect
 
 
 @cache
 def catches(one: Candidate, defect: Defect) -> bool | None:
-    """None if the defect does not come into play."""
+    """Whether the case's flat tolerance catches the defect, or None if the defect does not come into play."""
     case = one.corpus_case
     try:
         got = defect.wrong(case.case, case.spec.evaluation)
@@ -51,7 +51,7 @@ def ignoring(part: str) -> Defect:
 
 
 def _short_of(end: int, array: Array) -> Array | None:
-    """The lowest or the highest code of a small integer type is one step nearer to the middle."""
+    """The array with its small integer type's lowest (`end` 0) or highest (1) code moved one step inwards, or None."""
     if not is_integer(array.dtype) or array.dtype.itemsize > 2:
         return None
     code = integer_range(array.dtype)[end]
@@ -68,7 +68,7 @@ def _taken_for(value: object, other: object, given: object) -> object:
 
 
 def _further(op: str, cases: Sequence[Case]) -> Iterator[Defect]:
-    """Of kinds that the benchmark does not plant."""
+    """Defects of kinds that the benchmark does not plant."""
     for name, stated in schemas()[op].attributes.items():
         values = sorted({case.attributes.get(name, "") for case in cases} - {""}) if stated.type == "STRING" else []
         for value, other in permutations(values, 2):
@@ -83,7 +83,7 @@ def _further(op: str, cases: Sequence[Case]) -> Iterator[Defect]:
 
 
 def all_defects(op: str, sample: Sequence[Evaluation]) -> list[Defect]:
-    """The planted ones, those of real runtimes that the oracle can imitate, and changes to its source."""
+    """An op's defects: planted ones, those of real runtimes that the oracle imitates, and mutants of its formula."""
     cases = [spec.asked.case for spec in sample if spec.asked.case]
     planted = [one for one in defects_of(op, sample, seed=None) if one.kind != TWO_CONDITIONS]  # pairs are goals
     diagnoses = dict.fromkeys(switch for spec in sample for switch in spec.asked.defects)

@@ -42,7 +42,7 @@ def _choices(one: Candidate) -> list[str]:
 
 
 def _own_traits(one: Candidate) -> dict[str, str]:
-    """Such as `cache=grows`."""
+    """The traits that only this op has, such as `cache=grows`."""
     schema = one.drawn.schema
     others = {*schema.attributes, *(slot.name for slot in schema.inputs), *_TRAITS_OF_STYLE}
     return {key: value for key, value in one.traits.items() if not ("." in key or key in others or is_relation(key))}
@@ -92,7 +92,7 @@ def _shapes_and_values(one: Candidate) -> Iterator[str]:
 
 @cache
 def goals_of(one: Candidate) -> frozenset[Goal]:
-    """Those that it has the form for."""
+    """The goals that a case has the form for, whether or not its outputs depend on them."""
     if one.traits["empty"] == "yes":
         return _EMPTY
     choices, own = _choices(one), [f"{key}={value}" for key, value in _own_traits(one).items()]
@@ -111,7 +111,10 @@ def goals_of(one: Candidate) -> frozenset[Goal]:
 
 
 def goals_met(one: Candidate, potent: Collection[str]) -> frozenset[Goal]:
-    """A pair is not met if the outputs stay the same without one of the two, though that is `potent` in other cases."""
+    """The goals that a case really meets.
+
+    A pair is not met if the outputs stay the same without one of the two, though that one is `potent` in other cases.
+    """
     if not one.fit or not (one.is_telling or goals_of(one) == _EMPTY):
         return frozenset()
     idle = {part for part in potent if catches(one, ignoring(part)) is False}

@@ -15,7 +15,8 @@ from conformance.triage.classify import Classifier
 from generators.errors import InputError
 from generators.traits import traits
 
-# Each with the runtime that it speaks for. A harness mostly leaves ONNX Runtime's optimiser on, so that must do too.
+# Each backend with the runtime that it speaks for. A harness mostly leaves ONNX Runtime's optimiser on, so
+# `ort-default` is tried too.
 BACKENDS = {"ort": "ort", "ort-default": "ort", "openvino": "openvino"}
 _SECONDS = 20
 
@@ -24,10 +25,10 @@ _SECONDS = 20
 class Trial:
     refused: bool = False
     lacks_op: bool = False
-    reading: str | None = None  # that accepts its outputs
+    reading: str | None = None  # the corpus's reading that accepts the backend's outputs
     shows: frozenset[str] = frozenset()  # the known findings by which it fails
-    may_show: frozenset[str] = frozenset()  # on another processor, on another day, or below the flat tolerance
-    kills: bool = False  # by a crash or a hang
+    may_show: frozenset[str] = frozenset()  # faults of another processor, of chance, or below the flat tolerance
+    kills: bool = False  # the case crashes or hangs the backend
     unexplained: str = ""  # a failure that no known finding excuses
 
 
