@@ -1,8 +1,8 @@
-"""Cases to and from folders.
+"""Reads and writes cases as folders.
 
-Wherever a command takes one, `Gelu:0:17` names case 17 of seed 0, counted from 0,
-and `Gelu:0:real2` its third real one. A case that was steered has its choices in its name.
-`Gelu:0:real2~7` is a smaller version of that case, which a slow backend got in its place.
+Wherever a command takes a case folder, it also takes a name. `Gelu:0:17` is case 17 of seed 0, counted from 0, and
+`Gelu:0:real2` is that seed's third real case. A case that was steered has its choices in its name. `Gelu:0:real2~7` is
+a smaller version of `real2`, which a slow backend got in its place.
 """
 
 import re
@@ -32,17 +32,21 @@ from reports.store import write_files
 
 
 def plain_case(cases: Sequence[Case], expected: Sequence[Evaluation], model: bytes = b"") -> dict[str, bytes]:
+    """The files of a case folder, by their paths: the model, its inputs, and the expected outputs."""
     outputs = [[output.rounded() for output in one.outputs] for one in expected]
     return case_files(model or model_of(cases[0], *expected), cases, outputs)
 
 
 def saved_case(result: CheckResult) -> dict[str, bytes]:
-    """With the very model that ran, whose outputs were declared for its later input sets too."""
+    """The files of a result's case folder. The model is the very one that ran, as declared for all its input sets."""
     return plain_case(result.cases, result.expected, result.execution.model)
 
 
 def allowance_around_stored(output: Expected) -> Array:
-    """The stored output is itself rounded, so its allowance is that much wider. An open element's is infinite."""
+    """Each element's tolerance around the stored output, which is wider by that output's own rounding.
+
+    The tolerance of an element that the spec leaves open is infinite.
+    """
     allowance = np.zeros(output.value.shape)
     if output.allowance is not None:
         with np.errstate(invalid="ignore"):
@@ -52,7 +56,7 @@ def allowance_around_stored(output: Expected) -> Array:
 
 
 def allowances_of(evaluation: Evaluation) -> list[Array]:
-    """Around the stored outputs. Where a random draw or a tie lets a runtime give quite other ones, all are open."""
+    """The tolerances around all stored outputs. They are infinite where a random draw or a tie allows other outputs."""
     if evaluation.asked.has_other_answers:
         return [np.full(output.value.shape, np.inf) for output in evaluation.outputs]
     return [allowance_around_stored(output) for output in evaluation.outputs]
@@ -67,14 +71,14 @@ def _files(case: Case, expected: Evaluation) -> dict[str, bytes]:
 
 
 def check_unchanged(folder: Path, files: Mapping[str, bytes]) -> None:
-    """A file that we wrote earlier may hold a user's recorded outputs by now."""
+    """Raises InputError if one of the `files` exists with other content, which may be a user's recorded outputs."""
     for name, content in files.items():
         if (folder / name).is_file() and (folder / name).read_bytes() != content:
             raise InputError(f"{folder / name} exists with other content; choose another --out")
 
 
 def write_cases(drawn: Iterable[Drawn], seed: int, readings: frozenset[Switch], out: Path) -> tuple[int, int]:
-    """Returns their number, and that of those which have other right answers than the stored one."""
+    """Writes a folder for each case. Returns how many were written, and how many of them have other right answers."""
     written = undecided = 0
     for _, case in drawn:
         expected = evaluate(case, readings)
@@ -100,19 +104,22 @@ def valid_cases(folder: Path) -> list[Case]:
 
 
 def named_case(name: Path) -> Drawn | None:
-    """None if it is a folder."""
+    """Draws the case with a name such as `Gelu:0:17`. None if `name` is not of that form, or is an existing path."""
     numbered = re.fullmatch(r"(\w+):(-?\d+):((?:(?:real|graph|further)?\d+|c[\w-]{6,})(?:~\d+)*)(?:@(.+))?", str(name))
     if not numbered or name.exists():
         return None
     if numbered[4] not in (None, installed_version("opconform")):
-        cure = f"replay {str(name).partition('@')[0]} with that release; this is {installed_version('opconform')}"
-        raise InputError(f"{name} is a case that opconform {numbered[4]} draws; {cure}")
+        raise InputError(
+            f"{name} is a case that opconform {numbered[4]} draws, but this is {installed_version('opconform')}; "
+            f"install {numbered[4]} to replay {str(name).partition('@')[0]}"
+        )
     (op,) = select_ops([numbered[1]], with_graphs=True)
     return draw_named(op, int(numbered[2]), numbered[3])
 
 
 @contextmanager
 def case_folder(name: Path) -> Iterator[Path]:
+    """The folder of a case: `name` itself, or a temporary folder if it names a drawn case."""
     if (drawn := named_case(name)) is None:
         yield name
         return

@@ -55,7 +55,7 @@ def _matching(pattern: str, names: Collection[str]) -> list[str]:
         return ops
     for op in PATTERNS:
         if op.lower() == name:
-            raise InputError(f"{op} is a pattern and no op, so it needs --suite fusions")
+            raise InputError(f"{op} is a fusion pattern and not an op, so it needs --suite fusions")
     for op in schemas():
         if op.lower() == name:
             standing = status_of(op)
@@ -64,6 +64,9 @@ def _matching(pattern: str, names: Collection[str]) -> list[str]:
 
 
 def select_ops(patterns: Sequence[str] | None, with_graphs: bool = False) -> list[str]:
-    """`with_graphs` adds the patterns of the fusion suite that are not named after an op."""
+    """The ops that match these names or globs, or all ops.
+
+    `with_graphs` adds the patterns of the fusion suite that are not named after an op.
+    """
     names = [*GENERATORS, *(PATTERNS if with_graphs else ())]
     return sorted({op for pattern in patterns or ["*"] for op in _matching(pattern, names)})

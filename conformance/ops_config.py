@@ -1,4 +1,4 @@
-"""Reads a `required_operators_and_types.config`."""
+"""Reads a `required_operators_and_types.config`, which lists the ops and types of a reduced build of ONNX Runtime."""
 
 import json
 import re
@@ -58,7 +58,7 @@ class OpsConfig:
         return self.all_if_empty and not self.entries
 
     def type_limits(self, entries: list[Entry]) -> TypeLimits:
-        """What these entries of one op allow together."""
+        """The types that these entries of one op allow together, by position."""
         slots = set.intersection(*(set(entry.types) for entry in entries)) if entries else set()
         return {slot: set().union(*(entry.types[slot] for entry in entries)) for slot in slots}
 

@@ -1,4 +1,8 @@
-"""Takes over the folder of `--out`, so that no kill can leave an earlier run's results looking like this one's."""
+"""Takes over the folder of `--out`, so that no kill can leave an earlier run's results looking like this one's.
+
+A command first moves an earlier run's results and report into the subfolder `EARLIER`. It deletes them once it has
+results of its own, and puts them back if it stops at bad input.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -9,7 +13,7 @@ from reports.pages import INDEX, PAGES
 from reports.site import report_files
 from reports.store import RESULTS, ResultsError, check_replaceable, inside, writing_to
 
-EARLIER = "opconform-earlier-run"  # within the folder. It holds the earlier results until there are new ones
+EARLIER = "opconform-earlier-run"  # a subfolder that holds the earlier results until there are new ones
 
 
 def _move(names: list[str], source: Path, target: Path) -> None:
@@ -22,7 +26,10 @@ def _move(names: list[str], source: Path, target: Path) -> None:
 
 
 class OutputFolder:
-    """It is locked from its making until `close`. A command that writes no results of its own leaves those there."""
+    """The folder of `--out`, locked from this object's creation until `close`.
+
+    Unless the command `writes_results`, only the report is moved aside, and `results.json` stays.
+    """
 
     def __init__(self, out: Path, writes_results: bool = True) -> None:
         self._out, self._product = out, RESULTS if writes_results else INDEX
@@ -44,11 +51,11 @@ class OutputFolder:
         for name in (RESULTS, *report_files(self._earlier)):
             (self._earlier / name).unlink(missing_ok=True)
         for folder in (self._earlier / PAGES, self._earlier):
-            with suppress(OSError):  # it is not there, or someone has put other files into it
+            with suppress(OSError):  # the folder is not there, or someone has put other files into it
                 folder.rmdir()
 
     def give_back(self) -> None:
-        """For a command that stops at bad input before it has written anything. That is to cost the user nothing."""
+        """Puts the earlier run's files back, so that a command which stops at bad input costs the user nothing."""
         if self._moved and not (self._out / self._product).exists():
             _move(self._moved[::-1], self._earlier, self._out)
             self._moved = []
@@ -58,7 +65,7 @@ class OutputFolder:
             if (self._out / self._product).exists():
                 self._drop_earlier()
         if not self._was_there:
-            with suppress(OSError):  # it is not empty
+            with suppress(OSError):  # the folder is not empty
                 self._out.rmdir()
 
 

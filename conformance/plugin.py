@@ -18,7 +18,7 @@ SUITE = Path(__file__).resolve().with_name("test_ops.py")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    """pytest has a `--strict` of its own, which serves as ours too."""
+    """Adds the run options, except `--strict`: pytest has an option of that name, which serves as ours too."""
     add_options(parser.getgroup("opconform").addoption, *(name for name in OPTIONS if name != "--strict"))
     parser.addoption("--fuzz-until", type=float, help=argparse.SUPPRESS)
 
@@ -30,7 +30,7 @@ def _collects_suite(config: pytest.Config) -> bool:
 
 @pytest.hookimpl(wrapper=True, optionalhook=True)
 def pytest_xdist_auto_num_workers(config: pytest.Config) -> Generator[None, int, int]:
-    """A worker takes seconds to start, so `-n auto` starts none that would stay idle."""
+    """Limits `-n auto` to the number of selected items, since a worker takes seconds to start."""
     cores = yield
     ops = config.option.op
     if not ops or any(set(op) & set("*?[") for op in ops) or not _collects_suite(config):
@@ -40,7 +40,7 @@ def pytest_xdist_auto_num_workers(config: pytest.Config) -> Generator[None, int,
 
 
 def _empty_junit_report(config: pytest.Config) -> None:
-    """pytest writes it only at the end, so a kill would leave the last run's."""
+    """Empties the `--junitxml` file. pytest writes it only at the end, so a kill would leave the last run's report."""
     if (name := getattr(config.option, "xmlpath", None)) and (path := Path(name).expanduser()).is_file():
         with suppress(OSError):  # pytest will say so
             path.write_bytes(b"")
@@ -69,7 +69,7 @@ def pytest_configure(config: pytest.Config) -> None:
         from reports.records import Lack
 
         check_xdist(config)
-        if hasattr(config, "workerinput"):  # another platform could have other defaults
+        if hasattr(config, "workerinput"):  # a worker on another platform could have other default backends
             config.option.backend = config.workerinput["opconform_backends"]
         job = Job(RunOptions.of(config.option))
         config.add_cleanup(job.close)

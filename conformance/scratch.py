@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-# Its input ends when this process does. It tries several times, since a worker may still be dying with a file open.
+# A script that deletes the folder once its standard input ends, which happens when this process does. It tries several
+# times, since a worker may still be dying with a file open.
 _JANITOR = """
 import os, shutil, sys, time
 sys.stdin.buffer.read()

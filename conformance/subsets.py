@@ -1,4 +1,4 @@
-"""The part of each op that `--where` and `--like` keep to."""
+"""The subset of each op's cases that `--where` and `--like` select."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -25,7 +25,10 @@ _MOST_OPTIONS = 8  # an integer attribute that is drawn with more values is a si
 def _form(
     node: onnx.NodeProto, dtypes: Mapping[str, DType], ranks: Mapping[str, int], constants: set[str]
 ) -> Iterator[Condition]:
-    """The traits that the file tells. Of a size it keeps only that it is above 0, since 0 and -1 often mean none."""
+    """The conditions on traits that give a case the form of this node, as far as the model file tells it.
+
+    Of an attribute that is a size, they keep only that it is above 0, since 0 and -1 often mean none.
+    """
     schema, attributes = schema_of(node), attributes_of(node)
     for name, stated in schema.attributes.items():
         key = attribute_key(schema, name)
@@ -47,6 +50,7 @@ def _form(
 
 
 def node_forms(file: ModelFile, ops: Collection[str]) -> dict[str, list[Conditions]]:
+    """The distinct forms of a model's contrib nodes, by op."""
     path, model = file.path, file.proto
     nodes, ranks = list(typed_nodes(model)), declared_ranks(model.graph)
     constants = {tensor.name for tensor in tensors_within(model.graph)}
@@ -62,18 +66,21 @@ def node_forms(file: ModelFile, ops: Collection[str]) -> dict[str, list[Conditio
 
 
 def within_reach(op: str, form: Conditions) -> Conditions:
+    """The form without those of its conditions that the op's generator cannot meet."""
     lacking = steering(op, form).out_of_reach
     return tuple(condition for condition in form if condition not in lacking)
 
 
 class Subsets:
     def __init__(self, ops: Sequence[str], where: Sequence[str], like: str | None = None, real: bool = False) -> None:
-        """`real` cases are filtered, so what the small ones can reach says nothing of them."""
+        """With `real`, cases are filtered and not steered, so what small cases can reach does not restrict them."""
         self._real = real
         self._where = tuple(map(from_text, where))
         self._forms = node_forms(open_model(Path(like)), ops) if like else {}
         if like and not self._forms:
-            raise InputError(f"{like} has no contrib node of the selected ops; a model gets them from an optimiser")
+            raise InputError(
+                f"{like} has no contrib node of the selected ops; optimise the model first, which adds such nodes"
+            )
         candidates = list(self._forms or ops)
         for condition in self._where:
             check_condition(candidates, condition)
@@ -81,7 +88,10 @@ class Subsets:
         self._left_out = len(candidates) - len(self.ops)
 
     def of(self, op: str) -> list[Conditions]:
-        """The alternatives that can be drawn. A node's form gives up those of its traits that cannot."""
+        """The alternative sets of conditions for an op's cases.
+
+        A node's form gives up the traits that cannot be drawn.
+        """
         if self._real:
             return [(*form, *self._where) for form in self._forms.get(op, [()])]
         if not self._forms:
@@ -93,16 +103,27 @@ class Subsets:
         return any(draw_profile("real", op, 0, 1, self.of(op)) if self._real else self.of(op))
 
     def check(self) -> None:
+        """Raises InputError if no case of any selected op lies within the subset."""
         if (self._where or self._forms) and not any(map(self._has_cases, self.ops)):
             subject = self.ops[0] if len(self.ops) == 1 else "the selected ops"
-            kind = "with a form of the model " * bool(self._forms)
-            where = f" where {as_text(self._where)}" * bool(self._where)
-            hint = "; real sizes need --profile real" * (not self._real and any(map(forms_of, self.ops)))
-            raise InputError(f"no {'real ' * self._real}case of {subject} {kind}could be drawn{where}{hint}")
+            message = f"no real case of {subject}" if self._real else f"no case of {subject}"
+            if self._forms:
+                message += " with a form of the model"
+            message += " could be drawn"
+            if self._where:
+                message += f" where {as_text(self._where)}"
+            if not self._real and any(map(forms_of, self.ops)):
+                message += "; real sizes need --profile real"
+            raise InputError(message)
 
     def notes(self) -> list[str]:
-        notes = [f"--where leaves out {self._left_out} of the ops, which cannot meet it"] * bool(self._left_out)
+        notes = []
+        if self._left_out:
+            notes.append(f"--where leaves out {self._left_out} of the ops, since none of their cases can meet it")
         for op in self.ops if self._forms and not self._real else ():
             if lacking := dict.fromkeys(one for form in self._forms[op] for one in steering(op, form).out_of_reach):
-                notes.append(f"--like: a form of {op} is drawn without {as_text(lacking)}, which it was not found with")
+                notes.append(
+                    f"--like: no generated case of {op} matches the model's node in {as_text(lacking)}, "
+                    "so its cases are drawn without that condition"
+                )
         return notes

@@ -69,7 +69,7 @@ def test_a_version_keeps_its_graphs():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["run", "--op=DivMul"], "DivMul is a pattern and no op, so it needs --suite fusions"),
+        (["run", "--op=DivMul"], "DivMul is a fusion pattern and not an op, so it needs --suite fusions"),
         (["run", "--suite=fusions", "--op=DivMull"], "did you mean DivMul"),
         (["replay", "DivMul:0:3"], "its cases have names such as DivMul:0:graph0"),
     ],

@@ -1,4 +1,4 @@
-"""One op on one backend, from drawing its cases to its record and findings."""
+"""Judges a cell, which is one op on one backend, from drawing its cases to its record and findings."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -29,12 +29,16 @@ from generators.recipes import Drawn
 from generators.traits import traits
 from reports.records import Cell, Finding
 
+# Further cases are drawn if known findings with a trigger excuse more than this share of a cell's cases.
 _MOST_EXCUSED = 0.2
 _TRIES = 12  # draws for each further case
 
 
 def _is_avoidable(entry: KnownFinding) -> bool:
-    """A draft changes no case, so that the run from which it was made can be repeated with it."""
+    """Whether further cases can be drawn outside the entry's trigger.
+
+    A draft does not count. It must change no case, so that the run from which it was made can be repeated with it.
+    """
     return all(entry.traits) and not entry.is_draft
 
 
@@ -66,13 +70,13 @@ class CellJudge:
         self._limits = CellLimits(self._tally.cell, backend, limits)
         self.grouper = Grouper(self._classifier, subsets)
         self._excused: Counter[KnownFinding] = Counter()
-        self._touched: dict[KnownFinding, set[str]] = defaultdict(set)  # the architectures of its real cases
+        self._touched: dict[KnownFinding, set[str]] = defaultdict(set)  # by entry, the architectures that showed it
         self._avoidable = 0  # cases that were excused by entries with a trigger
         self.kept = KeptOutputs()
-        self.missing_op = ""  # the backend's words, once it is seen to lack the op
+        self.missing_op = ""  # the backend's message, once it is seen not to support the op at all
 
     def judge(self, drawn: Iterable[Drawn]) -> Classified | None:
-        """Returns how the last case ended."""
+        """Judges and records the drawn cases, and returns how the last one ended."""
         classified = None
         for recipe, case, classified in self._classifier.classify_drawn(drawn):
             architecture = architecture_of(recipe)
@@ -83,7 +87,8 @@ class CellJudge:
                     continue
             self._tally.add(case, classified, recipe.name, architecture)
             self._note(recipe, case, classified)
-            self._avoidable += bool(classified.known) and all(map(_is_avoidable, classified.known))
+            if classified.known and all(map(_is_avoidable, classified.known)):
+                self._avoidable += 1
             if classified.result.verdict == "pass":
                 self.kept.add(recipe.name, classified.result)
             if classified.result.outcome.lacks_op:
@@ -104,12 +109,17 @@ class CellJudge:
             self._touched[entry] |= {architecture_of(recipe)} - {""}
 
     def further_cases(self, seed: int) -> Iterable[Drawn]:
-        """One for each case that met a lack of the backend, without any of those.
+        """Extra cases in place of those that tested little of the op itself.
 
-        An excused case tests little else either. Where those are many, as many more avoid their triggers too.
+        Each case that met a missing feature of the backend is replaced by one without such features. An excused case
+        tests little else either. Where over `_MOST_EXCUSED` of the cases are excused, as many more are drawn outside
+        the known findings' triggers, as far as `_TRIES` draws for each can find them.
+
+        Further cases are counted and named apart, so that the `--examples` cases stay the same on all backends.
         """
         is_mostly_judged = self._avoidable <= _MOST_EXCUSED * sum(self._tally.cell.counts.values())
-        for_excused, (for_lacks, lacked) = 0 if is_mostly_judged else self._avoidable, self._limits.to_draw_around()
+        for_excused = 0 if is_mostly_judged else self._avoidable
+        for_lacks, lacked = self._limits.to_draw_around()
 
         def is_clear(drawn: Drawn) -> bool:
             found = traits(drawn[1])
@@ -127,7 +137,10 @@ class CellJudge:
             self._note(recipe, case, classified)
 
     def retry(self, cases: Sequence[Case]) -> None:
-        """The case of an earlier run's finding. Like a witness, it counts only if it fails in a way that is new."""
+        """Runs the case of an earlier run's finding.
+
+        Like a witness, it counts only if it fails in a way that is new.
+        """
         if (found := self._classifier.classify(cases, confirm=True)).new:
             self._witnessed.new.append(found)
 
@@ -139,7 +152,7 @@ class CellJudge:
             cell.refusals[self.missing_op] = cell.counts["unsupported"]
             for _, architecture in forms_of(self.op):
                 cell.architectures.setdefault(architecture.name, {"unsupported": 1})
-            cell.digest = ""  # of only some of the cases, it would make them look like others
+            cell.digest = ""  # a digest of only some of the cases would look as if other cases had been drawn
             if cell.unsupported == sum(cell.counts.values()):
                 cell.coverage = {}
         if not any(cell.matched):
@@ -149,7 +162,10 @@ class CellJudge:
         return cell
 
     def result(self, others: Sequence[Backend] = (), shrink: bool = True, examples: int = 0) -> CellResult:
-        """`others` give their view of each finding. A backend that lacks the op has refused all its `examples`."""
+        """The cell's record and findings. The `others` are backends that also judge each finding's smallest case.
+
+        A backend that does not support the op counts as having refused all its `examples`.
+        """
         backend, built = self._backend, []
         faults = self.grouper.faults() if shrink else self.grouper.symptoms()
         for fault, shared in zip(faults, shared_causes(faults, self._tally.cell, self._classifier.limits)):

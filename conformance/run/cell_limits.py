@@ -13,7 +13,7 @@ from generators.traits import Traits
 from reports.records import Cell, Limit
 
 _MOST_KEPT = 2000  # passes and refusals each, from which claims are learnt
-_ENOUGH_REFUSED = 10  # cases that have none of the lacks, to believe that the backend lacks the op itself
+_ENOUGH_REFUSED = 10  # refusals without any missing feature, after which the op itself counts as unsupported
 
 
 def _key(limit: Limit) -> tuple[str, str, str, bool]:
@@ -25,7 +25,7 @@ class CellLimits:
         self._cell, self._backend, self._limits = cell, backend, limits
         self._lacked = {lack.feature for lack in limits.lacks} if limits else set()
         self._met: Counter[str] = Counter()  # cases, by the lack that stopped them
-        self._taken: set[str] = set()  # the features of its passes
+        self._taken: set[str] = set()  # the features of the cases that passed
         self._refused_without_a_lack = 0
         self._passes: list[tuple[Traits, set[str]]] = []
         self._refused: list[Traits] = []
@@ -57,14 +57,20 @@ class CellLimits:
             self._met[limit.lack] += 1
 
     def to_draw_around(self) -> tuple[int, set[str]]:
-        """How many cases to replace, and the features to avoid. An op may take a type that a plain Add does not."""
+        """How many cases to replace by further ones, and the features that those must avoid.
+
+        A dtype in which this op has passed is not avoided, since an op may take a type that a plain Add does not.
+        """
         if not self._cell.judged and self._refused_without_a_lack >= _ENOUGH_REFUSED:
             return 0, set()
         avoided = {feature for feature in self._lacked if not (is_dtype(feature) and feature in self._taken)}
         return sum(self._met[feature] for feature in avoided), avoided
 
     def claims(self) -> list[Claim]:
-        """None where the user has made some, or where the backend claims what its listed release computes."""
+        """The claims learnt for the op.
+
+        Empty if the user has stated claims for it, or if the backend claims what its listed release computes.
+        """
         if self._limits is None or self._limits.accepts_all:
             return []
         if any(is_named(self._cell.op, pattern) for pattern in self._limits.spec.claims):

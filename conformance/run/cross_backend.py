@@ -1,4 +1,4 @@
-"""The direct difference between backends. Each cell sends some of its outputs along, so no case runs twice."""
+"""Measures the direct difference between backends. Each cell sends some of its outputs along, so no case runs twice."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,13 +14,13 @@ _MOST_BYTES = 1 << 21  # per cell
 
 @dataclass
 class Sample:
-    """By the name of its case, the numeric outputs as little-endian float64, with NaN for open elements."""
+    """Some of a cell's numeric outputs by case name, as little-endian float64 with NaN for open elements."""
 
     outputs: dict[str, list[bytes]] = field(default_factory=dict)
     size: int = 0
 
     def add(self, name: str, result: CheckResult) -> None:
-        """Of a pass. Always its first input set, whichever of them used most of its allowance."""
+        """Keeps the outputs of a pass, if there is room. They are always those of its first input set."""
         arrays = []
         for got, expected in zip(result.outcome.outputs[0], result.expected[0].outputs):
             if expected.dtype.kind not in "Oc" and got.shape == expected.value.shape:

@@ -1,4 +1,8 @@
-"""Spends a time budget on one cell. Hypothesis steers towards untried traits and a high use of the allowance."""
+"""Fuzzes one op on one backend for a given time.
+
+Hypothesis's `target()` steers the cases towards untried pairs of traits, and towards errors near the tolerance. The
+cases nearest to their tolerance also run on other values. Minimising the findings comes on top of the time.
+"""
 
 import tempfile
 import time
@@ -29,16 +33,16 @@ from generators.strategies import cases
 from generators.traits import Traits, traits
 
 EXAMPLES = "examples"  # the database's folder, within the run's
-_WIDE, _CLIMBING = 600, 100  # cases in a round
-_FLATNESS = 0.5  # the power of the options' weights. Below that, too many cases are refused or empty
-_CLOSEST, _AGAIN = 5, 6  # one of the cases nearest to their bound runs on other values after every so many
-_MOST_INCONCLUSIVE = 20  # cases that a cell tries after its time, for one that shows anything
-_KEPT = 3  # failures for each symptom
+_WIDE, _CLIMBING = 600, 100  # cases in a round of plain drawing, and in a round that `target()` steers
+_FLATNESS = 0.5  # the power to which options' weights are raised; below it, too many cases are refused or empty
+_CLOSEST, _AGAIN = 5, 6  # after every 6 cases, one of the 5 nearest to their tolerance runs on other values
+_MOST_INCONCLUSIVE = 20  # inconclusive cases that a cell may try past its time, in search of a conclusive one
+_KEPT = 3  # failures of each symptom that are saved for the next run
 _COMMON = 0.3  # a trait's value is rare below that share of the cases
 
 
 class _Done(BaseException):
-    """Hypothesis would take an Exception for a failure, and run its case again."""
+    """Ends the fuzzing. It is no Exception, which Hypothesis would take for a failure and so run the case again."""
 
 
 class Novelty:
@@ -47,7 +51,7 @@ class Novelty:
         self._tried: set[int] = set()
 
     def of(self, found: Traits) -> int:
-        """The pairs of rare traits that no case before has had."""
+        """Counts this case's pairs of rare traits that no case before has had, and remembers them."""
         self._cases += 1
         self._counts.update(found.items())
         rare = [trait for trait in found.items() if self._counts[trait] <= max(_COMMON * self._cases, 1)]
@@ -63,9 +67,10 @@ def explore(
     judged: Callable[[Drawn], float | None],
     is_done: Callable[[], bool],
 ) -> None:
-    """`judged` runs a case, and gives the use of a pass.
+    """Draws cases until `is_done`. `judged` runs a case, and gives its use of the tolerance, or None unless it passes.
 
-    Wide rounds take turns with climbing ones, in which a case costs twice as much and is like the one before.
+    Rounds of plain drawing take turns with rounds that `target()` steers, in which a case costs twice as much and is
+    like the one before.
     """
     strategies = [cases(op, conditions, power=_FLATNESS) for conditions in subsets]
     novelty, scores = Novelty(), dict[str, tuple[int, float]]()
@@ -83,7 +88,10 @@ def explore(
         return scores[key]
 
     def with_other_values(random: Random) -> Drawn | None:
-        """Errors depend on the values, whose seed is one choice that `target()` cannot climb."""
+        """One of the cases nearest to their tolerance, with new input values.
+
+        Errors depend on the values, but their seed is a single choice, which `target()` cannot improve step by step.
+        """
         drawn = build(replace(random.choice(closest)[1], seed=random.getrandbits(31))) if closest else None
         return drawn if drawn and within(subsets, traits(drawn[1])) else None
 
@@ -95,7 +103,7 @@ def explore(
     phases = hypothesis.Phase.generate, hypothesis.Phase.target
     settings = hypothesis.settings(QUIET, max_examples=_CLIMBING, phases=phases)
     with suppress(_Done), tempfile.TemporaryDirectory() as scratch:
-        set_hypothesis_home_dir(scratch)  # or it would leave a cache in the working directory
+        set_hypothesis_home_dir(scratch)  # or Hypothesis would leave a cache in the working directory
         for turn in count():
             for number in range(_WIDE):
                 scored(seeded_example(strategies[number % len(strategies)], f"{seed} {op} fuzz {turn} {number}"))
@@ -105,7 +113,10 @@ def explore(
 
 
 def fuzz(judge: CellJudge, subsets: Sequence[Conditions], seed: int, deadline: float, out: Path, backend: str) -> None:
-    """First go the failures of earlier times, of which those that no longer fail are forgotten."""
+    """Fuzzes until the `deadline`.
+
+    The failures that earlier runs saved in `out` go first, and those that no longer fail are forgotten.
+    """
     database, key = DirectoryBasedExampleDatabase(out / EXAMPLES), f"{judge.op} on {backend}".encode()
     kept: Counter[tuple[str, str]] = Counter()
     results: list[Classified] = []
@@ -131,7 +142,7 @@ def fuzz(judge: CellJudge, subsets: Sequence[Conditions], seed: int, deadline: f
         database.delete(key, name)
 
     def is_done() -> bool:
-        """However short the time, a cell has a case that could have failed."""
+        """Whether to stop. However short the time, a cell first gets a case that could have failed."""
         has_tried = verdicts.total() > min(verdicts["inconclusive"], _MOST_INCONCLUSIVE)
         return bool(judge.missing_op) or (has_tried and time.time() > deadline)
 

@@ -1,4 +1,8 @@
-"""Finds the published architectures that a backend's known findings touch, by running their nodes."""
+"""Finds the published architectures that a backend's known findings touch, by running their nodes.
+
+A fault touches an architecture if one of `_NODES_OF_A_FORM` nodes of any of its forms shows the fault: as exported,
+with its shapes fixed, or on as many tokens as it has heads. The fault then has the severity that those nodes show.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -15,11 +19,15 @@ from generators.recipes import build, input_sets
 from generators.traits import traits
 from reports.impact import SEVERITIES, SEVERITY_OF
 
-_NODES_OF_A_FORM = 8  # with other layers, lengths, types and values
+_NODES_OF_A_FORM = 8  # each with other layers, lengths, types and values
 
 
 def _nodes(op: str) -> Iterator[tuple[str, list[Case]]]:
-    """Each with its architecture. The user sets the number of tokens, and may fix the shapes, as an NPU needs them."""
+    """The real nodes of an op to try, each as its architecture's name and its input sets.
+
+    Users set the number of tokens, so a node also runs on as many tokens as it has heads. They may also fix the shapes,
+    as an NPU needs them.
+    """
     for number in range(_NODES_OF_A_FORM * len(forms_of(op))):
         drawn = [draw_real(op, 0, number)]
         recipe, case = drawn[0]
@@ -35,7 +43,10 @@ def _nodes(op: str) -> Iterator[tuple[str, list[Case]]]:
 def measure_impact(
     backend: Backend, known: Sequence[KnownFinding], on_op: Callable[[str], None] = lambda op: None
 ) -> Touched:
-    """A node runs only if it is within the trigger of an entry that has not touched its architecture yet."""
+    """The architectures that each of the `known` findings touches, with the worst severity in each.
+
+    A node runs only if it is within the trigger of an entry that has not touched its architecture yet.
+    """
     touched: Touched = {}
     for op in (op for op in GENERATORS if forms_of(op)):
         entries = [entry for entry in known if entry.suite == "ops" and entry.is_about(op)]

@@ -46,11 +46,11 @@ from generators.real import forms_of, nodes_by_architecture
 from generators.recipes import Drawn
 from reports.records import BackendInfo, Lack, NearMisses, RuleInfo, Run, installed_version
 
-_BOUNDS = "7"  # raise it when allowances change, since a diff must not compare their uses across that
+_BOUNDS = "7"  # raise it when tolerances change, since a diff must not compare their uses across such a change
 
 
 def _suite_digest() -> str:
-    """Of all that decides a verdict, so that two checkouts of one version are told apart."""
+    """A hash of all the files that decide a verdict, so that two checkouts of one version are told apart."""
     root, digest = Path(__file__).resolve().parents[2], hashlib.sha256()
     files = (path for package in ("backends", "conformance", "generators") for path in (root / package).rglob("*"))
     for name in sorted(path.relative_to(root).as_posix() for path in files if path.suffix in (".py", ".toml", ".json")):
@@ -72,6 +72,7 @@ def this_machine() -> dict[str, Any]:
 
 
 def _can_be_held_to_its_list(backend: Backend) -> bool:
+    """Whether the backend is the listed release, or has a listed release against which it can be checked."""
     return backend.is_listed or listed_build(backend.spec) is not None
 
 
@@ -96,7 +97,7 @@ class Job:
         self.ops = self._subsets.ops
         if options.profile == "real":
             self._keep_real_ops()
-        # By op, since the backends of one op are compared with each other.
+        # Shards divide the ops and not the cells, since the backends of one op are compared with each other.
         index, count = options.shard or (1, 1)
         self.shard_ops = self.ops[index - 1 :: count]
         names, self.left_out = chosen_or_default(options.backend, options.defaults)
@@ -125,7 +126,7 @@ class Job:
         return [f"warning: {text}" for text in found]
 
     def _notes_on_builds(self, eager: bool) -> Iterator[str]:
-        """On each backend that is not the release for which the known findings were written."""
+        """A note on each backend that is not the release for which the known findings were written."""
         for name, backend in self.backends.items():
             if not has_listed_release(backend.spec) or backend.is_listed:
                 continue
@@ -166,9 +167,10 @@ class Job:
             raise InputError(f"no published architecture in the suite has the selected ops; --profile real has {real}")
 
     def begin(self, remote: bool = False, of_a_model: bool = False) -> Run:
-        """Check all that could stop the run later, and describe it. `remote` workers tell their own versions.
+        """Checks all that could stop the run later, and returns the run's record without results.
 
-        A model that is right needs no listed release, so for one that is not fetched ahead.
+        `remote` workers tell their own versions. For a run `of_a_model` the listed release is not fetched ahead, since
+        a model that is right does not need it.
         """
         options = self._options
         check_engine()
@@ -226,7 +228,10 @@ class Job:
         return self._options.suite == "ops" and not self._config and has_unknown_limits(backend.spec)
 
     def _examine(self, backend: Backend) -> None:
-        """Stop if it fails on everything, and otherwise find what it lacks. A reduced build may well lack Add."""
+        """Stops the run if a new runtime fails on everything, and otherwise probes for its missing features.
+
+        A reduced build is not examined, since it may well lack Add.
+        """
         if self._config or backend.rewrites or not has_unknown_limits(backend.spec):
             return
         prober = Prober(backend)
@@ -247,6 +252,7 @@ class Job:
         return Limits(backend.spec, self.lacks[backend.spec.name], trades, is_held and not self._options.no_known)
 
     def known_for(self, backend: Backend, any_suite: bool = False) -> list[KnownFinding]:
+        """The known findings that apply to this backend, its version and its processor."""
         kind, features = backend.spec.kind, backend.features
         names = kind, backend.spec.name, VARIANTS.get(kind) if backend.spec.is_built_in else None
         of_suite = (entry for entry in self._known if any_suite or entry.suite == self._options.suite)
@@ -255,7 +261,7 @@ class Job:
         borrowed = [] if kind in VARIANTS else borrowed_by(kind, known)
         if _can_be_held_to_its_list(backend):
             return own + borrowed
-        # Nothing tells on which cases such a build shares a fault of the listed release, but for that fault's message.
+        # Without the listed release to compare with, only an error's message can show that this build shares its fault.
         by_message = (entry.errors_alone() for entry in borrowed if entry.error and not entry.takes_any_error)
         return [*(entry for entry in own if not entry.built_in), *by_message]
 
@@ -285,7 +291,7 @@ class Job:
         share: float = 1.0,
         watch: CellWatch | None = None,
     ) -> CellResult:
-        """In fuzzing, the cell gets that `share` of the time that is left."""
+        """Judges one op on one backend. In fuzzing, it gets this `share` of the time that is left."""
         options, backend, subsets = self._options, self.backends[backend_name], self._subsets.of(op)
         judge = CellJudge(op, backend, self.witnesses(backend, with_limits=True), subsets, announce, watch)
         if options.fuzz_until and subsets:

@@ -40,7 +40,10 @@ class KeptOutputs:
 
 
 def read_kept(folder: Path, op: str, backend: str) -> dict[str, dict[tuple[int, int], Array]]:
-    """By the name of a case, and by its input set and output. Empty where a run has kept none."""
+    """The outputs that a run has kept, by the name of a case, and then by input set and output.
+
+    Empty if it kept none.
+    """
     found: dict[str, dict[tuple[int, int], Array]] = {}
     path = folder / FOLDER / f"{file_name(op, backend)}.npz"
     with suppress(OSError, ValueError, zipfile.BadZipFile), np.load(path) as archive:

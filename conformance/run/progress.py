@@ -14,7 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from reports.text import counted, one_line
 
-_FIRST_LINE_SECONDS = 20.0  # that a cell has to take before a log hears of it
+_FIRST_LINE_SECONDS = 20.0  # a cell has to take this long before the log gets a line on its progress
 _LINE_SECONDS = 60.0  # between lines
 _TICK_SECONDS = 0.5
 
@@ -26,11 +26,11 @@ class _Busy:
     title: str
     began: float
     judged: int = 0
-    findings: int = 0  # new ones, so far
+    findings: int = 0  # its new findings so far
 
 
 def _copy_of(stream: IO[str]) -> IO[str]:
-    """pytest takes the stream itself over while a test runs."""
+    """A duplicate of the stream, which stays usable while pytest captures the stream itself during a test."""
     encoding = getattr(stream, "encoding", None)
     return os.fdopen(os.dup(stream.fileno()), "w", encoding=encoding, errors="backslashreplace")
 
@@ -65,14 +65,17 @@ class RunProgress:
         return f"{words}, minimising its failures" if busy.judged >= self._examples and busy.findings else words
 
     def description(self) -> str:
-        """Of the cell that has run longest."""
+        """The text of the bar: the progress of the cell that has run longest, and the number of new findings."""
         busy = self._oldest()
         so_far = sum(one.findings for one in list(self._busy.values()))
         findings = counted(self.new_findings + so_far, "new finding")
         return f"{self._within(busy)}; {findings}" if busy else findings
 
     def line_if_due(self) -> str:
-        """Only a long cell gets one, since pytest's own letters show those that end."""
+        """A line for the log, or "" if none is due.
+
+        Only a slow cell gets one, since pytest shows the cells that end.
+        """
         busy, now = self._oldest(), self._clock()
         if busy is None or now - busy.began < _FIRST_LINE_SECONDS:
             return ""
@@ -83,7 +86,7 @@ class RunProgress:
 
 
 class ProgressDisplay:
-    """It keeps a clock of its own, since nothing else happens while a slow model runs."""
+    """Shows the progress from a thread of its own, since nothing else happens while a slow model runs."""
 
     def __init__(self, progress: RunProgress, as_a_bar: bool, is_in_a_line: Callable[[], bool]) -> None:
         """`is_in_a_line` tells whether pytest has begun a line of the log."""

@@ -1,6 +1,9 @@
 """The two halves of a pytest session: judging, in each worker, and recording, in the process that the user started.
 
 A cell's record and files travel inside its test report, so workers need no disk in common with the recorder.
+
+There is one pytest item for each cell, which is one op on one backend. The results are saved after each cell, so a run
+that is killed keeps the cells that had ended. After Ctrl-C or SIGTERM it also keeps the latest snapshot of the others.
 """
 
 import math
@@ -39,7 +42,7 @@ _RECORDING = pytest.StashKey["Recording"]()
 
 
 def _id(op: str, backend: str) -> str:
-    """As pytest would write it."""
+    """The id of a cell's test item, escaped as pytest writes it."""
     return f"{op}-{backend}".encode("unicode_escape").decode()
 
 
@@ -70,15 +73,21 @@ class Judging:
     def judge(self, request: pytest.FixtureRequest) -> Callable[[str, str], CellResult]:
         item, items = request.node, request.session.items
         workers = request.config.workerinput["workercount"] if hasattr(request.config, "workerinput") else 1
-        share = 1 / math.ceil((len(items) - items.index(item)) / workers)  # they are handed out in order
+        share = 1 / math.ceil((len(items) - items.index(item)) / workers)  # xdist hands the items out in order
 
         def tell(**news: Any) -> None:
-            """As one more report of the set-up, which pytest counts nowhere and xdist passes on at once."""
+            """Sends news to the recorder.
+
+            It goes as one more set-up report, which pytest counts nowhere and xdist passes on at once.
+            """
             report = pytest.TestReport(item.nodeid, item.location, {}, "passed", None, "setup", **news)
             item.ihook.pytest_runtest_logreport(report=report)
 
         def send(snapshot: Snapshot) -> None:
-            """It comes from another thread, of which the plugins that write to the terminal must not hear."""
+            """Hands a snapshot to the recorder.
+
+            This runs in another thread, so plugins that print must not hear of it.
+            """
             if recording := request.config.stash.get(_RECORDING, None):
                 recording.keep(item.nodeid, snapshot)
             else:
@@ -165,7 +174,10 @@ class Recording:
             self._progress.advance(*key, sum(cell.counts.values()), len(findings))
 
     def _add_unfinished_cells(self) -> dict[str, bytes]:
-        """Those that a signal or a dead judging process has stopped. Returns the files of their findings."""
+        """Records the cells that a signal or a dead judging process has stopped.
+
+        Returns the files of their findings.
+        """
         files: dict[str, bytes] = {}
         self._run.cells += [cell for cell in self._lost if (cell.op, cell.backend) not in self._snapshots]
         for snapshot in list(self._snapshots.values()):
@@ -180,7 +192,7 @@ class Recording:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_setupnodes(self, specs: Sequence[Any]) -> None:
-        if not self._config.getoption("rsyncdir", None):  # which xdist has deprecated
+        if not self._config.getoption("rsyncdir", None):  # xdist has deprecated rsyncdir
             work_in_checkouts(self._config, specs)
 
     @pytest.hookimpl(optionalhook=True)
@@ -199,7 +211,7 @@ class Recording:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_handlecrashitem(self, crashitem: str, report: pytest.TestReport, sched: Any) -> None:
-        """A judging process was killed. That is no runtime's fault, so its cell gets one more try."""
+        """Gives a cell one more try if its judging process was killed, which is no runtime's fault."""
         if _is_cell(crashitem) and crashitem not in self._retried:
             self._retried.add(crashitem)
             sched.mark_test_pending(crashitem)
@@ -211,7 +223,8 @@ class Recording:
             self._bar.console.print(text, markup=False, highlight=False, soft_wrap=True)
         elif reporter:
             with capture.global_and_fixture_disabled() if capture else nullcontext():
-                reporter.write("\n" * _is_in_a_line(reporter) + text + "\n", flush=True)
+                line_break = "\n" if _is_in_a_line(reporter) else ""
+                reporter.write(f"{line_break}{text}\n", flush=True)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if found := getattr(report, "found", ""):
@@ -233,7 +246,7 @@ class Recording:
         run = self._run
         cell = msgspec.convert(payload["cell"], Cell)
         if other := self._other_software(cell, payload):
-            self._snapshots.clear()  # some are that worker's
+            self._snapshots.clear()  # some of the snapshots come from that worker
             self._problem = f"the worker that judged {cell.op} on {cell.backend} differs from the rest: {other}"
             pytest.exit(self._problem, returncode=2)
         if payload["processor"] != run.processor and not cell.processor:
@@ -251,7 +264,10 @@ class Recording:
             pytest.exit(self._problem, returncode=2)
 
     def _other_software(self, cell: Cell, payload: dict[str, Any]) -> str:
-        """One run has one version of everything. Where all workers are remote, the first to answer sets them."""
+        """How a worker's versions differ from the run's, in words, or "" if they agree.
+
+        One run has one version of everything. Where all workers are remote, the first to answer sets the versions.
+        """
         if not getattr(self._config.option, "tx", None) or self._config.option.numprocesses:
             return ""  # the workers are this very installation
         run, backend = self._run, self._run.backends[cell.backend]
@@ -262,7 +278,10 @@ class Recording:
         return disagreement(theirs, {cell.backend: backend.version, **run.versions})
 
     def _save(self, files: dict[str, bytes]) -> None:
-        """After each cell, and its cases before the results that name them, since the run may be killed."""
+        """Writes the results so far. This is done after each cell, since the run may be killed.
+
+        The cases' files are written before the results that name them.
+        """
         self._run.sort()
         self._run.seconds = round(time.monotonic() - self._began, 1)
         try:
@@ -298,13 +317,15 @@ class Recording:
         self._shorten(session)
 
     def _shorten(self, session: pytest.Session) -> None:
-        """In place of a long section for each of many failing cells, the summary gets a line for each cause."""
+        """Where many cells fail, replaces pytest's long section for each with a line for each cause in the summary."""
         option, new = self._config.option, self._run.failing_findings
         failing = {(one.op, one.backend) for one in new}
         failing |= {(cell.op, cell.backend) for cell in self._run.cells if cell.new_limits and cell.judged}
-        ops = {cell.op for cell in self._run.cells}  # who works on a few ops wants their details
+        ops = {cell.op for cell in self._run.cells}  # a user who works on a few ops wants their details
         are_many = min(max(len(failing), len(new)), len(ops)) > terminal.MOST_IN_FULL
-        if are_many and session.testsfailed <= len(failing) and option.verbose <= 0 and option.tbstyle == "auto":
+        has_no_other_failures = session.testsfailed <= len(failing)
+        has_default_output = option.verbose <= 0 and option.tbstyle == "auto"
+        if are_many and has_no_other_failures and has_default_output:
             option.tbstyle, self._is_brief = "no", True
 
     def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
@@ -322,7 +343,7 @@ class Recording:
         lines += [*terminal.limits(run, console.width), *totals(run)]
         if any(cell.new_limits for cell in run.cells) or self._is_brief:
             draft = command_line(["opconform", "draft", str(self._out), "--out", "known.toml"])
-            lines.append(f"To accept these and guard all that works: {draft}; then run with --known known.toml")
+            lines.append(f"To accept these as expected failures: {draft}; then run with --known known.toml")
         terminalreporter.section("conformance")
         closing = f"error: {self._problem}" if self._problem else f"results: {self._out / RESULTS}"
         for line in lines:

@@ -1,4 +1,4 @@
-"""A run with `--ops-config`: the ops and types that a reduced build promises, and a backend held to that."""
+"""A run with `--ops-config`: draws the ops and types that a reduced build promises, and checks that it has them."""
 
 import math
 import re
@@ -24,7 +24,10 @@ _MOST_DRAWS = 100  # for each case that is wanted
 
 
 def _is_covered(domain: str, op: str) -> bool:
-    """Standard ops are not, since a build has them by opset and the suite's models have one opset."""
+    """Whether the suite can check that a build has this op.
+
+    It cannot for standard ops, since a build has them by opset and the suite's models have only one opset.
+    """
     return op in GENERATORS and schemas()[op].domain == domain and not onnx.defs.has(op, domain)
 
 
@@ -63,14 +66,14 @@ def promised_cases(
 
 
 class PromisedBackend(Backend):
-    """To this backend a missing kernel is an error. A type that a full build lacks too was never promised."""
+    """A reduced build, on which a missing kernel is an error, unless it is for a type that the full build lacks too."""
 
     def __init__(self, spec: BackendSpec, timeout: float) -> None:
         super().__init__(spec, timeout)
         self._ort = Backend(resolve("ort"), timeout)
 
     def fetch_full_build(self) -> Backend:
-        """A published release, since the ONNX Runtime beside opconform may be the reduced build itself."""
+        """A full build of ONNX Runtime. It is a published release, since the installed one may be the reduced build."""
         return self._ort.listed or self._ort
 
     def run(
@@ -85,7 +88,10 @@ class PromisedBackend(Backend):
         return replace(outcome, stated_refusal=True)
 
     def _may_lack_a_kernel(self, refusal: Outcome) -> bool:
-        """The built-in runtimes refuse options too. Of an adapter file's words nothing is known."""
+        """Whether a refusal may mean that a kernel is missing.
+
+        The built-in runtimes also refuse options, which their message tells. An adapter file's messages are unknown.
+        """
         return not self.spec.is_built_in or bool(re.search(r"find (an implementation|kernel) for", refusal.message))
 
     def _full_build_has_a_kernel(self, model: bytes, input_sets: Sequence[dict[str, Array]]) -> bool:

@@ -1,4 +1,4 @@
-"""What a judging process tells of a cell before that has ended: how far it is, and what a stopped run can keep."""
+"""Snapshots of a cell that has not ended yet. They show its progress, and are what a stopped run keeps of it."""
 
 import json
 import threading
@@ -15,14 +15,17 @@ from conformance.findings.build import build_finding
 from conformance.triage.fault import Fault
 from reports.records import Cell, Finding
 
-# Its `cell` and `findings` as JSON, and the `files` of the findings that no earlier snapshot has had.
+# A snapshot has its `cell` and `findings` as JSON, and the `files` of the findings that no earlier snapshot has had.
 Snapshot: TypeAlias = dict[str, Any]
 
 _PERIOD_SECONDS = 0.5
 
 
 def _encoded(record: object) -> bytes:
-    """A backend's name may be a damaged file name, which msgspec cannot write."""
+    """A record as JSON.
+
+    It falls back on `json`, since a backend's name may be a file name that msgspec cannot encode.
+    """
     try:
         return msgspec.json.encode(record)
     except UnicodeEncodeError:
@@ -46,7 +49,10 @@ class CellWatch:
         self._thread = threading.Thread(target=self._send_now_and_then, daemon=True)
 
     def note(self, cell: Cell, symptoms: list[Fault]) -> None:
-        """After each case. A symptom is written up with its first case at once, in case there is no time to shrink."""
+        """Takes a snapshot after a case.
+
+        A new symptom is written up with its first case at once, since the run may stop before it is minimised.
+        """
         files: dict[str, bytes] = {}
         for fault in symptoms:
             if fault.cause not in self._findings:
@@ -69,7 +75,7 @@ class CellWatch:
 
     def _send_now_and_then(self) -> None:
         while not self._ended.wait(_PERIOD_SECONDS):
-            with suppress(OSError):  # the run has been stopped, and the way to it is closed
+            with suppress(OSError):  # the run has been stopped, and the channel to the recorder is closed
                 self._flush()
 
     def __enter__(self) -> Self:

@@ -22,9 +22,9 @@ from generators.real import architecture_of
 from generators.schema import schemas
 from reports.records import BY_THE_ORACLE, CUT_DOWN, EXCUSED, Cell, CutDown
 
-_MOST_USES = 200  # recorded one by one
+_MOST_USES = 200  # cases whose use of the tolerance is recorded one by one
 _MOST_REFUSALS = 20  # distinct messages
-_NOISE_SAMPLE = 25  # passes on which the noise is measured, which takes an evaluation more
+_NOISE_SAMPLE = 25  # passes on which activation-quantization noise is measured, which costs an extra evaluation
 
 
 def _add(counts: dict[str, int], key: str) -> None:
@@ -37,8 +37,12 @@ def _state(classified: Classified) -> str:
 
 
 def was_fused(case: GraphCase, result: CheckResult, optimiser: Optimiser | None) -> bool:
-    """As its pattern says, or by a runtime with fusions of its own, to fewer layers than it has nodes."""
-    if not result.outcome.execution:  # it did not load
+    """Whether the backend fused the graph.
+
+    An optimiser that makes contrib ops has done so if the graph gained or lost the op that its pattern names. A runtime
+    with fusions of its own, such as OpenVINO, has if the graph runs as fewer layers than it has nodes.
+    """
+    if not result.outcome.execution:  # the model did not load
         return any(cause.by for cause in result.causes)
     before, after = Counter(node.op_type for node in case.nodes), Counter(result.outcome.execution.split(", "))
     if optimiser is None or optimiser.makes_contrib_ops:
@@ -59,7 +63,7 @@ class Tally:
         self.cell.coverage = {part: {} for part in schema_parts(schemas()[op])} if op in GENERATORS else {}
 
     def add(self, case: Case, classified: Classified, name: str = "", architecture: str = "") -> None:
-        """`name` tells the case from the others of its op and seed."""
+        """Counts one judged case. `name` tells it from the other cases of its op and seed."""
         cell, result = self.cell, classified.result
         verdict = result.verdict
         cell.counts[verdict] += 1
@@ -101,7 +105,10 @@ class Tally:
             cell.matched.append(list(cell.readings).index(result.reading or "") if verdict == "pass" else 0)
 
     def add_cut(self, recipe: Recipe, classified: Classified, left_out: bool) -> str:
-        """Returns the architecture for which the smaller version counts. Only a failure says anything about that."""
+        """Records a case that was cut down for a slow backend, and returns the architecture for which it counts, or "".
+
+        A smaller version counts for its architecture only if it fails. Its pass says nothing of the full size.
+        """
         assert recipe.cut
         architecture, share = architecture_of(recipe), float(f"{recipe.cut.share:.2g}")
         self.cell.cut_down.append(CutDown(recipe.name, share, round(recipe.cut.seconds, 1), architecture, left_out))
@@ -123,7 +130,7 @@ class Tally:
             _add(self.cell.coverage.setdefault(part, {}), classified.result.verdict if state == "new" else state)
 
     def _add_graph(self, case: GraphCase, result: CheckResult) -> None:
-        """Its coverage is by kind of mutation."""
+        """Counts whether a graph was fused. A graph's coverage is by kind of mutation, and not by part of a schema."""
         cell = self.cell
         cell.coverage = {kind: cell.coverage.get(kind, {}) for kind in KINDS}
         if self._optimiser or result.outcome.execution:

@@ -8,7 +8,8 @@ import pytest
 
 from generators.errors import InputError
 
-# pytest passes over our implementation of one that is gone, since they are optional for a run without xdist.
+# The hooks of xdist that we implement. They are optional, for a run without xdist, so pytest would ignore one that
+# xdist has dropped.
 _HOOKS = (
     "pytest_configure_node",
     "pytest_handlecrashitem",
@@ -17,12 +18,13 @@ _HOOKS = (
     "pytest_xdist_setupnodes",
 )
 _OPTIONS = "dist", "maxschedchunk", "numprocesses", "tx"
-_DEFAULT_FOLDER = "pyexecnetcache"  # of a remote worker
+_DEFAULT_FOLDER = "pyexecnetcache"  # the working directory of a remote worker that is given none
 
 
 def unfit(problem: str) -> str:
+    """The error message for a pytest or pytest-xdist that has this `problem`."""
     versions = " with ".join(f"{name} {metadata.version(name)}" for name in ("pytest", "pytest-xdist"))
-    cure = "Install a pair that it was tried with: pip install pytest==9.2.0 pytest-xdist==3.9.0"
+    cure = "Install versions that opconform is tested with: pip install pytest==9.2.0 pytest-xdist==3.9.0"
     return f"opconform does not work under {versions}: {problem}. {cure}"
 
 
@@ -43,10 +45,10 @@ def check_xdist(config: pytest.Config) -> None:
 
 
 def work_in_checkouts(config: pytest.Config, specs: Sequence[Any]) -> None:
-    """xdist refuses any path among the arguments that it has not copied over. Our workers have a checkout."""
+    """Lets remote workers use their own checkout. By itself, xdist refuses any path that it has not copied over."""
     patch = pytest.MonkeyPatch()
     config.add_cleanup(patch.undo)
     patch.setattr("xdist.workermanage.make_reltoroot", lambda roots, args: args)
     for spec in specs:
-        if spec.chdir == _DEFAULT_FOLDER:  # which would be empty
+        if spec.chdir == _DEFAULT_FOLDER:  # that folder would be empty
             spec.chdir = str(config.invocation_params.dir)
