@@ -72,7 +72,10 @@ def symbol_of(dim: onnx.TensorShapeProto.Dimension) -> str:
 
 
 def symbolic_axes(graph: onnx.GraphProto) -> dict[str, tuple[int, ...]]:
-    """By tensor, the axes that follow the sizes of the model's inputs. A runtime may take another path for those."""
+    """By tensor name, the axes that follow the sizes of the model's inputs.
+
+    A runtime may take another code path for such an axis than for a static one.
+    """
     symbols = {symbol_of(dim) for info in graph.input for dim in info.type.tensor_type.shape.dim} - {""}
     axes = {
         info.name: tuple(n for n, dim in enumerate(info.type.tensor_type.shape.dim) if dim.dim_param in symbols)
@@ -86,14 +89,14 @@ def symbolic_axes(graph: onnx.GraphProto) -> dict[str, tuple[int, ...]]:
 
 
 def is_contrib(node: onnx.NodeProto) -> bool:
-    """ONNX Runtime also keeps some ops of its own in the default domain."""
+    """Whether the node is a contrib op. ONNX Runtime also keeps some ops of its own in the default domain."""
     if node.domain not in ("", "ai.onnx"):
         return node.domain == CONTRIB_DOMAIN
     return node.op_type in schemas() and not schemas()[node.op_type].domain and not onnx.defs.has(node.op_type)
 
 
 def _has_bytes_elsewhere(tensor: TensorProto) -> bool:
-    """An empty tensor has none, so its file and offset do not matter."""
+    """Whether the tensor has external data. An empty tensor has none, so its file and offset do not matter."""
     return tensor.data_location == TensorProto.EXTERNAL and math.prod(tensor.dims) > 0
 
 
@@ -113,9 +116,11 @@ class ModelFile:
         """The file, offset and length of a tensor's external data."""
         facts = {entry.key: entry.value for entry in tensor.external_data}
         location, subject = facts.get("location", ""), f"{self.path}: the external data of {tensor.name!r}"
-        # The name is held against the folder before links are followed: model caches link to their blobs.
+        # The location must lie within the model's folder before links are followed: model caches link to their blobs.
         normal = Path(os.path.normpath(location.replace("\\", "/")))
-        if not location or "\0" in location or normal.anchor or ":" in location or normal.parts[:1] == ("..",):
+        is_no_path = not location or "\0" in location
+        is_absolute = bool(normal.anchor) or ":" in location
+        if is_no_path or is_absolute or normal.parts[:1] == ("..",):
             raise InputError(f"{subject} is at {location!r}, which leaves the model's folder")
         path = self.path.parent / normal
         if not any(map(path.resolve().is_relative_to, (self.path.parent.resolve(), self.path.resolve().parent))):
@@ -123,7 +128,7 @@ class ModelFile:
         if not path.is_file():
             raise InputError(f"{subject} is missing: there is no file {path}")
         if not facts.get("offset", "0").isdecimal():
-            raise InputError(f"{subject} has the offset {facts['offset']!r}")
+            raise InputError(f"{subject} has the offset {facts['offset']!r}, which is not a number of bytes")
         offset, length = int(facts.get("offset", 0)), (math.prod(tensor.dims) * bits_of(self.dtype(tensor)) + 7) // 8
         if (stated := facts.get("length", "")).isdecimal() and 0 < int(stated) < length:
             raise InputError(f"{subject} has the length {stated}, but its shape and type need {length} bytes")
@@ -157,7 +162,7 @@ class ModelFile:
         return whole
 
     def chunks(self, tensor: TensorProto) -> Iterator[bytes]:
-        """A tensor's raw data, so that a large one is never in memory whole."""
+        """A tensor's raw data in chunks, so that a large tensor is never in memory whole."""
         if not math.prod(tensor.dims):
             return
         if tensor.data_location != TensorProto.EXTERNAL:
@@ -240,7 +245,7 @@ def open_model(path: Path) -> ModelFile:
         if head[4:] == b"ORTM":
             raise InputError(f"{path} is in ORT's own format; give the ONNX model that it was converted from")
         if path.stat().st_size >= 2**31:
-            raise InputError(f"{path} is not an ONNX model: one over 2 GB keeps its weights in external data")
+            raise InputError(f"{path} is not an ONNX model: it is over 2 GB, which no ONNX file can be")
         proto = onnx.load_model_from_string(path.read_bytes())
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
@@ -260,7 +265,7 @@ def open_model(path: Path) -> ModelFile:
 
 
 def optimized(path: Path, scratch: Path, release: BackendSpec | None = None) -> ModelFile:
-    """After the extended optimisations of that ONNX Runtime, or else of `ort`."""
+    """The model after ONNX Runtime's extended optimisations, as made by `release`, or else by the backend `ort`."""
     release = release or built_in("ort")
     open_model(path).check_external_data()
     release.set_up()
@@ -270,6 +275,8 @@ def optimized(path: Path, scratch: Path, release: BackendSpec | None = None) -> 
     done = subprocess.run(command, env=worker_environment(release), capture_output=True, check=False)
     if done.returncode:
         cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"exit status {done.returncode}"
-        hint = "; it needs a CPU kernel for every node, so audit the model as it is" * ("NOT_IMPLEMENTED" in cause)
-        raise InputError(f"ONNX Runtime cannot optimise {path}: {cause[:400]}{hint}")
+        message = f"ONNX Runtime cannot optimise {path}: {cause[:400]}"
+        if "NOT_IMPLEMENTED" in cause:
+            message += "; it needs a CPU kernel for every node, so audit the model as it is"
+        raise InputError(message)
     return open_model(target)

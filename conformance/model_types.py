@@ -13,7 +13,7 @@ from generators.schema import schemas
 
 Kernel: TypeAlias = tuple[str, int, str]  # domain, the opset in which the op last changed, op
 TypedNode: TypeAlias = tuple[onnx.NodeProto, Kernel, dict[str, DType]]  # with the dtypes of the tensors in its scope
-Slots: TypeAlias = list[tuple[str, list[DType]]]  # each one's type parameter, and the dtypes that it allows
+Slots: TypeAlias = list[tuple[str, list[DType]]]  # by input or output: its type parameter and allowed dtypes
 
 
 def _one_dtype(types: Collection[str]) -> list[DType]:
@@ -61,7 +61,10 @@ def _typed(graph: onnx.GraphProto, opsets: dict[str, int], outer: dict[str, DTyp
 
 
 def typed_nodes(model: onnx.ModelProto) -> Iterator[TypedNode]:
-    """ONNX's own inference stops at a contrib node, so types are carried along here."""
+    """Each node with its kernel and the dtypes of the tensors in its scope.
+
+    ONNX's own inference stops at a contrib node, so types are carried along here.
+    """
     opsets = {"" if opset.domain == "ai.onnx" else opset.domain: opset.version for opset in model.opset_import}
     return _typed(model.graph, opsets, {})
 

@@ -70,7 +70,7 @@ def test_a_right_model_passes_an_audit_with_the_optimiser(tmp_path):
 def test_an_audit_whose_fusions_cannot_be_judged_is_no_success(tmp_path, capsys):
     text = "g (float[2] x) => (float[2] y) { h = com.microsoft.Gelu(x)  y = local.Secret(h) }"
     assert audit(model_file(tmp_path, text), "--optimize")[0] == 2
-    assert "the fusions could not be held against what they replace" in capsys.readouterr().err
+    assert "the fusions could not be compared with the nodes that they replace" in capsys.readouterr().err
 
 
 def test_an_audit_with_an_invalid_node_is_no_success(tmp_path, capsys):

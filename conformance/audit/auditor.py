@@ -1,4 +1,9 @@
-"""Judges the nodes that a walk stops at, and keeps the records."""
+"""Judges each contrib node that a walk through the model stops at, and records its verdicts.
+
+The activations come from one pass over the model on ONNX Runtime. Where ONNX Runtime has no kernel for a contrib node,
+gets it wrong or is not among the backends, the oracle's outputs are passed on. A node is judged on each input set and
+keeps its worst verdict.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -32,20 +37,23 @@ _CUT_SHORT = "the audit was cut short"
 
 
 def _contrib_nodes(graph: onnx.GraphProto, unreached: str = "") -> list[tuple[onnx.NodeProto, str]]:
-    """Each with the reason to give if the walk never gets there."""
+    """The contrib nodes of a graph and its subgraphs, each with the reason to give if the walk never reaches it."""
     found = []
     for node in graph.node:
-        found += [(node, unreached)] * is_contrib(node)
+        if is_contrib(node):
+            found.append((node, unreached))
         owner = f"the {node.op_type} node {node.name!r}"
         inner = (
-            f"{owner} does not get to it on these inputs" if node.op_type in CONTROL_FLOW else f"it is within {owner}"
+            f"{owner} does not get to it on these inputs"
+            if node.op_type in CONTROL_FLOW
+            else f"it is within {owner}, whose subgraphs the audit cannot enter"
         )
         found += [pair for subgraph in subgraphs(node) for pair in _contrib_nodes(subgraph, inner)]
     return found
 
 
 class Auditor:
-    """Of one form of the model, on the backends that would meet that form."""
+    """Audits one form of the model (as saved, or after an optimiser) on the backends that would run that form."""
 
     def __init__(
         self,
@@ -58,31 +66,35 @@ class Auditor:
     ) -> None:
         self._job, self._backends, self._run, self._findings, self._on_node = job, backends, run, findings, on_node
         self._nodes = _contrib_nodes(model.proto.graph)  # held, so that each keeps its identity
-        earlier = {(one.name, one.op): one for one in run.nodes}  # of another form
+        earlier = {(one.name, one.op): one for one in run.nodes}  # the records from auditing another form
         self._records: dict[int, AuditedNode] = {}
         for node, _ in self._nodes:
             if not (record := earlier.pop((name_of_node(node), node.op_type), None)):
                 run.nodes.append(record := AuditedNode(name_of_node(node), node.op_type, skipped=_CUT_SHORT))
             self._records[id(node)] = record
         self._unvisited = dict(self._records)  # on the current input set
-        self._reached: set[int] = set()  # on any
+        self._reached: set[int] = set()  # on any input set
         self._model, self._symbolic = model, SymbolicAxes()
         self._classifiers: dict[tuple[str, str], tuple[Classifier, Tally]] = {}
 
     def audit(self, sets: Sequence[InputSet], segments: Backend) -> None:
-        """A second made-up set is worth its time only for its padding."""
+        """Judges the contrib nodes on each input set. A made-up set after the first is used only if it has padding."""
         if self._nodes:
             self._symbolic = probe_axes(self._model, sets[0].values, segments)
         for one in (one for one in sets if one.padded or not one.optional):
             self._unvisited = dict(self._records)
             given = {name: Value(value) for name, value in one.values.items()}
             Walk(self._model, self._model.proto.graph, given, partial(self.visit, one.optional), segments).run()
-        for node, unreached in self._nodes:  # those that are left lie off the walk's way
+        for node, unreached in self._nodes:  # a node that no walk has reached gets its reason
             if id(node) not in self._reached:
                 self._records[id(node)].skipped = unreached
 
     def visit(self, is_optional: bool, node: onnx.NodeProto, values: Mapping[str, Value]) -> Sequence[Any] | None:
-        """A node in a loop is judged on its first visit. The outputs are ORT's where right, else the oracle's."""
+        """Judges a node, and returns the outputs to go on with: ONNX Runtime's if they are right, else the oracle's.
+
+        A node in a loop is judged in the first iteration only. The result is None if the oracle cannot compute the
+        node.
+        """
         record, is_first = self._unvisited.pop(id(node), None), id(node) not in self._reached
         self._reached.add(id(node))
         try:
@@ -92,7 +104,8 @@ class Auditor:
                 if record:
                     outputs = self._judge_on_all(case, record) or outputs
         except (InputError, OracleError) as error:
-            if record and (is_first or (isinstance(error, Invalid) and not is_optional)):
+            is_invalid_on_required_inputs = isinstance(error, Invalid) and not is_optional
+            if record and (is_first or is_invalid_on_required_inputs):
                 record.skipped = f"the oracle failed: {error}" if isinstance(error, OracleError) else str(error)
                 if isinstance(error, Invalid):
                     record.skipped = f"it is invalid: {error}"
@@ -108,7 +121,7 @@ class Auditor:
         return by_position(case, outputs)
 
     def _judge_on_all(self, case: Case, record: AuditedNode) -> list[Array] | None:
-        """Returns ORT's outputs, if they are right."""
+        """Judges the node on every backend. Returns ONNX Runtime's outputs if they are right."""
         if any(one.verdict == "invalid" for one in record.verdicts.values()):  # on an earlier input set
             return None
         outputs, record.skipped = None, _CUT_SHORT
@@ -139,8 +152,10 @@ class Auditor:
         classified = classifier.classify([case], confirm=True)
         result, earlier = classified.result, record.verdicts.get(backend.spec.name)
         # On a later input set, a node's verdict can only get worse.
-        if earlier and not (classified.new or (result.causes and earlier.verdict not in FAILURES)):
-            return classified
+        if earlier:
+            fails_for_the_first_time = bool(result.causes) and earlier.verdict not in FAILURES
+            if not classified.new and not fails_for_the_first_time:
+                return classified
         tally.add(case, classified, record.name)
         verdict = record.verdicts[backend.spec.name] = NodeVerdict(
             result.verdict,

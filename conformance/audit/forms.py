@@ -15,7 +15,7 @@ from generators.errors import InputError
 class Form:
     model: ModelFile
     backends: list[Backend]
-    whose: str = ""  # its fusions are
+    whose: str = ""  # for the user: whose fusions this form has
 
 
 def is_ort_on_cpu(spec: BackendSpec) -> bool:
@@ -28,7 +28,12 @@ def _is_plain_ort(spec: BackendSpec) -> bool:
 
 
 def forms_for(path: Path, job: Job, scratch: Path, optimize: bool) -> Iterator[Form]:
-    """Only ONNX Runtime fuses to contrib nodes. A backend of which we cannot tell gets those of `ort`."""
+    """The forms of the model to audit, each with the backends that get it.
+
+    Only ONNX Runtime fuses to contrib nodes. With `optimize`, ONNX Runtime on the CPU gets the nodes that its own
+    release fuses. OpenVINO would never see those, and gets the model as it is. Any other backend gets the fusions of
+    `ort`.
+    """
     groups: dict[tuple[str, ...], list[Backend]] = {}
     for backend in job.backends.values():
         if not optimize or backend.spec.runtime == "openvino":

@@ -22,7 +22,8 @@ from reports.records import Run
 from reports.text import cell_text, printable
 
 _CASES_OF_A_FORM = 8
-# A file does not tell the sizes and values at its nodes, but they are seldom as odd as drawn ones.
+# A model's file does not tell the sizes and values at its nodes. They are seldom as odd as drawn ones, so the odd
+# cases are left out.
 _ORDINARY = (("empty", ("no",)), ("consumer", ("no",)))
 
 
@@ -38,7 +39,7 @@ def model_ops(model: ModelFile) -> ModelOps:
 
 
 def _on_a_form(op: str, form: Conditions, classifier: Classifier) -> tuple[str, str]:
-    """Its words and their style."""
+    """How a backend does on a few small cases of the op in this form: the words for the table, and their style."""
     drawn = draw_profile("small", op, 0, _CASES_OF_A_FORM, [within_reach(op, (*form, *_ORDINARY))])
     found = [classified for _, _, classified in classifier.classify_drawn(drawn)]
     verdicts = {one.result.verdict for one in found}
@@ -46,7 +47,7 @@ def _on_a_form(op: str, form: Conditions, classifier: Classifier) -> tuple[str, 
     if new := next((cause for one in found for cause in one.new), None):
         return f"fails: {new}", "bold red"
     if known:
-        return (f"passes, but for {known}", "yellow") if "pass" in verdicts else (f"fails: {known}", "red")
+        return (f"passes, except for {known}", "yellow") if "pass" in verdicts else (f"fails: {known}", "red")
     if "pass" in verdicts:
         return ("passes", "green") if any(not one.result.loose for one in found) else ("passes loosely", "magenta")
     return ("unsupported", "red") if verdicts == {"unsupported"} else ("not judged", "dim")
@@ -63,19 +64,26 @@ def _standing(op: str, forms: Sequence[Conditions], backend: Backend, job: Job, 
     except InputError as error:
         return Text(printable(str(error)), "dim")
     said = Counter(_on_a_form(op, form, classifier) for form in forms)
-    return Text("; ").join(
-        Text(printable(words) + f" in {count} of {len(forms)} forms" * (len(said) > 1), style)
-        for (words, style), count in said.items()
-    )
+    texts = []
+    for (words, style), count in said.items():
+        share = f" in {count} of {len(forms)} forms" if len(said) > 1 else ""
+        texts.append(Text(printable(words) + share, style))
+    return Text("; ").join(texts)
 
 
 def listing(models: Mapping[str, ModelOps], job: Job, results: Run | None) -> Table:
     table = Table("op", "nodes", box=box.SIMPLE_HEAD, pad_edge=False)
-    for heading in (*job.backends, *["models"] * (len(models) > 1)):
+    headings = list(job.backends)
+    if len(models) > 1:
+        headings.append("models")
+    for heading in headings:
         table.add_column(Text(printable(heading)), overflow="fold")
     for op, count in sum((one.counts for one in models.values()), Counter[str]()).most_common():
         users = ", ".join(f"{name} ({one.counts[op]})" for name, one in models.items() if op in one.counts)
         forms = list(dict.fromkeys(form for one in models.values() for form in one.forms.get(op, ())))
         standings = (_standing(op, forms, backend, job, results) for backend in job.backends.values())
-        table.add_row(Text(printable(op)), str(count), *standings, *[Text(printable(users))] * (len(models) > 1))
+        row: list[Text | str] = [Text(printable(op)), str(count), *standings]
+        if len(models) > 1:
+            row.append(Text(printable(users)))
+        table.add_row(*row)
     return table

@@ -1,4 +1,4 @@
-"""What a model needs that a reduced build's config lacks."""
+"""Finds the ops and types that a model needs and that the config of a reduced ONNX Runtime build lacks."""
 
 import json
 from collections import defaultdict
@@ -28,7 +28,7 @@ def _entry(op: str, limits: TypeLimits) -> str:
 
 
 def lines_to_add(config: OpsConfig, paths: Sequence[Path], warn: Callable[[str], None]) -> list[str]:
-    """Lines of the config's own grammar, under comments that say when they are needed."""
+    """The lines that the config lacks for these models, under comments that say when each is needed."""
     listed = defaultdict(list)
     for entry in config.entries:
         listed[entry.domain, kernel_schema(entry.domain, entry.opset, entry.op)[0], entry.op].append(entry)
@@ -46,7 +46,7 @@ def lines_to_add(config: OpsConfig, paths: Sequence[Path], warn: Callable[[str],
             with scratch_folder() as scratch:
                 uses.append(("after ONNX Runtime's fusions", list(_needs(optimized(path, scratch)))))
         except InputError as error:
-            warn(f"what is needed after fusion is unknown: {error}")
+            warn(f"the ops that the model needs after ONNX Runtime's fusions could not be checked: {error}")
         if len(uses) > 1 and (converted := f"{path.stem}.ort") in config.made_from:
             # The converter has optimised that file, so the build never meets the ops that are fused or folded away.
             kept = {kernel for kernel, types in uses[1][1] if is_lacking(kernel, types)}
@@ -64,7 +64,7 @@ def lines_to_add(config: OpsConfig, paths: Sequence[Path], warn: Callable[[str],
     for stage in sorted(set(stages.values()), reverse=True):
         entries = defaultdict(list)
         for kernel in sorted(kernel for kernel in stages if stages[kernel] == stage):
-            # An op's last entry sets its types, so those that the file has are repeated.
+            # An op's last entry sets its types, so the new entry repeats the types that the file already has.
             limits = {
                 slot: names | needs[kernel][slot] for slot, names in config.type_limits(listed.get(kernel, [])).items()
             }

@@ -70,7 +70,10 @@ def _check_config(options: argparse.Namespace, paths: list[Path]) -> int:
 
 
 def audited(options: argparse.Namespace, scratch: Path, as_set: bool = False) -> tuple[Run, list[str]]:
-    """The run, and notes for the user. `as_set` also judges the fusions of those backends that optimise anyway."""
+    """Audits the model, and returns the run and notes for the user.
+
+    With `as_set`, the fusions of the backends whose optimiser is on anyway are judged too, even without --optimize.
+    """
     out, began, sets = Path(options.out), time.monotonic(), inputs_of(options.model, options)
     with closing(Job(RunOptions.of(options))) as job, Progress() as progress:
         run = begin(job, options.model, sets, optimize=options.optimize)
@@ -82,7 +85,8 @@ def audited(options: argparse.Namespace, scratch: Path, as_set: bool = False) ->
 
             def on_node(_: AuditedNode) -> None:
                 progress.show("judging nodes", sum(bool(node.verdicts) for node in run.nodes), len(run.nodes))
-                # A kill leaves no time to save. Saving after each node would be slow for thousands of them.
+                # A kill leaves no time to save, so results are saved as they come. Saving after every node would be
+                # slow for thousands of them.
                 if time.monotonic() - began - run.seconds > _SECONDS_BETWEEN_SAVES:
                     run.seconds = round(time.monotonic() - began, 1)
                     write_run(out, run)
@@ -108,9 +112,12 @@ def audited(options: argparse.Namespace, scratch: Path, as_set: bool = False) ->
 
 
 def status_of(run: Run) -> int:
-    """The exit status. Where no fault was found, 0 would read as a clean bill, so all must have had an answer."""
+    """The audit's exit status. Raises InputError if no fault was found but a part of the audit has no answer.
+
+    A status of 0 would then read as if the model were right.
+    """
     if (problem := run.settings.get(FUSIONS_UNJUDGED)) and not run.failing_findings:
-        raise InputError(f"the fusions could not be held against what they replace: {problem}")
+        raise InputError(f"the fusions could not be compared with the nodes that they replace: {problem}")
     if run.status:
         return run.status
     if run.nodes and not run.findings and not any(cell.judged for cell in run.cells):
@@ -126,8 +133,10 @@ def status_of(run: Run) -> int:
 
 def _judge(options: argparse.Namespace, scratch: Path) -> int:
     out, (run, notes) = Path(options.out), audited(options, scratch)
-    if run.nodes:
-        _console().print(node_table(run), *[matrix(run)] * bool(run.cells))
+    if run.nodes and run.cells:
+        _console().print(node_table(run), matrix(run))
+    elif run.nodes:
+        _console().print(node_table(run))
     for finding in run.findings:
         label = "accepted" if finding.accepted else "known"
         known = f"\n  {label:<8} {finding.known}: {finding.reason}" if finding.known else ""
@@ -136,7 +145,7 @@ def _judge(options: argparse.Namespace, scratch: Path) -> int:
         print("The whole model, with the optimiser on:" if options.optimize else "The whole model:")
         print(describe_comparisons(run, out))
     skipped = sum(bool(node.skipped) for node in run.nodes)
-    hint = "" if run.nodes or options.optimize else "; --optimize shows those that ONNX Runtime's fusions make"
+    hint = "" if run.nodes or options.optimize else "; --optimize shows the contrib nodes that ONNX Runtime fuses"
     contrib = sum(node.op in run.rules or bool(node.skipped) for node in run.nodes)  # the whole model may add others
     summary = f"{counted(contrib, 'contrib node')}, {skipped} not judged{hint}"
     print(printable(": ".join(filter(None, [audit_headline(run) or nothing_judged(run), summary]))))
@@ -147,7 +156,7 @@ def _judge(options: argparse.Namespace, scratch: Path) -> int:
 def audit(options: argparse.Namespace) -> int:
     paths = sorted(options.model.rglob("*.onnx")) if options.model.is_dir() else [options.model]
     if options.model.is_dir() and not (paths and (options.list or options.ops_config)):
-        problem = "only --list and --ops-config take one" if paths else "it has no .onnx file"
+        problem = "only --list and --ops-config take a folder" if paths else "it has no .onnx file"
         raise InputError(f"{options.model} is a folder, and {problem}")
     with scratch_folder() as scratch:
         if not (options.list or options.ops_config):

@@ -22,7 +22,7 @@ from conformance.triage.classify import Classified, Classifier
 from generators.errors import InputError
 from reports.records import AuditedNode, BlamedNode, NodeVerdict, Run
 
-FUSIONS_UNJUDGED = "fusions_unjudged"  # the setting that says why
+FUSIONS_UNJUDGED = "fusions_unjudged"  # the key in a run's settings that says why its fusions were not judged
 
 
 def _fusing(spec: BackendSpec) -> BackendSpec | None:
@@ -43,13 +43,15 @@ class WholeModel:
     progress: Progress
 
     def _record(self, given: str, node: BlamedNode, classifier: Classifier, found: Classified | None) -> None:
-        """`given` is the backend as the user named it. The classifier's may have its optimiser turned on."""
+        """Adds a node that the whole model's comparison has blamed to the audit's table of nodes.
+
+        `given` is the backend as the user named it. The classifier's backend may have its optimiser turned on.
+        """
         run, name = self.run, classifier.backend.spec.name
         audited = next((one for one in run.nodes if (one.name, one.op) == (node.name, node.op)), None)
         alone = audited and audited.verdicts.get(given)
-        if (
-            alone and alone.case and not node.by and not node.fused_with
-        ):  # the audit has found this contrib node's fault already
+        is_its_own_fault = not node.by and not node.fused_with
+        if alone and alone.case and is_its_own_fault:  # the audit has found this contrib node's fault already
             node.case = alone.case
             return
         run.backends.setdefault(name, run.backends[given])
@@ -88,10 +90,10 @@ class WholeModel:
                         raise InputError(unknown)
         except InputError as error:
             run.settings[FUSIONS_UNJUDGED] = str(error)
-            job.notes.append(f"the fusions were not held against what they replace: {error}")
+            job.notes.append(f"the fusions were not compared with the nodes that they replace: {error}")
 
     def judge_if_small(self) -> None:
-        """A model of the size of a case gets the verdict that `replay` would give it, if that finds it wrong."""
+        """Judges a model of the size of a case as `replay` would, and records the verdict if the model is wrong."""
         graph, run = open_model(self.path).proto.graph, self.run
         weights = sum(math.prod(tensor.dims) for tensor in tensors_within(graph))
         elements = weights + max(sum(value.size for value in one.values.values()) for one in self.sets)

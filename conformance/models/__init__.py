@@ -1,1 +1,1 @@
-"""What `audit` and `compare` share: running a user's model a stretch at a time, and its nodes as cases."""
+"""What `audit` and `compare` share: running a user's model a few nodes at a time, and making cases of its nodes."""

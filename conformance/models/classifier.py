@@ -1,4 +1,9 @@
-"""Tells the known faults of a piece of a user's model, which may be a graph and has no recipe."""
+"""Matches the failures of a subgraph of a user's model with known findings.
+
+Such a case was not drawn, so it has no recipe. A known finding is named only where it reproduces the failure: a single
+node must be within the finding's trigger, and a graph must show its very diagnosis or message. A finding whose witness
+only shares the ops, the optimiser's pass and the symptom is reported as a look-alike.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
@@ -26,14 +31,17 @@ def _computing_ops(case: GraphCase) -> list[str]:
 
 @dataclass(frozen=True, kw_only=True)
 class PieceClassifier(Classifier):
-    """Its `known` findings are those of all ops."""
+    """Classifies subgraphs that are cut out of a model. They may have any op, so `known` has the findings of all."""
 
     witnesses: Witnesses
-    # By op, the diagnoses that its next node may have too.
+    # By op, the diagnoses of earlier nodes, which the next node of that op may have too.
     seen: dict[str, set[Switch]] = field(default_factory=lambda: defaultdict(set))
 
     def _hints(self, case: Case) -> Hints:
-        """A likely diagnosis may fit within a loose bound, so only those of entries that the case triggers are."""
+        """The diagnoses to try first: those of the known findings that the case triggers, and of earlier nodes.
+
+        Others are not offered, since a wrong diagnosis may fit within a loose tolerance.
+        """
         if isinstance(case, GraphCase):
             entries, seen = [entry for entry in self.known if is_triggered_by(entry, case)], set[Switch]()
         else:
@@ -56,7 +64,8 @@ class PieceClassifier(Classifier):
                 return entry.shows(cause)
             if is_triggered_by(entry, case):
                 return identifies(entry, replace(cause, by=""))
-            # One pass can take a pattern in several spellings, so it ties the two graphs as well as their ops do.
+            # A pass can match a pattern in several spellings. So a shared pass shows that the graph and the entry's
+            # witness are alike, just as shared ops do.
             is_alike = bool(cause.by) or witness_has(entry, _computing_ops(case))
             return is_alike and identifies(entry, cause) and self.witnesses.reproduces(entry, cause)
 

@@ -23,7 +23,8 @@ def _loop(node: onnx.NodeProto, inputs: list[Any], run: RunSubgraph) -> list[Any
     has_condition, condition = condition is not None, np.array(True) if condition is None else condition
     steps: list[list[Any]] = []
     for iteration in count():
-        if (trips is not None and iteration >= trips.item()) or (has_condition and not condition.item()):
+        has_made_all_trips = trips is not None and iteration >= trips.item()
+        if has_made_all_trips or (has_condition and not condition.item()):
             break
         if iteration == _MOST_ITERATIONS:
             raise ValueError("the loop does not end")
@@ -56,7 +57,7 @@ def _scan(node: onnx.NodeProto, inputs: list[Any], run: RunSubgraph) -> list[Any
     return [*state, *stacked] if steps else None
 
 
-# Each returns the node's outputs, or None if its body never ran.
+# Each function returns the node's outputs, or None if its body never ran.
 CONTROL_FLOW: dict[str, Callable[[onnx.NodeProto, list[Any], RunSubgraph], list[Any] | None]] = {
     "If": _if,
     "Loop": _loop,

@@ -1,4 +1,4 @@
-"""Reads the input sets that a user gives, and holds their values against what the model declares."""
+"""Reads the input sets that a user gives, and checks their values against the types and shapes of the model."""
 
 import re
 import zipfile
@@ -18,7 +18,7 @@ from reports.text import counted
 
 
 def _natural_order(path: Path) -> list[int | str]:
-    """`2.npz` comes before `10.npz`."""
+    """A sort key by which `2.npz` comes before `10.npz`."""
     return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"(\d+)", path.name))]
 
 
@@ -54,7 +54,7 @@ def _tensor_files(data_set: Path) -> list[Path]:
 
 
 def stored_bytes(path: Path) -> int:
-    """The size of a set once it is unpacked, found without reading it."""
+    """The size of an input set once it is unpacked, found without reading its arrays."""
     with _reading(path):
         if path.is_dir():
             return sum(one.stat().st_size for one in _tensor_files(path))
@@ -63,7 +63,10 @@ def stored_bytes(path: Path) -> int:
 
 
 def read_set(path: Path, fed: Sequence[str], with_defaults: Sequence[str]) -> dict[str, Array]:
-    """`fed` names the inputs that need a value, and `with_defaults` those that an initializer gives one."""
+    """The values of one input set by name, from an .npz file or a data-set folder.
+
+    `fed` names the inputs that need a value, and `with_defaults` those that have an initializer as their default.
+    """
     if not path.is_dir():
         with _reading(path), np.lib.npyio.NpzFile(path.open("rb"), own_fid=True) as archive:
             return {name: archive[name] for name in archive.files}
@@ -77,7 +80,7 @@ def read_set(path: Path, fed: Sequence[str], with_defaults: Sequence[str]) -> di
 
 
 def _converted(name: str, value: Array, dtype: DType) -> Array:
-    """NumPy's own defaults are int64 and float64, so another type is taken wherever the values fit."""
+    """The value as `dtype`. NumPy's defaults are int64 and float64, so other types are accepted if the values fit."""
     if value.dtype == np.dtype(f"V{dtype.itemsize}") and dtype.type.__module__ == "ml_dtypes":
         return value.view(dtype)  # an .npz file forgets the types that NumPy lacks, such as bfloat16
     if value.dtype.kind == "S" and dtype.kind == "O":

@@ -40,7 +40,7 @@ class Sizes:
 
 
 def declared_type(info: onnx.ValueInfoProto) -> onnx.TypeProto.Tensor | onnx.TypeProto.SparseTensor:
-    """A sparse input is fed as a dense array."""
+    """The input's tensor type, or its sparse tensor type. A sparse input is fed as a dense array."""
     return info.type.sparse_tensor_type if info.type.HasField("sparse_tensor_type") else info.type.tensor_type
 
 
@@ -49,7 +49,7 @@ def declared_dtype(info: onnx.ValueInfoProto) -> DType:
 
 
 def declared_sizes(info: onnx.ValueInfoProto) -> list[int | str]:
-    """A symbolic size has its name; one without a name is called after its input and axis, as in `x[0]`."""
+    """Each axis's size, or its symbolic name. An unnamed axis is called after its input and position, as in `x[0]`."""
     return [
         dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else symbol_of(dim) or f"{info.name}[{axis}]"
         for axis, dim in enumerate(declared_type(info).shape.dim)
@@ -62,7 +62,7 @@ def is_total(name: str) -> bool:
 
 
 def _is_past(name: str, axis: int, owner: str) -> bool:
-    """Whether a size counts a cache's tokens. One for cross-attention has the encoder's, and does not grow."""
+    """Whether a size counts a cache's past tokens. A cross-attention cache has the encoder's, and does not grow."""
     return bool(axis and _CACHE.search(owner) and not re.search(r"batch|head|dim|encoder|total|\+", name.lower()))
 
 
@@ -84,16 +84,16 @@ def _default_size(name: str, axis: int, info: onnx.ValueInfoProto, defaults: Def
 
 
 def head_sizes(graph: onnx.GraphProto) -> dict[str, int]:
-    """ONNX Runtime's model builder leaves a cache's last axis symbolic. The attention that reads it tells its size."""
+    """By symbolic name, the head size of each KV cache, worked out from the GroupQueryAttention that reads it.
+
+    ONNX Runtime's model builder leaves a cache's last axis symbolic.
+    """
     widths = {info.name: sizes[-1] for info in (*graph.input, *graph.value_info) if (sizes := declared_sizes(info))}
     widths |= {node.output[0]: one.i for node in graph.node for one in node.attribute if one.name == "N"}
     found: dict[str, int] = {}
     for node in graph.node:
-        if (
-            node.op_type == "GroupQueryAttention"
-            and len(node.input) > 4
-            and isinstance(width := widths.get(node.input[0]), int)
-        ):
+        reads_caches = node.op_type == "GroupQueryAttention" and len(node.input) > 4
+        if reads_caches and isinstance(width := widths.get(node.input[0]), int):
             numbers = {attribute.name: attribute.i for attribute in node.attribute}
             heads = numbers.get("num_heads", 1) + (0 if node.input[1] else 2 * numbers.get("kv_num_heads", 0))
             size = width // max(heads, 1) // (2 if numbers.get("kv_cache_bit_width") == 4 else 1)
@@ -102,7 +102,10 @@ def head_sizes(graph: onnx.GraphProto) -> dict[str, int]:
 
 
 def continues_one_sequence(graph: onnx.GraphProto, sizes: Sizes) -> bool:
-    """GroupQueryAttention adds several tokens to a filled cache only for a batch of one, and without padding."""
+    """Whether a GroupQueryAttention adds several tokens to a filled cache.
+
+    The op does that only for a batch of one, and without padding.
+    """
     return sizes.past > 0 and sizes.new > 1 and any(n.op_type == "GroupQueryAttention" for n in nodes_within(graph))
 
 
@@ -114,7 +117,11 @@ def _token_input(infos: list[onnx.ValueInfoProto]) -> onnx.ValueInfoProto | None
 
 
 def _token_axis(info: onnx.ValueInfoProto) -> int | str:
-    """The first symbolic axis after the batch, since audio features may come before their time; or else the second."""
+    """The size or symbolic name of the axis that counts the input's tokens.
+
+    For ids and embeddings it is the second axis. For other inputs it is the first symbolic axis after the batch, if
+    there is one, since audio features may come before their time axis.
+    """
     sizes = declared_sizes(info)
     return next((size for size in sizes[1:] if isinstance(size, str) and not _TOKENS.search(info.name)), sizes[:2][-1])
 

@@ -1,4 +1,12 @@
-"""A model's input sets: the user's own, and made-up values for whatever is not given."""
+"""A model's input sets: the user's own, and made-up values for whatever is not given.
+
+Without any given inputs there are up to three sets, each of which can show other faults:
+
+1. The usual sizes (`USUAL`).
+2. Other sizes (`OTHER`), with padding at the end of a row. This shows a lost mask, or a size that is kept from the
+   first run.
+3. The first sizes with other values. This shows a result that is kept from the first run.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -36,7 +44,7 @@ class InputSet:
     name: str  # for the user, such as "inputs/b.npz"
     values: dict[str, Array]  # may also override an initializer that is listed among the graph's inputs
     made_up: tuple[str, ...]  # the inputs that were made up
-    optional: bool = False  # the second made-up set, which is dropped if the model cannot take it
+    optional: bool = False  # a made-up set after the first, which is dropped if the model cannot take it
     padded: bool = False  # it is made up, and a mask or a length marks some of its positions as padding
 
 
@@ -57,7 +65,7 @@ def _make_up(maker: Maker) -> dict[str, Array]:
 
 
 def _symbolic_sizes(graph: onnx.GraphProto, values: Mapping[str, Array]) -> dict[str, int]:
-    """Where axes of one name differ in size, the first counts."""
+    """The size of each symbolic axis in `values`. Where axes of one name differ in size, the first counts."""
     found: dict[str, int] = {}
     for info in graph.input:
         if info.name in values:
@@ -144,7 +152,7 @@ def _made_up_sets(graph: onnx.GraphProto, set_dims: Mapping[str, int], seed: int
         sizes = settle_sizes(graph, fed, set_dims, replace(OTHER, batch=1))
     try:
         second = _made_up_set(Maker(graph, sizes, seed, {}, varied=True, padded=padded))
-    except InputError:  # it would be too large
+    except InputError:  # the second set would be too large
         return [first]
     return [first] if _are_equal(first.values, second.values) else [first, second]
 
@@ -152,7 +160,10 @@ def _made_up_sets(graph: onnx.GraphProto, set_dims: Mapping[str, int], seed: int
 def with_the_first_sizes_again(
     graph: onnx.GraphProto, made_up: list[InputSet], set_dims: Mapping[str, int], seed: int
 ) -> list[InputSet]:
-    """A runtime that keeps a result for each shape is wrong only where one shape gets two different values."""
+    """The made-up sets, and a further one with the first set's sizes and other values, unless all have one size.
+
+    A runtime that keeps a result for each shape is wrong only where one shape gets two different values.
+    """
     first = made_up[0]
     if len({repr([value.shape for value in one.values.values()]) for one in made_up}) == 1:
         return made_up
@@ -164,7 +175,10 @@ def with_the_first_sizes_again(
 def input_sets(
     graph: onnx.GraphProto, given: Sequence[Path | Mapping[str, Array]], set_dims: Mapping[str, int], seed: int
 ) -> list[InputSet]:
-    """Every set that is given, with its gaps filled; or else a made-up one, and a second of other sizes, padded."""
+    """The given sets, with made-up values for the inputs that they lack.
+
+    If none is given, there is a made-up set, and a second one of other sizes and with padding.
+    """
     fed = fed_inputs(graph)
     for info in fed:
         if not declared_type(info).elem_type:
@@ -176,7 +190,11 @@ def input_sets(
 
 
 def other_inputs(graph: onnx.GraphProto, inputs: Mapping[str, Array]) -> Iterator[dict[str, Array]]:
-    """With other symbolic sizes: first all, and long ones halved since that is cheap; and then each alone doubled."""
+    """Variants of `inputs` with other symbolic sizes, for finding out which inner axes follow them.
+
+    The first variant changes all sizes, and halves the long ones since that is cheap. Each later variant doubles one
+    size alone.
+    """
     fed, heads = fed_inputs(graph), head_sizes(graph)
     own = _symbolic_sizes(graph, {info.name: inputs[info.name] for info in fed})
     sizes = {name: length for name, length in own.items() if not is_total(name)}
@@ -185,9 +203,9 @@ def other_inputs(graph: onnx.GraphProto, inputs: Mapping[str, Array]) -> Iterato
     if free:
         changes.insert(0, {name: length // 2 if length >= 8 else 2 * length for name, length in free.items()})
     for change in changes:
-        with suppress(InputError):  # they are too large, or have no declared shape
+        with suppress(InputError):  # the inputs would be too large, or have no declared shape
             made_up = _make_up(Maker(graph, settle_sizes(graph, fed, sizes | change, USUAL), 0, {}))
-            # Integers may be lengths, which must follow.
+            # Integers are always made up anew, since they may be lengths that must match the new sizes.
             yield dict(inputs) | {
                 name: value
                 for name, value in made_up.items()

@@ -16,7 +16,7 @@ from generators.dtypes import Array, is_float
 _SMALL_VOCABULARY = 100
 _SAMPLE_RATE = 16_000
 _MASKED_SCORE = -10_000.0  # BERT's, which every 16-bit float can hold
-_PIPER_SCALES = (0.667, 1.0, 0.8)  # of the noise, the length and the durations' noise
+_PIPER_SCALES = (0.667, 1.0, 0.8)  # a Piper voice's `noise_scale`, `length_scale` and `noise_w`
 _LENGTH = re.compile(r"len(gth)?s?(?![a-z])|mask_index")
 _POSITIVE = re.compile(r"scale|speed|temperature|sigma|std|variance")
 _KEEP_VALUES = ("Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Tile", "Unsqueeze")
@@ -24,6 +24,8 @@ _KEEP_VALUES = ("Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Sq
 
 @dataclass(frozen=True)
 class Maker:
+    """Makes up the values of one input set: token ids, masks, lengths, counting positions and normal floats."""
+
     graph: onnx.GraphProto
     sizes: Sizes
     seed: int
@@ -72,7 +74,7 @@ class Maker:
         return lengths - 1 if "seqlens_k" in name else lengths
 
     def _mask(self, info: onnx.ValueInfoProto, shape: list[int]) -> Array:
-        """The keys are on a mask's last axis, whatever its rank, and the batch is on its first."""
+        """A mask that keeps the tokens and hides the padding. Its first axis is the batch, and its last the keys."""
         kept = np.ones(shape, bool)
         if self.padded and shape and kept.size:
             rows = shape[0] if len(shape) > 1 else 1
@@ -123,7 +125,7 @@ class Maker:
         return list(nodes_within(self.graph))
 
     def _readers(self, name: str) -> Iterator[tuple[onnx.NodeProto, int]]:
-        """The nodes that read an input, also after a change of its shape or type, each with the position."""
+        """The nodes that read an input, also after a change of its shape or type, each with the operand's position."""
         names = {name}
         for node in self._nodes:
             for position, read in enumerate(node.input):

@@ -1,4 +1,4 @@
-"""A node of a user's model as a case."""
+"""Makes a case of a single node of a user's model, and names nodes in reports."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -17,14 +17,14 @@ from generators.dtypes import Array, is_float
 from generators.errors import InputError
 from generators.model import attributes_of, schema_of
 
-# They carry a value from one node that computes to the next.
+# Ops that only move, convert or measure a value on its way from one computing node to the next.
 WRAPPERS = MOVERS | {"QuantizeLinear", "DequantizeLinear", "Cast", "Shape"}
 
 
 def main_node(nodes: Sequence[onnx.NodeProto]) -> onnx.NodeProto:
-    """The one after which several nodes are named, where a fault needs them all."""
+    """The node after which a fault is named, where the fault needs all of `nodes`."""
     computing = [node for node in nodes if node.op_type not in WRAPPERS]
-    converting = [node for node in nodes if node.op_type not in MOVERS | {"Shape"}]  # the first one loses the digits
+    converting = [node for node in nodes if node.op_type not in MOVERS | {"Shape"}]  # the first loses the precision
     return computing[-1] if computing else next(iter(converting), nodes[-1])
 
 
@@ -37,7 +37,10 @@ def node_case(
     values: Mapping[str, Value],
     symbolic: Callable[[str, Shape], tuple[int, ...]] = lambda name, shape: (),
 ) -> Case:
-    """With the schema's names for its tensors, since the model's own can be anything."""
+    """The node as a case on these input values. Raises InputError, with the reason, if it cannot be judged.
+
+    The tensors get the schema's names, since the model's own can be anything.
+    """
     schema = schema_of(node)
     standing = status_of(node.op_type)
     if standing.status in ("exempt", "missing"):
@@ -60,14 +63,17 @@ def node_case(
         else None
         for n, name in enumerate(node.input)
     ]
-    if inputs[0] and all(given is None or given.constant for given in inputs):  # or the node is folded away
+    if inputs[0] and all(given is None or given.constant for given in inputs):  # a runtime would fold it away
         inputs[0] = replace(inputs[0], constant=False)
     outputs = tuple(f"{slot.name}_out" if name else "" for slot, name in zip(schema.outputs, node.output))
     return Case(node.op_type, attributes_of(node), tuple(inputs), outputs, name=node.name or "node")
 
 
 def passed_on(output: Expected) -> Array:
-    """An open element may be anything, but a NaN would spread to the nodes after it."""
+    """The oracle's output as the next nodes get it: rounded to its type, with 0 for open elements that are not finite.
+
+    An element that the spec leaves open may be anything, but a NaN would spread to the nodes after it.
+    """
     value = output.rounded()
     if output.open is not None and is_float(value.dtype):
         value[output.open & ~np.isfinite(output.value)] = 0

@@ -36,5 +36,5 @@ class Progress:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self._console.is_terminal:  # or it would print an empty line
+        if self._console.is_terminal:  # elsewhere, stopping the bar prints an empty line
             self._bar.stop()

@@ -21,9 +21,10 @@ _SECONDS = 3600.0
 
 
 def segment_backend(beside: Iterable[BackendSpec] = ()) -> Backend:
-    """It may take all the memory that a model needs. It has one thread, since some kernels race on more.
+    """The ONNX Runtime worker that runs segments.
 
-    It gets the libraries of custom ops that the backends `beside` it give to ONNX Runtime.
+    It may take all the memory that a model needs. It has one thread, since some kernels race on more. It gets the
+    libraries of custom ops that the backends `beside` it give to ONNX Runtime.
     """
     of_ort = (one for one in beside if one.adapter == built_in("ort").adapter)
     libraries = list(dict.fromkeys(path for one in of_ort for path in one.settings.get("custom_ops", ())))
@@ -33,7 +34,10 @@ def segment_backend(beside: Iterable[BackendSpec] = ()) -> Backend:
 
 
 def _planned(value: Array | list[Array], arrays: dict[str, Array]) -> dict[str, Any]:
-    """Adds what must be sent to `arrays`. Weights on disk are mapped again, so a table costs only its used rows."""
+    """Describes how the worker gets an input value, and adds the arrays that must be sent to `arrays`.
+
+    The worker maps weights that are on disk itself, so an embedding table costs only the rows that are used.
+    """
 
     def sent(array: Array) -> str:
         arrays[key := str(len(arrays))] = to_adapter(array)
@@ -44,7 +48,8 @@ def _planned(value: Array | list[Array], arrays: dict[str, Array]) -> dict[str, 
     source = value
     while not isinstance(source, np.memmap) and isinstance(source.base, np.ndarray):
         source = source.base
-    if isinstance(source, np.memmap) and value.ndim and source.shape == value.shape and value.flags.c_contiguous:
+    is_all_of_its_source = value.ndim > 0 and source.shape == value.shape and value.flags.c_contiguous
+    if isinstance(source, np.memmap) and is_all_of_its_source:
         dtype = adapter_dtype(value.dtype).str
         return {"file": str(source.filename), "offset": source.offset, "dtype": dtype, "shape": value.shape}
     return {"tensor": sent(value)}
@@ -64,7 +69,7 @@ def run_beside(
     input_sets: Sequence[dict[str, Array]],
     **how: Any,
 ) -> Outcome:
-    """Runs a part of a model. Where it refers to weights of a stored copy, it is written beside those."""
+    """Runs a part of a model. A part that refers to a stored copy's weights is written into the folder of those."""
     if not any(tensor.data_location == onnx.TensorProto.EXTERNAL for tensor in tensors_within(part.graph)):
         return backend.run(part.SerializeToString(), input_sets, **how)
     if not backend.opens_files:
@@ -84,7 +89,10 @@ def run_segment(
     outputs: Sequence[str],
     shapes: dict[str, Shape] | None = None,
 ) -> list[Any]:
-    """Raises RuntimeError if it does not run. `shapes` gains that of every tensor that the nodes make."""
+    """The `outputs` of these nodes, as ONNX Runtime computes them. Raises RuntimeError if the nodes do not run.
+
+    If `shapes` is given, it gains the shape of every tensor that the nodes make.
+    """
     proto = onnx.ModelProto(ir_version=max(model.proto.ir_version, 4))
     graph, plan, arrays = proto.graph, {}, dict[str, Array]()
     graph.name = "segment"

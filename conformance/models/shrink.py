@@ -1,4 +1,7 @@
-"""Makes a failing node or graph of a model smaller. It has no recipe, so parts are dropped and axes are cut."""
+"""Minimises a failing node or graph of a model, by dropping optional parts and cutting axes.
+
+Such a case was not drawn, so it has no recipe that Hypothesis could minimise.
+"""
 
 import math
 import re
@@ -22,9 +25,9 @@ from generators.model import from_model
 Member: TypeAlias = tuple[int, int] | str  # an input's position and axis, or an attribute that is a size
 Group: TypeAlias = tuple[Member, ...]
 Shapes: TypeAlias = list[tuple[int, ...]]
-Keep: TypeAlias = Callable[[int], range]  # the positions to keep of so many
+Keep: TypeAlias = Callable[[int], range]  # given an axis's length, the positions to keep
 
-_MOST_CANDIDATES, _MOST_OF_A_GRAPH = 3000, 60  # a graph is written anew for each
+_MOST_CANDIDATES, _MOST_OF_A_GRAPH = 3000, 60  # fewer for a graph, whose model is rebuilt for each candidate
 _SIZE_ATTRIBUTE = re.compile(r"[KN]\w?|(?!block)\w*(size|heads|groups?|dim)")
 _CUTS: tuple[Keep, ...] = (lambda n: range(1), lambda n: range((n + 1) // 2), lambda n: range(n // 2, n))
 
@@ -49,11 +52,11 @@ def _without_parts(case: Case) -> Iterator[Case]:
 
 
 def _by_size(case: Case) -> list[list[Member]]:
-    """What has one size is likely to be one dimension. The largest come first."""
+    """The axes and size attributes, grouped by size, largest first. Equal sizes are likely to be one dimension."""
     members: dict[int, list[Member]] = defaultdict(list)
     for position, given in enumerate(case.inputs):
         if given and isinstance(case, GraphCase) and given.constant and given.value.dtype == np.int64:
-            continue  # it holds a shape, or axes
+            continue  # this constant holds a shape, or axes
         for axis, size in enumerate(given.value.shape if given else ()):
             if not position or size not in case.attributes.get("kernel_shape", ()):
                 members[size].append((position, axis))
@@ -85,7 +88,7 @@ def _resized(case: Case, group: Group, keep: Keep) -> Case:
 
 
 def _written_anew(case: GraphCase) -> Case:
-    """A graph with the values that its case has now."""
+    """The graph case with its model rebuilt for the input values and shapes that the case has now."""
     proto, values = onnx.load_model_from_string(case.model or b""), {one.name: one.value for one in case.inputs if one}
     del proto.graph.value_info[:]
     for tensor in proto.graph.initializer:
@@ -98,7 +101,7 @@ def _written_anew(case: GraphCase) -> Case:
 
 
 def _output_shapes(case: Case) -> Shapes:
-    """Empty if the case is invalid."""
+    """The shapes of the oracle's outputs, or an empty list if the case is invalid."""
     try:
         return [output.value.shape for output in checked_evaluation(case).outputs]
     except (InputError, OracleError):
@@ -106,11 +109,11 @@ def _output_shapes(case: Case) -> Shapes:
 
 
 def _candidates(case: Case) -> Iterator[Case | None]:
-    """None stands for one that is invalid, since the search for it took time too."""
+    """Smaller variants of the case. An invalid variant is yielded as None, so that it counts towards the limit."""
     before = _output_shapes(case)
 
     def fit(after: Shapes) -> bool:
-        """A cut that empties an output or makes it grow, as a shorter kernel does, has changed the node."""
+        """Whether a variant is valid, and neither empties an output nor makes it grow, as a shorter kernel does."""
         return bool(after) and all(0 in old or 0 < math.prod(new) <= math.prod(old) for old, new in zip(before, after))
 
     for smaller in _without_parts(case):
@@ -122,12 +125,12 @@ def _candidates(case: Case) -> Iterator[Case | None]:
 
 
 def form_of(case: Case) -> object:
-    """All but its sizes and values."""
+    """What identifies a case apart from its sizes and values: its input types, outputs and attribute names."""
     return tuple(given and str(given.value.dtype) for given in case.inputs), case.outputs, frozenset(case.attributes)
 
 
 def shrink_node(case: Case, still_fails: Callable[[Case], bool], budget: int) -> Case:
-    """The smallest form found in `budget` calls of `still_fails`. Each obeys its op's rules of validity."""
+    """The smallest failing case found in `budget` calls of `still_fails`. Every case tried obeys its op's rules."""
     tried = 0
     needed: set[object] = set()  # forms without a part that the failure needs, which are not tried again
     while True:

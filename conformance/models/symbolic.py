@@ -1,4 +1,4 @@
-"""Which axes of a model's inner values follow the sizes of its inputs. A runtime may take another path for those.
+"""Finds the axes of a model's inner values that follow its inputs' sizes. Runtimes may treat such axes otherwise.
 
 Shape inference stops at a contrib node, so the model is run on other sizes, and the axes that change are symbolic.
 """
@@ -32,7 +32,10 @@ class SymbolicAxes:
         return tuple(axis for axis, size in enumerate(self.sizes(name, shape)) if isinstance(size, str))
 
     def sizes(self, name: str, shape: Shape) -> list[int | str]:
-        """Axes that always have one size get one symbol, since a fusion may need to know that they do."""
+        """The tensor's shape, with a symbolic name for each axis that changes.
+
+        Axes that were equally long in every run get the same name, since a fusion may need to know that they are equal.
+        """
         others = [probe[name] for probe in self.probes if len(probe.get(name, ())) == len(shape) and name in probe]
         seen = [(size, *(other[axis] for other in others)) for axis, size in enumerate(shape)]
         return [

@@ -20,13 +20,13 @@ from conformance.models.control_flow import CONTROL_FLOW
 from conformance.models.segments import Shape, run_segment
 
 _SEGMENT_NODES = 500
-_MEASURED_NODES = 100  # where all their values are in memory together
-_SEGMENT_WEIGHTS = 1 << 24  # elements of initializers, which are in memory together
+_MEASURED_NODES = 100  # per segment if shapes are recorded, since all its values are then in memory together
+_SEGMENT_WEIGHTS = 1 << 24  # elements of a segment's initializers, which are in memory together
 
 
 @dataclass(frozen=True)
 class Unavailable:
-    """In place of a value that could not be computed."""
+    """Stands in for a value that could not be computed."""
 
     reason: str
 
@@ -34,7 +34,7 @@ class Unavailable:
 @dataclass(frozen=True)
 class Value:
     content: Any  # an array, a list of them, a tensor that is not read yet, or Unavailable
-    constant: bool = False  # it follows from initializers alone
+    constant: bool = False  # whether the value follows from initializers alone
 
 
 # Gets a node and its inputs by name. Returns its outputs by position, or None to leave them to ONNX Runtime.
@@ -44,7 +44,7 @@ Change: TypeAlias = Callable[[str, Any], Any]
 
 
 def reads(node: onnx.NodeProto) -> list[str]:
-    """Its inputs, and what its subgraphs take from outside."""
+    """The names of the node's inputs, and of the values that its subgraphs take from outside."""
     names = [name for name in node.input if name]
     for graph in subgraphs(node):
         own = {one.name for group in (graph.input, graph.initializer) for one in group}
@@ -59,7 +59,7 @@ def _producers(nodes: Sequence[onnx.NodeProto]) -> dict[str, int]:
 
 
 def _ancestors(nodes: Sequence[onnx.NodeProto], numbers: Iterable[int]) -> list[int]:
-    """These nodes and those that they wait for, each as late as it can run."""
+    """The positions of the nodes at `numbers` and of all that they depend on, each as late as it can run."""
     producers, order, seen = _producers(nodes), list[int](), set[int]()
     stack = [(number, False) for number in reversed(list(numbers))]
     while stack:
@@ -74,7 +74,7 @@ def _ancestors(nodes: Sequence[onnx.NodeProto], numbers: Iterable[int]) -> list[
 
 
 def in_order(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[onnx.NodeProto]:
-    """Those that the outputs need."""
+    """The nodes that the outputs need, in an order in which each runs as late as it can."""
     producers = _producers(nodes)
     return [nodes[n] for n in _ancestors(nodes, (producers[name] for name in outputs if name in producers))]
 
@@ -96,7 +96,7 @@ class Walk:
         change: Change = lambda name, value: value,
         shapes: dict[str, Shape] | None = None,
     ) -> None:
-        """`shapes` gains the shape of each value."""
+        """`visit` computes each node for which `stops_at` holds. If given, `shapes` gains the shape of each value."""
         self._model, self._visit, self._ort = model, visit, ort
         self._stops_at, self._change, self._shapes = stops_at, change, shapes
         self._nodes = list(graph.node)
@@ -120,7 +120,10 @@ class Walk:
         return Value(self._model.array(value.content), True) if isinstance(value.content, TensorProto) else value
 
     def _operand(self, name: str) -> Value:
-        """A stored copy's weights stay initializers, since kernels may take another path for those."""
+        """A value to send to ONNX Runtime.
+
+        A stored copy's weights stay initializers, since kernels may take another code path for constants.
+        """
         value = self._values.get(name)
         return value if value and self._model.is_stored_copy else self._value(name)
 
