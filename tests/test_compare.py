@@ -73,7 +73,7 @@ def spoiler(folder, body):
 
 
 @pytest.mark.parametrize(("layer", "least", "most"), [(FLOAT_LAYER, 1e-7, 1e-4), (QUANTIZED_LAYER, 1e-4, 0.3)])
-def test_a_right_model_agrees_within_its_own_noise(layer, least, most, tmp_path, compare):
+def test_a_right_model_agrees_within_its_sensitivity_to_rounding(layer, least, most, tmp_path, compare):
     rows = compare(stack(tmp_path, layer, 6, external=True), more=["--dim", "rows=200"])
     assert [row["backend"] for row in rows] == ["ort-default", "openvino-default"]
     assert rows[0]["verdict"] == "agrees"
@@ -97,7 +97,7 @@ def test_every_faulty_node_is_named_and_the_worst_first(tmp_path, compare):
         assert [main(["replay", str(case), "--backend", str(one)]) for one in (adapter, "ort")] == [1, 0]
 
 
-def test_a_fault_below_the_noise_is_found_node_by_node(tmp_path, compare):
+def test_a_fault_below_the_sensitivity_is_found_node_by_node(tmp_path, compare):
     adapter = spoiler(tmp_path, "return node.name == 'softmax2' and 1.002")
     (row,) = compare(stack(tmp_path, QUANTIZED_LAYER, 6), adapter, more=["--dim", "rows=200"])
     assert row["error"] < 4 * row["noise"]

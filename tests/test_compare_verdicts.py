@@ -93,7 +93,7 @@ def test_an_error_within_a_kernels_absolute_tolerance_can_be_too_large_for_the_m
     assert (said(row), row["error"]) == (("imprecise", ["tanh"]), pytest.approx(1, rel=1e-3))
 
 
-def test_a_noisy_output_excuses_no_other(tmp_path, compare):
+def test_an_output_that_is_sensitive_to_rounding_excuses_no_other(tmp_path, compare):
     text = """g (float[64] x) => (float[64] y, float[1] rest) {
         [tanh] y = Tanh(x)  mean = ReduceMean(x)  centered = Sub(x, mean)  rest = ReduceMean(centered) }"""
     wrong, right = compare(model_file(tmp_path, text), spoiler(tmp_path, "return node.name == 'tanh' and 2"), "ort")
@@ -315,7 +315,7 @@ def test_a_remedy_comes_with_the_error_that_it_leaves(tmp_path, compare):
     assert row["remedies"][0]["error"] < 1e-6 < 0.05 < row["error"]
 
 
-def test_a_fusion_across_a_cut_cannot_hide_in_the_noise_of_a_quantized_model(tmp_path, compare):
+def test_a_fusion_across_a_cut_cannot_hide_in_the_rounding_of_a_quantized_model(tmp_path, compare):
     adapter = spoiler(tmp_path, "return node.name == 'softmax2' and 1.002")
     fused = (
         "any('x3' in one.input for one in model.graph.node) and not {'s2', 'x3'} & {o.name for o in model.graph.output}"

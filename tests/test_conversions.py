@@ -9,7 +9,7 @@ from tests.conversions import CNN, CONVERSIONS, MASKED, MLP, ROWS, built, conver
 
 
 def regions(row):
-    (note,) = (one for one in row.notes if "regions of up to" in one)
+    (note,) = (one for one in row.notes if "subgraphs of up to" in one)
     return tuple(int(word) for word in note.split() if word.isdecimal())
 
 
@@ -223,7 +223,7 @@ def test_a_wrong_fusion_is_not_taken_for_a_part_of_what_it_replaced():
 
 
 def test_a_scale_that_is_too_large_does_not_explain_its_own_error(tmp_path):
-    """One large weight makes the steps so coarse that twice their noise is as large as the result."""
+    """One large weight makes the steps so coarse that twice their error is as large as the result."""
     w0 = weights()["w0"]
     w0[0, 0], rows = 6.0, {"x": ROWS["x"] * (np.arange(64) > 0).astype(np.float32)}
     model, original = conversion(

@@ -1,1 +1,1 @@
-"""Holds a whole model on a backend against a reference, and finds the nodes to blame."""
+"""Compares a whole model on a backend with a reference, and finds the nodes to blame. `comparer.py` has the steps."""

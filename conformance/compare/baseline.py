@@ -1,4 +1,4 @@
-"""What all backends are held against: a model's input sets and decoding steps, each with its right outputs."""
+"""What every backend is compared with: a model's input sets and decoding steps, each with its reference outputs."""
 
 import math
 from collections import Counter
@@ -12,10 +12,10 @@ from backends.process import Backend
 from conformance.compare.decoding import STEPS, Decoder
 from conformance.compare.exposure import with_outputs
 from conformance.compare.layout import Layout, is_random
-from conformance.compare.noise import rounded_values
 from conformance.compare.own_values import OwnValues
 from conformance.compare.reference import Log, Reference
 from conformance.compare.right_outputs import RightOutputs
+from conformance.compare.sensitivity import rounded_values
 from conformance.model_file import ModelFile, nodes_within, tensors_within
 from conformance.model_types import typed_nodes
 from conformance.models.inputs import InputSet
@@ -25,7 +25,8 @@ from conformance.models.symbolic import SymbolicAxes, probe_axes
 from generators.dtypes import Array, is_float
 from generators.errors import InputError
 
-_MOST_DEPTHS = 24
+_MOST_DEPTHS = 24  # inner values whose error and sensitivity the report plots by their depth
+# A model up to this size is also judged as one case, exactly as `replay` judges a case folder.
 MOST_NODES_OF_A_CASE, MOST_ELEMENTS_OF_A_CASE = 96, 2 * 10**7
 
 
@@ -35,11 +36,11 @@ class Trial:
 
     name: str
     right: RightOutputs
-    step: int = 0  # of a decoding. From 1 on, a backend gets the caches that it has made in the trial before
+    step: int = 0  # the decoding step. From 1 on, a backend gets the caches that it made in the trial before
 
 
 def _depths(model: onnx.ModelProto, layout: Layout, inputs: set[str]) -> dict[str, tuple[str, float]]:
-    """Some inner floats, evenly spread, each with its node and the share of the nodes that come before it."""
+    """The inner floats to plot, evenly spread, each with its node and the share of the nodes that come before it."""
     dtypes = next(reversed([dtypes for _, _, dtypes in typed_nodes(model)]), {})
     varying = rounded_values(layout.graph, inputs) - set(layout.outputs)
     found = {
@@ -71,7 +72,10 @@ class Baseline:
         progress: Progress,
         tokens: Sequence[Array] | None = None,
     ) -> None:
-        """A decoder goes on with these `tokens`, one array for each step, or else with those that it picks."""
+        """Computes the reference outputs of every input set, and of a decoder's steps after the first set.
+
+        A decoder goes on with `tokens`, one array for each step, or else with the tokens that the reference picks.
+        """
         self.model, self._ort, self._progress, self._tokens = model, ort, progress, tokens
         self.reference = Reference(model, ort)
         self.own_values = OwnValues(self.reference)
@@ -91,7 +95,7 @@ class Baseline:
             if self.decoder and not number:
                 self._decode(self.decoder, one.name)
         if all(one.made_up and len(one.made_up) == len(one.values) for one in sets):
-            self.notes.insert(0, "The inputs were made up, so the verdict says less than one on your own (--inputs).")
+            self.notes.insert(0, "The inputs were made up. Give real ones with --inputs for a verdict on your data.")
         elif made_up := sorted({name for one in sets for name in one.made_up}):
             self.notes.insert(0, f"These inputs were made up: {', '.join(made_up)}.")
 
@@ -125,25 +129,25 @@ class Baseline:
 
     @cached_property
     def elements(self) -> int:
-        """Of the weights and inner values of the largest trial, which is what it costs to judge one."""
+        """The number of elements in the weights and inner values of the largest trial: the cost of judging a trial."""
         weights = sum(math.prod(tensor.dims) for tensor in tensors_within(self.model.proto.graph))
         types = (trial.right.log.types.values() for trial in self.trials)
         return weights + max(sum(math.prod(known[1]) for known in own if known) for own in types)
 
     @cached_property
     def is_small(self) -> bool:
-        """Whether the oracle can take all of it as one case. Over many nodes, its bound would say nothing."""
+        """Whether the oracle can take the model as one case. Over many nodes, its tolerance would say nothing."""
         nodes = sum(1 for _ in nodes_within(self.model.proto.graph))
         return nodes <= MOST_NODES_OF_A_CASE and self.elements <= MOST_ELEMENTS_OF_A_CASE
 
     @cached_property
     def draws(self) -> list[str]:
-        """The outputs of its random nodes."""
+        """The names of the outputs of the model's random nodes."""
         return [name for node in self.model.proto.graph.node if is_random(node) for name in node.output if name]
 
     @cached_property
     def with_draws(self) -> ModelFile:
-        """A copy that has its draws as further outputs."""
+        """A copy of the model that has the results of its random nodes as further outputs."""
         graph, path = self.model.proto.graph, self.model.path.with_name("draws.onnx")
         inner = [name for name in self.draws if name not in self.trials[0].right.names]
         path.write_bytes((proto := with_outputs(self.model, graph, inner, self.trials[0].right)).SerializeToString())

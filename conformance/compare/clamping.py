@@ -1,6 +1,7 @@
-"""Exporters write the largest number of a type for "endless", as the end of a Slice or in a mask.
+"""Recognises a harmless difference: a number that stands for "endless", clamped to the limit of a narrower type.
 
-A runtime that computes in a narrower type puts that type's largest number there, which means the same.
+Exporters write the largest number of a type for "endless", as the end of a Slice or in a mask. A runtime that computes
+in a narrower type puts that type's largest number there, which means the same. So it is only noted, and is no fault.
 """
 
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from generators.dtypes import Array, is_float, is_integer
 
 _FLOAT_LIMITS = [float(ml_dtypes.finfo(name).max) for name in ("float16", "bfloat16", "float32")]
 _INTEGER_LIMITS = [float(np.iinfo(name).max) for name in ("int32", "uint32")]
-_NEAR_A_LIMIT = 0.01  # since a score or an offset may have been added to it
+_NEAR_A_LIMIT = 0.01  # relative. A score or an offset may have been added to the clamped number
 
 
 def _clamped(expected: Array, got: Array | None) -> list[bool]:
@@ -35,7 +36,10 @@ def _clamped(expected: Array, got: Array | None) -> list[bool]:
 
 
 def is_a_harmless_clamp(judged: Judged, right: RightOutputs, effects: Sequence[Gap]) -> bool:
-    """Whether a piece is wrong only in that way, at an inner value, and moves no output. `effects` is by output."""
+    """Whether a subgraph is wrong only by clamping, at an inner value, and moves no output.
+
+    `effects` says, for each of the model's outputs, how far the subgraph's error moves it.
+    """
     are_inner = set(judged.expected).isdisjoint(right.names)
     moves_nothing = all(
         is_within(effect, floor_gap(value, FLOAT32_STEP))

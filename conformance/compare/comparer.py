@@ -1,4 +1,10 @@
-"""One backend against a model's baseline, step by step."""
+"""Compares one backend with a model's baseline.
+
+1. `whole_run` runs the model as the user ships it.
+2. `faults` looks for wrong nodes and fusions (`differs`), or for the node at which the model stops (`fails`).
+3. `accuracy` measures the error of the outputs (`imprecise`).
+4. `doubts` checks that there is an answer at all (`inconclusive`).
+"""
 
 from conformance.compare.accuracy import measure
 from conformance.compare.conversion.record import add_conversion
@@ -13,13 +19,19 @@ from reports.text import counted
 
 
 def _is_the_optimisers_fault(exam: Examination) -> bool:
-    """A small model that is refused only for a node which the optimiser has made is no limit of the runtime."""
+    """Whether the backend refuses a small model only for a node that its own optimiser has made.
+
+    That is a fault, and no limit of the runtime.
+    """
     as_a_case = exam.culprits.in_the_model_itself(exam.baseline.trials[0].right)
     return bool(as_a_case and as_a_case.node and as_a_case.node.verdict == "error")
 
 
 def compared(exam: Examination, write_up: WriteUp = lambda *_: None, skips_refusals: bool = False) -> ModelComparison:
-    """With `skips_refusals`, a model that the backend refuses is `inconclusive`, and is not looked into."""
+    """Takes all steps for one backend, and returns its result.
+
+    With `skips_refusals`, a model that the backend refuses is `inconclusive`, and is not looked into.
+    """
     result, conversion, exam.write_up = exam.result, exam.conversion, write_up
     exam.progress.show(f"running on {result.backend}")
     ran = run_whole(exam.baseline, exam.backend, exam.path)

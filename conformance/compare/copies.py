@@ -1,4 +1,7 @@
-"""A copy of a model in a scratch folder, with all large weights in one file. Its parts then cost nothing to write."""
+"""Copies a model to a scratch folder, with all large weights in one file.
+
+A subgraph of the copy then costs nothing to write, since it only refers to that file.
+"""
 
 from itertools import chain
 from pathlib import Path
@@ -28,15 +31,15 @@ def _lift_constants(graph: onnx.GraphProto) -> None:
 
 
 def _point_to(tensor: TensorProto, file: BinaryIO, start: int) -> None:
-    """The tensor's data is what has been written to the file since `start`."""
+    """Makes the tensor refer to the bytes that have been written to `file` since `start`, as its external data."""
     tensor.data_location = TensorProto.EXTERNAL
     for key, value in (("location", Path(file.name).name), ("offset", start), ("length", file.tell() - start)):
         tensor.external_data.add(key=key, value=str(value))
-    file.write(bytes(-file.tell() % 4096))  # so that each can be mapped
+    file.write(bytes(-file.tell() % 4096))  # padded to a page, so that each tensor can be memory-mapped
 
 
 def write_externally(name: str, value: Array, file: BinaryIO) -> TensorProto:
-    """An initializer for a model in the folder of that file."""
+    """An initializer for a model in the folder of `file`. A large value goes into that file as external data."""
     tensor, start = numpy_helper.from_array(value, name), file.tell()
     if value.nbytes < EMBEDDED_BYTES:
         return tensor
@@ -47,7 +50,7 @@ def write_externally(name: str, value: Array, file: BinaryIO) -> TensorProto:
 
 
 def stored_copy(model: ModelFile, folder: Path) -> ModelFile:
-    """It uses up `model`, whose weights would otherwise be in memory twice."""
+    """A copy of the model in `folder`. This empties `model`, whose weights would otherwise be in memory twice."""
     folder.mkdir(exist_ok=True)
     with (folder / _WEIGHTS).open("wb") as file:
         for tensor in (one for one in tensors_within(model.proto.graph) if one.data_type != TensorProto.STRING):
@@ -63,5 +66,5 @@ def stored_copy(model: ModelFile, folder: Path) -> ModelFile:
                 tensor.raw_data = first
     _lift_constants(model.proto.graph)
     model.proto.ir_version = max(model.proto.ir_version, 4)
-    # Parsed anew, since a message never gives memory back.
+    # Parsed anew, since a protobuf message never gives memory back.
     return ModelFile(folder / "model.onnx", onnx.load_model_from_string(model.proto.SerializeToString()), True)

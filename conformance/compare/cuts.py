@@ -1,4 +1,4 @@
-"""Cuts pieces out of a model, and gives each the reference's values at its edges.
+"""Cuts subgraphs out of a model as models of their own (pieces), with the reference's values at their edges.
 
 Asking a runtime for an inner value can undo a fusion. A piece keeps its nodes' names, its constants and its symbolic
 axes, so the runtime fuses it as it would within the whole.
@@ -21,7 +21,7 @@ from generators.dtypes import Array, from_adapter
 
 @dataclass(frozen=True, eq=False)
 class Piece:
-    """A stretch as a model of its own."""
+    """A subgraph as a model of its own, with its inputs and the reference's outputs."""
 
     stretch: Stretch
     proto: onnx.ModelProto
@@ -51,7 +51,7 @@ def piece_of(
 
 
 class Cuts:
-    """Pieces are named by their nodes' positions in `order`, and are asked for from the first to the last."""
+    """Cuts out pieces, which are named by their nodes' positions in `order` and asked for from first to last."""
 
     def __init__(
         self, reference: Reference, layout: Layout, inputs: Mapping[str, Array], symbolic: SymbolicAxes
@@ -70,13 +70,16 @@ class Cuts:
         self._kept, self._forgotten = {*inputs, *layout.draws()}, 0
 
     def _codes(self, name: str) -> Sequence[str]:
-        """A node that reads dequantized codes gets the codes, since that is how runtimes tell a quantized one."""
+        """The operands of the DequantizeLinear that makes this value, or none if another op makes it.
+
+        A piece includes that node and is fed the codes, since that is how runtimes recognise a quantized op.
+        """
         layout = self._layout
         maker = layout.nodes[layout.makers[name]] if name in layout.makers else None
         return maker.input if maker and maker.op_type == "DequantizeLinear" else ()
 
     def _compute(self, names: Iterable[str]) -> None:
-        """The reference's values, from the nearest that are at hand."""
+        """Computes and keeps the reference's values of these names, from the nearest values that are at hand."""
         layout = self._layout
         wanted = (name for name in dict.fromkeys(names) if name in layout.makers and name not in layout.constants)
         if lacking := [name for name in wanted if name not in self._values]:
@@ -89,7 +92,7 @@ class Cuts:
         return [name for number in numbers for name in self._layout.nodes[number].output if name]
 
     def forget(self, before: int | None = None) -> None:
-        """No piece will have a node before this position."""
+        """Drops the values that are no longer needed, given that no later piece has a node before position `before`."""
         before = len(self.order) if before is None else before
         passed = self._made_at(self.order[self._forgotten : before])
         self._compute(name for name in passed if self._last_use.get(name, -1) >= before)
@@ -105,7 +108,10 @@ class Cuts:
         return self._values.can_be_fed(name)
 
     def piece(self, positions: Collection[int]) -> Piece:
-        """Random nodes stay outside a piece that has others, so that all runs get the same draws."""
+        """The nodes at these positions as a model.
+
+        Random nodes stay outside a piece that has other nodes, so that all runs get the same draws.
+        """
         layout, numbers = self._layout, {self.order[position] for position in positions}
         numbers -= layout.random if len(numbers) > 1 else set()
         made = self._made_at(sorted(numbers))

@@ -1,4 +1,7 @@
-"""A decoder's steps after its prompt. All runs get the reference's tokens, and each keeps its own caches."""
+"""A decoder's steps after its prompt. All runs get the reference's tokens, and each keeps its own caches.
+
+A decoder is a model that has `input_ids`, `logits`, and caches called `past` and `present`.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -13,13 +16,13 @@ from generators.dtypes import Array
 from generators.model import fed_inputs
 from reports.records import Step
 
-STEPS = 4
+STEPS = 4  # further tokens that are decoded after the first input set
 
 
 @dataclass(frozen=True)
 class Decoder:
-    logits: int  # the position of that output
-    caches: dict[str, int]  # by input, the position of the output that it takes
+    logits: int  # the position of the output `logits`
+    caches: dict[str, int]  # by the name of a `past` input, the position of the `present` output that feeds it
 
     @classmethod
     def of(cls, graph: onnx.GraphProto) -> Self | None:
@@ -35,18 +38,24 @@ class Decoder:
 
     @staticmethod
     def last_logits(logits: Array) -> Array:
-        """By sequence of the batch and by token."""
+        """The logits at the last position, with one row for each sequence of the batch."""
         return logits[:, -1] if logits.ndim == 3 else logits
 
     def with_own_caches(self, inputs: Mapping[str, Array], before: Sequence[Array]) -> dict[str, Array]:
-        """As a worker feeds them: with the backend's outputs of the step before, where those have the right form."""
+        """A step's inputs as the worker feeds them.
+
+        The caches are the backend's own outputs of the step `before`, where those have the right type and shape.
+        """
         forms = {name: (inputs[name].dtype, inputs[name].shape) for name in self.caches}
         return dict(inputs) | {
             name: before[n] for name, n in self.caches.items() if (before[n].dtype, before[n].shape) == forms[name]
         }
 
     def next_inputs(self, inputs: Mapping[str, Array], outputs: Sequence[Array]) -> dict[str, Array]:
-        """A merged decoder returns its encoder's caches only once, and empty ones after that."""
+        """The inputs of the next step: the best token, the new caches, and masks and positions that are one further.
+
+        A merged decoder returns its encoder's caches only once, and empty ones after that, so the old ones are kept.
+        """
         following = dict(inputs) | {name: outputs[n] for name, n in self.caches.items() if outputs[n].size}
         for name, value in inputs.items():
             if name == "input_ids":
@@ -62,7 +71,10 @@ class Decoder:
         return following
 
     def step(self, right: RightOutputs, got: Sequence[Array], error: float, tolerance: float) -> Step:
-        """Of the sequence in which the choices lie furthest apart."""
+        """The token that the backend picks and the reference's, in the sequence where their logits are furthest apart.
+
+        The two are a near tie if the reference's logits for them differ by at most `tolerance` times a typical logit.
+        """
         wanted = self.last_logits(right.values[self.logits]).astype(np.float64)
         tokens = self.last_logits(got[self.logits]).astype(np.float64).argmax(-1)
         if (is_open := right.open[self.logits]) is not None:  # as at a padded position, where any token will do

@@ -1,4 +1,8 @@
-"""How far apart two versions of a tensor are."""
+"""Measures how far apart two versions of a tensor are.
+
+The error of an output is its relative L2 distance from the reference. Elements that the spec leaves open, such as those
+at padding, are left out. So are mask values such as -1e9 that both sides have, since they would drown the rest.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -52,19 +56,19 @@ def step_of(dtype: DType, precision: float) -> float:
 
 
 def floor_of(dtype: DType, precision: float) -> float:
-    """A relative distance that a few roundings give, and that is not worth looking into. Integers have none."""
+    """The relative distance that a few roundings give, which is not worth looking into. It is 0 for integers."""
     return max(_LEAST_FLOOR, 2 * step_of(dtype, precision)) if is_float(dtype) else 0.0
 
 
 def _in_chunks(*arrays: Array) -> Iterator[list[Array]]:
-    """As float64, a few elements at a time, since an activation can take much of the memory."""
+    """The arrays side by side as float64, a few elements at a time, since an activation can take much memory."""
     flat = [array.reshape(-1) for array in arrays]
     for start in range(0, flat[0].size, _CHUNK):
         yield [one[start : start + _CHUNK].astype(np.float64) for one in flat]
 
 
 def _mask_threshold(value: Array) -> float:
-    """Elements below this stand for minus infinity: they lie far below all others, and would drown them."""
+    """The number below which elements stand for minus infinity. They lie far below all others, and would drown them."""
     others = [
         np.abs(chunk).max(where=(chunk > _MASKED) & (chunk < _HUGE), initial=-1.0) for (chunk,) in _in_chunks(value)
     ]
@@ -73,14 +77,17 @@ def _mask_threshold(value: Array) -> float:
 
 
 def magnitude(value: Array) -> float:
-    """Of the largest element that is an ordinary number."""
+    """The largest absolute value in the tensor, leaving out mask values, huge numbers and NaN."""
     threshold = _mask_threshold(value)
     sizes = (np.abs(one).max(where=(one > threshold) & (one < _HUGE), initial=0) for (one,) in _in_chunks(value))
     return float(max(sizes, default=0))
 
 
 def gap(right: Array, got: Any, is_open: Array | None = None) -> Gap:
-    """Elements that are open, or that are NaN in `right`, are left out."""
+    """How far `got` is from `right`. Elements that are open, or that are NaN in `right`, are left out.
+
+    The result is `UNLIKE` for another shape or type, or for a difference that is not finite.
+    """
     got = from_adapter(got, right.dtype) if isinstance(got, np.ndarray) else None
     if got is None or (got.shape, got.dtype) != (right.shape, right.dtype):
         return UNLIKE
@@ -105,7 +112,7 @@ def gap(right: Array, got: Any, is_open: Array | None = None) -> Gap:
 
 
 def floor_gap(value: Array, precision: float) -> Gap:
-    """What a few roundings give."""
+    """The gap that a few roundings of this value give."""
     floor = floor_of(value.dtype, precision)
     return Gap(floor, floor * magnitude(value) if floor else 0.0)
 
@@ -115,5 +122,5 @@ def is_within(found: Gap, allowed: Gap, times: float = 1) -> bool:
 
 
 def are_near(right: Mapping[str, Array], got: Mapping[str, Array], precision: float) -> bool:
-    """Whether they are no further apart than the roundings of a few nodes take them."""
+    """Whether each value in `got` is no further from that in `right` than the roundings of a few nodes explain."""
     return all(is_within(gap(one, got.get(name)), floor_gap(one, precision), 4) for name, one in right.items())

@@ -1,8 +1,8 @@
-"""Is there an answer at all? Where the right outputs show nothing, or a part goes unjudged, it is `inconclusive`."""
+"""Makes a comparison `inconclusive` where the reference's outputs show nothing, or where a node went unjudged."""
 
 from conformance.compare.examination import Examination
 from conformance.compare.exposure import Call
-from conformance.compare.noise import TIMES_NOISE
+from conformance.compare.sensitivity import TIMES_SENSITIVITY
 from conformance.compare.stretch_judge import NOTHING
 from conformance.compare.whole_run import WholeRun
 from conformance.models.nodes import name_of_node
@@ -12,12 +12,12 @@ from reports.text import counted
 
 
 def _outputs_vouch(exam: Examination, call: Call) -> bool:
-    """Whether they are so near to an independent reference that no node can be wrong by much."""
+    """Whether the call's outputs are so near to an independent reference that no node can be wrong by much."""
     right = call.right
     is_its_own_reference = bool(right.log.unconfirmed) and exam.backend.spec.runtime == "ort"
     if is_its_own_reference or not all(right.is_known):
         return False
-    zeros_would_fail = all(TIMES_NOISE * one.relative < 1 for one in right.noise())
+    zeros_would_fail = all(TIMES_SENSITIVITY * one.relative < 1 for one in right.sensitivity())
     return zeros_would_fail and right.rounding_explains(right.gaps(call.outputs), exam.precision)
 
 
@@ -29,10 +29,12 @@ def _doubt_unjudged_nodes(exam: Examination, ran: WholeRun) -> None:
     subject = f"{counted(len(unjudged), 'node')} could not be judged alone: {names}."
     runs = [ran, exam.conversion.yardstick.applied_to(ran)] if exam.conversion else [ran]
     if any(all(_outputs_vouch(exam, call) for call in one.calls if not call.step) for one in runs):
-        exam.result.notes.append(f"{subject} The outputs are so near to the reference that they vouch for that part.")
+        exam.result.notes.append(
+            f"{subject} The outputs are so near to the reference that this part cannot be far off."
+        )
     else:
         why = f", since {reason}" if (reason := ran.calls[0].right.why_unknown()) else ""
-        exam.conclude("inconclusive", f"{subject} The outputs cannot vouch for that part{why}.")
+        exam.conclude("inconclusive", f"{subject} The outputs do not show whether this part is right{why}.")
 
 
 def _partly_open(ran: WholeRun) -> str:
@@ -50,12 +52,12 @@ def raise_doubts(exam: Examination, ran: WholeRun) -> None:
     for call in ran.calls:
         if breakdown := call.right.breakdown():
             output, (node, words, _) = breakdown
-            exam.conclude("inconclusive", f"On {call.name}, even the right `{output}` has a NaN or an infinity.")
+            exam.conclude("inconclusive", f"On {call.name}, even the reference's `{output}` has a NaN or an infinity.")
             cause = f"the NaN or infinity begins here: {words}"
             exam.result.nodes.append(BlamedNode(name_of_node(node), node.op_type, cause, verdict="inconclusive"))
             return
     if all(getattr(value, "size", 1) == 0 for call in ran.calls for value in call.right.values):
-        exam.conclude("inconclusive", "The right outputs are empty, so they show nothing. Give other --inputs.")
+        exam.conclude("inconclusive", "The reference's outputs are empty, so they show nothing. Give other --inputs.")
     _doubt_unjudged_nodes(exam, ran)
     if not exam.baseline.draws and (names := _partly_open(ran)):
         exam.result.notes.append(

@@ -13,7 +13,7 @@ from generators.dtypes import Array, integer_range, is_float, is_integer
 
 
 def shifted(expected: Array, got: Array, value: Any) -> Any:
-    """`value` with the backend's error on it."""
+    """`value` with the backend's error, `got - expected`, added to it."""
     if getattr(value, "shape", None) != expected.shape:
         return value
     if (got.shape, got.dtype) != (value.shape, value.dtype) or not (is_float(got.dtype) or is_integer(got.dtype)):
@@ -29,10 +29,12 @@ def shifted(expected: Array, got: Array, value: Any) -> Any:
 
 
 class Errors:
+    """A backend's errors in some subgraphs, which can be added to a run of the reference."""
+
     def __init__(self, right: RightOutputs) -> None:
         self._right, folder = right, right.reference.model.path.parent
         self._expected, self._got = Shelf(folder), Shelf(folder)
-        self.stretches: list[Stretch] = []  # those that have an error, in the order in which they came
+        self.stretches: list[Stretch] = []  # the subgraphs that have an error, in the order in which they came
 
     def add(self, stretch: Stretch, expected: Mapping[str, Any], got: Mapping[str, Array]) -> None:
         comparable = [name for name in stretch.leaving if name in got and name in expected]
@@ -43,7 +45,7 @@ class Errors:
             self._got.put(name, got[name])
 
     def effect(self, stretches: Sequence[Stretch] | None = None) -> list[Gap]:
-        """By output, of the errors of these stretches, or else of all."""
+        """How far the errors of these stretches alone, or else of all, move each of the model's outputs."""
         names = {name for one in stretches or self.stretches for name in one.leaving if name in self._got}
 
         def change(name: str, value: Any) -> Any:
@@ -52,7 +54,7 @@ class Errors:
         return self._right.gaps_with(change) if names else [NO_GAP] * len(self._right.names)
 
     def costliest(self, output: int) -> tuple[Stretch, float]:
-        """The stretch whose error moves this output most, as far as halving finds it, and how far it does."""
+        """The stretch whose error moves this output most, found by bisection, and how far it moves the output."""
         stretches = self.stretches
         effect = self.effect()[output].relative
         while len(stretches) > 1:

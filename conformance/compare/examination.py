@@ -29,7 +29,7 @@ class Examination:
         max_error: float | None = None,
         conversion: Conversion | None = None,
     ) -> None:
-        """With a `conversion`, the outputs are measured against those of the model's original."""
+        """Starts one backend's comparison. With a `conversion`, errors are measured against the model's original."""
         self.conversion = conversion
         self.decoder = (conversion.yardstick.original if conversion else baseline).decoder
         self.path, self.baseline, self.backend, self.progress = path, baseline, backend, progress
@@ -45,7 +45,7 @@ class Examination:
         self.write_up(node, classifier, found)
 
     def conclude(self, verdict: str, note: str = "") -> None:
-        """A verdict that is worse stays."""
+        """Sets the verdict, unless it is worse already, and adds the note for the user."""
         self.result.verdict = min(self.result.verdict, verdict, key=MODEL_VERDICTS.index)
         if note:
             self.result.notes.append(note)
@@ -54,7 +54,7 @@ class Examination:
         return Layout(self.baseline.model.proto.graph, call.inputs)
 
     def inspections(self, calls: Sequence[Call]) -> Iterator[Inspection]:
-        """One for the calls that take the same branches, and feed the same inputs."""
+        """One inspection for each group of calls that take the same branches and feed the same inputs."""
         model, groups = self.baseline.model, dict[str, list[Call]]()
         for call in calls:
             form = taken_branches(model.proto.graph, call.inputs), sorted(call.inputs)

@@ -14,7 +14,7 @@ from conformance.model_file import ModelFile
 from conformance.models.segments import run_beside
 from generators.dtypes import Array, from_adapter, is_sub_byte, to_adapter
 
-_BYTES_AT_ONCE = 96 << 20  # of inner values. A larger model is loaded several times
+_BYTES_AT_ONCE = 96 << 20  # of inner values in one run. A model that has more is loaded several times
 _SMALL_CONSTANT = 1 << 12  # elements
 
 
@@ -26,13 +26,13 @@ class Call:
     inputs: Mapping[str, Array]
     right: RightOutputs
     outputs: list[Array]
-    step: int = 0  # of a decoding
+    step: int = 0  # the decoding step
 
 
 def with_outputs(
     model: ModelFile, graph: onnx.GraphProto, names: Sequence[str], right: RightOutputs
 ) -> onnx.ModelProto:
-    """Their sizes are left to the runtime."""
+    """The model with `graph` as its graph and `names` as further outputs, whose sizes are left to the runtime."""
     proto = onnx.ModelProto()
     proto.CopyFrom(model.proto)
     proto.graph.CopyFrom(graph)
@@ -45,7 +45,7 @@ def with_outputs(
 
 
 class Exposure:
-    """Of calls that take the same branches, so that one model serves them all."""
+    """Gets inner values from a backend, for calls that take the same branches, so that one model serves them all."""
 
     def __init__(self, backend: Backend, model: ModelFile, layout: Layout, calls: Sequence[Call]) -> None:
         self.layout, self.calls, self._backend, self._model = layout, calls, backend, model
@@ -53,7 +53,10 @@ class Exposure:
         self.problem = ""  # why the backend has not given the values
 
     def can_be_outputs(self) -> set[str]:
-        """Sequences cannot, and no runtime returns integers of fewer than 8 bits reliably."""
+        """The values that can be asked for.
+
+        Sequences cannot, and no runtime returns integers of fewer than 8 bits reliably.
+        """
         read = (name for name in self.layout.makers if self.layout.readers.get(name))
         unfit = {name for name, known in self._types.items() if known is None or is_sub_byte(known[0])}
         return {name for name in read if name not in unfit} | set(self.layout.outputs)
@@ -90,7 +93,10 @@ class Exposure:
             yield batch, list(names)
 
     def values(self, names: Sequence[str]) -> list[dict[str, Array]]:
-        """By call: its inputs, its outputs and these values. Empty if the backend does not give them."""
+        """Runs the model with `names` as further outputs, and returns each call's inputs, outputs and these values.
+
+        The list is empty if the backend does not give them. `problem` then says why.
+        """
         layout, first = self.layout, self.calls[0].right
         inner = dict.fromkeys(name for name in (*names, *layout.draws()) if name in layout.makers)
         further = [name for name in inner if name not in layout.outputs]

@@ -1,4 +1,18 @@
-"""Is each step right, given what the backend says that it trades for speed? If not, the model `fails` or `differs`."""
+"""Looks for nodes and fusions that are wrong, given what the backend says that it trades for speed.
+
+The model `fails` if it stops, and `differs` if one of these steps finds a fault:
+
+1. The model runs again with every inner value as a further output. Each node is judged on the backend's own operands,
+   so the rounding of earlier nodes can neither hide a fault nor cause an alarm.
+2. Asking for every value undoes fusions. If that has changed the outputs, the model runs once more with far fewer
+   further outputs, and each subgraph between them is judged as a graph.
+3. A small model is also judged as one case.
+4. If the user's run differs from those runs by more than rounding explains, subgraphs are cut out and narrowed until
+   the wrong one is found. Repeated runs must agree too.
+
+A fault that disappears as soon as any inner value is asked for shows only in the outputs. Unless the model is small, it
+must then move them by more than rounding explains.
+"""
 
 import math
 from collections import Counter
@@ -20,11 +34,14 @@ from generators.dtypes import Array, is_float
 from reports.comparisons import listed_nodes, size_text
 from reports.records import BlamedNode
 
-_DRAWS_THAT_AVERAGE, _TIMES_SPREAD = 32, 20  # with fewer, one run can be far nearer to the mean than the next
+# A random model's output may be `_TIMES_SPREAD` times as far off as other draws move it. That is checked only with at
+# least `_DRAWS_THAT_AVERAGE` random numbers: with fewer, one run can be far nearer to the mean than the next.
+_DRAWS_THAT_AVERAGE, _TIMES_SPREAD = 32, 20
 _HIDDEN = "the model is right only if this node's result is an output too, so a fusion or a reuse of memory spoils it"
 
 
 def find_the_stop(exam: Examination, ran: WholeRun) -> None:
+    """Concludes that the model `fails`, and looks for the nodes at which the backend refuses it or stops."""
     trials, outcome, culprits = exam.baseline.trials, ran.outcome, exam.culprits
     is_a_repeat = len(ran.calls) == len(trials)
     trial = trials[0 if is_a_repeat else len(ran.calls)]
@@ -43,7 +60,7 @@ def find_the_stop(exam: Examination, ran: WholeRun) -> None:
         as_it_is = culprits.in_the_model_itself(right)
         if as_it_is and as_it_is.node and as_it_is.node.verdict != "mismatch":
             culprits.add(as_it_is, right)
-    for node in right.log.unknown:  # which no piece can hold, since the reference has no outputs for them
+    for node in right.log.unknown:  # these cannot be cut out, since the reference has no outputs for them
         if node.op_type in outcome.message:
             cause = f"it is refused: {outcome.message}"
             culprits.nodes.append(BlamedNode(name_of_node(node), node.op_type, cause, verdict="unsupported"))
@@ -56,7 +73,10 @@ def _calls_to_inspect(exam: Examination, ran: WholeRun) -> list[Call]:
 
 
 def _hold_against_the_exposed_run(exam: Examination, call: Call) -> None:
-    """Asking for inner values can undo a fusion or change the plan of memory, and with that a fault."""
+    """Checks the user's run against the run with inner values as outputs, and searches for a fault if they differ.
+
+    Asking for inner values can undo a fusion or change the memory plan, and so hide a fault.
+    """
     right, exposed = call.right, None if exam.culprits.exposure_is_spoilt else exam.seen.outputs.get(call)
     known_to_be_right = right.gaps(exposed or right.values)
 
@@ -75,7 +95,7 @@ def _hold_against_the_exposed_run(exam: Examination, call: Call) -> None:
     if stretch := exposed and next(exam.inspections([call])).node_that_hides_a_fault(is_right):
         exam.culprits.add(Judged(stretch, {}, {}, blamed(stretch, _HIDDEN)), right)
     else:
-        exam.result.notes.append("No part of the model shows that by itself.")
+        exam.result.notes.append("No subgraph shows that difference by itself, so no node can be named.")
 
 
 def _hold_repeats_against_the_first(exam: Examination, ran: WholeRun) -> None:
@@ -90,7 +110,10 @@ def _hold_repeats_against_the_first(exam: Examination, ran: WholeRun) -> None:
 
 
 def _check_random_outputs(exam: Examination, ran: WholeRun) -> None:
-    """The user's own file has other draws each time. They give no other type and no NaN, and reach only so far."""
+    """Checks the outputs of a random model as the user ships it, whose draws are other ones in each run.
+
+    Other draws give no other type or rank and no NaN, and move an output only so far.
+    """
     for call in (*ran.calls, *ran.repeats):
         types = (call.right.log.types.get(name) for name in exam.baseline.draws)
         has_many_draws = all(known and math.prod(known[1]) >= _DRAWS_THAT_AVERAGE for known in types)
@@ -127,7 +150,7 @@ def find_faults(exam: Examination, ran: WholeRun) -> None:
         result.notes.append(f"The backend does not give the model's inner values ({seen.problem}).")
     if avoided := listed_nodes(list(dict.fromkeys(f"{one.name} ({one.op})" for one in exam.culprits.avoided))):
         result.notes.append(
-            f"These nodes are wrong when they are looked at, but that does not reach the outputs: {avoided}."
+            f"These nodes are wrong when checked on their own, but that does not reach the outputs: {avoided}."
         )
     counts = Counter(seen.judges.values())
     result.judged_by = {judge: counts[judge] for judge in JUDGES}

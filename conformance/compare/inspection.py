@@ -27,7 +27,7 @@ from conformance.compare.stretch_judge import BY_CHANCE, JUDGES, NOTHING, REFERE
 from conformance.models.progress import Progress
 from generators.dtypes import Array
 
-_LONGEST_STRETCH = 400  # nodes. The oracle's bound on a longer one would say nothing
+_LONGEST_STRETCH = 400  # nodes. The oracle's tolerance for a longer subgraph would say nothing
 _COMES_AND_GOES = *(one.text for one in COMES_AND_GOES), BY_CHANCE
 
 
@@ -36,8 +36,8 @@ class Observations:
     """What the inspections of one backend have seen, besides faults."""
 
     nodes: dict[str, onnx.NodeProto] = field(default_factory=dict)  # by their keys
-    judges: dict[str, str] = field(default_factory=dict)  # by a node's key, the best that has judged it
-    needs: dict[str, set[Switch]] = field(default_factory=dict)  # likewise, the readings under which it has passed
+    judges: dict[str, str] = field(default_factory=dict)  # by a node's key, the best of the JUDGES so far
+    needs: dict[str, set[Switch]] = field(default_factory=dict)  # by a node's key, the readings that it needs
     outputs: dict[Call, list[Array]] = field(default_factory=dict)  # of the run whose stretches were judged last
     samples: dict[str, dict[str, Array]] = field(default_factory=dict)  # of inner values, by the name of a call
     problem: str = ""  # why the backend has not given inner values
@@ -70,7 +70,10 @@ class Inspection:
         self._judge_all(self._layout.stretches(self._of_single_nodes), self._of_single_nodes, "nodes")
 
     def fusions(self) -> None:
-        """Asking for every value has undone them. They need no look if that has not changed one bit of the outputs."""
+        """Judges the subgraphs that the backend may fuse, in a run with few further outputs.
+
+        Asking for every value has undone the fusions. They need no look if that has not changed one bit of the outputs.
+        """
         calls, layout = self._exposure.calls, self._layout
         if not layout.random and all(identical(call.outputs, self._seen.outputs.get(call, [])) for call in calls):
             return
@@ -81,9 +84,11 @@ class Inspection:
             self._judge_all(layout.stretches(cuts), cuts, "fusions")
 
     def _cut_that_undoes_a_fusion(self, cuts: Collection[str]) -> Stretch | None:
-        """In a quantized model, the fault of such a fusion could hide in the noise of the outputs.
+        """The first subgraph whose result, as a further output, changes the model's outputs by undoing a fusion.
 
-        It is not looked for on a backend that computes in 16 bits, where every further output changes the rounding.
+        In a quantized model, the outputs are so sensitive to rounding that the fault of such a fusion could hide in
+        them. The search is skipped on a backend that computes in 16 bits, where every further output changes the
+        rounding.
         """
         layout, calls, seen = self._layout, self._exposure.calls, self._seen.outputs
         if layout.random or self._culprits.nodes or precision_of(self._backend) > FLOAT32_STEP:
@@ -103,14 +108,14 @@ class Inspection:
         return first_that(change_the_outputs, inner)
 
     def as_one_case(self) -> None:
-        """A small model's own outputs are judged as those of a case folder are."""
+        """Judges a small model's own outputs as those of a case folder are judged."""
         layout = self._layout
         if layout.nodes and not layout.random:
             for run in self._runs((), []):
                 self._judge_one(layout.whole(), run)
 
     def errors_of_nodes(self, errors: Errors) -> None:
-        """Adds how far each node's result is from the exact one, in the first call."""
+        """Adds to `errors` each node's error against the reference on the same operands, in the first call."""
         cuts = self._of_single_nodes
         for batch, names in self._exposure.batches(self._layout.stretches(cuts), cuts):
             for run in self._runs(cuts, names)[:1]:
@@ -118,7 +123,10 @@ class Inspection:
                     errors.add(stretch, run.exact(stretch), run.values)
 
     def node_that_hides_a_fault(self, is_right: Callable[[list[Array]], bool]) -> Stretch | None:
-        """One whose result, as a further output, makes the model's outputs right in the first call."""
+        """A node whose result, as a further output, makes the model's outputs right in the first call.
+
+        The result is None if there is no such node, or if any further output would do.
+        """
 
         def hide_it(stretches: Sequence[Stretch]) -> bool:
             runs = self._exposure.values([name for one in stretches for name in one.leaving])
@@ -132,7 +140,7 @@ class Inspection:
         return None if any_output_does else found
 
     def _runs(self, cuts: Collection[str], names: Sequence[str]) -> list[Exposed]:
-        """One for each call, or none if the backend does not give these values."""
+        """Each call, run with `names` as further outputs. The list is empty if the backend does not give them."""
 
         def again(number: int, more: Sequence[str]) -> Mapping[str, Array]:
             runs = self._exposure.values([*names, *(name for name in more if name in self._can_be_cut)])
@@ -166,18 +174,21 @@ class Inspection:
                 self._seen.judges[key] = min(self._seen.judges.get(key, NOTHING), judge, key=JUDGES.index)
         if seen.verdict == "mismatch" and not self._has_a_wrong_constant(stretch):
             self._blame(self._judge.faults(stretch, run, seen), run)
-        elif is_vague:  # smaller pieces have tighter bounds
+        elif is_vague:  # smaller subgraphs have tighter tolerances
             self._blame(self._judge.faults_of_pieces(stretch, run), run)
 
     def _blame(self, faults: Iterable[Judged], run: Exposed) -> None:
         draws = {name: run.values[name] for name in self._layout.draws()}
         for judged in faults:
-            # Then the user's own run may just have been lucky, and cannot show that the model avoids the fault.
+            # If a fault comes by chance, the user's run may have been lucky, and cannot show that the model avoids it.
             is_by_chance = draws or (judged.node and judged.node.cause.startswith(_COMES_AND_GOES))
             self._culprits.add(judged, run.call.right.choosing(draws=draws), None if is_by_chance else run.call)
 
     def _has_a_wrong_constant(self, stretch: Stretch) -> bool:
-        """A node is judged together with those that make its weights. If it is wrong, they are judged apart."""
+        """Whether a wrong node owes its error to the nodes that make its weights.
+
+        A node is first judged together with those. Here they are judged apart, and blamed if they are wrong.
+        """
         made = {name for node in stretch.nodes for name in node.output if name in self._can_be_cut}
         if len(stretch.varying_nodes) == 1 < len(stretch.nodes) and (constants := made & self._layout.constants):
             cuts = self._of_single_nodes | constants

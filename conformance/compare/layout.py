@@ -1,4 +1,4 @@
-"""A model's graph as a list of nodes, and the stretches into which some of its values divide it."""
+"""A model's graph as a list of nodes, and the subgraphs (stretches) into which some of its values divide it."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -30,7 +30,7 @@ def is_product(node: onnx.NodeProto) -> bool:
 
 
 def key_of(node: onnx.NodeProto) -> str:
-    """Nodes need no name, but no two have the same outputs."""
+    """A unique key for a node. Nodes need no name, but no two have the same outputs."""
     return ", ".join(node.output)
 
 
@@ -41,7 +41,10 @@ def taken_branches(graph: onnx.GraphProto, inputs: Mapping[str, Array]) -> dict[
 
 
 def _flattened(graph: onnx.GraphProto, inputs: Mapping[str, Array]) -> onnx.GraphProto:
-    """A merged decoder is one If on an input, and no value within a branch can be an output of the model."""
+    """The graph with each If on a model input replaced by the branch that these inputs take.
+
+    A merged decoder is one such If, and no value within a branch can be an output of the model.
+    """
     if not (branches := taken_branches(graph, inputs)):
         return graph
     flat, inner_names = onnx.GraphProto(), set[str]()
@@ -62,7 +65,7 @@ def _flattened(graph: onnx.GraphProto, inputs: Mapping[str, Array]) -> onnx.Grap
 
 @dataclass(frozen=True, eq=False)
 class Stretch:
-    """Nodes that compute some values from others."""
+    """A subgraph: nodes that compute the values `leaving` from the values `fed` and from `weights`."""
 
     layout: "Layout"
     numbers: tuple[int, ...]  # of its nodes in the layout
@@ -80,12 +83,12 @@ class Stretch:
 
     @property
     def varying_nodes(self) -> list[onnx.NodeProto]:
-        """Without those that make its constants, unless it has no others."""
+        """The nodes that depend on the model's inputs, or all nodes if the stretch only computes constants."""
         return [node for node in self.nodes if self.layout.constants.isdisjoint(node.output)] or self.nodes
 
     @cached_property
     def graph(self) -> onnx.GraphProto:
-        """Its outputs have no types yet, and its inputs are not declared."""
+        """The stretch as an ONNX graph, whose outputs have no types yet and whose inputs are not declared."""
         layout, nodes = self.layout, self.nodes
         inner = (name for node in nodes for name in node.output if name in layout.infos and name not in self.leaving)
         return onnx.GraphProto(
@@ -103,7 +106,7 @@ class Layout:
         self.outputs = [info.name for info in self.graph.output]
         self.weights = {tensor.name: tensor for tensor in self.graph.initializer if tensor.name not in inputs}
         self.infos = {info.name: info for info in self.graph.value_info}
-        self.nodes = in_order(self.graph.node, self.outputs)  # those that the outputs need, each as late as it can run
+        self.nodes = in_order(self.graph.node, self.outputs)  # only those that the outputs need, as late as possible
         self.reads = [reads(node) for node in self.nodes]
         self.makers = {name: number for number, node in enumerate(self.nodes) for name in node.output if name}
         self.random = {number for number, node in enumerate(self.nodes) if is_random(node)}
@@ -117,7 +120,7 @@ class Layout:
                 self.constants.update(filter(None, node.output))
 
     def stretch(self, numbers: Iterable[int], is_given: Callable[[str], bool], leaving: Iterable[str]) -> Stretch:
-        """These nodes, with those that make such of their operands as are not given."""
+        """The nodes at `numbers`, extended backwards until each operand is given, an input or a weight."""
         taken, edges = set(numbers), dict[str, None]()
         waiting = sorted(taken, reverse=True)
         while waiting:
@@ -141,7 +144,7 @@ class Layout:
         return replace(made, weights=list({*made.weights, *(name for name in names if name in self.weights)}))
 
     def stretches(self, cuts: Collection[str]) -> list[Stretch]:
-        """One for each node that makes a value among `cuts`, reaching back to the cuts before it."""
+        """One stretch for each node that makes a value among `cuts`, reaching back to the cuts before it."""
         ends = sorted({self.makers[name] for name in cuts if name in self.makers})
         return [self.stretch([n], cuts.__contains__, filter(cuts.__contains__, self.nodes[n].output)) for n in ends]
 
@@ -161,7 +164,10 @@ class Layout:
         return [name for number in sorted(self.random) for name in self.nodes[number].output if name]
 
     def _start_of_product(self, node: onnx.NodeProto) -> str | None:
-        """The activations of a product with weights, before the nodes that runtimes fuse into that product."""
+        """The activations that go into a product with weights, before the nodes that runtimes fuse into the product.
+
+        The result is None if the node is no such product.
+        """
         has_weights = not self.constants.isdisjoint(node.input[1:4])
         if not has_weights or not is_product(node):
             return None

@@ -26,15 +26,20 @@ from generators.dtypes import Array
 
 @dataclass(frozen=True)
 class Seen:
+    """The checker's verdict on the values that a backend has given one subgraph."""
+
     verdict: Literal["pass", "mismatch", "inconclusive", "no formula"]
     worst: str = ""  # of a mismatch, the element that is furthest off
-    readings: frozenset[Switch] = frozenset()  # that a pass needs, besides the spec's own
-    loose: bool = False  # its bound is so wide that it proves little
+    readings: frozenset[Switch] = frozenset()  # the readings that a pass needs, besides the spec's own
+    loose: bool = False  # the tolerance is so wide that a pass proves little
     is_open: bool = False  # the spec leaves all of its elements open, so no reference can say what is right
 
 
 def _seen(result: CheckResult, names: Sequence[str]) -> Seen:
-    """`names` are the model's own for the outputs, where a case has those of its op's schema."""
+    """A check's result as a verdict on a subgraph.
+
+    `names` are the model's own names for the outputs, where a case has those of its op's schema.
+    """
     if not (comparison := result.comparison):
         return Seen("mismatch", result.why)
     outputs = [replace(one, expected=replace(one.expected, name=name)) for one, name in zip(comparison.outputs, names)]
@@ -47,7 +52,7 @@ def _seen(result: CheckResult, names: Sequence[str]) -> Seen:
 
 @dataclass
 class OwnValues:
-    """One for all backends, since they often give a stretch the very same values."""
+    """Judges subgraphs and caches the verdicts. All backends share it, since they often give the very same values."""
 
     reference: Reference
     _seen: dict[bytes, Seen] = field(default_factory=dict)
@@ -55,7 +60,7 @@ class OwnValues:
     def judge(
         self, stretch: Stretch, values: Mapping[str, Array], backend: Backend, inexact: Collection[str] = ()
     ) -> Seen:
-        """`values` has what goes into the stretch and what leaves it."""
+        """The verdict on a stretch. `values` has the backend's values that go into the stretch and that leave it."""
         facts = backend.spec.grants, backend.spec.precision, backend.trades, sorted(inexact), stretch.fed
         digest = hashlib.blake2b(repr((facts, [list(node.output) for node in stretch.nodes], stretch.leaving)).encode())
         for value in (values[name] for name in (*stretch.fed, *stretch.leaving)):

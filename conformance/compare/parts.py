@@ -1,4 +1,4 @@
-"""Hands a model's nodes to the oracle, and large ones a part at a time, since it holds each tensor several times."""
+"""Hands a model's nodes to the oracle. Large nodes go a part at a time, since it holds each tensor several times."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -40,13 +40,13 @@ class Part:
         return output[(..., self.positions, *[slice(None)] * (-1 - self.axis))]
 
     def place(self) -> str:
-        """Words for where the indices of its elements begin."""
+        """Words to add to an element's index, which say where the part begins in the whole output."""
         start = self.positions.start if self.positions else 0
         return f", counted from {start} on axis {self.axis}" if start else ""
 
 
 def _with_used_rows(nodes: Sequence[onnx.NodeProto], values: Mapping[str, Array]) -> Part:
-    """An embedding table is cut down to the rows that are looked up."""
+    """The nodes as one part, with each large embedding table cut down to the rows that are looked up."""
     kept, values = [], dict(values)
     for node in nodes:
         is_lookup = node.op_type == "Gather" and set(node.input) <= values.keys()
@@ -90,7 +90,7 @@ def _columns(
 
 
 def _split_of_weights(whole: Part) -> tuple[int, int, Split] | None:
-    """The elements in all, the output's axis, and what to split, for a product with a matrix."""
+    """How to split a product by the columns of its weights: their size, the output's axis, and the tensors to split."""
     *before, node = whole.nodes
     if node.op_type not in ("MatMul", "MatMulInteger", "Gemm") or node.input[0] not in whole.values:
         return None
@@ -108,7 +108,7 @@ def _split_of_weights(whole: Part) -> tuple[int, int, Split] | None:
 
 
 def _split_of_activations(whole: Part) -> tuple[int, int, Split] | None:
-    """The same for a node that treats the positions along some axis apart."""
+    """How to split a node that treats the positions along some axis apart, in the form of `_split_of_weights`."""
     node, shapes = whole.nodes[0], {name: value.shape for name, value in whole.values.items()}
     if len(whole.nodes) > 1 or not shapes:
         return None
@@ -125,8 +125,8 @@ def _split_of_activations(whole: Part) -> tuple[int, int, Split] | None:
 
 
 def parts(nodes: Sequence[onnx.NodeProto], values: Mapping[str, Array]) -> Iterator[Part]:
-    """Raises InputError if the nodes are too large and cannot be split."""
-    if len(nodes) == 1 and is_contrib(nodes[0]):  # whose formula takes its own weights in parts
+    """The nodes' work in parts that the oracle can take. Raises InputError if it is too large and cannot be split."""
+    if len(nodes) == 1 and is_contrib(nodes[0]):  # a contrib op's formula takes its own weights in parts
         yield Part(nodes, values)
         return
     whole = _with_used_rows(nodes, values)

@@ -1,4 +1,4 @@
-"""Runs a piece that is cut out of a model as a case of the suite, which gives a fault its cause and a reproducer."""
+"""Runs a cut-out subgraph (a piece) as a case of the suite, which gives a fault its cause and a reproducer."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,10 +16,10 @@ from conformance.check.chance import TooRare, is_a_cure
 from conformance.compare.cuts import Piece
 from conformance.compare.distance import are_near, floor_of, gap, magnitude, precision_of
 from conformance.compare.layout import Stretch
-from conformance.compare.noise import TIMES_NOISE, Draw, rounded_values
 from conformance.compare.own_values import OwnValues
 from conformance.compare.reference import Log
 from conformance.compare.search import run_piece
+from conformance.compare.sensitivity import TIMES_SENSITIVITY, Draw, rounded_values
 from conformance.known.entries import KnownFinding
 from conformance.model_file import is_contrib
 from conformance.models.classifier import PieceClassifier
@@ -35,7 +35,8 @@ from reports.records import BlamedNode
 
 _MOST_ELEMENTS = 10**7
 _MOST_TRIED_AS_GUILTY = 16  # nodes of a piece
-_DRAWS, _STEPS = 8, 4  # a piece is small, so it can have more and wider draws than a model
+# A piece is small, so its sensitivity is measured with more draws than a model's, each of several rounding steps.
+_DRAWS, _STEPS = 8, 4
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Judged:
     got: Mapping[str, Array]
     node: BlamedNode | None = None  # None if the backend is right, and only rounds otherwise or has another reading
     found: Classified | None = None  # the case that shows the fault, if there is one
-    needs_the_model: bool = False  # no piece shows it
+    needs_the_model: bool = False  # the fault shows in the whole model, but in no cut-out subgraph
 
 
 def blamed(stretch: Stretch, cause: str, verdict: str = "mismatch", node: onnx.NodeProto | None = None) -> BlamedNode:
@@ -56,9 +57,9 @@ def blamed(stretch: Stretch, cause: str, verdict: str = "mismatch", node: onnx.N
 
 
 def _is_too_large(piece: Piece) -> bool:
-    """For the oracle to take at once, since it holds each tensor several times in float64."""
+    """Whether the piece is too large for the oracle to take at once. It holds each tensor several times in float64."""
     graph = piece.proto.graph
-    if len(graph.node) == 1 and is_contrib(graph.node[0]):  # whose formulas take their weights in parts
+    if len(graph.node) == 1 and is_contrib(graph.node[0]):  # a contrib op's formula takes its weights in parts
         return False
     fed, made = (sum(value.size for value in side.values()) for side in (piece.inputs, piece.expected))
     weights = sum(math.prod(tensor.dims) for tensor in graph.initializer)
@@ -66,7 +67,7 @@ def _is_too_large(piece: Piece) -> bool:
 
 
 def _difference(expected: Array, got: object) -> float:
-    """The largest. Truth values can differ only by 1, so for them it is the number that do."""
+    """The largest difference between two elements. For booleans it is the number of elements that differ."""
     found = gap(expected, got).largest
     if is_float(expected.dtype) or expected.dtype == bool or found in (0, math.inf):
         return found
@@ -82,13 +83,13 @@ class PieceJudge:
         self.classifier = PieceClassifier(backend, known, witnesses=Witnesses(backend, known))
 
     def _classified(self, case: Case) -> Classified:
-        self._backend.restart()  # after the other pieces
+        self._backend.restart()  # so that earlier pieces leave no state behind
         return self.classifier.classify([case], confirm=True)
 
     def _as_case(self, piece: Piece, **metadata: str) -> Case:
         proto = self._reference.model.self_contained(piece.proto)
         if not metadata and len(proto.graph.node) == 1:
-            with suppress(InputError):  # it is none of the suite's own ops
+            with suppress(InputError):  # the node is none of the suite's own ops
                 validate(case := from_model(proto, piece.inputs))
                 if not isinstance(case, GraphCase):
                     return case
@@ -106,19 +107,24 @@ class PieceJudge:
             return self._classified(case)
 
     def _allowances(self, piece: Piece) -> Iterator[list[float]]:
-        """For each output, from the piece's own noise. They grow with each draw."""
+        """Tolerances for the piece's outputs, from its own sensitivity to rounding. They grow with each draw."""
         precision, expected = precision_of(self._backend), list(piece.expected.values())
-        noises = [floor_of(one.dtype, precision) * magnitude(one) if is_float(one.dtype) else 0.0 for one in expected]
-        yield [TIMES_NOISE * noise for noise in noises]
+        sensitivities = [
+            floor_of(one.dtype, precision) * magnitude(one) if is_float(one.dtype) else 0.0 for one in expected
+        ]
+        yield [TIMES_SENSITIVITY * one for one in sensitivities]
         names = rounded_values(piece.proto.graph, set(piece.inputs))
         for draw in (Draw(number, _STEPS * precision, names) for number in range(_DRAWS)):
             moved = self._reference.run(piece.inputs, list(piece.expected), piece.proto.graph, draw.moved)
             differences = map(_difference, expected, moved)
-            noises = [noise if one == math.inf else max(noise, one) for noise, one in zip(noises, differences)]
-            yield [TIMES_NOISE * noise for noise in noises]
+            sensitivities = [old if new == math.inf else max(old, new) for old, new in zip(sensitivities, differences)]
+            yield [TIMES_SENSITIVITY * one for one in sensitivities]
 
     def allowances_exceeded(self, piece: Piece, got: Mapping[str, Array]) -> list[float] | None:
-        """For want of a formula. None if what the backend gave is within the noise around the reference."""
+        """Judges a piece for which the oracle has no tolerance, by the reference and its sensitivity to rounding.
+
+        Returns each output's tolerance if `got` exceeds one of them, and None if `got` is within them all.
+        """
 
         def is_within(expected: Array, error: float, allowance: float) -> bool:
             # Where rounding moves an element as far as the largest, as in a quotient by nearly 0, anything can come.
@@ -142,7 +148,10 @@ class PieceJudge:
         return self._classified(replace(case, measured=tuple(zip(piece.expected.values(), allowances))))
 
     def _may_be_wrong(self, piece: Piece, got: Mapping[str, Array]) -> bool:
-        """Of a piece that the oracle cannot take at once, or on which its bound says nothing."""
+        """Whether a piece must still be compared with the reference, after the oracle has given no verdict on it.
+
+        That happens if the oracle cannot take the piece at once, or if its tolerance says nothing.
+        """
         if len(got) < len(piece.expected):
             return True
         if piece.stretch.is_random:
@@ -160,7 +169,10 @@ class PieceJudge:
         return are_near(piece.expected, dict(zip(piece.expected, outputs[0])), precision_of(self._backend))
 
     def _guilty_node(self, piece: Piece, comes_and_goes: bool) -> onnx.NodeProto | None:
-        """Of a piece whose nodes are right alone: the first whose result, as a further output, mends it."""
+        """The first node of a wrong piece whose result, as a further output, makes the piece right.
+
+        The piece's nodes are right alone, so that node is the one to name.
+        """
         for node in piece.stretch.varying_nodes[:-1][:_MOST_TRIED_AS_GUILTY]:
             if node.op_type in WRAPPERS - {"Cast"} or node.output[0] in piece.expected:
                 continue
@@ -187,8 +199,8 @@ class PieceJudge:
         result = found.result
         cause = result.why if result.causes else f"it is refused: {result.why}"
         if getattr(result.case, "measured", ()) and result.verdict == "mismatch":
-            cause += " (against the reference and its noise, since the oracle has no bound here)"
-        is_a_fusion = any(one.by for one in result.causes)  # which any of its inner values would undo
+            cause += " (judged by the reference's sensitivity to rounding, since the oracle has no tolerance here)"
+        is_a_fusion = any(one.by for one in result.causes)  # asking for any inner value would undo it
         guilty = self._guilty_node(piece, result.comes_and_goes) if result.causes and not is_a_fusion else None
         node = blamed(piece.stretch, cause, result.verdict, guilty)
         if result.causes:

@@ -27,7 +27,7 @@ from generators.dtypes import Array, DType, is_float, name_of
 from generators.errors import InputError, Invalid
 
 _MOST_CONFIRMED = 1 << 18  # elements of a node's inputs, since onnx's own evaluator loops over them in Python
-_LOOSE_PRECISION = 1e-4  # within which it has to agree with ONNX Runtime
+_LOOSE_PRECISION = 1e-4  # the relative step within which onnx's evaluator has to agree with ONNX Runtime
 
 
 class Origin(NamedTuple):
@@ -44,7 +44,7 @@ class Log:
 
     types: dict[str, tuple[DType, Shape] | None] = field(default_factory=dict)  # None for a value that is no tensor
     by_ort: list[onnx.NodeProto] = field(default_factory=list)  # the nodes that ONNX Runtime has computed
-    unconfirmed: list[onnx.NodeProto] = field(default_factory=list)  # of those, the ones that nothing else agrees with
+    unconfirmed: list[onnx.NodeProto] = field(default_factory=list)  # of `by_ort`, those not confirmed by onnx
     unknown: list[onnx.NodeProto] = field(default_factory=list)  # the nodes that nothing could compute
     invalid: str = ""  # why a node cannot be computed by any runtime
     invalid_node: onnx.NodeProto | None = None
@@ -72,7 +72,10 @@ class Reference:
         log: Log | None = None,
         other_choices: bool = False,
     ) -> list[Any]:
-        """With `other_choices`, random and open elements get other values, which shows what depends on them."""
+        """Computes the values `outputs` of the model, or of `graph`. `change` may replace each value on the way.
+
+        With `other_choices`, random and open elements get other values, which shows what depends on them.
+        """
         given = {name: Value(change(name, value)) for name, value in inputs.items()}
         visit = _Visitor(self, log, other_choices).visit
 
@@ -91,7 +94,7 @@ def _computes(node: onnx.NodeProto) -> bool:
 
 
 def _other(value: Array, where: Array | bool) -> Array:
-    """Integers stay next to what they were, since they may be indices."""
+    """The value with other elements at `where`. Integers move by only one, since they may be indices."""
     moved: Any
     if is_float(value.dtype):
         moved = value + np.random.default_rng(0).standard_normal(value.shape)
@@ -188,7 +191,7 @@ class _Visitor:
             theirs = tensors(ReferenceEvaluator(graph, opsets).run(None, dict(values)))  # type: ignore[arg-type]
             pairs = zip(tensors(results), map(np.asarray, theirs), strict=True)
             return all(gap(one, other).relative <= floor_of(one.dtype, _LOOSE_PRECISION) for one, other in pairs)
-        except Exception:  # it lacks the op, or this form of it
+        except Exception:  # the evaluator lacks the op, or this form of it
             return False
 
     def _trace(self, node: onnx.NodeProto, values: Mapping[str, Any], results: Mapping[str, Any]) -> None:
@@ -206,4 +209,4 @@ class _Visitor:
             elif self._overflows:
                 origins[name] = Origin(node, f"its result is too large for {name_of(result.dtype)}", True)
             elif has(np.isnan, result) and not any(has(np.isnan, value) for value in values.values()):
-                origins[name] = Origin(node, "it makes NaN out of numbers", False)
+                origins[name] = Origin(node, "it gives a NaN although its inputs have none", False)

@@ -2,6 +2,10 @@
 
 A line assumes the usual names: `options` is ONNX Runtime's SessionOptions, `providers` its list of providers, `config`
 the properties for OpenVINO's `compile_model`, and `model` the result of `onnx.load`.
+
+Remedies are tried one at a time, the least drastic first, except those that cannot change anything for this backend and
+model. If none helps alone, they are tried together, and those that the combination does not need are dropped. Runtimes
+other than ONNX Runtime and OpenVINO, and users' own adapters, get only the edit of the model's `accuracy_level`.
 """
 
 import json
@@ -20,7 +24,7 @@ from conformance.model_file import ModelFile, nodes_within, tensors_within
 from generators.errors import InputError
 from reports.records import Remedy
 
-# Remedies by topic. Within a topic, the first that helps is enough. These topics only make arithmetic more exact.
+# Remedies by topic. Within a topic, the first that helps is enough. The first five only make arithmetic more exact.
 _PRECISION, _ACTIVATIONS, _FUSED_WEIGHTS, _SATURATION, _ACCURACY_LEVEL = _EXACTNESS = (
     "precision",
     "activations",
@@ -85,7 +89,10 @@ def remedies(
 
 
 def _minimised(changes: list[_Change], remedy: Remedy, attempt: Callable[[Sequence[_Change]], Remedy | None]) -> Remedy:
-    """Drops the changes that a combination does not need, the most drastic first. No change helps alone."""
+    """The remedy without the changes that it does not need, which are dropped from the most drastic down.
+
+    At least two changes stay, since none has helped alone.
+    """
     for dropped in reversed(changes):
         fewer = [change for change in changes if change is not dropped]
         if len(fewer) > 1 and (smaller := attempt(fewer)):
@@ -134,7 +141,7 @@ def _line(changes: Sequence[_Change]) -> str:
 
 
 def _candidates(backend: Backend, path: Path, model: ModelFile, passes: Sequence[str]) -> Iterator[_Change]:
-    """Those that can change anything here, the least drastic first."""
+    """The changes that can have an effect on this backend and model, the least drastic first."""
     graph = model.proto.graph
     ops = {node.op_type for node in nodes_within(graph)}
     weights = {TensorProto.DataType.Name(one.data_type) for one in tensors_within(graph) if len(one.dims) > 1}

@@ -1,4 +1,4 @@
-"""What a model should give on one input set, and how far rounding alone moves that."""
+"""The reference's outputs on one input set, and their sensitivity to rounding."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -11,15 +11,17 @@ import numpy as np
 from backends.oracle.core.context import Switch
 from conformance.check.compare import BEYOND
 from conformance.compare.distance import FLOAT32_STEP, NO_GAP, Gap, floor_gap, gap, is_within
-from conformance.compare.noise import TIMES_NOISE, Draw, rounded_values
 from conformance.compare.reference import Log, Origin, Reference
+from conformance.compare.sensitivity import TIMES_SENSITIVITY, Draw, rounded_values
 from conformance.models.walk import Change, Unavailable
 from generators.dtypes import Array, is_float
 from reports.comparisons import LIMIT
 
-# Noise comes in jumps, as when one code of a quantization flips. So more is drawn before a backend is held to it.
+# An output can move in jumps, as when one code of a quantization flips. So more roundings are drawn before a backend's
+# error counts as too large.
 _FIRST_DRAWS, _MOST_DRAWS = 2, 8
-_ELEMENTS_THAT_SHOW_JUMPS, _SMOOTH_NOISE = 4 * 10**6, 1e-4
+# With this many inner elements every draw would show a jump, so a sensitivity this low needs no further draws.
+_ELEMENTS_THAT_SHOW_JUMPS, _SMOOTH_SENSITIVITY = 4 * 10**6, 1e-4
 _SAMPLE = 4096  # elements of an inner value
 
 
@@ -28,7 +30,7 @@ def sample(value: Any) -> Array:
 
 
 def _differing(first: Any, second: Any) -> Array | None:
-    """None if the two cannot be compared element by element."""
+    """A mask of the elements in which two values differ, or None if they cannot be compared element by element."""
     if not isinstance(first, np.ndarray) or first.shape != getattr(second, "shape", None):
         return None
     return np.asarray((first != second) & ((first == first) | (second == second)))  # a NaN is unequal to itself
@@ -36,7 +38,7 @@ def _differing(first: Any, second: Any) -> Array | None:
 
 class RightOutputs:
     def __init__(self, reference: Reference, inputs: Mapping[str, Array], sampled: Collection[str] = ()) -> None:
-        """Of the `sampled` inner values it keeps the first elements."""
+        """Runs the reference on `inputs`, and keeps the first elements of the inner values that `sampled` names."""
         self.reference, self.inputs, self._sampled = reference, inputs, sampled
         self.names = [info.name for info in reference.model.proto.graph.output]
         self.log, self.samples = Log(), dict[str, Array]()
@@ -54,7 +56,7 @@ class RightOutputs:
                 self.is_known[n] = differing is not None and not (differing.size and differing.all())
                 self.open[n] = differing if differing is not None and differing.any() else None
         self._draws: dict[float, list[list[Gap]]] = {}
-        self.noise_of_samples = dict.fromkeys(sampled, 0.0)
+        self.sensitivity_of_samples = dict.fromkeys(sampled, 0.0)
 
     def _keeping_samples(self, samples: dict[str, Array], change: Change = lambda name, value: value) -> Change:
         def keep(name: str, value: Any) -> Any:
@@ -66,7 +68,7 @@ class RightOutputs:
         return keep
 
     def choosing(self, readings: Collection[Switch] = (), draws: Mapping[str, Array] | None = None) -> "RightOutputs":
-        """With these readings and random draws, where the spec leaves the choice to the runtime."""
+        """The reference's outputs under these readings and random draws, which the spec leaves to the runtime."""
         reference = self.reference
         if not draws and reference.readings.issuperset(readings):
             return self
@@ -89,7 +91,10 @@ class RightOutputs:
         return next(((name, origin) for name, origin in origins if are_finite or origin.is_overflow), None)
 
     def gaps(self, got: Sequence[Any], others: Sequence[Any] | None = None) -> list[Gap]:
-        """Of each output from the right one, or from `others`. Where nothing is known to be right, there is none."""
+        """How far each output in `got` is from the reference's, or from that in `others`.
+
+        An output of which nothing is known to be right has no gap.
+        """
         if len(got) != len(self.values):
             got = [None] * len(self.values)
         found = []
@@ -110,31 +115,35 @@ class RightOutputs:
         return rounded_values(self.reference.model.proto.graph, set(self.inputs))
 
     @property
-    def has_noise(self) -> bool:
-        """Whether it has been measured already."""
+    def is_sensitivity_measured(self) -> bool:
+        """Whether `sensitivity` has made any draws yet, each of which takes a run of the reference."""
         return bool(self._draws)
 
-    def noise(self, draws: int = _FIRST_DRAWS, precision: float = FLOAT32_STEP) -> list[Gap]:
-        """By output, the largest gap in at least so many draws, with each node's result rounded at random."""
+    def sensitivity(self, draws: int = _FIRST_DRAWS, precision: float = FLOAT32_STEP) -> list[Gap]:
+        """How far each output moves when every node's result is rounded at random: the most in `draws` or more runs."""
         made = self._draws.setdefault(precision, [])
         while len(made) < draws:
             samples = dict[str, Array]()
             made.append(self.gaps_with(self._keeping_samples(samples, Draw(len(made), precision, self._rounded).moved)))
             for name in samples if precision == FLOAT32_STEP else ():
                 apart = gap(self.samples[name], samples[name]).relative
-                self.noise_of_samples[name] = max(self.noise_of_samples[name], apart)
+                self.sensitivity_of_samples[name] = max(self.sensitivity_of_samples[name], apart)
         return [Gap(*map(max, zip(*gaps))) for gaps in zip(*made)]
 
     @property
     def is_smooth(self) -> bool:
-        """Whether the draws so far show that its noise has no jumps. Among millions of codes, every draw flips some."""
+        """Whether the draws so far show that rounding moves the outputs without jumps.
+
+        Only a large model can show that: among millions of quantized codes, every draw flips some.
+        """
         elements = sum(math.prod(known[1]) for name, known in self.log.types.items() if known and name in self._rounded)
         is_measured = FLOAT32_STEP in self._draws and elements > _ELEMENTS_THAT_SHOW_JUMPS
-        return is_measured and all(one.relative < _SMOOTH_NOISE for one in self.noise())
+        return is_measured and all(one.relative < _SMOOTH_SENSITIVITY for one in self.sensitivity())
 
     def is_past_the_limit(self, output: int, error: float) -> bool:
+        """Whether an output's error is over `LIMIT`, and also more than its sensitivity to rounding explains."""
         for draws in range(_FIRST_DRAWS, _MOST_DRAWS + 1, 2):
-            if error <= LIMIT or error <= TIMES_NOISE * self.noise(draws)[output].relative:
+            if error <= LIMIT or error <= TIMES_SENSITIVITY * self.sensitivity(draws)[output].relative:
                 return False
             if self.is_smooth:
                 break
@@ -148,7 +157,7 @@ class RightOutputs:
         allowed = list(map(Gap.joined, allowed, also)) if also else allowed
         # The last draws are wider, since a long sum in another order moves a value by more than its own rounding.
         for draws, step in ((0, 0.0), (_FIRST_DRAWS, precision), (_MOST_DRAWS, precision), (4, 16 * FLOAT32_STEP)):
-            allowed = list(map(Gap.joined, allowed, self.noise(draws, step))) if draws else allowed
-            if all(is_within(found, most, TIMES_NOISE) for found, most in zip(gaps, allowed)):
+            allowed = list(map(Gap.joined, allowed, self.sensitivity(draws, step))) if draws else allowed
+            if all(is_within(found, most, TIMES_SENSITIVITY) for found, most in zip(gaps, allowed)):
                 return True
         return False

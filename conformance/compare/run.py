@@ -31,11 +31,11 @@ from reports.records import BlamedNode, ModelComparison, Run
 from reports.site import write_run_report
 from reports.store import write_run
 
-_TIMES_WEIGHTS = 12  # that a runtime may need, since it can unpack 4-bit weights to floats
+_TIMES_WEIGHTS = 12  # memory that a runtime may need per byte of weights, since it can unpack 4-bit ones to floats
 
 
 def inputs_of(path: Path, options: argparse.Namespace, conversion: Path | None = None) -> list[InputSet]:
-    """They also fit the `conversion` of that model."""
+    """The input sets for the model at `path`. If a `conversion` of that model is given, their sizes fit it too."""
     (model := open_model(path)).check_external_data()
     graph, dims = model.proto.graph, dict(options.dim or ())
     if conversion:
@@ -57,7 +57,7 @@ def baseline_of(
 def _baselines(
     options: argparse.Namespace, sets: Sequence[InputSet], specs: Iterable[BackendSpec], progress: Progress
 ) -> Iterator[tuple[Baseline, Conversion | None]]:
-    """The model's own, and what its conversion has lost if it has an original."""
+    """The model's baseline and, if the model has an original, what its conversion has lost."""
     if not options.original:
         with baseline_of(options.model, sets, specs, progress) as baseline:
             yield baseline, None
@@ -70,7 +70,7 @@ def _baselines(
 
 
 def _broken_by_its_conversion(backend: str, problem: CannotRun) -> ModelComparison:
-    note = f"The original runs on {problem.inputs}, and no runtime can run this model on them, so none was tried."
+    note = f"The original runs on {problem.inputs}, but this model is invalid on those inputs, so no backend was run."
     result = ModelComparison(backend, "fails", notes=[note], worst_input=problem.inputs)
     if node := problem.log.invalid_node:
         result.nodes.append(BlamedNode(name_of_node(node), node.op_type, problem.log.invalid, verdict="error"))
@@ -78,10 +78,14 @@ def _broken_by_its_conversion(backend: str, problem: CannotRun) -> ModelComparis
 
 
 def with_room(spec: BackendSpec, baseline: Baseline) -> BackendSpec:
-    """The usual memory limit is for single nodes. One that the user has set stays."""
+    """The backend with enough memory for the model's weights.
+
+    The usual memory limit is meant for single nodes. A limit that the user has set stays.
+    """
+    if spec.memory_limit_mb != BackendSpec.memory_limit_mb:
+        return spec
     weights = sum(path.stat().st_size for path in baseline.model.path.parent.glob("*.data")) >> 20
-    is_usual = spec.memory_limit_mb == BackendSpec.memory_limit_mb
-    return replace(spec, memory_limit_mb=spec.memory_limit_mb + is_usual * _TIMES_WEIGHTS * weights)
+    return replace(spec, memory_limit_mb=spec.memory_limit_mb + _TIMES_WEIGHTS * weights)
 
 
 def begin(job: Job, path: Path, sets: Sequence[InputSet], **more: object) -> Run:
@@ -94,7 +98,10 @@ def begin(job: Job, path: Path, sets: Sequence[InputSet], **more: object) -> Run
 
 
 def compare(options: argparse.Namespace) -> tuple[Run, list[str]]:
-    """The run, and notes for the user. Results are written as each fault is found."""
+    """Compares the model on each backend, and returns the run and notes for the user.
+
+    The results are written as each fault is found.
+    """
     out, began, original = Path(options.out), time.monotonic(), options.original
     sets = inputs_of(original, options, options.model) if original else inputs_of(options.model, options)
     stated = {"max_error": options.max_error, "original": original and str(original)}

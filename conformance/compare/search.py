@@ -1,4 +1,4 @@
-"""Finds each smallest piece of a model on which a backend stops, or parts from the reference."""
+"""Finds each smallest subgraph of a model on which a backend stops, or differs from the reference."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -20,7 +20,7 @@ Item = TypeVar("Item")
 
 
 def first_that(holds: Callable[[Sequence[Item]], bool], items: Sequence[Item]) -> Item:
-    """By halving, of items for which it holds together."""
+    """Bisects for the item that makes `holds` true, given that it is true of all the items together."""
     while len(items) > 1:
         half = items[: len(items) // 2]
         items = half if holds(half) else items[len(half) :]
@@ -45,7 +45,7 @@ class Search:
         return not all(is_within(gap(right, got), floor_gap(right, self._precision)) for right, got in pairs)
 
     def _end_of(self, positions: Collection[int]) -> str:
-        """How the backend stops on these nodes, or that it parts from the reference, or nothing if it agrees."""
+        """How the backend ends on these nodes: the status of its stop, `_PARTS` if its values differ, or ""."""
         if (key := frozenset(positions)) not in self._ends:
             piece, end = self._cuts.piece(positions), ""
             if piece.expected and (outcome := run_piece(self._backend, self._model, piece)).status != "ran":
@@ -56,14 +56,14 @@ class Search:
         return self._ends[key]
 
     def _shortest(self, start: int, limit: int) -> range:
-        """Of the ranges that show something, the one that ends first and begins last."""
+        """Of the ranges of nodes on which the backend stops or differs, the one that ends first and begins last."""
         end = start + 1 + bisect_left(range(start + 1, limit), True, key=lambda n: bool(self._end_of(range(start, n))))
         reach = next(n for n in (1, 4, 16, end - start) if n >= end - start or self._end_of(range(end - n, end)))
         lengths = range(1, min(reach, end - start))
         return range(end - 1 - bisect_left(lengths, True, key=lambda n: bool(self._end_of(range(end - n, end)))), end)
 
     def _pruned(self, found: range) -> list[int]:
-        """Without the nodes that only happen to lie between."""
+        """The positions in `found`, without the nodes in between that the failure does not need."""
         positions, end, size = list(found), self._end_of(found), len(found) // 2
         while size:
             for first in range(1, len(positions) - 1, size)[::-1]:
@@ -73,7 +73,10 @@ class Search:
         return positions
 
     def _stops_only_when_cut_out(self, positions: list[int], stop: Outcome | None) -> bool:
-        """A piece that stops is not to blame if the model runs, or if it runs with the nodes that follow."""
+        """Whether a subgraph stops only because it is cut out, and so is not to blame.
+
+        That is so if the whole model runs, or if the subgraph runs together with the nodes that follow it.
+        """
         if self._end_of(positions) == _PARTS:
             return False
         if stop is None:
@@ -87,7 +90,10 @@ class Search:
     def pieces(
         self, stop: Outcome | None = None, on_position: Callable[[int, int], None] = lambda done, total: None
     ) -> Iterator[list[int]]:
-        """Their positions, in the model's order. `stop` is how the whole model has stopped, if it has."""
+        """The node positions of each smallest failing subgraph, in the model's order.
+
+        `stop` is how the whole model has stopped, if it has.
+        """
         start, count = 0, len(self._cuts.order)
         while start < count:
             on_position(start, count)

@@ -1,4 +1,12 @@
-"""Judges one stretch of a backend's run, and finds out whose fault it is if its values are wrong."""
+"""Judges one subgraph (a stretch) of a backend's run, and finds out whose fault it is if its values are wrong.
+
+The oracle judges where it can. Its tolerance is loose for a few nodes, such as a quotient by nearly zero, and for some
+it has no formula. Those are compared with the reference instead. ONNX Runtime never vouches for itself: a node that
+only it can compute counts as unjudged on ONNX Runtime.
+
+A random node cannot be compared with the reference. Its draws are checked only for their type, their range and their
+rough spread.
+"""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -22,8 +30,8 @@ from generators.dtypes import Array
 
 JUDGES = ORACLE, REFERENCE, LOOSE_BOUND, NOTHING = "oracle", "reference", "loose bound", "nothing"  # the best first
 BY_CHANCE = "wrong values in some runs of the whole model, and not in others"
-_NEEDS_THE_MODEL = "wrong values within the whole model, though not when it is cut out"
-_MOST_NEEDING_THE_MODEL = 8  # each takes another run of it, and more of them would tell nothing new
+_NEEDS_THE_MODEL = "wrong values within the whole model, but not when it is cut out as a subgraph"
+_MOST_NEEDING_THE_MODEL = 8  # faults that no subgraph shows. Each takes a run of the model, and more tell nothing new
 _MOST_BEFORE = 24  # nodes that are cut out with a stretch, to see whether its fault is that of a fusion
 
 
@@ -61,7 +69,7 @@ class StretchJudge:
         return piece_of(stretch, values.__getitem__, self._baseline.symbolic, self._baseline.model.proto)
 
     def verdict(self, stretch: Stretch, run: Exposed, inexact: Collection[str] = ()) -> tuple[Seen, str]:
-        """And which of the JUDGES has given it."""
+        """The verdict on the stretch's values in this run, and which of the JUDGES has given it."""
         seen = self._baseline.own_values.judge(stretch, run.values, self._backend, inexact)
         if seen.verdict == "mismatch" or (seen.verdict == "pass" and not seen.loose):
             return seen, ORACLE
@@ -74,7 +82,7 @@ class StretchJudge:
         if not (piece := self._piece(stretch, run)):
             return seen, NOTHING
         if self._culprits.judge.allowances_exceeded(piece, run.values):
-            return Seen("mismatch", "it is further from the reference than its noise explains"), REFERENCE
+            return Seen("mismatch", "it is further from the reference than rounding explains"), REFERENCE
         is_unconfirmed = any(node in run.call.right.log.unconfirmed for node in stretch.nodes)
         return Seen("pass"), NOTHING if is_unconfirmed and self._backend.spec.runtime == "ort" else REFERENCE
 
@@ -102,7 +110,11 @@ class StretchJudge:
             stretch = wider
 
     def _on_unrounded_operands(self, stretch: Stretch, run: Exposed) -> str:
-        """An operand at float16's limit, such as a mask, could have been of any size. Its makers tell which it was."""
+        """The stretch's verdict if the backend may have computed with more exact operands than it has handed out.
+
+        An operand at float16's limit, such as a mask, could have been of any size. The nodes that make it tell which it
+        was, so they are then judged together with the stretch.
+        """
         verdicts = []
         for wider in self._ever_wider(stretch, run):
             computed = [name for name in wider.fed if name in stretch.layout.makers]
@@ -112,7 +124,10 @@ class StretchJudge:
         return "mismatch" if "mismatch" in verdicts else verdicts[0]
 
     def _passes_in_one_run_when_cut_out(self, stretch: Stretch, run: Exposed) -> bool:
-        """A case of the suite gets a fresh process, which would take too long for every node of a float16 model."""
+        """Whether a single node is right when it is cut out and run once in the backend's current process.
+
+        A case of the suite gets a fresh process, which would take too long for every node of a float16 model.
+        """
         if len(stretch.varying_nodes) > 1 or not (piece := self._piece(stretch, run)):
             return False
         outputs = next(iter(run_piece(self._backend, self._baseline.model, piece).outputs), [])
@@ -122,7 +137,7 @@ class StretchJudge:
         return self._baseline.own_values.judge(stretch, {**run.values, **got}, self._backend).verdict == "pass"
 
     def faults(self, stretch: Stretch, run: Exposed, seen: Seen) -> list[Judged]:
-        """Of a stretch whose values are wrong. Where it can be, a fault is shown on a piece that is cut out.
+        """The faults of a stretch whose values are wrong. Where possible, each is shown on a cut-out subgraph.
 
         A runtime may hand out a rounded copy of a value and go on with a more exact one, or fuse nodes although their
         values are asked for. So a stretch that is right when it is cut out gets the benefit of those doubts.
@@ -132,7 +147,8 @@ class StretchJudge:
             return []
         if faults := self._faults_when_cut_out(stretch, run):
             return faults
-        if may_be_rounding or (self._needing_the_model >= _MOST_NEEDING_THE_MODEL and self._culprits.nodes):
+        has_found_enough = self._needing_the_model >= _MOST_NEEDING_THE_MODEL and bool(self._culprits.nodes)
+        if may_be_rounding or has_found_enough:
             return []
         with_makers = stretch.layout.with_makers(stretch, run.cuts)
         if with_makers.numbers != stretch.numbers and self._on_unrounded_operands(with_makers, run) == "pass":
@@ -167,7 +183,7 @@ class StretchJudge:
         return Judged(stretch, expected, got, node, needs_the_model=True)
 
     def _guilty_node(self, stretch: Stretch, run: Exposed) -> onnx.NodeProto | None:
-        """The first whose result, as a further output of the whole model, mends the stretch."""
+        """The first node whose result, as a further output of the whole model, makes the stretch right."""
 
         def mend_it(nodes: Sequence[onnx.NodeProto]) -> bool:
             values = run.again([name for node in nodes for name in node.output])

@@ -1,4 +1,7 @@
-"""Runs a user's file on a backend: every trial on one loaded model, and then the first again."""
+"""Runs a user's file on a backend: every trial on one loaded model, and then the first again.
+
+The first trial is repeated because some faults show only from the second run on.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -16,7 +19,7 @@ from conformance.compare.baseline import Baseline
 from conformance.compare.decoding import Decoder
 from conformance.compare.distance import gap, magnitude
 from conformance.compare.exposure import Call
-from conformance.compare.noise import TIMES_NOISE
+from conformance.compare.sensitivity import TIMES_SENSITIVITY
 from conformance.model_file import nodes_within, open_model, tensors_within
 from generators.case import Feeds
 from generators.dtypes import from_adapter, is_float, to_adapter
@@ -57,7 +60,7 @@ class Offset(NamedTuple):
 
 
 def _worst_element(call: Call) -> float:
-    """Its error, which that of a whole output can hide."""
+    """The relative error of the call's worst element, which the L2 error of a whole output can hide."""
     sizes = (magnitude(one) if isinstance(one, np.ndarray) and is_float(one.dtype) else 1.0 for one in call.outputs)
     return max((one.largest / (size or 1) for one, size in zip(call.right.gaps(call.outputs), sizes)), default=0.0)
 
@@ -65,12 +68,12 @@ def _worst_element(call: Call) -> float:
 @dataclass(frozen=True)
 class WholeRun:
     outcome: Outcome
-    calls: list[Call]  # of the trials that have run
-    repeats: list[Call]  # of the first
+    calls: list[Call]  # one for each trial that has run
+    repeats: list[Call]  # further runs of the first trial
 
     @cached_property
     def offsets(self) -> list[Offset]:
-        """Of the outputs whose right values are known, the furthest first."""
+        """The error of each output in each call, the largest first. Outputs with unknown right values are left out."""
         found = (
             Offset(call, output, one.relative)
             for call in (*self.calls, *self.repeats)
@@ -80,14 +83,14 @@ class WholeRun:
         return sorted(found, key=lambda one: -one.error)
 
     def most_telling(self, elements: int) -> list[Call]:
-        """The first, the most suspicious of each kind, and as many others as are cheap. In the order of the run.
+        """The calls to judge node by node: the first, the most suspicious of each kind, and as many more as are cheap.
 
-        `elements` is what it costs to look into one call.
+        They come in the order of the run. `elements` is what it costs to look into one call.
         """
         first, repeats = self.calls[0], set(self.repeats)
         by_error = dict.fromkeys([*(one.call for one in self.offsets), *self.calls])
         sets = [call for call in by_error if not call.step and call is not first and call not in repeats]
-        steps = [call for call in by_error if call.step]  # which all take the same kernels
+        steps = [call for call in by_error if call.step]  # decoding steps all take the same kernels, so one is enough
         unlike = [
             one for one in self.repeats if any(first.right.is_known) and not identical(one.outputs, first.outputs)
         ]
@@ -109,12 +112,15 @@ class WholeRun:
             if decoder and right.is_known[decoder.logits] and errors[decoder.logits] < BEYOND:
                 steps[call] = decoder.step(right, call.outputs, max(errors), LIMIT)
                 if not steps[call].near_tie and not any(one.right.is_smooth for one in self.calls):
-                    limit = max(LIMIT, TIMES_NOISE * right.noise()[decoder.logits].relative)
+                    limit = max(LIMIT, TIMES_SENSITIVITY * right.sensitivity()[decoder.logits].relative)
                     steps[call] = decoder.step(right, call.outputs, max(errors), limit)
         return steps
 
     def past_the_limit(self, decoder: Decoder | None, max_error: float | None) -> Offset | None:
-        """The output that is furthest off among those that are."""
+        """Of the outputs that are past their limit, the one that is furthest off.
+
+        Without `max_error`, a decoder is past the limit only if it also picks another token where there is no near tie.
+        """
         steps = self.steps(decoder)
         picks_the_right_tokens = len(steps) == len(self.calls) and all(step.near_tie for step in steps.values())
         if picks_the_right_tokens and not max_error:
@@ -122,7 +128,7 @@ class WholeRun:
         return next((one for one in self.offsets if one.is_past(max_error)), None)
 
     def choosing(self, readings: Collection[Switch]) -> "WholeRun":
-        """Held against a reference that reads the spec as the backend does."""
+        """The same run against a reference with these readings, so that it reads the spec as the backend does."""
         rights = {call.right: call.right.choosing(readings) for call in self.calls}
         calls, repeats = (
             [replace(one, right=rights[one.right]) for one in some] for some in (self.calls, self.repeats)
@@ -131,7 +137,10 @@ class WholeRun:
 
 
 def _loadable(path: Path, backend: Backend, folder: Path) -> Path:
-    """An adapter that gets a model as bytes cannot find its external data."""
+    """A file of the model that the backend can load.
+
+    An adapter that gets a model as bytes cannot find its external data, so it gets a copy with the weights inside.
+    """
     if backend.opens_files:
         return path
     model = open_model(path)
@@ -152,11 +161,16 @@ def _repeats(baseline: Baseline) -> int:
 
 
 def run_whole(baseline: Baseline, backend: Backend, path: Path, draws: Collection[str] = ()) -> WholeRun:
-    """`draws` names the random values that the file has as further outputs. The reference then gets the same."""
+    """Runs the file at `path` on every trial, and then repeats the first trial.
+
+    `draws` names the random values that the file has as further outputs. The reference then gets the same values.
+    """
     trials, decoder = baseline.trials, baseline.decoder
     repeats = 0 if draws else _repeats(baseline)
     sequence, sets = [*trials, *trials[:1] * repeats], []
-    for trial in sequence + trials[:1] * (repeats == 0):  # a worker gives the last set no caches, as it is a repeat
+    # A worker takes the last set for a repeat and gives it no caches, so a repeat is sent even if none is wanted.
+    sent = sequence if repeats else [*sequence, *trials[:1]]
+    for trial in sent:
         sets.append(feeds := Feeds((name, to_adapter(value)) for name, value in trial.right.inputs.items()))
         feeds.fed_back = decoder.caches if decoder and trial.step else {}
     backend.restart()

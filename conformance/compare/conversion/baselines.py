@@ -1,4 +1,4 @@
-"""The right outputs of an original, and then those of its conversion on the same inputs and tokens."""
+"""Computes the reference outputs of an original, and then those of its conversion on the same inputs and tokens."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,10 @@ from generators.errors import InputError
 def yardstick_of(
     model: ModelFile, original: ModelFile, sets: Sequence[InputSet], ort: Backend, progress: Progress
 ) -> Yardstick:
-    """`sets` are the original's. Raises CannotRun if the conversion has made a node invalid."""
+    """The baselines of both models. `sets` are the original's input sets.
+
+    Raises CannotRun if the conversion has made a node invalid.
+    """
     interface = Interface.of(model, original)
     try:
         theirs = Baseline(original, sets, ort, progress)

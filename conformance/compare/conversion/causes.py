@@ -45,7 +45,7 @@ def _suspect(pairing: Pairing, stretch: Stretch, replaced: Stretch) -> onnx.Node
     changed = [node for node in nodes if _form(node) not in kept]
     if any(node in changed for node in computing) or any(node.op_type in MOVERS for node in changed):
         computing = [node for node in computing if node in changed]
-    else:  # then it has other weights, or another scale
+    else:  # the nodes have their old form, so the tool has changed a weight or a scale
         changed = nodes
     on_activations = [node for node in computing if has_numbers(node.output) or "Integer" in node.op_type]
     with_weights = [node for node in on_activations if _has_weights(stretch, node)]
@@ -58,8 +58,10 @@ def _has_weights(stretch: Stretch, node: onnx.NodeProto) -> bool:
 
 
 def named(pairing: Pairing, region: Region, cause: str, verdict: str, node: onnx.NodeProto | None = None) -> BlamedNode:
+    """The node to blame for a region, with this cause and verdict, and with the original's nodes that it replaces."""
     stretch = region.stretch
-    if not node and not pairing.misnamed.isdisjoint(stretch.fed):  # it may have lost a part of its work, such as a bias
+    # The node that makes a misnamed operand may have lost a part of its work, such as a bias, so it is a suspect too.
+    if not node and not pairing.misnamed.isdisjoint(stretch.fed):
         is_given = (pairing.pairs.keys() - pairing.misnamed).__contains__
         stretch = stretch.layout.stretch(stretch.numbers, is_given, stretch.leaving)
     found = blamed(stretch, cause, verdict, node or _suspect(pairing, stretch, region.replaced))
@@ -74,7 +76,7 @@ def _breakdown(pairing: Pairing, region: Region) -> BlamedNode | None:
     if not (origin := log.origins.get(region.name) or next(iter(log.origins.values()), None)):
         return None
     if not origin.is_overflow:
-        return named(pairing, region, f"{origin.words}, and the original does not", "mismatch", origin.node)
+        return named(pairing, region, f"{origin.words}, which the original does not do", "mismatch", origin.node)
     dtype = model.right.dtypes[origin.node.output[0]]
     cause = f"{name_of(dtype)} overflow: its result is beyond {float(ml_dtypes.finfo(dtype).max):g}"
     if region.name in origin.node.output:
@@ -84,7 +86,10 @@ def _breakdown(pairing: Pairing, region: Region) -> BlamedNode | None:
 
 
 def _clipped_bias(pairing: Pairing, stretch: Stretch) -> str:
-    """A quantizer gives a bias the product of two small scales, and clips what int32 then cannot hold."""
+    """Words that name a clipped int32 bias in the stretch, or "" if it has none.
+
+    A quantizer gives a bias the product of two small scales, and clips what int32 then cannot hold.
+    """
     model, weights = pairing.model.right.reference.model, stretch.layout.weights
     for node in stretch.nodes:
         for position, name in enumerate(node.input):
@@ -97,7 +102,7 @@ def _clipped_bias(pairing: Pairing, stretch: Stretch) -> str:
 
 
 def _other_attributes(node: onnx.NodeProto, replaced: Stretch) -> str:
-    """Those that it states otherwise than the one node of its op that it replaced."""
+    """Words for each attribute in which the node differs from the one node of the same op that it replaced."""
     twins = [one for one in replaced.nodes if one.op_type == node.op_type]
     own, theirs = attributes_of(node), attributes_of(twins[0]) if len(twins) == 1 else attributes_of(node)
 
@@ -125,7 +130,7 @@ def _saturation(pairing: Pairing, region: Region) -> BlamedNode:
 
 
 def fault_of(pairing: Pairing, region: Region) -> BlamedNode:
-    """Of a region that is wrong or saturated."""
+    """The node to blame for a region that is wrong or saturated, with the cause in words."""
     if not region.is_wrong:
         return _saturation(pairing, region)
     if breakdown := _breakdown(pairing, region):

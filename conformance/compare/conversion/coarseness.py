@@ -1,4 +1,4 @@
-"""How much error do a region's types and scales explain? It is run again with each operand moved by one step.
+"""Measures how much error a region's types and scales explain, by running it with each operand moved by one step.
 
 A step is one code of a quantized tensor, or one unit in the last place of a float. Rounding moves a number by half a
 step at most and by 0.29 steps on average, so a region that only rounds stays well within the error of such a run.
@@ -16,7 +16,7 @@ import onnx
 from backends.oracle.graphs.fused import MOVERS
 from conformance.compare.conversion.codes import is_code_type, is_qlinear
 from conformance.compare.distance import FLOAT32_STEP, step_of
-from conformance.compare.noise import SETTINGS
+from conformance.compare.sensitivity import SETTINGS
 from conformance.model_file import is_contrib
 from conformance.models.walk import Value
 from generators.dtypes import Array, integer_range, is_float
@@ -56,7 +56,7 @@ def _packed_bits(node: onnx.NodeProto) -> int:
 
 @cache
 def _moved_bytes(bits: int) -> Array:
-    """By a random byte and then by a byte of packed codes, that byte with each code moved up or down by one."""
+    """A table of packed bytes with each code moved up or down by one, indexed by a random byte and the packed byte."""
     chance, packed, top = np.arange(256)[:, None], np.arange(256), 2**bits - 1
     moved = np.zeros((256, 256), np.int64)
     for shift in range(0, 8, bits):
@@ -65,7 +65,10 @@ def _moved_bytes(bits: int) -> Array:
 
 
 class Disturbance:
-    """One draw. The `exact` values are the same in both models, and the `given` ones come from outside the region."""
+    """One random draw that moves each operand of a region by a step.
+
+    The `exact` values are the same in both models, and the `given` ones come from outside the region.
+    """
 
     def __init__(self, number: int, exact: Collection[str], given: Collection[str]) -> None:
         self._rng, self._direction = np.random.default_rng(number), _DIRECTIONS.get(number, 0)
@@ -78,7 +81,7 @@ class Disturbance:
         return direction or (self._random_bytes(value) & 1).astype(np.int8) * 2 - 1
 
     def _floats(self, value: Array, direction: int = 0) -> Array:
-        """Small whole numbers are masks, counts or positions, which no type rounds."""
+        """The floats moved by one step. Small whole numbers are masks, counts or positions, which no type rounds."""
         numbers = value.astype(np.float64 if value.dtype == np.float64 else np.float32)
         step = step_of(value.dtype, FLOAT32_STEP)
         with np.errstate(all="ignore"):

@@ -1,4 +1,4 @@
-"""What a quantized model's codes stand for, so that they can be held against another model's floats."""
+"""Decodes a quantized model's codes, so that they can be compared with another model's floats."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from conformance.model_file import ModelFile
 from conformance.models.input_sizes import declared_dtype, declared_type
 from generators.dtypes import Array, DType, integer_range, is_float, is_integer
 
-# The result of each has the scale and the zero point of its first input.
+# The result of each of these ops has the scale and the zero point of its first input.
 KEEP_THEIR_SCALE = MOVERS | {"MaxPool", "NhwcMaxPool"}
 
 
@@ -22,12 +22,12 @@ def is_code_type(dtype: DType) -> bool:
 
 
 def is_qlinear(node: onnx.NodeProto) -> bool:
-    """In these ops, each tensor of codes is followed by its scale and its zero point."""
+    """Whether the node's op lists each tensor of codes followed by its scale and its zero point."""
     return node.op_type.startswith(("QLinear", "QGemm")) or node.op_type == "DequantizeLinear"
 
 
 def quantizes(node: onnx.NodeProto) -> bool:
-    """Whether it rounds its result with a scale that the model states."""
+    """Whether the node rounds its result with a scale that the model states."""
     return node.op_type.startswith(("QuantizeLinear", "QLinear", "QGemm"))
 
 
@@ -46,7 +46,7 @@ class Coding(NamedTuple):
 
     @property
     def limits(self) -> tuple[float, float]:
-        """The lowest and the highest number that it can hold."""
+        """The lowest and the highest number that the codes can stand for."""
         low, high = sorted((code - self.zero_point) * self.scale for code in self._code_range)
         return low, high
 
@@ -60,8 +60,10 @@ class Coding(NamedTuple):
 
 
 def recast(value: Array, source: Coding | None, dtype: DType, target: Coding | None) -> Array:
-    """One model's value as the other model holds it. Each side may have codes."""
-    if source == target or (is_code_type(value.dtype) and is_code_type(dtype) and not (source and target)):
+    """A value of one model as the other model holds it. `source` and `target` are their quantizations, if any."""
+    both_are_codes = is_code_type(value.dtype) and is_code_type(dtype)
+    lacks_a_scale = not (source and target)
+    if source == target or (both_are_codes and lacks_a_scale):
         source = target = None
     with np.errstate(all="ignore"):
         numbers = source.decoded(value) if source else value
@@ -69,7 +71,7 @@ def recast(value: Array, source: Coding | None, dtype: DType, target: Coding | N
 
 
 def codings_of(layout: Layout, model: ModelFile, dtypes: Mapping[str, DType]) -> dict[str, Coding]:
-    """By each tensor of codes whose scale is one constant, what its readers take it to mean, or else its maker."""
+    """The quantization of each tensor of codes that has one constant scale: its readers', or else its maker's."""
     found: dict[str, Coding] = {}
 
     def number(name: str) -> float | None:
@@ -106,7 +108,7 @@ def codings_of(layout: Layout, model: ModelFile, dtypes: Mapping[str, DType]) ->
 
 
 def codings_at_the_edges(model: ModelFile) -> dict[str, Coding]:
-    """With those of its inputs and outputs, which are known before it has run."""
+    """The quantizations that are known before the model has run, which include those of its inputs and outputs."""
     graph = model.proto.graph
     typed = (info for info in (*graph.input, *graph.output) if declared_type(info).elem_type)
     return codings_of(Layout(graph, {}, keeps_ifs=True), model, {info.name: declared_dtype(info) for info in typed})

@@ -1,4 +1,9 @@
-"""Ranks the original's nodes by what their conversion costs at the outputs, as a list for `nodes_to_exclude`."""
+"""Ranks the original's nodes by what their conversion costs at the outputs, as a list for `nodes_to_exclude`.
+
+The nodes of faults come first. For the others, each region's error is added alone to the original's values, to see how
+far it moves the output. The error that is left after excluding some nodes is an estimate, since a quantizer that runs
+again may choose other scales.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,10 +16,10 @@ from conformance.compare.conversion.probe import Probe
 from conformance.compare.conversion.regions import Region
 from reports.records import Exclusion
 
-_MOST_LOSSES = 256  # the largest are measured one by one
-_MOST_NODES = 48  # beyond these the list ends
-_ALL_COUNTS = 16  # beyond these, the error that is left is measured after every fourth node
-_MOST_ON_THE_REFERENCE = 16  # of losses and of nodes, where ONNX Runtime cannot run the original
+_MOST_LOSSES = 256  # the effects of this many of the largest losses are measured one by one
+_MOST_NODES = 48  # the list ends after about this many nodes
+_ALL_COUNTS = 16  # the error that is left is measured after each of this many nodes, and then after every fourth
+_MOST_ON_THE_REFERENCE = 16  # the limit on losses and on nodes, where ONNX Runtime cannot run the original
 
 
 @dataclass(frozen=True)
@@ -25,7 +30,10 @@ class Cost:
 
 
 def _most_helpful_first(costs: Sequence[Cost], first: Sequence[str], most: int) -> list[str]:
-    """Independent errors add in squares. Each step takes the nodes that remove most of that sum, per node."""
+    """The nodes in the order in which to exclude them, starting with `first`, until there are `most`.
+
+    Independent errors add in squares. Each step takes the nodes that remove most of that sum, per node.
+    """
     chosen = dict.fromkeys(first)
     while len(chosen) < most:
         gains: dict[tuple[str, ...], float] = {}

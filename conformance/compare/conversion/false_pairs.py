@@ -14,7 +14,7 @@ from conformance.compare.distance import FLOAT32_STEP, are_near
 from conformance.models.nodes import WRAPPERS
 from generators.dtypes import is_float
 
-_MOST_NODES = 200  # of a widened region, unless it is the last chance to find that the model is right
+_MOST_NODES = 200  # in a widened region, except at the last chance to find that the model is right
 
 
 def _following(pairing: Pairing, names: Collection[str]) -> set[str]:
@@ -27,7 +27,10 @@ def _following(pairing: Pairing, names: Collection[str]) -> set[str]:
 
 
 def _right_without(pairing: Pairing, region: Region, unpaired: set[str], below: float, most_nodes: int) -> set[str]:
-    """The pairs within the region, if it is right and less than `below` off once it reaches back past `unpaired`."""
+    """Widens the region back past the values `unpaired`, and returns those of them that it then contains.
+
+    The set is empty unless the wider region is right and its error is less than `below`.
+    """
 
     def is_given(name: str) -> bool:
         return name in pairing.pairs and name not in unpaired
@@ -43,28 +46,30 @@ def _right_without(pairing: Pairing, region: Region, unpaired: set[str], below: 
 
 
 def _taken_for_a_neighbour(pairing: Pairing, region: Region) -> set[str]:
-    """A quantized product can be nearer to the original's sum with a small bias than its own error tells."""
+    """The region's operands that were paired with a neighbour of their true counterpart in the original.
+
+    A quantized product can be nearer to the original's sum with a small bias than its own error tells.
+    """
     own, theirs = (
         sorted(node.op_type for node in one.varying_nodes if node.op_type not in WRAPPERS)
         for one in (region.stretch, region.replaced)
     )
     if own == theirs:  # after a false pair, one side would have a node too many
         return set()
-    doubtful = {
-        one.name
-        for one in pairing.regions
-        if one.name in region.stretch.fed
-        and one.name != one.original_name
-        and one.found.relative
-        and one.name not in pairing.model.codings
-        and any(node.op_type not in WRAPPERS for node in one.stretch.varying_nodes)
-        and not one.is_wrong
-    }
+
+    def is_doubtful(earlier: Region) -> bool:
+        is_renamed = earlier.name != earlier.original_name
+        is_only_near = bool(earlier.found.relative) and not earlier.is_wrong
+        is_codes = earlier.name in pairing.model.codings
+        computes = any(node.op_type not in WRAPPERS for node in earlier.stretch.varying_nodes)
+        return is_renamed and is_only_near and computes and not is_codes
+
+    doubtful = {one.name for one in pairing.regions if one.name in region.stretch.fed and is_doubtful(one)}
     return _right_without(pairing, region, doubtful, np.inf, _MOST_NODES)
 
 
 def _made_up_for(pairing: Pairing, region: Region, earlier: Sequence[Region], is_last: bool) -> set[str]:
-    """The region undoes what earlier ones have changed, so together they are right."""
+    """The false pairs before a region that undoes what `earlier` ones have changed, so that together they are right."""
     for count in sorted({min(2**power, len(earlier)) for power in range(len(earlier).bit_length() + 1)} - {0}):
         unpaired = _following(pairing, [one.name for one in earlier[-count:]])
         most_nodes = len(pairing.model.layout.nodes) if is_last and count == len(earlier) else _MOST_NODES

@@ -1,4 +1,8 @@
-"""Which of the regions that part from the original are faults? Those whose difference reaches the outputs."""
+"""Decides which of the regions that differ from the original are faults: those whose difference reaches the outputs.
+
+Each difference is put into the original, and is only noted if no output moves. That excuses another number for minus
+infinity in a mask, and rows of padding that nothing reads.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,7 +16,7 @@ from conformance.compare.effects import shifted
 from generators.dtypes import Array, is_float
 from reports.comparisons import LIMIT
 
-_MOST_EFFECTS = 12  # each takes a run of the original. The other regions are measured together
+_MOST_EFFECTS = 12  # regions whose effect is measured alone, each by a run of the original. The rest go together
 _NOTABLE = 0.01  # an effect at which it matters that much of a tensor is clipped
 
 
@@ -22,7 +26,11 @@ class Fault(NamedTuple):
 
 
 def _without_rounding(pairing: Pairing, region: Region) -> Array:
-    """The model's result. It may be far off only where nothing looks, as at padding, and just round elsewhere."""
+    """The region's result with only its fault in it, and the original's elements wherever it just rounds.
+
+    A result may be far off only where nothing looks, as at padding, and its rounding elsewhere must not count as an
+    effect.
+    """
     results = pairing.results(region)
     expected, got = results.expected, results.got
     if not region.is_wrong:
@@ -36,7 +44,7 @@ def _without_rounding(pairing: Pairing, region: Region) -> Array:
 
 
 def _effect(pairing: Pairing, regions: Sequence[Region]) -> float:
-    """Of the original with these regions' errors. It is 0 if the outputs move no more than by their own rounding."""
+    """How far these regions' errors alone move the original's outputs. It is 0 if that is within their own rounding."""
     right, by_name = pairing.original.right, {one.original_name: one for one in regions}
 
     def change(name: str, value: Any) -> Any:
@@ -53,7 +61,11 @@ def _effect(pairing: Pairing, regions: Sequence[Region]) -> float:
 
 
 def _clips_too_much(region: Region, effect: float, is_its_own_effect: bool) -> bool:
-    """Every calibration clips a few outliers. That is a loss like any other, until it is a large one by itself."""
+    """Whether a region's saturation is a fault. Every calibration clips a few outliers, which is an ordinary loss.
+
+    It is a fault if it alone moves an output by over `LIMIT`, or if it takes over `LIMIT` of its tensor and moves an
+    output by over `_NOTABLE`.
+    """
     return (region.clipped.relative > LIMIT and effect > _NOTABLE) or (is_its_own_effect and effect > LIMIT)
 
 

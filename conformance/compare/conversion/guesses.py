@@ -1,4 +1,4 @@
-"""Finds the original's value for one that is wrong and has lost its name too, by the nodes around the two."""
+"""Pairs a value that is wrong and has lost its name too with one of the original's, by the nodes around the two."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,7 +18,7 @@ _MOST_NEAREST = 32  # values whose nodes are looked at
 
 
 def _have_an_op_in_common(own: Iterable[str], theirs: Sequence[str]) -> bool:
-    """A quantized or fused op has its original's in its name, as QLinearConv has Conv."""
+    """Whether an op of `theirs` is part of the name of an op of `own`, as Conv is of QLinearConv."""
     return any(op in other for other in own for op in theirs)
 
 
@@ -27,7 +27,7 @@ def _ops_that_read(layout: Layout, name: str) -> list[str]:
 
 
 def _count_of_weights(layout: Layout, names: Iterable[str]) -> int:
-    """Shapes and single numbers do not count, since a fusion takes those as attributes."""
+    """The elements in these weights. Shapes and single numbers do not count, since a fusion makes them attributes."""
     tensors = (layout.weights[name] for name in names if name in layout.weights)
     sizes = (math.prod(one.dims) for one in tensors if one.data_type != TensorProto.INT64)
     return sum(size for size in sizes if size > 1)
@@ -45,7 +45,7 @@ class Guesser:
         return {name for name in original_names if name in dtypes and is_float(dtypes[name])}
 
     def _are_twins(self, name: str, original_name: str, is_near: bool) -> bool:
-        """Whether both come from the same activations, and by the same op or by a fusion."""
+        """Whether the two values come from the same activations, and by the same op or by a fusion."""
         stretch, replaced = self.judge.stretches(name, original_name, self.pairs.__contains__)
         if self._floats(self.pairs.get(one, "") for one in stretch.fed) != self._floats(replaced.fed):
             return False
@@ -55,7 +55,11 @@ class Guesser:
         return (is_near and is_contrib(maker)) or _have_an_op_in_common(own, theirs[:1])
 
     def _likeness(self, name: str, original_name: str) -> tuple[bool, bool]:
-        """Whether its node has as many weights as the nodes that it would replace, and whether like ops read both."""
+        """How alike two values are, as a key for choosing among guesses.
+
+        The first part says whether the model's node has as many weights as the nodes that it would replace, and the
+        second whether similar ops read both values.
+        """
         own, theirs = self.model.layout, self.original.layout
         _, replaced = self.judge.stretches(name, original_name, self.pairs.__contains__)
         weights = _count_of_weights(own, own.reads[own.makers[name]])
@@ -63,7 +67,10 @@ class Guesser:
         return 0 < weights == _count_of_weights(theirs, replaced.weights), are_read_alike
 
     def guess(self, name: str, candidates: Sequence[tuple[str, float]], is_lost: bool) -> str | None:
-        """The nearest candidate comes first. A model that `is_lost` has long had no pair, and takes any near one."""
+        """The original's value that `name` most likely stands for, among `candidates`, which come nearest first.
+
+        If the model `is_lost`, it has had no pair for several nodes, and the nearest candidate will do if it is near.
+        """
         layout, taken = self.original.layout, set(self.pairs.values())
         is_near = {one: distance < _NEAR for one, distance in candidates if one not in taken and one in layout.makers}
         nearest = list(is_near)[:_MOST_NEAREST]

@@ -1,4 +1,4 @@
-"""Which input and output of a converted model is which of its original's. Their names and types may have changed."""
+"""Matches a converted model's inputs and outputs with its original's. Their names and types may have changed."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ def _described(info: onnx.ValueInfoProto) -> str:
 
 
 def _fits(info: onnx.ValueInfoProto, other: onnx.ValueInfoProto) -> bool:
-    """Whether one tensor can be fed to both."""
+    """Whether one tensor can be fed to both inputs."""
     if (declared_dtype(info).kind == "O") != (declared_dtype(other).kind == "O"):
         return False
     if not (declared_type(info).HasField("shape") and declared_type(other).HasField("shape")):
@@ -38,7 +38,11 @@ def _fits(info: onnx.ValueInfoProto, other: onnx.ValueInfoProto) -> bool:
 
 
 def _matched(own: Infos, originals: Infos) -> dict[str, str]:
-    """By name. If both models have equally many left then, those were renamed, and keep their order."""
+    """For each of the model's names, the original's.
+
+    Equal names are matched first. If both models then have equally many left, those were renamed, and are matched by
+    their order.
+    """
     names, original_names = [info.name for info in own], [info.name for info in originals]
     matched = {name: name for name in names if name in original_names}
     left, original_left = ([name for name in side if name not in matched] for side in (names, original_names))
@@ -97,6 +101,6 @@ class Interface:
             values[info.name] = recast(value, self.original_codings.get(name), dtype, coding)
             if dtype.kind in "iub" and not coding and not np.array_equal(values[info.name], value):
                 raise InputError(
-                    f"{given.name}: the model takes {info.name!r} as {name_of(dtype)}, which cannot hold it"
+                    f"{given.name}: the model takes {info.name!r} as {name_of(dtype)}, which cannot hold its values"
                 )
         return InputSet(given.name, values, made_up=())

@@ -1,4 +1,12 @@
-"""Holds a converted model against its original, step by step. Both run on the reference, so no backend has a say."""
+"""Compares a converted model with its original. Both run on the reference, so no backend has a say.
+
+1. `pairing` looks each value of the model up among the original's, by its name or else by its elements.
+2. `regions` judges each region, which is the subgraph that leads from paired values to the next paired value. Its
+   tolerance comes from its types and scales (`coarseness`).
+3. `false_pairs` drops the pairs whose values mean something else in the two models, and the pairing is made anew.
+4. `faults` keeps the differences that reach the outputs, and `causes` puts them into words.
+5. `costs` ranks the nodes to leave unconverted.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -26,7 +34,7 @@ from reports.comparisons import listed_nodes, size_text
 from reports.records import MODEL_VERDICTS, BlamedNode, Exclusion
 from reports.text import counted
 
-_MOST_ROUNDS = 6  # of pairing anew without the pairs that have turned out to be false
+_MOST_ROUNDS = 6  # how often the values are paired, each time without the pairs that have turned out to be false
 _COSTLIEST = 3  # nodes that are named for an imprecise conversion
 _FAR = 0.5  # an error at which the outputs no longer show that two models belong together
 _LOOSE = 1.0  # a region that may be this far off would pass with zeros
@@ -39,7 +47,7 @@ class Conversion:
         self.yardstick, self._progress, self._decoder = yardstick, progress, yardstick.original.decoder
         self.verdict, self.notes = "agrees", list[str]()
         self.faults: list[BlamedNode] = []
-        self.costliest: list[BlamedNode] = []  # of the nodes without a fault
+        self.costliest: list[BlamedNode] = []  # the nodes without a fault that lose the most accuracy
         self.exclusions: list[Exclusion] = []
         self._harmless: dict[str, None] = {}  # the names of nodes that part from the original without being at fault
         self._banned: set[str] = set()  # values of the model whose pairs have turned out to be false
@@ -51,18 +59,21 @@ class Conversion:
         self.error = worst.error if worst else None
         self.is_past_the_limit = bool(worst and ran.past_the_limit(self._decoder, max_error))
         if unknown:
-            self.notes.append(f"A part of the model could not be held against its original, since {unknown}.")
+            self.notes.append(f"A part of the model could not be compared with its original, since {unknown}.")
         self._check_the_names_of_outputs()
         self._check_the_original(ran)
         self._inspect(own, ran, worst)
         self._check_for_a_breakdown(own, ran)
 
     def _inspect(self, own: WholeRun, ran: WholeRun, worst: Offset | None) -> None:
-        """Region by region, on the call that is furthest off and then on others. `ran` is against the original."""
+        """Judges the model region by region, first on the call that is furthest off and then on others.
+
+        `own` is the model's run on the reference, and `ran` is the same run against the original's outputs.
+        """
         telling = ran.most_telling(self.yardstick.model.elements + self.yardstick.original.elements)
         calls = list(dict.fromkeys([worst.call, *telling] if worst else telling))
         for number, call in enumerate(calls):
-            self._progress.show("holding the model against its original", number, len(calls))
+            self._progress.show("comparing the model with its original", number, len(calls))
             with self._pairing(own.calls[ran.calls.index(call)].right, call.right) as pairing:
                 if not number:
                     self._check_kinship(pairing)
@@ -102,15 +113,15 @@ class Conversion:
             self.notes.append(f"The original lacks these outputs, so only the backend is judged on them: {added}.")
 
     def _check_outputs_without_a_node(self, pairing: Pairing, call: Call) -> None:
-        """An output that is a weight or an input, as after wrong constant folding, ends no region."""
+        """Checks each output that is a weight or an input, as after wrong constant folding. No region ends there."""
         model, gaps = pairing.model, dict(zip(call.right.names, call.right.gaps(call.outputs)))
         for name, value in zip(model.right.names, model.right.values):
             has_no_region = name in pairing.outputs and name not in model.layout.makers
             if has_no_region and gaps[pairing.outputs[name]].relative > floor_of(value.dtype, FLOAT32_STEP):
-                self._conclude("differs", f"No node computes the output `{name}`, and it is not the original's.")
+                self._conclude("differs", f"No node computes the output `{name}`, and it is not the original's value.")
 
     def _check_the_original(self, ran: WholeRun) -> None:
-        """Whether it gives something to hold the model against."""
+        """Makes the verdict `inconclusive` if the original's outputs give nothing to compare the model with."""
         for call in ran.calls:
             if reason := call.right.why_unknown():
                 return self._conclude("inconclusive", f"The original's outputs are unknown, since {reason}.")
@@ -124,6 +135,7 @@ class Conversion:
         return None
 
     def _check_kinship(self, pairing: Pairing) -> None:
+        """Raises InputError if the outputs are far apart and nothing else shows that the two models belong together."""
         if (self.error or 0) <= _FAR:
             return
         yardstick, interface = self.yardstick, self.yardstick.interface
@@ -137,7 +149,7 @@ class Conversion:
             raise unrelated("they have no weight in common, and their outputs are far apart")
 
     def _find_faults(self, pairing: Pairing, call: Call) -> list[Fault]:
-        """Those that no earlier input set has shown, the largest effect first."""
+        """Records and returns the faults that no earlier input set has shown, the largest effect first."""
         faults, harmless = faults_among(pairing)
         self._harmless |= dict.fromkeys(fault_of(pairing, one).name for one in harmless)
         new = []
@@ -152,8 +164,8 @@ class Conversion:
     def _describe(self, pairing: Pairing) -> None:
         regions = pairing.regions
         largest = max((len(one.stretch.varying_nodes) for one in regions), default=0)
-        judged = f"{counted(len(regions), 'region')} of up to {counted(largest, 'node')}"
-        self.notes.append(f"The model was held against its original in {judged}.")
+        judged = f"{counted(len(regions), 'subgraph')} of up to {counted(largest, 'node')}"
+        self.notes.append(f"The model was compared with its original in {judged}.")
         if loose := [named(pairing, one, "", "").name for one in regions if one.allowed.relative >= _LOOSE]:
             self.notes.append(f"These nodes are so coarse that a fault in them would not show: {listed_nodes(loose)}.")
 
@@ -166,7 +178,7 @@ class Conversion:
         if any(one.name in nameless for one in self.exclusions):
             self.notes.append(
                 "Some nodes of the original have no name, and are listed by their output. "
-                "Give them that name before you exclude them."
+                "Name each such node after that output before you exclude it."
             )
         self.costliest = []
         for cost in costs[:_COSTLIEST]:
@@ -177,7 +189,10 @@ class Conversion:
             self.costliest.append(replace(node, effect=cost.effect))
 
     def _check_for_a_breakdown(self, own: WholeRun, ran: WholeRun) -> None:
-        """Each region can be right on the original's values, while their small errors together end in a NaN."""
+        """Blames the node at which a NaN or an overflow begins that the original lacks, if no region was at fault.
+
+        Each region can be right on the original's values, while their small errors together end in a NaN.
+        """
         for mine, theirs in zip(own.calls, ran.calls):
             if (breakdown := mine.right.breakdown()) and not theirs.right.breakdown() and not self.faults:
                 node, cause = breakdown[1].node, f"{breakdown[1].words}, and the original has no NaN or infinity"
@@ -190,7 +205,7 @@ def _has_a_matrix(stretch: Stretch) -> bool:
 
 
 def _on_the_reference(baseline: Baseline) -> WholeRun:
-    """As if the reference were a backend. One draw of the random nodes serves both models."""
+    """The reference's outputs in the form of a backend's run. One draw of the random nodes serves both models."""
     calls = []
     for trial in baseline.trials:
         right = trial.right

@@ -1,4 +1,4 @@
-"""Is one model a conversion of the other at all? A badly broken conversion still has its original's weights."""
+"""Tells whether one model is a conversion of the other at all. Even a broken one still has its original's weights."""
 
 import math
 from collections.abc import Iterator
@@ -24,7 +24,10 @@ def _weights(model: ModelFile) -> list[onnx.TensorProto]:
 
 
 def _beginnings(model: ModelFile, tensor: onnx.TensorProto) -> Iterator[Array]:
-    """Its first elements, and those of its transpose. A tensor of equal numbers is like any other, and has none."""
+    """The first elements of a weight, and those of its transpose.
+
+    Elements that are all equal are left out, since they would match any other such tensor.
+    """
     value = model.array(tensor)
     for form in (value, value.T):
         if np.ptp(first := form.flat[:_SAMPLE].astype(np.float64)) > 0:
@@ -32,7 +35,10 @@ def _beginnings(model: ModelFile, tensor: onnx.TensorProto) -> Iterator[Array]:
 
 
 def _are_alike(first: Array, second: Array) -> bool:
-    """A quantized weight correlates with its original, and one that is packed with others keeps its very numbers."""
+    """Whether two samples come from the same weight.
+
+    A quantized weight correlates with its original, and a weight that is packed with others keeps its very numbers.
+    """
     with np.errstate(all="ignore"):
         if first.size == second.size and np.corrcoef(first, second)[0, 1] > 0.9:
             return True
@@ -41,7 +47,7 @@ def _are_alike(first: Array, second: Array) -> bool:
 
 
 def share_weights(model: ModelFile, original: ModelFile) -> bool | None:
-    """None if one of them has no weights."""
+    """Whether the two models have a weight in common, or None if one of them has no weights."""
     own, theirs = _weights(model), _weights(original)
     if not own or not theirs:
         return None

@@ -54,7 +54,10 @@ def _neighbours(pairing: Pairing, name: str) -> list[onnx.NodeProto]:
 
 
 def _replaced(region: Region) -> list[onnx.NodeProto]:
-    """A region that only rounds does so in its products, if it has any. A wrong one can owe its fault to any node."""
+    """The original's nodes that a region's error comes from.
+
+    A region that only rounds does so in its products, if it has any. A wrong region can owe its fault to any node.
+    """
     nodes = region.replaced.varying_nodes
     computing = [node for node in nodes if node.op_type not in WRAPPERS | _FOLLOWING]
     products = [node for node in computing if is_product(node)]
@@ -62,7 +65,10 @@ def _replaced(region: Region) -> list[onnx.NodeProto]:
 
 
 def _overflowing(pairing: Pairing, region: Region) -> list[onnx.NodeProto]:
-    """A value that is too large for the model's type would overflow again on its way into the next node."""
+    """The original's nodes that read the region's value, if that is too large for the model's type.
+
+    They must stay unconverted too, or the value would overflow again on its way into them.
+    """
     dtype = pairing.model.right.dtypes[region.name]
 
     def is_too_large(name: str) -> bool:
@@ -83,7 +89,7 @@ def to_leave_unconverted(pairing: Pairing, region: Region) -> tuple[str, ...]:
 
 
 def _difference(value: Array, expected: Array) -> Array:
-    """An infinity that both have, as in a mask, is no error."""
+    """The error `value - expected`. It is 0 where `expected` is NaN or a mask value, or both have the same infinity."""
     with np.errstate(all="ignore"):
         is_the_same = np.isnan(expected) | (value == expected) | (expected.astype(np.float64) < _MASK)
         return np.where(is_the_same, 0, value.astype(np.float64) - expected.astype(np.float64)).astype(expected.dtype)
@@ -104,7 +110,10 @@ def _error_of_its_weights(pairing: Pairing, region: Region, coding: Coding) -> A
 
 
 def _losses(pairing: Pairing, region: Region) -> list[Loss]:
-    """A node such as QLinearConv has two. That of its weights goes even while its result is still quantized."""
+    """The region's losses. A node such as QLinearConv has two: that of its weights and that of its result.
+
+    Excluding the node removes the first, even while its result is still quantized.
+    """
     nodes, coding = to_leave_unconverted(pairing, region), pairing.model.codings.get(region.name)
     if not coding or not any(map(is_product, region.replaced.nodes)):
         return [Loss(region, nodes, partial(_whole_error, pairing, region))]
@@ -115,7 +124,7 @@ def _losses(pairing: Pairing, region: Region) -> list[Loss]:
 
 
 def losses_of(pairing: Pairing) -> list[Loss]:
-    """Those of the regions with the largest error first. A tensor that is quantized for several readers counts once."""
+    """The losses of all regions, the largest first. A tensor that is quantized for several readers counts once."""
     regions = {}
     for region in pairing.regions:
         size = math.hypot(region.found.relative, region.clipped.relative)

@@ -2,6 +2,9 @@
 
 The model runs on the reference. Wherever it reaches a value that the original has too, it goes on with the original's.
 So each region gets the right inputs, its error is its own, and a renamed value is still near enough to be recognised.
+
+Quantized codes count as the numbers that they stand for. Values in another layout, such as channels last, get no pair,
+and neither do those within a Loop or a Scan. Their region is larger then, and its tolerance wider.
 """
 
 import math
@@ -20,9 +23,9 @@ from conformance.compare.shelf import Shelf
 from conformance.models.nodes import WRAPPERS
 from generators.dtypes import Array, is_float
 
-_FURTHEST_PAIR = 0.5  # the relative distance of a value from the one that it is taken for
-_EXACT = 1e-4
-_LEAST_ELEMENTS = 8
+_FURTHEST_PAIR = 0.5  # a value is paired by its elements only below this relative distance
+_EXACT = 1e-4  # the relative distance up to which two values count as the same
+_LEAST_ELEMENTS = 8  # a smaller tensor is paired by its elements only if they are the same
 _MOST_UNPAIRED = 5  # computing nodes in a row. After more, the model has probably parted from its original
 
 
@@ -30,7 +33,7 @@ class Pairing:
     def __init__(
         self, model: Side, original: Original, inputs: Mapping[str, str], outputs: Mapping[str, str], banned: set[str]
     ) -> None:
-        """`inputs` and `outputs` are paired from the start, and the `banned` values of the model never are."""
+        """Runs the model and pairs its values. `inputs` and `outputs` are paired from the start, `banned` never."""
         self.model, self.original, self.outputs, self._banned = model, original, outputs, banned
         self.pairs = {own: theirs for own, theirs in inputs.items() if own in model.right.inputs}
         self.judge = RegionJudge(model, original, self.pairs)
@@ -45,7 +48,7 @@ class Pairing:
         model.right.reference.run(model.right.inputs, model.layout.outputs, model.layout.whole().graph, self._reached)
 
     def results(self, region: Region) -> Results:
-        """Only those of a region with an error are kept."""
+        """The results of a region and of the original's nodes. They are kept only for a region with an error."""
         return Results(*(self._results.get(f"{part} {region.name}") for part in ("expected", "got")))
 
     def close(self) -> None:
@@ -54,7 +57,7 @@ class Pairing:
 
     @property
     def _names_are_kept(self) -> bool:
-        """A tool that numbers its values anew gives old names to other values."""
+        """Whether a name still means the same value. A tool that numbers its values anew gives old names to others."""
         return self._names["reused"] <= 3 + 2 * self._names["kept"]
 
     def _is_still_to_come(self, original_name: str) -> bool:
@@ -63,7 +66,7 @@ class Pairing:
         )
 
     def _is_dequantized_at_once(self, name: str) -> bool:
-        """Then its two nodes are judged as one region."""
+        """Whether a QuantizeLinear makes the value and only DequantizeLinear reads it. The two are then one region."""
         layout = self.model.layout
         readers = {layout.nodes[number].op_type for number in layout.readers.get(name, ())}
         return layout.nodes[layout.makers[name]].op_type == "QuantizeLinear" and readers == {"DequantizeLinear"}
@@ -80,7 +83,7 @@ class Pairing:
         return judged if judged and (theirs.shape == value.shape or not judged[0].is_wrong) else None
 
     def _candidates(self, name: str, value: Array) -> list[tuple[str, float]]:
-        """The original's values that it could be, the nearest first, with their distances."""
+        """The original's values that this value could be, the nearest first, with their distances."""
         coding = self.model.codings.get(name)
         if not coding and not is_float(value.dtype):
             return []
@@ -126,7 +129,7 @@ class Pairing:
         return by_name if by_name and self._names_are_kept else self._guessed(name, value, candidates)
 
     def _reached(self, name: str, value: Any) -> Any:
-        """Returns the value with which the model goes on."""
+        """Pairs and judges a value that the model has just computed, and returns the value with which it goes on."""
         model, original = self.model, self.original
         if not model.is_inner(name, value):
             return value

@@ -25,7 +25,10 @@ _MOST_BYTES = 1 << 27  # of the outputs of one batch of runs
 
 
 class Probe:
-    """Hundreds of runs would take the oracle too long. They only rank nodes, so ONNX Runtime makes them."""
+    """Measures losses on ONNX Runtime, since hundreds of runs would take the oracle too long.
+
+    These runs only rank nodes, and decide no verdict.
+    """
 
     def __init__(self, pairing: Pairing, losses: Sequence[Loss], output: int) -> None:
         self._pairing, self._losses, self._output = pairing, losses, output
@@ -77,7 +80,10 @@ class Probe:
         return gap(base, got, is_open if getattr(is_open, "shape", None) == base.shape else None).relative
 
     def effects(self, subsets: Sequence[Collection[int]]) -> list[float] | None:
-        """For each subset of the losses, by their positions. None if ONNX Runtime cannot run the original."""
+        """How far each subset of the losses moves the output, or None if ONNX Runtime cannot run the original.
+
+        A subset lists its losses by their positions.
+        """
         reference, right = self._right.reference, self._right.values[self._output]
         size, found = max(_MOST_BYTES // max(right.nbytes, 1), 1), list[float]()
         settings = reference.ort.spec.settings | {"threads": 0, "arenas": True}  # on all cores

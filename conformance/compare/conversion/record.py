@@ -19,11 +19,8 @@ def _likeness(ran: WholeRun, output: int) -> tuple[float | None, float | None]:
     same = rows = 0
     for call in ran.calls:
         right, got = call.right.values[output], call.outputs[output]
-        if (
-            not call.right.is_known[output]
-            or not is_float(right.dtype)
-            or call.right.gaps(call.outputs)[output].relative >= BEYOND
-        ):
+        is_known_float = call.right.is_known[output] and is_float(right.dtype)
+        if not is_known_float or call.right.gaps(call.outputs)[output].relative >= BEYOND:
             return None, None
         counts = np.isfinite(right) if (is_open := call.right.open[output]) is None else np.isfinite(right) & ~is_open
         wanted, own = (one[counts].astype(np.float64) for one in (right, got))
@@ -45,7 +42,10 @@ def record_losses(
     worst: Offset,
     decoder: Decoder | None,
 ) -> None:
-    """`own` is the backend's run against the model's own reference, and `ran` the same run against the original's."""
+    """Records the conversion's error, the backend's own error, and the cosine and top choices of one output.
+
+    `own` is the backend's run against the model's own reference, and `ran` the same run against the original's.
+    """
     result.conversion_error = conversion.error
     result.backend_error = own.offsets[0].error if own.offsets else None
     output = decoder.logits if decoder else worst.output
@@ -54,7 +54,11 @@ def record_losses(
 
 
 def add_conversion(result: ModelComparison, conversion: Conversion) -> None:
-    """The nodes at which the backend stops stay first. The faults of both sides follow, by their effect."""
+    """Adds the conversion's faults, notes and nodes to exclude to a backend's result.
+
+    The nodes at which the backend stops stay first. The faults of the backend and of the conversion follow, by their
+    effect.
+    """
 
     def urgency(node: BlamedNode) -> tuple[int, float]:
         if node.verdict == "mismatch":

@@ -1,4 +1,10 @@
-"""Judges one region: the nodes that compute a value of the model from values that are paired with the original's."""
+"""Judges one region: the nodes that compute a value of the model from values that are paired with the original's.
+
+The tolerance is `_TIMES_A_DRAW` times the error of a run with each operand moved by one step, both in the L2 norm and
+in the worst element. So a fault within a quantized node hides if it is smaller than about 2.5 times that node's own
+rounding, which with 4-bit weights can be a quarter of its result. An approximation that no type or scale states is a
+fault, such as FastGelu in place of Gelu in float32, or pruned weights.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -17,9 +23,10 @@ from generators.dtypes import Array, is_float
 _TIMES_A_DRAW = 0.75  # a draw moves by a whole step, so this is 2.6 times the usual error of rounding
 # A small tensor needs many draws before one is as large as it can be. In a large one, the first few show a gross fault.
 _FIRST_DRAWS, _MOST_DRAWS, _SMALL, _GROSS = 3, 16, 256, 3
-_FLOAT32_FLOOR = 16 * FLOAT32_STEP  # as a step. A tool takes 1.4142 for the root of 2, and adds in another order
-# A scale that is too large makes the steps larger too, and so could explain its own error. But rounding adds noise and
-# drops small numbers; it does not enlarge a whole result by more than this share, or than a draw does.
+# The step that float32 is granted, since a tool may take 1.4142 for the root of 2, or add in another order.
+_FLOAT32_FLOOR = 16 * FLOAT32_STEP
+# A scale that is too large makes the steps larger too, and so could explain its own error. But rounding only scatters
+# elements and drops small ones; it does not enlarge a whole result by more than this share, or than a draw does.
 _LEAST_GAIN = 0.25
 NO_LIMITS = -math.inf, math.inf
 
@@ -29,7 +36,7 @@ class Region:
     stretch: Stretch  # of the model
     replaced: Stretch  # the nodes of the original that compute the same. It has none where the model only requantizes
     found: Gap  # between the two results, apart from what is clipped
-    allowed: Gap  # by the types and scales
+    allowed: Gap  # the tolerance, which the types and scales explain
     clipped: Gap  # what the original's result loses if it is clipped to the range of the model's codes
     gain: float = 0.0  # the share by which its result is larger than the original's, on the whole
     allowed_gain: float = _LEAST_GAIN
@@ -61,7 +68,7 @@ class Region:
 
 @dataclass(frozen=True, eq=False)
 class Results:
-    """Of a region and of the nodes that it replaced, on the same inputs. All have the original's type."""
+    """The results of a region and of the nodes that it replaced, on the same inputs and in the original's type."""
 
     expected: Array
     got: Array
@@ -72,7 +79,7 @@ Judged: TypeAlias = tuple[Region, Results]
 
 class RegionJudge:
     def __init__(self, model: Side, original: Original, pairs: Mapping[str, str]) -> None:
-        """`pairs` has, by a name in the model, the one in the original. It may still grow."""
+        """`pairs` maps the names of the model's values to the original's. It may still grow."""
         self._model, self._original, self._pairs = model, original, pairs
         theirs = original.layout.weights
         self._shared_weights = {
@@ -87,7 +94,7 @@ class RegionJudge:
         return recast(value, coding, self._original.right.dtypes[original_name], theirs)
 
     def limits(self, name: str) -> tuple[float, float]:
-        """Of what a value can stand for, if it is made of codes or has just been dequantized."""
+        """The range that a value can stand for, if it is made of codes or has just been dequantized."""
         layout, codings = self._model.layout, self._model.codings
         maker = layout.nodes[layout.makers[name]]
         coding = codings.get(maker.input[0] if maker.op_type == "DequantizeLinear" else name)
@@ -106,7 +113,11 @@ class RegionJudge:
     def judge(
         self, name: str, original_name: str, is_given: Callable[[str], bool], own: Any = None, below: float = math.inf
     ) -> Judged | None:
-        """`own` is the model's value, if it is at hand. None if there is none, or if it is `below` or more off."""
+        """Judges the region that computes `name` against the original's value `original_name`.
+
+        `own` is the model's value, if it is at hand. The result is None if the model gives no tensor there, or if the
+        region is off by `below` or more.
+        """
         model, original = self._model, self._original
         stretch, replaced = self.stretches(name, original_name, is_given)
         fed = {one: model.values.get(one) for one in stretch.fed}
@@ -132,7 +143,7 @@ class RegionJudge:
             return None
 
         def errors_of_draws() -> Iterator[tuple[int, Array]]:
-            """Both sides round, so each draw is made on the model and then, if that is not enough, on the original."""
+            """Each draw's number and error. Both sides round, so each draw moves the model and then the original."""
             exact = self._shared_weights | {mine for one, mine in starts.items() if one not in lossy}
             for number in range(_MOST_DRAWS):
                 drawn = model.result(stretch, fed, Disturbance(number, exact, fed))
@@ -183,7 +194,10 @@ def _allowing(region: Region, expected: Array, error: Array) -> Region:
 
 
 def _gain(value: Array, error: Array) -> float:
-    """The multiple of the value that its error holds. In a small tensor, noise would pass for one."""
+    """The share by which an error enlarges the value as a whole.
+
+    It is 0 for a small tensor, in which rounding errors could pass for a gain.
+    """
     if not is_float(value.dtype) or value.size < _SMALL:
         return 0.0
     numbers = np.nan_to_num(value.astype(np.float64), posinf=0, neginf=0)

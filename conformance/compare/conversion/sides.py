@@ -1,4 +1,7 @@
-"""The two models on one input set, each with the values of its run on the reference."""
+"""The two models on one input set, each with the values of its run on the reference.
+
+The large inner values of both models wait in the scratch folder, beside the weights of both.
+"""
 
 import math
 from collections import defaultdict
@@ -27,11 +30,11 @@ class Side:
         self.values = Shelf(right.reference.model.path.parent)
 
     def is_inner(self, name: str, value: Any) -> bool:
-        """Whether it is a tensor that a node of the main graph computes from the inputs."""
+        """Whether the value is a tensor that a node of the main graph computes from the inputs."""
         return isinstance(value, np.ndarray) and name in self.layout.makers and name not in self.layout.constants
 
     def result(self, stretch: Stretch, fed: Mapping[str, Any], disturbance: Disturbance | None = None) -> Any:
-        """The one value that leaves the stretch."""
+        """Runs the stretch on the reference, with the disturbance if there is one, and returns its one output."""
         reference, (name,) = self.right.reference, stretch.leaving
         if not disturbance:
             return reference.run(fed, [name], stretch.graph)[0]
@@ -45,7 +48,7 @@ def _sample(value: Array) -> Array:
 
 
 class Original(Side):
-    """It keeps all its values, so that each can be looked up by its name or by what it holds."""
+    """The original model. It keeps all its values, so that each can be looked up by its name or by its elements."""
 
     def __init__(self, right: RightOutputs) -> None:
         super().__init__(right)
@@ -61,7 +64,7 @@ class Original(Side):
         right.reference.run(right.inputs, self.layout.outputs, self.layout.whole().graph, keep)
 
     def most_like(self, value: Array, limits: tuple[float, float], taken: Collection[str]) -> list[tuple[str, float]]:
-        """The floats of its shape, each with roughly its relative distance once it is clipped to `limits`.
+        """The original's floats of this shape, each with its rough distance from `value` once clipped to `limits`.
 
         The nearest comes first, and of several equal ones the first that is not `taken`.
         """

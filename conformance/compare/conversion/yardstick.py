@@ -1,4 +1,4 @@
-"""Holds a run of the converted model against the right outputs of its original."""
+"""Compares a run of the converted model with the reference outputs of its original."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,11 +16,11 @@ from conformance.compare.whole_run import WholeRun
 @dataclass(frozen=True)
 class Yardstick:
     model: Baseline
-    original: Baseline  # which has each of its trials
+    original: Baseline  # it has a trial of the same name for each of the model's
     interface: Interface
 
     def _right(self, trial: str, own: RightOutputs) -> RightOutputs:
-        """The original's, with the readings and the random draws that the model's has."""
+        """The original's reference outputs in this trial, with the readings and the random draws that `own` has."""
         right, draws = next(one.right for one in self.original.trials if one.name == trial), own.reference.draws
         names = zip(self.model.draws, self.original.draws) if len(self.model.draws) == len(self.original.draws) else ()
         if set(self.original.draws) <= set(self.model.draws):

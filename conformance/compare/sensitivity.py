@@ -1,4 +1,9 @@
-"""Moves a model's floats by rounding errors, to see how far apart two right results can be."""
+"""Moves a model's floats by rounding errors, to measure how far apart two right results can be.
+
+An output's sensitivity to rounding is its distance between two runs of the reference, one of which moves each node's
+result by a few units in the last place. It is the largest of several draws, since one flipped code of a quantization
+makes it jump. The backend's own rounding never counts towards it, or a backend could excuse itself.
+"""
 
 import numpy as np
 import onnx
@@ -9,9 +14,11 @@ from conformance.model_file import nodes_within, subgraphs
 from conformance.models.walk import reads
 from generators.dtypes import Array, is_float
 
-TIMES_NOISE = 4  # the distance that a right backend may have, since the noise is only the largest of a few draws
+# A right backend may be off by this many times the sensitivity, since that is only the largest of a few draws.
+TIMES_SENSITIVITY = 4
 _WITH_ONE_RESULT = MOVERS | {"Cast"}  # every runtime that computes these gives the same bits
-SETTINGS = {"Resize": 1, "Upsample": 1, "Range": 0, "Pow": 1}  # from this position on, floats are no measurements
+# By op, the input position from which floats are settings, such as a scale or an exponent, and are never moved.
+SETTINGS = {"Resize": 1, "Upsample": 1, "Range": 0, "Pow": 1}
 
 
 def rounded_values(graph: onnx.GraphProto, inputs: set[str]) -> set[str]:
@@ -37,7 +44,7 @@ class Draw:
         self._precision, self._names = precision, names
 
     def moved(self, name: str, value: Array) -> Array:
-        """Tensors of whole numbers are masks, counts or positions, and stay."""
+        """The value with a random rounding error. Tensors of whole numbers are masks, counts or positions, and stay."""
         is_float_tensor = isinstance(value, np.ndarray) and is_float(value.dtype) and value.dtype.itemsize > 1
         if name not in self._names or not is_float_tensor:
             return value
