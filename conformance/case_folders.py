@@ -1,12 +1,16 @@
 """Reads and writes cases as folders.
 
-Wherever a command takes a case folder, it also takes a name. `Gelu:0:17` is case 17 of seed 0, counted from 0, and
+Wherever a command takes a case folder, it also takes a report's archive of one, or a name.
+
+`Gelu:0:17` is case 17 of seed 0, counted from 0, and
 `Gelu:0:real2` is that seed's third real case. A case that was steered has its choices in its name. `Gelu:0:real2~7` is
 a smaller version of `real2`, which a slow backend got in its place.
 """
 
 import re
 import tempfile
+import zipfile
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -29,6 +33,8 @@ from generators.folder import case_files, read_cases
 from generators.recipes import Drawn, input_sets
 from reports.records import installed_version
 from reports.store import write_files
+
+_MOST_UNPACKED = 4 << 30  # bytes; the largest nodes that are drawn take a few hundred megabytes
 
 
 def plain_case(cases: Sequence[Case], expected: Sequence[Evaluation], model: bytes = b"") -> dict[str, bytes]:
@@ -117,9 +123,28 @@ def named_case(name: Path) -> Drawn | None:
     return draw_named(op, int(numbered[2]), numbered[3])
 
 
+def _unpacked(archive: Path, target: Path) -> Path:
+    """Unpack a case as a report offers it for download, and return its folder."""
+    try:
+        with zipfile.ZipFile(archive) as file:
+            if sum(member.file_size for member in file.infolist()) > _MOST_UNPACKED:
+                raise InputError(f"{archive} holds over {_MOST_UNPACKED >> 30} GB; unpack it, and name the folder")
+            file.extractall(target)  # which keeps every member within the target, and makes no link
+    except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"cannot unpack {archive}: {error}") from None
+    models = [*target.glob("model.onnx")] or [*target.glob("*/model.onnx")]
+    if len(models) != 1:
+        raise InputError(f"{archive} must hold one case folder with a model.onnx, and it has {len(models)}")
+    return models[0].parent
+
+
 @contextmanager
 def case_folder(name: Path) -> Iterator[Path]:
-    """The folder of a case: `name` itself, or a temporary folder if it names a drawn case."""
+    """The folder of a case: `name` itself, or a temporary folder if it names an archive or a drawn case."""
+    if name.suffix.lower() == ".zip" and name.is_file():
+        with tempfile.TemporaryDirectory() as scratch:
+            yield _unpacked(name, Path(scratch))
+        return
     if (drawn := named_case(name)) is None:
         yield name
         return

@@ -23,18 +23,30 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message} (see `{self.prog} --help`)")
 
 
+class _Formatter(argparse.HelpFormatter):
+    def _fill_text(self, text: str, width: int, indent: str) -> str:
+        """Wrap each paragraph of a description on its own, and leave the indented examples as they are."""
+        fill = super()._fill_text
+        return "\n\n".join(one if one.startswith("  ") else fill(one, width, indent) for one in text.split("\n\n"))
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="opconform",
-        description="A conformance suite for ONNX Runtime's contrib ops.",
-        epilog="Exit status: 0 nothing is wrong, 1 something is, 2 bad input or no answer.",
+        description="Tests whether a runtime computes ONNX Runtime's contrib ops (com.microsoft) right. "
+        "Start with `opconform compare model.onnx` for a model, or `opconform run --op Gelu` for a runtime.",
+        epilog="The exit status is 0 if nothing is wrong, 1 if something is, and 2 for bad input or if there is no answer.",
     )
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for found in pkgutil.iter_modules(commands.__path__):
         module = importlib.import_module(f"{commands.__name__}.{found.name}")
         # Abbreviated flags would break whenever a flag is added.
         subparser = subparsers.add_parser(
-            found.name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+            found.name,
+            help=(module.__doc__ or "").partition("\n")[0],
+            description=module.__doc__,
+            formatter_class=_Formatter,
+            allow_abbrev=False,
         )
         module.add_arguments(subparser)
         subparser.set_defaults(main=module.main)
@@ -49,17 +61,17 @@ def _complain(problem: str) -> int:
 
 
 def _drop_output() -> None:
-    """Or Python would try to write it again as it exits."""
+    """Discard what stdout still holds, or Python would try to write it again as it exits."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 class _Terminated(KeyboardInterrupt):
-    """Its argument is the signal's number."""
+    """Raised when a signal stops the command. Its argument is the signal's number."""
 
 
 @contextmanager
 def _signals_as_interrupts() -> Iterator[None]:
-    """CI stops a job with SIGTERM. Like Ctrl-C, that lets a command save what it has and clean up."""
+    """Treat SIGTERM, with which CI stops a job, like Ctrl-C, so that a command can save what it has and clean up."""
 
     def interrupt(number: int, _: object) -> NoReturn:
         raise _Terminated(number)

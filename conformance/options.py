@@ -73,58 +73,80 @@ def shard(text: str) -> tuple[int, int]:
 
 
 OPTIONS: dict[str, dict[str, Any]] = {
-    "--op": {"action": "append", "metavar": "NAME", "help": "an op's name or a glob; repeatable (default: all)"},
+    "--op": {
+        "action": "append",
+        "metavar": "NAME",
+        "help": "an op's name or a glob, in any case, with or without com.microsoft::; repeatable (default: all)",
+    },
     "--backend": {
         "action": "append",
         "metavar": "SPEC",
-        "help": f"a backend's name or an adapter file; repeatable (default: {' and '.join(DEFAULT_BACKENDS)})",
+        "help": "a name from `opconform backends`, a release such as ort@1.26.0, or your adapter's file; "
+        f"repeatable (default: {' and '.join(DEFAULT_BACKENDS)})",
     },
     "--examples": {
         "type": positive_integer,
         "default": RunOptions.examples,
         "metavar": "N",
-        "help": f"generated models per op and backend (default: {RunOptions.examples})",
+        "help": f"how many different models each op gets on each backend (default: {RunOptions.examples})",
     },
-    "--seed": {"type": int, "default": 0, "metavar": "N", "help": "picks the cases (default: 0)"},
-    "--out": {"default": RunOptions.out, "metavar": "DIR", "help": "for results and cases (default: opconform-out)"},
+    "--seed": {"type": int, "default": 0, "metavar": "N", "help": "the same seed gives the same cases (default: 0)"},
+    "--out": {
+        "default": RunOptions.out,
+        "metavar": "DIR",
+        "help": "the folder for the results, the report and the failing cases (default: opconform-out)",
+    },
     "--known": {"action": "append", "metavar": "FILE", "help": "a file of your own known findings; repeatable"},
-    "--no-known": {"action": "store_true", "help": "ignore all known findings"},
+    "--no-known": {"action": "store_true", "help": "ignore all known findings, so that every fault is new"},
     "--case-timeout": {
         "type": seconds,
         "default": RunOptions.case_timeout,
         "metavar": "S",
-        "help": f"seconds that one model may take (default: {RunOptions.case_timeout:g})",
+        "help": f"how many seconds one model may take; a case that is only too large is run smaller (default: {RunOptions.case_timeout:g})",
     },
     "--ops-config": {
         "metavar": "FILE",
-        "help": "a reduced build's config: only its ops and types run, and a missing kernel is a failure",
+        "help": "the required_operators_and_types.config of a reduced build of ONNX Runtime. Only its ops and types "
+        "run, and a missing kernel is a failure",
     },
     "--profile": {
         "choices": ("mixed", "small", "real", "full"),
         "default": RunOptions.profile,
-        "help": "the models' sizes: real takes nodes of published architectures, the default, mixed, has a few, "
-        "and full adds every one of them to the small examples",
+        "help": "the models' sizes. small has only small ones, and real only nodes of published models. mixed, the "
+        "default, is small with a few real ones. full has --examples small ones, and then every real node",
     },
     "--suite": {
         "choices": ("ops", "fusions"),
         "default": RunOptions.suite,
-        "help": f"single ops, or the graphs that optimisers fuse to them, by default on {' and '.join(AS_DEPLOYED)}",
+        "help": "ops, the default, tests single ops. fusions tests the graphs that optimisers fuse, "
+        f"by default on {' and '.join(AS_DEPLOYED)}",
     },
     "--where": {
         "action": "append",
         "metavar": "TRAIT=VALUE",
-        "help": "only cases with this trait; also TRAIT!=VALUE and TRAIT=A,B; repeatable",
+        "help": "draw only cases with this trait, such as bits=4, dtype!=float16 or bits=4,8; repeatable. "
+        "`opconform ops --traits NAME` lists an op's traits",
     },
-    "--like": {"metavar": "MODEL", "help": "only the ops and node forms of this model, with other values and sizes"},
-    "--no-shrink": {"action": "store_true", "help": "verdicts and causes only, without smallest cases and triggers"},
+    "--like": {
+        "metavar": "MODEL",
+        "help": "draw only nodes like the contrib nodes of this model, with other sizes and values",
+    },
+    "--no-shrink": {
+        "action": "store_true",
+        "help": "do not minimise failures, which is quicker but finds no triggers",
+    },
     "--strict": {
         "action": "store_true",
-        "help": "exit 1 also for a refused or inconclusive model, and for a cell without a tight pass",
+        "help": "also exit 1 if a model was refused, inconclusive or run smaller, or if an op has only loose passes",
     },
     "--keep-outputs": {"action": "store_true", "help": argparse.SUPPRESS},  # for the nightly job
     "--retry": {"action": "append", "help": argparse.SUPPRESS},  # likewise
     "--default-backend": {"action": "append", "help": argparse.SUPPRESS},  # likewise
-    "--shard": {"type": shard, "metavar": "I/N", "help": "run the I-th of N parts, for `opconform merge`"},
+    "--shard": {
+        "type": shard,
+        "metavar": "I/N",
+        "help": "run part I of N, counted from 1; `opconform merge` joins the parts",
+    },
 }
 
 
@@ -142,26 +164,38 @@ def _dimension(text: str) -> tuple[str, int]:
 
 
 def add_model_options(add: Callable[..., object], timeout: float | None = MODEL_SECONDS) -> None:
-    """Those of the commands that run a user's model."""
+    """Add the options of the commands that run a user's model."""
     add(
         "--inputs",
         type=Path,
         action="append",
         metavar="PATH",
-        help="an .npz file, a folder of them or a backend-test folder; repeatable; inputs not given are made up",
+        help="an .npz file with inputs by name, a folder of such files, or a folder with test_data_set_N; "
+        "repeatable. Inputs that you do not give are made up",
     )
-    add("--dim", type=_dimension, action="append", metavar="NAME=SIZE", help="a symbolic size; repeatable")
-    add_options(add, "--seed", help="picks the made-up inputs (default: 0)")
-    add_options(add, "--case-timeout", default=timeout, help="seconds for one run (default: 300, or 30 for a case)")
+    add(
+        "--dim",
+        type=_dimension,
+        action="append",
+        metavar="NAME=SIZE",
+        help="the size of a symbolic axis in made-up inputs, such as batch=4; repeatable",
+    )
+    add_options(add, "--seed", help="the seed of the made-up inputs (default: 0)")
+    add_options(
+        add,
+        "--case-timeout",
+        default=timeout,
+        help="how many seconds one run may take (default: 300 for a model, 30 for a case)",
+    )
 
 
 def as_arguments(options: argparse.Namespace) -> list[str]:
-    """Parsed run options as a command line again. Joined by `=`, or pytest takes a path for a place to collect."""
+    """Turns parsed run options into a command line. Each has `=`, or pytest takes a path for a place to collect."""
     arguments = []
     for name in OPTIONS:
         value = getattr(options, name.removeprefix("--").replace("-", "_"), None)
         if isinstance(value, bool):
-            arguments += [name] * value
+            arguments += [name] if value else []
         elif name == "--shard" and value:
             arguments.append(f"{name}={value[0]}/{value[1]}")
         elif value is not None:

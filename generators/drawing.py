@@ -115,7 +115,7 @@ def draw_named(op: str, seed: int, name: str) -> Drawn:
             raise InputError(f"no pattern fuses to {op}")
         return next(draw_graphs(op, seed, 1, start=int(name.removeprefix(GRAPH))))
     if op not in GENERATORS:
-        raise InputError(f"{op} is a pattern and no op, so its cases have names such as {op}:{seed}:{GRAPH}0")
+        raise InputError(f"{op} is a fusion pattern, so its cases have names such as {op}:{seed}:{GRAPH}0")
     if name.startswith(SPELLED_OUT):
         return from_spelling(op, name)
     if name.startswith(FURTHER):

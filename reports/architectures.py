@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from reports.impact import SEVERITIES, RankedFault
 from reports.records import CUT_DOWN, Cell, Run
 
-# What keeps a backend from a clean bill, the gravest first.
+# What can keep a backend from running an architecture right, the most serious first.
 FAILS, REFUSED, TOO_SLOW, INCONCLUSIVE = "fails", "refused", "too slow", "inconclusive"
 UNCONFIRMED, NOT_RUN, LOOSE = "unconfirmed", "not run", "loose"
 _OBSTACLES = (*SEVERITIES, FAILS, REFUSED, TOO_SLOW, INCONCLUSIVE, UNCONFIRMED, NOT_RUN, LOOSE)
@@ -28,7 +28,7 @@ class Standing:
 
     @property
     def obstacles(self) -> dict[str, list[str]]:
-        """Each with its ops, which a fault may lack. A node that fails is not named again beside its fault."""
+        """What keeps the architecture from being right, each with its ops. An op with a fault is named only once."""
         with_a_fault = {op for severity in SEVERITIES for op in self._ops.get(severity, ())}
         ops = {**self._ops, FAILS: self._ops.get(FAILS, set()) - with_a_fault}
         present = (obstacle for obstacle in _OBSTACLES if ops.get(obstacle) or self.faults[obstacle])
@@ -40,7 +40,7 @@ class Standing:
 
     @property
     def is_right(self) -> bool:
-        """Every node has run at its size and has passed tightly, and no known fault touches any."""
+        """Whether every node has run at its size and has passed, not loosely, and no known fault touches any."""
         return self.is_whole and self.passes > 0 and not self.obstacles
 
 
@@ -53,7 +53,7 @@ def _add_nodes(standing: Standing, cell: Cell, states: dict[str, int]) -> None:
 
 
 def _add_missing_nodes(run: Run, name: str, row: dict[str, Standing], cells: dict[tuple[str, str], Cell]) -> None:
-    """A run draws only some of an op's real nodes, and may leave out the op."""
+    """Note the ops of which the run did not draw every node that the architecture has."""
     for backend, standing in row.items():
         standing.is_whole = name in run.architectures
         for op, nodes in run.architectures.get(name, {}).items():
@@ -64,7 +64,7 @@ def _add_missing_nodes(run: Run, name: str, row: dict[str, Standing], cells: dic
 
 
 def standings(run: Run, faults: Iterable[RankedFault]) -> dict[str, dict[str, Standing]]:
-    """By architecture and backend, for the architectures that the run has met."""
+    """The standing of each architecture that the run has met, by its name and then by backend."""
     table: dict[str, dict[str, Standing]] = defaultdict(lambda: {name: Standing() for name in run.backends})
     for cell in run.cells:
         for name, states in cell.architectures.items():

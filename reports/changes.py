@@ -1,14 +1,31 @@
-"""A change between two runs, and those of whole models."""
+"""What has changed between two runs."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from reports.drift import highest_unmarked_use
 from reports.records import Finding, Run
 from reports.text import command_line
 
 _GAINS = ("fixed", "support gained", "passes gained", "cell added")
+TOLERANCE_REGRESSION = "tolerance regression"
+
+
+@dataclass(frozen=True)
+class GrownError:
+    """A case that passed in both runs, with its error in each as a share of its tolerance."""
+
+    case: str  # as OP:SEED:NUMBER; empty for an audit's node
+    reading: str
+    before: float
+    after: float
+
+    @property
+    def max_use(self) -> float:
+        """The regression stands for as long as the case's error is above this."""
+        return highest_unmarked_use(self.before)
 
 
 @dataclass(frozen=True)
@@ -23,7 +40,7 @@ class Change:
     saved: str = ""  # the folder of another case, relative to the new run's
     spec: str = ""  # the backend, as a command names it anywhere
     size: float = 1.0  # by which a later night tells that it has grown
-    grown: tuple[int, ...] = ()  # the cases whose error grew, the worst first
+    grown: tuple[GrownError, ...] = ()  # the case that `numbered` or `saved` stands for comes first
 
     @property
     def gain(self) -> bool:
@@ -34,12 +51,15 @@ class Change:
         return self.finding.case if self.finding else self.saved
 
     def case(self, folder: Path) -> str:
-        """`folder` is the new run's."""
+        """What `replay` takes for the worst case. `folder` is that of the new run."""
         return str(folder / self.folder) if self.folder else self.numbered
 
     def replay(self, folder: Path) -> str:
-        case = self.case(folder)
-        return command_line(["opconform", "replay", case, "--backend", self.spec or self.backend]) if case else ""
+        """The command that runs the worst case again. Empty if the change has no case."""
+        words = ["opconform", "replay", self.case(folder), "--backend", self.spec or self.backend]
+        if self.change == TOLERANCE_REGRESSION and self.grown and not self.saved:  # a saved case states this itself
+            words += ["--max-use", f"{self.grown[0].max_use:g}"]
+        return command_line(words) if self.case(folder) else ""
 
     def as_json(self, folder: Path) -> dict[str, Any]:
         plain = {key: getattr(self, key) for key in ("op", "backend", "change", "regression", "detail")}
@@ -61,7 +81,7 @@ def model_name(run: Run) -> str:
 
 
 def model_changes(old: Run, new: Run, names: Mapping[str, str]) -> Iterator[Change]:
-    """Of runs of `compare`. `names` has the old name of each backend."""
+    """How the verdicts on a whole model have changed. `names` has the old name of each backend."""
     before = {one.backend: one for one in old.comparisons}
     for now in new.comparisons:
         was = before.get(names.get(now.backend, ""))

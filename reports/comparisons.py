@@ -8,10 +8,21 @@ from typing import NamedTuple
 from reports.records import BlamedNode, Depth, Exclusion, ModelComparison, Run
 from reports.text import command_line, counted, one_line
 
-LIMIT = 0.05  # of an output's relative error, unless its noise is larger
+LIMIT = 0.05  # of an output's relative error, unless rounding alone moves the output by a quarter of that or more
 _MOST_NODES = 12  # on a terminal
 _MOST_NAMES = 8  # in a sentence
 _DECADES = 8  # that the plot shows below an error of 1
+NAMES_IN_REMEDIES = (
+    "`options` is your `onnxruntime.SessionOptions`, and `providers` your session's list of providers. `config` holds "
+    "properties to add to those that you give OpenVINO's `compile_model`. `model` is the result of `onnx.load`."
+)
+_MEANINGS = {
+    "fails": "The model does not run on this backend.",
+    "differs": "The model is wrong on this backend.",
+    "imprecise": "No node is at fault, but rounding or quantization takes an output too far from the reference.",
+    "inconclusive": "opconform cannot tell whether the model is right on this backend.",
+    "agrees": "The model is right on this backend, on the inputs that it was given.",
+}
 
 
 def size_text(share: float | None) -> str:
@@ -29,7 +40,15 @@ def listed_nodes(names: Sequence[str]) -> str:
     return ", ".join(names[:_MOST_NAMES]) + (f" and {more} more" if more else "")
 
 
+def meaning(comparison: ModelComparison) -> str:
+    """The verdict as a sentence."""
+    if comparison.verdict in ("fails", "differs") and any(node.replaces for node in comparison.nodes):
+        return "The conversion has broken the model."
+    return _MEANINGS.get(comparison.verdict, "")
+
+
 def measures(comparison: ModelComparison) -> str:
+    """How far the outputs are from the reference, in words."""
     if comparison.error is None:
         return "it gave no outputs" if comparison.verdict == "fails" else "its error cannot be measured"
     if min(comparison.error, comparison.noise or 0) >= 1e9:
@@ -37,7 +56,7 @@ def measures(comparison: ModelComparison) -> str:
     if comparison.error >= 1e9:
         return "an output has another shape or type than the reference, or a NaN or an infinity"
     if not comparison.scored_output:
-        return f"error {size_text(comparison.error)}, noise {size_text(comparison.noise)}"
+        return f"error {size_text(comparison.error)} (rounding alone can cause {size_text(comparison.noise)})"
     figures = [f"error {size_text(comparison.error)} against the original"]
     if comparison.cosine is not None:
         figures.append(f"cosine {comparison.cosine:.6f}")
@@ -49,6 +68,7 @@ def measures(comparison: ModelComparison) -> str:
 
 
 def _shares(comparison: ModelComparison) -> str:
+    """How much of the error is the conversion's, and how much the backend's."""
     if comparison.conversion_error is None:
         return ""
     lost = f"The conversion alone gives an error of {size_text(comparison.conversion_error)}."
@@ -60,7 +80,10 @@ def _shares(comparison: ModelComparison) -> str:
 
 
 def advised(run: Run, comparison: ModelComparison) -> list[Exclusion]:
-    """The fewest nodes that should halve the error and bring it within the limit, or only halve it, or else a dozen."""
+    """The nodes to leave unconverted.
+
+    They are the fewest that should halve the error and bring it within the limit, or only halve it, or else a dozen.
+    """
     limit, exclusions = run.settings.get("max_error") or LIMIT, comparison.exclusions
     has_a_fault = any(node.replaces and node.verdict == "mismatch" for node in comparison.nodes)
     if comparison.verdict == "agrees" or not (has_a_fault or (comparison.conversion_error or 0) > limit / 2):
@@ -77,33 +100,57 @@ def advice(exclusions: Sequence[Exclusion]) -> str:
 
 
 def exclusion_line(exclusions: Sequence[Exclusion]) -> str:
-    """Python to paste. Its escapes keep every name whole and harmless."""
+    """The quantizer's argument as Python to paste. Its escapes keep every name whole and harmless."""
     names = [name for one in exclusions for name in (one.name, one.alias) if name]
     return f"nodes_to_exclude={names!a}"
 
 
+def next_step(run: Run, comparison: ModelComparison) -> str:
+    """What to do where no setting and no list of nodes is advised."""
+    if comparison.verdict == "agrees" or comparison.remedies or advised(run, comparison):
+        return ""
+    if comparison.verdict == "inconclusive":
+        return "Give real inputs with --inputs if you have not, and see the notes for what kept it from being judged."
+    if any(node.replaces for node in comparison.nodes):
+        return "Convert the model again without the nodes that are named, or report them to the converter's makers."
+    steps = []
+    if right := [one.backend for one in run.comparisons if one.verdict == "agrees"]:
+        steps.append(f"use {' or '.join(right)}, on which the model is right")
+    if comparison.verdict == "imprecise":
+        steps.append("pass --max-error if you can accept this error")
+    elif any(node.case for node in comparison.nodes):
+        steps.append("report the fault to the runtime's makers, with the report.md and repro.py in the node's case")
+    else:
+        steps.append("try another backend or release with --backend")
+    return f"opconform found no setting that helps. You can {', or '.join(steps)}."
+
+
+def replay_command(run: Run, comparison: ModelComparison, node: BlamedNode, folder: Path) -> str:
+    return command_line(["opconform", "replay", str(folder / node.case), "--backend", run.spec_of(comparison.backend)])
+
+
 def _furthest(comparison: ModelComparison) -> str:
     output = next((one.name for one in comparison.outputs if one.error == comparison.error), "")
-    return f"`{output}` is furthest off, on {comparison.worst_input}." if output and comparison.error else ""
+    return f"The output `{output}` is furthest off, on {comparison.worst_input}." if output and comparison.error else ""
 
 
 def _coverage(comparison: ModelComparison) -> str:
     counts = comparison.judged_by
     if not (total := sum(counts.values())):
         return ""
-    words = {"reference": "held against the reference", "loose bound": "passed only under a loose bound"}
+    words = {"reference": "checked less sharply against the reference", "loose bound": "passed only loosely"}
     others = ", ".join(f"{counts[judge]} {how}" for judge, how in words.items() if counts.get(judge))
     return f"The oracle judged {counts.get('oracle', 0)} of {counted(total, 'node')}{f' ({others})' if others else ''}."
 
 
 def others_of(node: BlamedNode) -> str:
-    """The other nodes that its fault needs."""
+    """Names the other nodes that this node's fault needs."""
     ops = node.fused_ops or [""] * len(node.fused_with)
     return ", ".join(f"{name} ({op})" if op else name for name, op in zip(node.fused_with, ops))
 
 
 def said_once(nodes: Sequence[BlamedNode]) -> list[tuple[BlamedNode, int]]:
-    """Each with the number of nodes that it stands for. Those of one op that stop in the same way are one."""
+    """The nodes to list, each with how many it stands for. Nodes of one op that stop in the same way are one."""
     groups: dict[object, list[BlamedNode]] = {}
     for number, node in enumerate(nodes):
         stops = node.verdict in ("unsupported", "error", "crash", "timeout")
@@ -111,23 +158,25 @@ def said_once(nodes: Sequence[BlamedNode]) -> list[tuple[BlamedNode, int]]:
     return [(group[0], len(group)) for group in groups.values()]
 
 
-def parting(comparison: ModelComparison) -> str:
+def _tokens(comparison: ModelComparison) -> str:
+    """Says whether a decoder picks the reference's tokens."""
     for number, step in enumerate(comparison.steps):
         if step.got != step.expected:
             tie = "a near tie" if step.near_tie else "no near tie"
             choice = f"{step.got} in place of {step.expected}, whose logit is {step.margin:.2g} higher"
             return f"For token {number + 1} it picks {choice}. That is {tie}."
-    return f"It picks the same {len(comparison.steps)} tokens as the reference." * bool(comparison.steps)
+    return f"It picks the same {len(comparison.steps)} tokens as the reference." if comparison.steps else ""
 
 
 def remarks(comparison: ModelComparison) -> list[str]:
-    readings = [f"Some nodes are right only with: {'; '.join(comparison.readings)}."] * bool(comparison.readings)
+    """The comparison's notes, and its other facts as sentences."""
+    readings = f"Some nodes are right only with: {'; '.join(comparison.readings)}." if comparison.readings else ""
     # The message with which a model has stopped is said with the nodes that give it.
     messages = {node.cause.partition(": ")[2] for node in comparison.nodes} if comparison.verdict == "fails" else set()
     notes = [note for note in comparison.notes if note.partition(": ")[2] not in messages - {""}]
     if len(notes) < len(comparison.notes) and comparison.worst_input:
         notes.append(f"It stops on {comparison.worst_input}.")
-    facts = _shares(comparison), _furthest(comparison), _coverage(comparison), *readings, parting(comparison)
+    facts = _shares(comparison), _furthest(comparison), _coverage(comparison), readings, _tokens(comparison)
     return [text for text in (*notes, *facts) if text]
 
 
@@ -136,14 +185,15 @@ def headline(run: Run) -> str:
 
 
 def describe_comparisons(run: Run, folder: Path) -> str:
+    """What `opconform compare` prints. Its replay commands name the cases within `folder`."""
     lines = []
     for comparison in run.comparisons:
         lines.append(one_line(f"{comparison.backend}: {comparison.verdict}; {measures(comparison)}"))
-        lines += [f"  {one_line(text)}" for text in remarks(comparison)]
+        lines += [f"  {one_line(text)}" for text in filter(None, [meaning(comparison), *remarks(comparison)])]
         cases = set()
         for node, count in (nodes := said_once(comparison.nodes))[:_MOST_NODES]:
             who = f"{node.name} ({node.op})" if count == 1 else f"{count} {node.op} nodes, such as {node.name}"
-            effect = "" if node.effect is None else f", effect {size_text(node.effect)}"
+            effect = "" if node.effect is None else f", which alone causes an error of {size_text(node.effect)}"
             lines.append("  " + one_line(f"{who}{effect}: {node.cause}"))
             finding = next((one for one in run.findings if one.case == node.case), None)
             rows = {
@@ -152,9 +202,7 @@ def describe_comparisons(run: Run, folder: Path) -> str:
                 "fusion": finding and finding.fusion,
                 "known": node.known,
                 "like": ", ".join(node.resembles),
-                "replay": command_line(
-                    ["opconform", "replay", str(folder / node.case), "--backend", comparison.backend]
-                ),
+                "replay": replay_command(run, comparison, node, folder),
             }
             shown = rows if node.case and node.case not in cases else {"with": rows["with"]}
             if node.replaces:
@@ -167,17 +215,19 @@ def describe_comparisons(run: Run, folder: Path) -> str:
         if some := advised(run, comparison):
             lines += [f"  {advice(some)}", f"    {exclusion_line(some)}"]
         for remedy in comparison.remedies:
-            lines += [f"  This setting leaves an error of {size_text(remedy.error)}:", f"    {one_line(remedy.text)}"]
+            lines += [f"  With this setting, the error is {size_text(remedy.error)}:", f"    {one_line(remedy.text)}"]
+        if step := next_step(run, comparison):
+            lines.append(f"  {one_line(step)}")
     return "\n".join(lines)
 
 
 def height(size: float) -> float:
-    """In a square of 100, on a logarithmic scale."""
+    """Where an error lies in a plot that is 100 high, on a logarithmic scale."""
     return round(100 * min(max(-math.log10(size), 0), _DECADES) / _DECADES if size else 100, 1)
 
 
 def line(depths: Sequence[Depth], field: str) -> str:
-    """An SVG path."""
+    """The SVG path of one field of the inner values, by their depth."""
     return "M" + "L".join(f"{100 * one.depth:.1f} {height(getattr(one, field))}" for one in depths)
 
 
@@ -194,7 +244,7 @@ class Curve(NamedTuple):
 
 
 def errors_left(comparison: ModelComparison) -> Curve | None:
-    """An error that has no size, such as a NaN, lies at the upper edge."""
+    """The plot of the error by the number of unconverted nodes. One without a size, as of a NaN, is at the top."""
     errors = [comparison.conversion_error, *(one.error_left for one in comparison.exclusions)]
     known = [(count, error) for count, error in enumerate(errors) if error is not None]
     top = max((error for _, error in known if error < 1e9), default=0)

@@ -2,19 +2,21 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
-from reports.changes import Change, Diff, model_changes
+from reports.changes import TOLERANCE_REGRESSION, Change, Diff, GrownError, model_changes
+from reports.circumstances import differences
 from reports.drift import drift
 from reports.lineage import by_cell, pair_backends, pair_findings
 from reports.records import Cell, Finding, Run, processor_text
-from reports.text import counted
+from reports.text import counted, percent
 
 # On other cases, a reading has changed only if it went from nearly all of this many passes to nearly none.
 _FEWEST_PASSES, _NEARLY_ALL = 10, 0.8
 
 
 class _CellPair:
+    """One op on one backend, in the old run and in the new."""
+
     def __init__(self, old: Cell, new: Cell, old_run: Run, new_run: Run) -> None:
         self.old, self.new, self._run = old, new, new_run
         # An audit's cases are a model's nodes, which `replay` cannot draw.
@@ -42,8 +44,10 @@ class _CellPair:
         net_loss = min(old.passes - new.passes, new.unsupported - old.unsupported)
         net_gain = min(new.passes - old.passes, old.unsupported - new.unsupported)
         if not self.same_cases:  # only all or nothing tells, and only if it is no matter of which cases were drawn
-            net_loss *= not (new.passes or new.failures) and (not new.digest or old.passes >= _FEWEST_PASSES)
-            net_gain *= not (old.passes or old.failures) and (not old.digest or new.passes >= _FEWEST_PASSES)
+            if new.judged or (new.digest and old.passes < _FEWEST_PASSES):
+                net_loss = 0
+            if old.judged or (old.digest and new.passes < _FEWEST_PASSES):
+                net_gain = 0
         if (count := max(len(lost), net_loss)) > 0:
             fresh = [message for message in new.refusals if message not in old.refusals] or list(new.refusals)
             number = lost[0] if lost else max(0, old.verdicts.find("p")) if self.same_cases else 0
@@ -58,12 +62,12 @@ class _CellPair:
         return max(len(self.turned("p", "kmect")), net)
 
     def mended(self) -> int:
-        """And the reverse."""
+        """How many cases failed before and pass now."""
         net = min(self.new.passes - self.old.passes, self.old.failures - self.new.failures) if self.same_cases else 0
         return max(len(self.turned("kmect", "p")), net)
 
     def spread(self) -> Iterator[Change]:
-        """Of findings that both runs have."""
+        """The passes that were lost or gained, where both runs have the same findings."""
         if count := self.broken():
             detail = f"{counted(count, 'case')} that passed before now failed, with a finding that was there already"
             yield self._change("passes lost", True, detail, next(iter(self.turned("p", "kmect")), None), count)
@@ -71,7 +75,7 @@ class _CellPair:
             yield self._change("passes gained", False, f"{counted(count, 'case')} that failed before now passed")
 
     def inconclusive(self) -> Iterator[Change]:
-        """Under the same bounds, a case turns so only if it needs a wider reading. A loose pass had proved little."""
+        """The passes that have turned inconclusive, since they need a relaxed tolerance. Loose ones are no loss."""
         if turned := self.turned("p", "i"):
             were_tight = len(turned) > self.old.loose
             detail = f"{counted(len(turned), 'case')} that passed before now inconclusive"
@@ -106,19 +110,28 @@ class _CellPair:
         uses = {n: pair for n, pair in self._both_passed().items() if _reading(old, n) == _reading(new, n)}
         if found := drift(uses):
             detail = f"error grew on {len(found.grown)} and shrank on {found.shrunk} of {counted(len(uses), 'case')}"
+            grown = tuple(self._grown(n, *uses[n]) for n in found.grown)
             worst = next(iter(found.grown), None)
             if worst is not None:
-                detail += f"; case {worst} went from {uses[worst][0]:.3g} to {uses[worst][1]:.3g} of its allowance"
-            change, size = "tolerance regression" if found.marked else "drift", sum(use for _, use in uses.values())
-            yield replace(self._change(change, found.marked, detail, worst, size), grown=found.grown)
+                detail += f"; in case {worst} it went {_from_to(*uses[worst])}"
+            change, size = TOLERANCE_REGRESSION if found.marked else "drift", sum(use for _, use in uses.values())
+            yield replace(self._change(change, found.marked, detail, worst, size), grown=grown)
             return
         # Beyond the cases that are recorded one by one, there is only the worst.
         if old.worst_use is None or new.worst_use is None or (old.passes, old.readings) != (new.passes, new.readings):
             return
         if found := drift({0: (old.worst_use, new.worst_use)}):
-            detail = f"the worst case went from {old.worst_use:.3g} to {new.worst_use:.3g} of its allowance"
-            change = "tolerance regression" if found.marked else "drift"
-            yield self._change(change, found.marked, detail, new.worst_case if found.grown else None, new.worst_use)
+            detail = f"the error of the worst case went {_from_to(old.worst_use, new.worst_use)}"
+            change, worst = TOLERANCE_REGRESSION if found.marked else "drift", new.worst_case if found.grown else None
+            grown = () if worst is None else (self._grown(worst, old.worst_use, new.worst_use),)
+            yield replace(self._change(change, found.marked, detail, worst, new.worst_use), grown=grown)
+
+    def _grown(self, number: int, before: float, after: float) -> GrownError:
+        return GrownError(self._run.case_name(self.new, number), _reading(self.new, number), before, after)
+
+
+def _from_to(before: float, after: float) -> str:
+    return f"from {percent(before, 3)} to {percent(after, 3)} of its tolerance"
 
 
 def _reading(cell: Cell, number: int) -> str:
@@ -133,7 +146,7 @@ def _appeared(finding: Finding, broke_passes: bool = False) -> Change:
 
 def _finding_changes(pair: _CellPair, old: Sequence[Finding], new: Sequence[Finding]) -> Iterator[Change]:
     def is_unexcused_now(before: Finding, finding: Finding) -> bool:
-        """The same symptom, which the known finding no longer accounts for, is another fault."""
+        """Whether a known finding no longer accounts for the same symptom, which is then another fault."""
         return bool(before.known) and not finding.known and pair.uses_known
 
     cell = pair.new
@@ -160,44 +173,12 @@ def _finding_changes(pair: _CellPair, old: Sequence[Finding], new: Sequence[Find
         yield from (change for change in pair.spread() if change.regression not in explained)
 
 
-def _facts(run: Run, names: dict[str, str]) -> dict[str, Any]:
-    facts: dict[str, Any] = {}
-    for label, name in names.items():
-        backend = run.backends[name]
-        facts |= {label: backend.version, f"{label} precision": backend.precision}
-        facts |= {f"{label} setting {key}": value for key, value in backend.settings.items()}
-        facts[f"{label} grants"] = sorted({one for cell in run.cells if cell.backend == name for one in cell.grants})
-    facts |= {"the suite's code" if key == "suite" else key: version for key, version in run.versions.items()}
-    facts["processor"] = " / ".join(sorted({cell.processor or processor_text(run.processor) for cell in run.cells}))
-    return facts | {"seed": run.seed, **run.settings, "shard": run.shard and "{}/{}".format(*run.shard)}
-
-
-def _differences(old: Run, new: Run, pairs: dict[str, str]) -> Iterator[str]:
-    yield from (f"backend: {before} -> {name}" for name, before in pairs.items() if before != name)
-    before, after = _facts(old, pairs), _facts(new, {name: name for name in pairs})
-    for key in before | after:
-        was, now = before.get(key), after.get(key)
-        if was == now:
-            continue
-        if isinstance(was, list) and isinstance(now, list):
-            moves = [f"+{one}" for one in now if one not in was] + [f"-{one}" for one in was if one not in now]
-            yield f"{key}: {', '.join(moves[:8]) or 'another order'}{', ...' * (len(moves) > 8)}"
-        else:
-            yield f"{key}: {'none' if was in (None, '') else was} -> {'none' if now in (None, '') else now}"
-    if before.get("bounds") != after.get("bounds"):
-        yield "the allowances are derived otherwise, so errors and readings are not compared"
-    for name, run in (("old", old), ("new", new)):
-        yield from (f"in the {name} run, nothing was judged on {backend}" for backend in run.unjudged)
-        if not run.complete:
-            yield f"the {name} run was cut short, so the cells that it lacks are not compared"
-
-
 def processor_of(run: Run, cell: Cell | None = None) -> str:
     return (cell.processor if cell else "") or processor_text(run.processor)
 
 
 def _on_another_processor(change: Change, is_same_release: bool) -> Change:
-    """Runtimes pick their kernels by the processor. If the release is the same, that alone has changed."""
+    """Marks a change that another processor may explain. With the same release, only a new finding counts."""
     if not change.regression:
         return change
     is_regression = change.change == "new finding" or not is_same_release
@@ -210,7 +191,7 @@ def _with_specs(changes: Iterable[Change], run: Run) -> list[Change]:
 
 def diff(old: Run, new: Run) -> Diff:
     pairs = pair_backends(old.backends, new.backends)
-    result = Diff(differences=list(_differences(old, new, pairs)))
+    result = Diff(differences=differences(old, new))
     old_cells = {(cell.op, cell.backend): cell for cell in old.cells}
     old_findings, new_findings = by_cell(old.findings), by_cell(new.findings)
     changes = result.changes
@@ -238,7 +219,7 @@ def diff(old: Run, new: Run) -> Diff:
             number = old_cells[op, backend].verdicts.find("p")
             changes.append(replace(vanished, numbered=old.case_name(old_cells[op, backend], max(0, number))))
     if other := sum(change.change == "other cases" for change in changes):
-        result.differences.append(f"the cases are not the same in {counted(other, 'cell')}: errors are not compared")
+        result.differences.append(f"the cases are not the same in {other} of the results, so errors are not compared")
     changes += model_changes(old, new, pairs)
     changes[:] = _with_specs(changes, new)
     changes.sort(key=lambda change: (not change.regression, not change.gain, change.op))

@@ -16,16 +16,21 @@ def sections(diff: Diff) -> dict[str, list[Change]]:
     }
 
 
-def verdict_line(diff: Diff) -> str:
-    regressions, gains, others = (len(changes) for changes in sections(diff).values())
-    if not diff.changes:
+def verdict_line(diff: Diff, regressions: str = "") -> str:
+    """Counts the changes. `regressions` replaces the words for those."""
+    lost, gains, others = (len(changes) for changes in sections(diff).values())
+    if not (diff.changes or regressions):
         return "No change"
-    parts = [f"{gains} fixed or gained"] * bool(gains) + [counted(others, "other change")] * bool(others)
-    return ", ".join([counted(regressions, "regression") if regressions else "No regression", *parts])
+    parts = [regressions or (counted(lost, "regression") if lost else "No regression")]
+    if gains:
+        parts.append(f"{gains} fixed or gained")
+    if others:
+        parts.append(counted(others, "other change"))
+    return ", ".join(parts)
 
 
 def describe_diff(diff: Diff, folder: Path) -> str:
-    """`folder` is the new run's."""
+    """The whole diff as text. Its replay commands name the cases within `folder`, which is the new run's."""
     lines = []
     if diff.differences:
         lines += ["What differs between the runs", *(f"  {one_line(text)}" for text in diff.differences), ""]

@@ -1,26 +1,25 @@
 """In which forms a backend runs an op: its types, its optional inputs and outputs, and its attributes."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 from reports.records import FAILURES, Cell
 
 _NO_TYPES = {"omitted", "given", "default", "other", "present", "absent"}  # what the other parts of a schema are set to
 _SHORT = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
+_IN_WORDS = {"default": "at its default", "other": "at another value"}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Forms:
-    """The parts of an op's schema that were drawn, such as `T=float16` or `bias=present`, by the best that they got."""
+    """The forms of an op, such as `T=float16` or `bias=present`, by the best result that a case with each got."""
 
-    passing: list[str]  # at least one case with it passes tightly
-    failing: list[str]  # none does, and some fail
-    unproven: list[str]  # its cases are loose or inconclusive, or agree with an unconfirmed oracle
-    refused: list[str]  # all its cases were refused
-    types: list[str]  # the passing values of the op's first type parameter
-
-    @property
-    def drawn(self) -> int:
-        return len(self.passing) + len(self.failing) + len(self.unproven) + len(self.refused)
+    passing: list[str] = field(default_factory=list)  # at least one case passes, and not loosely
+    failing: list[str] = field(default_factory=list)  # none does, and some fail
+    unproven: list[str] = field(default_factory=list)  # all are loose or inconclusive, or the oracle is unconfirmed
+    refused: list[str] = field(default_factory=list)  # all were refused
+    untried: list[str] = field(default_factory=list)  # no case had it
+    types: list[str] = field(default_factory=list)  # the passing values of the op's first type parameter
 
 
 def _short(dtype: str) -> str:
@@ -35,15 +34,26 @@ def _main_types(parts: list[str], passing: list[str]) -> list[str]:
 
 
 def forms_of(cell: Cell) -> Forms:
-    passing, failing, unproven, refused = [], [], [], []
+    forms = Forms()
     for part, tried in cell.coverage.items():
         states = {state for state, count in tried.items() if count}
         if "pass" in states and cell.status == "confirmed":
-            passing.append(part)
+            forms.passing.append(part)
         elif states & {"known", *FAILURES} and "pass" not in states:
-            failing.append(part)
+            forms.failing.append(part)
         elif states - {"unsupported"}:
-            unproven.append(part)
+            forms.unproven.append(part)
         elif states:
-            refused.append(part)
-    return Forms(passing, failing, unproven, refused, _main_types(list(cell.coverage), passing))
+            forms.refused.append(part)
+        else:
+            forms.untried.append(part)
+    forms.types = _main_types(list(cell.coverage), forms.passing)
+    return forms
+
+
+def by_name(parts: Iterable[str]) -> dict[str, list[str]]:
+    """Groups forms for reading: `T=float16` and `T=float32` give `T` with both values."""
+    grouped: dict[str, list[str]] = {}
+    for name, _, value in (part.partition("=") for part in parts):
+        grouped.setdefault(name, []).append(_IN_WORDS.get(value, value))
+    return grouped

@@ -1,13 +1,15 @@
 """Several runs, reduced to what trends need, so that a year of them fits in little memory."""
 
 import gc
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 from reports.changes import Change, Diff
+from reports.circumstances import differences
 from reports.diff import diff, news
 from reports.lineage import by_cell, pair_backends, pair_findings
 from reports.records import BackendInfo, Finding, Run
@@ -16,7 +18,7 @@ from reports.store import ResultsError, folder_of, read_run
 
 @dataclass(frozen=True, slots=True)
 class Point:
-    """One cell in one run."""
+    """How one op did on one backend in one run."""
 
     state: str
     worst_use: float | None
@@ -24,8 +26,10 @@ class Point:
 
 @dataclass
 class Night:
+    """One run of a history."""
+
     place: Path
-    label: str
+    label: str  # the date of a nightly job's run, and otherwise the time at which it started
     started: datetime | None
     seed: int
     whole: bool  # neither cut short nor a shard
@@ -49,6 +53,15 @@ def _moment(text: str) -> datetime | None:
         return None
 
 
+def _label(place: Path, started: datetime | None) -> str:
+    """The nightly job keeps each run in `history/DATE`, and may have begun it on another day."""
+    folder = folder_of(place).resolve()
+    with suppress(ValueError):
+        if folder.parents[1:] and folder.parents[1].name == "history":
+            return str(date.fromisoformat(folder.parent.name))
+    return f"{started:%Y-%m-%d %H:%M} UTC" if started else folder.name
+
+
 def _night(place: Path, run: Run) -> Night:
     started = _moment(run.started)
     slim = [
@@ -56,7 +69,7 @@ def _night(place: Path, run: Run) -> Night:
     ]
     return Night(
         place,
-        f"{started:%Y-%m-%d %H:%M}" if started else folder_of(place).resolve().name,
+        _label(place, started),
         started,
         run.seed,
         run.complete and run.shard is None,
@@ -68,10 +81,13 @@ def _night(place: Path, run: Run) -> Night:
 
 @dataclass
 class OpenRegression:
-    changes: list[Change]  # of one kind in one cell, as they are now
-    since: Night
+    """A regression that has been neither mended nor accepted."""
+
+    changes: list[Change]  # of one kind and on one backend, as they are now
+    since: Night  # the first that showed it
     release: str  # that the backend had then
-    against: Night | None
+    against: Night | None  # the one that it is measured against
+    previous: Night | None  # the last one before `since`
     alarm: Night  # on which it came, or last grew
     seen: Night  # the last that showed it. A night on another processor may not
     alarming_size: float = 0.0
@@ -83,8 +99,19 @@ class OpenRegression:
     @property
     def origin(self) -> str:
         against = f", against {self.against.label}" if self.against else ""
-        grown = f"; it last grew on {self.alarm.label}" * (self.alarm is not self.since)
-        return f"since {self.since.label}{f', with {self.release}' * bool(self.release)}{against}{grown}"
+        release = f", with {self.release}" if self.release else ""
+        grown = "" if self.alarm is self.since else f"; it last grew on {self.alarm.label}"
+        return f"since {self.since.label}{release}{against}{grown}"
+
+
+@dataclass(frozen=True)
+class OtherRun:
+    """Another run of the same night, such as that of the fusions, which has a report of its own."""
+
+    title: str
+    address: str
+    headline: str
+    regressions: int
 
 
 @dataclass
@@ -95,10 +122,45 @@ class History:
     baseline: Night | None = None  # what the diff is against
     open: list[OpenRegression] = field(default_factory=list)  # where the nightly job has followed them
     acceptances: list[str] = field(default_factory=list)
+    other_runs: list[OtherRun] = field(default_factory=list)
+
+    @property
+    def regressions(self) -> list[OpenRegression]:
+        """All that is wrong: what the nightly job has followed, or else what the diff shows."""
+        if self.open:
+            return sorted(self.open, key=lambda one: not self.is_alarm(one))
+        groups: dict[object, list[Change]] = {}
+        for number, change in enumerate(self.diff.regressions):
+            # A run on its own counts new findings with one cause as one.
+            cause = change.finding.shared if change.finding and not self.baseline else ""
+            groups.setdefault((change.backend, cause or number), []).append(change)
+        now, before = self.nights[-1], self.baseline
+        return [
+            OpenRegression(changes, now, now.version(changes[0].backend), before, before, now, now)
+            for changes in groups.values()
+        ]
+
+    def is_alarm(self, regression: OpenRegression) -> bool:
+        """Whether the regression came or grew in the newest run."""
+        return regression.alarm is self.nights[-1]
+
+    def causes(self, regression: OpenRegression) -> list[str]:
+        """What changed for the regression's backend on the night on which it came. That is where its cause lies."""
+        return self.differences(regression.previous, regression.since, regression.changes[0].backend)
+
+    def differences(self, old: Night | None, new: Night, backend: str) -> list[str]:
+        """What differs between two nights, apart from their results and from the other backends."""
+        if old is None:
+            return []
+        return differences(self._run_of(old.place), self._run_of(new.place), new.names.get(backend, backend))
+
+    @cached_property
+    def _run_of(self) -> Callable[[Path], Run]:
+        return lru_cache(maxsize=8)(read_run)
 
     def raise_alarms(self) -> None:
-        """The diff's regressions become those that came or grew tonight, whichever night they are held against."""
-        alarms = [change for one in self.open if one.alarm is self.nights[-1] for change in one.changes]
+        """Replace the diff's regressions by those that came or grew tonight, whichever night they are held against."""
+        alarms = [change for one in self.open if self.is_alarm(one) for change in one.changes]
         cells = {(change.op, change.backend) for change in alarms}
         others = (change for change in self.diff.changes if not change.regression)
         rest = [one for one in others if one.change != "drift" or (one.op, one.backend) not in cells]
@@ -109,7 +171,7 @@ class History:
         return folder_of(self.nights[-1].place)
 
     def sightings(self) -> dict[int, list[Night]]:
-        """By the `id` of each of the newest run's findings, the runs that have it."""
+        """The runs in which each of the newest run's findings shows, by the finding's `id`."""
         seen: dict[int, list[Night]] = {id(finding): [] for finding in self.run.findings}
         for (op, backend), findings in by_cell(self.run.findings).items():
             for night in self.nights:
@@ -132,7 +194,7 @@ def single_run(run: Run, folder: Path) -> History:
 
 @contextmanager
 def _without_cycle_collection() -> Iterator[None]:
-    """Records have no cycles, and the collector would walk all the nights so far again and again."""
+    """Turn the garbage collector off. Records have no cycles, and it would walk all the nights again and again."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -144,7 +206,7 @@ def _without_cycle_collection() -> Iterator[None]:
 
 @_without_cycle_collection()
 def read_history(places: Sequence[Path], unreadable: list[str] | None = None) -> History:
-    """In the order in which they started, or else as given. With a list for them, bad runs are stepped over."""
+    """Read runs in the order in which they started. Given the list `unreadable`, bad runs go there and are skipped."""
     nights = []
     for place in {place.resolve(): place for place in places}.values():
         try:

@@ -13,11 +13,18 @@ _EMPTY = re.compile(r"(empty( initializer)?|.* is 0)=yes|.*\.(size|dim\d+)=0")
 _LEAST_HAZARD = 1e-3  # of an output's largest magnitude
 
 
-def severity(finding: Finding) -> str:
-    return finding.severity if finding.severity in SEVERITIES else SEVERITY_OF.get(finding.verdict, ERROR)
+def worst_severity(finding: Finding) -> str:
+    """The worst that the finding's fault does, which for a known fault may be in other cases than its own."""
+    severities = {finding.severity, SEVERITY_OF.get(finding.verdict), ERROR}
+    return next(one for one in SEVERITIES if one in severities)
 
 
-def _needs_empty(trigger: Mapping[str, str]) -> bool:
+def case_severity(finding: Finding) -> str:
+    """What the fault does in the finding's own case."""
+    return SEVERITY_OF.get(finding.verdict) or worst_severity(finding)
+
+
+def needs_empty(trigger: Mapping[str, str]) -> bool:
     return any(_EMPTY.fullmatch(f"{key}={value}") for key, value in trigger.items())
 
 
@@ -41,12 +48,12 @@ class RankedFault:
 
     @property
     def severity(self) -> str:
-        return severity(self.findings[0])
+        return worst_severity(self.findings[0])
 
     @property
     def needs_empty(self) -> bool:
         triggers = (trigger for finding in self.findings for trigger in finding.all_triggers)
-        return not self.architectures and all(map(_needs_empty, triggers))
+        return not self.architectures and all(map(needs_empty, triggers))
 
     @property
     def rank(self) -> tuple[bool, bool, int, int]:
@@ -54,10 +61,18 @@ class RankedFault:
 
 
 def ranked(findings: Sequence[Finding]) -> list[RankedFault]:
-    """The most serious first. Among equals, new ones and common ones lead."""
+    """Groups findings into faults, the most serious first.
+
+    Faults that touch a published architecture lead, and those that need an empty tensor come last. Within that,
+    severity decides, then the number of architectures, then whether a fault is new, and then how many cases show it.
+    """
+
+    def order(one: Finding) -> tuple[object, ...]:
+        return *RankedFault([one]).rank, bool(one.known), case_severity(one) != worst_severity(one), -one.count
+
     groups: dict[object, list[Finding]] = defaultdict(list)
     cause_of = {id(finding): number for number, group in enumerate(by_cause(findings)) for finding in group}
-    for finding in sorted(findings, key=lambda one: (*RankedFault([one]).rank, bool(one.known), -one.count)):
+    for finding in sorted(findings, key=order):
         groups[finding.backend, finding.fault or finding.known or cause_of[id(finding)]].append(finding)
     return sorted(map(RankedFault, groups.values()), key=lambda fault: fault.rank)
 
@@ -72,7 +87,7 @@ class Hazard:
 
     @property
     def readings(self) -> dict[str, list[str]]:
-        """By backend, those that it alone needs."""
+        """For each of the two backends, the readings that it alone needs."""
         own = [{part for name in cell.readings for part in name.split("; ")} for cell in (self.first, self.second)]
         alone = {self.first.backend: own[0] - own[1], self.second.backend: own[1] - own[0]}
         return {backend: sorted(names - {"spec"}) for backend, names in alone.items() if names - {"spec"}}
@@ -83,7 +98,10 @@ class Hazard:
 
 
 def hazards(run: Run) -> list[Hazard]:
-    """For each op its widest pair, the widest first. Others than by reading or noise are the rounding of odd cases."""
+    """For each op, the two backends that differ most; the largest difference first.
+
+    A difference that neither a reading nor activation quantization explains is the rounding of an odd case.
+    """
     cells, widest = {(cell.op, cell.backend): cell for cell in run.cells}, dict[str, Hazard]()
     for cell in run.cells:
         for other, difference in cell.differences.items():

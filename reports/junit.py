@@ -14,14 +14,14 @@ _SUITE = "opconform compare"
 
 
 def _outcome(comparison: ModelComparison) -> str:
-    """The element that holds its text."""
+    """The name of the JUnit element that holds the comparison's text."""
     if comparison.verdict == "agrees":
         return "system-out"
     return "failure" if comparison.verdict in ("fails", "differs", "imprecise") else "error"
 
 
 def _test_case(model: str, name: str, outcome: str, kind: str, text: str) -> Element:
-    """XML cannot hold control characters even as references, so they are spelled out."""
+    """One test case. XML cannot hold control characters even as references, so they are spelled out."""
     case = Element("testcase", classname=printable(model), name=printable(name))
     child = SubElement(case, outcome)
     child.text = printable(text)
@@ -50,7 +50,7 @@ def _write(path: Path, cases: list[Element], seconds: float = 0.0) -> None:
 
 
 def write_junit(path: Path, run: Run, folder: Path) -> None:
-    """`folder` holds the run's cases, which the text tells how to replay."""
+    """Write the run as a JUnit file. Its replay commands name the cases within `folder`."""
     cases = []
     for one in run.comparisons:
         text = describe_comparisons(replace(run, comparisons=[one]), folder)
@@ -61,5 +61,5 @@ def write_junit(path: Path, run: Run, folder: Path) -> None:
 
 
 def write_junit_error(path: Path, problem: str) -> None:
-    """For a comparison that has no verdict, so that an earlier file cannot pass for its result."""
+    """Write a JUnit file for a comparison without a verdict, so that an earlier file cannot pass for its result."""
     _write(path, [_test_case("opconform", _SUITE, "error", "no verdict", problem)])

@@ -42,7 +42,7 @@ _SIGNS: list[Callable[[Finding], Hashable]] = [
 
 
 def pair_findings(old: Sequence[Finding], new: Sequence[Finding]) -> dict[int, int]:
-    """For findings of one cell, the old position of each new one that has one. None is used twice."""
+    """Maps the position of each new finding of one op and backend to that of the same finding in `old`, if any."""
     pairs: dict[int, int] = {}
     for sign in _SIGNS:
         if len(pairs) == min(len(old), len(new)):

@@ -28,12 +28,14 @@ def _short(value: Any, other: Any) -> str:
 
 
 def _identity(run: Run) -> dict[str, Any]:
+    """The facts in which the shards of one run are equal."""
     facts = {"seed": run.seed, **run.settings, **run.versions, "the list of backends": sorted(run.backends)}
-    # Each has its own mathematical library, with which a seed gives a few values another last bit.
+    # Each platform has its own mathematical library, with which a seed gives a few values another last bit.
     facts["the platform"] = run.processor.get("platform")
     facts.pop("known", None)  # paths, which may differ between machines
     for name, backend in run.backends.items():
-        facts |= {f"{name} {key}": value for key, value in asdict(backend).items()}
+        # The variables of `env` are often paths too.
+        facts |= {f"{name} {key}": value for key, value in asdict(backend).items() if key != "environment"}
     return facts
 
 

@@ -1,9 +1,9 @@
-"""The report's HTML: an index, a page per op and a page per finding. Each needs no other file to show."""
+"""The report's HTML: a first page, and one for each op, finding and regression. Each needs no other file to show."""
 
 import hashlib
-import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,10 @@ from urllib.parse import quote, urlencode
 import jinja2
 from markupsafe import Markup, escape
 
-from reports import architectures, comparisons, impact, plots, slowness, summary, text
-from reports.diff_text import sections
-from reports.forms import forms_of
+from reports import architectures, comparisons, filters, forms, impact, plots, safety, slowness, summary, text
+from reports.changes import Change
 from reports.history import History
-from reports.nodes import node_rows
+from reports.nodes import findings_of, node_rows
 from reports.records import FAILURES, Finding, processor_text
 from reports.side_by_side import SIDE_BY_SIDE, overview
 from reports.store import ResultsError, inside
@@ -42,26 +41,6 @@ def _breakable(name: str) -> Markup:
     return Markup("<wbr>").join(re.split(r"(?<=[a-z])(?=[A-Z])", text.printable(name)))
 
 
-def _percent(share: float | None) -> str:
-    return "" if share is None else f"{100 * share:.0f}%" if share >= 0.1 else f"{100 * share:.2g}%"
-
-
-def _facts_of(
-    backend: str, family: str, states: Iterable[str], findings: Sequence[Finding], models: Iterable[str]
-) -> str:
-    """What a row is filtered and sorted by."""
-    verdicts = (word for one in findings for word in (one.verdict, "known" if one.known else "new"))
-    facts = {
-        "op": [one.op for one in findings[:1]],
-        "backend": [backend],
-        "family": [family],
-        "verdict": [*states, *verdicts],
-        "severity": list(map(impact.severity, findings)),
-        "architecture": [*models, *(name for one in findings for name in one.architectures)],
-    }
-    return json.dumps({key: [text.printable(one) for one in dict.fromkeys(values)] for key, values in facts.items()})
-
-
 @cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
@@ -73,14 +52,16 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"prose": _prose, "breakable": _breakable, "percent": _percent, "counted": text.counted}
+    environment.filters |= {"prose": _prose, "breakable": _breakable, "percent": text.percent, "counted": text.counted}
     environment.filters["query"] = lambda fields: urlencode({key: text.printable(one) for key, one in fields.items()})
-    environment.globals["facts_of"] = _facts_of
     environment.globals |= {"STATES": summary.STATES, "FAILURES": FAILURES, "HERE": Path()}
     environment.globals |= {
         "architectures": architectures,
         "comparisons": comparisons,
-        "forms_of": forms_of,
+        "filters": filters,
+        "findings_of": findings_of,
+        "forms": forms,
+        "safety": safety,
         "lacks_text": lacks_text,
         "overview": overview,
         "impact": impact,
@@ -95,7 +76,7 @@ def _environment() -> jinja2.Environment:
 
 
 def _slug(name: str) -> str:
-    """Safe as a file name. One that had to be changed gets a digest, so that two never meet."""
+    """The name, made safe for a file. A name that had to be changed gets a digest, so that two never collide."""
     slug = re.sub(r"[^\w-]+", "_", name, flags=re.ASCII)[-80:]
     return slug if slug == name else f"{slug}-{hashlib.sha256(ascii(name).encode()).hexdigest()[:6]}"
 
@@ -111,9 +92,21 @@ def _bug_report(out: Path, finding: Finding) -> str:
         return ""
 
 
+def _download(out: Path, case: str) -> str:
+    """The address of a case's archive within the report. Empty if there is none."""
+    return quote(archive_of(case), errors="replace") if case and (out / archive_of(case)).is_file() else ""
+
+
+def _files(out: Path, case: str) -> dict[str, str]:
+    """The addresses, from a page, of those files of a case that a reader may want to open."""
+    names = [name for name in ("report.md", "repro.py", "model.onnx") if case and (out / case / name).is_file()]
+    return {name: "../" + quote(f"{case}/{name}", errors="replace") for name in names}
+
+
 def render_pages(history: History, out: Path, links: Mapping[str, str]) -> Iterator[tuple[str, str]]:
     """Each page's path within `out`, and its content."""
-    run, grid, sightings = history.run, summary.grid(history.run), history.sightings()
+    run, sightings, regressions = history.run, history.sightings(), history.regressions
+    grid = {} if run.is_comparison else summary.grid(run)  # a comparison judges a model, and no op on its own
     taken: set[str] = set()
 
     def page_name(stem: str) -> str:
@@ -124,9 +117,18 @@ def render_pages(history: History, out: Path, links: Mapping[str, str]) -> Itera
 
     op_pages = {op: page_name(f"op-{_slug(op)}") for op in grid}
     finding_pages = {id(one): page_name(f"finding-{_slug(one.case.rpartition('/')[2])}") for one in run.findings}
-    by_op: dict[str, list[Finding]] = {op: [] for op in grid}
-    for finding in sorted(run.findings, key=lambda finding: bool(finding.known)):
+    # A regression that is one of this run's findings is explained on that finding's page.
+    unexplained = [one for one in regressions if id(one.changes[0].finding) not in finding_pages and one.against]
+    change_pages = {
+        id(first): page_name(f"regression-{_slug(f'{first.op}-{first.backend}-{first.change}'.replace(' ', '-'))}")
+        for first in (one.changes[0] for one in unexplained)
+    }
+    by_op: dict[str, list[Finding]] = defaultdict(list)
+    for finding in run.findings:
         by_op[finding.op].append(finding)
+
+    def page_of(change: Change) -> str:
+        return finding_pages.get(id(change.finding)) or change_pages.get(id(change), "")
 
     def render(template: str, root: str, **facts: Any) -> str:
         page = _environment().get_template(template)
@@ -139,26 +141,28 @@ def render_pages(history: History, out: Path, links: Mapping[str, str]) -> Itera
             is_side_by_side=bool(run.settings.get(SIDE_BY_SIDE)),
             op_page=lambda op: root + op_pages[op] if op in op_pages else "",
             finding_page=lambda finding: root + finding_pages[id(finding)],
+            change_page=lambda change: page_of(change) and root + page_of(change),
+            download=lambda case: _download(out, case) and root + _download(out, case),
             seen=lambda finding: sightings[id(finding)],
         )
 
-    changed = {(change.op, change.backend) for change in history.diff.regressions}
+    regressed = {(change.op, change.backend) for one in regressions for change in one.changes}
     faults = impact.ranked(run.findings)
-    findings = [finding for fault in faults for finding in fault.findings]
-    facts: dict[str, Any] = {"grid": grid, "sections": sections(history.diff), "regressed": changed, "by_op": by_op}
+    facts: dict[str, Any] = {"grid": grid, "regressions": regressions, "regressed": regressed, "by_op": by_op}
     facts |= {"nodes": node_rows(run), "faults": faults, "standings": architectures.standings(run, faults)}
-    yield INDEX, render("index.html", "", findings=findings, links=links, **facts)
+    yield INDEX, render("index.html", "", links=links, **facts)
+    all_changes = [change for one in regressions for change in one.changes]
+    all_changes += [change for change in history.diff.changes if not change.regression]
     for op, cells in grid.items():
-        changes = [change for change in history.diff.changes if change.op == op and not change.finding]
+        changes = [change for change in all_changes if change.op == op and not change.finding]
         parts = list(dict.fromkeys(part for cell in cells for part in cell.coverage))
-        page = render("op.html", "../", op=op, cells=cells, findings=by_op[op], changes=changes, parts=parts)
-        yield op_pages[op], page
+        answers = [(cell, safety.answer(cell, by_op[op])) for cell in cells]
+        yield op_pages[op], render("op.html", "../", op=op, cells=cells, answers=answers, changes=changes, parts=parts)
+    regression_of = {id(change.finding): one for one in regressions for change in one.changes}
     for finding in run.findings:
-        names = [name for name in ("report.md", "repro.py", "model.onnx") if (out / finding.case / name).is_file()]
-        files = {name: "../" + quote(f"{finding.case}/{name}", errors="replace") for name in names}
-        archive = archive_of(finding.case)
-        download = "../" + quote(archive, errors="replace") if files and (out / archive).is_file() else ""
-        page = render(
-            "finding.html", "../", finding=finding, files=files, download=download, report=_bug_report(out, finding)
-        )
+        facts = {"files": _files(out, finding.case), "report": _bug_report(out, finding)}
+        page = render("finding.html", "../", finding=finding, regression=regression_of.get(id(finding)), **facts)
         yield finding_pages[id(finding)], page
+    for one in unexplained:
+        page = render("regression.html", "../", regression=one, files=_files(out, one.changes[0].folder))
+        yield change_pages[id(one.changes[0])], page

@@ -11,7 +11,7 @@ from reports.history import Night
 from reports.records import Cell
 
 _EDGES = (0, 0.001, 0.01, 0.03, 0.1, 0.3, 1)
-_DECADES = 3  # that a trend shows below the whole allowance
+_DECADES = 3  # that a trend shows below the whole tolerance
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def histogram(cell: Cell) -> list[Bar]:
 
 @dataclass(frozen=True)
 class Stretch:
-    """Runs in a row with one state."""
+    """Consecutive runs in which an op had the same state."""
 
     state: str
     first: Night
@@ -49,7 +49,7 @@ def _height(use: float) -> float:
 
 
 def trend(nights: Sequence[Night], op: str, backend: str) -> Trend:
-    """Each run is a step of the same width."""
+    """The plot of an op's worst error and state over the nights, each of which is a step of the same width."""
     points = [night.point(op, backend) for night in nights]
     width = 100 / len(nights)
     line, position, joined = [], 0, False

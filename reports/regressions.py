@@ -1,6 +1,6 @@
 """Follows regressions through a history of nights, from the night that brings one to its end.
 
-Each cell is compared with its last night and with its baseline, so an error cannot creep up on it in small steps.
+Each op on each backend is compared with its last night and with its baseline, so no error creeps up in small steps.
 All of it follows from the runs and the acceptances, so a night can be run again, and a history needs no upgrade.
 """
 
@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 
 import msgspec
 
-from reports.changes import Change, model_name
+from reports.changes import TOLERANCE_REGRESSION, Change, model_name
 from reports.diff import diff, news, processor_of
 from reports.history import History, Night, OpenRegression
 from reports.lineage import by_cell, symptom_of
@@ -20,8 +20,8 @@ from reports.records import FLAKY, Run
 from reports.store import ResultsError, read_run, write_atomically
 
 ACCEPTED, FORMAT = "accepted.json", 1
-_GROWTH = 1.25  # beyond its size at the last alarm
-_OF_ERRORS = ("tolerance regression", "reading changed")
+_GROWTH = 1.25  # an open regression raises the alarm again once it is this much larger than at its last alarm
+_OF_ERRORS = (TOLERANCE_REGRESSION, "reading changed")
 
 Key: TypeAlias = tuple[str, str]  # an op or a model, and a backend
 
@@ -84,7 +84,7 @@ class _Part:
         return mine == theirs
 
     def has_errors_like(self, other: "_Part") -> bool:
-        """Under other cases or bounds, errors cannot be compared."""
+        """Whether the errors can be compared, which needs the same cases and the same tolerances."""
         facts = [([cell.digest for cell in one.run.cells], one.run.versions.get("bounds")) for one in (self, other)]
         return facts[0] == facts[1]
 
@@ -109,7 +109,7 @@ def _by_kind(changes: Iterable[Change], kind_of: Callable[[Change], Kind]) -> di
 
 
 def _parts(night: Night, run: Run, known: Iterable[Key]) -> dict[Key, _Part]:
-    """By the newest run's names for the backends. A cell that has vanished is an empty run."""
+    """Split a night by op and by the newest run's name for the backend. A `known` pair that it lacks is empty."""
     newest, findings = {own: name for name, own in night.names.items()}, by_cell(run.findings)
     empty = replace(run, cells=[], findings=[], comparisons=[], settings={"model": run.settings.get("model")})
     runs = dict.fromkeys(known if night.whole else (), empty)
@@ -158,13 +158,13 @@ class _Watch:
         self.latest = self.last[part.processor] = part
 
     def _show(self, kind: Kind, changes: list[Change], part: _Part, before: _Part | None) -> None:
+        """Note that tonight shows the regression, which opens it or may raise its alarm again."""
         night = part.night
         if kind not in self.open:
-            earlier = before or self.last.get(part.processor, self.latest)
-            against = earlier.night if earlier else None
-            self.open[kind] = _Open(
-                OpenRegression(changes, night, night.version(self.backend), against, night, night), {}
-            )
+            last = self.last.get(part.processor, self.latest)
+            previous = last.night if last else None
+            against, release = before.night if before else previous, night.version(self.backend)
+            self.open[kind] = _Open(OpenRegression(changes, night, release, against, previous, night, night), {})
         self.open[kind].against.setdefault(part.processor, before)
         one = self.open[kind].regression
         one.changes, one.seen = changes, night
@@ -226,6 +226,7 @@ class _Watch:
             self.baselines.pop(part.processor, None)
 
     def accept(self) -> None:
+        """Make the latest night the baseline. What is accepted raises no alarm when another processor comes back."""
         if self.latest is None:
             return
         release, kinds = self.latest.night.version(self.backend), {kind.change for kind in self.open}

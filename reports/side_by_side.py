@@ -38,7 +38,7 @@ def _problems(run: Run) -> dict[str, str]:
 
 
 def joined(parts: Sequence[tuple[Path, Run]]) -> Run:
-    """Each run comes with its place. One without cells stands for a backend that could not run, and says why."""
+    """Joins runs, each given with its folder. A run without cells stands for a backend that could not run."""
     parts = list({place.resolve(): (place, run) for place, run in parts}.values())
     problems = {name: problem for _, run in parts for name, problem in _problems(run).items()}
     with_cells = [(place, run) for place, run in parts if run.cells]
@@ -71,13 +71,13 @@ def joined(parts: Sequence[tuple[Path, Run]]) -> Run:
 
 @dataclass(frozen=True)
 class Overview:
-    """One backend over all ops. Each op that it was given counts once."""
+    """How many ops one backend runs how well. Each op that it was given counts once."""
 
-    right: int  # it has a tight pass, and no failure
-    partly_right: int  # it has a tight pass, and a failure
-    failing: int  # it has a failure, and no tight pass
-    unproven: int  # its cases are loose or inconclusive, or agree with an unconfirmed oracle
-    refused: int  # all its cases were
+    right: int  # ops with a pass that is not loose, and no failure
+    partly_right: int  # ops with such a pass, and a failure
+    failing: int  # ops with a failure, and no such pass
+    unproven: int  # ops whose cases are loose or inconclusive, or agree with an unconfirmed oracle
+    refused: int  # ops all of whose cases were refused
     models: int
 
 

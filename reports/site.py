@@ -14,7 +14,16 @@ from reports.history import History, single_run
 from reports.pages import INDEX, PAGES, archive_of, render_pages
 from reports.records import Run
 from reports.side_by_side import joined
-from reports.store import ResultsError, case_content, copy_cases, folder_of, inside, read_run, write_atomically
+from reports.store import (
+    ResultsError,
+    case_content,
+    cases_of,
+    copy_cases,
+    folder_of,
+    inside,
+    read_run,
+    write_atomically,
+)
 from reports.summary import CSV_HEAD, markdown, matrix_csv
 
 SUMMARY, MATRIX = "summary.md", "matrix.csv"
@@ -46,7 +55,7 @@ def _own(out: Path, names: list[str]) -> list[str]:
 
 
 def report_files(out: Path) -> list[str]:
-    """Those that an earlier report left in the folder."""
+    """The names of the files that an earlier report left in the folder."""
     return [*_own(out, [SUMMARY, MATRIX]), *_own_pages(out)]
 
 
@@ -57,7 +66,7 @@ def remove_pages(out: Path, but: Collection[str] = ()) -> None:
 
 
 def mark_as_outdated(out: Path, words: str) -> None:
-    """For a site that has to stay up while its next version is being made."""
+    """Put a notice on a site that has to stay up while its next version is being made."""
     notices = {
         INDEX: ("<main>", f'<p class="banner" role="alert">{escape(words)}</p>'),
         SUMMARY: ("-->", f"**{words}**\n"),
@@ -70,7 +79,7 @@ def mark_as_outdated(out: Path, words: str) -> None:
 
 
 def _write_archive(out: Path, case: str) -> None:
-    """A case is named after its content, so an archive that is there already stays."""
+    """Pack a case for download. A case is named after its content, so an archive that is there already stays."""
     if not os.path.lexists(out / archive_of(case)) and (content := case_content(out, case)):
         with zipfile.ZipFile(archive := io.BytesIO(), "w") as file:
             for name, data in sorted(content.items()):
@@ -78,11 +87,15 @@ def _write_archive(out: Path, case: str) -> None:
         write_atomically(inside(out, archive_of(case)), archive.getvalue())
 
 
+def _cases_of_regressions(history: History) -> list[str]:
+    return [change.folder for one in history.open for change in one.changes if change.folder]
+
+
 def _write(history: History, out: Path, links: Mapping[str, str]) -> list[str]:
-    """Returns the names that other people's files have taken."""
+    """Write all files of the report. Returns the names that other people's files have taken."""
     taken, written = [], set()
-    for finding in history.run.findings:
-        _write_archive(out, finding.case)
+    for case in [*cases_of(history.run), *_cases_of_regressions(history)]:
+        _write_archive(out, case)
     marked = [*render_pages(history, out, links), (SUMMARY, markdown(history))]
     for name, content in [
         *((name, f"{_mark(name)}\n{body}") for name, body in marked),
@@ -103,14 +116,14 @@ def _refuse(out: Path, taken: list[str]) -> None:
 
 
 def write_report(history: History, out: Path, links: Mapping[str, str] | None = None) -> None:
-    """With the newest run's cases, so that the folder can be published as it is. `links` go in the index's head."""
+    """Write the report with its cases, so that `out` can be published as it is. `links` go on its first page."""
     _refuse(out, [name for name in (INDEX, SUMMARY, MATRIX) if _is_foreign(out, name)])
-    copy_cases(history.run, history.folder, out, [change.folder for one in history.open for change in one.changes])
+    copy_cases(history.run, history.folder, out, _cases_of_regressions(history))
     _refuse(out, _write(history, out, links or {}))
 
 
 def write_side_by_side(places: Sequence[Path], out: Path, links: Mapping[str, str] | None = None) -> Run:
-    """One report of runs that have different backends. Returns them as one run."""
+    """Write one report of runs that have different backends. Returns them as one run."""
     parts = [(place, read_run(place)) for place in places]
     whole = joined(parts)
     _refuse(out, [name for name in (INDEX, SUMMARY, MATRIX) if _is_foreign(out, name)])
@@ -121,7 +134,7 @@ def write_side_by_side(places: Sequence[Path], out: Path, links: Mapping[str, st
 
 
 def write_run_report(run: Run, out: Path) -> list[str]:
-    """Beside a run's results. A file in the way costs the run nothing but that file. Returns lines for the user."""
+    """Write the report beside a run's results, and leave any file that is in the way. Returns lines for the user."""
     taken = _write(single_run(run, out), out, {})
     notes = [f"{out / name} was not written by opconform, so it stays as it is" for name in taken]
     return notes if INDEX in taken else [*notes, f"report: {out / INDEX}"]

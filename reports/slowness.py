@@ -14,7 +14,7 @@ def _duration(seconds: float) -> str:
 
 
 def cut_text(cut: CutDown) -> str:
-    """Of one case."""
+    """Says why one case did not run at its full size."""
     whole = f"The node of {cut.architecture}" if cut.architecture else "The case"
     too_long = f"{whole} would take about {_duration(cut.seconds)} or more at its full size"
     if cut.left_out:

@@ -22,7 +22,7 @@ class ResultsError(Exception):
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Whenever the process dies, the file has either its old content or the new."""
+    """Write a file so that it has either its old content or the new, whenever the process dies."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -41,7 +41,7 @@ def _leaves_its_folder(name: str) -> bool:
 
 
 def inside(folder: Path, name: str) -> Path:
-    """A path that results name. They may come from anywhere, so it may lead through no link."""
+    """The path of a file that results name. Results are not trusted, so the path must not lead through a link."""
     path = folder / name
     if _leaves_its_folder(name) or os.path.realpath(path) != os.path.normpath(Path(os.path.realpath(folder), name)):
         raise ResultsError(f"{path} is reached through a link, and so may lie outside {folder}")
@@ -56,7 +56,7 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
 
 
 def write_run(folder: Path, run: Run) -> None:
-    """A run does this after each cell. msgspec is far quicker than json, but cannot escape a damaged file name."""
+    """Write `results.json`. msgspec is far quicker than json, but cannot escape a damaged file name."""
     findings = [{**vars(first), _ELSEWHERE: others} for first, *others in by_cause(run.findings)]
     document = {"format": FORMAT, **vars(run), "findings": findings}
     try:
@@ -67,7 +67,7 @@ def write_run(folder: Path, run: Run) -> None:
 
 
 def check_replaceable(folder: Path) -> None:
-    """Results that this version cannot read are somebody's data, and are never written over."""
+    """Raise if the folder has results that this version cannot read: they are somebody's data."""
     if os.path.isfile(folder / RESULTS):  # noqa: PTH113 (never raises)
         try:
             read_run(folder)
@@ -77,7 +77,7 @@ def check_replaceable(folder: Path) -> None:
 
 @contextmanager
 def writing_to(folder: Path) -> Iterator[None]:
-    """Sees before any long work that results can be written, and keeps a second command from doing so meanwhile."""
+    """Lock the folder against a second command, and check before any long work that it can be written."""
     from filelock import FileLock, Timeout  # slow to import
 
     probe, lock = folder / f".{os.getpid()}.probe", FileLock(folder / _LOCK, timeout=0)
@@ -98,7 +98,7 @@ def writing_to(folder: Path) -> Iterator[None]:
 
 
 def folder_of(place: Path) -> Path:
-    """A run is named by its folder, or by its results file."""
+    """The folder of a run, which the user may have named by its results file."""
     return place.parent if place.is_file() else place
 
 
@@ -138,19 +138,20 @@ def _check(run: Run) -> None:
             raise ValueError(f"{cell.op} on {cell.backend} has the unknown verdict {min(unknown)}")
         if any(cell.matched) and max(cell.matched) >= len(cell.readings):
             raise ValueError(f"{cell.op} on {cell.backend} matched a reading that it does not list")
-    for case in _cases(run):
+    for case in cases_of(run):
         if _leaves_its_folder(case):
             raise ValueError(f"the case {case} lies outside the run's folder")
 
 
-def _cases(run: Run) -> list[str]:
+def cases_of(run: Run) -> list[str]:
+    """The folders of all cases that the run names, relative to its own."""
     of_nodes = (verdict.case for node in run.nodes for verdict in node.verdicts.values() if verdict.case)
     blamed = (node.case for comparison in run.comparisons for node in comparison.nodes if node.case)
     return list(dict.fromkeys([*(finding.case for finding in run.findings), *of_nodes, *blamed]))
 
 
 def _fill_in(run: Run, stored_cells: list[dict[str, Any]]) -> None:
-    """What follows from the required fields, in a file that has no others."""
+    """Derive the optional fields that follow from the required ones, for a file that has no others."""
     names = [cell.backend for cell in run.cells] + [one.backend for one in run.findings]
     for name in dict.fromkeys(names + [one.backend for one in run.comparisons]):
         run.backends.setdefault(name, BackendInfo(name.partition("@")[0], ""))
@@ -164,7 +165,7 @@ def _fill_in(run: Run, stored_cells: list[dict[str, Any]]) -> None:
 
 
 def case_content(folder: Path, case: str) -> dict[str, bytes]:
-    """By path within the case. What lies behind a link is left out, and a folder without a model is no case."""
+    """A case's files, by their paths within it. Links are left out, and a folder without a model has no files."""
     content = {}
     try:
         for path in (folder / case).rglob("*") if Path(case).parts and (folder / case / "model.onnx").is_file() else ():
@@ -177,8 +178,8 @@ def case_content(folder: Path, case: str) -> dict[str, bytes]:
 
 
 def copy_cases(run: Run, source: Path, target: Path, more: Sequence[str] = ()) -> None:
-    """Case folders are named after their content, so a file that is there already stays."""
-    for case in [*_cases(run), *filter(None, more)]:
+    """Copy the run's cases and `more`. Case folders are named after their content, so an existing file stays."""
+    for case in [*cases_of(run), *filter(None, more)]:
         for name, data in case_content(source, case).items():
             if not (copy := inside(target, f"{case}/{name}")).exists():
                 write_atomically(copy, data)

@@ -4,15 +4,18 @@ import csv
 import io
 import re
 from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from reports import comparisons
 from reports.architectures import right_on, standings
-from reports.changes import model_name
+from reports.changes import Change, model_name
 from reports.diff_text import sections, verdict_line
-from reports.history import History
+from reports.history import History, OpenRegression
 from reports.impact import ranked
-from reports.records import VERDICTS, Cell, Run, by_cause
+from reports.lineage import by_cell
+from reports.records import VERDICTS, Cell, Finding, Run
 from reports.side_by_side import SIDE_BY_SIDE, overview
 from reports.slowness import slowness_text
 from reports.text import counted, nothing_judged, one_line, trades_text
@@ -26,7 +29,7 @@ _MOST_LISTED, _MOST_CHARACTERS = 20, 200  # keeps a summary within the 64 KB of 
 
 
 def inline_markdown(text: str) -> str:
-    """Markdown shows this as it is, apart from the `names` in it."""
+    """The text, escaped so that Markdown shows it as it is, apart from the `names` in it."""
     pieces = re.split(r"(?<!`)(`\w+`)(?!`)", one_line(text))
     special = r"([\\`*_<>\[\]|&~@#$]|:(?=//)|(?<=www)\.)"
     return "".join(piece if n % 2 else re.sub(special, r"\\\1", piece) for n, piece in enumerate(pieces))
@@ -41,16 +44,24 @@ def _clipped(text: str) -> str:
     return inline_markdown(text if len(text) <= _MOST_CHARACTERS else text[:_MOST_CHARACTERS] + "...")
 
 
+def _cell_of_findings(op: str, backend: str, findings: Sequence[Finding]) -> Cell:
+    """Stands in for an op that was judged only as a part of a whole model, or not at all."""
+    counts = dict.fromkeys(VERDICTS, 0) | Counter(one.verdict for one in findings)
+    return Cell(op, backend, counts=counts, known=sum(bool(one.known) for one in findings))
+
+
 def grid(run: Run) -> dict[str, list[Cell]]:
-    """Each op with a cell for each backend. One that did not run is empty."""
-    cells = {(cell.op, cell.backend): cell for cell in run.cells}
+    """Each op with its results on each backend. Where it did not run, those are empty."""
+    cells, findings = {(cell.op, cell.backend): cell for cell in run.cells}, by_cell(run.findings)
     families = {cell.op: cell.family for cell in run.cells}
     planned = run.settings.get("ops") if not run.complete and not run.shard else None
     ops = {*families, *(one.op for one in run.findings), *(map(str, planned) if isinstance(planned, list) else ())}
-    return {
-        op: [cells.get((op, name)) or Cell(op, name, families.get(op, "")) for name in run.backends]
-        for op in sorted(ops, key=lambda op: (op.lower(), op))
-    }
+
+    def cell_of(op: str, backend: str) -> Cell:
+        stand_in = _cell_of_findings(op, backend, findings.get((op, backend), []))
+        return cells.get((op, backend)) or replace(stand_in, family=families.get(op, ""))
+
+    return {op: [cell_of(op, name) for name in run.backends] for op in sorted(ops, key=lambda op: (op.lower(), op))}
 
 
 def tally(run: Run) -> dict[str, Counter[str]]:
@@ -96,26 +107,40 @@ def _outcome(history: History) -> str:
     return ". ".join(filter(None, [nothing_judged(run), _news(history)]))
 
 
+def _open_regressions(history: History) -> str:
+    """Counts all that the nightly job has open, so that the number is that of the list below it."""
+    alarms, total = sum(map(history.is_alarm, history.open)), counted(len(history.open), "regression")
+    if alarms == len(history.open):
+        return total
+    return f"{total} ({alarms} new or worse)" if alarms else f"{total} still open"
+
+
 def _news(history: History) -> str:
-    new = sum(not finding.known for finding in history.run.findings)
-    if older := sum(one.alarm is not history.nights[-1] for one in history.open):
-        return f"{verdict_line(history.diff)}; {counted(older, 'regression')} still open"
+    if history.baseline and history.open:
+        return verdict_line(history.diff, _open_regressions(history))
     if history.baseline:
-        standing = new - sum(change.change == "new finding" for change in history.diff.changes)
-        return verdict_line(history.diff) + f"; {counted(standing, 'new finding')} still open" * bool(standing)
-    fixed = sum(change.gain for change in history.diff.changes)
-    causes = len(by_cause(finding for finding in history.run.findings if not finding.known))
-    words = counted(causes, "new finding") if causes else "No new finding"
+        new = sum(not finding.known for finding in history.run.findings)
+        older = new - sum(change.change == "new finding" for change in history.diff.changes)
+        return verdict_line(history.diff) + (f"; {counted(older, 'earlier finding')} still not known" if older else "")
+    count = len(history.regressions)
+    parts = [counted(count, "new finding") if count else "No new finding"]
     if any(cell.new_limits for cell in history.run.cells):
-        words += ", and limits that are not accepted yet"
-    return words + f", {fixed} fixed" * bool(fixed)
+        parts.append("and limits that are not accepted yet")
+    if fixed := sum(change.gain for change in history.diff.changes):
+        parts.append(f"{fixed} fixed")
+    return ", ".join(parts)
 
 
-def heading_of(section: str, history: History) -> str:
-    """Without an earlier run nothing has regressed, and what is wrong is called otherwise."""
-    if section != "Regressions" or history.baseline:
-        return section
+def regressions_heading(history: History) -> str:
+    """The heading of the list of what is wrong. Without an earlier run, nothing can have regressed."""
+    if history.baseline:
+        return "Regressions"
     return "Faults that the model meets" if history.run.is_audit else "New findings"
+
+
+def other_sections(history: History) -> dict[str, list[Change]]:
+    """The changes that are no regressions, under their headings."""
+    return {heading: some for heading, some in sections(history.diff).items() if some and not some[0].regression}
 
 
 def caveat(run: Run) -> str:
@@ -127,7 +152,7 @@ def caveat(run: Run) -> str:
 
 
 def overview_table(run: Run) -> list[str]:
-    """Each backend's ops by how well it runs them, and its architectures. Then what kept any from running."""
+    """A Markdown table of how well each backend runs the ops and architectures, and why any backend did not run."""
     table = standings(run, ranked(run.findings))
     heads = "ops right", "partly right", "failing", "unproven", "refused"
     lines = [f"| backend | {' | '.join(heads)} | architectures with every node right |"]
@@ -150,34 +175,44 @@ def side_by_side_markdown(run: Run, page: str = "index.html") -> str:
     return "\n".join([*lines, f"`{page}` has each op, its forms, and what stops each architecture.", ""])
 
 
+def _section(heading: str, items: Sequence[list[str]]) -> list[str]:
+    """A heading with a list, each item of which is some lines. Empty if there is no item."""
+    lines = [line for item in items[:_MOST_LISTED] for line in item]
+    if len(items) > _MOST_LISTED:
+        lines.append(f"- and {len(items) - _MOST_LISTED} more in the HTML report")
+    return [f"### {heading}", "", *lines, ""] if items else []
+
+
+def _change_line(change: Change, origin: str = "") -> str:
+    what = f"{change.change} {_clipped(origin)}".strip()
+    return f"- **{_clipped(change.op)}** on {_clipped(change.backend)}, {what}: {_clipped(change.detail)}"
+
+
+def _regression_lines(history: History, regression: OpenRegression, site: Path) -> list[str]:
+    first, *others = regression.changes
+    lines = [_change_line(first, regression.origin if history.open and history.baseline else "")]
+    if others:
+        lines.append(f"  - also: {_clipped('; '.join(f'{one.op}: {one.detail}' for one in others))}")
+    if history.open and (causes := history.causes(regression)):
+        lines.append(f"  - changed that night: {_clipped('; '.join(causes))}")
+    if command := first.replay(site):
+        lines.append(f"  - {_code(command)}")
+    return lines
+
+
 def markdown(history: History, title: str = "opconform", site: Path = Path()) -> str:
-    """Replay commands name their cases within `site`."""
+    """The summary for a CI job's page. Its replay commands name their cases within `site`."""
     run, diff = history.run, history.diff
     if run.settings.get(SIDE_BY_SIDE):
         return side_by_side_markdown(run)
     against = f", against {history.baseline.label}" if history.baseline else ""
     lines = [f"## {title}: {headline(history)}", ""]
-    lines += [inline_markdown(f"Run {history.nights[-1].label}, seed {run.seed}{against}."), ""]
+    lines += [inline_markdown(f"Run of {history.nights[-1].label}, seed {run.seed}{against}."), ""]
     lines += [f"**{caveat(run)}**", ""] if caveat(run) else []
-    for heading, changes in sections(diff).items():
-        if not changes:
-            continue
-        lines += [f"### {heading_of(heading, history)}", ""]
-        for change in changes[:_MOST_LISTED]:
-            where = f"**{_clipped(change.op)}** on {_clipped(change.backend)}"
-            lines.append(f"- {where}, {change.change}: {_clipped(change.detail)}")
-            if change.regression and (command := change.replay(site)):
-                lines.append(f"  - {_code(command)}")
-        lines += [f"- and {len(changes) - _MOST_LISTED} more in the HTML report"] * (len(changes) > _MOST_LISTED) + [""]
-    if history.open:
-        lines += ["### Open regressions", ""]
-        for one in history.open[:_MOST_LISTED]:
-            change = one.changes[0]
-            where = f"**{_clipped(change.op)}** on {_clipped(change.backend)}"
-            lines.append(f"- {where}, {change.change} {_clipped(one.origin)}: {_clipped(change.detail)}")
-            lines += [f"  - {_code(change.replay(site))}"] * bool(change.replay(site))
-        more = len(history.open) - _MOST_LISTED
-        lines += [f"- and {more} more in the HTML report"] * (more > 0) + [""]
+    regressions = [_regression_lines(history, one, site) for one in history.regressions]
+    lines += _section(regressions_heading(history), regressions)
+    for heading, changes in other_sections(history).items():
+        lines += _section(heading, [[_change_line(change)] for change in changes])
     if history.acceptances:
         lines += ["### Accepted", "", *(f"- {_clipped(text)}" for text in history.acceptances[-5:]), ""]
     if run.comparisons:
@@ -208,7 +243,7 @@ def markdown(history: History, title: str = "opconform", site: Path = Path()) ->
 
 
 def _no_formula(text: str) -> str:
-    """A spreadsheet would run what begins like a formula."""
+    """The text for a CSV field, quoted if it begins like a formula, which a spreadsheet would run."""
     text = one_line(text)
     return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
 
@@ -216,8 +251,14 @@ def _no_formula(text: str) -> str:
 def matrix_csv(run: Run) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow([*CSV_HEAD.split(","), *_LATER])
-    for cell in (cell for row in grid(run).values() for cell in row):
+    writer.writerow(head := [*CSV_HEAD.split(","), *_LATER])
+    cells = [cell for row in grid(run).values() for cell in row]
+    if run.is_comparison:  # a row for the model on each backend, and rows for the ops that were at fault
+        for one in run.comparisons:
+            names = map(_no_formula, (model_name(run), "whole model", one.backend, one.verdict))
+            writer.writerow([*names, *[""] * (len(head) - 4)])
+        cells = [cell for cell in cells if cell.failures]
+    for cell in cells:
         names = map(_no_formula, (cell.op, cell.family, cell.backend, cell.state))
         counts, later = ([cell.counts.get(verdict, 0) for verdict in some] for some in (_COUNTED, _LATER))
         use = "" if cell.worst_use is None else f"{cell.worst_use:.3g}"

@@ -30,7 +30,7 @@ def _clipped(text: str, width: int) -> str:
 
 
 def _clipped_message(text: str, width: int) -> str:
-    """A runtime's message ends in its cause, or else in a dump of the node. The place that a worker adds goes first."""
+    """The start or the end of a long message, whichever has more words: it ends in its cause, or in a node's dump."""
     text, width = one_line(text), max(width, 20)
     if len(text) > width:
         text = _PLACE.sub("", text)
@@ -50,7 +50,7 @@ def _on(run: Run, backend: str) -> str:
 
 
 def ops_by_state(run: Run) -> Iterator[str]:
-    """In place of a table with a row for each op."""
+    """A line for each backend that counts its ops by state, where a table would be too long."""
     for name, info in run.backends.items():
         states = Counter(cell.state for cell in run.cells if cell.backend == name)
         said = [f"{states[state]} {words}" for state, words in _STATES.items() if states[state]]
@@ -70,7 +70,7 @@ def _finding_line(run: Run, group: Sequence[Finding], width: int) -> str:
 
 
 def new_findings(run: Run, width: int) -> Iterator[str]:
-    """A line for each cause. Wrong results come first, and among equals those that most cases show."""
+    """A line for each cause of new findings. Wrong results come first, and then those that most cases show."""
     groups = by_cause(finding for finding in run.findings if not finding.known)
     kinds = [*_KINDS, *(group[0].verdict for group in groups)]
     groups.sort(key=lambda group: (kinds.index(group[0].verdict), -sum(one.count for one in group)))
@@ -92,7 +92,7 @@ def stated_limits(run: Run, backend: str) -> list[list[tuple[str, Limit]]]:
 
 
 def lacks_text(lacks: Sequence[Lack]) -> str:
-    """A lack that ends in more than a message says so. The float8 types are named as one."""
+    """Lists missing features, and marks those that end in more than an error. The float8 types are named as one."""
     ends = {"mismatch": " (wrong results)", "crash": " (a crash)", "timeout": " (a timeout)"}
     names = (re.sub(r"^(float8)_.*", r"\1", lack.feature) + ends.get(lack.verdict, "") for lack in lacks)
     return ", ".join(dict.fromkeys(names))

@@ -16,7 +16,7 @@ from reports.slowness import slowness_text
 
 
 def printable(text: str) -> str:
-    """A backend's or a model's words cannot move the cursor or change colours."""
+    """The text with its control characters spelled out, so that it cannot move the cursor or change colours."""
     return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
 
 
@@ -47,12 +47,24 @@ def others_text(finding: Finding) -> str:
     return f"{said}. They agree with each other, so the oracle is the suspect" if finding.oracle_suspect else said
 
 
+def other_faults_text(finding: Finding) -> str:
+    if not finding.other_faults:
+        return ""
+    return f"This case also shows another fault, and fails until that is mended too: {'; '.join(finding.other_faults)}"
+
+
+def failure_text(verdict: str, cause: str) -> str:
+    """The verdict and the cause. That of an error or a crash begins with the verdict already."""
+    return cause if cause.startswith(verdict) else f"{verdict}: {cause}"
+
+
 def explain(finding: Finding, folder: Path) -> str:
     """A new finding in a few lines."""
     rows = {
-        "trigger": triggers_text(finding) * finding.has_trigger,
+        "trigger": triggers_text(finding) if finding.has_trigger else "",
         "new": finding.regression,
         "also": "; ".join(finding.also),
+        "besides": other_faults_text(finding),
         "fusion": finding.fusion,
         "size": finding.onset,
         "when": finding.recurrence,
@@ -62,8 +74,8 @@ def explain(finding: Finding, folder: Path) -> str:
         "others": others_text(finding),
         "replay": replay_command(finding, folder),
     }
-    cause = finding.cause if finding.cause.startswith(finding.verdict) else f"{finding.verdict}: {finding.cause}"
-    head = f"{finding.op} on {finding.backend}, {finding.count} {'case' if finding.count == 1 else 'cases'}: {cause}"
+    cause = failure_text(finding.verdict, finding.cause)
+    head = f"{finding.op} on {finding.backend}, {counted(finding.count, 'case')}: {cause}"
     return printable("\n".join([head, *(f"  {label:<8} {text}" for label, text in rows.items() if text)]))
 
 
@@ -74,8 +86,9 @@ def limit_text(limit: Limit) -> str:
 
 
 def further_text(cell: Cell) -> str:
+    """Counts the extra cases, which were drawn to avoid known faults and missing features."""
     states = ", ".join(f"{count} {state}" for state, count in sorted(cell.further.items()))
-    return f"{sum(cell.further.values())} further ({states})"
+    return f"{sum(cell.further.values())} extra ({states})"
 
 
 def near_misses_text(covered: NearMisses | None) -> str:
@@ -87,7 +100,7 @@ def near_misses_text(covered: NearMisses | None) -> str:
 
 
 def near_misses_summary(run: Run) -> str:
-    """Backends get the same graphs, so each pattern counts once."""
+    """Says how many near misses the run has tried. Backends get the same graphs, so each pattern counts once."""
     patterns = {cell.op: cell.near_misses for cell in run.cells if cell.near_misses}.values()
     covered = NearMisses(sum(one.tried for one in patterns), sum(one.total for one in patterns))
     return f"tried {near_misses_text(covered)}" + (
@@ -96,15 +109,16 @@ def near_misses_summary(run: Run) -> str:
 
 
 def cell_text(cell: Cell) -> Text:
-    passes = cell.counts.get("pass", 0)
-    passed = f"{passes} {'pass' if cell.status == 'confirmed' else 'unconfirmed'}"
+    """The counts of one op on one backend, for the terminal's table."""
+    passes, is_confirmed = cell.passes, cell.status == "confirmed"
+    passed = f"{passes} {'pass' if is_confirmed else 'unconfirmed'}"
     parts = [
         (cell.new, f"{cell.new} NEW", "bold red"),
-        (passes, passed + (f" ({cell.loose} loose)" if cell.loose else ""), "green" * (cell.status == "confirmed")),
+        (passes, passed + (f" ({cell.loose} loose)" if cell.loose else ""), "green" if is_confirmed else ""),
         (cell.execution.get(BY_THE_ORACLE), f"{cell.execution.get(BY_THE_ORACLE)} of them by the oracle alone", ""),
         (cell.known, f"{cell.known} known", "yellow"),
-        (cell.witnessed, f"{cell.witnessed} known by a witness", "yellow"),
-        (cell.further, further_text(cell), "bold red" * bool(cell.further.get("new"))),
+        (cell.witnessed, f"{cell.witnessed} known from a stored case", "yellow"),
+        (cell.further, further_text(cell), "bold red" if cell.further.get("new") else ""),
         (cell.inconclusive, f"{cell.inconclusive} inconclusive", "magenta"),
         (cell.counts.get("unsupported"), f"{cell.counts.get('unsupported')} unsupported", "dim"),
         (
@@ -144,17 +158,20 @@ def trades_text(cells: Iterable[Cell]) -> str:
 
 
 def nothing_judged(run: Run) -> str:
-    """To lead a headline, where no findings would read as good news."""
+    """Words to lead a headline if a backend was judged on nothing, since "no findings" would read as good news."""
     if not run.unjudged:
-        return "Nothing was judged" * bool(run.nodes and not run.cells and not run.findings)
+        return "Nothing was judged" if run.nodes and not run.cells and not run.findings else ""
     return "Nothing was judged" + (f" on {', '.join(run.unjudged)}" if any(cell.judged for cell in run.cells) else "")
 
 
 def totals(run: Run) -> list[str]:
+    """The last lines of a run in the terminal."""
     known = [finding for finding in run.findings if finding.known]
     models = sum(sum(cell.counts.values()) for cell in run.cells)
     new = by_cause(finding for finding in run.findings if not finding.known)
-    counts = f"{len(new)} new findings, {len(known)} known ({sum(one.broad for one in known)} broad)"
+    counts = f"{len(new)} new findings, {len(known)} known"
+    if broad := sum(one.broad for one in known):
+        counts += f" ({broad} of them matched by symptom alone)"
     if run.cells and not run.findings and not any(cell.judged for cell in run.cells):
         counts = f"{(refused := sum(cell.unsupported for cell in run.cells))} refused, {models - refused} inconclusive"
     lines = [": ".join(filter(None, [nothing_judged(run), f"{models} models; {counts}"]))]
@@ -172,22 +189,28 @@ def totals(run: Run) -> list[str]:
         if traded := trades_text(cell for cell in run.cells if cell.backend == name):
             lines.append(f"{name} passes some models only with {traded}")
     if run.settings.get("strict") and (short := sum(bool(cell.shortfall) for cell in run.cells)):
-        lines.append(f"--strict: {counted(short, 'cell')} with a model that was not judged, or without a tight pass")
+        lines.append(f"--strict fails {short} of the results, for a model that was not judged or for only loose passes")
     if not run.complete:
         lines.append("the run was cut short: these are the results so far")
     return [printable(line) for line in lines]
 
 
 def remark(*texts: str) -> None:
-    """On stderr, where they spoil no JSON."""
+    """Print remarks on stderr, where they spoil no JSON."""
     for text in texts:
         print(f"opconform: {one_line(text)}", file=sys.stderr)
 
 
 def counted(count: int, noun: str, plural: str = "s") -> str:
-    return f"{count} {noun}{plural * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count} {noun}{plural}"
+
+
+def percent(share: float | None, digits: int = 2) -> str:
+    if share is None:
+        return ""
+    return f"{100 * share:.0f}%" if share >= 10.0 ** (digits - 3) else f"{100 * share:.{digits}g}%"
 
 
 def one_line(text: str) -> str:
-    """Nor can they pass for a line of ours."""
+    """The text on one printable line, so that no part of it can pass for a line of ours."""
     return " ".join(printable(text).split())

@@ -41,7 +41,7 @@ def snapshot() -> str:
                 lacking += [slot.name for slot in (*schema.inputs[inputs:], *schema.outputs[outputs:])]
                 last_without |= dict.fromkeys(lacking, number)
         waves = [[name for name in last_without if last_without[name] == n] for n in sorted({*last_without.values()})]
-        lines += [f"{json.dumps(op)}: {json.dumps(waves)}"] * bool(waves)
+        lines += [f"{json.dumps(op)}: {json.dumps(waves)}"] if waves else []
     return "{\n" + ",\n".join(lines) + "\n}\n"
 
 

@@ -1,4 +1,10 @@
-"""Judge each contrib node of a real model alone, on its real weights and activations."""
+"""Check each contrib node of your model on its own, with its real weights and activations.
+
+  opconform audit model.onnx --optimize
+
+It exits 1 for any fault that the model meets, even a built-in known one. It exits 2 if it found no fault but has no
+full answer: a node breaks the rules of its op, the fusions could not be judged, or no contrib node could be judged.
+"""
 
 import argparse
 from contextlib import nullcontext
@@ -11,10 +17,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", type=Path, metavar="MODEL", help="an ONNX model; with --list or --ops-config also a folder of them")
     add_model_options(add)
-    add("--optimize", action="store_true", help="judge what each backend's optimiser makes of the model")
-    add("--list", action="store_true", help="list the contrib ops, with each backend's standing on their forms")
-    add("--results", type=Path, metavar="DIR", help="for --list, a run to take the standings from")
-    add_options(add, "--ops-config", help="run nothing: name what the model needs that this reduced build lacks")
+    add("--optimize", action="store_true", help="also check the nodes that each backend's optimiser fuses")
+    add(
+        "--list",
+        action="store_true",
+        help="only list the model's contrib ops, and how each backend does on small cases like its nodes",
+    )
+    add("--results", type=Path, metavar="DIR", help="with --list, take each op's results from this run")
+    add_options(
+        add,
+        "--ops-config",
+        help="run nothing, but print the lines that this config of a reduced build lacks for the model",
+    )
     add_options(add, "--backend", "--out", "--known", "--no-known", "--strict")
 
 

@@ -1,16 +1,22 @@
-"""List the backends, each with its version or what it lacks; or install optional ones."""
+"""List the backends with their versions, or install optional ones.
+
+  opconform backends
+  opconform backends --install ort-wasm
+
+For a backend that cannot run, the list says what is missing. Listing downloads nothing.
+"""
 
 import argparse
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--install", nargs="+", metavar="SPEC", help="put these into the cache, and see that they start"
+        "--install", nargs="+", metavar="SPEC", help="download these into the cache, and check that they start"
     )
 
 
 def _state(name: str) -> str:
-    """Downloads nothing."""
+    """The backend's version, or what it lacks. This downloads nothing."""
     from backends.process import version_of
     from backends.specs import resolve
     from generators.errors import InputError

@@ -1,4 +1,9 @@
-"""Find the first release in which the verdict on a case, or on a whole model, differs."""
+"""Find the first release of a runtime in which a case or a model gets another verdict.
+
+  opconform bisect model.onnx --good ort-default@1.26.0 --bad ort-default
+
+It steps over releases that do not install or lack the op, and names those that could hide the change.
+"""
 
 import argparse
 from collections.abc import Callable, Iterator
@@ -17,9 +22,14 @@ Judge = Callable[["BackendSpec"], tuple[str | None, str]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", type=Path, metavar="CASE", help="a case folder, OP:SEED:NUMBER, or a model's file")
+    parser.add_argument(
+        "folder",
+        type=Path,
+        metavar="CASE",
+        help="a case's folder, archive or name (such as Gelu:0:17), or a model's file",
+    )
     parser.add_argument("--good", required=True, metavar="SPEC", help="a release that passes, such as ort@1.18.0")
-    parser.add_argument("--bad", required=True, metavar="SPEC", help="one that does not; it may be the older")
+    parser.add_argument("--bad", required=True, metavar="SPEC", help="a release that fails, which may be the older one")
     add_model_options(parser.add_argument, timeout=None)
 
 
@@ -68,7 +78,8 @@ def _of_a_model(options: argparse.Namespace) -> Iterator[Judge]:
 
 
 def main(options: argparse.Namespace) -> int:
-    with (_of_a_model if options.folder.is_file() else _of_a_case)(options) as judge:
+    is_a_model = options.folder.is_file() and options.folder.suffix.lower() != ".zip"
+    with (_of_a_model if is_a_model else _of_a_case)(options) as judge:
         return _bisect(options, judge)
 
 

@@ -1,4 +1,10 @@
-"""Say whether a whole model is right on each backend, and which nodes are to blame if not."""
+"""Check whether your whole model is right on each backend, and name the nodes to blame if it is not.
+
+  opconform compare model.onnx --inputs samples/
+  opconform compare int8.onnx --original model.onnx
+
+It exits 0 if the model agrees, 1 if it fails, differs or is imprecise on any backend, and otherwise 2.
+"""
 
 import argparse
 import json
@@ -24,7 +30,7 @@ def _errors_into(junit: Path | None) -> Iterator[None]:
 
 
 def _report_bad_usage(parser: argparse.ArgumentParser) -> None:
-    """Bad usage stops the command before `main`, and it too must replace an earlier JUnit file."""
+    """Make bad usage replace an earlier JUnit file too, though it stops the command before `main`."""
     parse = parser.parse_known_args
     finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     finder.add_argument("--junitxml", type=Path, nargs="?")
@@ -50,17 +56,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="the model from which MODEL was optimised, quantized or converted; it becomes the reference",
     )
-    add_options(add, "--backend", help=f"a name or an adapter file; repeatable (default: {' and '.join(AS_DEPLOYED)})")
+    add_options(
+        add, "--backend", help=f"a backend's name or an adapter file; repeatable (default: {' and '.join(AS_DEPLOYED)})"
+    )
     add_model_options(add)
     add(
         "--max-error",
         type=above_zero,
         metavar="X",
-        help="the relative error, such as 0.01, beyond which a model is imprecise; "
-        "it replaces the usual limit of 5%%, or four times an output's own noise if that is more",
+        help="the relative error, such as 0.01, beyond which the model is imprecise "
+        "(default: 0.05, or four times what rounding alone can cause if that is more)",
     )
     add_options(add, "--out", "--known", "--no-known")
-    add("--json", action="store_true", help="print one row for each backend")
+    add("--json", action="store_true", help="print JSON, with one row for each backend")
     add("--junitxml", type=Path, metavar="FILE", help="write a JUnit report, with a test for each backend")
     _report_bad_usage(parser)
 

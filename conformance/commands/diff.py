@@ -1,4 +1,10 @@
-"""Compare two runs. Exits 1 for a regression, and 2 if the later run was cut short."""
+"""Show what has changed between two runs.
+
+  opconform diff old new
+
+It exits 1 for a regression, and 2 if the later run was cut short. A backend is compared with the one of its name, or
+else with another release of its runtime. A row of --json has op, backend, change, regression, detail, case and replay.
+"""
 
 import argparse
 import json
@@ -9,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("old", type=Path, metavar="OLD_DIR", help="the earlier run's folder")
     parser.add_argument("new", type=Path, metavar="NEW_DIR", help="the later run's folder")
     parser.add_argument("--json", action="store_true", help="print JSON")
-    parser.add_argument("--strict", action="store_true", help="exit 2 also if the earlier run was cut short")
+    parser.add_argument("--strict", action="store_true", help="also exit 2 if the earlier run was cut short")
 
 
 def main(options: argparse.Namespace) -> int:

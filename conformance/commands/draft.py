@@ -1,12 +1,20 @@
-"""Draft known findings from a run's new findings and limits, or from the faults that an audited model meets."""
+"""Write a run's new findings to a file of known findings, so that they no longer fail later runs.
+
+  opconform draft opconform-out --out known.toml
+
+It also writes what a new runtime does not support and what it does, or the faults that an audited model meets. It
+appends only what the file lacks, and copies each finding's case to the folder `witnesses` beside the file.
+"""
 
 import argparse
 from pathlib import Path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", type=Path, metavar="DIR", help="a run's folder")
-    parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="the known findings to add to")
+    parser.add_argument("run", type=Path, metavar="DIR", help="the --out folder of a run or an audit")
+    parser.add_argument(
+        "--out", type=Path, required=True, metavar="FILE", help="the file of known findings to write or add to"
+    )
 
 
 def main(options: argparse.Namespace) -> int:

@@ -1,4 +1,9 @@
-"""Write cases as tests for a runtime's own repository, with derived tolerances."""
+"""Write cases as tests for a runtime's own repository, with tolerances that admit every right result.
+
+  opconform export Gelu:0:7 --format openvino --out upstream
+
+A random op, a case with several right answers, and a case of over a million elements cannot be exported.
+"""
 
 import argparse
 import sys
@@ -10,12 +15,23 @@ _BACKENDS = {"openvino": "openvino", "optester": "ort", "pytest": "ort"}  # of e
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("cases", nargs="+", type=Path, metavar="CASE", help="a case folder, or OP:SEED:NUMBER")
-    parser.add_argument("--format", required=True, choices=_BACKENDS, help="the harness that the test is for")
+    parser.add_argument(
+        "cases", nargs="+", type=Path, metavar="CASE", help="a case's folder, archive or name (such as Gelu:0:17)"
+    )
+    parser.add_argument(
+        "--format",
+        required=True,
+        choices=_BACKENDS,
+        help="C++ for OpenVINO's ONNX frontend, C++ for ONNX Runtime's OpTester, or Python",
+    )
     source = parser.add_mutually_exclusive_group()
-    source.add_argument("--backend", metavar="SPEC", help="whose reading is expected (default: the format's runtime)")
-    source.add_argument("--reading", metavar="NAME", help="the reading to expect, as `replay` names it; nothing runs")
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the files")
+    source.add_argument(
+        "--backend",
+        metavar="SPEC",
+        help="expect the outputs of this backend's reading of the op (default: the format's runtime)",
+    )
+    source.add_argument("--reading", metavar="NAME", help="expect this reading, as `replay` names it, and run nothing")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the folder for the tests")
     add_options(parser.add_argument, "--case-timeout")
 
 

@@ -1,4 +1,10 @@
-"""List the known faults of backends, the most serious first, or those that touch a model of yours."""
+"""List a backend's known faults, the most serious first, or those that your model meets.
+
+  opconform faults --backend openvino
+
+Only the faults of the backend's processor are listed. With --model it has the exit status of `audit`. A row of --json
+has id (null for a fault of your model that is not listed), backend, op, severity, models and reason.
+"""
 
 import argparse
 import json
@@ -15,7 +21,7 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add_options(add, "--backend", "--known")
-    add("--model", type=Path, metavar="FILE", help="only the faults that this model's nodes and fusions show")
+    add("--model", type=Path, metavar="FILE", help="list only the faults that this model's nodes and fusions show")
     add_model_options(add)
     add("--json", action="store_true", help="print JSON")
 
@@ -92,9 +98,9 @@ def _print(findings: "list[Finding]", as_json: bool) -> None:
         print(json.dumps(rows, indent=1))
         return
     for fault, row in zip(faults, rows):
-        where = (
-            f" in {', '.join(fault.architectures)}" if fault.architectures else ", on empty tensors" * fault.needs_empty
-        )
+        where = ", on empty tensors" if fault.needs_empty else ""
+        if fault.architectures:
+            where = f" in {', '.join(fault.architectures)}"
         print(one_line(f"{fault.id or 'not listed'}: {row['op']} on {row['backend']}, {fault.severity}{where}"))
         print(f"    {one_line(str(row['reason']))}")
     print(f"{len(faults)} {'fault' if len(faults) == 1 else 'faults'}")

@@ -1,4 +1,10 @@
-"""Write cases with the oracle's outputs and their tolerances, for a runtime without a Python API."""
+"""Write test cases with their right outputs and tolerances, for a harness in any language.
+
+  opconform generate --corpus --out corpus
+  opconform generate --op Gelu --examples 20 --out cases
+
+It never replaces a file that has other content.
+"""
 
 import argparse
 from pathlib import Path
@@ -11,13 +17,19 @@ _OF_DRAWN_CASES = ("examples", "seed", "where", "reading")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--corpus", action="store_true", help="the fixed set of cases that any harness can check with allclose")
+    add("--corpus", action="store_true", help="write the fixed set of cases that allclose can check")
     add("--op", action="extend", nargs="+", metavar="NAME", help="ops' names or globs (default with --corpus: all)")
-    add("--out", type=Path, required=True, metavar="DIR", help="for the case folders")
-    add_options(add, "--examples", default=None, help=f"cases per op (default: {RunOptions.examples})")
+    add("--out", type=Path, required=True, metavar="DIR", help="the folder for the cases")
+    add_options(
+        add, "--examples", default=None, help=f"how many cases of each op to draw (default: {RunOptions.examples})"
+    )
     add_options(add, "--seed", default=None)
     add_options(add, "--where")
-    add("--reading", metavar="NAME", help="of the outputs, as `replay` names it (default: the spec's)")
+    add(
+        "--reading",
+        metavar="NAME",
+        help="compute the outputs under this reading, as `replay` names it (default: the spec's)",
+    )
 
 
 def _write_corpus(options: argparse.Namespace) -> None:
@@ -54,7 +66,7 @@ def _write_drawn(options: argparse.Namespace) -> None:
         print(f"{op}: {count} cases in {options.out}{caveat}")
         if undecided:
             print(
-                f"  {undecided} of them have several right answers, so their allowances are infinite. "
+                f"  {undecided} of them have several right answers, so their tolerances are infinite. "
                 "Judge those with `opconform replay --backend recorded`."
             )
     for note in subsets.notes():

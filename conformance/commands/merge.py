@@ -1,4 +1,10 @@
-"""Join the shards of one run into its results and report. Exits 1 for a new finding, and 2 if one was cut short."""
+"""Join the shards of one run into its results and its report.
+
+  opconform merge part1 part2 --out whole
+
+It exits 1 for a new finding. It exits 2 if a shard was cut short, is missing or repeated, or has another seed, other
+settings, other versions or another platform. Processors may differ, and so may the versions of Python and Hypothesis.
+"""
 
 import argparse
 from pathlib import Path
@@ -6,7 +12,7 @@ from pathlib import Path
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("shards", nargs="+", type=Path, metavar="DIR", help="the folder of a run with --shard")
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the whole run")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the folder for the whole run")
 
 
 def main(options: argparse.Namespace) -> int:

@@ -1,4 +1,11 @@
-"""Do one night: judge the newest runtimes, keep the runs, follow their regressions, and build the site."""
+"""Test the newest runtimes, compare them with earlier nights, and build a site that says what changed.
+
+  opconform nightly nights --model model.onnx
+
+It exits 1 for as long as a regression is open. It exits 2 if a run did not finish or judged nothing, a results file
+cannot be read, the history holds a link, or another night is still running. Without --backend it runs ort, openvino,
+ort-default, openvino-default and ort-opt-in. The options of `run` apply to each of its runs.
+"""
 
 import argparse
 from contextlib import suppress
@@ -20,23 +27,38 @@ def _minutes(text: str) -> float:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("folder", type=Path, metavar="FOLDER", help="for the history, the site and the environment")
-    add("--date", type=date.fromisoformat, default=datetime.now(UTC).date(), help="default: today, UTC")
-    add("--no-upgrade", action="store_true", help="use this Python and its runtimes as they are")
+    add("folder", type=Path, metavar="FOLDER", help="the folder that keeps the history and the site")
+    add(
+        "--date",
+        type=date.fromisoformat,
+        default=datetime.now(UTC).date(),
+        metavar="YYYY-MM-DD",
+        help="the night's name and seed (default: today in UTC)",
+    )
+    add(
+        "--no-upgrade",
+        action="store_true",
+        help="test the runtimes that are installed, such as your own build, and not the newest releases",
+    )
     add("--model", type=Path, action="append", metavar="FILE", help="also compare this whole model; repeatable")
-    add("--runtime", action="append", metavar="SPEC", help="show these side by side; repeatable; default: all built in")
+    add(
+        "--runtime",
+        action="append",
+        metavar="SPEC",
+        help="a backend for the page of all runtimes; repeatable (default: all built-in runtimes)",
+    )
     add(
         "--minutes",
         type=_minutes,
         default=150.0,
         metavar="M",
-        help="the side-by-side runs end this long after the night began; 0 leaves them out (default: 150)",
+        help="the runs for that page end this long after the night began; 0 leaves them out (default: 150)",
     )
     add(
         "--accept",
         nargs="*",
         metavar="OP",
-        help="run nothing: make the last night the baseline of these ops, or of all",
+        help="run nothing, but accept the open regressions of these ops or models, or of all",
     )
     add("--why", metavar="TEXT", help="the reason for --accept, which the history keeps")
     run.add_arguments(parser)

@@ -1,4 +1,7 @@
-"""List the ops, each with how far its oracle is confirmed."""
+"""List the ops with the evidence that our formula for each is right, or one op's traits.
+
+opconform ops --traits MatMulNBits
+"""
 
 import argparse
 import json
@@ -15,11 +18,13 @@ print(*(schema.name for schema in get_all_operator_schema() if schema.domain == 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
-    parser.add_argument("--traits", metavar="NAME", help="list that op's traits instead, with their drawn values")
+    parser.add_argument(
+        "--traits", metavar="NAME", help="list this op's traits and their values, for --where and for claims"
+    )
 
 
 def _installed_contrib_ops() -> list[str]:
-    """Those of the installed onnxruntime, which may be newer than the suite; none if it is missing."""
+    """The contrib ops of the installed onnxruntime, which may be newer than the suite. Empty if it is missing."""
     from backends.worker_process import TELEMETRY_OFF
 
     command = [sys.executable, "-P", "-c", _LIST_SCHEMAS]

@@ -1,4 +1,10 @@
-"""Render one run, a history of runs, or runs of different backends, as HTML, Markdown and CSV."""
+"""Make the HTML report of one run, of a history of runs, or of several backends side by side.
+
+  opconform report old new --out site
+
+Runs are ordered by their start. The newest is compared with the latest earlier one that has its seed. The cases are
+copied, so the folder can be published as it is.
+"""
 
 import argparse
 from pathlib import Path
@@ -6,9 +12,11 @@ from pathlib import Path
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", nargs="+", type=Path, metavar="DIR", help="a run's folder")
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the report")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the folder for the report")
     parser.add_argument(
-        "--side-by-side", action="store_true", help="the runs have different backends, and are not a history"
+        "--side-by-side",
+        action="store_true",
+        help="show runs of different backends, with one seed, as columns of one report",
     )
 
 

@@ -1,4 +1,10 @@
-"""Judge generated models of each op on each backend."""
+"""Test each op on each backend with generated models.
+
+  opconform run --op MatMulNBits --backend openvino
+
+It exits 1 for a new finding, which is a fault that no known finding explains. In a clone, `pytest conformance -n auto`
+takes the same options.
+"""
 
 import argparse
 import os
@@ -15,9 +21,17 @@ def _workers(text: str) -> str:
 
 
 def add_pytest_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-n", type=_workers, default="auto", metavar="N", help="judging processes; 0 is just this one")
+    parser.add_argument(
+        "-n",
+        type=_workers,
+        default="auto",
+        metavar="N",
+        help="how many processes to use; 0 starts no other (default: auto)",
+    )
     parser.add_argument("-x", action="store_true", help="stop after the first op and backend with a new finding")
-    parser.add_argument("-k", metavar="EXPRESSION", help="pytest's filter on names such as Gelu-ort")
+    parser.add_argument(
+        "-k", metavar="EXPRESSION", help="run only the tests that match, as in pytest; their names are such as Gelu-ort"
+    )
     parser.add_argument("--junitxml", metavar="FILE", help="write a JUnit report, with a test for each op and backend")
 
 
@@ -45,7 +59,8 @@ def run_pytest(options: argparse.Namespace, *more: str) -> int:
     arguments += ["-p", plugin.__name__, "-p", "xdist.plugin", "-p", "no:cacheprovider", "--noconftest"]
     arguments += ["--import-mode=append"]  # or site-packages would get in front of the runtimes of a night
     arguments += ["--assert=plain", "-q", "-rN", "-n", options.n, *as_arguments(options), *more]
-    arguments += ["-x"] * options.x + ([f"-k={options.k}"] if options.k else [])
+    arguments += ["-x"] if options.x else []
+    arguments += [f"-k={options.k}"] if options.k else []
     arguments += [f"--junitxml={options.junitxml}"] if options.junitxml else []
     status = pytest.main(arguments)
     if status == pytest.ExitCode.NO_TESTS_COLLECTED:

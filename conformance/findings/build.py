@@ -25,12 +25,13 @@ from reports.records import Finding
 
 
 def _of_a_graph(cause: Cause) -> dict[str, Any]:
-    """Its outputs have any names."""
+    """The symptom of a graph's failure. Its outputs can have any names, so the symptom names none."""
     symptom = {key: ["*"] if cause.outputs else value for key, value in _symptom(cause).items()}
     return {"suite": "fusions", **({"by": cause.by} if cause.by else {}), **symptom}
 
 
 def _symptom(cause: Cause) -> dict[str, Any]:
+    """The keys by which a known finding would match this cause."""
     if cause.kind == "diagnosis":
         return {"diagnosis": cause.text}
     if cause.outputs:
@@ -47,7 +48,7 @@ def _joined(symptoms: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _agree(first: CheckResult, second: CheckResult) -> bool:
-    """Whether two backends' outputs lie within twice the allowance of each other."""
+    """Whether two backends' outputs lie within twice the tolerance of each other."""
     if first.comparison is None or second.comparison is None or first.case is not second.case:
         return False
     for mine, theirs in zip(first.comparison.outputs, second.comparison.outputs):
@@ -64,7 +65,7 @@ def _agree(first: CheckResult, second: CheckResult) -> bool:
 
 
 def _folder(result: CheckResult, cause: Cause, backend: Backend) -> str:
-    """Named after its content, so that a later run into the same folder leaves no case half overwritten."""
+    """The case's folder. It is named after its content, so that a later run leaves no case half overwritten."""
     digest = hashlib.sha256(f"{backend.spec.name} {cause.key}".encode())
     for content in saved_case(result).values():
         digest.update(content)
@@ -85,7 +86,7 @@ def build_finding(
 ) -> tuple[Finding, dict[str, bytes]]:
     """The finding and its files.
 
-    A `rare` failure does not come every time. `learned` are the fields that one case does not tell, such as a trigger.
+    A `rare` failure does not come every time. `learned` has the fields that one case cannot tell, such as the trigger.
     """
     again = recurrence(result, backend) if rare or result.symptom else None
     opinions = {other.spec.name: check_alone(result.cases, other, thorough=False) for other in others}
@@ -94,6 +95,10 @@ def build_finding(
     is_independent = any(
         opinions[one.spec.name].comparison and one.spec.runtime != backend.spec.runtime for one in others
     )
+
+    def is_its_own(other: Cause) -> bool:
+        return entry.shows(other) if entry else any(other.key == one.key for one in (cause, *also))
+
     finding = Finding(
         op=result.case.op,
         backend=backend.spec.name,
@@ -111,10 +116,13 @@ def build_finding(
         node=describe_node(result.case),
         worst=describe_worst(result.comparison) if result.comparison else "",
         others={name: _said(opinion) for name, opinion in opinions.items()},
+        # A graph that passes with the optimiser off shows that the runtime itself agrees with the oracle.
         oracle_suspect=is_independent
+        and not cause.by
         and all(opinion.verdict == "mismatch" and _agree(result, opinion) for opinion in with_outputs),
         nearest_pass=describe_change(traits(result.case), traits(passing.case)) if passing else None,
         picture=error_map(result),
+        other_faults=[str(one) for one in result.causes if not is_its_own(one)],
         recurrence=again.words if again else "",
         **learned,
     )

@@ -10,7 +10,7 @@ _MOST_ROWS, _MOST_COLUMNS, _MOST_ELEMENTS = 16, 48, 5
 
 
 def error_map(result: CheckResult) -> Picture | None:
-    """Of the output with the worst values, if one has the right shape and wrong values."""
+    """A picture of the output with the worst values. None if no output has the right shape and wrong elements."""
     outputs = result.comparison.mismatches if result.comparison else []
     output = max((one for one in outputs if one.mismatch == "wrong_values"), key=lambda one: one.use, default=None)
     if output is None or output.uses is None or output.got is None or output.as_a_whole:

@@ -24,7 +24,7 @@ class Recurrence:
 
 
 def _shortest(earlier: Sequence[Request], fails_after: Callable[[Sequence[Request]], bool]) -> Sequence[Request]:
-    """The latest models are tried first, and then ever smaller stretches are dropped."""
+    """The fewest earlier models that bring the failure. The latest are tried first, then ever fewer are dropped."""
     deadline, left = time.monotonic() + _SECONDS, _MOST_EXPERIMENTS
     lengths = (2**power for power in range((len(earlier) - 1).bit_length() + 1))
     kept = next((earlier[-length:] for length in lengths if fails_after(earlier[-length:])), ())
@@ -39,7 +39,7 @@ def _shortest(earlier: Sequence[Request], fails_after: Callable[[Sequence[Reques
 
 
 def recurrence(result: CheckResult, backend: Backend) -> Recurrence | None:
-    """None if the case needs neither after all."""
+    """How to bring the failure about again. None if it turns out to come every time, without any earlier model."""
     checker, cases = Checker(backend), result.execution.cases
     symptom = result.symptom or result.why
 

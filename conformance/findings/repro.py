@@ -32,7 +32,7 @@ def with_objects(array: Any) -> Any:
 
 
 def problem_as_a_whole(arrays: Any, key: str, errors: Any) -> str:
-    """Random error averages out. An error that does not is too large, though each element is allowed it."""
+    """What is wrong with an output whose errors do not average out as rounding does, though each one is allowed."""
     weights = arrays[f"{key}/spread_weights"]
     errors = np.nan_to_num(np.where(weights > 0, errors, 0), posinf=0, neginf=0)
     slope = np.sum(errors * arrays[f"{key}/slope_weights"])
@@ -80,7 +80,7 @@ def check(run: Any, facts: Any, arrays: Any, number: int) -> None:
 
 
 def with_secrets(value: Any) -> Any:
-    """A secret has been replaced by a variable, such as `${API_KEY}`."""
+    """The settings, with each variable that stands for a secret, such as `${API_KEY}`, filled in."""
     if isinstance(value, dict):
         return {key: with_secrets(one) for key, one in value.items()}
     if isinstance(value, str) and (variable := re.fullmatch(r"\$\{(\w+)\}", value)):
@@ -89,7 +89,7 @@ def with_secrets(value: Any) -> Any:
 
 
 def run_earlier_models(adapter: ModuleType, facts: Any, arrays: Any) -> None:
-    """For a fault that comes only after them."""
+    """Run the models in `earlier`, for a fault that comes only after them."""
     for number, input_sets in enumerate(facts["earlier"]):
         with contextlib.suppress(Exception):  # some may be refused
             run = adapter.load((HERE / f"earlier/{number:04}/model.onnx").read_bytes())
@@ -98,7 +98,7 @@ def run_earlier_models(adapter: ModuleType, facts: Any, arrays: Any) -> None:
 
 
 def check_without_kernels(adapter: Any, why: str) -> None:
-    """For a wrong rewrite that ONNX Runtime could not show, since it lacks a kernel or has a fault of its own."""
+    """Fail if the tool still writes a wrong model that ONNX Runtime cannot show to be wrong, as without a kernel."""
     rewritten, _ = adapter.rewritten((HERE / "model.onnx").read_bytes())
     if rewritten == (HERE / "rewritten.onnx").read_bytes():
         sys.exit(
@@ -143,6 +143,8 @@ def main() -> None:
     facts = json.loads((HERE / "repro.json").read_bytes())
     if sys.argv[1:] == ["--as-it-is"]:
         return reproduce(facts, np.load(HERE / "repro.npz"))
+    if facts["note"]:
+        print(facts["note"], flush=True)
     for name in re.findall(r'"\$\{?(\w+)\}?"', json.dumps(facts)):
         if name not in os.environ:
             print(f"The run had a value for {name}, which is not kept here. Set that variable.", file=sys.stderr)

@@ -3,6 +3,7 @@
 import io
 import json
 import platform
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from backends.claims import is_claimed
 from backends.cpu import processor
 from backends.kinds import ADAPTERS, BackendSpec
 from backends.oracle.core.expected import Expected
+from backends.oracle.driver.evaluation import Evaluation
 from backends.process import Backend
 from backends.secrets import without_secrets
 from backends.worker_process import TELEMETRY_OFF
@@ -24,6 +26,7 @@ from conformance.check.readings import Readings
 from conformance.check.verdict import CheckResult
 from conformance.check.whole import whole_of
 from conformance.findings.recurrence import Recurrence
+from generators.case import Case
 from generators.dtypes import Array, adapter_dtype, is_float
 from generators.folder import EARLIER, case_files
 from generators.graphs.case import GraphCase
@@ -36,7 +39,7 @@ _HERE = Path(__file__).parent
 
 
 def _without_objects(array: Array) -> Array:
-    """NumPy would need pickle for an object array."""
+    """Strings as an array of text, since NumPy would need pickle to save an object array."""
     return array.astype(str) if array.dtype.kind == "O" else array
 
 
@@ -64,18 +67,18 @@ def _with_helpers(name: str, path: Path) -> dict[str, bytes]:
 
 
 def adapter_files(spec: BackendSpec, rewrites: bool) -> dict[str, bytes]:
-    """An adapter that `rewrites` comes with that of ONNX Runtime, which runs its models."""
+    """The adapter with its helpers. One that `rewrites` comes with that of ONNX Runtime, which runs its models."""
     runner = _with_helpers("_rewriting.py", ADAPTERS / "_rewriting.py") if rewrites else {}
     return _with_helpers("adapter.py", spec.adapter) | runner
 
 
 def _rewrites(backend: Backend) -> bool:
-    """A backend that is imitated in this process has no optimiser."""
+    """Whether the backend is an offline optimiser. One that is imitated in this process never is."""
     return getattr(backend, "rewrites", False)
 
 
 def written_environment(spec: BackendSpec) -> dict[str, str]:
-    """As the user wrote it, since what a variable expands to may be a secret."""
+    """The backend's variables as the user wrote them, since what one expands to may be a secret."""
     return without_secrets({key: value for key, value in spec.environment.items() if value} | spec.written_environment)
 
 
@@ -92,44 +95,80 @@ def _evidence(result: CheckResult, again: Recurrence) -> dict[str, bytes]:
     return files
 
 
-def _repro_files(result: CheckResult, backend: Backend, again: Recurrence) -> dict[str, bytes]:
+def repro_files(
+    spec: BackendSpec,
+    cases: Sequence[Case],
+    readings: Sequence[Mapping[str, Sequence[Expected]]],
+    timeout: float,
+    *,
+    rewrites: bool,
+    claimed: bool,
+    again: Recurrence | None = None,
+    judged_by_oracle: str = "",
+    note: str = "",
+) -> dict[str, bytes]:
+    """`repro.py` and all that it reads.
+
+    For each case, `readings` has the right outputs under each reading's name. The script fails on a refusal if the
+    case is `claimed`, and it prints the `note` first.
+    """
     arrays: dict[str, Any] = {}
-    reading_names = []
-    for number, (case, expected) in enumerate(zip(result.cases, result.expected)):
+    again = again or Recurrence("")
+    for number, (case, of_the_case) in enumerate(zip(cases, readings)):
         arrays |= {f"{number}/input/{n}": _without_objects(value) for n, value in enumerate(case.feeds().values())}
-        # Without the backend's outputs, since these expectations must still hold once it is mended.
-        readings = Readings(case, [], expected, accepted_readings(backend, case), backend.spec.precision)
-        comparisons = [*readings.tight(), *readings.wide()]
-        reading_names.append([readings.name(comparison) for comparison in comparisons])
-        for r, comparison in enumerate(comparisons):
-            for n, output in enumerate(comparison.evaluation.outputs):
+        for r, outputs in enumerate(of_the_case.values()):
+            for n, output in enumerate(outputs):
                 arrays |= {f"{number}/{r}/{n}/{key}": array for key, array in _expected_arrays(output).items()}
     for number, request in enumerate(again.earlier):
         for run, feeds in enumerate(request.input_sets):
             arrays |= {f"{EARLIER}/{number}/{run}/{n}": _without_objects(one) for n, one in enumerate(feeds.values())}
     archive = io.BytesIO()
     np.savez_compressed(archive, **arrays)
-    # A clean refusal mends a wrong result. It does not mend a failure that is a refusal itself.
-    is_a_refusal = result.outcome.status == "unsupported" or result.outcome.stated_refusal
     facts = {
-        "inputs": list(result.case.fed()),
-        "outputs": [{"name": o.name, "dtype": str(adapter_dtype(o.dtype))} for o in result.expected[0].outputs],
-        "sets": reading_names,
+        "inputs": list(cases[0].fed()),
+        "outputs": [{"name": o.name, "dtype": str(adapter_dtype(o.dtype))} for o in next(iter(readings[0].values()))],
+        "sets": [list(of_the_case) for of_the_case in readings],
         "earlier": [[list(feeds) for feeds in request.input_sets] for request in again.earlier],
         "tries": again.tries,
-        "claimed": is_claimed(backend.spec, result.case) or is_a_refusal,
-        "refusals": backend.spec.refusals,
-        "settings": without_secrets(backend.spec.settings),
-        "environment": written_environment(backend.spec) | TELEMETRY_OFF,
-        "timeout": backend.timeout,
-        "judged_by_oracle": result.outcome.stand_in,
+        "claimed": claimed,
+        "refusals": spec.refusals,
+        "settings": without_secrets(spec.settings),
+        "environment": written_environment(spec) | TELEMETRY_OFF,
+        "timeout": timeout,
+        "judged_by_oracle": judged_by_oracle,
+        "note": note,
     }
     return {
         "repro.py": (_HERE / "repro.py").read_bytes(),
         "repro.json": json.dumps(facts, indent=1).encode(),
         "repro.npz": archive.getvalue(),
-        **adapter_files(backend.spec, _rewrites(backend)),
+        **adapter_files(spec, rewrites),
     }
+
+
+def _right_outputs(case: Case, expected: Evaluation, backend: Backend) -> dict[str, Sequence[Expected]]:
+    """By reading. They are made without the backend's outputs, since they must still hold once it is mended."""
+    readings = Readings(case, [], expected, accepted_readings(backend, case), backend.spec.precision)
+    found: dict[str, Sequence[Expected]] = {}
+    for comparison in (*readings.tight(), *readings.wide()):
+        name = readings.name(comparison)
+        found[f"{name} ({len(found)})" if name in found else name] = comparison.evaluation.outputs
+    return found
+
+
+def _script_of(result: CheckResult, backend: Backend, again: Recurrence | None) -> dict[str, bytes]:
+    # A clean refusal mends a wrong result. It does not mend a failure that is a refusal itself.
+    is_a_refusal = result.outcome.status == "unsupported" or result.outcome.stated_refusal
+    return repro_files(
+        backend.spec,
+        result.cases,
+        [_right_outputs(case, expected, backend) for case, expected in zip(result.cases, result.expected)],
+        backend.timeout,
+        rewrites=_rewrites(backend),
+        claimed=is_claimed(backend.spec, result.case) or is_a_refusal,
+        again=again,
+        judged_by_oracle=result.outcome.stand_in,
+    )
 
 
 _JINJA = jinja2.Environment(loader=jinja2.FileSystemLoader(_HERE), trim_blocks=True, keep_trailing_newline=True)
@@ -161,8 +200,8 @@ def _bug_report(finding: Finding, result: CheckResult, backend: Backend) -> str:
 def finding_files(
     finding: Finding, result: CheckResult, backend: Backend, passing: CheckResult | None, again: Recurrence | None
 ) -> dict[str, bytes]:
-    """By path relative to the run's folder."""
-    files = saved_case(result) | _repro_files(result, backend, again or Recurrence(""))
+    """All files of a finding, by their paths from the run's folder."""
+    files = saved_case(result) | _script_of(result, backend, again)
     files |= _evidence(result, again) if again else {}
     if result.outcome.rewritten is not None:
         files["rewritten.onnx"] = result.outcome.rewritten

@@ -98,10 +98,14 @@ class KnownFinding:
         base = PATTERNS[op].variant_of if self.suite == "fusions" and op in PATTERNS else ""
         return any(fnmatchcase(name, pattern) for name in filter(None, (op, base)) for pattern in self.op)
 
+    def holds_in(self, version: str) -> bool:
+        """Whether the entry is about this version of its runtime."""
+        release = release_of(version)
+        return not self.versions or (release is not None and release in self.versions)
+
     def applies_to(self, version: str, processor_features: Collection[str]) -> bool:
         """Whether the entry is for this version of the runtime and this processor."""
-        release = release_of(version)
-        if self.versions and (release is None or release not in self.versions):
+        if not self.holds_in(version):
             return False
         has = {*processor_features, *(name for name, feature in FAMILIES.items() if feature in processor_features)}
         return all((name.removeprefix("not ") in has) != name.startswith("not ") for name in self.cpu)

@@ -1,4 +1,8 @@
-"""One night: its runs, and the site and the summary that the history then gives. docs/nightly.md has the folder."""
+"""One night: its runs, and the site and the summary that the history then gives.
+
+Results are kept for ever, and so are the cases of new findings. From the night before last, a run loses its pages and
+the cases of known findings, which every run writes again. A damaged night is named and stepped over.
+"""
 
 import argparse
 import contextlib
@@ -27,12 +31,12 @@ from generators.graphs.patterns import PATTERNS
 from generators.schema import is_named
 from reports.changes import model_name
 from reports.diff_text import describe_diff
-from reports.history import History, read_history
+from reports.history import History, OtherRun, read_history
 from reports.pages import archive_of
 from reports.regressions import Acceptance, accept, follow, read_acceptances
 from reports.site import mark_as_outdated, remove_pages, write_report, write_side_by_side
 from reports.store import RESULTS, ResultsError, inside, read_run, write_atomically
-from reports.summary import inline_markdown, markdown, side_by_side_markdown
+from reports.summary import headline, inline_markdown, markdown, side_by_side_markdown
 from reports.text import one_line, printable
 
 BACKENDS = ("ort", "openvino", "ort-default", "openvino-default", "ort-opt-in")
@@ -44,7 +48,7 @@ _START = ["-P", "-m", "opconform"]  # -P keeps the working directory off the pat
 
 
 def _tools(no_upgrade: bool) -> list[str]:
-    """The offline optimisers. A night that is to install nothing runs those that are there."""
+    """The offline optimisers to run. A night that is to install nothing runs only those that are installed."""
     installs = {name: built_in(name).install for name in TOOLS}
     return [name for name, install in installs.items() if not no_upgrade or install is None or install.done]
 
@@ -61,7 +65,9 @@ def _is_narrowed(chosen: RunOptions) -> bool:
 def plans(options: argparse.Namespace) -> dict[str, list[str]]:
     """The arguments of each run. Fusions are left out where the options ask for something else."""
     chosen = RunOptions.of(options)
-    run = ["run", *as_arguments(options), f"-n={options.n}", *["-x"] * options.x]
+    run = ["run", *as_arguments(options), f"-n={options.n}"]
+    if options.x:
+        run.append("-x")
     run += [f"{flag}={value}" for flag, value in (("-k", options.k), ("--junitxml", options.junitxml)) if value]
     of_ops = [*run, *(f"--default-backend={name}" for name in BACKENDS)]
     found = {FIXED: [*of_ops, "--seed=0", "--keep-outputs"], DISCOVERY: [*of_ops, f"--seed={options.date:%Y%m%d}"]}
@@ -78,7 +84,7 @@ def plans(options: argparse.Namespace) -> dict[str, list[str]]:
 
 
 def _finishes(python: Path, arguments: list[str], out: Path) -> bool:
-    """With or without findings. Status 2 means bad input, unless the results say that a model is inconclusive."""
+    """Make one run, and tell whether it finished. Status 2 means that it did not, unless a model is inconclusive."""
     results = out / RESULTS
     before = results.stat().st_mtime_ns if results.exists() else None
     status = subprocess.run([str(python), *_START, *arguments, f"--out={out}"]).returncode
@@ -133,7 +139,7 @@ class Nightly:
         return [path.parent for path in sorted(self.history.glob(f"*/{kind}/{RESULTS}"))]
 
     def _followed(self, kind: str, problems: list[str]) -> History:
-        """The discovery seed has other cases each night, so only its new findings can be followed."""
+        """One kind of run over all nights, with its open regressions. Of the discovery seed, only findings count."""
         found = read_history(self._places(kind), problems)
         needed = follow(found, read_acceptances(self.history), same_cases=kind != DISCOVERY)
         for one in found.open:
@@ -155,7 +161,7 @@ class Nightly:
         return [case.absolute() for case in cases if (case / "model.onnx").is_file()]
 
     def _mark_as_unfinished(self, today: str) -> None:
-        """If the night is killed, the last one's summary and site must not pass for its own."""
+        """Mark the last night's summary and site as old, so that they cannot pass for those of a killed night."""
         words = f"The night of {today} has begun and has not finished."
         write_atomically(self.folder / "summary.md", f"## {words}\n".encode())
         for index in (*self.folder.glob("site/index.html"), *self.folder.glob("site/*/index.html")):
@@ -169,7 +175,7 @@ class Nightly:
             print(f"nightly: {note}", file=sys.stderr)
 
     def _planned_runtimes(self, today: str, names: Sequence[str]) -> dict[str, Path]:
-        """Each gets results that say that it has not run, in case the night is stopped before it does."""
+        """The folder of each runtime. Its results say that it has not run, in case the night is stopped first."""
         shutil.rmtree(self.history / today / RUNTIMES, ignore_errors=True)  # of an earlier try
         places = {}
         for number, name in enumerate(names):
@@ -178,7 +184,7 @@ class Nightly:
         return places
 
     def _publish_runtimes(self, night: str) -> str:
-        """Returns their part of the summary, which is empty if the night has no such runs."""
+        """Write the page of all runtimes side by side. Returns its part of the summary, which may be empty."""
         places = [path.parent for path in sorted((self.history / night).glob(f"{RUNTIMES}/*/{RESULTS}"))]
         if not places:
             return ""
@@ -186,7 +192,7 @@ class Nightly:
         return side_by_side_markdown(run, f"site/{RUNTIMES}/index.html")
 
     def _run_runtimes(self, places: dict[str, Path], runs: RuntimeRuns, deadline: float, today: str) -> None:
-        """Last of all, when the night's other results are published. Only their part of the summary changes."""
+        """Run the runtimes side by side, once the other results are published, and update the summary."""
         summary = self.folder / "summary.md"
         before = self._publish_runtimes(today)
         try:
@@ -199,7 +205,7 @@ class Nightly:
                 slim_down(place)
 
     def publish(self, night: str, kinds: list[str], problems: list[str]) -> list[History]:
-        """The site, and the summary, whose commands work in the folder that holds it."""
+        """Write the site and the summary. The summary's commands work in the folder that holds it."""
         try:
             side_by_side = self._publish_runtimes(night)
         except ResultsError as error:
@@ -208,15 +214,20 @@ class Nightly:
         histories = {kind: self._followed(kind, problems) for kind in kinds}
         titles = {kind: TITLES.get(kind) or model_name(one.run) for kind, one in histories.items()}
         summaries = []
+        if FIXED in histories:  # the first page has to tell of all that is wrong, in any run of the night
+            histories[FIXED].other_runs = [
+                OtherRun(titles[kind], f"{kind}/index.html", headline(one), len(one.open))
+                for kind, one in histories.items()
+                if kind != FIXED
+            ]
         for kind, history in histories.items():
             pages = Path("site") if kind == FIXED else Path("site", kind)
-            others = {titles[other]: f"{other}/index.html" for other in kinds if other != FIXED}
-            others |= {"All runtimes": f"{RUNTIMES}/index.html"} if side_by_side else {}
+            others = {"All runtimes": f"{RUNTIMES}/index.html"} if side_by_side else {}
             others |= {"Test corpus": CORPUS} if (self.folder / "site" / CORPUS).exists() else {}
             write_report(history, self.folder / pages, others if kind == FIXED else {TITLES[FIXED]: "../index.html"})
             summaries.append(markdown(history, TITLES.get(kind, "Model"), site=pages))
             print(printable(f"\n{titles[kind]}"), describe_diff(history.diff, history.folder), sep="\n", flush=True)
-            for one in (one for one in history.open if one.alarm is not history.nights[-1]):
+            for one in (one for one in history.open if not history.is_alarm(one)):
                 change = one.changes[0]
                 print(one_line(f"still open: {change.op} on {change.backend}: {change.change} {one.origin}"))
             if not (history.run.comparisons or any(cell.judged for cell in history.run.cells)):
@@ -254,7 +265,7 @@ class Nightly:
         return 2 if problems else int(is_red)
 
     def accept(self, patterns: list[str], why: str) -> int:
-        """The newest complete night becomes the baseline of these ops."""
+        """Make the newest complete night the baseline of the ops that match `patterns`, or of all."""
         runs: dict[Path, set[str]] = {}
         for night in sorted({path.parents[1] for path in self.history.glob(f"*/*/{RESULTS}")}, reverse=True):
             with contextlib.suppress(ResultsError):

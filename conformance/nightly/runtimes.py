@@ -26,7 +26,7 @@ _COMPLAINT = re.compile(r"^(?:opconform|error|Exit|!+ \S*Exit): (.+?)(?: !+)?$",
 
 
 def chosen_runtimes(options: argparse.Namespace, is_narrowed: bool) -> list[str]:
-    """None where the options ask for something else than all runtimes on all kinds of cases."""
+    """The runtimes to show side by side. Without `--runtime`, a night that is narrowed to some cases shows none."""
     if not options.minutes:
         return []
     if options.runtime:
@@ -35,7 +35,7 @@ def chosen_runtimes(options: argparse.Namespace, is_narrowed: bool) -> list[str]
 
 
 def run_arguments(options: argparse.Namespace) -> list[str]:
-    """Verdicts are all that the page needs, and minimising failures could take a slow runtime's whole time."""
+    """The arguments of each runtime's run. It does not minimise failures, which could take its whole time."""
     chosen = RunOptions.of(options)
     shared = argparse.Namespace(
         op=chosen.op, known=chosen.known, no_known=chosen.no_known, case_timeout=chosen.case_timeout
@@ -77,7 +77,7 @@ def _results(place: Path) -> Run:
 
 
 def note_problem(place: Path, name: str, problem: str, run: Run | None = None) -> None:
-    """In the runtime's results, which are empty unless it has a `run`."""
+    """Record why a runtime did not run to the end, in its `run` or else in empty results."""
     run = run or Run(complete=False)
     run.problems[name] = problem
     write_run(place, run)
@@ -90,7 +90,7 @@ class RuntimeRuns:
     installs: bool  # or it runs only what is set up already
 
     def _set_up(self, name: str, deadline: float) -> str:
-        """Returns what went wrong."""
+        """Install the runtime. Returns what went wrong, if anything."""
         if not self.installs:
             return ""
         ended = _call([*self.opconform, "backends", "--install", name], deadline)
@@ -99,7 +99,7 @@ class RuntimeRuns:
         return f"It could not be set up: {ended.complaint(name)}" if ended.status else ""
 
     def _run(self, name: str, place: Path, deadline: float) -> tuple[Run, str]:
-        """Its results, and what went wrong."""
+        """Run one runtime. Returns its results, and what went wrong, if anything."""
         ended = _call([*self.opconform, *self.arguments, f"--backend={name}", f"--out={place}"], deadline)
         run = _results(place)
         ended_ops = counted(sum(not cell.cut_short for cell in run.cells), "op")

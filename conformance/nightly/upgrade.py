@@ -16,14 +16,14 @@ _OF_THE_TOOLS = sorted({package for packages in TOOLS.values() for package in pa
 
 
 def _pins() -> list[str]:
-    """A runtime needs NumPy, for one. It must get the version that we have, or a seed would give other cases."""
+    """Our own packages in their present versions. A runtime must not upgrade NumPy, or a seed gives other cases."""
     ours = (Requirement(text) for text in metadata.requires("opconform") or ())
     names = {one.name for one in ours if not one.marker} | {"protobuf"}  # which onnx shares with ONNX Runtime
     return [f"{name}=={metadata.version(name)}" for name in sorted(names)]
 
 
 def _newest_runtimes(venv: Path) -> list[str]:
-    """Settled first, or uv would take an older one in silence where the newest does not fit our pins."""
+    """The newest releases as pins. Without those, uv silently takes an older one if the newest does not fit."""
     built = [name for name, kind in RUNTIMES.items() if not KINDS[kind].build(KINDS[kind].listed).no_wheel]
     options = "--python", str(venv), "--upgrade", "--no-deps", "--no-header", "--no-annotate", "--only-binary", ":all:"
     return uv("pip", "compile", "-", *options, feed="\n".join(built)).split()

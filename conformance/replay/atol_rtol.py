@@ -16,7 +16,7 @@ _RTOLS = (0.0, *(float(f"{digit}e{power}") for power in range(-16, 0) for digit 
 
 @dataclass(frozen=True)
 class Flat:
-    """For `|got - expected| <= atol + rtol * |expected|`, as NumPy and ONNX's backend tests compare."""
+    """A tolerance of the form `|got - expected| <= atol + rtol * |expected|`, as NumPy and ONNX's tests have it."""
 
     atol: float
     rtol: float
@@ -40,7 +40,7 @@ class Flat:
 
 
 def rounded_up(value: float) -> float:
-    """To two digits."""
+    """The value, rounded up to two digits."""
     if value < 1e-30:  # all that is left is a flushed subnormal
         return 1e-30 if value else 0.0
     power = math.floor(math.log10(value)) - 1
@@ -48,7 +48,7 @@ def rounded_up(value: float) -> float:
 
 
 def _deciding(need: Array, size: Array) -> tuple[Array, Array]:
-    """Without the elements that need less than one of a smaller power of two does."""
+    """Drops each element that cannot decide the tolerance, since an element of a smaller size needs more."""
     powers, most = size.view(np.int64) >> 52, np.zeros(2050)
     np.maximum.at(most, powers + 1, need)
     kept = need >= np.maximum.accumulate(most)[powers]
@@ -58,7 +58,7 @@ def _deciding(need: Array, size: Array) -> tuple[Array, Array]:
 def flat_tolerance(pairs: Sequence[tuple[Sequence[Expected], Sequence[Expected]]]) -> Flat:
     """The tightest pair that admits every right result.
 
-    For each data set: the outputs that the test stores, and those of the reading which the runtime has.
+    For each data set, `pairs` has the outputs that the test stores, and those of the runtime's own reading.
     """
     needs: list[Array] = [np.zeros(1)]
     sizes: list[Array] = [np.zeros(1)]

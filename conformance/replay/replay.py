@@ -17,6 +17,7 @@ from conformance.check.execute import Execution
 from conformance.check.isolate import check_after, check_alone, has_failed, isolated
 from conformance.check.pace import Pace
 from conformance.check.verdict import Checker, CheckResult
+from conformance.replay.regression import read_regression
 from generators.case import Case
 from generators.choices import Recipe
 from generators.dtypes import Array
@@ -40,7 +41,7 @@ class Recorded:
     history = ()
 
     def restart(self) -> None:
-        """It has no process."""
+        """Do nothing, since this backend has no process."""
 
     def run(
         self, model: bytes, input_sets: Sequence[dict[str, Array]], timeout: float = math.inf, **how: Any
@@ -56,6 +57,11 @@ class Replayed:
     results: dict[str, CheckResult] = field(default_factory=dict)  # by backend
     problem: InputError | None = None  # why it did not run
     remark: str = ""  # why this case ran in place of the one that was named
+    max_use: float | None = None  # of a tolerance regression: the share of the tolerance that a pass may use
+
+    def has_regressed(self, result: CheckResult) -> bool:
+        """Whether the backend passes, but with an error that is over `max_use`."""
+        return self.max_use is not None and not result.causes and (result.use or 0) > self.max_use
 
 
 def _check(folder: Path, cases: Sequence[Case], backend: Backend | BackendSpec) -> CheckResult:
@@ -72,7 +78,7 @@ def _check(folder: Path, cases: Sequence[Case], backend: Backend | BackendSpec) 
 
 
 def _check_drawn(recipe: Recipe, cases: Sequence[Case], backend: Backend) -> tuple[Recipe, CheckResult]:
-    """As in a run, a backend that is too slow for the case gets a smaller version of it."""
+    """Judge a case that was given by name. As in a run, a backend that is too slow for it gets a smaller version."""
     recipe, execution = Pace().run(backend, recipe, Execution(cases, backend), Execution.run)
     checker = Checker(backend, thorough=True)
     return recipe, isolated(checker, execution.cases if recipe.cut else cases, checker.result_of(execution), has_failed)
@@ -87,7 +93,9 @@ def _cut_down(name: Path, backend: str, recipe: Recipe, result: CheckResult) -> 
 
 
 def _on_each_backend(name: Path, folder: Path, backends: Mapping[str, Backend | BackendSpec]) -> list[Replayed]:
-    whole, smaller = Replayed(str(name), op_in(folder), valid_cases(folder)), []
+    regression, smaller = read_regression(folder), []
+    max_use = regression.max_use if regression else None
+    whole = Replayed(str(name), op_in(folder), valid_cases(folder), max_use=max_use)
     drawn = named_case(name)
     for backend_name, backend in backends.items():
         if drawn is None or isinstance(backend, BackendSpec):
@@ -114,7 +122,7 @@ def _replayed(name: Path, backends: Mapping[str, Backend | BackendSpec]) -> list
 
 
 def replay(names: Sequence[Path], specs: Mapping[str, BackendSpec], timeout: float) -> Iterator[Replayed]:
-    """A bad folder costs only itself."""
+    """Judge each case on each backend. A case that cannot be read is reported, and the others still run."""
     with ExitStack() as stack:
         backends = {
             name: spec if name == RECORDED else stack.enter_context(Backend(spec, timeout))

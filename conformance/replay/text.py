@@ -6,17 +6,20 @@ from typing import Any
 from backends.oracle.driver.evaluation import evaluate
 from conformance.check.compare import BEYOND
 from conformance.check.describe import describe_node, describe_worst
-from conformance.check.readings import Comparison
+from conformance.check.readings import SPEC_READING, Comparison
 from conformance.check.verdict import CheckResult
 from conformance.replay.atol_rtol import Flat, flat_tolerance
 from conformance.replay.replay import Replayed
 from generators.case import Case
 from generators.errors import Invalid
-from reports.text import one_line
+from reports.changes import TOLERANCE_REGRESSION
+from reports.text import one_line, percent
+
+_FOR_A_TEST = "tolerance for a test"
 
 
 def _readings_tried(result: CheckResult) -> dict[str, float]:
-    """The use under each accepted reading."""
+    """The error as a share of the tolerance, under each accepted reading."""
     tried: dict[str, float] = {}
     if readings := result.readings:
         for comparison in (*readings.tight(), *readings.wide()):
@@ -30,7 +33,7 @@ def _largest_error(comparison: Comparison) -> float | None:
 
 
 def _flats(result: CheckResult, cases: Sequence[Case]) -> tuple[Flat, Flat]:
-    """Against the oracle's outputs, and against those of the backend's own reading. They hold for every data set."""
+    """The `atol` and `rtol` against the oracle's outputs, and against those of the backend's own reading."""
     comparison, readings = result.comparison, result.readings
     expected = [evaluate(case).outputs for case in cases]
     if not (comparison and readings and (comparison.switches or readings.precision)):
@@ -50,46 +53,69 @@ def json_rows(replayed: Replayed, backends: Iterable[str]) -> Iterator[dict[str,
         row |= {field: getattr(result, field) for field in ("verdict", "use", "loose", "reading")}
         error = _largest_error(result.comparison) if result.comparison else None
         measures = {"noise": noise and noise[0], "error": error, "readings": _readings_tried(result)}
-        yield row | {"cause": result.why or None} | measures | vars(_flats(result, replayed.cases)[0])
+        cause = TOLERANCE_REGRESSION if replayed.has_regressed(result) else result.why
+        yield row | {"cause": cause or None} | measures | vars(_flats(result, replayed.cases)[0])
 
 
 def _share(use: float) -> str:
-    return "beyond any allowance" if use >= BEYOND else f"{use:.3g} of the allowance"
+    return "beyond any tolerance" if use >= BEYOND else f"{percent(use)} of the tolerance"
 
 
 def _rows(result: CheckResult, cases: Sequence[Case]) -> list[tuple[str, str]]:
-    comparison, rows = result.comparison, [("fusion", result.fusion)] * bool(result.fusion)
+    """The details of one backend's result, each with its label."""
+    comparison, rows = result.comparison, [("fusion", result.fusion)] if result.fusion else []
     if comparison is None:
         return rows
-    rows.append(("worst", describe_worst(comparison)))
+    rows.append(("worst element", describe_worst(comparison)))
     if (error := _largest_error(comparison)) is not None:
-        rows.append(("error", f"at most {error:.2g}"))
-    rows += [("tried", f"{name}: {_share(use)}") for name, use in _readings_tried(result).items()]
+        rows.append(("largest error", f"{error:.2g}"))
+    if len(tried := _readings_tried(result)) > 1:
+        rows += [("if read as", f"{name}: {_share(use)}") for name, use in tried.items()]
     flat, own = _flats(result, cases)
     advice = f"{flat} against the oracle's outputs"
     if comparison.mismatches and flat.accepts(comparison, result.expected[-1]):
         advice += ", which is too coarse to show this fault"
     if any(output.expected.open is not None and output.expected.open.any() for output in comparison.outputs):
         advice += ", without the elements that the spec leaves open"
-    rows.append(("flat", advice))
+    rows.append((_FOR_A_TEST, advice))
     if comparison.switches and own != flat:
-        rows.append(("flat", f"{own} against outputs computed under its own reading"))
+        rows.append((_FOR_A_TEST, f"{own} against outputs computed under the backend's own reading"))
     return rows
 
 
-def _head(backend: str, result: CheckResult) -> str:
-    detail = f"reading: {result.reading}; {result.use:.2g} of the allowance used" if result.reading else result.why
+def _why_inconclusive(result: CheckResult) -> str:
+    if result.outcome.unvouched:
+        return "the oracle does not know all its values"
+    if any(one.judges_nothing for one in result.expected):
+        return "no element has a defined value"
+    return "zeros would pass too"
+
+
+def _head(result: CheckResult) -> str:
+    """The verdict, with its cause or with the size of the error."""
+    if not result.reading:
+        return result.why if result.why.startswith(result.verdict) else f"{result.verdict}, {result.why}"
+    words = result.verdict
     if result.verdict == "inconclusive":
-        if result.outcome.unvouched:
-            doubt = "the oracle does not know all its values"
-        elif any(one.judges_nothing for one in result.expected):
-            doubt = "no element has a defined value"
-        else:
-            doubt = "zeros would pass too"
-        detail = f"since {doubt}; {detail}"
-    if result.outcome.stand_in and not result.causes:
-        detail += f"; the oracle evaluated the rewritten model in place of ONNX Runtime ({result.outcome.stand_in})"
-    return f"{backend}: {result.verdict}{' (loose)' * result.loose}, {detail}"
+        words += f", since {_why_inconclusive(result)}"
+    elif result.loose:
+        words += " (loose: the tolerance is so wide that this proves little)"
+    words += f"; the error is {_share(result.use or 0)}"
+    if result.reading != SPEC_READING:
+        words += f"; reading: {result.reading}"
+    if result.outcome.stand_in:
+        words += f"; the oracle evaluated the rewritten model in place of ONNX Runtime ({result.outcome.stand_in})"
+    return words
+
+
+def _regression(replayed: Replayed, result: CheckResult) -> str:
+    """Says whether a tolerance regression stands. Empty if the case is about none, or did not pass."""
+    if replayed.max_use is None or not result.reading:
+        return ""
+    limit = f"{percent(replayed.max_use, 3)} of the tolerance"
+    if replayed.has_regressed(result):
+        return f"The tolerance regression stands: the error is over {limit}."
+    return f"The tolerance regression does not show: the error is within {limit}."
 
 
 def describe_replay(replayed: Replayed) -> str:
@@ -98,11 +124,13 @@ def describe_replay(replayed: Replayed) -> str:
     results = list(replayed.results.values())
     lines = [one_line(replayed.name), f"  {one_line(describe_node(results[0].case))}"]
     for backend, result in replayed.results.items():
-        lines.append(f"  {one_line(_head(backend, result))}")
+        lines.append("  " + one_line(f"{backend}: {_head(result)}"))
+        if regression := _regression(replayed, result):
+            lines.append(f"    {regression}")
         lines += [f"    {label}: {one_line(text)}" for label, text in _rows(result, replayed.cases)]
     readings = next((result.readings for result in results if result.readings), None)
     if readings is None:
-        lines.append(f"  flat: {_flats(results[0], replayed.cases)[0]} against the oracle's outputs")
+        lines.append(f"  {_FOR_A_TEST}: {_flats(results[0], replayed.cases)[0]} against the oracle's outputs")
     elif noise := readings.noise():
         distance = f"{noise[0]:.1e} ({noise[1]:.2%} of the output)"
         lines.append(f"  activation-quantization noise between the readings: {distance}")

@@ -19,6 +19,7 @@ from conformance.run.tally import Tally
 from conformance.triage.classify import Classified, Classifier
 from conformance.triage.group import Grouper
 from conformance.triage.shared import shared_causes
+from conformance.triage.single_fault import case_with_it_alone, shows_it_alone
 from conformance.triage.witnesses import Witnessed, Witnesses
 from generators.case import Case
 from generators.choices import Recipe
@@ -72,7 +73,10 @@ class CellJudge:
         self._excused: Counter[KnownFinding] = Counter()
         self._touched: dict[KnownFinding, set[str]] = defaultdict(set)  # by entry, the architectures that showed it
         self._avoidable = 0  # cases that were excused by entries with a trigger
+        self._mixed: dict[KnownFinding, Recipe] = {}  # for each entry, a case that shows another fault too
         self.kept = KeptOutputs()
+        # The ids of the known findings about this op whose witness passes here.
+        self.disproved = witnesses.disproved(op) if witnesses else set()
         self.missing_op = ""  # the backend's message, once it is seen not to support the op at all
 
     def judge(self, drawn: Iterable[Drawn]) -> Classified | None:
@@ -105,7 +109,12 @@ class CellJudge:
         self._limits.note(recipe.name, classified)
         self._excused.update(list(classified.known))
         for entry in classified.known:
-            self._witnessed.shown.setdefault(entry, classified.result)
+            shown = self._witnessed.shown.setdefault(entry, classified.result)
+            if not all(map(entry.shows, shown.causes)):  # that case has another fault too
+                if shows_it_alone(classified, entry.shows):
+                    self._witnessed.shown[entry] = classified.result
+                elif not recipe.real:
+                    self._mixed.setdefault(entry, recipe)
             self._touched[entry] |= {architecture_of(recipe)} - {""}
 
     def further_cases(self, seed: int) -> Iterable[Drawn]:
@@ -188,6 +197,9 @@ class CellJudge:
             built += [build_finding(found.result, cause, backend, others) for cause in unseen]
         for entry, result in self._witnessed.shown.items():
             if self._excused[entry] or within(self._subsets, traits(result.case)):
+                if shrink and entry in self._mixed and not all(map(entry.shows, result.causes)):
+                    alone = case_with_it_alone(self._classifier, self._mixed[entry], entry.shows)
+                    result = alone.result if alone and entry in alone.known else result
                 cause, count = next(filter(entry.shows, result.causes)), self._excused[entry]
                 touched = sorted(self._touched[entry])
                 built.append(build_finding(result, cause, backend, others, entry, count=count, architectures=touched))

@@ -17,6 +17,7 @@ from backends.process import Backend
 from backends.secrets import without_secrets
 from backends.specs import chosen_or_default, resolve
 from conformance.known.entries import KnownFinding, borrowed_by
+from conformance.known.listing import faults_not_shown
 from conformance.known.load import load_known, read_limits
 from conformance.known.misspellings import of_grants, of_known, of_limits
 from conformance.known.stated_limits import with_stated
@@ -57,6 +58,13 @@ def _suite_digest() -> str:
         content = (root / name).read_bytes().replace(b"\r\n", b"\n")
         digest.update(name.encode() + content.replace(b"from opconform.", b"from "))  # the wheel's imports
     return digest.hexdigest()[:12]
+
+
+def _adapter_digest(spec: BackendSpec) -> str:
+    """A hash by which a diff notices that the user's adapter was edited. Ours count as the suite's code."""
+    if spec.is_built_in or not spec.adapter.is_file():
+        return ""
+    return hashlib.sha256(spec.adapter.read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:12]
 
 
 @cache
@@ -219,6 +227,8 @@ class Job:
                     one.spec.precision,
                     str(one.spec.adapter) if Path(name).absolute() == one.spec.adapter else "",
                     self.lacks.get(name, []),
+                    _adapter_digest(one.spec),
+                    without_secrets(one.spec.written_environment),
                 )
                 for name, one in self.backends.items()
             },
@@ -307,6 +317,9 @@ class Job:
         result = judge.result(self.others(backend), not options.no_shrink, examples)
         if options.suite == "fusions":
             result.cell.near_misses = NearMisses(*covered(op, options.seed, sum(result.cell.counts.values())))
+        elif result.cell.judged:
+            settled = {*result.cell.fixed, *(one.known for one in result.findings if one.known), *judge.disproved}
+            result.cell.also_known = faults_not_shown(op, backend, self._known, settled)
         if options.keep_outputs:
             result.files |= judge.kept.files(op, backend_name)
         return result

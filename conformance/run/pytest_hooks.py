@@ -305,6 +305,8 @@ class Recording:
                 self._folder.give_back()
         except ResultsError as error:
             self._problem = self._problem or str(error)
+        except Exception as error:  # pytest would exit 1, which means a new finding
+            self._problem = self._problem or f"the report could not be written, by a fault of opconform: {error!r}"
         if self._no_ops and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
             session.exitstatus = 0  # there are more shards than ops
         most = self._config.option.maxfail or 0

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from conformance.check.pace import slowest_answer
-from conformance.triage.classify import Classified, Classifier
+from conformance.triage.classify import Classified, Classifier, reseeded
 from conformance.triage.fault import Seen, Symptom
 from generators.case import Case
 from generators.choices import Recipe
@@ -24,6 +24,7 @@ from generators.traits import Traits, traits
 # The runs that the minimising of one case may spend. A lost worker costs as much as several runs.
 _BUDGET = 120
 _COSTS, _COST_OVER_LIMIT = {"crash": 3}, 40
+_OTHER_VALUES = 12  # that are tried on a smallest case which shows a second defect
 _COMMON = 0.8  # a choice that this share of a symptom's failures makes is likely to be needed
 
 
@@ -83,6 +84,11 @@ class Shrinker:
     def _fails(self, recipe: Recipe) -> bool:
         return bool(self._symptom.shown_by(self.run(recipe)))
 
+    def _has_another_defect(self, recipe: Recipe) -> bool:
+        """Whether the case shows a second named defect, and so would still fail once its own fault is mended."""
+        causes = self.run(recipe).result.causes
+        return len(causes) > 1 and any(one.names_a_defect and not self._symptom.includes(one) for one in causes)
+
     def _lowered(self) -> Recipe:
         """A real node with each size bisected down to where the fault starts. Choices that play no part go first."""
         recipe = self._start
@@ -126,6 +132,9 @@ class Shrinker:
         recipe = self._lowered() if self._start.real else next(filter(still_fails, self._guesses(alike)), self._start)
         if recipe.picks and not recipe.real:
             recipe = shrink(recipe, still_fails)
+        if not recipe.real and self._has_another_defect(recipe):  # which other values may not meet
+            alone = (one for one in reseeded(recipe, _OTHER_VALUES) if still_fails(one))
+            recipe = next((one for one in alone if not self._has_another_defect(one)), recipe)
         return self.confirmed(recipe) or self.confirmed(self._start)
 
     def confirmed(self, recipe: Recipe) -> tuple[Recipe, Classified] | None:

@@ -64,6 +64,10 @@ class Witnesses:
         """Whether the entry's witness fails with this very diagnosis or message, and by the same pass."""
         return any(cause.key == one.key for one in self._tried(entry).result.causes)
 
+    def disproved(self, op: str) -> set[str]:
+        """The ids of the op's known findings that no longer hold on this backend, since their witness passes."""
+        return {entry.id for entry in self._about(op)} - {entry.id for entry in self.of(op).known}
+
     def of(self, op: str) -> Witnessed:
         """Tries the witnesses of an op's known findings, and returns which entries hold and which are fixed."""
         found = Witnessed()
