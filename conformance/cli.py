@@ -35,7 +35,7 @@ def _parser() -> argparse.ArgumentParser:
         prog="opconform",
         description="Tests whether a runtime computes ONNX Runtime's contrib ops (com.microsoft) right. "
         "Start with `opconform compare model.onnx` for a model, or `opconform run --op Gelu` for a runtime.",
-        epilog="The exit status is 0 if nothing is wrong, 1 if something is, and 2 for bad input or if there is no answer.",
+        epilog="The exit status is 0 if nothing is wrong, 1 if something is, and 2 for bad input or no answer.",
     )
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for found in pkgutil.iter_modules(commands.__path__):

@@ -102,7 +102,8 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "type": seconds,
         "default": RunOptions.case_timeout,
         "metavar": "S",
-        "help": f"how many seconds one model may take; a case that is only too large is run smaller (default: {RunOptions.case_timeout:g})",
+        "help": "how many seconds one model may take; a case that is only too large is run smaller "
+        f"(default: {RunOptions.case_timeout:g})",
     },
     "--ops-config": {
         "metavar": "FILE",

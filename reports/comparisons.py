@@ -44,6 +44,11 @@ def meaning(comparison: ModelComparison) -> str:
     """The verdict as a sentence."""
     if comparison.verdict in ("fails", "differs") and any(node.replaces for node in comparison.nodes):
         return "The conversion has broken the model."
+    if comparison.verdict == "agrees" and (comparison.error or 0) > LIMIT and (comparison.noise or 0) > LIMIT / 4:
+        return (
+            "No node is at fault. The error is large, but this model is so sensitive to rounding that two right "
+            "runtimes can be that far apart. Pass --max-error to set a limit of your own."
+        )
     return _MEANINGS.get(comparison.verdict, "")
 
 

@@ -218,8 +218,8 @@ def diff(old: Run, new: Run) -> Diff:
             vanished = Change(op, backend, "cell vanished", True, "the new run is complete, but did not run it")
             number = old_cells[op, backend].verdicts.find("p")
             changes.append(replace(vanished, numbered=old.case_name(old_cells[op, backend], max(0, number))))
-    if other := sum(change.change == "other cases" for change in changes):
-        result.differences.append(f"the cases are not the same in {other} of the results, so errors are not compared")
+    if other := len({change.op for change in changes if change.change == "other cases"}):
+        result.differences.append(f"{counted(other, 'op')} got other cases, so the errors there are not compared")
     changes += model_changes(old, new, pairs)
     changes[:] = _with_specs(changes, new)
     changes.sort(key=lambda change: (not change.regression, not change.gain, change.op))

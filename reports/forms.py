@@ -51,9 +51,11 @@ def forms_of(cell: Cell) -> Forms:
     return forms
 
 
-def by_name(parts: Iterable[str]) -> dict[str, list[str]]:
-    """Groups forms for reading: `T=float16` and `T=float32` give `T` with both values."""
+def by_name(parts: Iterable[str], cell: Cell) -> dict[str, list[str]]:
+    """Groups forms for reading: `T=float16` and `T=float32` give `type T` with both values."""
     grouped: dict[str, list[str]] = {}
     for name, _, value in (part.partition("=") for part in parts):
-        grouped.setdefault(name, []).append(_IN_WORDS.get(value, value))
+        if value == "given" and f"{name}=omitted" not in cell.coverage:  # every node has it
+            continue
+        grouped.setdefault(name if value in _NO_TYPES else f"type {name}", []).append(_IN_WORDS.get(value, value))
     return grouped

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from reports.impact import SEVERITIES, WRONG_RESULT, needs_empty, worst_severity
 from reports.records import Cell, Finding, ListedFault
-from reports.text import counted, trigger_text
+from reports.text import counted, summary_of, trigger_text
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,11 @@ class Pitfall:
     listed: ListedFault | None = None  # otherwise
 
     @property
+    def has_no_condition(self) -> bool:
+        """Whether it is a known fault without a trigger."""
+        return not self.triggers and bool(self.listed or (self.finding and self.finding.known))
+
+    @property
     def needs_other_settings(self) -> bool:
         return bool(self.listed and self.listed.settings)
 
@@ -32,7 +37,7 @@ def _of_a_finding(finding: Finding) -> Pitfall:
     is_exact = finding.exact_trigger or bool(finding.known)
     triggers = [trigger_text(one, is_exact) for one in finding.all_triggers] if finding.has_trigger else []
     is_rare = not finding.architectures and all(map(needs_empty, finding.all_triggers))
-    return Pitfall(worst_severity(finding), finding.reason or finding.cause, triggers, is_rare, finding=finding)
+    return Pitfall(worst_severity(finding), summary_of(finding), triggers, is_rare, finding=finding)
 
 
 def _of_a_listed_fault(fault: ListedFault) -> Pitfall:
@@ -73,6 +78,8 @@ def _faults_text(pitfalls: Sequence[Pitfall]) -> str:
     silent = sum(one.severity == WRONG_RESULT for one in pitfalls)
     if len(pitfalls) == 1:
         return "1 fault, which gives wrong results" if silent else "1 fault, which gives no wrong result"
+    if silent == len(pitfalls):
+        return f"{silent} faults that give wrong results"
     return f"{len(pitfalls)} faults, {silent or 'none'} of which {'give' if silent > 1 else 'gives'} wrong results"
 
 
@@ -110,5 +117,8 @@ def answer(cell: Cell, findings: Sequence[Finding]) -> Answer:
     if own:
         sentence += f" It has {_faults_text(own)}."
     if more := len(pitfalls) - len(own):
-        sentence += f" With the runtime's default or optional settings it has {counted(more, 'further fault')}."
+        if state == "pass":
+            state, word = "known", "yes, but not with all settings"
+        faults = counted(more, "further fault" if own else "fault")
+        sentence += f" With the runtime's default or optional settings it has {faults}."
     return Answer(state, word, sentence, pitfalls, elsewhere)

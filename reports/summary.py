@@ -190,7 +190,7 @@ def _change_line(change: Change, origin: str = "") -> str:
 
 def _regression_lines(history: History, regression: OpenRegression, site: Path) -> list[str]:
     first, *others = regression.changes
-    lines = [_change_line(first, regression.origin if history.open and history.baseline else "")]
+    lines = [_change_line(first, regression.origin if history.open else "")]
     if others:
         lines.append(f"  - also: {_clipped('; '.join(f'{one.op}: {one.detail}' for one in others))}")
     if history.open and (causes := history.causes(regression)):

@@ -58,6 +58,11 @@ def failure_text(verdict: str, cause: str) -> str:
     return cause if cause.startswith(verdict) else f"{verdict}: {cause}"
 
 
+def summary_of(finding: Finding) -> str:
+    """What to say of a finding after a badge that has its verdict already."""
+    return finding.reason or finding.cause.removeprefix(f"{finding.verdict} ")
+
+
 def explain(finding: Finding, folder: Path) -> str:
     """A new finding in a few lines."""
     rows = {

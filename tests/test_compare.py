@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from datetime import UTC, datetime
 
 import numpy as np
 import onnx
@@ -81,7 +80,7 @@ def test_a_right_model_agrees_within_its_sensitivity_to_rounding(layer, least, m
         infers_in_16_bits = precision_of(openvino) > FLOAT32_STEP  # which depends on the processor
     assert rows[1]["verdict"] in (("agrees", "imprecise") if infers_in_16_bits else ("agrees",))
     assert least < rows[0]["noise"] < most
-    assert "Error (solid)" in (tmp_path / "out/index.html").read_text(encoding="utf-8")
+    assert "The error of inner values" in (tmp_path / "out/index.html").read_text(encoding="utf-8")
 
 
 def test_every_faulty_node_is_named_and_the_worst_first(tmp_path, compare):
@@ -244,5 +243,5 @@ def test_the_nightly_job_follows_a_model(tmp_path):
 
     assert "agrees" in night(1, "pass")
     summary = night(2, "return node.name == 'softmax1' and 1.1")
-    assert f"model differs since {datetime.now(UTC).year}" in summary
+    assert "model differs since 2026-03-02" in summary
     assert (tmp_path / "nights" / summary.partition("opconform replay ")[2].split()[0] / "repro.py").is_file()

@@ -8,6 +8,7 @@ from typing import Any
 
 from backends.process import Backend
 from conformance.check.describe import describe_node
+from conformance.check.verdict import CheckResult
 from conformance.findings.build import build_finding
 from conformance.known.entries import KnownFinding
 from conformance.limits.lacks import features_of
@@ -19,14 +20,14 @@ from conformance.run.tally import Tally
 from conformance.triage.classify import Classified, Classifier
 from conformance.triage.group import Grouper
 from conformance.triage.shared import shared_causes
-from conformance.triage.single_fault import case_with_it_alone, shows_it_alone
+from conformance.triage.single_fault import likely_alone, shows_it_alone
 from conformance.triage.witnesses import Witnessed, Witnesses
 from generators.case import Case
 from generators.choices import Recipe
 from generators.conditions import Conditions, within
 from generators.drawing import draw_cases, draw_further
 from generators.real import architecture_of, forms_of
-from generators.recipes import Drawn
+from generators.recipes import Drawn, build
 from generators.traits import traits
 from reports.records import Cell, Finding
 
@@ -73,7 +74,8 @@ class CellJudge:
         self._excused: Counter[KnownFinding] = Counter()
         self._touched: dict[KnownFinding, set[str]] = defaultdict(set)  # by entry, the architectures that showed it
         self._avoidable = 0  # cases that were excused by entries with a trigger
-        self._mixed: dict[KnownFinding, Recipe] = {}  # for each entry, a case that shows another fault too
+        # For each entry, a case that shows another fault too.
+        self._mixed: dict[KnownFinding, tuple[Recipe, CheckResult]] = {}
         self.kept = KeptOutputs()
         # The ids of the known findings about this op whose witness passes here.
         self.disproved = witnesses.disproved(op) if witnesses else set()
@@ -109,13 +111,21 @@ class CellJudge:
         self._limits.note(recipe.name, classified)
         self._excused.update(list(classified.known))
         for entry in classified.known:
-            shown = self._witnessed.shown.setdefault(entry, classified.result)
-            if not all(map(entry.shows, shown.causes)):  # that case has another fault too
-                if shows_it_alone(classified, entry.shows):
-                    self._witnessed.shown[entry] = classified.result
-                elif not recipe.real:
-                    self._mixed.setdefault(entry, recipe)
+            self._keep_the_clearest(entry, recipe, classified.result)
             self._touched[entry] |= {architecture_of(recipe)} - {""}
+
+    def _keep_the_clearest(self, entry: KnownFinding, recipe: Recipe, result: CheckResult) -> None:
+        """Of the failures that show a known fault, keep the first of those with the fewest other faults."""
+
+        def other_faults(failure: CheckResult) -> int:
+            return sum(not entry.shows(cause) for cause in failure.causes)
+
+        shown = self._witnessed.shown.setdefault(entry, result)
+        if other_faults(result) < other_faults(shown):
+            self._witnessed.shown[entry] = shown = result
+        mixed = self._mixed.get(entry)
+        if other_faults(shown) and not recipe.real and not (mixed and other_faults(mixed[1]) <= other_faults(result)):
+            self._mixed[entry] = recipe, result
 
     def further_cases(self, seed: int) -> Iterable[Drawn]:
         """Extra cases in place of those that tested little of the op itself.
@@ -170,6 +180,15 @@ class CellJudge:
             cell.names = []
         return cell
 
+    def _with_one_fault(self, entry: KnownFinding, result: CheckResult) -> CheckResult:
+        """A failure that shows the entry's fault and no other, if one can be found, and otherwise `result`."""
+        if entry in self._mixed and not shows_it_alone(result, entry.shows):
+            for recipe in likely_alone(*self._mixed[entry], entry.shows):
+                found = self._classifier.classify([build(recipe)[1]])
+                if entry in found.known and shows_it_alone(found.result, entry.shows):
+                    return found.result
+        return result
+
     def result(self, others: Sequence[Backend] = (), shrink: bool = True, examples: int = 0) -> CellResult:
         """The cell's record and findings. The `others` are backends that also judge each finding's smallest case.
 
@@ -195,11 +214,9 @@ class CellJudge:
         for found in (found for found in self._witnessed.new if within(self._subsets, found.traits)):
             unseen = (cause for cause in found.new if all(finding.cause != str(cause) for finding, _ in built))
             built += [build_finding(found.result, cause, backend, others) for cause in unseen]
-        for entry, result in self._witnessed.shown.items():
+        for entry, first in self._witnessed.shown.items():
+            result = self._with_one_fault(entry, first) if shrink else first
             if self._excused[entry] or within(self._subsets, traits(result.case)):
-                if shrink and entry in self._mixed and not all(map(entry.shows, result.causes)):
-                    alone = case_with_it_alone(self._classifier, self._mixed[entry], entry.shows)
-                    result = alone.result if alone and entry in alone.known else result
                 cause, count = next(filter(entry.shows, result.causes)), self._excused[entry]
                 touched = sorted(self._touched[entry])
                 built.append(build_finding(result, cause, backend, others, entry, count=count, architectures=touched))

@@ -12,8 +12,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from conformance.check.pace import slowest_answer
-from conformance.triage.classify import Classified, Classifier, reseeded
+from conformance.triage.classify import Classified, Classifier
 from conformance.triage.fault import Seen, Symptom
+from conformance.triage.single_fault import likely_alone, shows_it_alone
 from generators.case import Case
 from generators.choices import Recipe
 from generators.real import ARCHITECTURE, architecture_of
@@ -24,7 +25,6 @@ from generators.traits import Traits, traits
 # The runs that the minimising of one case may spend. A lost worker costs as much as several runs.
 _BUDGET = 120
 _COSTS, _COST_OVER_LIMIT = {"crash": 3}, 40
-_OTHER_VALUES = 12  # that are tried on a smallest case which shows a second defect
 _COMMON = 0.8  # a choice that this share of a symptom's failures makes is likely to be needed
 
 
@@ -84,11 +84,6 @@ class Shrinker:
     def _fails(self, recipe: Recipe) -> bool:
         return bool(self._symptom.shown_by(self.run(recipe)))
 
-    def _has_another_defect(self, recipe: Recipe) -> bool:
-        """Whether the case shows a second named defect, and so would still fail once its own fault is mended."""
-        causes = self.run(recipe).result.causes
-        return len(causes) > 1 and any(one.names_a_defect and not self._symptom.includes(one) for one in causes)
-
     def _lowered(self) -> Recipe:
         """A real node with each size bisected down to where the fault starts. Choices that play no part go first."""
         recipe = self._start
@@ -132,9 +127,12 @@ class Shrinker:
         recipe = self._lowered() if self._start.real else next(filter(still_fails, self._guesses(alike)), self._start)
         if recipe.picks and not recipe.real:
             recipe = shrink(recipe, still_fails)
-        if not recipe.real and self._has_another_defect(recipe):  # which other values may not meet
-            alone = (one for one in reseeded(recipe, _OTHER_VALUES) if still_fails(one))
-            recipe = next((one for one in alone if not self._has_another_defect(one)), recipe)
+        if not recipe.real:  # a case with a second defect would still fail once its own is mended
+            alone = likely_alone(recipe, self.run(recipe).result, self._symptom.includes)
+            shown = (one for one in alone if still_fails(one))
+            recipe = next(
+                (one for one in shown if shows_it_alone(self.run(one).result, self._symptom.includes)), recipe
+            )
         return self.confirmed(recipe) or self.confirmed(self._start)
 
     def confirmed(self, recipe: Recipe) -> tuple[Recipe, Classified] | None:

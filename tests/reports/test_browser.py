@@ -1,7 +1,6 @@
 """The pages, opened from files in headless Chromium."""
 
 import shlex
-import shutil
 import zipfile
 from dataclasses import replace
 from pathlib import Path
@@ -14,32 +13,9 @@ from reports.history import read_history
 from reports.records import Difference, Element, Picture, RuleInfo
 from reports.site import write_report
 from reports.store import read_run, write_files, write_run
-from tests.backends.support import unavailable
 from tests.reports.support import HOSTILE, SAMPLE, cell, finding, stored
 
 TRIGGERS = [{"dtype": "int64"}, {"dtype": "uint64"}]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not chromium:
-        unavailable("Chromium is not installed; .ci/browser installs it")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu", "--disable-quic"])
-
-
-@pytest.fixture
-def page(browser):
-    page, troubles = browser.new_page(offline=True), []
-    page.on("pageerror", troubles.append)
-    page.on("console", lambda message: troubles.append(message.text))
-    page.on("request", lambda request: request.is_navigation_request() or troubles.append(request.url))
-    yield page
-    page.close()
-    assert troubles == []
 
 
 def site_of(folder, *runs):
@@ -109,10 +85,10 @@ def test_search_and_filters(page, site):
 
     page.goto((site / "index.html").as_uri())
     page.fill("[name=search]", "NARROWED int64")
-    assert ops() == ["Pad"] and page.locator("#findings tbody tr:visible").count() == 1
+    assert ops() == ["Pad"] and page.locator("#impact li:visible").count() == 1
     page.fill("[name=search]", "")
     page.select_option("[name=family]", "shapes")
-    assert ops() == ["Pad", "Range", "Trilu", "Unique"] and page.inner_text("output") == "4 of 6 ops"
+    assert ops() == ["Pad", "Range", "Trilu", "Unique"] and page.inner_text("output") == "4 of 6 ops, 1 of 3 faults"
     page.select_option("[name=family]", "")
     for verdict, expected in (("known", ["Crop", "Pad"]), ("loose", ["Range"]), ("crash", ["Crop"]), ("error", [])):
         page.select_option("[name=verdict]", verdict)
@@ -122,13 +98,11 @@ def test_search_and_filters(page, site):
 @pytest.mark.parametrize("width", [360, 1200])
 def test_findings_are_filtered_and_sorted_by_the_address(page, site, width):
     def shown():
-        return [
-            text.split()[0] for text in page.locator("#findings tbody tr:visible td:nth-child(2)").all_inner_texts()
-        ]
+        return page.locator("#impact li:visible b").all_inner_texts()
 
     page.set_viewport_size({"width": width, "height": 700})
     page.goto((site / "index.html").as_uri())
-    assert shown() == page.locator("#impact li b").all_inner_texts() == ["Pad", "Gelu", "Crop"]
+    assert shown() == ["Pad", "Gelu", "Crop"]
     page.select_option("[name=sort]", "op")
     page.select_option("[name=severity]", "wrong result")
     page.goto(page.url)
@@ -143,7 +117,7 @@ def test_findings_are_filtered_and_sorted_by_the_address(page, site, width):
 def test_the_first_page_shows_witnesses_hazards_and_the_heads_of_tables(page, site):
     page.set_viewport_size({"width": 1000, "height": 150})
     page.goto((site / "index.html").as_uri())
-    assert "1 known by a witness" in page.inner_text("#matrix tr:has-text('Crop')")
+    assert "1 known from a stored case" in page.inner_text("#matrix tr:has-text('Crop')")
     assert "0.6%" in page.inner_text("#hazards") and "1.2%" in page.inner_text("#hazards")
     page.locator("#matrix tbody tr").last.scroll_into_view_if_needed()
     frame = page.locator(".scroll:has(#matrix)").bounding_box()
@@ -163,7 +137,7 @@ def test_a_reproducer_is_two_clicks_away_and_its_command_is_copied(page, tmp_pat
         assert archive.read("Gelu-1/repro.py") == b"pass"
     page.click("summary")
     assert page.inner_text(".report") == "# The <bug>"
-    page.click(".command + button")
+    page.click(".command[data-case] + button")
     page.evaluate("document.body.append(document.createElement('textarea'))")
     page.press("textarea", "ControlOrMeta+v")
     assert Path(shlex.split(page.input_value("textarea"))[2], "repro.py").is_file()
@@ -183,7 +157,7 @@ def test_states_differ_by_sign_and_word_and_can_be_read(page, site, scheme):
         "all => all.map(one => [one.innerText, getComputedStyle(one).color, getComputedStyle(one).backgroundColor])"
     )
     badges = page.eval_on_selector_all("#matrix .state", script)
-    looks = {(words.split()[0], words.replace(" by a witness", "").split()[-1]) for words, _, _ in badges}
+    looks = {(words.split()[0], words.replace(" from a stored case", "").split()[-1]) for words, _, _ in badges}
     assert len(looks) == len({sign for sign, _ in looks}) == len({word for _, word in looks}) == 7
     for _, ink, fill in badges:
         darker, lighter = sorted([luminance(ink), luminance(paper if fill.startswith("rgba") else fill)])
@@ -214,7 +188,7 @@ def test_text_stays_text(page, tmp_path):
     rules = {HOSTILE: RuleInfo(HOSTILE, {HOSTILE: HOSTILE}, [HOSTILE])}
     old = stored(tmp_path / "old", cell(**names), settings={HOSTILE: [HOSTILE]})
     pages = list(site_of(tmp_path, old, stored(tmp_path / "new", *parts, rules=rules)).rglob("*.html"))
-    assert len(pages) == 4
+    assert len(pages) == 6
     for path in pages:
         page.goto(path.as_uri())
         assert page.locator("img, script").count() == 1 and page.title().endswith("opconform")

@@ -55,7 +55,7 @@ def test_the_flat_tolerance_of_another_reading_covers_the_quantization_noise(sha
     assert uses["float activations"] < 1 < uses["quantized activations; one range for `X`"]
 
 
-def test_replay_shows_the_diagnosis_the_readings_and_the_flat_tolerance(tmp_path, capsys, monkeypatch):
+def test_replay_shows_the_diagnosis_and_the_flat_tolerance(tmp_path, capsys, monkeypatch):
     (tmp_path / "gelu.py").write_text(GELU_ADAPTER, encoding="utf-8")
     monkeypatch.setenv("PLANTED", "1.01")
     number = next(
@@ -63,7 +63,8 @@ def test_replay_shows_the_diagnosis_the_readings_and_the_flat_tolerance(tmp_path
     )
     status, printed = command(capsys, "replay", f"Gelu:0:{number}", "--backend", tmp_path / "gelu.py")
     assert status == 1 and "mismatch, wrong values in `Y`" in printed and "too coarse" not in printed
-    assert [line.split(":")[0].strip() for line in printed.splitlines()[3:]] == ["worst", "error", "tried", "flat"]
+    labels = [line.split(":")[0].strip() for line in printed.splitlines()[3:]]
+    assert labels == ["worst element", "largest error", "tolerance for a test"]
 
 
 def test_the_picture_shows_where_the_errors_lie():

@@ -29,7 +29,7 @@ def test_a_repeat_shows_no_change_and_other_cases_are_not_compared():
     assert diff(judged(), judged()).changes == []
     other = diff(judged(), judged(off_by(1 + 3e-7), seed=1))
     assert [(change.change, change.regression) for change in other.changes] == [("other cases", False)]
-    assert other.differences == ["seed: 0 -> 1", "the cases are not the same in 1 cell: errors are not compared"]
+    assert other.differences == ["seed: 0 -> 1", "1 op got other cases, so the errors there are not compared"]
 
 
 def test_a_failure_that_its_known_finding_no_longer_excuses_is_a_regression():
@@ -157,10 +157,14 @@ def test_the_command_says_what_differs_and_how_to_replay(tmp_path, capsys):
     status, printed = command(capsys, "diff", old, new)
     assert status == 1
     lines = [line.strip() for line in printed.splitlines()]
-    assert {"ort: 1.0 -> 2.0", "the suite's code: a -> b", "processor: Zen -> Xeon", "no_known: none -> True"} < {
+    assert {"ort: 1.0 -> 2.0", "opconform's code: a -> b", "processor: Zen -> Xeon", "no_known: none -> True"} < {
         *lines
     }
-    assert {"ort setting threads: none -> 2", "opconform replay Gelu:0:1 --backend ort", "2 regressions"} < {*lines}
+    assert {
+        "ort setting threads: none -> 2",
+        "opconform replay Gelu:0:1 --backend ort --max-use 0.297",
+        "2 regressions",
+    } < {*lines}
     assert "\x1b" not in printed and not any(line.startswith("#") for line in lines)
     rows = json.loads(command(capsys, "diff", old, new, "--json")[1])
     assert [(row["op"], row["backend"], row["change"], row["regression"], row["case"]) for row in rows] == [

@@ -35,7 +35,7 @@ def test_an_error_that_creeps_raises_the_alarm_as_it_comes_and_grows(tmp_path):
     alarms, history = followed(tmp_path, map(using, [0.05, 0.1, 0.2, 0.2, 0.4, 0.4]))
     assert alarms == [0, 0, 1, 0, 1, 0]
     (regression,) = history.open
-    assert regression.origin.startswith("since 2026-03-03 02:00, with 1.3, against 2026-03-01")
+    assert regression.origin.startswith("since 2026-03-03 02:00 UTC, with 1.3, against 2026-03-01")
 
 
 def test_thirty_unchanged_nights_raise_none(tmp_path):

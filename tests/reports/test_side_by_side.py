@@ -75,7 +75,11 @@ def test_a_form_passes_only_by_a_tight_pass():
         "U=int64": {"pass": 1},
     }
     forms = forms_of(cell(coverage=coverage))
-    assert (forms.passing, forms.types, forms.drawn) == (["bias=absent", "T=float32", "U=int64"], ["f32"], 6)
+    assert (forms.passing, forms.types, forms.untried) == (
+        ["bias=absent", "T=float32", "U=int64"],
+        ["f32"],
+        ["T=float64"],
+    )
     assert (forms.failing, forms.unproven, forms.refused) == (["bias=present"], ["T=float16"], ["T=bfloat16"])
     assert forms_of(cell(coverage=coverage, status="unconfirmed")).passing == []
 

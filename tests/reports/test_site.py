@@ -47,7 +47,7 @@ def test_the_csv_has_every_cell_and_no_formula(tmp_path):
 
 def test_a_grant_shows_on_the_first_page_and_in_the_summary(tmp_path):
     write_run_report(run(cell(grants=["half a step per activation"]), cell(backend="other")), tmp_path)
-    assert "with grants" in (tmp_path / "index.html").read_text(encoding="utf-8")
+    assert "a relaxed tolerance that you granted" in (tmp_path / "index.html").read_text(encoding="utf-8")
     summary = (tmp_path / "summary.md").read_text(encoding="utf-8")
     assert re.findall(".* grants.*", summary) == ["ort is judged with grants: half a step per activation"]
 
@@ -81,7 +81,7 @@ def test_a_history_is_ordered_by_time_and_knows_when_a_finding_came(tmp_path):
         night(5, cell("ppkm"), finding(known="ort-alpha"), finding("wraps")),
     ]
     history = read_history(sorted(folders) * 2)
-    assert history.baseline.label == "2026-03-02 02:00"
+    assert history.baseline.label == "2026-03-02 02:00 UTC"
     assert [[one.label[9] for one in nights] for nights in history.sightings().values()] == [[*"245"], ["5"]]
     drawn = trend(history.nights, "Gelu", "ort")
     assert [(one.state, one.runs) for one in drawn.stretches] == [("pass", 1), ("new", 1), ("not run", 1), ("new", 2)]
