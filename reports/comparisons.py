@@ -202,18 +202,18 @@ def describe_comparisons(run: Run, folder: Path) -> str:
             lines.append("  " + one_line(f"{who}{effect}: {node.cause}"))
             finding = next((one for one in run.findings if one.case == node.case), None)
             rows = {
-                "with": others_of(node),
-                "worst": finding and finding.worst,
-                "fusion": finding and finding.fusion,
-                "known": node.known,
-                "like": ", ".join(node.resembles),
+                "also needs": others_of(node),
+                "worst element": finding and finding.worst,
+                "optimiser": finding and finding.fusion,
+                "known fault": node.known,
+                "resembles": ", ".join(node.resembles),
                 "replay": replay_command(run, comparison, node, folder),
             }
-            shown = rows if node.case and node.case not in cases else {"with": rows["with"]}
+            shown = rows if node.case and node.case not in cases else {"also needs": rows["also needs"]}
             if node.replaces:
-                shown["for"] = f"the original's {listed_nodes(node.replaces)}"
-            shown["on"] = node.worst_input
-            lines += [f"    {label:<7}{one_line(text)}" for label, text in shown.items() if text]
+                shown["replaces"] = f"the original's {listed_nodes(node.replaces)}"
+            shown["shows on"] = node.worst_input
+            lines += [f"    {label}: {one_line(text)}" for label, text in shown.items() if text]
             cases.add(node.case)
         if more := sum(count for _, count in nodes[_MOST_NODES:]):
             lines.append(f"  and {counted(more, 'more node')}; the report lists all")

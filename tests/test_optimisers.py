@@ -306,6 +306,6 @@ def test_a_witness_shows_its_fault_and_no_kernel_is_under_suspicion(entry, tools
 
 
 def test_the_page_counts_the_faults():
-    page = " ".join((ROOT / "docs/optimisers.md").read_text(encoding="utf-8").split())
+    page = " ".join((ROOT / "docs/fusions.md").read_text(encoding="utf-8").split())
     ort, script = (len({one.fault for one in load_known() if one.backend == name}) for name in TOOLS)
-    assert f"lists {ort} faults of ONNX Runtime's tool, and [{script} of ONNX Script]" in page
+    assert f"{ort} faults of ONNX Runtime's tool, and [{script} of ONNX Script]" in page

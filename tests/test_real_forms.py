@@ -91,7 +91,7 @@ def test_only_the_smallest_decoder_has_a_projection_within_1024_columns():
 
 def test_every_architecture_is_used_and_documented():
     assert {model.name for op in OPS for _, model in forms_of(op)} == architectures().keys()
-    page = (ROOT / "docs/architectures.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/reference/architectures.md").read_text(encoding="utf-8")
     for name, model in architectures().items():
         assert f"| {name} |" in page
         assert model.source

@@ -1,4 +1,4 @@
-"""Rewrite docs/runtimes.md from runs of different backends: `python -m tools.runtime_matrix DIR...`."""
+"""Rewrite docs/reference/runtimes.md from runs of different backends: `python -m tools.runtime_matrix DIR...`."""
 
 import sys
 from pathlib import Path
@@ -11,13 +11,14 @@ from reports.side_by_side import joined
 from reports.store import ResultsError, read_run
 from reports.summary import grid, inline_markdown, overview_table
 
-PAGE = Path(__file__).parents[1] / "docs" / "runtimes.md"
+PAGE = Path(__file__).parents[1] / "docs" / "reference" / "runtimes.md"
 INTRODUCTION = """\
 <!-- Written by tools/runtime_matrix.py. -->
 # The runtimes side by side
 
-Each [runtime](backends.md#optional-runtimes) below ran on a machine without a GPU. [faults.md](faults.md) has the known
-causes of the failures. The [nightly job](nightly.md#all-runtimes-side-by-side) makes the same tables as a site, with a
+Each [runtime](../backends.md#optional-runtimes) below ran on a machine without a GPU.
+[faults.md](faults.md) has the known causes of the failures.
+The [nightly job](../nightly.md#all-runtimes-side-by-side) makes the same tables as a site, with a
 page for each op. To repeat one column:
 """
 OVERVIEW = """\

@@ -1,20 +1,25 @@
-"""Rewrite the generated pages of docs/ from the ops, rules and known findings: `python tools/write_docs.py`."""
+"""Rewrite the pages of docs/reference from the code and the known findings: `python -m tools.write_docs`."""
 
 from collections import Counter, defaultdict
 from pathlib import Path
 
 import jinja2
 
+from backends.kinds import TOOLS
 from conformance.known.entries import KnownFinding
 from conformance.known.load import BUILT_IN, load_known
 from conformance.ops import recorded_evidence, status_of
 from conformance.rules import rule_of
 from generators.conditions import forbids
+from generators.graphs.mutations import KINDS
+from generators.graphs.patterns import PATTERNS
 from generators.ops import GENERATORS
+from generators.real import architectures, nodes_by_architecture
 from generators.schema import CONTRIB_DOMAIN, schemas
 from generators.traits import named_value
+from tools.described import commands, result_records
 
-DOCS = Path(__file__).parents[1] / "docs"
+DOCS = Path(__file__).parents[1] / "docs" / "reference"
 TEMPLATES = Path(__file__).with_name("templates")
 
 
@@ -29,9 +34,16 @@ def _trigger(entry: KnownFinding) -> str:
 
 
 def _symptom(entry: KnownFinding) -> str:
-    parts = [*entry.diagnosis, *["error"] * bool(entry.error), *["crash"] * entry.crash, *["timeout"] * entry.timeout]
-    parts += ["wrong shape"] * bool(entry.wrong_shape) + ["missing output"] * bool(entry.missing)
-    return "; ".join(parts + ["wrong values"] * bool(entry.wrong_values)) + " (**broad**)" * entry.broad
+    kinds = {
+        "error": entry.error,
+        "crash": entry.crash,
+        "timeout": entry.timeout,
+        "wrong shape": entry.wrong_shape,
+        "missing output": entry.missing,
+        "wrong values": entry.wrong_values,
+    }
+    text = "; ".join([*entry.diagnosis, *(kind for kind, is_taken in kinds.items() if is_taken)])
+    return f"{text} (**broad**)" if entry.broad else text
 
 
 def _grouped(pairs: list[tuple[str, str]]) -> dict[tuple[str, ...], list[str]]:
@@ -68,9 +80,16 @@ def pages() -> dict[str, str]:
         "evidence": recorded_evidence(),
         "strongest": Counter(next(iter(recorded_evidence().get(op, [])), "") for op in contrib),
         "faults": faults,
-        "witness": lambda entry: f"../{entry.witness.relative_to(BUILT_IN.parents[1]).as_posix()}",
+        "witness": lambda entry: f"../../{entry.witness.relative_to(BUILT_IN.parents[1]).as_posix()}",
         "gaps": _grouped([(op, gap) for op, rule in rules.items() for gap in rule.gaps]),
         "readings": _grouped(readings),
+        "commands": list(commands()),
+        "records": result_records(),
+        "architectures": architectures(),
+        "nodes_by_architecture": nodes_by_architecture(),
+        "patterns": sorted(PATTERNS.items()),
+        "tools": TOOLS,
+        "mutations": {name: (kind.changes.__doc__ or "").partition("\n")[0] for name, kind in sorted(KINDS.items())},
     }
     return {
         name.removesuffix(".jinja"): environment.get_template(name).render(facts)

@@ -58,7 +58,9 @@ def json_rows(replayed: Replayed, backends: Iterable[str]) -> Iterator[dict[str,
 
 
 def _share(use: float) -> str:
-    return "beyond any tolerance" if use >= BEYOND else f"{percent(use)} of the tolerance"
+    if use >= BEYOND:
+        return "beyond any tolerance"
+    return f"{use:,.0f} times the tolerance" if use >= 10 else f"{percent(use)} of the tolerance"
 
 
 def _rows(result: CheckResult, cases: Sequence[Case]) -> list[tuple[str, str]]:

@@ -11,7 +11,7 @@ from typing import Any
 from backends.oracle.core.context import Reading
 from generators.registry import Registry
 
-_DERIVED = "Each element's allowance is the rounding error that the op's formula can gather on that input."
+_DERIVED = "Each element's tolerance is the rounding error that the op's formula can gather on that input."
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ def test_the_sample_of_format_1_is_read_without_loss(tmp_path):
 
 
 def test_the_docs_name_every_field():
-    page = (ROOT / "docs/results.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/reference/results.md").read_text(encoding="utf-8")
     kinds = [kind for kind in vars(records).values() if dataclasses.is_dataclass(kind)]
     assert [field.name for kind in kinds for field in dataclasses.fields(kind) if f"`{field.name}`" not in page] == []
 

@@ -37,6 +37,8 @@ def _other_axes(node: Node, rank: int) -> tuple[str, list[Any]]:
 
 @mutation("axis", 1.5)
 def _axes(sketch: Sketch) -> Changes:
+    """Changes an axis, in one node or in every node of an op."""
+
     def changes() -> Changes:
         for node in sketch.own_nodes:
             ranked = node.outputs[0] if node.op == "Unsqueeze" else node.inputs[0]
@@ -89,6 +91,8 @@ def _offered(sketch: Sketch) -> Iterator[tuple[Node, str, Any, list[Any]]]:
 
 @mutation("attribute", 2)
 def _attributes(sketch: Sketch) -> Changes:
+    """Changes one attribute of a node."""
+
     def changes() -> Changes:
         for node, name, default, values in _offered(sketch):
             yield from (stating(node, name, value) for value in values if value != node.attributes.get(name, default))
@@ -100,7 +104,10 @@ def _attributes(sketch: Sketch) -> Changes:
 
 @mutation("two attributes", 2.5)
 def _pairs_of_attributes(sketch: Sketch) -> Changes:
-    """Some matter only together, as `count_include_pad` does with `pads`, or with `ceil_mode`."""
+    """Changes two attributes of one node at once.
+
+    Some matter only together, as `count_include_pad` does with `pads`, or with `ceil_mode`.
+    """
 
     def both(first: Change, second: Change, sketch: Sketch) -> Sketch:
         return second.make(first.make(sketch))
@@ -117,6 +124,7 @@ def _pairs_of_attributes(sketch: Sketch) -> Changes:
 
 @mutation("default written out", 0.6)
 def _defaults(sketch: Sketch) -> Changes:
+    """States an attribute's default."""
     for node, name, default, _ in _offered(sketch):
         if default is not None and name not in node.attributes and name != "precision":
             yield stating(node, name, default)._replace(how="")
@@ -144,6 +152,7 @@ _NEAR_OPS = {
 
 @mutation("op", 0.3)
 def _ops(sketch: Sketch) -> Changes:
+    """Puts a similar op in a node's place."""
     for node in sketch.own_nodes:
         for op in _NEAR_OPS.get(node.op, []):
             yield Change(node.label, op, partial(Sketch.with_node, label=node.label, op=op))

@@ -37,6 +37,8 @@ def _all_floats(dtype: str, sketch: Sketch) -> Sketch:
 
 @mutation("type", 3)
 def _types(sketch: Sketch) -> Changes:
+    """Changes the float type of the graph."""
+
     def exponent(label: str, dtype: str, sketch: Sketch) -> Sketch:
         leaf = sketch.leaves[sketch.node(label).inputs[1]]
         return sketch.with_leaf(label, 1, replace(leaf, value=leaf.value.astype(dtype)))
@@ -82,6 +84,8 @@ def _without_zero_points(names: Sequence[str], dtype: DType, sketch: Sketch) -> 
 
 @mutation("integer type", 1.5)
 def _integer_types(sketch: Sketch) -> Changes:
+    """Changes the type of integers, such as quantized values with and without zero points."""
+
     def codes_of(*nodes: Node) -> list[str]:
         """With their zero points."""
         names = (name for node in nodes for name in node.inputs if name in sketch.leaves)
@@ -111,7 +115,7 @@ def _integer_types(sketch: Sketch) -> Changes:
 
 @mutation("cast", 1)
 def _casts(sketch: Sketch) -> Changes:
-    """All before a value is in another float type."""
+    """Puts a part of the graph into another float type."""
 
     def cast(name: str, dtype: str, sketch: Sketch) -> Sketch:
         needed = {name}

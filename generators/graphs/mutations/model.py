@@ -11,6 +11,7 @@ from generators.graphs.writing import has_a_contrib_twin
 
 @mutation("opset", 0.7)
 def _opsets(sketch: Sketch) -> Changes:
+    """Changes the opset."""
     for opset in (10, 21, 13, 18, 23, 11, 20, 25, 7, 19, 14, 12, 22, 9, 24, 17):
         if opset != sketch.opset:
             yield Change(str(opset), "", partial(replace, opset=opset))
@@ -18,7 +19,10 @@ def _opsets(sketch: Sketch) -> Changes:
 
 @mutation("subgraph", 1)
 def _subgraphs(sketch: Sketch) -> Changes:
-    """An If with a constant condition is replaced by its branch, whose values then need new names."""
+    """Puts the pattern within an If.
+
+    An If with a constant condition is replaced by its branch, whose values then need new names.
+    """
     ways = {"": ("fed",), "a constant condition": ("constant",), "within a constant condition": ("fed", "constant")}
     for how, conditions in ways.items():
         for where in ("without its constants", "with its constants"):
@@ -27,6 +31,8 @@ def _subgraphs(sketch: Sketch) -> Changes:
 
 @mutation("encoding", 0.4)
 def _encodings(sketch: Sketch) -> Changes:
+    """Changes how the model is written: its stated shapes, its nodes' order and names, or its constants' storage."""
+
     def in_nodes(sketch: Sketch) -> Sketch:
         constants = {name: leaf for name, leaf in sketch.leaves.items() if leaf.source == "initializer"}
         changed = {name: replace(leaf, source="Constant node") for name, leaf in constants.items()}

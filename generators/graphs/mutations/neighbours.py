@@ -56,6 +56,8 @@ def _with_axes_moved(name: str, sketch: Sketch) -> Sketch:
 
 @mutation("neighbour", 0.6)
 def _neighbours(sketch: Sketch) -> Changes:
+    """Puts Transposes, a quantization or another node next to the pattern."""
+
     def after(op: str, constants: list[Any], sketch: Sketch) -> Sketch:
         return _followed(sketch.result, op, *constants, sketch=sketch)[0]
 

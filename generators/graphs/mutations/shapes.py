@@ -36,6 +36,7 @@ def _first(value: Array) -> Array:
 
 @mutation("rank", 2)
 def _ranks(sketch: Sketch) -> Changes:
+    """Changes the rank of an operand."""
     for node, position, leaf in leaf_uses(sketch):
         if (node.op in QUANTIZERS and position) or (leaf.is_structure and node.op not in ("Gather", "Expand")):
             continue
@@ -91,6 +92,7 @@ def _empty_beside_one(change: Change, sketch: Sketch) -> Sketch:
 
 @mutation("emptied", 2)
 def _empty_tensors(sketch: Sketch) -> Changes:
+    """Gives the last axis the size 0, or a constant no element."""
     wide = {
         name: leaf for name, leaf in sketch.leaves.items() if leaf.value.shape[-1:] > (1,) and not leaf.is_structure
     }
@@ -123,6 +125,8 @@ def _of_like_constants(sketch: Sketch) -> Changes:
 
 @mutation("broadcast", 2)
 def _broadcasts(sketch: Sketch) -> Changes:
+    """Changes the shape of an operand, or empties its batch."""
+
     def hidden(change: Change, sketch: Sketch) -> Sketch:
         """Axes without a size or a name look alike, though one of them is 1."""
         return replace(change.make(sketch), symbolic_axes=_ALL_AXES, symbols="none")
@@ -146,6 +150,8 @@ def _broadcasts(sketch: Sketch) -> Changes:
 
 @mutation("scales", 3)
 def _scales(sketch: Sketch) -> Changes:
+    """Changes the axis or the blocks of a quantization."""
+
     def relaid(label: str, axis: int | None, shape: tuple[int, ...], block: int | None, sketch: Sketch) -> Sketch:
         node = sketch.node(label)
         for position in (position for position, name in enumerate(node.inputs) if position and name):
@@ -172,6 +178,7 @@ def _scales(sketch: Sketch) -> Changes:
 
 @mutation("symbolic", 0.5)
 def _symbolic(sketch: Sketch) -> Changes:
+    """Makes axes symbolic, with or without names."""
     for count, where in (_ALL_AXES, "all axes"), (0, "no axis"), (1, "the first axis"), (2, "two axes"):
         if count != sketch.symbolic_axes:
             yield Change(where, "", partial(replace, symbolic_axes=count))

@@ -54,6 +54,8 @@ def _computed_values(sketch: Sketch) -> Iterator[tuple[str, str]]:
 
 @mutation("second use", 2.2)
 def _second_uses(sketch: Sketch) -> Changes:
+    """Makes an inner value an output, or lets another node, a subgraph or a copy of the pattern read it."""
+
     def read_by(node: Node, sketch: Sketch) -> Sketch:
         return replace(sketch, nodes=(*sketch.nodes, node), outputs=(*sketch.outputs, *node.outputs))
 
@@ -89,6 +91,7 @@ def _second_uses(sketch: Sketch) -> Changes:
 
 @mutation("sharing", 0.5)
 def _sharing(sketch: Sketch) -> Changes:
+    """Lets nodes share an operand."""
     yield Change("all constants", "the graph twice", _twice)
     earlier = [name for name, leaf in sketch.leaves.items() if leaf.value.size > 1 and not leaf.is_structure]
     for node in sketch.nodes:
@@ -106,7 +109,10 @@ def _sharing(sketch: Sketch) -> Changes:
 
 @mutation("chain", 2)
 def _chains(sketch: Sketch) -> Changes:
-    """The pattern's result stands for a value in a second copy, so that two matches touch or overlap."""
+    """Feeds the pattern's result into a copy of itself.
+
+    The pattern's result stands for a value in a second copy, so that two matches touch or overlap.
+    """
 
     def chained(name: str, sketch: Sketch) -> Sketch:
         both, instead = _twice(sketch), {f"{name}_twin": sketch.result}

@@ -75,6 +75,7 @@ def _of_a_constant(leaf: Leaf, of_quantizer: bool) -> Iterator[tuple[str, Callab
 
 @mutation("constant", 1.5)
 def _constants(sketch: Sketch) -> Changes:
+    """Changes one value of a constant."""
     changes = (
         leaf_change(node, position, how, change)
         for node, position, leaf in leaf_uses(sketch)
@@ -89,7 +90,10 @@ def _constants(sketch: Sketch) -> Changes:
 
 @mutation("values", 1.5)
 def _values(sketch: Sketch) -> Changes:
-    """A rewrite may hold only for ordinary values: it drops a limit that they do not reach, or an epsilon."""
+    """Makes an input 20 times as large, or 100 times as small.
+
+    A rewrite may hold only for ordinary values: it drops a limit that they do not reach, or an epsilon.
+    """
     for name, leaf in own_leaves(sketch).items():
         if leaf.source == "fed" and is_float(leaf.value.dtype) and leaf.value.size > 1:
             for factor in (20, 0.01):

@@ -25,7 +25,10 @@ from generators.graphs.sketch import Leaf, Node, Sketch
 
 @mutation("operand order", 1.2)
 def _orders(sketch: Sketch) -> Changes:
-    """A fusion may see which op makes an operand, and not check which of the node's inputs that is."""
+    """Swaps two operands.
+
+    A fusion may see which op makes an operand, and not check which of the node's inputs that is.
+    """
 
     def swapped(label: str, first: int, second: int, sketch: Sketch) -> Sketch:
         inputs = list(sketch.node(label).inputs)
@@ -46,6 +49,8 @@ def _orders(sketch: Sketch) -> Changes:
 
 @mutation("optional", 1.5)
 def _optionals(sketch: Sketch) -> Changes:
+    """Leaves out an optional input or uses an optional output, or gives either an empty name."""
+
     def used(label: str, position: int, sketch: Sketch) -> Sketch:
         outputs = sketch.node(label).outputs
         name = f"{outputs[0]}_out{position}"
@@ -113,6 +118,7 @@ def _through_cast_like(sketch: Sketch) -> Sketch:
 
 @mutation("source", 1)
 def _sources(sketch: Sketch) -> Changes:
+    """Changes an operand's source: a constant is overridden, fed, computed or cast, or an input is a constant."""
     for node, position, leaf in leaf_uses(sketch):
         if leaf.source == "fed":
             others = ["initializer"]
@@ -135,7 +141,10 @@ def _sources(sketch: Sketch) -> Changes:
 
 @mutation("detour", 0.3)
 def _detours(sketch: Sketch) -> Changes:
-    """An operand comes through a node that another pass removes, so the fusion meets edges that were just rewired."""
+    """Passes an operand through an Identity.
+
+    An operand comes through a node that another pass removes, so the fusion meets edges that were just rewired.
+    """
 
     def through_identity(label: str, position: int, sketch: Sketch) -> Sketch:
         user = sketch.node(label)
