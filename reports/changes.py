@@ -50,15 +50,20 @@ class Change:
     def folder(self) -> str:
         return self.finding.case if self.finding else self.saved
 
+    @property
+    def options(self) -> list[str]:
+        """What `replay` needs to fail for as long as the regression stands, where a pass or a refusal would not."""
+        if self.change == TOLERANCE_REGRESSION and self.grown and not self.saved:  # a saved case states this itself
+            return ["--max-use", f"{self.grown[0].max_use:g}"]
+        return ["--strict"] if self.change == "support lost" else []
+
     def case(self, folder: Path) -> str:
         """What `replay` takes for the worst case. `folder` is that of the new run."""
         return str(folder / self.folder) if self.folder else self.numbered
 
     def replay(self, folder: Path) -> str:
         """The command that runs the worst case again. Empty if the change has no case."""
-        words = ["opconform", "replay", self.case(folder), "--backend", self.spec or self.backend]
-        if self.change == TOLERANCE_REGRESSION and self.grown and not self.saved:  # a saved case states this itself
-            words += ["--max-use", f"{self.grown[0].max_use:g}"]
+        words = ["opconform", "replay", self.case(folder), "--backend", self.spec or self.backend, *self.options]
         return command_line(words) if self.case(folder) else ""
 
     def as_json(self, folder: Path) -> dict[str, Any]:

@@ -40,14 +40,33 @@ def listed_nodes(names: Sequence[str]) -> str:
     return ", ".join(names[:_MOST_NAMES]) + (f" and {more} more" if more else "")
 
 
+def _is_loose(comparison: ModelComparison) -> bool:
+    """Whether a model agrees though its error is large, because rounding alone moves it nearly as far."""
+    is_large = (comparison.error or 0) > LIMIT and (comparison.noise or 0) > LIMIT / 4
+    return comparison.verdict == "agrees" and is_large
+
+
+def verdict_text(comparison: ModelComparison) -> str:
+    """The verdict, with a mark if it is an agreement that proves less than it seems to."""
+    if comparison.verdict == "agrees" and comparison.caveats:
+        return "agrees with a caveat"
+    return "agrees loosely" if _is_loose(comparison) else comparison.verdict
+
+
 def meaning(comparison: ModelComparison) -> str:
-    """The verdict as a sentence."""
-    if comparison.verdict in ("fails", "differs") and any(node.replaces for node in comparison.nodes):
+    """The verdict in whole sentences."""
+    is_the_conversions = (comparison.conversion_error or 0) > max(LIMIT, comparison.backend_error or 0)
+    faults = [node for node in comparison.nodes if node.verdict != "imprecise"]
+    if comparison.verdict in ("fails", "differs") and any(node.replaces for node in faults):
         return "The conversion has broken the model."
-    if comparison.verdict == "agrees" and (comparison.error or 0) > LIMIT and (comparison.noise or 0) > LIMIT / 4:
+    if comparison.verdict == "differs" and is_the_conversions:
+        return "The backend computes a node wrongly, but most of the error comes from the conversion."
+    if comparison.verdict == "agrees" and comparison.caveats:
+        return " ".join(comparison.caveats)
+    if _is_loose(comparison):
         return (
-            "No node is at fault. The error is large, but this model is so sensitive to rounding that two right "
-            "runtimes can be that far apart. Pass --max-error to set a limit of your own."
+            "No node is at fault, but the error is large. This model is so sensitive to rounding that opconform allows "
+            "four times what rounding alone can cause. Pass --max-error to set a limit of your own."
         )
     return _MEANINGS.get(comparison.verdict, "")
 
@@ -104,6 +123,17 @@ def advice(exclusions: Sequence[Exclusion]) -> str:
     return f"With {counted(len(exclusions), 'node')} left unconverted, the conversion's estimated error is {left}:"
 
 
+def how_to_exclude(comparison: ModelComparison) -> str:
+    """What to do with the list of nodes to leave unconverted."""
+    words = (
+        "Give that list to your quantizer as nodes_to_exclude, or to the float16 converter as node_block_list, "
+        "besides any nodes that you exclude already. Then compare again."
+    )
+    if ops := dict.fromkeys(node.op for node in comparison.nodes if node.replaces and node.verdict == "mismatch"):
+        words += f" If an optimiser made the model, turn off or adjust its fusion to {' and '.join(ops)} instead."
+    return words
+
+
 def exclusion_line(exclusions: Sequence[Exclusion]) -> str:
     """The quantizer's argument as Python to paste. Its escapes keep every name whole and harmless."""
     names = [name for one in exclusions for name in (one.name, one.alias) if name]
@@ -116,13 +146,15 @@ def next_step(run: Run, comparison: ModelComparison) -> str:
         return ""
     if comparison.verdict == "inconclusive":
         return "Give real inputs with --inputs if you have not, and see the notes for what kept it from being judged."
+    if run.is_audit:
+        return "`opconform compare` on this model tries settings that may avoid this."
     if any(node.replaces for node in comparison.nodes):
         return "Convert the model again without the nodes that are named, or report them to the converter's makers."
     steps = []
-    if right := [one.backend for one in run.comparisons if one.verdict == "agrees"]:
+    if right := [one.backend for one in run.comparisons if verdict_text(one) == "agrees"]:
         steps.append(f"use {' or '.join(right)}, on which the model is right")
     if comparison.verdict == "imprecise":
-        steps.append("pass --max-error if you can accept this error")
+        steps.append("set a higher --max-error if you can accept this error")
     elif any(node.case for node in comparison.nodes):
         steps.append("report the fault to the runtime's makers, with the report.md and repro.py in the node's case")
     else:
@@ -136,7 +168,7 @@ def replay_command(run: Run, comparison: ModelComparison, node: BlamedNode, fold
 
 def _furthest(comparison: ModelComparison) -> str:
     output = next((one.name for one in comparison.outputs if one.error == comparison.error), "")
-    return f"The output `{output}` is furthest off, on {comparison.worst_input}." if output and comparison.error else ""
+    return f"The largest error is in `{output}`, on {comparison.worst_input}." if output and comparison.error else ""
 
 
 def _coverage(comparison: ModelComparison) -> str:
@@ -145,7 +177,8 @@ def _coverage(comparison: ModelComparison) -> str:
         return ""
     words = {"reference": "checked less sharply against the reference", "loose bound": "passed only loosely"}
     others = ", ".join(f"{counts[judge]} {how}" for judge, how in words.items() if counts.get(judge))
-    return f"The oracle judged {counts.get('oracle', 0)} of {counted(total, 'node')}{f' ({others})' if others else ''}."
+    checked = f"{counts.get('oracle', 0)} of {counted(total, 'node')} could be checked element by element"
+    return f"{checked} ({others})." if others else f"{checked}."
 
 
 def others_of(node: BlamedNode) -> str:
@@ -181,19 +214,21 @@ def remarks(comparison: ModelComparison) -> list[str]:
     notes = [note for note in comparison.notes if note.partition(": ")[2] not in messages - {""}]
     if len(notes) < len(comparison.notes) and comparison.worst_input:
         notes.append(f"It stops on {comparison.worst_input}.")
+    if comparison.verdict == "agrees":  # `meaning` has said its caveats
+        notes = [note for note in notes if note not in comparison.caveats]
     facts = _shares(comparison), _furthest(comparison), _coverage(comparison), readings, _tokens(comparison)
     return [text for text in (*notes, *facts) if text]
 
 
 def headline(run: Run) -> str:
-    return "; ".join(f"{one.verdict} on {one.backend}" for one in run.comparisons)
+    return "; ".join(f"{verdict_text(one)} on {one.backend}" for one in run.comparisons)
 
 
 def describe_comparisons(run: Run, folder: Path) -> str:
     """What `opconform compare` prints. Its replay commands name the cases within `folder`."""
     lines = []
     for comparison in run.comparisons:
-        lines.append(one_line(f"{comparison.backend}: {comparison.verdict}; {measures(comparison)}"))
+        lines.append(one_line(f"{comparison.backend}: {verdict_text(comparison)}; {measures(comparison)}"))
         lines += [f"  {one_line(text)}" for text in filter(None, [meaning(comparison), *remarks(comparison)])]
         cases = set()
         for node, count in (nodes := said_once(comparison.nodes))[:_MOST_NODES]:
@@ -202,14 +237,14 @@ def describe_comparisons(run: Run, folder: Path) -> str:
             lines.append("  " + one_line(f"{who}{effect}: {node.cause}"))
             finding = next((one for one in run.findings if one.case == node.case), None)
             rows = {
-                "also needs": others_of(node),
+                "fails together with": others_of(node),
                 "worst element": finding and finding.worst,
                 "optimiser": finding and finding.fusion,
                 "known fault": node.known,
                 "resembles": ", ".join(node.resembles),
                 "replay": replay_command(run, comparison, node, folder),
             }
-            shown = rows if node.case and node.case not in cases else {"also needs": rows["also needs"]}
+            shown = rows if node.case and node.case not in cases else {"fails together with": others_of(node)}
             if node.replaces:
                 shown["replaces"] = f"the original's {listed_nodes(node.replaces)}"
             shown["shows on"] = node.worst_input
@@ -219,6 +254,7 @@ def describe_comparisons(run: Run, folder: Path) -> str:
             lines.append(f"  and {counted(more, 'more node')}; the report lists all")
         if some := advised(run, comparison):
             lines += [f"  {advice(some)}", f"    {exclusion_line(some)}"]
+            lines.append(f"  {one_line(how_to_exclude(comparison))}")
         for remedy in comparison.remedies:
             lines += [f"  With this setting, the error is {size_text(remedy.error)}:", f"    {one_line(remedy.text)}"]
         if step := next_step(run, comparison):

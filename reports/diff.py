@@ -51,10 +51,12 @@ class _CellPair:
         if (count := max(len(lost), net_loss)) > 0:
             fresh = [message for message in new.refusals if message not in old.refusals] or list(new.refusals)
             number = lost[0] if lost else max(0, old.verdicts.find("p")) if self.same_cases else 0
-            detail = ": ".join([f"{counted(count, 'case')} that passed before now refused", *fresh[:1]])
+            detail = ": ".join([f"it now refuses {counted(count, 'case')} that used to pass", *fresh[:1]])
             yield self._change("support lost", True, detail, number, count)
         if (count := max(len(gained), net_gain)) > 0:
-            yield self._change("support gained", False, f"{counted(count, 'case')} that it refused before now passed")
+            yield self._change(
+                "support gained", False, f"it now passes {counted(count, 'case')} that it used to refuse"
+            )
 
     def broken(self) -> int:
         """How many cases passed before and fail now."""
@@ -69,16 +71,16 @@ class _CellPair:
     def spread(self) -> Iterator[Change]:
         """The passes that were lost or gained, where both runs have the same findings."""
         if count := self.broken():
-            detail = f"{counted(count, 'case')} that passed before now failed, with a finding that was there already"
+            detail = f"an earlier fault has spread to {counted(count, 'case')} that used to pass"
             yield self._change("passes lost", True, detail, next(iter(self.turned("p", "kmect")), None), count)
         if count := self.mended():
-            yield self._change("passes gained", False, f"{counted(count, 'case')} that failed before now passed")
+            yield self._change("passes gained", False, f"it now passes {counted(count, 'case')} that used to fail")
 
     def inconclusive(self) -> Iterator[Change]:
         """The passes that have turned inconclusive, since they need a relaxed tolerance. Loose ones are no loss."""
         if turned := self.turned("p", "i"):
             were_tight = len(turned) > self.old.loose
-            detail = f"{counted(len(turned), 'case')} that passed before now inconclusive"
+            detail = f"nothing can be proved now of {counted(len(turned), 'case')} that used to pass"
             yield self._change("passes lost" if were_tight else "drift", were_tight, detail, turned[0], len(turned))
 
     def _both_passed(self) -> dict[int, tuple[float, float]]:
@@ -109,7 +111,9 @@ class _CellPair:
             return
         uses = {n: pair for n, pair in self._both_passed().items() if _reading(old, n) == _reading(new, n)}
         if found := drift(uses):
-            detail = f"error grew on {len(found.grown)} and shrank on {found.shrunk} of {counted(len(uses), 'case')}"
+            detail = f"the error grew in {len(found.grown)} of {counted(len(uses), 'case')}"
+            if found.shrunk:
+                detail += f", and shrank in {found.shrunk}"
             grown = tuple(self._grown(n, *uses[n]) for n in found.grown)
             worst = next(iter(found.grown), None)
             if worst is not None:
@@ -231,6 +235,7 @@ def news(run: Run) -> Diff:
     changes = list(model_changes(Run(), replace(run, comparisons=run.failing_comparisons), {}))
     if run.is_comparison:
         return Diff(_with_specs(changes, run))
+    changes = [one for one in changes if all(one.saved != finding.case for finding in run.failing_findings)]
     for finding in run.failing_findings:
         change = _appeared(finding)
         changes.append(replace(change, change="known fault", regression=True) if finding.known else change)

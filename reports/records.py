@@ -420,6 +420,8 @@ class ModelComparison:
     error: Size | None = None
     noise: Size | None = None  # That output's sensitivity to rounding.
     notes: list[str] = field(default_factory=list)  # Remarks in words.
+    # Those of the notes that limit the verdict, such as that it holds only for padding on the right.
+    caveats: list[str] = field(default_factory=list)
     readings: list[str] = field(default_factory=list)  # The readings that some nodes need.
     nodes: list[BlamedNode] = field(default_factory=list)  # The nodes to blame, the worst first.
     depths: list[Depth] = field(default_factory=list)  # Up to 24 inner values; empty with `--original`.

@@ -70,7 +70,7 @@ class Answer:
     state: str  # for its colour, as in `Cell.state`
     word: str
     sentence: str
-    pitfalls: list[Pitfall]  # on this processor, or with the runtime's other settings
+    pitfalls: list[Pitfall]  # on this processor, also with the runtime's other settings
     on_other_processors: list[Pitfall]
 
 
@@ -110,15 +110,21 @@ def answer(cell: Cell, findings: Sequence[Finding]) -> Answer:
     pitfalls = [_of_a_finding(one) for one in findings if one.backend == cell.backend]
     pitfalls += map(_of_a_listed_fault, cell.also_known)
     pitfalls.sort(key=lambda one: (one.is_rare, SEVERITIES.index(one.severity), one.finding is None))
-    elsewhere = [one for one in pitfalls if one.needs_other_processor and not one.needs_other_settings]
+    elsewhere = [one for one in pitfalls if one.needs_other_processor]
     pitfalls = [one for one in pitfalls if one not in elsewhere]
     own = [one for one in pitfalls if not one.needs_other_settings]
     state, word, sentence = _verdict(cell, bool(own or cell.failures))
+    if cell.traded:
+        sentence += f" Some passed only with a relaxed tolerance ({', '.join(cell.traded)})."
+    if any(one.finding and one.has_no_condition and one.severity == WRONG_RESULT for one in own):
+        word = "no"  # there is no form to keep to
     if own:
         sentence += f" It has {_faults_text(own)}."
     if more := len(pitfalls) - len(own):
         if state == "pass":
             state, word = "known", "yes, but not with all settings"
         faults = counted(more, "further fault" if own else "fault")
-        sentence += f" With the runtime's default or optional settings it has {faults}."
+        sentence += f" This run did not use the runtime's default or optional settings, with which it has {faults}."
+    if elsewhere:
+        sentence += f" Other processors have {counted(len(elsewhere), 'known fault')} of their own."
     return Answer(state, word, sentence, pitfalls, elsewhere)

@@ -211,13 +211,19 @@ def markdown(history: History, title: str = "opconform", site: Path = Path()) ->
     lines += [f"**{caveat(run)}**", ""] if caveat(run) else []
     regressions = [_regression_lines(history, one, site) for one in history.regressions]
     lines += _section(regressions_heading(history), regressions)
+    if any(one.changes[0].folder for one in history.regressions):
+        lines += ["Run these commands in the folder that holds this summary.", ""]
     for heading, changes in other_sections(history).items():
         lines += _section(heading, [[_change_line(change)] for change in changes])
     if history.acceptances:
         lines += ["### Accepted", "", *(f"- {_clipped(text)}" for text in history.acceptances[-5:]), ""]
     if run.comparisons:
-        said = (f"{one.backend}: {one.verdict}; {comparisons.measures(one)}" for one in run.comparisons)
-        lines += [*(f"- {_clipped(text)}" for text in said), ""]
+        for one in run.comparisons:
+            lines.append(
+                "- " + _clipped(f"{one.backend}: {comparisons.verdict_text(one)}; {comparisons.measures(one)}")
+            )
+            lines += [f"  - {_clipped(caveat)}" for caveat in one.caveats]
+        lines.append("")
     if run.is_comparison:
         return "\n".join(lines)
     if diff.differences:

@@ -122,7 +122,7 @@ def cell_text(cell: Cell) -> Text:
         (passes, passed + (f" ({cell.loose} loose)" if cell.loose else ""), "green" if is_confirmed else ""),
         (cell.execution.get(BY_THE_ORACLE), f"{cell.execution.get(BY_THE_ORACLE)} of them by the oracle alone", ""),
         (cell.known, f"{cell.known} known", "yellow"),
-        (cell.witnessed, f"{cell.witnessed} known from a stored case", "yellow"),
+        (cell.witnessed, f"{counted(cell.witnessed, 'more known fault')} in stored cases", "yellow"),
         (cell.further, further_text(cell), "bold red" if cell.further.get("new") else ""),
         (cell.inconclusive, f"{cell.inconclusive} inconclusive", "magenta"),
         (cell.counts.get("unsupported"), f"{cell.counts.get('unsupported')} unsupported", "dim"),
@@ -176,7 +176,7 @@ def totals(run: Run) -> list[str]:
     new = by_cause(finding for finding in run.findings if not finding.known)
     counts = f"{len(new)} new findings, {len(known)} known"
     if broad := sum(one.broad for one in known):
-        counts += f" ({broad} of them matched by symptom alone)"
+        counts += f" ({broad} of them look like a known fault, but their cause is unconfirmed)"
     if run.cells and not run.findings and not any(cell.judged for cell in run.cells):
         counts = f"{(refused := sum(cell.unsupported for cell in run.cells))} refused, {models - refused} inconclusive"
     lines = [": ".join(filter(None, [nothing_judged(run), f"{models} models; {counts}"]))]

@@ -134,7 +134,8 @@ def test_a_mask_that_is_taken_for_a_length():
     values = {"qkv": np.hstack([weights()[f"w{n}"] for n in range(3)]), "bias": np.zeros(192, np.float32)}
     model, original = (built(attention.format(mask), **values) for mask in ("lengths", "attention_mask"))
     row = judged(model, original)
-    assert row.verdict == "agrees" and "With padding on the left" in repr(row)
+    assert row.verdict == "agrees" and "With padding on the left" in row.caveats[0]
+    assert "agrees with a caveat" in repr(row) and "The model is right" not in repr(row)
     assert "padding on the left" not in repr(judged(original, original))
     row = judged(model, original, {"attention_mask": np.int32([[0, 0, 1, 1]])})
     assert (said(row), row.nodes[0].fused_with) == (("differs", ["lengths"]), ["attention"])

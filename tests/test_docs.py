@@ -47,7 +47,7 @@ def test_the_readme_counts_what_the_suite_has():
         for suite in ("ops", "fusions")
         for name in ("ort", "openvino")
     ]
-    assert re.search(r"knows {} .* and {} in OpenVINO [\d.]+, and {} and {} more".format(*faults), readme)
+    assert re.search(r"knows {} .* and {} in OpenVINO .* add {} in ONNX Runtime and {} in".format(*faults), readme)
     ops = (ROOT / "docs/reference/ops.md").read_text("utf-8")
     total, confirmed = re.search(r"Of the (\d+) .* ops, (\d+) are confirmed", ops).groups()
     *kernels, vectors, compositions = map(int, re.findall(r"^\| [^|]+ \| (\d+) \|", ops, re.MULTILINE))

@@ -15,9 +15,10 @@ import pytest
 from backends.oracle.driver.evaluation import evaluate
 from conformance.case_folders import plain_case
 from conformance.check.verdict import Checker
+from conformance.cli import main
 from generators.case import Case, Input
 from generators.conditions import from_text
-from generators.drawing import draw_profile
+from generators.drawing import draw_cases, draw_profile
 from generators.folder import read_cases
 from generators.recipes import input_sets
 from reports.store import write_files
@@ -269,3 +270,25 @@ def test_a_reading_is_claimed_only_of_a_backend_that_has_shown_it(tmp_path, caps
     assert command(capsys, *arguments, "--reading=float activations; quantized activations")[0] == 2
     assert "--reading names another" in command(capsys, *arguments, "--backend", tmp_path / "stub.py")[1]
     assert "reading of" not in next(tmp_path.glob("*.cpp")).read_text()
+
+
+def test_an_exported_test_notices_a_regression_in_the_users_adapter(tmp_path):
+    backend = adapter(tmp_path, "port")
+    number = next(
+        n for n, (_, case) in enumerate(draw_cases("Gelu", 0, 9)) if case["X"].dtype == "f4" and case["X"].size > 4
+    )
+    assert (
+        main(["export", f"Gelu:0:{number}", "--format=pytest", "--backend", backend, "--out", str(tmp_path / "out")])
+        == 0
+    )
+
+    def status():
+        return subprocess.run(
+            [sys.executable, "-B", "-m", "pytest", "-q", "out"], cwd=tmp_path, capture_output=True
+        ).returncode
+
+    assert status() == 0
+    adapter(tmp_path, "port", "y += 1")
+    assert status() == 1
+    Path(backend).unlink()  # as in another repository, where the copy within the test runs
+    assert status() == 0

@@ -12,8 +12,9 @@ from packaging.specifiers import SpecifierSet
 from backends.oracle.driver.evaluation import evaluate
 from conformance.check.causes import Cause
 from conformance.check.execute import Execution, model_of
-from conformance.known.draft import _with_both_faces_of_garbage
+from conformance.known.draft import _with_both_faces_of_garbage, draft_known
 from conformance.known.entries import KnownFinding
+from conformance.known.load import read_known
 from conformance.limits import probes
 from conformance.limits.claims import learn_claims
 from conformance.limits.limits import Limits
@@ -32,6 +33,7 @@ from reports.records import Lack, by_cause
 from reports.store import read_run
 from tests.command import opconform, results
 from tests.planted import Planted, right
+from tests.reports.support import cell, stored
 
 ADAPTER = """
 import os
@@ -372,3 +374,8 @@ def test_symbolic_sizes_are_identifiers():
     inputs = (info for model in models for info in onnx.load_model_from_string(model).graph.input)
     symbols = [size.dim_param for info in inputs for size in info.type.tensor_type.shape.dim if size.dim_param]
     assert symbols and np.all([symbol.isidentifier() for symbol in symbols])
+
+
+def test_a_draft_of_nothing_is_still_a_file_that_a_run_can_take(tmp_path):
+    assert draft_known(stored(tmp_path / "run", cell()), tmp_path / "known.toml") == []
+    assert read_known(tmp_path / "known.toml") == []

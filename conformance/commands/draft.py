@@ -24,6 +24,6 @@ def main(options: argparse.Namespace) -> int:
     added = draft_known(options.run, options.out)
     print(f"{len(added)} drafts added to {options.out}", *added, sep="\n  ")
     if added:
-        print("For each finding, make sure that the runtime is at fault, check the traits, and write the reason.")
+        print("Check each draft. For a finding, make sure that the runtime is at fault, and write the reason.")
         print(f"Then run again with {command_line(['--known', str(options.out)])}")
     return 0

@@ -6,7 +6,9 @@ A random op, a case with several right answers, and a case of over a million ele
 """
 
 import argparse
+import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from conformance.options import add_options
@@ -28,11 +30,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_argument(
         "--backend",
         metavar="SPEC",
-        help="expect the outputs of this backend's reading of the op (default: the format's runtime)",
+        help="where an op has several right results, expect this backend's (default: the format's runtime)",
     )
     source.add_argument("--reading", metavar="NAME", help="expect this reading, as `replay` names it, and run nothing")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the folder for the tests")
     add_options(parser.add_argument, "--case-timeout")
+
+
+def _path_from(folder: Path, file: Path) -> str:
+    try:
+        return Path(os.path.relpath(file.resolve(), folder.resolve())).as_posix()
+    except ValueError:  # they are on different drives
+        return file.resolve().as_posix()
 
 
 def main(options: argparse.Namespace) -> int:
@@ -56,6 +65,8 @@ def main(options: argparse.Namespace) -> int:
             names.add(name := identifier(source, names))
             try:
                 prepared = prepare(source, name, backend, options.reading)
+                if not backend.spec.is_built_in:
+                    prepared = replace(prepared, own_adapter=_path_from(options.out, backend.spec.adapter))
                 files, allowed = writer.files(prepared)
                 notes = list(prepared.notes(allowed))
                 for path in (options.out / one for one in files):  # it may have been edited since

@@ -45,7 +45,9 @@ def _listed(options: argparse.Namespace) -> "list[Finding]":
             unmeasured = [entry for entry in known if entry.id not in recorded]
             touched = measure_impact(backend, unmeasured, lambda op: progress.show(f"running real nodes of {op}"))
             touched |= recorded
-            findings += [Finding(one.op[0], name, "", "", one.id, "", **facts_of(one, touched)) for one in known]
+            for one in known:
+                other_ops = ["other ops" if op == "*" else op for op in one.op[1:]]
+                findings.append(Finding(one.op[0], name, "", "", one.id, "", also=other_ops, **facts_of(one, touched)))
     return findings
 
 
@@ -103,4 +105,7 @@ def _print(findings: "list[Finding]", as_json: bool) -> None:
             where = f" in {', '.join(fault.architectures)}"
         print(one_line(f"{fault.id or 'not listed'}: {row['op']} on {row['backend']}, {fault.severity}{where}"))
         print(f"    {one_line(str(row['reason']))}")
+        listed = (op for one in fault.findings if not one.verdict for op in one.also)
+        if others := [op for op in dict.fromkeys([*fault.ops, *listed]) if op != row["op"]]:
+            print(f"    It also shows in {one_line(', '.join(others))}.")
     print(f"{len(faults)} {'fault' if len(faults) == 1 else 'faults'}")

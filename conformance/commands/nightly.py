@@ -4,7 +4,8 @@
 
 It exits 1 for as long as a regression is open. It exits 2 if a run did not finish or judged nothing, a results file
 cannot be read, the history holds a link, or another night is still running. Without --backend it runs ort, openvino,
-ort-default, openvino-default and ort-opt-in. The options of `run` apply to each of its runs.
+ort-default, openvino-default and ort-opt-in. The options of `run` apply to the runs of ops and of fusions,
+except --seed. The runtimes side by side take only the ops, the known findings, the time limit and up to 30 examples.
 """
 
 import argparse

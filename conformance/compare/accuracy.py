@@ -106,11 +106,10 @@ def measure(exam: Examination, ran: WholeRun) -> None:
         record_losses(result, exam.conversion, own, ran, worst, exam.decoder)
     else:
         _record_depths(exam, worst)
-    if past and result.verdict == "agrees":
-        if exam.conversion and not _backend_loses_most(exam):
-            result.nodes += exam.conversion.costliest
-        else:
-            _name_the_costliest(exam, own.offsets[0] if exam.conversion else past)
+    if past and exam.conversion and not exam.conversion.faults and not _backend_loses_most(exam):
+        result.nodes += exam.conversion.costliest  # also beside a fault of the backend, which explains less
+    elif past and result.verdict == "agrees":
+        _name_the_costliest(exam, own.offsets[0] if exam.conversion else past)
     if past and result.verdict == "agrees":
         limit = size_text(exam.max_error or max(LIMIT, TIMES_SENSITIVITY * (result.noise or 0)))
         name = past.call.right.names[past.output]

@@ -89,6 +89,7 @@ class Baseline:
         self.depths = _depths(model.proto, layout, set(sets[0].values))
         self.trials: list[Trial] = []
         self.notes: list[str] = []
+        self.caveats: list[str] = []  # notes that limit the verdict
         for number, one in enumerate(sets):
             progress.show("computing the reference", number, len(sets))
             self._add(one)

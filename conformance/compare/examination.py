@@ -36,7 +36,9 @@ class Examination:
         self.max_error, self.precision = max_error, precision_of(backend)
         self.seen = Observations()
         self.culprits = Culprits(baseline, backend, known, progress, self._on_fault)
-        self.result = ModelComparison(backend.spec.name, "agrees", notes=list(baseline.notes))
+        self.result = ModelComparison(
+            backend.spec.name, "agrees", notes=list(baseline.notes), caveats=list(baseline.caveats)
+        )
         self.write_up: WriteUp = lambda *_: None
 
     def _on_fault(self, node: BlamedNode, classifier: Classifier, found: Classified | None) -> None:

@@ -102,7 +102,9 @@ class WholeRun:
     def notes_on_the_rest(self, inspected: Collection[Call]) -> list[str]:
         left_out = sum(not call.step and call not in inspected for call in self.calls)
         rest = counted(left_out, "input set")
-        return [f"For {rest} with the least error, only the outputs were checked."] if left_out else []
+        return (
+            [f"On the {rest} with the smallest error, the outputs were checked but not each node."] if left_out else []
+        )
 
     def steps(self, decoder: Decoder | None) -> dict[Call, Step]:
         """A decoder's choice of a token in each call."""

@@ -53,6 +53,7 @@ class Prepared:
     failure: str  # how the backend fails or refuses the case today; empty if it passes
     wrong: Mapping[int, Sequence[Array]]  # the backend's outputs, by the data sets on which they are wrong
     rewrites: bool = False  # the backend is an offline optimiser
+    own_adapter: str = ""  # the path of the user's adapter file, from the folder of the test
 
     def notes(self, allowed: Allowed) -> Iterator[str]:
         """What the user must know of a test with these tolerances. Raises InputError if it would compare nothing."""

@@ -82,6 +82,7 @@ def files(prepared: Prepared) -> tuple[dict[str, bytes], Allowed]:
         names=[info.name for info in onnx.load_model_from_string(model).graph.output],
         environment=written_environment(prepared.spec) | TELEMETRY_OFF,
         settings=without_secrets(prepared.spec.settings),
+        own_adapter=prepared.own_adapter,
         adapter={} if runtime else adapter_files(prepared.spec, prepared.rewrites),
     )
     return {f"test_{prepared.name}.py": text.encode()}, [

@@ -162,6 +162,6 @@ def draft_known(run_folder: Path, path: Path) -> list[str]:
     for table, words in (_limits_table(run, name, stated) for name in run.backends):
         content += table.encode()
         added += [words] if words else []
-    if added:
+    if added or not path.exists():  # a CI job names the file, whether or not there was anything to accept
         write_atomically(path, content)
     return added

@@ -226,7 +226,10 @@ class Nightly:
             others |= {"Test corpus": CORPUS} if (self.folder / "site" / CORPUS).exists() else {}
             write_report(history, self.folder / pages, others if kind == FIXED else {TITLES[FIXED]: "../index.html"})
             summaries.append(markdown(history, TITLES.get(kind, "Model"), site=pages))
-            print(printable(f"\n{titles[kind]}"), describe_diff(history.diff, history.folder), sep="\n", flush=True)
+            changes = describe_diff(history.diff, history.folder)
+            if not (history.baseline or history.diff.changes):
+                changes = "This is the first night. Later nights are compared with it."
+            print(printable(f"\n{titles[kind]}"), changes, sep="\n", flush=True)
             for one in (one for one in history.open if not history.is_alarm(one)):
                 change = one.changes[0]
                 print(one_line(f"still open: {change.op} on {change.backend}: {change.change} {one.origin}"))

@@ -42,11 +42,12 @@ if (form) {
   const showAll = document.querySelector("#all-faults");
   const severities = [...form.elements.severity.options].map((option) => option.value);
   const isFiltered = () => fields.some((field) => field.name !== "sort" && field.value.trim());
+  const searched = () => form.elements.search.value.toLowerCase().replace(/com\.microsoft(::|\.)/g, "").trim();
   let showsAll = false;
 
   // One entry, which is one finding, has to meet all filters and the search together.
   const matches = (element) => {
-    const words = form.elements.search.value.toLowerCase().split(/\s+/);
+    const words = searched().split(/\s+/);
     return entriesOf(element).some((entry) => {
       const text = entry.search.join(" ").toLowerCase();
       return words.every((word) => text.includes(word)) && choices.every(({ name, value }) => !value || entry[name].includes(value));
@@ -82,7 +83,7 @@ if (form) {
     const found = filterFaults(), ops = filterOps();
     form.elements.shown.value = `${ops.length} of ${rows.length} ops, ${found.length} of ${faults.length} faults`;
     // An op that is searched by its name comes first.
-    const name = form.elements.search.value.trim().toLowerCase();
+    const name = searched();
     const links = ops.map((row) => row.querySelector("th a").cloneNode(true));
     const named = links.filter((link) => link.textContent.toLowerCase() === name);
     const shortcuts = links.length <= MOST_SHORTCUTS ? new Set([...named, ...links]) : named;

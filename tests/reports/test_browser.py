@@ -69,7 +69,14 @@ def test_the_page_of_an_op(page, site):
     page.goto((site / "index.html").as_uri())
     page.click("#matrix >> text=Gelu")
     shown = page.inner_text("main")
-    for words in ("It follows from erf", "They are more exact", "spec (3)", "between Casts", "1.2%", "0.0014 from ort"):
+    for words in (
+        "It follows from erf",
+        "They are more exact",
+        "the spec's formula (3)",
+        "between Casts",
+        "1.2%",
+        "0.0014 from ort",
+    ):
         assert words in shown
     assert (
         " ".join(page.inner_text("#coverage tbody").split())
@@ -117,7 +124,7 @@ def test_findings_are_filtered_and_sorted_by_the_address(page, site, width):
 def test_the_first_page_shows_witnesses_hazards_and_the_heads_of_tables(page, site):
     page.set_viewport_size({"width": 1000, "height": 150})
     page.goto((site / "index.html").as_uri())
-    assert "1 known from a stored case" in page.inner_text("#matrix tr:has-text('Crop')")
+    assert "+ 1 known fault" in page.inner_text("#matrix tr:has-text('Crop')")
     assert "0.6%" in page.inner_text("#hazards") and "1.2%" in page.inner_text("#hazards")
     page.locator("#matrix tbody tr").last.scroll_into_view_if_needed()
     frame = page.locator(".scroll:has(#matrix)").bounding_box()
@@ -157,7 +164,7 @@ def test_states_differ_by_sign_and_word_and_can_be_read(page, site, scheme):
         "all => all.map(one => [one.innerText, getComputedStyle(one).color, getComputedStyle(one).backgroundColor])"
     )
     badges = page.eval_on_selector_all("#matrix .state", script)
-    looks = {(words.split()[0], words.replace(" from a stored case", "").split()[-1]) for words, _, _ in badges}
+    looks = {(words.split()[0], words.replace("known fault", "known").split()[-1]) for words, _, _ in badges}
     assert len(looks) == len({sign for sign, _ in looks}) == len({word for _, word in looks}) == 7
     for _, ink, fill in badges:
         darker, lighter = sorted([luminance(ink), luminance(paper if fill.startswith("rgba") else fill)])

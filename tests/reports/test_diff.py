@@ -143,6 +143,13 @@ def test_errors_that_move_both_ways_are_drift_and_a_fourfold_growth_is_marked():
         assert drift({n: (use, 4 * use) for n, use in enumerate(before)}).marked
 
 
+def test_the_command_for_lost_support_fails_while_the_case_is_refused(tmp_path, capsys):
+    (refuser := tmp_path / "refuser.py").write_text("def load(model):\n    raise NotImplementedError('no more')\n")
+    (change,) = diff(run(cell(backend=str(refuser))), run(cell("uuuu", backend=str(refuser)))).regressions
+    assert command(capsys, "replay", change.numbered, "--backend", refuser, *change.options)[0] == 1
+    assert change.replay(tmp_path).endswith(" --strict")
+
+
 def test_the_command_says_what_differs_and_how_to_replay(tmp_path, capsys):
     old = stored(tmp_path / "old", cell(), versions={"suite": "a"}, processor={"name": "Zen"}, settings={"examples": 4})
     new = stored(

@@ -136,13 +136,13 @@ def test_is_this_op_safe_on_that_runtime(page, ops, width):
     page.click("#shortcuts >> text=MatMulNBits")
     assert "only in some forms" in page.inner_text("#answers") and is_on_the_first_screen(page, "#answers")
     advice = page.locator(".advice[data-of=openvino]")
-    faults = advice.locator("> ol > li").all_inner_texts()
+    faults = [text.strip() for text in advice.locator("ol > li").all_text_contents()]
     assert faults[0].startswith("wrong result") and "It shows with" in faults[0]
     assert any("default settings (openvino-default)" in text for text in faults)
     assert not any(
         "no float64 kernels" in text for text in faults
     )  # that known finding is for all ops that have float64
-    assert "float32" in advice.locator("dt:has-text('right with') + dd").inner_text()
+    assert "float32" in advice.locator("dt:has-text('Some cases passed with') + dd").inner_text()
 
 
 def test_a_case_for_a_bug_report_shows_one_fault(page, ops, tmp_path, capsys):

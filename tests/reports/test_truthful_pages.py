@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from reports.history import OtherRun, read_history
-from reports.records import Element, ListedFault, Picture
+from reports.records import Element, ListedFault, ModelComparison, Picture
 from reports.regressions import follow
 from reports.safety import answer
 from reports.site import write_report
@@ -116,7 +116,8 @@ WITH_DEFAULTS = ListedFault("a", "crash", "It crashes.", [{}], settings="ort-def
     ("result", "findings", "word"),
     [
         (cell("ppu"), [], "yes, in the forms that were tried"),
-        (cell("pk"), [finding(known="a")], "only in some forms"),
+        (cell("pk"), [finding(known="a", trigger={"bits": "2"})], "only in some forms"),
+        (cell("pk"), [finding(known="a")], "no"),
         (cell("pp", also_known=[replace(WITH_DEFAULTS, settings="")]), [], "only in some forms"),
         (cell("pp", also_known=[WITH_DEFAULTS]), [], "yes, but not with all settings"),
         (cell("kk"), [finding(known="a")], "no"),
@@ -135,3 +136,22 @@ def test_the_worst_fault_comes_first_and_one_on_empty_tensors_last():
     findings = [finding("empty", trigger={"empty": "yes"}), finding("error", verdict="error"), finding("wrong")]
     pitfalls = answer(cell("pm", also_known=[WITH_DEFAULTS]), findings).pitfalls
     assert [one.reason for one in pitfalls] == ["wrong", "It crashes.", "error", "empty"]
+
+
+@pytest.mark.parametrize(
+    ("facts", "verdict", "words"),
+    [
+        ({"error": 1e-6, "noise": 1e-6}, "agrees", "The model is right"),
+        ({"error": 0.13, "noise": 0.067}, "agrees loosely", "the error is large"),
+        ({"error": 1e-6, "caveats": ["Only with padding on the right."]}, "agrees with a caveat", "Only with padding"),
+    ],
+)
+def test_an_agreement_that_proves_little_is_not_shown_as_a_plain_one(facts, verdict, words, page, tmp_path):
+    comparisons, settings = [ModelComparison("ort", "agrees", **facts)], {"model": "m.onnx"}
+    write_report(
+        read_history([stored(tmp_path / "run", comparisons=comparisons, settings=settings)]), tmp_path / "site"
+    )
+    page.goto((tmp_path / "site/index.html").as_uri())
+    assert page.inner_text("h1") == f"m.onnx: {verdict} on ort" and words in page.inner_text(".comparison")
+    assert page.locator(".comparison .state.pass").count() == (verdict == "agrees")
+    assert f"ort: {verdict};" in (tmp_path / "site/summary.md").read_text(encoding="utf-8")

@@ -37,5 +37,6 @@ def yardstick_of(
     own.notes = list(dict.fromkeys([*theirs.notes, *own.notes]))
     yardstick = Yardstick(own, theirs, interface)
     if padded := next((one for one in sets if one.padded and one.name in taken), None):
-        own.notes += warnings_of_left_padding(yardstick, padded)
+        own.caveats += warnings_of_left_padding(yardstick, padded)
+        own.notes += own.caveats
     return yardstick

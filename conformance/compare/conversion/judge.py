@@ -165,7 +165,7 @@ class Conversion:
         regions = pairing.regions
         largest = max((len(one.stretch.varying_nodes) for one in regions), default=0)
         judged = f"{counted(len(regions), 'subgraph')} of up to {counted(largest, 'node')}"
-        self.notes.append(f"The model was compared with its original in {judged}.")
+        self.notes.append(f"The converted model was cut into {judged}, and each was compared with the original.")
         if loose := [named(pairing, one, "", "").name for one in regions if one.allowed.relative >= _LOOSE]:
             self.notes.append(f"These nodes are so coarse that a fault in them would not show: {listed_nodes(loose)}.")
 
@@ -184,7 +184,7 @@ class Conversion:
         for cost in costs[:_COSTLIEST]:
             region = cost.region
             own = size_text(max(region.found.relative, region.clipped.relative))
-            how = "clips some elements" if region.is_saturated else "rounds no more than its types and scales explain"
+            how = "clips some elements" if region.is_saturated else "is converted correctly, but too coarsely"
             node = named(pairing, region, f"it {how}, which leaves it {own} off the original", "imprecise")
             self.costliest.append(replace(node, effect=cost.effect))
 

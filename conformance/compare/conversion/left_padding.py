@@ -45,5 +45,5 @@ def warnings_of_left_padding(yardstick: Yardstick, padded: InputSet) -> list[str
         return []
     return [
         f"The verdict is for padding on the right. With padding on the left, the model is {size_text(error)} off its "
-        "original. If you pad there, give such --inputs to see which node misreads the mask."
+        "original. If you pad there, pass such samples with --inputs to see which node misreads the mask."
     ]
