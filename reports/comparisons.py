@@ -237,14 +237,14 @@ def describe_comparisons(run: Run, folder: Path) -> str:
             lines.append("  " + one_line(f"{who}{effect}: {node.cause}"))
             finding = next((one for one in run.findings if one.case == node.case), None)
             rows = {
-                "fails together with": others_of(node),
+                "together with": others_of(node),
                 "worst element": finding and finding.worst,
                 "optimiser": finding and finding.fusion,
                 "known fault": node.known,
                 "resembles": ", ".join(node.resembles),
                 "replay": replay_command(run, comparison, node, folder),
             }
-            shown = rows if node.case and node.case not in cases else {"fails together with": others_of(node)}
+            shown = rows if node.case and node.case not in cases else {"together with": others_of(node)}
             if node.replaces:
                 shown["replaces"] = f"the original's {listed_nodes(node.replaces)}"
             shown["shows on"] = node.worst_input

@@ -33,7 +33,7 @@ from reports.records import Lack, by_cause
 from reports.store import read_run
 from tests.command import opconform, results
 from tests.planted import Planted, right
-from tests.reports.support import cell, stored
+from tests.reports.support import stored
 
 ADAPTER = """
 import os
@@ -377,5 +377,5 @@ def test_symbolic_sizes_are_identifiers():
 
 
 def test_a_draft_of_nothing_is_still_a_file_that_a_run_can_take(tmp_path):
-    assert draft_known(stored(tmp_path / "run", cell()), tmp_path / "known.toml") == []
+    assert draft_known(stored(tmp_path / "run"), tmp_path / "known.toml") == []
     assert read_known(tmp_path / "known.toml") == []
