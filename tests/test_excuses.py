@@ -18,6 +18,7 @@ from conformance.known.misspellings import of_grants, of_known
 from conformance.triage.classify import Classifier
 from conformance.triage.witnesses import Witnesses
 from generators.case import Case, Input
+from generators.traits import traits
 from reports.store import read_run
 from tests.command import adapter, opconform
 from tests.planted import Crash, Planted, right, scaled
@@ -166,3 +167,16 @@ def test_no_defect_is_tried_on_known_garbage(known, monkeypatch):
 
 def test_known_garbage_hides_no_defect_on_an_input_set_outside_its_trigger(known):
     assert [cause.text for cause in after_garbage(known, [2, 30]).new] == [TANH]
+
+
+@pytest.mark.parametrize(
+    ("epsilon", "value", "is_covered"), [(1e-3, 300, True), (1e-5, 300, False), (1e-3, 200, True), (1e-3, 100, False)]
+)
+def test_arms_overflow_of_squares_excuses_no_norm_with_a_usual_epsilon(epsilon, value, is_covered):
+    entry = next(
+        one for one in load_known() if one.id == "openvino-SimplifiedLayerNormalization-squares-overflow-on-arm"
+    )
+    inputs = Input("X", np.full((1, 4), value, np.float32)), Input("scale", np.ones(4, np.float32))
+    assert (
+        entry.covers(traits(Case("SimplifiedLayerNormalization", {"epsilon": epsilon}, inputs, ("Y",)))) == is_covered
+    )

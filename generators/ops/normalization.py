@@ -114,6 +114,25 @@ def SimplifiedLayerNormalization(node: NodeBuilder) -> None:
     node.wants("inv_std_var", p=0.25)
 
 
+@op_traits("SimplifiedLayerNormalization", "SkipSimplifiedLayerNormalization")
+def _float16_traits(case: Case) -> dict[str, bool]:
+    """A runtime that infers in float16 may choose by these whether to normalize in float32."""
+    addends = ("X",) if case.op == "SimplifiedLayerNormalization" else ("input", "skip", "bias")
+    values = (value for name in addends if (value := case.value(name)) is not None)
+    epsilon = case.attributes.get("epsilon", case.schema.attributes["epsilon"].default)
+    axis = case.attributes.get("axis", -1)
+
+    def longest_row(value: Array) -> float:
+        axes = tuple(range(value.ndim)[axis:])
+        with np.errstate(over="ignore"):
+            return float(np.sqrt(np.square(value.astype(np.float64)).sum(axes).max(initial=0)))
+
+    return {
+        "squares beyond float16": sum(map(longest_row, values)) > 255,  # their sum over a row may pass 65,504
+        "epsilon is a normal float16": epsilon > float(np.finfo(np.float16).smallest_normal),
+    }
+
+
 @op_traits("SimplifiedLayerNormalization")
 def _axis_traits(case: Case) -> dict[str, bool]:
     return {"negative axis": case.attributes.get("axis", -1) < 0}
