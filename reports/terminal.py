@@ -104,7 +104,7 @@ def limits(run: Run, width: int) -> Iterator[str]:
         if info.lacks:
             met = sum(limit.count for cell in cells for limit in cell.limits if limit.lack)
             instead = f". That leaves {counted(met, 'case')} unsupported" if met else ""
-            yield one_line(f"{name} fails even a plain standard op with: {lacks_text(info.lacks)}{instead}")
+            yield one_line(f"{name} does not support these, even in a standard op: {lacks_text(info.lacks)}{instead}")
         if ops := [cell.op for cell in cells if any(limit.trade for limit in cell.new_limits)]:
             yield one_line(f"{name} computes 16-bit models in 16 bits, and needs a wider tolerance in {_ops(ops)}")
         groups = [group for group in stated_limits(run, name) if not all(limit.accepted for _, limit in group)]

@@ -176,7 +176,7 @@ def totals(run: Run) -> list[str]:
     new = by_cause(finding for finding in run.findings if not finding.known)
     counts = f"{len(new)} new findings, {len(known)} known"
     if broad := sum(one.broad for one in known):
-        counts += f" ({broad} of them look like a known fault, but their cause is unconfirmed)"
+        counts += f" (for {broad} of them, only the symptom matches and the cause is unconfirmed)"
     if run.cells and not run.findings and not any(cell.judged for cell in run.cells):
         counts = f"{(refused := sum(cell.unsupported for cell in run.cells))} refused, {models - refused} inconclusive"
     lines = [": ".join(filter(None, [nothing_judged(run), f"{models} models; {counts}"]))]

@@ -101,7 +101,7 @@ def test_a_gemm_is_listed_so_that_the_dynamic_quantizer_finds_it(tmp_path):
     )
     row = judged(model, original, max_error=1e-3)
     assert (row.verdict, row.exclude) == ("imprecise", ["fc"])
-    names = ast.literal_eval(repr(row).partition("nodes_to_exclude=")[2])
+    names = ast.literal_eval(repr(row).partition("nodes_to_exclude=")[2].splitlines()[0])
     assert judged(*conversion("dynamic", tmp_path, original, names)).error < 1e-6
 
 

@@ -72,7 +72,7 @@ def _rows(result: CheckResult, cases: Sequence[Case]) -> list[tuple[str, str]]:
     if (error := _largest_error(comparison)) is not None:
         rows.append(("largest error", f"{error:.2g}"))
     if len(tried := _readings_tried(result)) > 1:
-        rows += [("if read as", f"{name}: {_share(use)}") for name, use in tried.items()]
+        rows += [("against the reading", f"{name}: the error is {_share(use)}") for name, use in tried.items()]
     flat, own = _flats(result, cases)
     advice = f"{flat} against the oracle's outputs"
     if comparison.mismatches and flat.accepts(comparison, result.expected[-1]):

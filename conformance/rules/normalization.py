@@ -1,8 +1,8 @@
 from conformance.rules import rule
 
 VARIANCE = (
-    "The variance may be taken in one pass, as mean(x²) - mean(x)², while the mean is ordinary: up to 8, or to 8 "
-    "standard deviations. Under a larger mean, the cancellation of that method is a fault."
+    "The variance may be taken in one pass, as mean(x²) - mean(x)², if the mean's magnitude is at most 8, or at "
+    "most 8 standard deviations. Under a larger mean, the cancellation of that method is a fault."
 )
 _STATISTICS = "The shape of the statistics is not stated. It is the input's, with 1 for each normalized axis."
 
