@@ -112,7 +112,7 @@ def _open_regressions(history: History) -> str:
     alarms, total = sum(map(history.is_alarm, history.open)), counted(len(history.open), "regression")
     if alarms == len(history.open):
         return total
-    return f"{total} ({alarms} new or worse)" if alarms else f"{total} still open"
+    return f"{total} open, {alarms} of them new or worse tonight" if alarms else f"{total} still open"
 
 
 def _news(history: History) -> str:

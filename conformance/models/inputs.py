@@ -138,7 +138,7 @@ def _made_up_set(maker: Maker) -> InputSet:
     if is_padded:
         facts.append("padded")
     elif maker.varied:
-        facts.append("other values")
+        facts.append("second set")
     name = f"made-up inputs ({', '.join(facts)})" if facts else "made-up inputs"
     return InputSet(name if values else "no inputs", values, tuple(values), optional=maker.varied, padded=is_padded)
 
@@ -168,7 +168,7 @@ def with_the_first_sizes_again(
     if len({repr([value.shape for value in one.values.values()]) for one in made_up}) == 1:
         return made_up
     again = _made_up_sets(graph, set_dims, abs(seed) + 1)[0]
-    name = f"{first.name} with other values"
+    name = f"{first.name}, drawn a second time"
     return made_up if _are_equal(first.values, again.values) else [*made_up, replace(again, name=name, optional=True)]
 
 

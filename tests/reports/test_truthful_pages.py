@@ -102,7 +102,8 @@ def test_the_headline_counts_the_regressions_that_are_listed_and_each_has_a_page
     history.other_runs = [OtherRun("Fusions", "fusions/index.html", "2 regressions", 2)]
     write_report(history, tmp_path / "site")
     page.goto((tmp_path / "site/index.html").as_uri())
-    assert page.inner_text("h1") == "3 regressions (1 new or worse); 2 regressions in the night's other runs"
+    headline = "3 regressions open, 1 of them new or worse tonight. The night's other runs have 2 regressions"
+    assert page.inner_text("h1") == headline
     assert page.locator("#regressions li b").all_inner_texts() == ["Pad", "Crop", "Gelu"]
     assert page.locator("#regressions li a[href*=regression-]").count() == 3
     page.click("#regressions li:has-text('Open since 2026-03-02') a")
