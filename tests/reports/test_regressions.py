@@ -6,6 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from conformance.replay.regression import Regression, read_regression
+from generators.errors import InputError
 from generators.folder import read_tensor
 from reports.history import read_history
 from reports.records import BackendInfo
@@ -109,6 +111,15 @@ def test_the_file_of_acceptances(tmp_path):
     (tmp_path / "accepted.json").write_text(json.dumps(json.loads(sample) | {"format": 2}))
     with pytest.raises(ResultsError, match="newer opconform"):
         read_acceptances(tmp_path)
+
+
+def test_the_file_that_states_a_tolerance_regression(tmp_path):
+    sample = (ROOT / "tests/samples/regression-format-1.json").read_bytes()
+    (tmp_path / "regression.json").write_bytes(b"\xef\xbb\xbf" + sample)
+    assert read_regression(tmp_path) == Regression(1, use_before=0.0345, use_after=0.291, max_use=0.102)
+    (tmp_path / "regression.json").write_text(json.dumps(json.loads(sample) | {"format": 2}))
+    with pytest.raises(InputError, match="newer opconform"):
+        read_regression(tmp_path)
 
 
 def test_a_creep_from_the_alarm_to_its_acceptance(tmp_path, capsys):
