@@ -40,6 +40,7 @@ from generators.recipes import Drawn
 from generators.steering import steering
 from generators.trait_values import check_condition
 from generators.traits import traits
+from reports.text import failure_text
 
 Inputs: TypeAlias = Mapping[str, NDArray[Any]]
 Load: TypeAlias = Callable[[bytes], Callable[[dict[str, NDArray[Any]]], Sequence[NDArray[Any]]]]
@@ -198,7 +199,7 @@ def assert_conforms(case: Case, backend: str | Load) -> None:
         result = check_alone([case._node], InProcess(backend) if callable(backend) else _worker(str(backend)), False)
     if result.causes:
         worst = [describe_worst(result.comparison)] if result.comparison else []
-        why = result.why if result.why.startswith(result.verdict) else f"{result.verdict}: {result.why}"
+        why = failure_text(result.verdict, result.why)
         raise AssertionError("\n".join([why, describe_node(result.case), *worst]))
     if result.verdict != "pass":
         if hypothesis.currently_in_test_context():

@@ -69,8 +69,9 @@ def ranked(findings: Sequence[Finding]) -> list[RankedFault]:
 
     def order(one: Finding) -> tuple[object, ...]:
         # Of a known fault's findings, one that shows its worst leads, and then the op that it is named after.
-        is_telling = case_severity(one) == worst_severity(one), f"-{one.op}-" in (one.known or "")
-        return *RankedFault([one]).rank, bool(one.known), not is_telling[0], not is_telling[1], -one.count
+        is_milder = case_severity(one) != worst_severity(one)
+        is_of_another_op = f"-{one.op}-" not in (one.known or "")
+        return *RankedFault([one]).rank, bool(one.known), is_milder, is_of_another_op, -one.count
 
     groups: dict[object, list[Finding]] = defaultdict(list)
     cause_of = {id(finding): number for number, group in enumerate(by_cause(findings)) for finding in group}

@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlencode
@@ -92,9 +92,9 @@ def _bug_report(out: Path, finding: Finding) -> str:
         return ""
 
 
-def _download(out: Path, case: str) -> str:
-    """The address of a case's archive within the report. Empty if there is none."""
-    return quote(archive_of(case), errors="replace") if case and (out / archive_of(case)).is_file() else ""
+def _download(out: Path, root: str, case: str) -> str:
+    """The address of a case's archive, from a page that reaches the report's folder by `root`. Empty if it has none."""
+    return root + quote(archive_of(case), errors="replace") if case and (out / archive_of(case)).is_file() else ""
 
 
 def _files(out: Path, case: str) -> dict[str, str]:
@@ -127,8 +127,9 @@ def render_pages(history: History, out: Path, links: Mapping[str, str]) -> Itera
     for finding in run.findings:
         by_op[finding.op].append(finding)
 
-    def page_of(change: Change) -> str:
-        return finding_pages.get(id(change.finding)) or change_pages.get(id(change), "")
+    def change_page(root: str, change: Change) -> str:
+        page = finding_pages.get(id(change.finding)) or change_pages.get(id(change))
+        return root + page if page else ""
 
     def render(template: str, root: str, **facts: Any) -> str:
         page = _environment().get_template(template)
@@ -141,8 +142,8 @@ def render_pages(history: History, out: Path, links: Mapping[str, str]) -> Itera
             is_side_by_side=bool(run.settings.get(SIDE_BY_SIDE)),
             op_page=lambda op: root + op_pages[op] if op in op_pages else "",
             finding_page=lambda finding: root + finding_pages[id(finding)],
-            change_page=lambda change: page_of(change) and root + page_of(change),
-            download=lambda case: _download(out, case) and root + _download(out, case),
+            change_page=partial(change_page, root),
+            download=partial(_download, out, root),
             seen=lambda finding: sightings[id(finding)],
         )
 

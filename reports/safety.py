@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from reports.impact import SEVERITIES, WRONG_RESULT, needs_empty, worst_severity
+from reports.impact import SEVERITIES, WRONG_RESULT, RankedFault, needs_empty, worst_severity
 from reports.records import Cell, Finding, ListedFault
 from reports.text import counted, summary_of, trigger_text
 
@@ -36,7 +36,7 @@ class Pitfall:
 def _of_a_finding(finding: Finding) -> Pitfall:
     is_exact = finding.exact_trigger or bool(finding.known)
     triggers = [trigger_text(one, is_exact) for one in finding.all_triggers] if finding.has_trigger else []
-    is_rare = not finding.architectures and all(map(needs_empty, finding.all_triggers))
+    is_rare = RankedFault([finding]).needs_empty
     return Pitfall(worst_severity(finding), summary_of(finding), triggers, is_rare, finding=finding)
 
 

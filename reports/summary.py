@@ -5,7 +5,6 @@ import io
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from reports import comparisons
@@ -44,10 +43,10 @@ def _clipped(text: str) -> str:
     return inline_markdown(text if len(text) <= _MOST_CHARACTERS else text[:_MOST_CHARACTERS] + "...")
 
 
-def _cell_of_findings(op: str, backend: str, findings: Sequence[Finding]) -> Cell:
+def _cell_of_findings(op: str, backend: str, family: str, findings: Sequence[Finding]) -> Cell:
     """Stands in for an op that was judged only as a part of a whole model, or not at all."""
     counts = dict.fromkeys(VERDICTS, 0) | Counter(one.verdict for one in findings)
-    return Cell(op, backend, counts=counts, known=sum(bool(one.known) for one in findings))
+    return Cell(op, backend, family, counts=counts, known=sum(bool(one.known) for one in findings))
 
 
 def grid(run: Run) -> dict[str, list[Cell]]:
@@ -58,8 +57,8 @@ def grid(run: Run) -> dict[str, list[Cell]]:
     ops = {*families, *(one.op for one in run.findings), *(map(str, planned) if isinstance(planned, list) else ())}
 
     def cell_of(op: str, backend: str) -> Cell:
-        stand_in = _cell_of_findings(op, backend, findings.get((op, backend), []))
-        return cells.get((op, backend)) or replace(stand_in, family=families.get(op, ""))
+        key = op, backend
+        return cells.get(key) or _cell_of_findings(op, backend, families.get(op, ""), findings.get(key, []))
 
     return {op: [cell_of(op, name) for name in run.backends] for op in sorted(ops, key=lambda op: (op.lower(), op))}
 
@@ -209,9 +208,9 @@ def markdown(history: History, title: str = "opconform", site: Path = Path()) ->
     lines = [f"## {title}: {headline(history)}", ""]
     lines += [inline_markdown(f"Run of {history.nights[-1].label}, seed {run.seed}{against}."), ""]
     lines += [f"**{caveat(run)}**", ""] if caveat(run) else []
-    regressions = [_regression_lines(history, one, site) for one in history.regressions]
-    lines += _section(regressions_heading(history), regressions)
-    if any(one.changes[0].folder for one in history.regressions):
+    regressions = history.regressions
+    lines += _section(regressions_heading(history), [_regression_lines(history, one, site) for one in regressions])
+    if any(one.changes[0].folder for one in regressions):
         lines += ["Run these commands in the folder that holds this summary.", ""]
     for heading, changes in other_sections(history).items():
         lines += _section(heading, [[_change_line(change)] for change in changes])

@@ -9,7 +9,7 @@ from packaging.specifiers import SpecifierSet
 
 from backends.adapters._ort_passes import RULES
 from backends.cpu import FAMILIES
-from backends.kinds import TOOLS
+from backends.kinds import TOOLS, VARIANTS, BackendSpec
 from backends.listed import release_of
 from conformance.check.causes import FLAKY, STALE, UNSTABLE, Cause
 from conformance.check.messages import without_particulars
@@ -132,6 +132,14 @@ class KnownFinding:
             messages = cause.text, without_particulars(cause.text), cause.gist
             return any(part == _ANY or part in message for part in self.error for message in messages)
         return self.crash if cause.kind == "crash" else self.timeout
+
+
+def names_of(spec: BackendSpec) -> list[str]:
+    """The names by which a known finding can mean this backend. A built-in variant has its runtime's too."""
+    names = [spec.kind, spec.name]
+    if spec.is_built_in and spec.kind in VARIANTS:
+        names.append(VARIANTS[spec.kind])
+    return names
 
 
 def borrowed_by(kind: str, known: Iterable[KnownFinding]) -> list[KnownFinding]:

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 from backends.kinds import VARIANTS
 from backends.process import Backend
-from conformance.known.entries import KnownFinding
+from conformance.known.entries import KnownFinding, names_of
 from conformance.known.impact import facts_of, recorded_for
 from reports.records import ListedFault
 
@@ -18,7 +18,7 @@ def faults_not_shown(
     `settled` has the ids of the known findings that the run has shown, or has seen to be fixed.
     """
     spec, faults = backend.spec, []
-    own = spec.kind, spec.name, VARIANTS.get(spec.kind)
+    own = names_of(spec)
     with_other_settings = [name for name, base in VARIANTS.items() if base == spec.kind]
     for entry in known:
         is_of_the_backend = entry.backend in (*own, *with_other_settings) and (spec.is_built_in or not entry.built_in)

@@ -77,8 +77,7 @@ class CellJudge:
         # For each entry, a case that shows another fault too.
         self._mixed: dict[KnownFinding, tuple[Recipe, CheckResult]] = {}
         self.kept = KeptOutputs()
-        # The ids of the known findings about this op whose witness passes here.
-        self.disproved = witnesses.disproved(op) if witnesses else set()
+        self.disproved = self._witnessed.disproved
         self.missing_op = ""  # the backend's message, once it is seen not to support the op at all
 
     def judge(self, drawn: Iterable[Drawn]) -> Classified | None:

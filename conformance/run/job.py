@@ -16,7 +16,7 @@ from backends.listed import has_listed_release, listed_build
 from backends.process import Backend
 from backends.secrets import without_secrets
 from backends.specs import chosen_or_default, resolve
-from conformance.known.entries import KnownFinding, borrowed_by
+from conformance.known.entries import KnownFinding, borrowed_by, names_of
 from conformance.known.listing import faults_not_shown
 from conformance.known.load import load_known, read_limits
 from conformance.known.misspellings import of_grants, of_known, of_limits
@@ -264,7 +264,7 @@ class Job:
     def known_for(self, backend: Backend, any_suite: bool = False) -> list[KnownFinding]:
         """The known findings that apply to this backend, its version and its processor."""
         kind, features = backend.spec.kind, backend.features
-        names = kind, backend.spec.name, VARIANTS.get(kind) if backend.spec.is_built_in else None
+        names = names_of(backend.spec)
         of_suite = (entry for entry in self._known if any_suite or entry.suite == self._options.suite)
         known = [entry for entry in of_suite if backend.spec.is_built_in or not entry.built_in]
         own = [entry for entry in known if entry.backend in names and entry.applies_to(backend.version, features)]
@@ -318,7 +318,7 @@ class Job:
         if options.suite == "fusions":
             result.cell.near_misses = NearMisses(*covered(op, options.seed, sum(result.cell.counts.values())))
         elif result.cell.judged:
-            settled = {*result.cell.fixed, *(one.known for one in result.findings if one.known), *judge.disproved}
+            settled = judge.disproved | {one.known for one in result.findings if one.known}
             result.cell.also_known = faults_not_shown(op, backend, self._known, settled)
         if options.keep_outputs:
             result.files |= judge.kept.files(op, backend_name)

@@ -23,7 +23,8 @@ from generators.folder import read_cases
 class Witnessed:
     known: list[KnownFinding] = field(default_factory=list)  # the entries that still hold
     shown: dict[KnownFinding, CheckResult] = field(default_factory=dict)
-    fixed: list[str] = field(default_factory=list)
+    disproved: set[str] = field(default_factory=set)  # the ids of the entries whose witness passes here
+    fixed: list[str] = field(default_factory=list)  # those of them to announce as fixed
     new: list[Classified] = field(default_factory=list)  # witnesses that fail in a way that nothing excuses
 
 
@@ -64,10 +65,6 @@ class Witnesses:
         """Whether the entry's witness fails with this very diagnosis or message, and by the same pass."""
         return any(cause.key == one.key for one in self._tried(entry).result.causes)
 
-    def disproved(self, op: str) -> set[str]:
-        """The ids of the op's known findings that no longer hold on this backend, since their witness passes."""
-        return {entry.id for entry in self._about(op)} - {entry.id for entry in self.of(op).known}
-
     def of(self, op: str) -> Witnessed:
         """Tries the witnesses of an op's known findings, and returns which entries hold and which are fixed."""
         found = Witnessed()
@@ -88,6 +85,7 @@ class Witnesses:
             elif entry.borrowed and (is_own or passes):
                 entry = entry.errors_alone()
             elif passes:
+                found.disproved.add(entry.id)
                 if op in entry.op and not self._needs_another_processor(entry):
                     found.fixed.append(entry.id)
                 continue
