@@ -103,7 +103,7 @@ def test_exact_values_sum_exactly_in_16_bits():
 def test_a_version_keeps_its_cases():
     """Their names are stored. If this fails, raise the version in pyproject.toml, and then put the new digest here."""
     drawn = [(recipe.seed, recipe.picks) for op in sorted(GENERATORS) for recipe, _ in draw_cases(op, 0, 6, start=48)]
-    assert (installed_version("opconform"), zlib.crc32(repr(drawn).encode())) == ("0.4.0", 4271731300)
+    assert (installed_version("opconform"), zlib.crc32(repr(drawn).encode())) == ("0.5.0", 4271731300)
 
 
 def test_a_name_from_another_release_says_so(capsys):

@@ -14,6 +14,8 @@ from backends.specs import resolve
 from backends.worker_process import Optimiser
 from conformance.check.blame import blame
 from conformance.check.verdict import Checker
+from conformance.known.entries import matching
+from conformance.known.load import load_known
 from generators.case import Input
 from generators.drawing import draw_graphs
 from generators.folder import read_cases
@@ -21,6 +23,7 @@ from generators.graphs.case import GraphCase
 from generators.graphs.mutations import KINDS
 from generators.graphs.patterns import PATTERNS
 from generators.graphs.walk import walk
+from generators.traits import traits
 from tests.command import opconform, results
 
 
@@ -31,18 +34,26 @@ def deployed():
 
 
 @pytest.fixture(scope="module")
+def faults_of_kernels():
+    """Those that show in a graph with the optimiser off too."""
+    return [one for one in load_known() if (one.backend, one.suite) == ("ort-default", "fusions") and not one.by]
+
+
+@pytest.fixture(scope="module")
 def optimisers(deployed):
     with Backend(resolve("onnxscript"), 60) as script, Backend(resolve("ort-transformers"), 60) as transformers:
         yield {"ort-default": deployed, "onnxscript": script, "ort-transformers": transformers}
 
 
 @pytest.mark.parametrize("op", PATTERNS)
-def test_a_pattern_is_valid_is_right_unfused_and_fuses(op, runtimes, optimisers):
+def test_a_pattern_is_valid_is_right_unfused_and_fuses(op, runtimes, optimisers, faults_of_kernels):
     cases = [case for _, case in (*draw_graphs(op, 0, 8), *draw_graphs(op, 0, 2, start=len(walk(op, 0))))]
     for case in cases:
         onnx.checker.check_model(case.proto, full_check=True)
     plain = [Checker(runtimes["ort"]).check([case]) for case in cases]
-    assert [one.causes for one in plain if one.causes] == []
+    of_kernels = [one for one in faults_of_kernels if one.is_about(op)]
+    causes = ((cause, traits(one.case)) for one in plain for cause in one.causes)
+    assert [cause for cause, facts in causes if not matching(of_kernels, cause, facts)] == []
     assert sum(one.verdict == "pass" for one in plain) >= 6
     # Near misses start from the first graph, so that very one must be fused, and rightly.
     fused = Checker(optimisers[PATTERNS[op].fused_by]).check(cases[:1])

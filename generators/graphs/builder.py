@@ -42,6 +42,11 @@ def middle_of(dtype: DTypeLike) -> int:
     return (sum(integer_range(np.dtype(dtype))) + 1) // 2
 
 
+def has_a_negative(dtype: np.dtype[Any]) -> bool:
+    """Whether it is a float type that Neg takes, which float8 is not."""
+    return is_float(dtype) and dtype.itemsize > 1
+
+
 class GraphBuilder(Choices):
     """A pattern is written in float32 and one opset. Mutations bring all else."""
 
@@ -144,13 +149,15 @@ class GraphBuilder(Choices):
         self._nodes.append(Node(label, op, tuple(inputs), names, stated, self._is_surrounding))
         return Tensor(self, name)
 
-    def contrib(self, op: str, *operands: Tensor | None, shape: Shape, **attributes: Any) -> Tensor:
-        """A node that an earlier tool has fused, with a float32 result of this shape. Mutations leave it alone."""
+    def contrib(
+        self, op: str, *operands: Tensor | None, shape: Shape, dtype: DTypeLike = np.float32, **attributes: Any
+    ) -> Tensor:
+        """A node that an earlier tool has fused, with a result of this shape and type. Mutations leave it alone."""
         before = self._sketch().settled().tensors
         result = self.add(op, *operands, **attributes)
         node = self._nodes.pop()
         given = tuple(before[name] if name else None for name in node.inputs)
-        signature = Signature(given, Known(np.dtype(np.float32), tuple(shape)))
+        signature = Signature(given, Known(np.dtype(dtype), tuple(shape)))
         self._nodes.append(replace(node, op=f"com.microsoft.{op}", is_surrounding=True, signature=signature))
         return result
 
@@ -185,7 +192,7 @@ class GraphBuilder(Choices):
         if self.form(GOES_ON, True, True, False):
             dtype = self._sketch().settled().tensors[result.name].dtype
             with self.surroundings():
-                _ = self.Neg(result) if is_float(dtype) else self.Cast(result, to=TensorProto.INT32)
+                _ = self.Neg(result) if has_a_negative(dtype) else self.Cast(result, to=TensorProto.INT32)
         last = self._nodes.pop()
         self._nodes.append(replace(last, outputs=("y", *last.outputs[1:])))
         return self._sketch().settled()

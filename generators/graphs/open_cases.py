@@ -19,8 +19,14 @@ def rules_for_one_answer(op: str, opset: int, stated: Mapping[str, Any], inputs:
         yield np.min(stated.get("axes", stated.get("axis", 0))) >= 0, "before opset 11, axes count only from the front"
     if op.endswith("Pool") or op.startswith("Conv"):
         yield all(all(one.shape[2:]) for one in (x, second) if one), "an image or a filter needs pixels"
+    if op.endswith("Pool"):
+        yield all(x.shape[1:2]), "a pool needs a channel"
+    if op == "Clip" and opset < 11:
+        yield stated.get("min", -np.inf) <= stated.get("max", np.inf), "this version does not say which limit wins"
     if op == "Resize":
         yield all(x.shape), "there is nothing to interpolate in an empty tensor"
+        is_nearest = stated.get("mode", "nearest") == "nearest"
+        yield not (is_nearest and stated.get("antialias")), "the spec describes `antialias` only for interpolation"
         is_cropped = stated.get("coordinate_transformation_mode") == "tf_crop_and_resize"
         yield not is_cropped or (second and not third), "a crop needs its region, and runtimes agree only on `sizes`"
     if op in ("ArgMax", "TopK"):

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from generators.dtypes import Array, is_sub_byte
+from generators.dtypes import Array, is_float, is_sub_byte
 from generators.errors import Invalid
 from generators.graphs.inference import outputs_of, schema_at
 from generators.graphs.open_cases import rules_for_one_answer
@@ -39,6 +39,7 @@ class Leaf:
     source: Source = "initializer"
     is_structure: bool = False  # a shape or an index, which has no other value that would do
     has_free_length: bool = False  # of a shape that is fed, so that no rank can be inferred from it
+    default: Array | None = None  # what the model holds for an initializer that is overridden
 
     @property
     def is_fed(self) -> bool:
@@ -175,6 +176,9 @@ class Sketch:
         for holds, words in rules_for_one_answer(node.op, self.opset, node.attributes, inputs):
             if not holds:
                 raise Invalid(words)
+        zero_point = self.leaves.get(node.inputs[2]) if node.op.endswith("Linear") and node.inputs[2:] else None
+        if zero_point and is_float(zero_point.value.dtype) and zero_point.value.any():
+            raise Invalid("the spec adds a zero point in float8, and its reference implementation does not")
         if node.op == "Dropout":
             ratio, is_training = (self.leaves[name].value if name else 0 for name in (*node.inputs, "", "")[1:3])
             if np.any(is_training) or np.ndim(ratio) or not 0 <= ratio < 1:

@@ -112,6 +112,18 @@ def _gather(inputs: Inputs, data: Known, y: Known, axis: int = 0) -> Rules:
     yield indices is None or ((-size <= indices) & (indices < size)).all(), "each index must lie within the axis"
 
 
+def _gather_elements(inputs: Inputs, data: Known, y: Known, axis: int = 0) -> Rules:
+    yield len(y.shape) == len(data.shape), "the indices must have the rank of the data"
+    others = (n for n in range(len(y.shape)) if n != axis % len(y.shape))
+    yield all(y.shape[n] <= data.shape[n] for n in others), "along the other axes, the indices must fit into the data"
+    yield from _gather(inputs, data, y, axis)
+
+
+def _resize(inputs: Inputs, x: Known, y: Known, **_: Any) -> Rules:
+    scales = inputs[2].value if inputs[2] else None
+    yield scales is None or (scales > 0).all(), "each scale must be above 0"
+
+
 def _reshape(inputs: Inputs, x: Known, y: Known, **_: Any) -> Rules:
     yield (
         math.prod(x.shape) == math.prod(y.shape) and inputs[1] and len(inputs[1].shape) == 1,
@@ -172,7 +184,9 @@ _RULES: dict[str, Callable[..., Rules]] = {
     "MatMulInteger": _matmul_integer,
     "Clip": _clip,
     "Gather": _gather,
+    "GatherElements": _gather_elements,
     "Reshape": _reshape,
+    "Resize": _resize,
     "Slice": _slice,
     "Expand": _expand,
     "PRelu": _prelu,

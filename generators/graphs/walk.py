@@ -1,7 +1,7 @@
 """The walk through a pattern: each form as it is, and each single mutation once, the most telling first.
 
-A near miss is a change to one place, and a place is a node with the kinds of its operands. So a node that is the same
-in two forms of a pattern is changed in only one of them, and a node that has other operands there is changed in both.
+A near miss is a change to one place, and a place is a node with the kinds of its operands and readers. So a node that
+is the same in two forms of a pattern is changed in only one of them, and one with other neighbours is changed in both.
 
 A fault that needs both a later form and a change to a node that an earlier form has too is left to the graphs after the
 walk.
@@ -84,7 +84,8 @@ def _places(sketch: Sketch) -> dict[str, tuple[Hashable, int]]:
 
     def kind_of(node: Node) -> Hashable:
         is_of_a_vector = len(sketch.tensors[node.inputs[0]].shape) == 1  # which has the rank of a bias or a scale
-        return node.op, is_of_a_vector, *sorted(node.attributes), *map(operand, node.inputs)
+        readers = sorted({one.op for one in sketch.own_nodes if node.outputs[0] in one.inputs})
+        return node.op, is_of_a_vector, tuple(readers), *sorted(node.attributes), *map(operand, node.inputs)
 
     places, counts = {}, Counter[Hashable]()
     for node in sketch.nodes:

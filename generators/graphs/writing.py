@@ -90,13 +90,6 @@ def _fed(sketch: Sketch, given: Input) -> onnx.ValueInfoProto:
     return _declared(given.name, given.value.dtype, shape)
 
 
-def _misleading(value: Array) -> Array:
-    """The default of an initializer that is overridden. Whoever trusts it is off."""
-    if is_float(value.dtype):
-        return np.where(value == 0, 1, np.where(np.isinf(value), 0, value / 2)).astype(value.dtype)
-    return np.where(value == 0, 1, value // 2).astype(value.dtype)
-
-
 def case_of(sketch: Sketch, op: str) -> GraphCase:
     lowered, leaves = sketch.lowered
     results = {name: sketch.tensors[name] for name in sketch.outputs}
@@ -113,11 +106,7 @@ def case_of(sketch: Sketch, op: str) -> GraphCase:
     domains = {node.domain for node in nodes}
     inputs = [_input(sketch, name, leaf) for name, leaf in leaves.items() if leaf.source != "Constant node"]
     constants = [_tensor(sketch, one.name, one.value) for one in inputs if one.constant]
-    defaults = [
-        _tensor(sketch, name, _misleading(leaf.value))
-        for name, leaf in leaves.items()
-        if leaf.source == "initializer that is overridden"
-    ]
+    defaults = [_tensor(sketch, name, leaf.default) for name, leaf in leaves.items() if leaf.default is not None]
     if sketch.subgraph:
         held = [one for one in constants if sketch.subgraph == "with its constants" and one.name not in results]
         within = {one.name for one in held}

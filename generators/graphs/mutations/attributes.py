@@ -63,6 +63,9 @@ _OTHER_VALUES: dict[str, list[Any]] = {
     "Pad.mode": ["reflect", "edge", "wrap"],
     "Resize.mode": ["nearest", "linear", "cubic"],
     "DepthToSpace.mode": ["CRD"],
+    "keep_aspect_ratio_policy": ["not_larger", "not_smaller"],
+    "antialias": [1],
+    "DequantizeLinear.output_dtype": [TensorProto.FLOAT16],
     "nearest_mode": ["floor", "ceil", "round_prefer_ceil"],
     "coordinate_transformation_mode": ["asymmetric", "align_corners", "half_pixel", "pytorch_half_pixel"],
 }
@@ -135,6 +138,7 @@ def _defaults(sketch: Sketch) -> Changes:
 
 _NEAR_OPS = {
     "Add": ["Sub", "Mul"],
+    "ArgMax": ["ArgMin"],
     "AveragePool": ["MaxPool"],
     "Cos": ["Sin"],
     "Div": ["Mul"],
@@ -144,7 +148,7 @@ _NEAR_OPS = {
     "Neg": ["Identity"],
     "ReduceMean": ["ReduceSum"],
     "Sigmoid": ["HardSigmoid"],
-    "Softmax": ["LogSoftmax"],
+    "Softmax": ["LogSoftmax", "Hardmax"],
     "Sub": ["Add"],
     "Tanh": ["Erf"],
 }

@@ -1,6 +1,7 @@
 """The steps that mutations are made of."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial, reduce
 from typing import Any, NamedTuple, TypeAlias
@@ -9,6 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from generators.dtypes import Array, DType, integer_range, is_float, is_integer, is_sub_byte
+from generators.errors import Invalid
 from generators.graphs.builder import WIDEST_CODE, middle_of
 from generators.graphs.sketch import Leaf, Node, Sketch
 
@@ -30,6 +32,23 @@ def is_scale(node: Node, position: int) -> bool:
 
 def inner_values(sketch: Sketch) -> Iterator[tuple[Node, str]]:
     return ((node, name) for node in sketch.own_nodes for name in node.outputs if name not in sketch.outputs)
+
+
+def computed_from_an_input(name: str, sketch: Sketch) -> tuple[Sketch, str]:
+    """A leaf comes from a node that reads a graph input, as values do within a model. Also gives that value's name."""
+    leaf, made = sketch.leaves[name], f"{name}_made"
+    if any(made in node.outputs for node in sketch.nodes):
+        raise Invalid("an earlier mutation has put a node here")
+    if leaf.value.dtype == np.bool_:
+        op, before = "Not", np.logical_not(leaf.value)
+    elif leaf.value.dtype.kind == "u":
+        op, before = "Abs", leaf.value
+    elif leaf.value.dtype.kind in "if":
+        op, before = "Neg", np.negative(leaf.value)
+    else:
+        raise Invalid("no simple node gives this type")
+    leaves = {name: replace(leaf, value=np.asarray(before), source="fed")}
+    return sketch.with_nodes_after(name, [Node(f"added {op}", op, (name,), (made,), {})], leaves), made
 
 
 def with_together(changes: Changes, sketch: Sketch) -> Changes:
@@ -102,21 +121,33 @@ def spread(shape: tuple[int, ...], varied: bool, value: Array) -> Array:
     )
 
 
+def _converted(value: Array, dtype: DType) -> Array:
+    if is_integer(dtype) and is_float(value.dtype) and not value.ndim and value % 1 == 0:
+        value = value.astype(np.float64).clip(*integer_range(dtype))  # such as the 1 of a reciprocal
+    elif is_integer(dtype) and is_float(value.dtype):
+        value = np.where(value < 0, np.floor(2 * value), np.ceil(2 * value)).clip(*integer_range(dtype))
+    elif is_integer(dtype) and dtype.itemsize < 4:
+        centered = np.clip(value.astype(np.int64) - middle_of(value.dtype), -WIDEST_CODE, WIDEST_CODE)
+        value = np.clip(centered // (8 if is_sub_byte(dtype) else 1) + middle_of(dtype), *integer_range(dtype))
+    elif dtype == np.float16:  # a mask's fill becomes the lowest number of the type
+        value = np.where(np.isinf(value), value, value.clip(np.finfo(np.float16).min, np.finfo(np.float16).max))
+    return np.asarray(value).astype(dtype)
+
+
 def retyped(names: Mapping[str, DType], sketch: Sketch) -> Sketch:
     leaves = dict(sketch.leaves)
     for name, dtype in names.items():
-        value = leaves[name].value
-        if is_integer(dtype) and is_float(value.dtype) and not value.ndim and value % 1 == 0:
-            value = value.astype(np.float64).clip(*integer_range(dtype))  # such as the 1 of a reciprocal
-        elif is_integer(dtype) and is_float(value.dtype):
-            value = np.where(value < 0, np.floor(2 * value), np.ceil(2 * value)).clip(*integer_range(dtype))
-        elif is_integer(dtype) and dtype.itemsize < 4:
-            centered = np.clip(value.astype(np.int64) - middle_of(value.dtype), -WIDEST_CODE, WIDEST_CODE)
-            value = np.clip(centered // (8 if is_sub_byte(dtype) else 1) + middle_of(dtype), *integer_range(dtype))
-        elif dtype == np.float16:  # a mask's fill becomes the lowest number of the type
-            value = np.where(np.isinf(value), value, value.clip(np.finfo(np.float16).min, np.finfo(np.float16).max))
-        leaves[name] = replace(leaves[name], value=np.asarray(value).astype(dtype))
+        leaf = leaves[name]
+        default = None if leaf.default is None else _converted(leaf.default, dtype)
+        leaves[name] = replace(leaf, value=_converted(leaf.value, dtype), default=default)
     return replace(sketch, leaves=leaves)
+
+
+def first_valid(ways: Iterable[Callable[[Sketch], Sketch]], sketch: Sketch) -> Sketch:
+    for way in ways:
+        with suppress(Invalid):
+            return way(sketch).settled()
+    raise Invalid("no way to make this change is valid")
 
 
 def float_leaves(sketch: Sketch, dtype: Any) -> dict[str, DType]:

@@ -16,6 +16,7 @@ from generators.graphs.mutations.changes import (
     Changes,
     float_leaves,
     inner_values,
+    leaf_change,
     leaf_uses,
     own_leaves,
     retyped,
@@ -27,6 +28,13 @@ from generators.graphs.sketch import Node, Sketch
 # The spec lets these take integers too, but does not say how their results are rounded.
 _ROUNDING = {"Erf", "Gemm", "Pow", "ReduceMean", "Resize", "ReduceL2", "ReduceLogSumExp", *QUANTIZERS}
 _GROWING = {"Add", "Sub", "Mul", "Div", "MatMul", "Sum", "ReduceSum"}  # which would overflow in 8 bits
+# By their positions, the inputs whose type need not be that of the first, and the types to try.
+_OF_THEIR_OWN_TYPE: dict[str, dict[tuple[int, ...], tuple[str, ...]]] = {
+    "Pow": {(1,): ("int64", "float64")},
+    "BatchNormalization": {(1, 2): ("float16", "float64"), (3, 4): ("float16", "float64")},
+    "Dropout": {(1,): ("float64",)},
+    "QuantizeLinear": {(1,): ("float16",)},
+}
 
 
 def _all_floats(dtype: str, sketch: Sketch) -> Sketch:
@@ -35,14 +43,23 @@ def _all_floats(dtype: str, sketch: Sketch) -> Sketch:
     return retyped(float_leaves(sketch, dtype), sketch)
 
 
+def _alone(label: str, positions: Sequence[int], dtype: str, sketch: Sketch) -> Sketch:
+    for position in positions:
+        leaf = sketch.leaves[sketch.node(label).inputs[position]]
+        default = None if leaf.default is None else leaf.default.astype(dtype)
+        sketch = sketch.with_leaf(label, position, replace(leaf, value=leaf.value.astype(dtype), default=default))
+    # Only from opset 23 on may a scale have another type than the values.
+    return replace(sketch, opset=max(sketch.opset, 23)) if sketch.node(label).op in QUANTIZERS else sketch
+
+
+def _finer(node: Node, position: int, sketch: Sketch) -> Sketch:
+    """In float64, with a constant that an optimiser which reads it as float32 takes for the pattern's own."""
+    return leaf_change(node, position, "", partial(np.multiply, 1 + 2**-26)).make(_all_floats("float64", sketch))
+
+
 @mutation("type", 3)
 def _types(sketch: Sketch) -> Changes:
-    """Changes the float type of the graph."""
-
-    def exponent(label: str, dtype: str, sketch: Sketch) -> Sketch:
-        leaf = sketch.leaves[sketch.node(label).inputs[1]]
-        return sketch.with_leaf(label, 1, replace(leaf, value=leaf.value.astype(dtype)))
-
+    """Changes the float type of the graph, or of operands that may have a type of their own."""
     ops, dtypes = {node.op for node in sketch.nodes}, ["float16", "float64"]
     if not ops & _ROUNDING:
         dtypes += ["int32", "int64"] if ops & _GROWING else ["int32", "int8", "int64", "uint8"]
@@ -57,10 +74,15 @@ def _types(sketch: Sketch) -> Changes:
     for where, names in groups.items():
         if names:
             yield Change(where, "int32", partial(retyped, dict.fromkeys(names, np.dtype(np.int32))))
-    for node, position, _ in leaf_uses(sketch):
-        if (node.op, position) == ("Pow", 1):
-            for dtype in ("int64", "float64"):
-                yield Change(f"{node.label}.1", f"{dtype} alone", partial(exponent, node.label, dtype))
+    for node in sketch.own_nodes:
+        for positions, alone in _OF_THEIR_OWN_TYPE.get(node.op, {}).items():
+            if all(n < len(node.inputs) and node.inputs[n] in sketch.leaves for n in positions):
+                where = f"{node.label}.{positions[0]}"
+                yield from (Change(where, f"{one} alone", partial(_alone, node.label, positions, one)) for one in alone)
+    for node, position, leaf in leaf_uses(sketch):
+        is_one_float = leaf.value.dtype == np.float32 and leaf.value.size == 1 and not leaf.is_fed
+        if node.op in ("Add", "Sub", "Mul", "Div") and is_one_float and leaf.value.all():
+            yield Change(f"{node.label}.{position} finer than float32", "float64", partial(_finer, node, position))
 
 
 def _symmetric(names: Sequence[str], dtype: DType, sketch: Sketch) -> Sketch:
@@ -82,7 +104,7 @@ def _without_zero_points(names: Sequence[str], dtype: DType, sketch: Sketch) -> 
     return sketch
 
 
-@mutation("integer type", 1.5)
+@mutation("integer type", 2)
 def _integer_types(sketch: Sketch) -> Changes:
     """Changes the type of integers, such as quantized values with and without zero points."""
 
@@ -99,6 +121,12 @@ def _integer_types(sketch: Sketch) -> Changes:
     for node in quantizers:
         if set(codes_of(node)) not in map(set, groups.values()):
             groups[node.label] = codes_of(node)
+    for node in (node for node in sketch.own_nodes if node.op == "MatMulInteger"):
+        for position in (0, 1):
+            if (operand := sketch.leaves.get(node.inputs[position])) and set(node.inputs[2:]) <= set(sketch.leaves):
+                other = np.dtype(np.uint8 if operand.value.dtype == np.int8 else np.int8)
+                with_zero_point = dict.fromkeys(node.inputs[position::2], other)
+                yield Change(f"{node.label}.{position}", other.name, partial(retyped, with_zero_point))
     for where, names in groups.items():
         for dtype in map(np.dtype, ("int8", "uint8", "int4", "float8_e4m3fn", "int32", "uint4", "uint16", "int16")):
             if names and sketch.leaves[names[0]].value.dtype != dtype:

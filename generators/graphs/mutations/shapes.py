@@ -1,7 +1,7 @@
 """Mutations of the shapes of operands, and of what a model declares about them."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -14,6 +14,7 @@ from generators.graphs.mutations.changes import (
     QUANTIZERS,
     Change,
     Changes,
+    first_valid,
     leaf_change,
     leaf_uses,
     own_leaves,
@@ -50,6 +51,8 @@ def _ranks(sketch: Sketch) -> Changes:
         yield from (leaf_change(node, position, how, partial(with_rank, n)) for n, how in ranks.items() if n > own)
         if own and leaf.value.size:
             yield leaf_change(node, position, "one less", _first)
+        if own == 2 and 1 in leaf.value.shape and leaf.value.size > 1:
+            yield leaf_change(node, position, "transposed", np.transpose)
     for name, leaf in own_leaves(sketch).items():
         if leaf.source == "fed" and leaf.value.size > 1 and sum(name in node.inputs for node in sketch.nodes) > 1:
             yield shared_change(name, "one more", partial(with_rank, leaf.value.ndim + 1))
@@ -90,9 +93,23 @@ def _empty_beside_one(change: Change, sketch: Sketch) -> Sketch:
     return change.make(replace(sketch, leaves={**sketch.leaves, **narrowed}))
 
 
+def _without_an_axis(name: str, axis: int, sketch: Sketch) -> Sketch:
+    """Where that alone is invalid, an axis of another operand is emptied with it."""
+
+    def emptied(axes: Mapping[str, int], sketch: Sketch) -> Sketch:
+        leaves = {one: replace(leaf := sketch.leaves[one], value=leaf.value.take([], n)) for one, n in axes.items()}
+        return replace(sketch, leaves={**sketch.leaves, **leaves})
+
+    if axis >= sketch.leaves[name].value.ndim:
+        raise Invalid("an earlier mutation has taken this axis away")
+    operands = {one: leaf for one, leaf in own_leaves(sketch).items() if one != name and not leaf.is_structure}
+    partners = [{other: n} for other, leaf in operands.items() if leaf.value.ndim > 1 for n in range(leaf.value.ndim)]
+    return first_valid((partial(emptied, {name: axis} | partner) for partner in ({}, *partners[:8])), sketch)
+
+
 @mutation("emptied", 2)
 def _empty_tensors(sketch: Sketch) -> Changes:
-    """Gives the last axis the size 0, or a constant no element."""
+    """Gives an axis the size 0, or a constant no element."""
     wide = {
         name: leaf for name, leaf in sketch.leaves.items() if leaf.value.shape[-1:] > (1,) and not leaf.is_structure
     }
@@ -104,6 +121,9 @@ def _empty_tensors(sketch: Sketch) -> Changes:
         if node.op in _ELEMENTWISE and not leaf.is_fed and leaf.value.size == 1:
             change = leaf_change(node, position, "", lambda value: value.ravel()[:0])
             yield Change("one constant", change.where, partial(_empty_beside_one, change))
+    for name in [name for name, leaf in own_leaves(sketch).items() if leaf.source == "fed" and name in wide][:2]:
+        for axis in range(sketch.leaves[name].value.ndim - 1):
+            yield Change(name, f"axis {axis}", partial(_without_an_axis, name, axis))
 
 
 def _of_like_constants(sketch: Sketch) -> Changes:
@@ -155,7 +175,9 @@ def _scales(sketch: Sketch) -> Changes:
     def relaid(label: str, axis: int | None, shape: tuple[int, ...], block: int | None, sketch: Sketch) -> Sketch:
         node = sketch.node(label)
         for position in (position for position, name in enumerate(node.inputs) if position and name):
-            sketch = leaf_change(node, position, "", partial(spread, shape, True)).make(sketch)
+            # Only along another axis, the scales stay equal to those of a neighbour.
+            if sketch.leaves[node.inputs[position]].value.shape != shape:
+                sketch = leaf_change(node, position, "", partial(spread, shape, position == 1)).make(sketch)
         return stating(node, "axis", axis).make(stating(node, "block_size", block).make(sketch))
 
     def changes() -> Changes:

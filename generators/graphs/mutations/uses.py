@@ -10,7 +10,14 @@ from onnx import TensorProto
 from generators.dtypes import is_float, is_sub_byte
 from generators.errors import Invalid
 from generators.graphs.mutations import mutation
-from generators.graphs.mutations.changes import Change, Changes, inner_values, is_scale, own_leaves
+from generators.graphs.mutations.changes import (
+    Change,
+    Changes,
+    computed_from_an_input,
+    inner_values,
+    is_scale,
+    own_leaves,
+)
 from generators.graphs.sketch import IN_A_BRANCH, Leaf, Node, Sketch, renamed
 
 
@@ -70,6 +77,15 @@ def _second_uses(sketch: Sketch) -> Changes:
     def returned(name: str, sketch: Sketch) -> Sketch:
         return replace(sketch, outputs=tuple(dict.fromkeys((*sketch.outputs, name))))
 
+    def passed_on(name: str, sketch: Sketch) -> Sketch:
+        """Dropping the Identity renames the value, which a new node misses if its edges were not set."""
+        if name in sketch.leaves:
+            sketch, name = computed_from_an_input(name, sketch)
+        node = Node(f"added Identity of {name}", "Identity", (name,), (f"{name}_passed",), {})
+        at = 1 + {made: number for number, one in enumerate(sketch.nodes) for made in one.outputs}[name]
+        nodes = *sketch.nodes[:at], node, *sketch.nodes[at:]
+        return replace(sketch, nodes=nodes, outputs=(*sketch.outputs, *node.outputs))
+
     def with_its_constants(sketch: Sketch) -> Sketch:
         names = (name for name, leaf in own_leaves(sketch).items() if not leaf.is_fed)
         return replace(
@@ -81,8 +97,11 @@ def _second_uses(sketch: Sketch) -> Changes:
 
     for name, where in _computed_values(sketch):
         ways = {"an output": returned, "a subgraph": in_a_branch, "a consumer": consumed, "the rest twice": twice}
+        ways |= {"an Identity": passed_on}
         yield from (Change(where, how, partial(way, name)) for how, way in ways.items())
     for name, leaf in own_leaves(sketch).items():
+        if leaf.source == "fed":
+            yield Change(name, "an Identity", partial(passed_on, name))
         if leaf.value.size > 1 and leaf.source != "fed" and not leaf.is_structure:
             yield Change(name, "a consumer", partial(consumed, name))
     if any(not leaf.is_fed for leaf in own_leaves(sketch).values()):
@@ -125,3 +144,26 @@ def _chains(sketch: Sketch) -> Changes:
     for name, where in (*fed, *reversed([*_computed_values(sketch)])):
         if name != sketch.result and sketch.tensors[name].dtype == sketch.tensors[sketch.result].dtype:
             yield Change("its result", f"as {where}", partial(chained, name))
+
+
+@mutation("overlap", 1)
+def _overlaps(sketch: Sketch) -> Changes:
+    """Lets a copy of the pattern take an inner value in place of an input or a weight.
+
+    Whichever match is fused first may then remove a value that the other one needs.
+    """
+
+    def overlapping(inner: str, leaf: str, sketch: Sketch) -> Sketch:
+        both, instead = _twice(sketch), {leaf: inner, f"{leaf}_twin": inner}
+        nodes = (
+            replace(node, inputs=renamed(node.inputs, instead)) if node.label.endswith(" again") else node
+            for node in both.nodes
+        )
+        return replace(both, nodes=tuple(nodes))
+
+    leaves = {name: leaf for name, leaf in own_leaves(sketch).items() if leaf.value.size > 1 and not leaf.is_structure}
+    fed, weights = ([name for name, leaf in leaves.items() if leaf.is_fed == is_fed] for is_fed in (True, False))
+    for node, inner in inner_values(sketch):
+        for leaf in (*fed[:1], *weights[:1]) if inner != sketch.result else ():
+            if sketch.tensors[inner].dtype == sketch.tensors[leaf].dtype and inner == node.outputs[0]:
+                yield Change(node.label, f"as {leaf}", partial(overlapping, inner, leaf))

@@ -19,6 +19,7 @@ from generators.graphs.mutations.changes import (
 )
 from generators.graphs.sketch import Leaf, Sketch
 
+_NORMALIZING = "ReduceMean", "LayerNormalization", "InstanceNormalization"
 _LONGEST_SHAPE = 8
 _OPEN_END = 2**31 - 1  # of a Slice
 
@@ -29,7 +30,7 @@ def _with_element(index: int, element: float, value: Array) -> Array:
     return changed
 
 
-def _of_a_structure(value: Array) -> Iterator[tuple[str, Callable[[Array], Any]]]:
+def other_structures(value: Array) -> Iterator[tuple[str, Callable[[Array], Any]]]:
     for index in range(value.size) if value.size <= _LONGEST_SHAPE else (value.size - 1,):
         own, prefix = value.flat[index].item(), f"element {index} " if value.size > 1 else ""
         others = {"plus 1": own + 1, "minus 1": own - 1} if abs(own) < _OPEN_END else {"is 2": 2}
@@ -41,12 +42,14 @@ def _of_a_structure(value: Array) -> Iterator[tuple[str, Callable[[Array], Any]]
         yield "rolled", partial(np.roll, shift=1)
     if value.size > 2 and value.flat[-1] != value.flat[-2]:
         yield "last two swapped", lambda own: own.ravel()[[*range(own.size - 2), -1, -2]].reshape(own.shape)
+    if value.ndim == 1 and value.size > 2 and min(value[:2]) > 0 and max(value[:2]) < _OPEN_END:
+        yield "first two merged", lambda own: [1, own[0] * own[1], *own[2:]]  # of a shape, which keeps its size
 
 
 def _of_a_constant(leaf: Leaf, of_quantizer: bool) -> Iterator[tuple[str, Callable[[Array], Any]]]:
     value = leaf.value
     if leaf.is_structure:
-        yield from _of_a_structure(value)
+        yield from other_structures(value)
     elif leaf.source == "fed":
         if is_integer(value.dtype) and value.dtype.itemsize > 1:
             yield "negated", np.negative
@@ -55,9 +58,11 @@ def _of_a_constant(leaf: Leaf, of_quantizer: bool) -> Iterator[tuple[str, Callab
     elif is_float(value.dtype) and np.isinf(value).all():
         yield "finite", partial(np.full_like, fill_value=-2)
     elif is_float(value.dtype) and (value.size == 1 or of_quantizer):
-        factors = (-1, 2, 0.5, 1.01) if of_quantizer else (2, -1, 0, 1.01, 0.5)
+        factors = (-1, 2, 1e-9, 0.5, 1000, 1.01) if of_quantizer else (2, -1, 0, 1.01, 0.5)
         with np.errstate(over="ignore"):
-            finite = [factor for factor in factors if np.isfinite(value * value.dtype.type(factor)).all()]
+            changed = {factor: value * value.dtype.type(factor) for factor in factors}
+        # A scale must not vanish.
+        finite = [one for one in factors if np.isfinite(changed[one]).all() and (changed[one].all() or not one)]
         yield from ((f"times {factor}", partial(np.multiply, factor)) for factor in finite)
     elif is_float(value.dtype) and (value == value.flat[0]).all():
         yield "times 2", partial(np.multiply, 2)
@@ -90,11 +95,14 @@ def _constants(sketch: Sketch) -> Changes:
 
 @mutation("values", 1.5)
 def _values(sketch: Sketch) -> Changes:
-    """Makes an input 20 times as large, or 100 times as small.
+    """Makes an input 20 times as large or 100 times as small, or adds 1000 to it.
 
-    A rewrite may hold only for ordinary values: it drops a limit that they do not reach, or an epsilon.
+    A rewrite may hold only for ordinary values: it drops a limit that they do not reach, or an epsilon, or takes a
+    variance as the difference of two large numbers.
     """
     for name, leaf in own_leaves(sketch).items():
         if leaf.source == "fed" and is_float(leaf.value.dtype) and leaf.value.size > 1:
             for factor in (20, 0.01):
                 yield shared_change(name, f"times {factor}", partial(np.multiply, factor))
+            if any(node.op in _NORMALIZING for node in sketch.own_nodes):
+                yield shared_change(name, "plus 1000", partial(np.add, 1000))

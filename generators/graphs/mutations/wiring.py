@@ -6,7 +6,7 @@ from itertools import combinations
 
 import numpy as np
 
-from generators.dtypes import is_float, is_sub_byte
+from generators.dtypes import Array, is_float, is_sub_byte
 from generators.errors import Invalid
 from generators.graphs.inference import schema_at
 from generators.graphs.mutations import mutation
@@ -14,13 +14,20 @@ from generators.graphs.mutations.changes import (
     QUANTIZERS,
     Change,
     Changes,
+    computed_from_an_input,
+    first_valid,
+    is_scale,
     leaf_change,
     leaf_uses,
     own_leaves,
     retyped,
     with_together,
 )
+from generators.graphs.mutations.values import other_structures
 from generators.graphs.sketch import Leaf, Node, Sketch
+
+_OVERRIDDEN = "initializer that is overridden"
+_SOME_VALUES = np.array([0.5, -1.25, 0.75, 2, -0.25, 1.5, -0.875])
 
 
 @mutation("operand order", 1.2)
@@ -45,6 +52,42 @@ def _orders(sketch: Sketch) -> Changes:
             if node.inputs[first] != node.inputs[second]:
                 how = f"{first} and {second}" if len(node.inputs) > 2 else ""
                 yield Change(node.label, how, partial(swapped, node.label, first, second))
+
+
+def _into_another_input(label: str, position: int, other: int, sketch: Sketch) -> Sketch:
+    """The nodes that led to one input now lead to the other, and a graph input takes their place."""
+    node, makers = sketch.node(label), {name: one for one in sketch.nodes for name in one.outputs}
+    made = root = node.inputs[position]
+    while root in makers:
+        root = makers[root].inputs[0]
+    start, displaced, known = sketch.leaves[root], sketch.leaves[node.inputs[other]], sketch.tensors[made]
+    if not (start.value.size and known.dtype == displaced.value.dtype):
+        raise Invalid("the two inputs take other types")
+    leaves = {
+        root: replace(start, value=np.resize(start.value, displaced.value.shape)),
+        f"{made}_fed": Leaf(
+            np.resize(start.value if is_float(start.value.dtype) else _SOME_VALUES, known.shape), "fed"
+        ),
+    }
+    rewired = sketch.with_input(label, other, made).with_input(label, position, f"{made}_fed")
+    return retyped({f"{made}_fed": known.dtype}, replace(rewired, leaves={**sketch.leaves, **leaves}))
+
+
+@mutation("other input", 1.5)
+def _other_inputs(sketch: Sketch) -> Changes:
+    """Lets a node's result go to another input of its reader, such as the weights in place of the data.
+
+    A fusion may see that one node feeds another, and not check where.
+    """
+    positive = [node.outputs[0] for node in sketch.nodes if node.op == "Sigmoid"]
+    for node in sketch.own_nodes:
+        made = [position for position, name in enumerate(node.inputs) if name and name not in sketch.leaves]
+        for other, name in enumerate(node.inputs) if made else ():
+            is_free = name in sketch.leaves and not sketch.leaves[name].is_structure
+            could_be_no_scale = is_scale(node, other) and node.inputs[made[0]] not in positive
+            is_only_a_swap = len(node.inputs) == 2 and node.op != "Conv"
+            if is_free and not could_be_no_scale and not is_only_a_swap:
+                yield Change(f"{node.label}.{other}", "", partial(_into_another_input, node.label, made[0], other))
 
 
 @mutation("optional", 1.5)
@@ -86,12 +129,12 @@ def _optionals(sketch: Sketch) -> Changes:
 
 
 def _computed(name: str, how: str, sketch: Sketch) -> Sketch:
-    """A leaf comes from a node that reads a graph input, as values do within a model."""
     leaf, made = sketch.leaves[name], f"{name}_made"
     if how == "a node":
-        leaves = {name: replace(leaf, value=np.asarray(np.negative(leaf.value)), source="fed")}
-        node = Node("added Neg", "Neg", (name,), (made,), {})
-    elif how == "a second output":
+        return computed_from_an_input(name, sketch)[0]
+    if any(made in node.outputs for node in sketch.nodes):
+        raise Invalid("an earlier mutation has put a node here")
+    if how == "a second output":
         if not leaf.value.ndim:
             raise Invalid("an earlier mutation has made it a scalar")
         sizes = Leaf(np.array(leaf.value.shape[-1:] * 2, np.int64), is_structure=True)
@@ -101,6 +144,28 @@ def _computed(name: str, how: str, sketch: Sketch) -> Sketch:
         leaves = {"any_shape": Leaf(np.array(leaf.value.shape, np.int64), "fed", True, has_free_length=True)}
         node = Node("added Reshape", "Reshape", (name, "any_shape"), (made,), {})
     return sketch.with_nodes_after(name, [node], leaves)
+
+
+def _halved(value: Array) -> Array:
+    """Another value for each element, of the same sign."""
+    if is_float(value.dtype):
+        return np.where(value == 0, 1, np.where(np.isinf(value), np.sign(value), value / 2))
+    return np.where(value == 0, 1, value // 2)
+
+
+def _overridden(node: Node, position: int, sketch: Sketch) -> Sketch:
+    """The model keeps the value that a fusion looks for, but only as the default of an input, and is fed another."""
+    leaf = sketch.leaves[sketch.node(node.label).inputs[position]]
+    others = [change for _, change in other_structures(leaf.value)] if leaf.is_structure else [_halved]
+    changes = (leaf_change(node, position, "", other, source=_OVERRIDDEN, default=leaf.value) for other in others)
+    changed = first_valid((change.make for change in changes), sketch)
+    if _output_ranks(changed) != _output_ranks(sketch):
+        raise Invalid("the outputs have one rank with the default and another with what is fed")
+    return changed
+
+
+def _output_ranks(sketch: Sketch) -> list[int]:
+    return [len(sketch.tensors[name].shape) for name in sketch.outputs]
 
 
 def _through_cast_like(sketch: Sketch) -> Sketch:
@@ -120,13 +185,10 @@ def _through_cast_like(sketch: Sketch) -> Sketch:
 def _sources(sketch: Sketch) -> Changes:
     """Changes an operand's source: a constant is overridden, fed, computed or cast, or an input is a constant."""
     for node, position, leaf in leaf_uses(sketch):
-        if leaf.source == "fed":
-            others = ["initializer"]
-        elif leaf.is_structure or leaf.value.dtype == np.bool_:
-            others = ["fed"]
-        else:
-            others = ["initializer that is overridden", "fed"]
-        yield from (leaf_change(node, position, source, source=source) for source in others)
+        if leaf.source != "fed" and leaf.value.dtype != np.bool_:
+            yield Change(f"{node.label}.{position}", _OVERRIDDEN, partial(_overridden, node, position))
+        source = "initializer" if leaf.source == "fed" else "fed"
+        yield leaf_change(node, position, source, source=source)
         if leaf.source != "fed" and (is_float(leaf.value.dtype) or leaf.is_structure):
             yield Change(f"{node.label}.{position}", "a node", partial(_computed, node.inputs[position], "a node"))
     yield Change("all constants", "a CastLike", _through_cast_like)

@@ -57,12 +57,16 @@ def embedded(g: GraphBuilder) -> tuple[Tensor, list[int]]:
         ids = g.leaf(f"{name}_ids", g.rng(name).integers(0, rows, (batch, tokens)), np.int64, source="fed")
         return g.Gather(g.weight(name, [rows, width]), ids)
 
-    words, form = looked_up("words", 7), g.form("positions", "counted", "sliced")
+    words, form = looked_up("words", 7), g.form("positions", "counted", "sliced", "constant")
     if form == "counted":
         shape = g.Shape(Tensor(g, "words_ids"))
         length = g.Cast(g.Gather(shape, g.structure("token_axis", 1)), to=TensorProto.INT64)
         counted = g.Unsqueeze(g.Range(g.structure("first", 0), length, g.structure("step", 1)), axes=[0])
         positions = g.Gather(g.weight("positions", [tokens + 2, width]), g.Expand(counted, shape))
+    elif form == "constant":  # in a model of fixed sizes
+        g.symbolic_axes, rows = 0, batch if g.flag("positions for each row") else 1
+        ids = g.structure("position_ids", [range(tokens)] * rows)
+        positions = g.Gather(g.weight("positions", [tokens + 2, width]), ids)
     else:  # from a buffer, as in Transformers 4
         length = g.Unsqueeze(size_of(g, Tensor(g, "words_ids"), 1), axes=[0])
         counted = g.Slice(g.structure("position_ids", [range(tokens + 2)]), [0], length, [1], [1])

@@ -38,6 +38,11 @@ def FusedConv(g: GraphBuilder) -> Tensor:
     )
 
 
+@pattern(becomes="FusedConv, blocked Conv", variant_of="FusedConv")
+def ResidualConv(g: GraphBuilder) -> Tensor:
+    return FusedConv(g.only({"between": "a residual"}))
+
+
 @pattern(loses="Add, Mul, BatchNormalization")
 def ConvAffine(g: GraphBuilder) -> Tensor:
     """What follows the convolution is folded into its weights and its bias."""
@@ -46,6 +51,16 @@ def ConvAffine(g: GraphBuilder) -> Tensor:
     if after == "BatchNormalization":
         return batch_norm(g, y, filters)
     return y + g.weight("shift", by_channel) if after == "a bias" else y * g.weight("scale", by_channel)
+
+
+@pattern(loses="Mul", variant_of="ConvAffine")
+def ScaledConv(g: GraphBuilder) -> Tensor:
+    return ConvAffine(g.only({"after": "a scale"}))
+
+
+@pattern(loses="BatchNormalization", variant_of="ConvAffine")
+def ConvBatchNorm(g: GraphBuilder) -> Tensor:
+    return ConvAffine(g.only({"after": "BatchNormalization"}))
 
 
 @pattern(loses="Pad")
@@ -66,7 +81,8 @@ def PaddedWindow(g: GraphBuilder) -> Tensor:
     x = g.Cast(x, to=TensorProto.FLOAT) if is_cast else x
     taps = [g.form("taps", 2, 3, 1)] * len(ones)
     if window == "Conv":
-        return g.Conv(x, g.weight("w", [2, channels, *taps], 0.3))
+        pads = [0] * 2 * len(ones) if g.flag("the Conv states its pads") else None
+        return g.Conv(x, g.weight("w", [2, channels, *taps], 0.3), pads=pads)
     pads, strides = [0] * 2 * len(ones) if g.flag("states its pads") else None, [2] * len(ones)
     return g.add(window, x, kernel_shape=taps, pads=pads, strides=strides if g.flag("strided") else None)
 
@@ -148,6 +164,11 @@ def BlockedPool(g: GraphBuilder) -> Tensor:
     return g.Resize(x, None, g.leaf("factors", [1, 1, 2, 3], is_structure=True), axes=axes, **way)
 
 
+@pattern(becomes="blocked Upsample", variant_of="BlockedPool")
+def BlockedResize(g: GraphBuilder) -> Tensor:
+    return BlockedPool(g.only({"node": "Resize"}))
+
+
 @pattern()
 def SpaceToDepth(g: GraphBuilder) -> Tensor:
     """The first layer of YOLO's networks."""
@@ -155,4 +176,8 @@ def SpaceToDepth(g: GraphBuilder) -> Tensor:
         "x", [g.dim("batch", 1, 2), g.dim("channels", 2, 3, 1), 2 * g.dim("height", 2, 3), 2 * g.dim("width", 2, 3)]
     )
     starts = [[0, 0], [1, 0], [0, 1], [1, 1]] if g.flag("rows first") else [[0, 0], [0, 1], [1, 0], [1, 1]]
-    return g.Concat(*(g.Slice(x, start, [END, END], [2, 3], [2, 2]) for start in starts), axis=1)
+    if g.flag("one axis at a time"):
+        parts = [g.Slice(g.Slice(x, [row], [END], [2], [2]), [column], [END], [3], [2]) for row, column in starts]
+    else:
+        parts = [g.Slice(x, start, [END, END], [2, 3], [2, 2]) for start in starts]
+    return g.Concat(*parts, axis=1)

@@ -48,11 +48,13 @@ def ReshapeChain(g: GraphBuilder) -> Tensor:
 @pattern(loses="Shape, Cast")
 def KnownShape(g: GraphBuilder) -> Tensor:
     """A Shape is folded as far as it is known, and what only leads to it is dropped."""
-    x, op = g.fed("x", _axes(g, 3)), g.form("before", "Cast", "Transpose", "nothing")
-    source = (
-        g.Cast(x, to=TensorProto.INT32) if op == "Cast" else g.Transpose(x, perm=[1, 2, 0]) if op != "nothing" else x
-    )
-    sizes, part = g.Shape(source), g.form("part", "all", "Gather", "Slice")
+    x, op = g.fed("x", _axes(g, 3)), g.form("before", "Cast", "Transpose", "nothing", "Transpose of unknown sizes")
+    if op == "Cast":
+        x = g.Cast(x, to=TensorProto.INT32)
+    elif op != "nothing":
+        g.symbolic_axes = 0 if op == "Transpose" else 3
+        x = g.Transpose(x, perm=[1, 2, 0])
+    sizes, part = g.Shape(x), g.form("part", "all", "Gather", "Slice")
     sizes = g.Gather(sizes, [-1]) if part == "Gather" else g.Slice(sizes, [1], [END]) if part == "Slice" else sizes
     return g.Expand(g.fed("fill", [1]), sizes)
 
@@ -65,13 +67,21 @@ def GathersToSplit(g: GraphBuilder) -> Tensor:
 
     def part(n: int) -> Tensor:
         if way == "Slice" or (way == "both" and n):
-            return g.Slice(x, [n], [n + 1], [1], [1])
+            given = g.form("given", "axes and steps", "axes", "steps")
+            if given == "steps":
+                return g.Slice(x, [0, n], [END, n + 1], None, [1, 1])
+            return g.Slice(x, [n], [n + 1], [1], [1] if "steps" in given else None)
         return g.Gather(x, [n] if way == "Gather of a list" else np.int64(n), axis=1)
 
     first, second, third = part(0), part(1), part(2)
     with g.surroundings():
         g.also_returns(g.Neg(first), g.Neg(second))
     return g.Relu(third)
+
+
+@pattern(becomes="Split", variant_of="GathersToSplit")
+def SlicesToSplit(g: GraphBuilder) -> Tensor:
+    return GathersToSplit(g.only({"taken by": "Slice"}))
 
 
 @pattern(becomes="Slice")
@@ -88,7 +98,7 @@ def TransposedElementwise(g: GraphBuilder) -> Tensor:
     shape = _axes(g, 4)
     x, op = (
         channels_first(g, "x", shape),
-        g.form("node", "Add", "nothing", "Clip", "PRelu", "Where", "Softmax", "Concat"),
+        g.form("node", "Add", "nothing", "Clip", "PRelu", "Where", "Softmax", "Concat", "Cast", "Max"),
     )
     if op == "Add":
         x = x + (channels_first(g, "z", shape) if g.flag("both are transposed") else g.weight("z", [shape[1], 1, 1]))
@@ -100,11 +110,25 @@ def TransposedElementwise(g: GraphBuilder) -> Tensor:
         x = g.Where(g.leaf("which", g.rng("which").random(shape[2:]) < 0.5, bool), x, 0.5)
     elif op == "Softmax":
         x = g.Softmax(x, axis=1)
+    elif op == "Cast":
+        x = g.Cast(x, to=getattr(TensorProto, g.form("to", "FLOAT16", "INT32", "BOOL", "BFLOAT16", "FLOAT8E4M3FN")))
+        x = g.Cast(x, to=TensorProto.FLOAT) if g.flag("is cast back") else x
+    elif op == "Max":
+        x = g.Max(x, g.fed("row", shape[-1:]), g.weight("z", [shape[1], 1, 1]))
     elif op == "Concat":
         other = g.form("other", "transposed", "a constant", "an empty constant")
         rows = [shape[0], shape[1] * (other == "a constant"), *shape[2:]]
         x = g.Concat(x, channels_first(g, "z", shape) if other == "transposed" else g.weight("z", rows), axis=1)
     return g.Transpose(x, perm=[0, 2, 3, 1])
+
+
+def _resized(g: GraphBuilder, x: Tensor, shape: list[int]) -> Tensor:
+    axes = [3, 2] if g.flag("names its axes") else None
+    region = g.leaf("region", [], is_structure=True) if g.flag("has an empty region") else None  # as opset 11 demands
+    if g.flag("by sizes"):
+        sizes = [*shape[:2], 2 * shape[2], 3 * shape[3]]
+        return g.Resize(x, region, None, [sizes[axis] for axis in axes or range(4)], axes=axes)
+    return g.Resize(x, region, g.leaf("factors", [3, 2] if axes else [1, 1, 2, 3], is_structure=True), axes=axes)
 
 
 @pattern(loses="Transpose")
@@ -126,8 +150,7 @@ def TransposedMove(g: GraphBuilder) -> Tensor:
         x, rest = g.outputs_of(g.Split(x, [shape[1], 1], axis=1, outputs=2))
         g.also_returns(g.Transpose(rest, perm=[0, 2, 3, 1]))
     elif op == "Resize":
-        axes = [3, 2] if g.flag("names its axes") else None
-        x = g.Resize(x, None, g.leaf("factors", [3, 2] if axes else [1, 1, 2, 3], is_structure=True), axes=axes)
+        x = _resized(g, x, shape)
     elif op == "MaxPool":
         x = g.MaxPool(x, kernel_shape=[2, 2], pads=[0, 0, 1, 1])
     elif op == "Gather":
@@ -140,6 +163,16 @@ def TransposedMove(g: GraphBuilder) -> Tensor:
             op, x, *{"Pad": [[0, 0, 1, 0, 0, 1, 0, 2]], "Slice": [[-1], [END], [1], [1]], "Tile": [[1, 2, 1, 3]]}[op]
         )
     return g.Transpose(x, perm=[0, 2, 3, 1])
+
+
+@pattern(loses="Transpose", variant_of="TransposedMove")
+def TransposedResize(g: GraphBuilder) -> Tensor:
+    return TransposedMove(g.only({"node": "Resize"}))
+
+
+@pattern(loses="Reshape", variant_of="TransposedMove")
+def TransposedReshape(g: GraphBuilder) -> Tensor:
+    return TransposedMove(g.only({"node": "Reshape"}))
 
 
 @pattern(loses="Transpose")

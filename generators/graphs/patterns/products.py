@@ -50,6 +50,11 @@ def FusedMatMul(g: GraphBuilder) -> Tensor:
     return product / 4 if g.form("is scaled too", False, False, True) else product
 
 
+@pattern(variant_of="FusedMatMul")
+def BatchMovedMatMul(g: GraphBuilder) -> Tensor:
+    return FusedMatMul(g.only({"folded": "a's batch moved"}))
+
+
 @pattern(becomes="FusedMatMul")
 def ScaledMatMul(g: GraphBuilder) -> Tensor:
     batch, (m, k, n) = g.dims("batch", 0, 1, 2), _sizes(g)
@@ -85,19 +90,31 @@ def MatMulAdd(g: GraphBuilder) -> Tensor:
 def GemmNeighbours(g: GraphBuilder) -> Tensor:
     """Gemm takes in the Transpose of an operand or of its result, and a Sum."""
     m, k, n = _sizes(g)
-    folded = g.form("folded", "a transposed", "b transposed", "both transposed", "y transposed", "a Sum")
+    folded = g.form(
+        "folded", "a transposed", "b transposed", "both transposed", "y transposed", "a Sum", "all transposed"
+    )
 
     def operand(name: str, rows: int, columns: int) -> Tensor:
-        if folded in (f"{name} transposed", "both transposed"):
+        if folded in (f"{name} transposed", "both transposed", "all transposed"):
             return g.Transpose(g.fed(name, [columns, rows]), perm=[1, 0])
         return g.fed(name, [rows, columns])
 
     a, b = operand("a", m, k), operand("b", k, n)
     if folded == "a Sum":
         return g.Sum(g.Gemm(a, b), g.fed("c", [m, n]))
-    if folded == "y transposed":
+    if folded in ("y transposed", "all transposed"):
         return g.Transpose(g.Gemm(a, b, g.weight("bias", [n]) if g.flag("biased") else None), perm=[1, 0])
     return g.Gemm(a, b, g.weight("bias", [n]))
+
+
+@pattern(loses="Sum", variant_of="GemmNeighbours")
+def GemmSum(g: GraphBuilder) -> Tensor:
+    return GemmNeighbours(g.only({"folded": "a Sum"}))
+
+
+@pattern(loses="Transpose", variant_of="GemmNeighbours")
+def TransposedGemm(g: GraphBuilder) -> Tensor:
+    return GemmNeighbours(g.only({"folded": "all transposed"}))
 
 
 @pattern(loses="BatchNormalization")

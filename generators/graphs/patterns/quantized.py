@@ -126,6 +126,11 @@ def QGemm(g: GraphBuilder) -> Tensor:
     return y if g.form("stays float", False, False, True) else quantized(g, y, clips=True)
 
 
+@pattern(variant_of="QGemm")
+def FloatQGemm(g: GraphBuilder) -> Tensor:
+    return QGemm(g.only({"stays float": True, "per channel": True}))
+
+
 @pattern()
 def QLinearMatMul(g: GraphBuilder) -> Tensor:
     a, n = dequantized(g, "a", [*g.dims("leading", 1, 2, 0), k := g.dim("K")]), g.dim("N")

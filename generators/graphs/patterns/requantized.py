@@ -38,6 +38,28 @@ def QuantizedMove(g: GraphBuilder) -> Tensor:
     return g.QuantizeLinear(_moved(g, x, g.form("node", *ops, "ReduceMax", "ReduceMin", "Resize with a crop")), *same)
 
 
+@pattern(loses="QuantizeLinear", variant_of="QuantizedMove")
+def QuantizedResize(g: GraphBuilder) -> Tensor:
+    return QuantizedMove(g.only({"node": "Resize"}))
+
+
+@pattern(loses="QuantizeLinear", variant_of="QuantizedMove")
+def QuantizedShuffle(g: GraphBuilder) -> Tensor:
+    """The rarer nodes that only move values."""
+    shape = [1, 4, 2 * g.dim("height", 1, 2), 2 * g.dim("width", 2, 1)]
+    x, same = dequantized(g, "x", shape), (Tensor(g, "x_scale"), Tensor(g, "x_zero"))
+    op = g.form("node", "DepthToSpace", "SpaceToDepth", "Squeeze", "Tile", "GatherElements")
+    if op == "Squeeze":
+        y = g.Squeeze(x, axes=[0])
+    elif op == "Tile":
+        y = g.Tile(x, [1, 1, 2, 1])
+    elif op == "GatherElements":
+        y = g.GatherElements(x, g.leaf("indices", np.zeros(shape), np.int64), axis=1)
+    else:
+        y = g.add(op, x, blocksize=2)
+    return g.QuantizeLinear(y, *same)
+
+
 @pattern(loses="DequantizeLinear")
 def QuantizedChoice(g: GraphBuilder) -> Tensor:
     """Likewise, for a node with several outputs, or one whose output needs no scale."""
@@ -67,6 +89,11 @@ def PropagatedQuantization(g: GraphBuilder) -> Tensor:
     with g.surroundings():
         x = g.Sigmoid(dequantized(g, "x", _image(g)))
     return g.QuantizeLinear(_moved(g, x, op), *parameters(g, "y", 1 / 128))
+
+
+@pattern(becomes="QLinearSigmoid", variant_of="PropagatedQuantization")
+def QuantizationMovedBack(g: GraphBuilder) -> Tensor:
+    return PropagatedQuantization(g.only({"quantized": "after"}))
 
 
 @pattern(loses="Transpose")
@@ -122,6 +149,11 @@ def QuantizedBias(g: GraphBuilder) -> Tensor:
         return quantized(g, y)
 
 
+@pattern(becomes="QLinearConv", variant_of="QuantizedBias")
+def QuantizedConvBias(g: GraphBuilder) -> Tensor:
+    return QuantizedBias(g.only({"node": "Conv"}))
+
+
 @pattern(becomes="QLinearConv")
 def ChannelsLast(g: GraphBuilder) -> Tensor:
     """A quantized convolution runs with its channels last, and so does the quantized node after it."""
@@ -163,18 +195,27 @@ def DoubleQuantization(g: GraphBuilder) -> Tensor:
 
 @pattern(loses="QuantizeLinear")
 def QuantizedAgain(g: GraphBuilder) -> Tensor:
-    """Codes that are dequantized and quantized in the same way stay as they are. Here they then are an output."""
-    g.only({GOES_ON: False, "in pairs": False})
+    """Codes that are dequantized and quantized in the same way stay as they are."""
+    g.only({GOES_ON: not g.form("is an output", True, False), "in pairs": False})
     with g.surroundings():
-        codes = g.Abs(g.codes("x", features(g, 1), np.uint8, source="fed"))
-    return g.QuantizeLinear(g.DequantizeLinear(codes, *(own := parameters(g, "x"))), *own)
+        codes = g.Abs(g.codes("x", shape := features(g, 1), np.uint8, source="fed"))
+    scales = shape[1:2] if g.flag("per channel") else []
+    own = g.positive("x_scale", scales, STEP), g.codes("x_zero", scales, np.uint8, 9)
+    return g.QuantizeLinear(g.DequantizeLinear(codes, *own), *own)
 
 
 @pattern(loses="Relu, Clip")
 def ClippedQuantization(g: GraphBuilder) -> Tensor:
     """The range of the integers does what the node did. Here it is 0 to 6, as after a ReLU6."""
     shape, op = features(g, 1, 2), g.form("node", "Clip", "Relu")
-    x = dequantized(g, "x", shape, 4 * STEP) if g.form("is dequantized", True, False) else g.fed("x", shape) * 4
+    if g.form("is dequantized", True, False):
+        x = dequantized(g, "x", shape, 4 * STEP)
+    else:
+        x = (
+            g.leaf("x", g.rng("x").uniform(-4, 8, shape), source="fed")
+            if g.flag("is an input")
+            else g.fed("x", shape) * 4
+        )
     y = g.Clip(x, 0, 6) if op == "Clip" else g.Relu(x)
     return g.QuantizeLinear(
         y, g.leaf("y_scale", 6 / 255), g.leaf("y_zero", *((-128, np.int8) if g.flag("is signed") else (0, np.uint8)))

@@ -25,7 +25,8 @@ def NeutralNode(g: GraphBuilder) -> Tensor:
     if op == "Dropout":
         return g.Dropout(x, 0.5, g.leaf("training_mode", False, bool)) if g.flag("has a ratio") else g.Dropout(x)
     if op == "Slice":
-        return g.Slice(x, [0], [END], [-1], [1])
+        given = g.form("given", "axes and steps", "axes", "steps", "neither")
+        return g.Slice(x, [0], [END], [-1] if "axes" in given else None, [1] if "steps" in given else None)
     if op in ("Expand", "Reshape", "Pad"):
         return g.add(op, x, [0] * 2 * len(shape) if op == "Pad" else shape)
     return g.Cast(x, to=TensorProto.FLOAT) if op == "Cast" else g.Identity(x)
@@ -37,13 +38,24 @@ def LastIdentity(g: GraphBuilder) -> Tensor:
     return NeutralNode(g.only({"node": "Identity", GOES_ON: False}))
 
 
+@pattern(loses="Slice", variant_of="NeutralNode")
+def NeutralSlice(g: GraphBuilder) -> Tensor:
+    return NeutralNode(g.only({"node": "Slice"}))
+
+
+@pattern(loses="Expand", variant_of="NeutralNode")
+def NeutralExpand(g: GraphBuilder) -> Tensor:
+    return NeutralNode(g.only({"node": "Expand"}))
+
+
 @pattern(loses="Relu, Clip")
 def ReluClip(g: GraphBuilder) -> Tensor:
     x, first = g.fed("x", features(g, 1)), g.form("first", "Relu", "Relu", "Clip", "Max")
     if first == "Max":
         return g.Min(g.Max(x, -0.5), 1)
+    g.opset = 10 if g.flag("limits are attributes") else g.opset
     x = g.Relu(x) if first == "Relu" else g.Clip(x, -0.75, 0.5)
-    return g.Clip(x, 0.25 if g.flag("min is positive") else -1, 2)
+    return g.Clip(x, 0.25 if g.flag("min is positive") else -1, -0.5 if g.flag("max is negative") else 2)
 
 
 @pattern(loses="Mul")
