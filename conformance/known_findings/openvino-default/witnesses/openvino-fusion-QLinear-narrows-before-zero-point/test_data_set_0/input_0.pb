@@ -1,0 +1,1 @@
+BxJ$œqm£|³P{ggmpša±š’D¬bsŒfi¹‡aN™¬ S‰r³O

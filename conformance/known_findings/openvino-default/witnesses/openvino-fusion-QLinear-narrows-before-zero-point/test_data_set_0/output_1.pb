@@ -1,0 +1,1 @@
+BqlinearreducemeanJ€’xttƒtže}ŒŒ}i‘ˆ{f

@@ -1,0 +1,1 @@
+BxJE«Qo“d‡‡ig‘Zlew•˜W¡jAqT
