@@ -175,7 +175,7 @@ def _scales(sketch: Sketch) -> Changes:
     def relaid(label: str, axis: int | None, shape: tuple[int, ...], block: int | None, sketch: Sketch) -> Sketch:
         node = sketch.node(label)
         for position in (position for position, name in enumerate(node.inputs) if position and name):
-            # Only along another axis, the scales stay equal to those of a neighbour.
+            # Scales that only change their axis keep their values, so that they still equal a neighbour's.
             if sketch.leaves[node.inputs[position]].value.shape != shape:
                 sketch = leaf_change(node, position, "", partial(spread, shape, position == 1)).make(sketch)
         return stating(node, "axis", axis).make(stating(node, "block_size", block).make(sketch))

@@ -61,9 +61,10 @@ def _of_a_constant(leaf: Leaf, of_quantizer: bool) -> Iterator[tuple[str, Callab
         factors = (-1, 2, 1e-9, 0.5, 1000, 1.01) if of_quantizer else (2, -1, 0, 1.01, 0.5)
         with np.errstate(over="ignore"):
             changed = {factor: value * value.dtype.type(factor) for factor in factors}
-        # A scale must not vanish.
-        finite = [one for one in factors if np.isfinite(changed[one]).all() and (changed[one].all() or not one)]
-        yield from ((f"times {factor}", partial(np.multiply, factor)) for factor in finite)
+        for factor, product in changed.items():
+            underflows = factor and not product.all()
+            if np.isfinite(product).all() and not underflows:
+                yield f"times {factor}", partial(np.multiply, factor)
     elif is_float(value.dtype) and (value == value.flat[0]).all():
         yield "times 2", partial(np.multiply, 2)
     elif is_integer(value.dtype) and (value.size == 1 or (value == value.flat[0]).all()):
