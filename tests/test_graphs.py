@@ -136,6 +136,16 @@ def test_a_failure_by_chance_of_the_same_nodes_is_laid_to_no_pass(repeats, by):
     assert blame(Optimiser(["First", "Second"], "", "with it off"), outcome(1), "mismatch", rerun).by == by
 
 
+@pytest.mark.parametrize(("plain", "by"), [("pass", "Second"), ("mismatch", "Second"), ("unsupported", "")])
+def test_a_refusal_is_laid_to_a_pass_if_the_graph_runs_without_that(plain, by):
+    def rerun(off=False, without=()):
+        verdict = plain if off or "Second" in without else "unsupported"
+        return verdict, Outcome("unsupported" if verdict == "unsupported" else "ran", [], "load", execution=verdict)
+
+    found = blame(Optimiser(["First", "Second", "Third"], "", "with it off"), rerun()[1], "unsupported", rerun)
+    assert found.by == by and ("it passes" in found.words) == (plain == "pass")
+
+
 @pytest.mark.parametrize("rate", [0.08, 0.3, 0.9])
 @pytest.mark.parametrize("racy_pass", ["", "Second"])
 def test_a_race_is_laid_to_a_pass_only_if_it_never_comes_without_that(rate, racy_pass):

@@ -105,15 +105,18 @@ def _search(optimiser: Optimiser, outcome: Outcome, verdict: str, rerun: Rerun) 
             return first_culprit([*bystanders, found])
         return found
 
+    # A refusal is the optimiser's fault if the graph runs without it, even where a kernel then has a fault of its own.
+    cured = (*_RIGHT, "mismatch") if verdict == "unsupported" else _RIGHT
+
     def is_right(**how: Any) -> bool:
-        return verdict_of(**how) in _RIGHT
+        return verdict_of(**how) in cured
 
     plain, unoptimised = rerun(off=True)
-    if plain not in _RIGHT:
+    if plain not in cured:
         return Blame("", f"it {'is refused' if plain == 'unsupported' else 'fails too'} {optimiser.off}")
     if unoptimised.execution == outcome.execution and not end_alike(rerun()[1], outcome):
         return Blame("", "")  # the same nodes fail by chance, as in a race, so a search would end at any pass
-    words = [f"it passes {optimiser.off}", *_what_it_became(outcome)]
+    words = [f"it {'passes' if plain in _RIGHT else 'gives a wrong result'} {optimiser.off}", *_what_it_became(outcome)]
     if not optimiser.passes:
         return Blame(THE_OPTIMISER, "; ".join(words))
     if not is_right(without=optimiser.passes):
