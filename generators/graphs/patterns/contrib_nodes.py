@@ -45,7 +45,8 @@ def FusedMatMulNeighbours(g: GraphBuilder) -> Tensor:
     a = g.Transpose(g.fed("a", [shape[0], shape[2], shape[1]]), perm=[0, 2, 1])
     b = g.fed("b", [batch, n, k] if own == "transB" else [batch, k, n])
     stated: dict[str, Any] = {} if own == "nothing" else {own: 1}
-    y = g.contrib("FusedMatMul", a, b, shape=[batch, m, n], alpha=0.5, **stated)
+    # No mutation multiplies by this `alpha`, or a lost factor would look like an ignored `alpha`.
+    y = g.contrib("FusedMatMul", a, b, shape=[batch, m, n], alpha=0.375, **stated)
     return y * 3
 
 
