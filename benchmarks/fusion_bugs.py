@@ -1,7 +1,8 @@
 """Which of the reported bugs of ONNX Runtime's optimiser the fusion suite finds, each on a release that has it.
 
 `python -m benchmarks.fusion_bugs [--seed N] [--examples N] [--bugs FILE]`. The reports are in `fusion_bugs.toml`. A bug
-counts unless its own small graph passes on that release. To save time, only the patterns that could show it are drawn.
+counts unless its own small graph passes on that release. To save time, only the patterns that could show it are
+drawn, with their variants. `fusion_bugs_held_out.toml` has bugs from which the generators have not learnt.
 """
 
 import argparse
@@ -24,6 +25,7 @@ from generators.case import Case
 from generators.conditions import from_table, within
 from generators.drawing import draw_graphs
 from generators.errors import InputError
+from generators.graphs.patterns import PATTERNS
 from generators.model import from_model
 from generators.traits import traits
 
@@ -62,7 +64,8 @@ def _is_alike(one: Cause, other: Cause) -> bool:
 
 def _first_to_show(bug: Bug, cause: Cause, checker: Checker, seed: int, examples: int) -> str:
     triggers = [tuple(from_table(table)) for table in bug["traits"]]
-    for op in bug["patterns"]:
+    variants = (op for op, pattern in PATTERNS.items() if pattern.variant_of in bug["patterns"])
+    for op in dict.fromkeys((*bug["patterns"], *variants)):
         for recipe, case in draw_graphs(op, seed, examples):
             if within(triggers, traits(case)) and any(_is_alike(one, cause) for one in checker.check([case]).causes):
                 return f"{op}:{seed}:{recipe.name}"

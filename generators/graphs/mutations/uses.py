@@ -97,7 +97,8 @@ def _second_uses(sketch: Sketch) -> Changes:
 
     for name, where in _computed_values(sketch):
         ways = {"an output": returned, "a subgraph": in_a_branch, "a consumer": consumed, "the rest twice": twice}
-        ways |= {"an Identity": passed_on}
+        if not any(name in node.outputs for node in sketch.own_nodes):  # for an inner value, it is just an output
+            ways["an Identity"] = passed_on
         yield from (Change(where, how, partial(way, name)) for how, way in ways.items())
     for name, leaf in own_leaves(sketch).items():
         if leaf.source == "fed":

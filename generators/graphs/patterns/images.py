@@ -147,12 +147,10 @@ def BlockedPool(g: GraphBuilder) -> Tensor:
     op = g.form("node", *_POOLS, "Resize", "BatchNormalization")
     if op == "BatchNormalization":
         return batch_norm(g, g.Relu(x), shape[1])
+    if op.startswith("Global"):
+        return g.add(op, x)
     if op != "Resize":
-        return (
-            g.add(op, x)
-            if op.startswith("Global")
-            else g.add(op, x, kernel_shape=[2, 2], strides=[g.form("stride", 2, 1)] * 2)
-        )
+        return g.add(op, x, kernel_shape=[2, 2], strides=[g.form("stride", 2, 1)] * 2)
     way = {
         "mode": g.form("mode", "nearest", "linear"),
         "coordinate_transformation_mode": "asymmetric",
@@ -162,6 +160,11 @@ def BlockedPool(g: GraphBuilder) -> Tensor:
         return g.Resize(x, None, None, [*shape[:2], 2 * shape[2], 2 * shape[3]], **way)
     axes = [0, 1, 3, 2] if g.flag("names its axes") else None
     return g.Resize(x, None, g.leaf("factors", [1, 1, 2, 3], is_structure=True), axes=axes, **way)
+
+
+@pattern(becomes="blocked AveragePool", variant_of="BlockedPool")
+def BlockedAveragePool(g: GraphBuilder) -> Tensor:
+    return BlockedPool(g.only({"node": "AveragePool"}))
 
 
 @pattern(becomes="blocked Upsample", variant_of="BlockedPool")

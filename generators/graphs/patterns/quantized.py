@@ -249,6 +249,13 @@ def QLinearSoftmax(g: GraphBuilder) -> Tensor:
     return g.QuantizeLinear(g.Softmax(dequantized(g, "x", _shape(g)), axis=-1), 1 / 256, g.leaf("y_zero", 0, np.uint8))
 
 
+@pattern(variant_of="QLinearSoftmax")
+def SignedSoftmax(g: GraphBuilder) -> Tensor:
+    """Of a classifier that is sure, so that a result reaches the end of the range."""
+    x = g.DequantizeLinear(g.codes("x", _shape(g), np.int8, source="fed"), 0.5, g.codes("x_zero", [], np.int8, 9))
+    return g.QuantizeLinear(g.Softmax(x, axis=-1), 1 / 256, g.leaf("y_zero", -128, np.int8))
+
+
 @pattern()
 def QLinearAveragePool(g: GraphBuilder) -> Tensor:
     shape = image(g, g.dim("channels", 2, 3, 1))

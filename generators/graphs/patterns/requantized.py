@@ -85,10 +85,15 @@ def PropagatedQuantization(g: GraphBuilder) -> Tensor:
     if g.form("quantized", "before", "after") == "before":
         x = _moved(g, dequantized(g, "x", _image(g)), op)
         with g.surroundings():
-            return g.QuantizeLinear(g.Sigmoid(x), *parameters(g, "y", 1 / 128))
+            return quantized(g, g.Sigmoid(x), 1 / 128)
     with g.surroundings():
         x = g.Sigmoid(dequantized(g, "x", _image(g)))
     return g.QuantizeLinear(_moved(g, x, op), *parameters(g, "y", 1 / 128))
+
+
+@pattern(becomes="QLinearSigmoid", variant_of="PropagatedQuantization")
+def SignedPropagation(g: GraphBuilder) -> Tensor:
+    return PropagatedQuantization(g.only({"quantized": "before", "in pairs": True}))
 
 
 @pattern(becomes="QLinearSigmoid", variant_of="PropagatedQuantization")
