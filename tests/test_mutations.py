@@ -51,6 +51,11 @@ def test_an_inner_axis_is_emptied_in_both_factors_of_a_product():
     assert (sketch.leaves["a"].value.shape, sketch.leaves["b"].value.shape) == ((3, 3, 0), (3, 0, 3))
 
 
+def test_no_contrib_node_takes_integers_that_another_has_rounded():
+    assert mutated(form_of("TransposedQLinear"), "chain", "its result", "as Transpose") is None
+    assert mutated(form_of("FusedMatMulNeighbours"), "chain", "its result", "as Transpose")
+
+
 def test_a_zero_point_in_float8_stays_0():
     in_float8 = mutated(form_of("ClippedConv"), "integer type", "activations", "float8_e4m3fn")
     assert not mutated(in_float8, "scales", "QuantizeLinear", "axis 1").leaves["y_zero"].value.any()

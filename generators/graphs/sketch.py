@@ -184,6 +184,16 @@ class Sketch:
             if np.any(is_training) or np.ndim(ratio) or not 0 <= ratio < 1:
                 raise Invalid("Dropout must not be random, and its ratio must be a scalar from 0 to below 1")
 
+    def _check_contrib_nodes(self, known: Mapping[str, Known]) -> None:
+        """A contrib node's formula takes only certain integers, and those that another one has rounded may be ties."""
+        rounded = set[str]()
+        for node in self.nodes:
+            takes_rounded = not rounded.isdisjoint(node.inputs)
+            if node.signature and takes_rounded:
+                raise Invalid("a contrib node takes the integers of another")
+            if node.signature or takes_rounded:
+                rounded.update(name for name in node.outputs if name and not is_float(known[name].dtype))
+
     @cached_property
     def tensors(self) -> dict[str, Known]:
         """Raises Invalid."""
@@ -203,6 +213,7 @@ class Sketch:
                     raise Invalid(f"`{name}` is empty or too large")
                 known |= {name: result} if result else {}
             self._check_values(node, inputs)
+        self._check_contrib_nodes(known)
         fed = [name for name, leaf in leaves.items() if leaf.is_fed]
         if not fed or any(is_sub_byte(known[name].dtype) for name in (*fed, *self.outputs)):
             raise Invalid("something must be fed, and an adapter takes no 4-bit tensor")
