@@ -34,6 +34,7 @@ STATED_LIMITS = [
     r"GroupQueryAttention requires matching k_quant_type and v_quant_type",
     r"cos_cache last dimension must be static",
     r"group_idx to be a 1D tensor with a static size",
+    r"Softmax data rank needs to be known|DequantizeLinear cannot operate with dynamic shapes of input X",
     r"doesn't support (GatherND|Squeeze) operation with dynamic rank",  # of a NullNode it is a converter's slip
     r"Matmul doesn't support a degenerate case when (other ops are fused|bias is provided)",
     r"unsupported src_prc: (f8e|string)",
