@@ -56,6 +56,27 @@ def test_no_contrib_node_takes_integers_that_another_has_rounded():
     assert mutated(form_of("FusedMatMulNeighbours"), "chain", "its result", "as Transpose")
 
 
+def test_two_mutations_never_give_one_name_twice():
+    passed_on = mutated(form_of("DivMul"), "second use", "b", "an Identity")
+    changes = {one[:2]: one for one in KINDS["source"].changes(form_of("DivMul"))}
+    assert applied(passed_on, "source", changes["b", "a node"]) is None
+    labels = [node.label for node in applied(passed_on, "source", changes["a", "a node"]).nodes]
+    assert len(set(labels)) == len(labels) == len(passed_on.nodes) + 1
+
+
+def test_an_empty_axis_is_not_padded_with_its_edge():
+    with_its_edge = mutated(form_of("PaddedCast"), "attribute", "Pad.mode", "edge")
+    assert with_its_edge and mutated(form_of("PaddedCast"), "emptied", "x", "axis 2")
+    assert mutated(with_its_edge, "emptied", "x", "axis 2") is None
+
+
+def test_a_quantizer_with_two_float_types_stays_a_standard_one():
+    of_microsoft = mutated(form_of("QLinearSigmoid"), "encoding", "quantizers of com.microsoft")
+    case = case_of(mutated(of_microsoft, "type", "QuantizeLinear.1", "float16 alone"), "QLinearSigmoid")
+    domains = {node.op_type: node.domain for node in case.nodes}
+    assert (domains["DequantizeLinear"], domains["QuantizeLinear"]) == ("com.microsoft", "")
+
+
 def test_a_zero_point_in_float8_stays_0():
     in_float8 = mutated(form_of("ClippedConv"), "integer type", "activations", "float8_e4m3fn")
     assert not mutated(in_float8, "scales", "QuantizeLinear", "axis 1").leaves["y_zero"].value.any()

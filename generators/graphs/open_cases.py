@@ -29,7 +29,9 @@ def rules_for_one_answer(op: str, opset: int, stated: Mapping[str, Any], inputs:
         yield not (is_nearest and stated.get("antialias")), "the spec describes `antialias` only for interpolation"
         is_cropped = stated.get("coordinate_transformation_mode") == "tf_crop_and_resize"
         yield not is_cropped or (second and not third), "a crop needs its region, and runtimes agree only on `sizes`"
-    if op in ("ArgMax", "TopK"):
+    if op == "Pad" and stated.get("mode", "constant") != "constant":
+        yield all(x.shape), "an empty tensor has no values to repeat"
+    if op in ("ArgMax", "ArgMin", "TopK"):
         yield x.shape[stated.get("axis", -1 if op == "TopK" else 0)], "an empty axis has no largest element"
     if op == "Cast":
         yield x.dtype != object, "labels are no numbers"

@@ -198,6 +198,9 @@ class Sketch:
     def tensors(self) -> dict[str, Known]:
         """Raises Invalid."""
         nodes, leaves = self.lowered
+        for names in [node.label for node in nodes], [name for node in nodes for name in node.outputs if name]:
+            if len(set(names)) < len(names):
+                raise Invalid("two mutations have added a node or a value of the same name")
         known = {name: leaf.known for name, leaf in (*self.leaves.items(), *leaves.items())}
         least = 0 if any(not leaf.value.size for leaf in leaves.values()) else 1  # so none is empty by accident
         for node in nodes:

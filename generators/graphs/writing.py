@@ -52,10 +52,16 @@ def _if_node(
 
 
 def has_a_contrib_twin(sketch: Sketch, node: Node) -> bool:
-    """ONNX Runtime's quantizer can write those. They have no float8, blocks, `output_dtype` or default `axis`."""
+    """ONNX Runtime's quantizer can write those.
+
+    They have no float8, blocks, `output_dtype` or default `axis`, and their scale has the type of their floats.
+    """
     if node.op not in ("QuantizeLinear", "DequantizeLinear"):
         return False
     if is_float(sketch.tensors[node.outputs[0] if node.op == "QuantizeLinear" else node.inputs[0]].dtype):
+        return False
+    floats = node.inputs[0] if node.op == "QuantizeLinear" else node.outputs[0]
+    if sketch.tensors[floats].dtype != sketch.tensors[node.inputs[1]].dtype:
         return False
     has_one_scale = not sketch.tensors[node.inputs[1]].shape
     return not node.attributes if has_one_scale else node.attributes.keys() == {"axis"}

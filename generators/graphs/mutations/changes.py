@@ -37,8 +37,6 @@ def inner_values(sketch: Sketch) -> Iterator[tuple[Node, str]]:
 def computed_from_an_input(name: str, sketch: Sketch) -> tuple[Sketch, str]:
     """A leaf comes from a node that reads a graph input, as values do within a model. Also gives that value's name."""
     leaf, made = sketch.leaves[name], f"{name}_made"
-    if any(made in node.outputs for node in sketch.nodes):
-        raise Invalid("an earlier mutation has put a node here")
     if leaf.value.dtype == np.bool_:
         op, before = "Not", np.logical_not(leaf.value)
     elif leaf.value.dtype.kind == "u":
@@ -48,7 +46,7 @@ def computed_from_an_input(name: str, sketch: Sketch) -> tuple[Sketch, str]:
     else:
         raise Invalid("no simple node gives this type")
     leaves = {name: replace(leaf, value=np.asarray(before), source="fed")}
-    return sketch.with_nodes_after(name, [Node(f"added {op}", op, (name,), (made,), {})], leaves), made
+    return sketch.with_nodes_after(name, [Node(f"added {op} of {name}", op, (name,), (made,), {})], leaves), made
 
 
 def with_together(changes: Changes, sketch: Sketch) -> Changes:

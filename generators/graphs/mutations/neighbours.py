@@ -15,8 +15,6 @@ from generators.graphs.sketch import IN_A_BRANCH, Leaf, Node, Sketch
 def _followed(name: str, op: str, *constants: Any, sketch: Sketch, **attributes: Any) -> tuple[Sketch, str]:
     """With the name of the new node's result, which the readers of the value now take."""
     result = f"{name}_{op.lower()}"
-    if any(result in node.outputs for node in sketch.nodes):
-        raise Invalid("an earlier mutation has put this node here")
     leaves = {f"{result}_c{n}": Leaf(np.asarray(value)) for n, value in enumerate(constants, 1)}
     node = Node(f"added {op} of {name}", op, (name, *leaves), (result,), attributes)
     return sketch.with_nodes_after(name, [node], leaves), result

@@ -28,8 +28,6 @@ def _computed(name: str, how: str, sketch: Sketch) -> Sketch:
     leaf, made = sketch.leaves[name], f"{name}_made"
     if how == "a node":
         return computed_from_an_input(name, sketch)[0]
-    if any(made in node.outputs for node in sketch.nodes):
-        raise Invalid("an earlier mutation has put a node here")
     if how == "a second output":
         if not leaf.value.ndim:
             raise Invalid("an earlier mutation has made it a scalar")
